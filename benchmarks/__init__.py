@@ -1,0 +1,1 @@
+"""Benchmarks. Each prints ratios within one run; run them on an otherwise idle machine."""

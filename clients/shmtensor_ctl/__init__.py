@@ -1,0 +1,1 @@
+"""`shmtensor-ctl`: look at a daemon and manage it."""

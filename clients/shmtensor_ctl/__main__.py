@@ -1,0 +1,3 @@
+from shmtensor_ctl.cli import main
+
+main()

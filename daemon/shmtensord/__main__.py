@@ -1,0 +1,3 @@
+from shmtensord.cli import main
+
+main()

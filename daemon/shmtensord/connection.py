@@ -1,0 +1,122 @@
+"""One client's side socket: who it is, whether it lives, and the fds that pass to and from it."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import select
+import shlex
+import socket
+import struct
+import termios
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from shmtensor import protocol
+from shmtensor.errors import (
+    AccessDeniedError,
+    InvalidRequestError,
+    OutOfSpaceError,
+    ShmTensorError,
+)
+from shmtensor.memory import handles
+from shmtensor.memory.handles import Handle
+from shmtensor.protocol import Message
+from shmtensord.model import Peer
+from shmtensord.request import Fields
+
+# Unread fds count against the sender's limit, so a client that stopped reading could block all.
+_MAX_UNREAD = 64
+_MAX_COMMAND = 500
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self._pid, self._uid, _ = struct.unpack("iII", credentials)  # pid 0: another namespace
+        self.token = secrets.token_hex(16)
+        self.peer: Peer | None = None
+        self.identity = b""  # of its ZeroMQ socket
+        self.inbox: dict[str, list[Handle]] = {}
+        self._unread = 0
+        # A forked child may keep the socket open, so end-of-file alone can miss a death.
+        self.pidfd: Handle | None = None
+        with contextlib.suppress(OSError, AttributeError):  # not on old kernels
+            self.pidfd = Handle(os.pidfd_open(self._pid))
+
+    @property
+    def fds(self) -> list[int]:
+        return [self.socket.fileno()] + ([self.pidfd.fd] if self.pidfd else [])
+
+    def has_died(self) -> bool:
+        """Asked again, as an fd's number may have passed to a new connection since the poll."""
+        poller = select.poll()
+        if self.pidfd:
+            poller.register(self.pidfd.fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def greet(self, hello: Message) -> Peer:
+        if (version := hello.get("protocol")) != protocol.VERSION:
+            raise InvalidRequestError(
+                f"the client speaks protocol {version!r:.20} and the daemon speaks protocol "
+                f"{protocol.VERSION}; restart the daemon from the client's shmtensor"
+            )
+        if self._uid != os.geteuid():
+            raise AccessDeniedError(f"this daemon serves uid {os.geteuid()}, not {self._uid}")
+        fields = Fields(hello)
+        self.peer = Peer(
+            id=protocol.new_id(),
+            uid=self._uid,
+            pid=self._pid or None,
+            command=_command(self._pid),
+            label=fields.optional("label", str),
+            hostname=fields.optional("hostname", str) or "",
+        )
+        self._say({"protocol": protocol.VERSION, "token": self.token, "clock": time.monotonic()})
+        return self.peer
+
+    def refuse(self, error: ShmTensorError) -> None:
+        self._say(protocol.encode_error(error))
+
+    def _say(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # it has hung up, which the loop will see
+            self.socket.send(protocol.encode(message), socket.MSG_NOSIGNAL)
+
+    def keep(self, request_id: str, received: list[Handle]) -> None:
+        """Hold fds for the request that follows them. Those past the limit are closed."""
+        if received and sum(map(len, self.inbox.values())) < protocol.MAX_SEGMENTS:
+            self.inbox.setdefault(request_id, []).extend(received)
+
+    def is_congested(self) -> bool:
+        if self._unread >= _MAX_UNREAD:
+            queued = fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
+            self._unread = self._unread if any(queued) else 0
+        return self._unread >= _MAX_UNREAD
+
+    def send_handles(self, request_id: str, fds: Sequence[int]) -> None:
+        self._unread += len(fds)
+        try:
+            handles.send(self.socket, request_id, fds)
+        except OSError as error:
+            raise OutOfSpaceError(
+                f"the daemon cannot pass {len(fds)} fds ({error.strerror}); "
+                "try again, or raise its 'ulimit -n'"
+            ) from None
+
+    def close(self) -> None:
+        self.socket.close()
+        self.inbox.clear()
+        if self.pidfd:
+            self.pidfd.close()
+
+
+def _command(pid: int) -> str:
+    try:
+        text = shlex.join(psutil.Process(pid).cmdline()) if pid else ""
+    except psutil.Error:
+        return ""
+    return text[:_MAX_COMMAND].encode(errors="replace").decode()

@@ -1,0 +1,247 @@
+"""What each request does. The server calls `Operations.run`, and owns the sockets."""
+
+import fnmatch
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shmtensor import manifest, protocol
+from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
+from shmtensor.memory import Strategy, handles
+from shmtensor.protocol import Message
+from shmtensord import reports
+from shmtensord.model import Key, Peer, Segment, Version
+from shmtensord.request import Request
+from shmtensord.segments import SegmentFiles
+from shmtensord.store import Store
+
+
+@dataclass
+class NotYet(Exception):
+    """Run the request again when `key` changes; answer `error` once it may wait no longer."""
+
+    key: Key
+    error: ShmTensorError
+
+
+class Busy(Exception):
+    """Run the request again in a moment."""
+
+
+class Host(Protocol):
+    """What operations need of the server."""
+
+    @property
+    def num_connections(self) -> int: ...
+    def require_fds(self, count: int) -> None: ...
+    def is_congested(self, peer: Peer) -> bool: ...
+    def send_handles(self, peer: Peer, request_id: str, fds: Sequence[int]) -> None: ...
+    def notify(self, peer: Peer, message: Message) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Operations:
+    def __init__(self, store: Store, files: SegmentFiles, strategy: Strategy, host: Host) -> None:
+        self._store, self._files, self._strategy, self._host = store, files, strategy, host
+        self._by_name: dict[str, Callable[[Request], Message]] = {
+            "begin": self._begin,
+            "allocate": self._allocate,
+            "resize": self._resize,
+            "adopt": self._adopt,
+            "commit": self._commit,
+            "get": self._get,
+            "get_or_begin": self._get_or_begin,
+            "transfer": self._transfer,
+            "claim": self._claim,
+            "info": self._info,
+            "list": self._list,
+            "stats": self._stats,
+            "delete": self._delete,
+            "shutdown": self._shutdown,
+        }
+
+    def run(self, request: Request) -> Message:
+        op = request.need("op", str)
+        if op not in self._by_name:
+            raise InvalidRequestError(f"unknown operation {op!r:.80}")
+        return self._by_name[op](request)
+
+    # Publishing
+
+    def _begin(self, request: Request) -> Message:
+        self._store.begin(request.peer, request.id, request.terms(self._strategy), time.time())
+        return {}
+
+    def _draft(self, request: Request) -> Version:
+        return self._store.draft(request.peer, request.need("version_id", str))
+
+    def _allocate(self, request: Request) -> Message:
+        draft, sizes = self._draft(request), request.list_of("sizes", int)
+        if not sizes or min(sizes) <= 0:
+            raise InvalidRequestError("sizes must be one or more positive ints")
+        # The publisher may be counting on the room that a delete is still making.
+        if self._files.still_freeing or self._host.is_congested(request.peer):
+            raise Busy
+        self._host.require_fds(len(sizes))
+        strategy = draft.record.terms.strategy
+        segments = [Segment(protocol.new_id(), size, strategy) for size in sizes]
+        self._store.add_segments(draft, segments)
+        try:
+            for segment in segments:
+                self._files.create(segment)
+            return {"strategy": strategy} | self._hand_over(request, segments)
+        except ShmTensorError:
+            self._store.release(request.peer, draft.record.id, time.time())
+            raise
+
+    def _resize(self, request: Request) -> Message:
+        draft, size = self._draft(request), request.need("size", int)
+        segments = draft.record.segments
+        if not (size and segments and self._files.is_unfinished(segments[-1])):
+            raise InvalidRequestError("only a segment just allocated can be resized, and not to 0")
+        try:
+            self._files.resize(self._store.resize_last_segment(draft, size))
+        except OSError as error:
+            self._store.release(request.peer, draft.record.id, time.time())
+            raise InvalidRequestError(f"cannot resize the segment: {error.strerror}") from None
+        return {}
+
+    def _adopt(self, request: Request) -> Message:
+        draft, owner = self._draft(request), request.peer.uid
+        if not draft.record.terms.writable:
+            raise InvalidRequestError("only a writable version can adopt memory")
+        if len(request.handles) != request.need("count", int):
+            raise handles.out_of_fds("the daemon")
+        self._host.require_fds(len(request.handles))
+        for handle in request.handles:
+            segment = self._files.identify(handle, owner, draft.record.terms.strategy)
+            self._store.add_segments(draft, [segment])
+            self._files.adopt(segment, handle, owner)
+        return {}
+
+    def _commit(self, request: Request) -> Message:
+        version = self._store.versions.get(request.need("version_id", str))
+        if (
+            version
+            and version.state != "pending"
+            and version.record.creator.uid == request.peer.uid
+        ):
+            return {"entry": reports.entry(version)}  # a repeat, whose first answer was lost
+        draft, packed, now = self._draft(request), request.need("manifest", bytes), time.time()
+        keep = request.optional("keep", bool)
+        segments, writable = draft.record.segments, draft.record.terms.writable
+        for segment in segments:
+            self._files.check(segment, writable=writable)
+        summary = manifest.validate(packed, [segment.size for segment in segments])
+        for segment in segments:
+            self._files.finish(segment, request.peer.uid, writable=writable)
+        self._store.commit(draft, packed, summary, now)
+        if not keep:
+            self._store.release(request.peer, draft.record.id, now)
+        return {"entry": reports.entry(draft)}
+
+    # Reading
+
+    def _find(self, request: Request) -> Version:
+        key = request.key
+        try:
+            return self._store.find(
+                key, request.optional("version", int), request.optional("min_version", int)
+            )
+        except NotFoundError as error:
+            raise NotYet(key, error) from None
+
+    def _hand_over(self, request: Request, segments: Sequence[Segment]) -> Message:
+        fds = [self._files.fd(segment) for segment in segments]
+        self._host.send_handles(request.peer, request.id, fds)
+        return {"handles": len(fds), "sizes": [segment.size for segment in segments]}
+
+    def _lease(self, request: Request, version: Version, segment: int | None = None) -> Message:
+        """With `segment`, the reply has that one handle and no manifest."""
+        record = version.record
+        if segment is not None and segment >= len(record.segments):
+            raise InvalidRequestError(f"the version has no segment {segment}")
+        if self._host.is_congested(request.peer):
+            raise Busy
+        describe = request.optional("describe", bool)
+        self._store.acquire(request.peer, request.id, version, time.time())
+        try:
+            if segment is not None:
+                return self._hand_over(request, [record.segments[segment]])
+            return self._hand_over(request, record.segments) | {
+                "version_id": record.id,
+                "manifest": record.manifest,
+                "writable": record.terms.writable,
+                "entry": reports.entry(version) if describe else None,
+            }
+        except ShmTensorError:
+            self._store.release(request.peer, request.id, time.time())
+            raise
+
+    def _get(self, request: Request) -> Message:
+        return self._lease(request, self._find(request))
+
+    def _get_or_begin(self, request: Request) -> Message:
+        key, terms = request.key, request.terms(self._strategy)
+        version = self._store.current.get(key)
+        if (
+            version
+            and terms.fingerprint in (None, version.record.terms.fingerprint)
+            and version.record.number >= (request.optional("min_version", int) or 0)
+        ):
+            return self._lease(request, version)
+        if builder := self._store.builders.get(key):
+            pid = builder.record.creator.pid
+            raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
+        self._store.begin(request.peer, request.id, terms, time.time(), as_builder=True)
+        return {}
+
+    def _transfer(self, request: Request) -> Message:
+        version = self._store.find_by_id(request.peer, request.need("version_id", str))
+        self._store.acquire(request.peer, request.id, version, time.time(), transfer=True)
+        return {}
+
+    def _claim(self, request: Request) -> Message:
+        version = self._store.find_by_id(request.peer, request.need("version_id", str))
+        transfer = version.leases.get(request.optional("transfer", str) or "")
+        reply = self._lease(request, version, request.optional("segment", int))
+        if transfer and transfer.transfer:
+            self._store.release(transfer.peer, transfer.id, time.time())
+            self._host.notify(transfer.peer, {"event": "claimed", "lease": transfer.id})
+            if reply.get("entry"):
+                reply["entry"] = reports.entry(version)
+        return reply
+
+    # Looking and managing
+
+    def _info(self, request: Request) -> Message:
+        return {"entry": reports.entry(self._find(request))}
+
+    def _list(self, request: Request) -> Message:
+        pattern, store = request.need("pattern", str), self._store
+        versions = (
+            store.versions.values() if request.optional("all", bool) else store.current.values()
+        )
+        entries = [
+            reports.entry(version)
+            for version in versions
+            if version.record.creator.uid == request.peer.uid
+            and fnmatch.fnmatchcase(version.record.terms.name or "", pattern)
+        ]
+        entries.sort(
+            key=lambda e: (e["name"] is None, e["name"] or "", not e["version"], e["version"])
+        )
+        return {"entries": entries}
+
+    def _stats(self, request: Request) -> Message:
+        own = {"pid": os.getpid(), "num_connections": self._host.num_connections}
+        return {"stats": reports.stats(self._store) | own}
+
+    def _delete(self, request: Request) -> Message:
+        return {"entry": reports.entry(self._store.delete(request.key))}
+
+    def _shutdown(self, request: Request) -> Message:
+        self._host.stop()
+        return {}

@@ -1,0 +1,83 @@
+"""A request's fields, each checked as it is read."""
+
+import math
+from typing import Any, TypeVar, get_args
+
+from shmtensor import protocol
+from shmtensor.errors import InvalidRequestError
+from shmtensor.memory import Strategy
+from shmtensor.memory.handles import Handle
+from shmtensor.protocol import Message
+from shmtensord.model import Key, Peer, Terms
+
+T = TypeVar("T")
+
+_MAX_TEXT = 4096
+_STRATEGIES = get_args(Strategy)
+
+
+class Fields:
+    def __init__(self, message: Message) -> None:
+        self._message = message
+
+    def need(self, name: str, kind: type[T]) -> T:
+        value = self.optional(name, kind)
+        if value is None:
+            raise InvalidRequestError(f"the request has no {name!r}")
+        return value
+
+    def optional(self, name: str, kind: type[T]) -> T | None:
+        """Numbers must be finite and not negative, and text short."""
+        value: Any = self._message.get(name)
+        if value is None:
+            return None
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind:
+            raise InvalidRequestError(f"{name} must be {kind.__name__}, not {type(value).__name__}")
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise InvalidRequestError(f"{name} must be finite and not negative, not {value}")
+        if isinstance(value, str) and len(value) > _MAX_TEXT:
+            raise InvalidRequestError(f"{name} must be at most {_MAX_TEXT} characters long")
+        return value
+
+    def list_of(self, name: str, kind: type[T]) -> list[T]:
+        values = self.optional(name, list) or []
+        if any(type(value) is not kind for value in values):
+            raise InvalidRequestError(f"{name} must be a list of {kind.__name__}")
+        return values
+
+    @property
+    def wait(self) -> float:
+        """Seconds for which the request may wait: none if absent, and forever if nil."""
+        return (
+            math.inf if self._message.get("wait", 0) is None else self.optional("wait", float) or 0
+        )
+
+
+class Request(Fields):
+    def __init__(self, message: Message, peer: Peer, handles: list[Handle]) -> None:
+        super().__init__(message)
+        self.id = self.need("id", str)
+        self.peer, self.handles = peer, handles
+
+    @property
+    def key(self) -> Key:
+        return Key(self.peer.uid, protocol.check_name(self._message.get("name")))
+
+    def terms(self, default_strategy: Strategy) -> Terms:
+        strategy: Any = self.optional("strategy", str) or default_strategy
+        if strategy not in _STRATEGIES:
+            raise InvalidRequestError(
+                f"unknown strategy {strategy!r}; choose from {', '.join(_STRATEGIES)}"
+            )
+        return Terms(
+            name=None if self._message.get("name") is None else self.key.name,
+            strategy=strategy,
+            writable=bool(self.optional("writable", bool)),
+            metadata=protocol.check_metadata(self.optional("metadata", bytes) or Terms.metadata),
+            fingerprint=self.optional("fingerprint", str),
+            if_version=self.optional("if_version", int),
+            idle_ttl=self.optional("idle_ttl", float),
+            evictable=bool(self.optional("evictable", bool)),
+        )

@@ -1,0 +1,264 @@
+"""Every change of the daemon's state. No I/O, and the clock is passed in.
+
+    begin --> pending --commit--> current --delete, replace--> retired
+                      \\-commit--> unnamed
+
+The rules:
+
+1. A name has at most one current version, and its numbers only rise.
+2. A version that is not current lives exactly as long as it has a lease.
+3. A segment lives exactly as long as a version refers to it, and counts once against the quota.
+4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
+   publisher's, with the version's own id.
+5. A method that raises has changed nothing.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from shmtensor import protocol
+from shmtensor.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    OutOfSpaceError,
+    VersionConflictError,
+)
+from shmtensor.manifest import Summary
+from shmtensor.sizes import format_size
+from shmtensord.model import Key, Lease, Peer, Record, Segment, Terms, Version
+
+
+class Store:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.used_bytes = 0
+        self.versions: dict[str, Version] = {}
+        self.current: dict[Key, Version] = {}
+        self.leases: dict[str, Lease] = {}
+        self.builders: dict[Key, Version] = {}
+        self._last_numbers: dict[Key, int] = {}
+        self._references: Counter[str] = Counter()
+        self._leases_of: dict[str, set[str]] = {}
+        self._expiring: dict[Key, float] = {}
+        # For the store's owner to act on, and to empty.
+        self.freed: list[Segment] = []
+        self.changed: set[Key] = set()  # names that have a new version, or have lost their builder
+
+    # Finding
+
+    def find(self, key: Key, number: int | None = None, min_number: int | None = None) -> Version:
+        version = self.current.get(key)
+        if number is not None and not (version and version.record.number == number):
+            for held in self.versions.values():
+                if (held.state, held.record.key, held.record.number) == ("retired", key, number):
+                    version = held
+                    break
+            else:
+                gone = 0 < number <= self._last_numbers.get(key, 0)
+                why = "was retired, and no one holds it" if gone else "does not exist"
+                raise NotFoundError(f"version {number} of {key.name!r} {why}")
+        if version is None:
+            raise NotFoundError(f"there is no entry named {key.name!r}")
+        if min_number is not None and version.record.number < min_number:
+            raise NotFoundError(
+                f"{key.name!r} is at version {version.record.number}, not yet {min_number}"
+            )
+        return version
+
+    def find_by_id(self, peer: Peer, version_id: str) -> Version:
+        version = self.versions.get(version_id)
+        if not version or version.state == "pending" or version.record.creator.uid != peer.uid:
+            raise NotFoundError(
+                "that version is gone: it was deleted or replaced, and its last holder has let go"
+            )
+        return version
+
+    def draft(self, peer: Peer, version_id: str) -> Version:
+        lease = self.leases.get(version_id)
+        if not lease or lease.peer is not peer or lease.version.state != "pending":
+            raise NotFoundError("this connection has no such unfinished version; publish it again")
+        return lease.version
+
+    # Publishing
+
+    def begin(
+        self, peer: Peer, version_id: str, terms: Terms, now: float, *, as_builder: bool = False
+    ) -> Version:
+        record = Record(version_id, terms, peer, now)
+        self._check_unused(version_id)
+        self._check_if_version(record)
+        version = self.versions[version_id] = Version(record, "pending", now)
+        self._add_lease(Lease(version_id, peer, version, now))
+        if as_builder and record.key:
+            self.builders[record.key] = version
+        return version
+
+    def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
+        """New segments reserve their quota. Those that the store has already are shared."""
+        total = draft.record.segments + tuple(segments)
+        if len(total) > protocol.MAX_SEGMENTS:
+            raise InvalidRequestError(
+                f"a version has at most {protocol.MAX_SEGMENTS} segments, and share() takes one "
+                "per storage; use put(), which takes one for the whole tree"
+            )
+        self._make_room(self._new_bytes(segments), draft, segments)
+        self._refer(segments)
+        draft.record = replace(draft.record, segments=total)
+
+    def resize_last_segment(self, draft: Version, size: int) -> Segment:
+        """For a publisher that learns its size as it goes."""
+        if not draft.record.segments or self._references[draft.record.segments[-1].id] > 1:
+            raise InvalidRequestError("only a version's own last segment can be resized")
+        *others, old = draft.record.segments
+        self._make_room(size - old.size, draft)
+        self.used_bytes += size - old.size
+        draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
+        return draft.record.segments[-1]
+
+    def commit(self, draft: Version, manifest: bytes, summary: Summary, now: float) -> None:
+        """The publisher's lease goes on, as an ordinary one."""
+        self._check_if_version(draft.record)
+        key = draft.record.key
+        draft.record = replace(
+            draft.record,
+            number=self._last_numbers.get(key, 0) + 1 if key else 1,
+            created=now,
+            manifest=manifest,
+            **summary._asdict(),
+        )
+        draft.last_used = now
+        self._stop_building(draft)
+        if key:
+            self._make_current(key, draft)
+        else:
+            draft.state = "unnamed"
+
+    def restore(self, record: Record, now: float) -> Version:
+        """Take back a current version, as a new store does from the records of an old one."""
+        self._check_unused(record.id)
+        if record.key is None or record.number <= self._last_numbers.get(record.key, 0):
+            raise InvalidRequestError("only the newest version of a name can be restored")
+        self._refer(record.segments)
+        version = self.versions[record.id] = Version(record, "current", now)
+        self._make_current(record.key, version)
+        self._settle(version)
+        return version
+
+    def delete(self, key: Key) -> Version:
+        version = self.find(key)
+        del self.current[key]
+        self._expiring.pop(key, None)
+        version.state = "retired"
+        self._settle(version)
+        return version
+
+    def expire(self, now: float) -> list[Version]:
+        """Delete the entries that have had no lease for their `idle_ttl`."""
+        return [self.delete(key) for key, when in list(self._expiring.items()) if when <= now]
+
+    # Leasing
+
+    def acquire(
+        self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
+    ) -> None:
+        self._check_unused(lease_id)
+        self._add_lease(Lease(lease_id, peer, version, now, transfer))
+        version.last_used = now
+        if version.state == "current" and version.record.key:
+            self._expiring.pop(version.record.key, None)
+
+    def release(self, peer: Peer, lease_id: str, now: float) -> None:
+        """Does nothing if the peer has no such lease, so a release can safely be repeated."""
+        lease = self.leases.get(lease_id)
+        if lease and lease.peer is peer:
+            del self.leases[lease_id], lease.version.leases[lease_id]
+            self._leases_of[peer.id].remove(lease_id)
+            lease.version.last_used = now
+            self._settle(lease.version)
+
+    def disconnect(self, peer: Peer, now: float) -> None:
+        for lease_id in list(self._leases_of.get(peer.id, ())):
+            self.release(peer, lease_id, now)
+        self._leases_of.pop(peer.id, None)
+
+    # The steps that the verbs share
+
+    def _check_unused(self, new_id: str) -> None:
+        if new_id in self.leases or new_id in self.versions:
+            raise InvalidRequestError(f"the id {new_id!r} is in use")
+
+    def _check_if_version(self, record: Record) -> None:
+        wanted, key = record.terms.if_version, record.key
+        found = self.current[key].record.number if key in self.current else 0
+        if wanted is not None and wanted != found:
+            state = f"it is at version {found}" if found else "it does not exist"
+            raise VersionConflictError(
+                f"cannot publish {record.terms.name!r} with if_version={wanted}: {state}"
+            )
+
+    def _add_lease(self, lease: Lease) -> None:
+        self.leases[lease.id] = lease.version.leases[lease.id] = lease
+        self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
+
+    def _new_bytes(self, segments: Iterable[Segment]) -> int:
+        return sum(segment.size for segment in set(segments) if not self._references[segment.id])
+
+    def _refer(self, segments: Sequence[Segment]) -> None:
+        self.used_bytes += self._new_bytes(segments)
+        self._references.update(segment.id for segment in segments)
+
+    def _make_current(self, key: Key, version: Version) -> None:
+        if key in self.current:
+            self.delete(key)
+        version.state = "current"
+        self.current[key] = version
+        self._last_numbers[key] = version.record.number
+        self.changed.add(key)
+
+    def _stop_building(self, version: Version) -> None:
+        if (key := version.record.key) and self.builders.get(key) is version:
+            del self.builders[key]
+            self.changed.add(key)
+
+    def _settle(self, version: Version) -> None:
+        """The one place where versions and segments die."""
+        record = version.record
+        if version.leases:
+            return
+        if version.state == "current":
+            if record.key and record.terms.idle_ttl is not None:
+                self._expiring[record.key] = version.last_used + record.terms.idle_ttl
+            return
+        del self.versions[record.id]
+        self._stop_building(version)
+        for segment in record.segments:
+            self._references[segment.id] -= 1
+            if not self._references[segment.id]:
+                del self._references[segment.id]
+                self.used_bytes -= segment.size
+                self.freed.append(segment)
+
+    def _make_room(self, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> None:
+        """Evict, least recently used first, but only if that makes `nbytes` more fit."""
+        shortfall = self.used_bytes + nbytes - self.max_bytes
+        if nbytes <= 0 or shortfall <= 0:
+            return
+        references = self._references + Counter(segment.id for segment in keep)
+        victims = []
+        for key, version in sorted(self.current.items(), key=lambda item: item[1].last_used):
+            needed = key == draft.record.key and draft.record.terms.if_version is not None
+            if version.record.terms.evictable and not version.leases and not needed:
+                victims.append(key)
+                for segment in version.record.segments:
+                    references[segment.id] -= 1
+                    shortfall -= 0 if references[segment.id] else segment.size
+                if shortfall <= 0:
+                    for victim in victims:
+                        self.delete(victim)
+                    return
+        raise OutOfSpaceError(
+            f"{format_size(nbytes)} more is needed, with {format_size(self.used_bytes)} of "
+            f"{format_size(self.max_bytes)} in use; "
+            "free some with 'shmtensor-ctl rm' or raise --max-bytes"
+        )

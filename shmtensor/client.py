@@ -1,0 +1,196 @@
+"""`connect`, and the `Client` that it returns.
+
+The calls that touch tensors import their modules late: those need NumPy, and the daemon and the
+CLI, which import this package too, do not.
+"""
+
+from __future__ import annotations
+
+import builtins
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from shmtensor import options as opts
+from shmtensor import protocol
+from shmtensor.entry import Entry, Stats
+from shmtensor.errors import InvalidRequestError
+from shmtensor.frameworks import Framework
+from shmtensor.lease import Lease
+from shmtensor.options import GetOptions, PutAndGetOptions, PutOptions, Viewing
+from shmtensor.protocol import Message
+from shmtensor.transport import address as addresses
+from shmtensor.transport.address import Address
+from shmtensor.transport.channel import Call
+from shmtensor.transport.connection import Connection, Hold, Settings, connection_to
+
+
+def connect(
+    address: Address | None = None,
+    *,
+    start: bool | None = None,
+    timeout: float = 10.0,
+    label: str | None = None,
+) -> Client:
+    """Connect to the daemon whose runtime folder is `address`.
+
+    The default is `$SHMTENSOR_ADDRESS`, else a private per-user folder. With no address given
+    either way, or with `start=True`, a missing daemon is started. `timeout` bounds the wait for
+    the daemon, now and in every call. `label` names this process in listings.
+    """
+    if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise InvalidRequestError(f"timeout is a positive number of seconds, not {timeout!r}")
+    if label is not None:
+        protocol.check_name(label)
+    path = addresses.given(address)
+    start = path is None if start is None else start
+    connection = connection_to(Settings(path or addresses.default(), start, timeout, label))
+    connection.open(start=start)
+    return Client(connection)
+
+
+class Client:
+    """Thread-safe, usable after a fork, and picklable. Get one from `connect`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection: Connection | None = connection
+        self.address: Path = connection.settings.path
+
+    def put(self, name: str, tree: Any, **options: Unpack[PutOptions]) -> Entry:
+        """Publish an immutable snapshot of `tree` as the name's next version."""
+        from shmtensor.draft import Draft
+        from shmtensor.tree import flatten
+
+        terms, flat = _terms(name, options), flatten(tree)
+        with Draft(self._open(), terms).begin() as draft:
+            return draft.write(flat)
+
+    def create(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Any,
+        *,
+        framework: Framework | None = None,
+        **options: Unpack[PutOptions],
+    ) -> AbstractContextManager[Any]:
+        """A context manager: fill a zeroed tensor in place, and a clean exit publishes it.
+
+        A NumPy dtype gives a NumPy array.
+        """
+        from shmtensor import publishing
+
+        return publishing.create(self._open(), _terms(name, options), shape, dtype, framework)
+
+    def share(self, name: str, tree_or_module: Any, **options: Unpack[PutOptions]) -> Entry:
+        """Move the caller's own tensors into the daemon's memory. All holders see all writes."""
+        from shmtensor.draft import Draft
+        from shmtensor.frameworks.torch import sharing
+
+        with Draft(self._open(), _terms(name, options), writable=True).begin() as draft:
+            return sharing.share(draft, tree_or_module)
+
+    def get(self, name: str, **options: Unpack[GetOptions]) -> Any:
+        """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies."""
+        from shmtensor import reading
+
+        return reading.attach(*self._acquire(name, options, describe=False))[0]
+
+    def lease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
+        """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
+        return Lease(*self._acquire(name, options, describe=True))
+
+    def get_or_create(
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        fingerprint: object = None,
+        **options: Unpack[PutAndGetOptions],
+    ) -> Any:
+        """As `get`, but one caller first publishes `build()` while the others wait.
+
+        If the builder dies or raises, the next caller takes over. A current version with another
+        `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
+        """
+        from shmtensor import publishing, reading
+
+        opts.check(options, PutAndGetOptions)
+        if options.get("version") is not None:
+            raise InvalidRequestError("get_or_create cannot build a given version=; use get")
+        viewing = Viewing.of(options)
+        hold, call = publishing.get_or_build(
+            self._open(),
+            opts.terms(protocol.check_name(name), options, fingerprint),
+            build,
+            opts.selection(name, options),
+            opts.waiting(options, default=None),
+        )
+        return reading.attach(hold, call, viewing)[0]
+
+    def info(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+    ) -> Entry:
+        """Describe a version without taking a lease on it."""
+        options = GetOptions(version=version, min_version=min_version, wait=wait)
+        call = self._open().call("info", opts.selection(name, options), wait=opts.waiting(options))
+        return Entry.from_wire(call.reply["entry"])
+
+    def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
+        """Entries whose names match a glob. `all` adds retired, pending and unnamed versions."""
+        reply = self._open().call("list", {"pattern": pattern, "all": bool(all)}).reply
+        return [Entry.from_wire(fields) for fields in reply["entries"]]
+
+    def stats(self) -> Stats:
+        return Stats(**self._open().call("stats", {}).reply["stats"])
+
+    def delete(self, name: str) -> Entry:
+        """Free the name now, and its bytes after the last lease. The result says who holds them."""
+        return Entry.from_wire(self._open().call("delete", {"name": name}).reply["entry"])
+
+    def close(self) -> None:
+        """Give up this client. Tensors and leases from it stay valid, and keep their leases."""
+        connection, self._connection = self._connection, None
+        if connection and (channel := connection.channel):
+            still_used = weakref.ref(connection)
+            del connection
+            if not still_used():
+                channel.join()
+
+    def _open(self) -> Connection:
+        if (connection := self._connection) is None:
+            raise InvalidRequestError("this client is closed; call shmtensor.connect() again")
+        return connection
+
+    def _acquire(
+        self, name: str, options: GetOptions, *, describe: bool
+    ) -> tuple[Hold, Call, Viewing]:
+        opts.check(options, GetOptions)
+        viewing, hold = Viewing.of(options), Hold(self._open())
+        fields = opts.selection(name, options) | {"describe": describe}
+        call = hold.connection.call("get", fields, hold=hold, wait=opts.waiting(options))
+        return hold, call, viewing
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._open(),)
+
+    def __repr__(self) -> str:
+        return f"<Client of {self.address}{'' if self._connection else ', closed'}>"
+
+
+def _terms(name: str, options: PutOptions) -> Message:
+    opts.check(options, PutOptions)
+    return opts.terms(protocol.check_name(name), options)

@@ -1,0 +1,67 @@
+"""What the daemon reports: entries, their holders, and totals. Times are Unix seconds."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from shmtensor import protocol
+
+State = Literal["pending", "current", "retired", "unnamed"]
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has held `num_leases` leases on a version, the oldest from `since`."""
+
+    pid: int | None
+    command: str
+    label: str | None
+    hostname: str
+    since: float
+    num_leases: int = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One version of a name. A pending version has the number 0."""
+
+    name: str | None
+    version: int
+    state: State
+    nbytes: int
+    num_tensors: int
+    num_leases: int
+    holders: list[Holder]
+    strategy: str
+    device: str
+    owner: str
+    creator: Holder
+    metadata: dict[str, Any]
+    created: float
+    last_used: float
+    writable: bool
+    fingerprint: str | None
+    idle_ttl: float | None
+    evictable: bool
+
+    @classmethod
+    def from_wire(cls, fields: protocol.Message) -> Self:
+        nested: protocol.Message = {
+            "holders": [Holder(**holder) for holder in fields["holders"]],
+            "creator": Holder(**fields["creator"]),
+            "metadata": protocol.decode_metadata(fields["metadata"]),
+        }
+        return cls(**fields | nested)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The daemon's totals. `used_bytes` counts each segment once, whatever its state."""
+
+    pid: int
+    used_bytes: int
+    retired_bytes: int
+    pending_bytes: int
+    max_bytes: int
+    num_entries: int
+    num_leases: int
+    num_connections: int

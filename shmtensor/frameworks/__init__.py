@@ -1,0 +1,52 @@
+"""One thin adapter module per framework, each imported when its tensors are first met."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+
+from shmtensor.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from shmtensor.attachment import Attachment
+    from shmtensor.leaves import Composite, Leaf
+    from shmtensor.manifest import Layout, Manifest
+
+Framework = Literal["torch", "numpy"]
+
+_TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray"}
+
+
+class Adapter(Protocol):
+    def describe(self, tensor: Any) -> "Leaf | Composite":
+        """Where a tensor's bytes are. Raises with the cause and the cure if it cannot be shared."""
+
+    def check(self, layout: "Layout") -> None:
+        """Raise with the cause and the cure if the framework cannot view this without a copy."""
+
+    def rebuild(
+        self, manifest: "Manifest", views: Sequence[int], attachment: "Attachment"
+    ) -> list[Any]:
+        """A zero-copy tensor for each of `views`."""
+
+    def compose(self, kind: str, params: dict[str, Any], parts: list[Any]) -> Any:
+        """Join the parts of a composite."""
+
+
+@functools.cache
+def adapter(framework: str) -> Adapter:
+    if framework not in _TENSOR_CLASSES:
+        raise InvalidRequestError(
+            f"unknown framework {framework!r}; choose from {', '.join(_TENSOR_CLASSES)}"
+        )
+    return cast(Adapter, importlib.import_module(f"{__name__}.{framework}"))
+
+
+def adapter_of(value: object) -> Adapter | None:
+    """The adapter for a tensor, or None for any other value."""
+    for framework, name in _TENSOR_CLASSES.items():
+        # A framework that is not imported can have made no tensor.
+        if isinstance(value, getattr(sys.modules.get(framework), name, ())):
+            return adapter(framework)
+    return None

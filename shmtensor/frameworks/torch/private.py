@@ -1,0 +1,57 @@
+"""Every call that we make to a private part of torch. Its tests fail if torch changes one."""
+
+import os
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shmtensor.memory.handles import Handle
+
+_NAMED_FILE_HEADER = 64  # torch's `file_system` strategy keeps its refcount before the data
+
+neg_view: Callable[[Tensor], Tensor] = torch._neg_view
+empty_per_tensor_quantized: Callable[..., Tensor] = torch._empty_affine_quantized
+empty_per_channel_quantized: Callable[..., Tensor] = torch._empty_per_channel_affine_quantized
+
+
+def identity(storage: UntypedStorage) -> int:
+    return cast(int, storage._cdata)
+
+
+def coo_parts(tensor: Tensor) -> list[Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def shared_storage(fd: int, size: int) -> UntypedStorage:
+    """A storage that torch itself counts as shared. It keeps its own copy of the fd."""
+    return cast(UntypedStorage, cast(Any, UntypedStorage)._new_shared_fd_cpu(fd, size))
+
+
+def shared_file(storage: UntypedStorage) -> tuple[Handle, int] | None:
+    """The file behind a storage that `share_memory_()` moved, and the offset of its data.
+
+    None if it is shared some other way. Raises FileNotFoundError if the file has lost its name.
+    """
+    try:
+        fd = cast(Any, storage)._get_shared_fd()
+    except RuntimeError:
+        _, name, _ = cast(Any, storage)._share_filename_cpu_()
+        return Handle(os.open(b"/dev/shm" + name, os.O_RDWR)), _NAMED_FILE_HEADER
+    return (Handle(os.dup(fd)), 0) if fd >= 0 else None
+
+
+def can_swap_memory() -> bool:
+    return hasattr(UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
+    """Every tensor over `storage`, wherever it is, now uses the memory of `other`."""
+    cast(Any, storage)._swap_data_ptr_(other)
+
+
+def move_to_unnamed_file(storage: UntypedStorage) -> None:
+    """As `share_memory_()` under torch's `file_descriptor` strategy, whichever one is set."""
+    storage._share_fd_cpu_()

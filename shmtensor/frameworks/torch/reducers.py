@@ -1,0 +1,133 @@
+"""Send our tensors through torch.multiprocessing as handles.
+
+Left alone, torch would copy the whole storage into memory of its own and repoint the sender.
+Pages that the sender has changed privately travel with the handle, as a patch.
+"""
+
+import contextlib
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass
+from multiprocessing.reduction import DupFd, ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
+
+from shmtensor.attachment import Attachment
+from shmtensor.errors import DaemonUnavailableError, NotFoundError
+from shmtensor.frameworks.torch import composites, private, storages, tensors
+from shmtensor.frameworks.torch.storages import Place
+from shmtensor.manifest import Layout
+from shmtensor.memory import Mode
+from shmtensor.memory.handles import Handle
+from shmtensor.memory.mapping import Patch
+from shmtensor.transport.connection import Ticket
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A segment on its way. It arrives as a storage if it is shared, else as an attachment."""
+
+    ticket: Ticket
+    place: Place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_segment, (self.ticket, self.place.segment, self.place.mode)
+
+
+# A pickler's memo keeps these alive while it runs, so one message takes one lease per segment.
+_in_this_pickle: weakref.WeakValueDictionary[object, _Segment] = weakref.WeakValueDictionary()
+
+
+def _send_segment(place: Place) -> _Segment | None:
+    key = (threading.get_ident(), place.hold.id, place.segment)
+    if (segment := _in_this_pickle.get(key)) is None:
+        # A queue pickles in a thread of its own, where an error would only drop the message.
+        with contextlib.suppress(DaemonUnavailableError, NotFoundError):
+            segment = _in_this_pickle[key] = _Segment(place.hold.transfer(), place)
+    return segment
+
+
+def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
+    hold, call = ticket.claim(segment)
+    attachment = Attachment(hold, {segment: (call.handles.pop(), call.reply["sizes"][0])}, mode)
+    return storages.over_segment(attachment, segment) if mode == "shared" else attachment
+
+
+def _reduce_storage(storage: UntypedStorage) -> Any:
+    if (place := storages.locate(storage)) is None:
+        return reductions.reduce_storage(storage)
+    if segment := _send_segment(place):
+        patch = (
+            place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
+        )
+        return _rebuild_storage, (segment, place.segment, place.offset, storage.nbytes(), patch)
+    if storage.is_shared() and (file := private.shared_file(storage)):
+        handle, offset = file
+        return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
+    warnings.warn(
+        "sending a copy of a tensor, since its daemon or its version is gone",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return _same, (storage.clone(),)
+
+
+def _rebuild_storage(
+    source: Attachment | UntypedStorage, segment: int, offset: int, nbytes: int, patch: Patch
+) -> UntypedStorage:
+    if isinstance(source, Attachment):
+        storage = storages.over_range(source, segment, offset, nbytes)
+        source.mappings[segment].apply(patch)
+        return storage
+    if nbytes == source.nbytes():
+        return source
+    part: UntypedStorage = source[offset : offset + nbytes]
+    if place := storages.locate(source):
+        storages.tag(part, place._replace(offset=offset))
+    return part
+
+
+def _rebuild_from_file(fd: Any, offset: int, nbytes: int) -> UntypedStorage:
+    handle = Handle(fd.detach())
+    return _rebuild_storage(storages.over_file(handle.fd, offset + nbytes), 0, offset, nbytes, [])
+
+
+def _same(storage: UntypedStorage) -> UntypedStorage:
+    return storage
+
+
+def _reduce_tensor(tensor: Tensor) -> Any:
+    strided = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    place = storages.locate(tensor.untyped_storage()) if strided else None
+    if place is None or (tensor.requires_grad and not tensor.is_leaf):  # which torch refuses
+        return reductions.reduce_tensor(tensor)
+    # torch's own reducer would drop the quantizer, and the conj and neg flags.
+    if tensor.is_quantized:
+        composite = composites.decompose(tensor)
+        return composites.compose, (composite.kind, composite.params, composite.parts)
+    storage: UntypedStorage | _Segment = tensor.untyped_storage()
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    if place.mode == "shared" and (segment := _send_segment(place)):
+        storage, offset = segment, offset + place.offset
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    layout = tensors.layout_of(tensor)
+    return _rebuild_tensor, (storage, offset, layout, is_parameter, tensor.requires_grad)
+
+
+def _rebuild_tensor(
+    storage: UntypedStorage, offset: int, layout: Layout, is_parameter: bool, requires_grad: bool
+) -> Tensor:
+    tensor = tensors.over_storage(storage, offset, layout)
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def register() -> None:
+    ForkingPickler.register(UntypedStorage, _reduce_storage)
+    ForkingPickler.register(Tensor, _reduce_tensor)
+    ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)

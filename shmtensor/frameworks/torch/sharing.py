@@ -1,0 +1,97 @@
+"""`share`: put the caller's own storages under the daemon's ownership, a segment each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from shmtensor.draft import Draft
+from shmtensor.entry import Entry
+from shmtensor.errors import InvalidRequestError
+from shmtensor.frameworks.torch import private, storages
+from shmtensor.leaves import Leaf, Source
+from shmtensor.manifest import Manifest
+from shmtensor.memory import handles
+from shmtensor.memory.fill import Copy
+from shmtensor.memory.handles import Handle
+from shmtensor.tree import Path, flatten, format_path
+
+
+@dataclass
+class _Storage:
+    storage: UntypedStorage
+    file: Handle | None  # of one that is shared already
+    offset: int = 0
+    index: int = 0
+
+
+def share(draft: Draft, value: Any) -> Entry:
+    flat = flatten(named_tensors(value) if isinstance(value, torch.nn.Module) else value)
+    sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
+    found: dict[object, _Storage] = {}
+    for source, path in zip(sources, flat.paths, strict=True):
+        if source.layout.extent and source.storage not in found:
+            found[source.storage] = _examine(source.owner.untyped_storage(), path)
+    to_move = [item for item in found.values() if item.file is None]
+    to_adopt = [item for item in found.values() if item.file is not None]
+
+    manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
+    for index, item in enumerate(to_move + to_adopt):
+        item.index = manifest.add_storage(index, item.offset, item.storage.nbytes())
+    for view, source in enumerate(sources):
+        if source.layout.extent:
+            item = found[source.storage]
+            offset = source.owner.storage_offset() * source.layout.itemsize
+            manifest.place(view, item.index, offset)
+
+    replacements = []
+    segments = draft.allocate([item.storage.nbytes() for item in to_move])
+    for item, segment in zip(to_move, segments, strict=True):
+        segment.fill([Copy(0, item.storage.data_ptr(), segment.size)])
+        segment.seal(writable=True)
+        replacements.append(storages.over_file(segment.handle.fd, segment.size))
+        segment.close()
+    draft.adopt([item.file for item in to_adopt if item.file])
+    entry = draft.commit(manifest, keep=bool(found))
+
+    # Only now, so that a failure leaves the caller's tensors as they were.
+    for item, replacement in zip(to_move, replacements, strict=True):
+        private.swap_memory(item.storage, replacement)
+    for item in found.values():
+        storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))
+    return entry
+
+
+def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Every parameter and buffer: unlike `state_dict()`, the non-persistent buffers too."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def _torch_source(leaf: Leaf, path: Path) -> Source:
+    if isinstance(leaf, Source) and isinstance(leaf.owner, torch.Tensor):
+        return leaf
+    raise InvalidRequestError(
+        f"cannot share {format_path(path)}: only a torch tensor can be moved in place; "
+        "publish it with put(), or share torch.from_numpy(array) and use its .numpy()"
+    )
+
+
+def _examine(storage: UntypedStorage, path: Path) -> _Storage:
+    if not storage.is_shared():
+        if private.can_swap_memory():
+            return _Storage(storage, None)
+        private.move_to_unnamed_file(storage)  # an older torch moves a storage only to /dev/shm
+    try:
+        file = private.shared_file(storage)
+    except FileNotFoundError:
+        file = None
+    except OSError:
+        raise handles.out_of_fds("this process") from None
+    if file is None:
+        raise InvalidRequestError(
+            f"cannot share {format_path(path)}: it maps a file that cannot be handed over; "
+            "share a clone() of it"
+        )
+    return _Storage(storage, *file)

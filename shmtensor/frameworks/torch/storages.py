@@ -1,0 +1,67 @@
+"""torch storages over a segment, and the way back from a storage to its lease."""
+
+from typing import NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from shmtensor.attachment import Attachment
+from shmtensor.frameworks.torch import private
+from shmtensor.memory import Mode, handles
+from shmtensor.memory.mapping import Mapping, find
+from shmtensor.transport.connection import Hold
+
+_TAG = "_shmtensor"
+
+
+class Place(NamedTuple):
+    """Where a storage lies in a leased version."""
+
+    hold: Hold
+    segment: int
+    offset: int
+    mapping: Mapping | None = None  # None if torch maps the segment itself
+
+    @property
+    def mode(self) -> Mode:
+        return self.mapping.mode if self.mapping else "shared"
+
+
+def tag(storage: UntypedStorage, place: Place) -> None:
+    """Make a lease last as long as the storage: torch keeps a storage's Python object alive."""
+    setattr(storage, _TAG, (storage.data_ptr(), place))
+
+
+def locate(storage: UntypedStorage) -> Place | None:
+    """None for a storage that is not in the daemon's memory."""
+    if storage.device.type != "cpu":
+        return None
+    address: int = storage.data_ptr()
+    place: Place | None
+    tagged_address, place = getattr(storage, _TAG, (None, None))
+    if address == tagged_address:  # `resize_` and `share_memory_` move a storage
+        return place
+    if not storage.resizable() and (found := find(address)) and found.hold:
+        return Place(found.hold, found.segment, address - found.address, found)
+    return None
+
+
+def over_range(attachment: Attachment, segment: int, offset: int, nbytes: int) -> UntypedStorage:
+    return torch.from_numpy(attachment.buffers[segment][offset : offset + nbytes]).untyped_storage()
+
+
+def over_file(fd: int, size: int) -> UntypedStorage:
+    try:
+        return private.shared_storage(fd, size)
+    except RuntimeError as error:
+        if "duplicate" in str(error) or "Too many open files" in str(error):
+            raise handles.out_of_fds("this process") from None
+        raise
+
+
+def over_segment(attachment: Attachment, segment: int) -> UntypedStorage:
+    """A storage with `is_shared()`. A slice would lose that, so it spans the whole segment."""
+    handle, size = attachment.take(segment)
+    storage = over_file(handle.fd, size)
+    tag(storage, Place(attachment.hold, segment, 0))
+    return storage

@@ -1,0 +1,131 @@
+"""Describe torch tensors for the packer, and rebuild them from a manifest."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from shmtensor import dtypes
+from shmtensor.attachment import Attachment
+from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.frameworks.torch import composites, private, storages
+from shmtensor.leaves import Composite, Source
+from shmtensor.manifest import NO_STORAGE, Layout, Manifest
+
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in dtypes.ITEMSIZES if hasattr(torch, name)
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in _NAMES:
+        raise InvalidRequestError(f"its dtype, {dtype}, is not one that shmtensor knows")
+    return _NAMES[dtype]
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    name = dtype_name(tensor.dtype)
+    return Layout(name, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+
+
+def describe(tensor: Tensor) -> Source | Composite:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise InvalidRequestError(
+            f"it is a {type(tensor).__name__}, whose own state would be lost; "
+            "publish the plain tensors that it is made of"
+        )
+    if tensor.is_meta:
+        raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")
+    if not tensor.is_cpu:
+        raise DeviceError(f"it is on {tensor.device}; move it with .cpu() first")
+    if tensor.is_nested:
+        raise InvalidRequestError("it is a nested tensor; publish the list that unbind() gives")
+    if tensor.is_quantized or tensor.layout != torch.strided:
+        return composites.decompose(tensor)
+    layout, storage = layout_of(tensor), tensor.untyped_storage()
+    if (extent := layout.extent) and (
+        not storage.data_ptr()
+        or tensor.storage_offset() * tensor.element_size() + extent > storage.nbytes()
+    ):
+        raise InvalidRequestError("its storage has been freed or shrunk; gather its values first")
+    return Source(layout, tensor.data_ptr(), tensor, private.identity(storage))
+
+
+def check(layout: Layout) -> None:
+    if layout.dtype not in DTYPES:
+        cure = "upgrade torch" if layout.dtype in dtypes.ITEMSIZES else "use framework='numpy'"
+        raise InvalidRequestError(f"torch {torch.__version__} has no {layout.dtype}; {cure}")
+
+
+def over_storage(storage: UntypedStorage, offset: int, layout: Layout) -> Tensor:
+    tensor = torch.empty(0, dtype=DTYPES[layout.dtype], device="cpu")
+    tensor.set_(storage, offset // layout.itemsize, layout.shape, layout.strides)
+    return _with_flags(tensor, layout)
+
+
+def _with_flags(tensor: Tensor, layout: Layout) -> Tensor:
+    tensor = tensor.conj() if layout.conj else tensor
+    return private.neg_view(tensor) if layout.neg else tensor
+
+
+_Recipe = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...] | None, torch.dtype | None]
+
+
+@functools.lru_cache(4096)
+def _recipe(layout: Layout) -> _Recipe | None:
+    """How to build a view through NumPy, which takes half the time of any way within torch."""
+    if layout.conj or layout.neg or layout.dtype not in DTYPES:
+        return None
+    strides = (
+        None if layout == Layout.contiguous(layout.dtype, layout.shape) else layout.byte_strides
+    )
+    if layout.dtype in dtypes.NUMPY_BUILTIN:
+        return layout.shape, np.dtype(layout.dtype), strides, None
+    return layout.shape, np.dtype(f"i{layout.itemsize}"), strides, DTYPES[layout.dtype]
+
+
+def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
+    view_storages, view_offsets = manifest.view_storages, manifest.view_offsets
+    segments, starts = manifest.storage_segments, manifest.storage_offsets
+    shared = attachment.mode == "shared"
+    opened: dict[int, UntypedStorage] = {}
+
+    def with_own_storage(view: int) -> Tensor:
+        layout, storage = manifest.layouts[manifest.view_layouts[view]], view_storages[view]
+        if storage == NO_STORAGE:
+            return over_storage(UntypedStorage(device="cpu"), 0, layout)
+        segment, start = segments[storage], starts[storage]
+        if shared:
+            if segment not in opened:
+                opened[segment] = storages.over_segment(attachment, segment)
+            return over_storage(opened[segment], start + view_offsets[view], layout)
+        if storage not in opened:
+            size = manifest.storage_sizes[storage]
+            opened[storage] = storages.over_range(attachment, segment, start, size)
+        return over_storage(opened[storage], view_offsets[view], layout)
+
+    if shared:
+        return [with_own_storage(view) for view in views]
+
+    # The usual view is alone in its storage. This loop is most of the time of a large `get`.
+    crowded = {NO_STORAGE}
+    if len(set(view_storages)) < len(view_storages):
+        crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
+    recipes, view_layouts = [_recipe(layout) for layout in manifest.layouts], manifest.view_layouts
+    from_numpy, ndarray, buffers = torch.from_numpy, np.ndarray, attachment.buffers
+    tensors = []
+    for view in views:
+        storage, recipe = view_storages[view], recipes[view_layouts[view]]
+        if recipe is None or storage in crowded:
+            tensors.append(with_own_storage(view))
+            continue
+        shape, carrier, strides, dtype = recipe
+        offset = starts[storage] + view_offsets[view]
+        tensor = from_numpy(ndarray(shape, carrier, buffers[segments[storage]], offset, strides))
+        tensors.append(tensor if dtype is None else tensor.view(dtype))
+    return tensors

@@ -1,0 +1,65 @@
+"""A version's tensors and its entry, as one object that can be released or pickled."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from shmtensor.entry import Entry
+from shmtensor.errors import InvalidRequestError
+from shmtensor.options import Viewing
+from shmtensor.transport.channel import Call
+from shmtensor.transport.connection import Hold, Ticket
+
+if TYPE_CHECKING:
+    from shmtensor.memory.mapping import Mapping, Patch
+
+
+class _Held(NamedTuple):
+    tensors: Any
+    hold: Hold
+    mappings: dict[int, "Mapping"]
+
+
+class Lease:
+    """Keeps one version alive. So does every tensor taken from it, also after `release()`."""
+
+    def __init__(self, hold: Hold, call: Call, viewing: Viewing) -> None:
+        from shmtensor import reading
+
+        tensors, attachment = reading.attach(hold, call, viewing)
+        self._held: _Held | None = _Held(tensors, hold, attachment.mappings)
+        self._viewing = viewing
+        self.entry = Entry.from_wire(call.reply["entry"])
+
+    @property
+    def tensors(self) -> Any:
+        return self._unreleased().tensors
+
+    def release(self) -> None:
+        """Drop this object's hold. The lease ends when the last of its tensors has died too."""
+        self._held = None
+
+    def _unreleased(self) -> _Held:
+        if (held := self._held) is None:
+            raise InvalidRequestError(f"the lease on {self.entry.name!r} was released")
+        return held
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _, hold, mappings = self._unreleased()
+        patches = {index: each.private_changes(0, each.size) for index, each in mappings.items()}
+        return _unpickle, (hold.transfer(), self._viewing, patches)
+
+    def __repr__(self) -> str:
+        state = "" if self._held else ", released"
+        return f"<Lease on {self.entry.name!r} version {self.entry.version}{state}>"
+
+
+def _unpickle(ticket: Ticket, viewing: Viewing, patches: dict[int, "Patch"]) -> Lease:
+    lease = Lease(*ticket.claim(), viewing)
+    for index, mapping in lease._unreleased().mappings.items():
+        mapping.apply(patches[index])
+    return lease

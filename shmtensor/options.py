@@ -1,0 +1,111 @@
+"""The keyword options of publishing and reading calls. The daemon checks the values it uses."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self, TypedDict, get_args
+
+from shmtensor import frameworks, protocol
+from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.frameworks import Framework
+from shmtensor.memory import Mode, Strategy
+from shmtensor.protocol import Message
+
+Key = str | int
+
+
+class PutOptions(TypedDict, total=False):
+    metadata: Mapping[str, Any] | None
+    strategy: Strategy | None
+    device: Any
+    if_version: int | None
+    idle_ttl: float | None
+    evictable: bool
+
+
+class GetOptions(TypedDict, total=False):
+    version: int | None
+    min_version: int | None
+    wait: float | None
+    keys: Iterable[Key] | None
+    framework: Framework
+    mode: Mode | None
+
+
+class PutAndGetOptions(PutOptions, GetOptions, total=False):
+    pass
+
+
+class Viewing(NamedTuple):
+    """The options that shape the tensors, and that the daemon never sees."""
+
+    keys: tuple[Key, ...] | None = None
+    framework: Framework = "torch"
+    mode: Mode | None = None
+
+    @classmethod
+    def of(cls, options: GetOptions) -> Self:
+        keys, mode = options.get("keys"), options.get("mode")
+        if mode is not None and mode not in _MODES:
+            raise InvalidRequestError(f"unknown mode {mode!r}; choose from {', '.join(_MODES)}")
+        if keys is not None:
+            keys = (keys,) if isinstance(keys, str | int) else tuple(keys)
+        framework = options.get("framework", "torch")
+        frameworks.adapter(framework)
+        return cls(keys, framework, mode)
+
+
+_MODES = get_args(Mode)
+
+
+def check(options: Mapping[str, Any], known: type[Mapping[str, object]]) -> None:
+    for key in options:
+        if key not in known.__annotations__:
+            raise TypeError(
+                f"unknown option {key!r}; choose from {', '.join(known.__annotations__)}"
+            )
+
+
+def selection(name: str, options: GetOptions) -> Message:
+    """The request fields that pick a version."""
+    return {
+        "name": name,
+        "version": options.get("version"),
+        "min_version": options.get("min_version"),
+    }
+
+
+def waiting(options: GetOptions, default: float | None = 0) -> float | None:
+    wait = options.get("wait", default)
+    if wait is not None and not (isinstance(wait, int | float) and wait >= 0):
+        raise InvalidRequestError(f"wait is a number of seconds, or None for forever, not {wait!r}")
+    return None if wait is None or wait == float("inf") else float(wait)
+
+
+def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> Message:
+    """The request fields that begin a version."""
+    if (device := options.get("device")) is not None and str(device) != "cpu":
+        raise DeviceError(f"cannot publish to {device}: entries live in host memory")
+    metadata = options.get("metadata")
+    if not isinstance(metadata, Mapping | None):
+        raise InvalidRequestError(f"metadata must be a dict, not {type(metadata).__name__}")
+    return {
+        "name": name,
+        "metadata": protocol.encode(dict(metadata or {})),
+        "fingerprint": _fingerprint_text(fingerprint),
+        "strategy": options.get("strategy"),
+        "if_version": options.get("if_version"),
+        "idle_ttl": options.get("idle_ttl"),
+        "evictable": options.get("evictable", False),
+    }
+
+
+def _fingerprint_text(fingerprint: object) -> str | None:
+    if fingerprint is None or isinstance(fingerprint, str):
+        return fingerprint
+    try:
+        # bytes.hex also refuses any other type, whose repr might differ between processes.
+        return json.dumps(fingerprint, sort_keys=True, default=bytes.hex)
+    except (TypeError, ValueError):
+        raise InvalidRequestError(
+            f"a fingerprint is a str, or other plain data, not {fingerprint!r:.80}"
+        ) from None

@@ -1,0 +1,163 @@
+"""Lay a tree's tensors out in one segment.
+
+Views that overlap are copied together as a *run*, so they still alias afterwards. Only the runs
+of a storage are kept, not the gaps between them. A run that is mostly gaps itself, such as a
+matrix's column, is gathered instead.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmtensor.leaves import Buffer, Deferred, Source
+from shmtensor.manifest import Layout, Manifest
+from shmtensor.memory.fill import Copy
+from shmtensor.memory.mapping import array_interface
+from shmtensor.tree import Flat
+
+ALIGNMENT = 64
+_SPARE_BYTES = 4096  # gaps this small are never worth a change of strides
+_MAX_COMPARED = 256  # views of one run that are tested, pair by pair, for common elements
+
+
+@dataclass
+class Plan:
+    """A manifest, and what to write into its one segment of `size` bytes."""
+
+    manifest: Manifest
+    size: int = 0
+    copies: list[Copy] = field(default_factory=list)
+    deferred: list[tuple[int, Deferred]] = field(default_factory=list)
+
+    def claim(self, nbytes: int) -> int:
+        offset = -(-self.size // ALIGNMENT) * ALIGNMENT
+        self.size = offset + nbytes
+        return offset
+
+
+@dataclass(slots=True)
+class _Run:
+    start: int
+    stop: int
+    views: dict[int, Source]
+
+
+def plan(flat: Flat) -> Plan:
+    """The plan holds bare addresses: keep `flat` alive until it has been carried out."""
+    sources, deferred = {}, {}
+    for view, leaf in enumerate(flat.leaves):
+        if isinstance(leaf, Deferred):
+            deferred[view] = leaf
+        elif 0 not in leaf.layout.shape:
+            sources[view] = leaf
+
+    storages: dict[Hashable, list[_Run]] = {}
+    for run in _runs(sources):
+        if _is_misaligned(run) or _is_mostly_gaps(run):
+            deferred |= {view: _gathered(source) for view, source in run.views.items()}
+        else:
+            storage = next(iter(run.views.values())).storage
+            storages.setdefault(object() if storage is None else storage, []).append(run)
+
+    layouts = [deferred.get(view, leaf).layout for view, leaf in enumerate(flat.leaves)]
+    result = Plan(Manifest.of_views(flat.root, layouts))
+    # In the tree's order, which is the order in which a model reads its weights.
+    for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
+        _place_storage(result, runs)
+    for view, leaf in deferred.items():
+        if nbytes := leaf.layout.extent:
+            offset = result.claim(nbytes)
+            result.deferred.append((offset, leaf))
+            result.manifest.place(view, result.manifest.add_storage(0, offset, nbytes), 0)
+    return result
+
+
+def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
+    run, storage = None, None
+    for view, source in sorted(sources.items(), key=lambda item: item[1].address):
+        start, stop = source.address, source.address + source.layout.extent
+        neighbours = source.storage is not None and source.storage == storage
+        if run and (start < run.stop or (start == run.stop and neighbours)):
+            run.stop = max(run.stop, stop)
+            run.views[view] = source
+        else:
+            if run:
+                yield run
+            run, storage = _Run(start, stop, {view: source}), source.storage
+    if run:
+        yield run
+
+
+def _padding(run: _Run) -> int:
+    """Bytes to leave before a run, so that its widest element type stays aligned."""
+    if len(run.views) == 1:
+        return 0
+    widest = max(run.views.values(), key=lambda source: source.layout.itemsize)
+    return (run.start - widest.address) % widest.layout.itemsize
+
+
+def _is_misaligned(run: _Run) -> bool:
+    origin = run.start - _padding(run)
+    return any((view.address - origin) % view.layout.itemsize for view in run.views.values())
+
+
+def _is_mostly_gaps(run: _Run) -> bool:
+    if run.stop - run.start <= _SPARE_BYTES:
+        return False
+    needed = sum(
+        math.prod(_distinct_shape(view.layout)) * view.layout.itemsize
+        for view in run.views.values()
+    )
+    if run.stop - run.start <= needed * 1.25 + _SPARE_BYTES or len(run.views) > _MAX_COMPARED:
+        return False
+    pairs = itertools.combinations(map(_raw_elements, run.views.values()), 2)
+    return not any(np.may_share_memory(a, b, max_work=1000) for a, b in pairs)  # type: ignore[arg-type]
+
+
+def _distinct_shape(layout: Layout) -> tuple[int, ...]:
+    """The shape without the repeats of an expanded dimension."""
+    return tuple(n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True))
+
+
+def _elements(layout: Layout, buffer: Buffer) -> NDArray[Any]:
+    itemsize = layout.itemsize
+    dtype = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
+    return np.ndarray(_distinct_shape(layout), dtype, buffer, 0, layout.byte_strides)
+
+
+@dataclass
+class _Memory:
+    __array_interface__: dict[str, Any]
+
+
+def _raw_elements(source: Source) -> NDArray[Any]:
+    memory = _Memory(array_interface(source.address, source.layout.extent))
+    return _elements(source.layout, np.asarray(memory))
+
+
+def _gathered(source: Source) -> Deferred:
+    """The same view with its gaps closed. Its dimensions keep their order in memory."""
+    old = source.layout
+    strides, step = [0] * len(old.shape), 1
+    for axis in sorted(range(len(strides)), key=lambda axis: (old.strides[axis], -axis)):
+        if old.strides[axis]:
+            strides[axis] = step
+            step *= old.shape[axis]
+    new = old._replace(strides=tuple(strides))
+    return Deferred(new, lambda buffer: np.copyto(_elements(new, buffer), _raw_elements(source)))
+
+
+def _place_storage(result: Plan, runs: list[_Run]) -> None:
+    storage, base = len(result.manifest.storage_sizes), result.claim(0)
+    for run in runs:
+        padding, nbytes = _padding(run), run.stop - run.start
+        offset = result.claim(padding + nbytes) + padding
+        result.copies.append(Copy(offset, run.start, nbytes))
+        for view, source in run.views.items():
+            result.manifest.place(view, storage, offset - base + source.address - run.start)
+    result.manifest.add_storage(0, base, result.size - base)

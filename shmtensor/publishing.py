@@ -1,0 +1,116 @@
+"""The two ways to publish that run the caller's own code: `create` and `get_or_create`."""
+
+import contextlib
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmtensor import dtypes, frameworks, tree
+from shmtensor.attachment import Attachment
+from shmtensor.draft import Draft
+from shmtensor.errors import InvalidRequestError
+from shmtensor.frameworks import Framework
+from shmtensor.frameworks import numpy as numpy_adapter
+from shmtensor.leaves import Source
+from shmtensor.manifest import Layout, Manifest
+from shmtensor.protocol import Message
+from shmtensor.transport.channel import Call
+from shmtensor.transport.connection import Connection, Hold
+
+
+@contextlib.contextmanager
+def create(
+    connection: Connection,
+    terms: Message,
+    shape: int | Sequence[int],
+    dtype: Any,
+    framework: Framework | None,
+) -> Iterator[Any]:
+    name, usual_framework = _dtype_name(dtype)
+    adapter = frameworks.adapter(framework or usual_framework)
+    layout = Layout.contiguous(name, _shape(shape))
+    adapter.check(layout)
+    manifest = Manifest.of_views(0, [layout])
+    with Draft(connection, terms).begin() as draft:
+        attachment = Attachment(draft.hold, {}, "copy_on_write")
+        if not layout.extent:
+            yield adapter.rebuild(manifest, [0], attachment)[0]
+            draft.commit(manifest)
+            return
+        manifest.place(0, manifest.add_storage(0, 0, layout.extent), 0)
+        (segment,) = draft.allocate([layout.extent])
+        segment.fill()
+        segment.exposed = True
+        attachment.buffers[0] = np.asarray(segment.mapping)
+        (tensor,) = adapter.rebuild(manifest, [0], attachment)
+        yield tensor
+        now = adapter.describe(tensor)
+        if not (
+            isinstance(now, Source)
+            and (now.address, now.layout) == (segment.mapping.address, layout)
+            and segment.mapping.mode == "shared"
+        ):
+            raise InvalidRequestError(
+                f"cannot publish {terms['name']!r}: its tensor was reshaped, or left the shared "
+                "memory, while it was being filled; set_(), .data =, share_memory_() and passing "
+                "it to another process all do that. Fill it in place, as with copy_()"
+            )
+        segment.seal()
+        draft.commit(manifest, keep=True)
+        segment.mapping.keep_leased(draft.hold, 0)
+
+
+def _shape(shape: Any) -> list[int]:
+    with contextlib.suppress(TypeError):
+        lengths = [operator.index(n) for n in (shape if np.iterable(shape) else [shape])]
+        if min(lengths, default=0) >= 0:
+            return lengths
+    raise InvalidRequestError(f"a shape is a sequence of non-negative ints, not {shape!r}")
+
+
+def _dtype_name(dtype: Any) -> tuple[str, Framework]:
+    """A torch dtype or a torch dtype's name asks for a tensor, and a NumPy one for an array."""
+    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+        dtype = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) and dtype in dtypes.ITEMSIZES:
+        return dtype, "torch"
+    try:
+        return numpy_adapter.dtype_name(np.dtype(dtype)), "numpy"
+    except (TypeError, InvalidRequestError):
+        raise InvalidRequestError(f"cannot create a tensor of dtype {dtype!r}") from None
+
+
+_building: set[object] = set()
+
+
+def get_or_build(
+    connection: Connection,
+    terms: Message,
+    build: Callable[[], Any],
+    fields: Message,
+    wait: float | None,
+) -> tuple[Hold, Call]:
+    """Lease the name's current version, building it first if no other process has."""
+    key = (os.getpid(), threading.get_ident(), connection.settings.path, terms["name"])
+    if key in _building:
+        raise InvalidRequestError(
+            f"build() for {terms['name']!r} asked for that same name, and would wait for itself"
+        )
+    draft = Draft(connection, terms)
+    if call := draft.begin_unless_current(fields, wait):
+        return draft.hold, call
+    with draft:
+        try:
+            _building.add(key)
+            built = build()
+        finally:
+            _building.discard(key)
+        draft.write(tree.flatten(built), keep=True)
+    # By id, since the name may have moved on already.
+    hold = Hold(connection)
+    return hold, connection.call("claim", {"version_id": draft.hold.id}, hold=hold)

@@ -1,0 +1,27 @@
+"""Byte counts as people read and write them."""
+
+import re
+from decimal import Decimal
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
+
+
+def format_size(nbytes: int) -> str:
+    """1536 -> '1.5 KiB'."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def parse_size(text: str) -> int:
+    """'8GiB' and '8G' are powers of 1024, '8GB' is a power of 1000, and '8' is bytes."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 512MiB or 8GiB")
+    number, prefix, suffix = match.groups()
+    base = 1000 if (suffix or "").lower() == "b" else 1024
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * base**power)

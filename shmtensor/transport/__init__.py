@@ -1,0 +1,1 @@
+"""How a process reaches a daemon: its folder, its sockets, and the leases held through them."""

@@ -1,0 +1,221 @@
+"""The two sockets to one daemon process, and the thread that reads them.
+
+Callers send their own requests, under a lock. Only the thread receives, so an interrupt in a
+caller can never lose a reply or an fd, and a waiting caller holds up no other.
+"""
+
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zmq
+
+from shmtensor import protocol
+from shmtensor.errors import DaemonUnavailableError, InvalidRequestError
+from shmtensor.memory import handles
+from shmtensor.memory.handles import Handle
+from shmtensor.protocol import Message
+from shmtensor.sizes import format_size
+from shmtensor.transport import address
+from shmtensor.transport.releases import Releases
+
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+@dataclass(slots=True)
+class Call:
+    """A request under way. The channel's thread fills it in, then calls `done`."""
+
+    done: Callable[[], object]
+    reply: Message = field(default_factory=dict)
+    handles: list[Handle] = field(default_factory=list)
+
+
+class Channel:
+    def __init__(
+        self,
+        path: Path,
+        label: str | None,
+        timeout: float,
+        releases: Releases,
+        on_event: Callable[[Message], None],
+    ) -> None:
+        """Raises OSError if no daemon answers."""
+        self.path = path
+        self.closed = False
+        self._on_event = on_event
+        self._lock = threading.Lock()
+        self._calls: dict[str, Call] = {}
+        self._releases = releases
+        self._stopping = False
+        self._folder = address.open_folder(path)
+        self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            welcome = self._greet(label, timeout)
+            self._token: str = welcome["token"]
+            self._clock_offset: float = welcome["clock"] - time.monotonic()
+            self._open_dealer()
+        except BaseException:
+            self._side.close()
+            raise
+        self._thread = threading.Thread(target=self._run, name="shmtensor", daemon=True)
+        self._thread.start()
+
+    def _greet(self, label: str | None, timeout: float) -> Message:
+        hello = {"protocol": protocol.VERSION, "label": label, "hostname": socket.gethostname()}
+        self._side.settimeout(timeout)
+        self._side.connect(address.inside(self._folder, address.SIDE_SOCKET))
+        self._side.send(protocol.encode(hello), socket.MSG_NOSIGNAL)
+        if not (data := self._side.recv(4096)):
+            raise ConnectionResetError("the daemon hung up")
+        self._side.setblocking(False)
+        welcome = protocol.decode(data)
+        protocol.raise_if_error(welcome)
+        return welcome
+
+    def _open_dealer(self) -> None:
+        try:
+            # A context of our own: one inherited through a fork would hang.
+            self._context = zmq.Context()
+            self._dealer = self._context.socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, error.strerror) from None
+        self._dealer.linger = 0
+        self._dealer.hwm = 0
+        self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
+        self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
+
+    def submit(self, request: Message, call: Call, timeout: float, fds: Sequence[int] = ()) -> None:
+        """Send a request that the daemon must not begin later than `timeout` from now."""
+        expires = time.monotonic() + timeout
+        with self._lock:
+            if self.closed:
+                raise self._gone()
+            self._calls[request["id"]] = call
+            try:
+                if fds:
+                    self._send_handles(request["id"], fds, timeout)
+                self._send(request | {"expires": expires + self._clock_offset})
+            finally:
+                # ZeroMQ's fd is edge-triggered, and a send can swallow a reply's edge.
+                if self._readable():
+                    self._releases.ring()
+
+    def _send_handles(self, request_id: str, fds: Sequence[int], timeout: float) -> None:
+        self._side.settimeout(timeout)
+        try:
+            handles.send(self._side, request_id, fds)
+        except (ConnectionError, TimeoutError):
+            raise self._gone() from None
+        except OSError:
+            raise handles.out_of_fds("this process") from None
+        finally:
+            self._side.setblocking(False)
+
+    def _send(self, request: Message) -> None:
+        # Releases ride ahead of the request, so a call sees the effect of every earlier `del`.
+        # They leave the queue only once sent; the daemon ignores a repeat.
+        releases = list(self._releases.ids.copy())
+        frame = protocol.encode(request | {"token": self._token, "release": releases})
+        if len(frame) > protocol.MAX_MESSAGE_BYTES:  # ZeroMQ would hang up without a word
+            raise InvalidRequestError(
+                f"the request takes {format_size(len(frame))}, "
+                f"over the limit of {format_size(protocol.MAX_MESSAGE_BYTES)}"
+            )
+        try:
+            self._dealer.send(frame, _NOBLOCK)
+        except zmq.Again:
+            self.stop()
+            raise self._gone() from None
+        for _ in releases:
+            self._releases.ids.popleft()
+
+    def cancel(self, request_id: str) -> None:
+        """Give up on a request, and on any lease that it has taken or will take."""
+        self._calls.pop(request_id, None)
+        self._releases.add(request_id)
+
+    def stop(self) -> None:
+        """Hang up, which ends every lease. Takes no lock, so a finalizer may call it."""
+        self._stopping = True
+        self._releases.ring()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until the channel has closed its sockets."""
+        if threading.current_thread() is not self._thread:  # a collection may run in any thread
+            self._thread.join(timeout)
+
+    def abandon(self) -> None:
+        """In a forked child: leave the parent's sockets alone, but do not keep its end open."""
+        self.closed = True
+        self._side.close()
+
+    def _gone(self) -> DaemonUnavailableError:
+        return DaemonUnavailableError(f"the daemon at {self.path} went away")
+
+    def _readable(self) -> bool:
+        return bool(self._dealer.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def _run(self) -> None:
+        poller = select.poll()
+        side, wake = self._side.fileno(), self._releases.bell.fd
+        for fd in (self._dealer.fileno(), side, wake):
+            poller.register(fd, select.POLLIN)
+        try:
+            while not self._stopping:
+                ready = dict(poller.poll())
+                if wake in ready:
+                    os.eventfd_read(wake)
+                with self._lock:
+                    if side in ready:
+                        self._receive_handles()
+                    if self._releases.ids:
+                        self._send({"op": "release"})
+                    while self._readable():
+                        self._dispatch(protocol.decode(self._dealer.recv(_NOBLOCK)))
+        except DaemonUnavailableError:
+            pass
+        finally:
+            self._close()
+
+    def _receive_handles(self) -> None:
+        while packet := handles.receive(self._side):
+            if not packet.data:
+                self._stopping = True
+                return
+            if call := self._calls.get(protocol.decode(packet.data)["id"]):
+                call.handles += packet.handles
+
+    def _dispatch(self, reply: Message) -> None:
+        if "event" in reply:
+            self._on_event(reply)
+        elif call := self._calls.get(reply["id"]):
+            expected = reply.get("handles", 0)
+            if len(call.handles) < expected:
+                self._receive_handles()  # they were sent before the reply
+            if len(call.handles) < expected:
+                call.handles.clear()
+                reply = protocol.encode_error(handles.out_of_fds("this process")) | {
+                    "id": reply["id"]
+                }
+            self._finish(reply["id"], reply)
+
+    def _finish(self, request_id: str, reply: Message) -> None:
+        if call := self._calls.pop(request_id, None):
+            call.reply = reply
+            call.done()
+
+    def _close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for request_id in self._calls.copy():
+                self._finish(request_id, protocol.encode_error(self._gone()))
+            self._side.shutdown(socket.SHUT_RDWR)  # reaches the daemon past any inherited copy
+            self._side.close()
+            self._context.destroy(linger=0)
+            self._folder.close()

@@ -1,0 +1,36 @@
+"""The queue between the finalizers that end leases and the thread that tells the daemon."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+
+from shmtensor.finalizing import Step
+from shmtensor.memory.handles import Handle
+
+
+class Releases:
+    """Takes no lock and makes no request: a finalizer can run anywhere, even inside a call."""
+
+    def __init__(self) -> None:
+        self.ids: deque[str] = deque()
+        self.bell = Handle(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self._ring: list[Step] = [partial(os.eventfd_write, self.bell.fd, 1)]
+
+    def steps(self, lease_id: str) -> Iterator[Step]:
+        """What ends a lease. Whoever keeps the steps must keep this object too."""
+        return itertools.chain([partial(self.ids.append, lease_id)], self._ring)
+
+    def add(self, lease_id: str) -> None:
+        self.ids.append(lease_id)
+        self.ring()
+
+    def ring(self) -> None:
+        for step in self._ring:
+            step()
+
+    def abandon(self) -> None:
+        """In a forked child, the leases that were inherited are still the parent's."""
+        self._ring.clear()
+        self.bell.close()

@@ -1,0 +1,65 @@
+import contextlib
+import itertools
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import STRATEGIES, Daemon, Program
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_daemon_of_the_user(monkeypatch, tmp_path_factory):
+    monkeypatch.delenv("SHMTENSOR_ADDRESS", raising=False)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("xdg")))
+
+
+@pytest.fixture
+def start_daemon(tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("run"), itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, address=None, **options):
+            daemon = Daemon(address or folder / f"daemon{next(numbers)}", *flags, **options)
+            stack.callback(daemon.close)
+            return daemon
+
+        yield start
+
+
+@pytest.fixture
+def strategy():
+    return "file_descriptor"
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker("both_strategies")
+    if marked and "strategy" in metafunc.fixturenames:
+        metafunc.parametrize("strategy", STRATEGIES)
+
+
+@pytest.fixture
+def daemon(start_daemon, strategy):
+    return start_daemon("--strategy", strategy)
+
+
+@pytest.fixture
+def client(daemon):
+    with daemon.connect() as client:
+        yield client
+
+
+@pytest.fixture
+def run():
+    """Start a `Program`, connected to the daemon given."""
+    with contextlib.ExitStack() as stack:
+
+        def start(daemon, code, env=None, **options):
+            address = {"SHMTENSOR_ADDRESS": daemon.address} if daemon else {}
+            program = Program(code, address | (env or {}), **options)
+            stack.callback(program.close)
+            return program
+
+        yield start

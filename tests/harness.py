@@ -1,0 +1,192 @@
+"""Real daemons and real processes, for every test."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shmtensor
+
+ROOT = Path(__file__).parent.parent
+STRATEGIES = ["file_descriptor", "file_system"]
+START_METHODS = ["fork", "spawn", "forkserver"]
+MIB = 1 << 20
+PATIENCE = 60
+
+multiprocessing.set_forkserver_preload(["torch"])
+
+
+def wait_until(condition, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not true within {timeout} s"
+        time.sleep(0.005)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def stop(pid):
+    """SIGSTOP a process, and wait until it has stopped."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+def mapped_file(tensor):
+    """The name of the file that a tensor or array lies in, which is empty for private memory."""
+    address = tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, *rest = line.split(maxsplit=5)
+        low, high = (int(end, 16) for end in span.split("-"))
+        if low <= address < high:
+            return rest[4] if len(rest) > 4 and rest[4].startswith("/") else ""
+    raise AssertionError("the tensor points at no mapping")
+
+
+def with_small_tmpfs(folder, size):
+    """A command prefix that runs a program with a tmpfs of its own over `folder`."""
+    unshare = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    prefix = [*unshare, "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"']
+    probe = [*prefix, str(folder), "true"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("this user cannot mount a tmpfs in a mount namespace")
+    return [*prefix, str(folder)]
+
+
+class Daemon:
+    def __init__(self, address, *flags, prefix=()):
+        self.address = Path(address)
+        self.shm_dir = Path(tempfile.mkdtemp(prefix="test-", dir="/dev/shm"))
+        self._log = self.address.with_suffix(".log")
+        self._command = [*prefix, sys.executable, "-m", "shmtensord", "--address", str(address)]
+        self._command += ["--shm-dir", str(self.shm_dir), *flags]
+        self.start()
+
+    def start(self):
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stderr=log)
+        with self.connect(timeout=PATIENCE) as client:
+            self.pid = client.stats().pid
+
+    def connect(self, **options):
+        return shmtensor.connect(self.address, **{"timeout": PATIENCE} | options)
+
+    def ctl(self, *arguments, check=True):
+        command = [sys.executable, "-m", "shmtensor_ctl", "--address", str(self.address)]
+        result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+        assert not check or result.returncode == 0, result.stderr
+        return result
+
+    def files(self):
+        return [path for path in self.shm_dir.rglob("*") if path.is_file()]
+
+    def segment_fds(self):
+        """The shared memory that the daemon has open."""
+        targets = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if link.is_file():
+                    targets.append(os.readlink(link))
+        return [target for target in targets if target.startswith(("/memfd:", "/dev/shm/"))]
+
+    def wait_until_empty(self):
+        """No byte, lease, fd or file is left."""
+        with self.connect() as client:
+            wait_until(lambda: client.list(all=True) == [])
+            stats = client.stats()
+        assert (stats.used_bytes, stats.num_leases) == (0, 0)
+        wait_until(lambda: not self.segment_fds())
+        assert self.files() == []
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.terminate()
+            assert self.process.wait(PATIENCE) == 0
+        shutil.rmtree(self.shm_dir)
+        assert "Traceback" not in self._log.read_text()
+
+
+class Program:
+    """An unrelated Python process, with `client`, `say` and `pause` ready for its code."""
+
+    PRELUDE = """
+import os, sys, time
+import numpy as np
+import shmtensor
+client = shmtensor.connect(timeout=60) if "SHMTENSOR_ADDRESS" in os.environ else None
+def say(*words): os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+def pause(): sys.stdin.readline()
+"""
+
+    def __init__(self, code, env=None, prefix=()):
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-c", self.PRELUDE + textwrap.dedent(code)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {key: str(value) for key, value in (env or {}).items()},
+            start_new_session=True,
+        )
+        self.pid = self.process.pid
+
+    def hear(self):
+        line = self.process.stdout.readline()
+        assert line, f"the program ended with status {self.process.wait()}"
+        return line.strip()
+
+    def resume(self):
+        self.process.stdin.write("\n")
+        self.process.stdin.flush()
+
+    def finish(self):
+        """The rest of its output, once it has exited cleanly."""
+        self.process.stdin.close()
+        output = self.process.stdout.read()
+        assert self.process.wait(PATIENCE) == 0
+        return output.strip()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)  # its children too
+        self.process.wait()
+        self.process.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
+
+
+@contextlib.contextmanager
+def child(method, target, *arguments):
+    """A multiprocessing child that must exit cleanly by the end of the block."""
+    process = multiprocessing.get_context(method).Process(target=target, args=arguments)
+    process.start()
+    try:
+        yield process
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+    finally:
+        process.kill()
+        process.join()

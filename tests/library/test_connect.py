@@ -1,0 +1,104 @@
+"""Finding, checking and starting a daemon."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shmtensor
+from shmtensor import AccessDeniedError, DaemonUnavailableError
+from tests.harness import is_gone, wait_until
+
+
+def daemons_of(folder):
+    return [
+        p.pid for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or ())
+    ]
+
+
+@pytest.fixture
+def default_folder():
+    folder = Path(os.environ["XDG_RUNTIME_DIR"]) / "shmtensor"
+    yield folder
+    for pid in daemons_of(folder):
+        os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: not daemons_of(folder))
+
+
+def test_racing_processes_start_one_daemon(default_folder, run):
+    code = "say('ready'); pause(); c = shmtensor.connect(timeout=60); say(c.stats().pid); pause()"
+    programs = [run(None, code) for _ in range(6)]
+    for program in programs:
+        program.hear()
+    for program in programs:
+        program.resume()
+    pids = {int(program.hear()) for program in programs}
+    assert list(pids) == daemons_of(default_folder)
+    assert default_folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_started_daemon_stays_for_its_entries_and_exits_when_empty(default_folder, run):
+    code = """
+        shmtensor.transport.launch.IDLE_SECONDS = 0.5
+        client = shmtensor.connect(timeout=60)
+        client.put("w", 7)
+        say(client.stats().pid)
+    """
+    pid = int(run(None, code).finish())
+    with pytest.raises(psutil.TimeoutExpired):
+        psutil.Process(pid).wait(1.5)
+    with shmtensor.connect() as client:
+        assert client.get("w") == 7
+        client.delete("w")
+    wait_until(lambda: is_gone(pid))
+    assert not list(default_folder.glob("*.sock"))
+
+
+def test_a_given_address_starts_a_daemon_only_on_request(default_folder, monkeypatch):
+    monkeypatch.setenv("SHMTENSOR_ADDRESS", str(default_folder))
+    for address in (None, default_folder):
+        with pytest.raises(DaemonUnavailableError, match="shmtensord --address"):
+            shmtensor.connect(address, timeout=0.1)
+    assert not default_folder.exists()
+    with shmtensor.connect(str(default_folder), start=True, timeout=60) as client:
+        assert client.list() == []
+
+
+def test_connect_waits_for_a_daemon(start_daemon, run, tmp_path):
+    code = (
+        f"say('ready'); say(shmtensor.connect({str(tmp_path / 'late')!r}, timeout=60).stats().pid)"
+    )
+    program = run(None, code)
+    program.hear()
+    assert start_daemon(address=tmp_path / "late").pid == int(program.finish())
+
+
+def test_a_path_too_long_for_a_socket(start_daemon, tmp_path):
+    daemon = start_daemon(address=tmp_path / ("long " * 40))
+    assert daemon.connect().put("w", 1).version == 1
+
+
+def test_a_folder_that_others_can_write_is_refused(daemon):
+    daemon.address.chmod(0o770)
+    with pytest.raises(AccessDeniedError, match="mode is 770"):
+        daemon.connect(label="new")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_another_users_folder_is_refused(tmp_path):
+    os.chown(tmp_path, 12345, -1)
+    with pytest.raises(AccessDeniedError, match="belongs to uid 12345"):
+        shmtensor.connect(tmp_path, start=True)
+
+
+def test_importing_and_connecting_load_no_framework(daemon):
+    code = f"""
+import sys, shmtensor, shmtensord.cli, shmtensor_ctl.cli
+shmtensor.connect({str(daemon.address)!r}).list()
+print(sorted({{"torch", "numpy"}} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

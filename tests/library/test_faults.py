@@ -1,0 +1,273 @@
+"""Processes that are killed, stopped, interrupted or forked at the worst moment."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from shmtensor import DaemonUnavailableError, NotFoundError
+from tests.harness import MIB, is_gone, stop, wait_until
+
+pytestmark = pytest.mark.both_strategies
+
+READ = "w = client.get('w', framework='numpy')\n"
+
+
+def test_a_killed_reader_loses_its_leases(daemon, client, run):
+    client.put("w", np.ones(MIB))
+    reader = run(daemon, READ + "say('held'); pause()")
+    reader.hear()
+    (holder,) = client.delete("w").holders
+    assert (holder.pid, "python" in holder.command) == (reader.pid, True)
+    reader.kill()
+    wait_until(lambda: client.stats().num_leases == 0, timeout=1)
+    daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize(
+    "fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"], ids=["os", "C"]
+)
+def test_a_killed_reader_loses_its_leases_while_its_child_lives(daemon, client, run, fork):
+    client.put("w", np.ones(4))
+    code = f"if {fork}() == 0:\n say(os.getpid()); os.read(0, 1); say(w.sum()); os._exit(0)\ntime.sleep(999)"
+    reader = run(daemon, READ + code)
+    orphan = int(reader.hear())
+    client.delete("w")
+    reader.kill()
+    wait_until(lambda: client.stats().num_leases == 0, timeout=1)
+    assert not is_gone(orphan)
+    reader.resume()
+    assert reader.hear() == "4.0"
+
+
+def test_a_childs_exit_never_ends_its_parents_lease(daemon, client, run):
+    client.put("w", np.ones(4))
+    code = """
+        lease = client.lease("w", framework="numpy")
+        if os.fork() == 0:
+            own = client.get("w", framework="numpy")
+            lease.release()
+            client.close()
+            sys.exit()
+        say(os.wait()[1], client.get("w", framework="numpy").sum())
+        pause()
+    """
+    parent = run(daemon, code)
+    assert parent.hear() == "0 4.0"
+    wait_until(lambda: client.stats().num_connections == 2)
+    assert [holder.pid for holder in client.info("w").holders] == [parent.pid]
+
+
+def test_a_stopped_reader_keeps_its_lease_and_blocks_no_one(daemon, client, run):
+    client.put("w", np.ones(4))
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        w = client.get("w", framework="numpy")
+        with ThreadPoolExecutor(200) as pool:
+            waits = [pool.submit(client.get, "next", wait=None, framework="numpy") for _ in range(200)]
+            while len(client._connection.channel._calls) < 200:
+                time.sleep(0.01)
+            client.stats()
+            say("waiting")
+        say(w.sum(), sum(wait.result().sum() for wait in waits))
+    """
+    reader = run(daemon, code)
+    reader.hear()
+    stop(reader.pid)
+    client.delete("w")
+    client.put("next", np.ones(1))
+    for _ in range(300):
+        assert client.get("next").item() == 1
+    assert client.stats().retired_bytes == 32
+    assert client.info("next").num_leases < 200, "unread fds are capped"
+    os.kill(reader.pid, signal.SIGCONT)
+    assert reader.finish() == "4.0 200.0"
+
+
+HALFWAY = {
+    "create": """
+        with client.create("w", 1 << 23, np.uint8) as w:
+            w[: 1 << 22] = 1
+            say("halfway"); pause()
+    """,
+    "put": """
+        from shmtensor.memory.fill import WritableSegment
+        WritableSegment.seal = lambda self: (say("halfway"), pause())
+        client.put("w", np.ones(1 << 23, np.uint8))
+    """,
+}
+
+
+@pytest.mark.parametrize("how", HALFWAY)
+def test_a_publisher_killed_halfway_leaves_nothing(daemon, client, run, how):
+    publisher = run(daemon, HALFWAY[how])
+    publisher.hear()
+    assert client.stats().pending_bytes == 8 * MIB
+    with pytest.raises(NotFoundError):
+        client.get("w")
+    publisher.kill()
+    daemon.wait_until_empty()
+    assert client.put("w", 1).version == 1
+
+
+@pytest.mark.parametrize("end", ["killed", "raises"])
+def test_a_waiter_takes_over_from_a_builder(daemon, client, run, end):
+    code = """
+        try:
+            client.get_or_create("w", lambda: (say("building"), pause(), 1 / 0), framework="numpy")
+        except ZeroDivisionError:
+            time.sleep(999)
+    """
+    builder = run(daemon, code)
+    builder.hear()
+    with pytest.raises(NotFoundError, match=f"still being built, by pid {builder.pid}"):
+        client.get_or_create("w", list, wait=0)
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(client.get_or_create, "w", lambda: torch.ones(2))
+        wait_until(lambda: client._connection.channel._calls)
+        builder.kill() if end == "killed" else builder.resume()
+        assert waiter.result().tolist() == [1, 1]
+    assert [(entry.version, entry.state) for entry in client.list(all=True)] == [(1, "current")]
+
+
+def test_with_the_daemon_dead_tensors_stay_valid_and_calls_raise(daemon):
+    client = daemon.connect(timeout=1)
+    client.put("w", torch.arange(MIB))
+    held = client.get("w")
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(client.get, "never", wait=None)
+        wait_until(lambda: client._connection.channel._calls)
+        daemon.kill()
+        assert isinstance(waiter.exception(), DaemonUnavailableError)
+    began = time.monotonic()
+    with pytest.raises(ConnectionError, match="no daemon is running"):
+        client.get("w")
+    assert time.monotonic() - began < 3
+    daemon.start()
+    assert client.put("new", 1).version == 1
+    assert torch.equal(held, torch.arange(MIB))
+
+
+def test_a_call_that_timed_out_is_never_applied(daemon):
+    client = daemon.connect(timeout=1)
+    client.put("w", np.ones(2))
+    stop(daemon.pid)
+    for call in (client.delete, client.get):
+        with pytest.raises(DaemonUnavailableError, match="did not answer within 1 s"):
+            call("w")
+    with pytest.raises(DaemonUnavailableError, match="did not answer"):
+        daemon.connect(timeout=0.2)
+    os.kill(daemon.pid, signal.SIGCONT)
+    assert client.info("w").num_leases == 0
+
+
+def test_ctrl_c_in_a_wait_leaves_the_client_usable(daemon, client, run):
+    code = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def announce():
+            while not client._connection.channel._calls:
+                time.sleep(0.01)
+            say("waiting")
+        threading.Thread(target=announce).start()
+        try:
+            client.get("w", wait=None, framework="numpy")
+        except KeyboardInterrupt:
+            client.put("w", np.ones(2))
+            say(client.stats().num_leases, client.get("w", framework="numpy").sum())
+    """
+    program = run(daemon, code)
+    program.hear()
+    os.kill(program.pid, signal.SIGINT)
+    assert program.finish() == "0 2.0"
+
+
+def test_ctrl_c_at_any_point_leaks_nothing(daemon, run):
+    code = """
+        import gc, random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None  # weakref.WeakSet has a finalizer written in Python
+        client.put("w", np.arange(4)); client.get("w", framework="numpy")
+        interrupts = 0
+        for attempt in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1.5e-3))
+                assert client.get("w", framework="numpy").tolist() == [0, 1, 2, 3]
+                client.put("w", np.arange(4))
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+        gc.collect()
+        client.delete("w")
+        say(interrupts > 100)
+        pause()
+    """
+    program = run(daemon, code)
+    assert program.hear() == "True"
+    daemon.wait_until_empty()
+    assert not [m for m in psutil.Process(program.pid).memory_maps() if "shmtensor-" in m.path]
+
+
+def test_a_child_forked_during_create_can_neither_block_nor_change_it(daemon, client, run):
+    code = """
+        with client.create("w", 4, np.int8) as w:
+            w[:] = 1
+            if os.fork() == 0:
+                pause()
+                w[:] = 9
+                say(w.sum())
+                os._exit(0)
+        say("committed")
+        os.wait()
+    """
+    program = run(daemon, code)
+    assert program.hear() == "committed"
+    program.resume()
+    assert program.finish() == "36"
+    assert client.get("w").tolist() == [1] * 4
+
+
+def test_forking_while_other_threads_use_the_client(daemon, run):
+    code = """
+        import threading
+        def churn():
+            while not done:
+                client.put("w", np.ones(1 << 18))
+                client.get("w", framework="numpy")
+        done = False
+        client.put("w", np.ones(1 << 18)); client.get("w", framework="numpy")
+        threads = [threading.Thread(target=churn) for _ in range(2)]
+        threading.excepthook = lambda failure: say(failure.exc_value)
+        for thread in threads: thread.start()
+        for _ in range(40):
+            if os.fork() == 0:
+                os._exit(int(client.get("w", framework="numpy").sum() != 1 << 18))
+            assert os.wait()[1] == 0
+        done = True
+        for thread in threads: thread.join()
+        client.delete("w")
+    """
+    assert run(daemon, code).finish() == ""
+    daemon.wait_until_empty()
+
+
+def test_a_reader_never_sees_two_versions_at_once(client):
+    client.put("w", [torch.zeros(1000), torch.zeros(1000)])
+    done = threading.Event()
+
+    def publish():
+        for step in range(200):
+            client.put("w", [torch.full((1000,), step), torch.full((1000,), step)])
+
+    with ThreadPoolExecutor() as pool:
+        publisher = pool.submit(publish)
+        publisher.add_done_callback(lambda _: done.set())
+        while not done.is_set():
+            assert len(torch.cat(client.get("w")).unique()) == 1
+        publisher.result()
