@@ -77,17 +77,19 @@ def _kib(path: str, field: str) -> int:
 
 def read_every_page(tensors: dict[str, torch.Tensor]) -> None:
     for tensor in tensors.values():
-        tensor.numpy().reshape(-1)[:: mmap.PAGESIZE // tensor.itemsize].sum()
+        tensor.numpy().ravel()[:: mmap.PAGESIZE // tensor.itemsize].copy()
 
 
 def worker(client: shmtensor.Client, pipe: Connection) -> None:
-    """Given a pickle, or nothing to mean `get`: times the way to having read every page."""
+    """Given a pickle, or nothing to mean `get`: times reading every page, twice."""
     while True:
         message = pipe.recv_bytes()
         began = time.perf_counter()
         tensors = pickle.loads(message) if message else client.get("weights")
         read_every_page(tensors)
-        pipe.send(time.perf_counter() - began)
+        once = time.perf_counter()
+        read_every_page(tensors)
+        pipe.send((once - began, time.perf_counter() - once))
         pipe.recv_bytes()
         del tensors
         pipe.send(None)
@@ -117,13 +119,16 @@ def readers(client: shmtensor.Client) -> None:
     for strategy in STRATEGIES:
         torch.multiprocessing.set_sharing_strategy(strategy)
         shared = {key: tensor.share_memory_() for key, tensor in state_dict(300, GIB).items()}
-        times: dict[str, list[float]] = {"get": [], "torch": []}
-        for _ in range(15):
-            for name in times:
-                # torch is not charged for the sender's pickling.
-                times[name].append(ask(pipe, ForkingPickler.dumps(shared) if name == "torch" else b""))
-                ask(pipe)
-        seconds = {name: statistics.median(each) for name, each in times.items()}
+        ours, theirs = [], []
+        for _ in range(21):
+            ours.append(ask(pipe))
+            ask(pipe)
+            began = time.perf_counter()
+            message = ForkingPickler.dumps(shared)  # the sender does this for every worker
+            theirs.append(time.perf_counter() - began + ask(pipe, message)[0])
+            ask(pipe)
+        first, again = np.median(ours, axis=0)
+        seconds = {"torch": statistics.median(theirs), "get": first, "the reads alone": again}
         what = f"torch's {strategy} / get, then reading every page of 1 GiB"
         report(what, seconds["torch"] / seconds["get"], ">= 15", in_ms(seconds))
         del shared

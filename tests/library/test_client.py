@@ -242,7 +242,7 @@ def test_create_with_a_numpy_dtype_gives_an_array(client, shape, expected):
 
 
 def test_a_failed_create_publishes_nothing_and_keeps_the_values(daemon, client):
-    with pytest.raises(VersionConflictError):  # noqa: PT012
+    with pytest.raises(VersionConflictError):  # noqa: PT012, SIM117
         with client.create("w", 4, "float32", if_version=0) as tensor:
             tensor += 3
             client.put("w", "first")

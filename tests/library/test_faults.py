@@ -16,12 +16,10 @@ from tests.harness import MIB, is_gone, stop, wait_until
 
 pytestmark = pytest.mark.both_strategies
 
-READ = "w = client.get('w', framework='numpy')\n"
-
 
 def test_a_killed_reader_loses_its_leases(daemon, client, run):
     client.put("w", np.ones(MIB))
-    reader = run(daemon, READ + "say('held'); pause()")
+    reader = run(daemon, "w = client.get('w', framework='numpy'); say('held'); pause()")
     reader.hear()
     (holder,) = client.delete("w").holders
     assert (holder.pid, "python" in holder.command) == (reader.pid, True)
@@ -35,8 +33,13 @@ def test_a_killed_reader_loses_its_leases(daemon, client, run):
 )
 def test_a_killed_reader_loses_its_leases_while_its_child_lives(daemon, client, run, fork):
     client.put("w", np.ones(4))
-    code = f"if {fork}() == 0:\n say(os.getpid()); os.read(0, 1); say(w.sum()); os._exit(0)\ntime.sleep(999)"
-    reader = run(daemon, READ + code)
+    code = f"""
+        w = client.get("w", framework="numpy")
+        if {fork}() == 0:
+            say(os.getpid()); os.read(0, 1); say(w.sum()); os._exit(0)
+        time.sleep(999)
+    """
+    reader = run(daemon, code)
     orphan = int(reader.hear())
     client.delete("w")
     reader.kill()
@@ -70,7 +73,8 @@ def test_a_stopped_reader_keeps_its_lease_and_blocks_no_one(daemon, client, run)
         from concurrent.futures import ThreadPoolExecutor
         w = client.get("w", framework="numpy")
         with ThreadPoolExecutor(200) as pool:
-            waits = [pool.submit(client.get, "next", wait=None, framework="numpy") for _ in range(200)]
+            options = {"wait": None, "framework": "numpy"}
+            waits = [pool.submit(client.get, "next", **options) for _ in range(200)]
             while len(client._connection.channel._calls) < 200:
                 time.sleep(0.01)
             client.stats()
