@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from shmtensor import options as opts
 from shmtensor import protocol
@@ -25,6 +25,8 @@ from shmtensor.transport import address as addresses
 from shmtensor.transport.address import Address
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Connection, Hold, Settings, connection_to
+
+M = TypeVar("M")
 
 
 def connect(
@@ -64,7 +66,7 @@ class Client:
         from shmtensor.tree import flatten
 
         terms, flat = _terms(name, options), flatten(tree)
-        with Draft(self._open(), terms).begin() as draft:
+        with Draft(self.connection, terms).begin() as draft:
             return draft.write(flat)
 
     def create(
@@ -82,25 +84,27 @@ class Client:
         """
         from shmtensor import publishing
 
-        return publishing.create(self._open(), _terms(name, options), shape, dtype, framework)
+        return publishing.create(self.connection, _terms(name, options), shape, dtype, framework)
 
     def share(self, name: str, tree_or_module: Any, **options: Unpack[PutOptions]) -> Entry:
         """Move the caller's own tensors into the daemon's memory. All holders see all writes."""
         from shmtensor.draft import Draft
         from shmtensor.frameworks.torch import sharing
 
-        with Draft(self._open(), _terms(name, options), writable=True).begin() as draft:
+        with Draft(self.connection, _terms(name, options), writable=True).begin() as draft:
             return sharing.share(draft, tree_or_module)
 
     def get(self, name: str, **options: Unpack[GetOptions]) -> Any:
         """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies."""
         from shmtensor import reading
 
-        return reading.attach(*self._acquire(name, options, describe=False))[0]
+        viewing = Viewing.of(options)
+        return reading.attach(*self._acquire(name, options, describe=False), viewing)[0]
 
     def lease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
         """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
-        return Lease(*self._acquire(name, options, describe=True))
+        viewing = Viewing.of(options)
+        return Lease(*self._acquire(name, options, describe=True), viewing)
 
     def get_or_create(
         self,
@@ -116,19 +120,67 @@ class Client:
         `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
         """
         from shmtensor import publishing, reading
+        from shmtensor.tree import flatten
 
         opts.check(options, PutAndGetOptions)
-        if options.get("version") is not None:
-            raise InvalidRequestError("get_or_create cannot build a given version=; use get")
         viewing = Viewing.of(options)
         hold, call = publishing.get_or_build(
-            self._open(),
-            opts.terms(protocol.check_name(name), options, fingerprint),
-            build,
-            opts.selection(name, options),
-            opts.waiting(options, default=None),
+            self.connection, name, lambda: flatten(build()), fingerprint, options
         )
         return reading.attach(hold, call, viewing)[0]
+
+    def put_module(
+        self,
+        name: str,
+        module: Any,
+        *,
+        dtype: Any = None,
+        keep_private: bool = False,
+        **options: Unpack[PutOptions],
+    ) -> Entry:
+        """Publish all parameters and buffers of a module, or of a dict of modules, ties kept.
+
+        `dtype` casts the floating ones. `keep_private` leaves out weights that torch has repacked.
+        """
+        from shmtensor import models
+        from shmtensor.draft import Draft
+
+        terms, flat = _terms(name, options), models.flatten(module, dtype, keep_private)
+        with Draft(self.connection, terms).begin() as draft:
+            return draft.write(flat)
+
+    def bind(
+        self, name: str, module: M, *, keep_private: bool = False, **options: Unpack[GetOptions]
+    ) -> M:
+        """Point a module's parameters and buffers at the entry's. On a mismatch, change nothing."""
+        from shmtensor import models
+
+        viewing = models.viewing(module, options)
+        hold, call = self._acquire(name, options, describe=False)
+        return models.bind(name, module, hold, call, viewing, keep_private)
+
+    def get_or_create_module(
+        self,
+        name: str,
+        build: Callable[[], M],
+        *,
+        skeleton: Callable[[], M] | None = None,
+        fingerprint: object = None,
+        dtype: Any = None,
+        keep_private: bool = False,
+        **options: Unpack[PutAndGetOptions],
+    ) -> M:
+        """A torch model bound to the one shared copy, which the first caller's `build()` provides.
+
+        With a `skeleton`, which is called under `empty_parameters()`, no other caller loads.
+        Without, each calls `build()` in turn, and gives up its private weights before the next.
+        """
+        from shmtensor import models
+
+        opts.check(options, PutAndGetOptions)
+        return models.get_or_create(
+            self.connection, name, build, skeleton, fingerprint, dtype, keep_private, options
+        )
 
     def info(
         self,
@@ -140,20 +192,22 @@ class Client:
     ) -> Entry:
         """Describe a version without taking a lease on it."""
         options = GetOptions(version=version, min_version=min_version, wait=wait)
-        call = self._open().call("info", opts.selection(name, options), wait=opts.waiting(options))
+        call = self.connection.call(
+            "info", opts.selection(name, options), wait=opts.waiting(options)
+        )
         return Entry.from_wire(call.reply["entry"])
 
     def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
         """Entries whose names match a glob. `all` adds retired, pending and unnamed versions."""
-        reply = self._open().call("list", {"pattern": pattern, "all": bool(all)}).reply
+        reply = self.connection.call("list", {"pattern": pattern, "all": bool(all)}).reply
         return [Entry.from_wire(fields) for fields in reply["entries"]]
 
     def stats(self) -> Stats:
-        return Stats(**self._open().call("stats", {}).reply["stats"])
+        return Stats(**self.connection.call("stats", {}).reply["stats"])
 
     def delete(self, name: str) -> Entry:
         """Free the name now, and its bytes after the last lease. The result says who holds them."""
-        return Entry.from_wire(self._open().call("delete", {"name": name}).reply["entry"])
+        return Entry.from_wire(self.connection.call("delete", {"name": name}).reply["entry"])
 
     def close(self) -> None:
         """Give up this client. Tensors and leases from it stay valid, and keep their leases."""
@@ -164,19 +218,17 @@ class Client:
             if not still_used():
                 channel.join()
 
-    def _open(self) -> Connection:
+    @property
+    def connection(self) -> Connection:
+        """For the rest of the package; not part of the public surface."""
         if (connection := self._connection) is None:
             raise InvalidRequestError("this client is closed; call shmtensor.connect() again")
         return connection
 
-    def _acquire(
-        self, name: str, options: GetOptions, *, describe: bool
-    ) -> tuple[Hold, Call, Viewing]:
+    def _acquire(self, name: str, options: GetOptions, *, describe: bool) -> tuple[Hold, Call]:
         opts.check(options, GetOptions)
-        viewing, hold = Viewing.of(options), Hold(self._open())
-        fields = opts.selection(name, options) | {"describe": describe}
-        call = hold.connection.call("get", fields, hold=hold, wait=opts.waiting(options))
-        return hold, call, viewing
+        hold, fields = Hold(self.connection), opts.selection(name, options) | {"describe": describe}
+        return hold, hold.connection.call("get", fields, hold=hold, wait=opts.waiting(options))
 
     def __enter__(self) -> Self:
         return self
@@ -185,7 +237,7 @@ class Client:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._open(),)
+        return Client, (self.connection,)
 
     def __repr__(self) -> str:
         return f"<Client of {self.address}{'' if self._connection else ', closed'}>"

@@ -79,6 +79,7 @@ class Manifest:
     view_layouts: list[int] = field(default_factory=list)
     view_storages: list[int] = field(default_factory=list)
     view_offsets: list[int] = field(default_factory=list)  # bytes into the storage
+    notes: dict[str, str] = field(default_factory=dict)  # for rebuilding a model around the tree
 
     @classmethod
     def of_views(cls, tree: Node, layouts: Sequence[Layout]) -> Self:
@@ -131,6 +132,8 @@ def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
         manifest = Manifest.decode(packed)
         _check_storages(manifest, segment_sizes)
         _check_views(manifest)
+        if not all(type(text) is str for text in manifest.notes.values()):
+            raise InvalidRequestError("the manifest's notes must be strings")
         num_tensors = _count_tensors(manifest.tree, len(manifest.view_layouts), MAX_DEPTH)
     except InvalidRequestError:
         raise

@@ -66,6 +66,7 @@ def plan(flat: Flat) -> Plan:
 
     layouts = [deferred.get(view, leaf).layout for view, leaf in enumerate(flat.leaves)]
     result = Plan(Manifest.of_views(flat.root, layouts))
+    result.manifest.notes = flat.notes
     # In the tree's order, which is the order in which a model reads its weights.
     for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
         _place_storage(result, runs)

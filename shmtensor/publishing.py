@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shmtensor import dtypes, frameworks, tree
+from shmtensor import dtypes, frameworks, options, protocol, tree
 from shmtensor.attachment import Attachment
 from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
@@ -88,29 +88,55 @@ def _dtype_name(dtype: Any) -> tuple[str, Framework]:
 _building: set[object] = set()
 
 
-def get_or_build(
-    connection: Connection,
-    terms: Message,
-    build: Callable[[], Any],
-    fields: Message,
-    wait: float | None,
-) -> tuple[Hold, Call]:
-    """Lease the name's current version, building it first if no other process has."""
-    key = (os.getpid(), threading.get_ident(), connection.settings.path, terms["name"])
+@contextlib.contextmanager
+def _not_reentered(connection: Connection, name: str) -> Iterator[None]:
+    key = (os.getpid(), threading.get_ident(), connection.settings.path, name)
     if key in _building:
         raise InvalidRequestError(
-            f"build() for {terms['name']!r} asked for that same name, and would wait for itself"
+            f"build() for {name!r} asked for that same name, and would wait for itself"
         )
-    draft = Draft(connection, terms)
-    if call := draft.begin_unless_current(fields, wait):
-        return draft.hold, call
-    with draft:
-        try:
-            _building.add(key)
-            built = build()
-        finally:
-            _building.discard(key)
-        draft.write(tree.flatten(built), keep=True)
-    # By id, since the name may have moved on already.
+    try:
+        _building.add(key)
+        yield
+    finally:
+        _building.discard(key)
+
+
+def get_or_build(
+    connection: Connection,
+    name: str,
+    build: Callable[[], tree.Flat],
+    fingerprint: object,
+    given: options.PutAndGetOptions,
+) -> tuple[Hold, Call]:
+    """Lease the name's current version, building it first if no other process has."""
+    if given.get("version") is not None:
+        raise InvalidRequestError(
+            "a given version= cannot be built; ask for it with get() or bind()"
+        )
+    draft = Draft(connection, options.terms(protocol.check_name(name), given, fingerprint))
+    fields = options.selection(name, given) | {"describe": True}
+    with _not_reentered(connection, name):
+        if call := draft.begin_unless_current(fields, options.waiting(given, default=None)):
+            return draft.hold, call
+        with draft:
+            draft.write(build(), keep=True)
     hold = Hold(connection)
-    return hold, connection.call("claim", {"version_id": draft.hold.id}, hold=hold)
+    try:
+        # By id, since the name may have moved on already.
+        fields = {"version_id": draft.hold.id, "describe": True}
+        return hold, connection.call("claim", fields, hold=hold)
+    finally:
+        draft.hold.end()
+
+
+@contextlib.contextmanager
+def one_at_a_time(connection: Connection, name: str, wait: float | None) -> Iterator[None]:
+    """A lock for the whole machine, which a death releases: a build that never commits."""
+    name = f"{protocol.check_name(name)[:240]} (loading)"
+    with (
+        _not_reentered(connection, name),
+        Draft(connection, options.terms(name, {}, fingerprint=protocol.new_id())) as draft,
+    ):
+        draft.begin_unless_current({}, wait)
+        yield

@@ -26,6 +26,7 @@ class Flat:
     root: Node = None
     leaves: list[Leaf] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
     _indexes: dict[Hashable, int] = field(default_factory=dict)
 
     def add(self, leaf: Leaf, path: Path) -> int:

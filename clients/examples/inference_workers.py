@@ -27,33 +27,6 @@ PROMPTS = [
 ]
 
 
-def load_privately(model_id: str) -> Any:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.bfloat16)
-
-
-def load_shared(model_id: str, address: str) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    def convert() -> dict[str, torch.Tensor]:
-        model = load_privately(model_id)
-        parameters = model.named_parameters(remove_duplicate=False)
-        return dict(parameters) | dict(model.named_buffers(remove_duplicate=False))
-
-    weights = shmtensor.connect(address).get_or_create(f"{model_id}:bf16", convert)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_id))
-    for name, tensor in weights.items():
-        owner, _, attribute = name.rpartition(".")
-        module = model.get_submodule(owner)
-        is_parameter = isinstance(getattr(module, attribute), torch.nn.Parameter)
-        setattr(module, attribute, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
-    return model.eval()
-
-
 def serve(model_id: str, address: str | None) -> None:
     """A worker: answer each line of standard input with a line of JSON."""
     import torch
@@ -62,7 +35,14 @@ def serve(model_id: str, address: str | None) -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = load_shared(model_id, address) if address else load_privately(model_id)
+    model_class = transformers.AutoModelForCausalLM
+    if address:
+        client = shmtensor.connect(address)
+        model = shmtensor.hf.from_pretrained(
+            model_class, model_id, client=client, dtype=torch.bfloat16
+        )
+    else:
+        model = model_class.from_pretrained(model_id, dtype=torch.bfloat16)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
     for line in sys.stdin:
         prompt = tokenizer(line.strip(), return_tensors="pt")

@@ -23,6 +23,12 @@ memmove = ctypes.memmove  # releases the GIL, as all of these do
 read = ctypes.string_at
 
 
+def return_free_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
+
+
 def mmap(address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
     result: int = _libc.mmap(address, size, protection, flags, fd, 0)
     if result == _MAP_FAILED:

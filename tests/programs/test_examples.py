@@ -1,13 +1,19 @@
 """The examples and the manual's code, run as a user runs them."""
 
+import contextlib
+import json
 import re
+import socket
 import subprocess
 import sys
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shmtensor.sizes import MIB, parse_size
-from tests.harness import ROOT
+from tests.harness import ROOT, wait_until
 
 EXAMPLES = ROOT / "clients/examples"
 PAGES = [
@@ -31,3 +37,37 @@ def test_the_code_in_the_manual_runs(daemon, run, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     code = f"os.chdir({str(tmp_path)!r})\n" + "\n".join(blocks) + "\nsay('done')"
     assert "done" in run(daemon, code).finish().splitlines()
+
+
+@pytest.mark.timeout(900)
+def test_the_web_servers_workers_share_one_model(daemon, client, run):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [
+        sys.executable,
+        str(EXAMPLES / "web_server.py"),
+        "--workers",
+        "2",
+        f"--port={port}",
+    ]
+    server = run(daemon, f"os.execv(sys.executable, {arguments!r})")
+    opener, answers = urllib.request.build_opener(urllib.request.ProxyHandler({})), {}
+
+    def ask():
+        assert server.process.poll() is None
+        url = f"http://127.0.0.1:{port}/complete?prompt=Hello&tokens=2"
+        with contextlib.suppress(urllib.error.URLError), opener.open(url) as response:
+            answer = json.load(response)
+            answers[answer.pop("worker")] = answer
+        return len(answers) == 2
+
+    wait_until(lambda: [len(entry.holders) for entry in client.list()] == [2], timeout=800)
+    with ThreadPoolExecutor(4) as pool:
+        wait_until(lambda: any([each.result() for each in [pool.submit(ask) for _ in range(4)]]))  # noqa: C419
+    first, second = answers.values()
+    assert first == second
+    assert (first["text"].startswith("Hello"), first["private_tensors"]) == (True, [])
+    (entry,) = client.list(all=True)
+    assert (entry.version, {holder.pid for holder in entry.holders}) == (1, set(answers))
+    server.process.terminate()
+    wait_until(lambda: client.stats().num_leases == 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from shmtensor.memory.handles import Handle
 
@@ -55,3 +55,21 @@ def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
 def move_to_unnamed_file(storage: UntypedStorage) -> None:
     """As `share_memory_()` under torch's `file_descriptor` strategy, whichever one is set."""
     storage._share_fd_cpu_()
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_children` would give a module that has two names only once."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What DistributedDataParallel, DataParallel or torch.compile wraps."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return cast(nn.Module, module.module)
+    return dict(children(module)).get("_orig_mod")
+
+
+def packed_attributes(module: nn.Module) -> list[str]:
+    """Where quantized layers keep their weights. A ScriptModule's attributes cannot be listed."""
+    names = dict.fromkeys([*vars(module), "_packed_params", "_packed_weight", "param"])
+    return [name for name in names if type(getattr(module, name, None)) is torch.ScriptObject]

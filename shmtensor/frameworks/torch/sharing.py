@@ -9,7 +9,7 @@ from torch import UntypedStorage
 from shmtensor.draft import Draft
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
-from shmtensor.frameworks.torch import private, storages
+from shmtensor.frameworks.torch import modules, private, storages
 from shmtensor.leaves import Leaf, Source
 from shmtensor.manifest import Manifest
 from shmtensor.memory import handles
@@ -27,7 +27,14 @@ class _Storage:
 
 
 def share(draft: Draft, value: Any) -> Entry:
-    flat = flatten(named_tensors(value) if isinstance(value, torch.nn.Module) else value)
+    if isinstance(value, torch.nn.Module):
+        if packed := modules.repacked(value):
+            raise InvalidRequestError(
+                f"cannot share {packed[0]}: torch keeps it in a private form; "
+                "share a dict of the module's other tensors"
+            )
+        value = modules.named_tensors(value)
+    flat = flatten(value)
     sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
     found: dict[object, _Storage] = {}
     for source, path in zip(sources, flat.paths, strict=True):
@@ -61,12 +68,6 @@ def share(draft: Draft, value: Any) -> Entry:
     for item in found.values():
         storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))
     return entry
-
-
-def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Every parameter and buffer: unlike `state_dict()`, the non-persistent buffers too."""
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
 
 
 def _torch_source(leaf: Leaf, path: Path) -> Source:

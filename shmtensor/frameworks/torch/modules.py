@@ -1,0 +1,193 @@
+"""A module's parameters and buffers by name, and pointing them at other tensors."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.frameworks.torch import private
+
+Model = nn.Module | Mapping[str, Any]
+
+_MAX_NAMED = 5
+
+
+class Slot(NamedTuple):
+    owner: nn.Module
+    attribute: str
+    tensor: Tensor
+    is_parameter: bool
+
+
+def submodules(model: Model) -> dict[str, nn.Module]:
+    """Every module, by its tensors' prefix. DDP and torch.compile add nothing to the names."""
+    if isinstance(model, Mapping):
+        # A pipeline's parts include tokenizers and the like.
+        roots = {f"{key}.": part for key, part in model.items() if isinstance(part, nn.Module)}
+    else:
+        roots = {"": model} if isinstance(model, nn.Module) else {}
+    if not roots:
+        raise InvalidRequestError(
+            f"expected a module, or a dict with modules in it, not this {type(model).__name__}"
+        )
+    return dict(pair for prefix, root in roots.items() for pair in _descend(prefix, root))
+
+
+def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if (inner := private.wrapped_module(module)) is not None:
+        yield from _descend(prefix, inner)
+        return
+    yield prefix, module
+    for name, child in private.children(module):
+        yield from _descend(f"{prefix}{name}.", child)
+
+
+def slots(model: Model) -> dict[str, Slot]:
+    """Unlike `state_dict()`, these include the buffers that are not persistent."""
+    found = {}
+    for prefix, module in submodules(model).items():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            found[prefix + name] = Slot(module, name, parameter, True)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            found[prefix + name] = Slot(module, name, buffer, False)
+    return found
+
+
+def named_tensors(model: Model) -> dict[str, Tensor]:
+    return {name: slot.tensor for name, slot in slots(model).items()}
+
+
+def repacked(model: Model) -> list[str]:
+    """Weights that torch keeps in a form of its own, in neither parameters nor buffers."""
+    names = []
+    for prefix, module in submodules(model).items():
+        names += [prefix + name for name in private.packed_attributes(module)]
+        if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
+            names.append(f"{prefix}<the constants of a frozen module>")
+    return names
+
+
+def refuse_repacked(model: Model) -> None:
+    if names := repacked(model):
+        raise InvalidRequestError(
+            f"torch keeps {_listing(names)} in a private form, which cannot be shared; pass "
+            "keep_private=True to leave a copy of those in each process, and share the rest"
+        )
+
+
+def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
+    """Point every parameter and buffer at its tensor. If any cannot be, change none."""
+    found = slots(model)
+    if problems := _mismatches(model, found, tensors):
+        raise InvalidRequestError("; ".join(problems))
+    parameters: dict[int, Tensor] = {}  # by their tensor's id, since tied names have one tensor
+    reused: set[int] = set()
+    for name, slot in found.items():
+        tensor, old = tensors[name], slot.tensor
+        if slot.is_parameter and id(tensor) not in parameters:
+            # The same object if possible, for optimizers, hooks and compiled code that hold it.
+            if id(old) not in reused and _can_repoint(old, tensor):
+                reused.add(id(old))
+                old.data, old.grad = tensor, old.grad if old.dtype == tensor.dtype else None
+                parameters[id(tensor)] = old
+            else:
+                parameters[id(tensor)] = _parameter_like(old, tensor)
+        setattr(slot.owner, slot.attribute, parameters[id(tensor)] if slot.is_parameter else tensor)
+
+
+def _can_repoint(old: Tensor, new: Tensor) -> bool:
+    return all(
+        each.device == new.device
+        and each.layout == torch.strided
+        and not (each.is_quantized or each.is_inference())
+        for each in (old, new)
+    )
+
+
+def _parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
+    parameter = nn.Parameter(tensor, old.requires_grad)
+    vars(parameter).update(vars(old))
+    return parameter
+
+
+def _mismatches(model: Model, found: dict[str, Slot], tensors: Mapping[str, Tensor]) -> list[str]:
+    problems: dict[str, list[str]] = {
+        "the entry lacks {}": [name for name in found if name not in tensors],
+        "the module lacks {}": [str(name) for name in tensors if name not in found],
+        "{} would stay on the meta device; build the module under shmtensor.empty_parameters(), "
+        "or register that as a buffer": list(_meta_attributes(model)),
+    }
+    first_names: dict[tuple[int, str], str] = {}
+    for name, slot in found.items():
+        if name in tensors:
+            first = first_names.setdefault((id(slot.owner), slot.attribute), name)
+            if tensors[first] is not tensors[name]:
+                problem = f"{name} (the same module as {first}, but another tensor in the entry)"
+                problems.setdefault("they differ in {}", []).append(problem)
+            elif difference := _difference(name, slot.tensor, tensors[name]):
+                problems.setdefault("they differ in {}", []).append(f"{name} ({difference})")
+    return [text.format(_listing(names)) for text, names in problems.items() if names]
+
+
+def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
+    if type(old) not in (Tensor, nn.Parameter):
+        return f"a {type(old).__name__} in the module, whose own state the entry lacks"
+    if old.device.type not in ("cpu", "meta") and old.device != new.device:
+        raise DeviceError(f"{name} is on {old.device} in the module, and {new.device} in the entry")
+    if old.shape != new.shape:
+        return f"{tuple(old.shape)} in the module, {tuple(new.shape)} in the entry"
+    if old.dtype != new.dtype and not (old.is_floating_point() and new.is_floating_point()):
+        return f"{old.dtype} in the module, {new.dtype} in the entry"
+    return None
+
+
+def _meta_attributes(model: Model) -> Iterator[str]:
+    """Plain tensor attributes left on meta, which would give wrong outputs with no error."""
+    for prefix, module in submodules(model).items():
+        registered = set(map(id, [*module.parameters(False), *module.buffers(False)]))
+        for name, value in vars(module).items():
+            # weight_norm, spectral_norm and pruning work these out again before each forward.
+            derived = hasattr(module, f"{name}_g") or hasattr(module, f"{name}_orig")
+            items = value.values() if isinstance(value, dict) else value
+            if not derived and any(
+                isinstance(item, Tensor) and item.is_meta and id(item) not in registered
+                for item in (items if isinstance(value, list | tuple | dict) else [value])
+            ):
+                yield prefix + name
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
+
+
+_emptying = threading.local()
+
+
+@contextlib.contextmanager
+def empty_parameters() -> Iterator[None]:
+    outer = getattr(_emptying, "replacements", None)
+    _emptying.replacements = WeakIdKeyDictionary() if outer is None else outer
+    try:
+        yield
+    finally:
+        _emptying.replacements = outer
+
+
+def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
+    replacements = getattr(_emptying, "replacements", None)
+    if replacements is None or type(parameter) is not nn.Parameter or parameter.is_meta:
+        return None
+    if parameter not in replacements:  # or it is tied to one registered earlier
+        replacements[parameter] = _parameter_like(parameter, parameter.detach().to("meta"))
+    replacement: Tensor = replacements[parameter]
+    return replacement
+
+
+# Once and for good: adding or removing a hook would break a thread that is running the hooks.
+nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)

@@ -1,0 +1,176 @@
+"""Whole models: publish their tensors, and bind them to an entry's."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shmtensor import frameworks, options, publishing, reading, tree
+from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.leaves import Composite, Source
+from shmtensor.manifest import Manifest
+from shmtensor.memory import libc, mapping
+from shmtensor.options import PutAndGetOptions, Viewing
+from shmtensor.transport.channel import Call
+from shmtensor.transport.connection import Connection, Hold
+
+M = TypeVar("M")
+
+
+def framework_of(model: object) -> frameworks.Framework:
+    layer = getattr(sys.modules.get("paddle.nn"), "Layer", ())
+    return "paddle" if isinstance(model, layer) else "torch"
+
+
+def _binder(model: object) -> Any:
+    """The module that has `named_tensors` and `bind` for this kind of model."""
+    if framework_of(model) == "paddle":
+        return frameworks.adapter("paddle")
+    from shmtensor.frameworks.torch import modules
+
+    return modules
+
+
+def _check_shareable(model: Any, keep_private: bool) -> None:
+    if framework_of(model) == "torch" and not keep_private:
+        _binder(model).refuse_repacked(model)
+
+
+def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
+    _check_shareable(model, keep_private)
+    flat = tree.flatten(_binder(model).named_tensors(model))
+    if dtype is not None:
+        if framework_of(model) != "torch":
+            raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
+        from shmtensor.frameworks.torch import casting
+
+        casting.cast_floats(flat, casting.floating_dtype(dtype))
+    return flat
+
+
+def viewing(model: object, given: options.GetOptions) -> Viewing:
+    if given.get("keys") is not None or given.get("framework", framework_of(model)) != framework_of(
+        model
+    ):
+        raise InvalidRequestError(
+            "a module is bound whole and in its own framework; omit keys= and framework="
+        )
+    return Viewing.of({"mode": given.get("mode"), "framework": framework_of(model)})
+
+
+def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_private: bool) -> M:
+    """Bind `model` to the version that `call` leased. If that fails, the lease ends at once."""
+    try:
+        _check_shareable(model, keep_private)
+        with _outside_inference_mode(view):
+            tensors = reading.attach(hold, call, view)[0]
+            if not isinstance(tensors, dict) or not all(
+                map(frameworks.adapter_of, tensors.values())
+            ):
+                raise InvalidRequestError(
+                    "the entry is not a flat dict of tensors; publish it with put_module()"
+                )
+            _binder(model).bind(model, tensors)
+    except InvalidRequestError as error:
+        hold.end()
+        raise InvalidRequestError(f"cannot bind {name!r}: {error}") from None
+    libc.return_free_memory()
+    return model
+
+
+def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
+    """Tensors made in inference mode could never be used outside it."""
+    if view.framework != "torch":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.inference_mode(False)
+
+
+def notes_of(call: Call) -> dict[str, str]:
+    return Manifest.decode(call.reply["manifest"]).notes
+
+
+def get_or_create(
+    connection: Connection,
+    name: str,
+    build: Callable[[], M],
+    skeleton: Callable[[], M] | None,
+    fingerprint: object,
+    dtype: object,
+    keep_private: bool,
+    given: PutAndGetOptions,
+) -> M:
+    from shmtensor.frameworks.torch import modules
+
+    if skeleton and keep_private:
+        raise InvalidRequestError(
+            "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
+        )
+    view = viewing(None, given)
+    loaded: list[Any] = []
+
+    def publish() -> tree.Flat:
+        if not loaded:
+            loaded.append(build())
+        flat = flatten(loaded[0], dtype, keep_private)
+        training = [
+            key
+            for key, each in modules.submodules(loaded[0]).items()
+            if getattr(each, "training", False)
+        ]
+        flat.notes["training"] = json.dumps(training)
+        return flat
+
+    if skeleton is None:
+        with publishing.one_at_a_time(connection, name, options.waiting(given, default=None)):
+            loaded.append(build())
+            hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
+            return bind(name, loaded[0], hold, call, view, keep_private)  # type: ignore[no-any-return]
+
+    hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
+    if not loaded:
+        with modules.empty_parameters():
+            loaded.append(skeleton())
+        # Or dropout would be off in the builder, and on in everyone else.
+        if "training" in (notes := notes_of(call)):
+            training = set(json.loads(notes["training"]))
+            for key, each in modules.submodules(loaded[0]).items():
+                each.training = key in training
+    return bind(name, loaded[0], hold, call, view, keep_private)  # type: ignore[no-any-return]
+
+
+def unshared(value: Any, prefix: str = "") -> list[str]:
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
+    if framework_of(value) == "paddle":
+        return unshared(_binder(value).named_tensors(value), prefix)
+    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        packed = [prefix + name for name in _binder(value).repacked(value)]
+        return unshared(_binder(value).named_tensors(value), prefix) + packed
+    return [] if _is_shared(value) else [prefix.removesuffix(".")]
+
+
+def _is_shared(value: Any) -> bool:
+    """Anything that is not a tensor, or has no bytes, is no private copy either."""
+    if (adapter := frameworks.adapter_of(value)) is None:
+        return True
+    try:
+        leaf = adapter.describe(value)
+    except ShmTensorError:
+        return False
+    if isinstance(leaf, Composite):
+        return all(map(_is_shared, leaf.parts))
+    if not leaf.layout.extent:
+        return True
+    if hasattr(value, "untyped_storage"):
+        from shmtensor.frameworks.torch import storages
+
+        return storages.locate(value.untyped_storage()) is not None
+    address = leaf.address if isinstance(leaf, Source) else np.asarray(value).ctypes.data
+    return mapping.find(address) is not None
