@@ -47,9 +47,8 @@ def connect(
     if label is not None:
         protocol.check_name(label)
     path = addresses.given(address)
-    start = path is None if start is None else start
-    connection = connection_to(Settings(path or addresses.default(), start, timeout, label))
-    connection.open(start=start)
+    connection = connection_to(Settings(path or addresses.default(), timeout, label))
+    connection.open(start=path is None if start is None else start)
     return Client(connection)
 
 

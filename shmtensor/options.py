@@ -1,7 +1,8 @@
 """The keyword options of publishing and reading calls. The daemon checks the values it uses."""
 
-import json
+import hashlib
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple, Self, TypedDict, get_args
 
 from shmtensor import frameworks, protocol
@@ -102,10 +103,16 @@ def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> 
 def _fingerprint_text(fingerprint: object) -> str | None:
     if fingerprint is None or isinstance(fingerprint, str):
         return fingerprint
-    try:
-        # bytes.hex also refuses any other type, whose repr might differ between processes.
-        return json.dumps(fingerprint, sort_keys=True, default=bytes.hex)
-    except (TypeError, ValueError):
-        raise InvalidRequestError(
-            f"a fingerprint is a str, or other plain data, not {fingerprint!r:.80}"
-        ) from None
+    text = _spelt_out(fingerprint)
+    return "data:" + (text if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest())
+
+
+def _spelt_out(value: object) -> str:
+    """The same text in every process, and another for any other value."""
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(map(_spelt_out, value.items())))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spelt_out, value))}]"
+    if isinstance(value, int | float | str | bytes | PurePath | None):
+        return ascii(value)
+    raise InvalidRequestError(f"a fingerprint is a str, or other plain data, not {value!r:.80}")

@@ -1,6 +1,7 @@
 """The wire protocol's messages and limits, with no I/O. `docs/protocol.md` describes it."""
 
 import os
+import sys
 from typing import Any
 
 import msgpack
@@ -26,7 +27,7 @@ def new_id() -> str:
 
 
 def _plain(value: Any) -> Any:
-    if type(value).__module__ == "numpy" and value.ndim == 0:
+    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
         return value.item()
     raise TypeError(f"{value!r:.80} is not plain data (None, bool, number, str, bytes, list, dict)")
 

@@ -1,6 +1,7 @@
 """The two ways to publish that run the caller's own code: `create` and `get_or_create`."""
 
 import contextlib
+import math
 import operator
 import os
 import sys
@@ -68,9 +69,11 @@ def create(
 def _shape(shape: Any) -> list[int]:
     with contextlib.suppress(TypeError):
         lengths = [operator.index(n) for n in (shape if np.iterable(shape) else [shape])]
-        if min(lengths, default=0) >= 0:
+        if min(lengths, default=0) >= 0 and math.prod(filter(None, lengths)) < 1 << 58:
             return lengths
-    raise InvalidRequestError(f"a shape is a sequence of non-negative ints, not {shape!r}")
+    raise InvalidRequestError(
+        f"a shape is a sequence of non-negative ints of a size that can exist, not {shape!r}"
+    )
 
 
 def _dtype_name(dtype: Any) -> tuple[str, Framework]:
@@ -80,7 +83,7 @@ def _dtype_name(dtype: Any) -> tuple[str, Framework]:
     if isinstance(dtype, str) and dtype in dtypes.ITEMSIZES:
         return dtype, "torch"
     try:
-        return numpy_adapter.dtype_name(np.dtype(dtype)), "numpy"
+        return numpy_adapter.dtype_name(np.dtype("object" if dtype is None else dtype)), "numpy"
     except (TypeError, InvalidRequestError):
         raise InvalidRequestError(f"cannot create a tensor of dtype {dtype!r}") from None
 

@@ -33,7 +33,8 @@ class Flat:
         identity: Hashable = leaf
         if isinstance(leaf, Source):
             # Empty tensors all have the same address, which says nothing about ties.
-            identity = id(leaf.owner) if 0 in leaf.layout.shape else (leaf.address, leaf.layout)
+            place = id(leaf.owner) if 0 in leaf.layout.shape else leaf.address
+            identity = (place, leaf.layout, leaf.storage)
         index = self._indexes.setdefault(identity, len(self.leaves))
         if index == len(self.leaves):
             self.leaves.append(leaf)
@@ -103,7 +104,8 @@ def _value_node(value: object) -> Node:
         raise InvalidRequestError("it is not valid Unicode text; store it as bytes")
     raise InvalidRequestError(
         f"its type is {type(value).__qualname__}, and a tree holds only tensors, arrays, dicts, "
-        "lists, tuples, None, bool, int, float, str, bytes and NumPy scalars"
+        "lists, tuples, None, bool, int, float, str, bytes and NumPy scalars; "
+        "convert it, or leave it out"
     )
 
 

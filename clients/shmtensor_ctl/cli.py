@@ -35,7 +35,7 @@ class Daemon:
 
     def connection(self, patience: float = _PATIENCE) -> Connection:
         path = addresses.given(self.address) or addresses.default()
-        connection = connection_to(Settings(path, False, self.timeout, "shmtensor-ctl"))
+        connection = connection_to(Settings(path, min(self.timeout, 1e6), "shmtensor-ctl"))
         connection.open(patience=patience)
         return connection
 

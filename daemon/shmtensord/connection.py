@@ -42,6 +42,7 @@ class Connection:
         self.peer: Peer | None = None
         self.identity = b""  # of its ZeroMQ socket
         self.inbox: dict[str, list[Handle]] = {}
+        self.opened = time.monotonic()
         self._unread = 0
         # A forked child may keep the socket open, so end-of-file alone can miss a death.
         self.pidfd: Handle | None = None
@@ -60,9 +61,9 @@ class Connection:
         return bool(poller.poll(0))
 
     def greet(self, hello: Message) -> Peer:
-        if (version := hello.get("protocol")) != protocol.VERSION:
+        if (version := Fields(hello).need("protocol", int)) != protocol.VERSION:
             raise InvalidRequestError(
-                f"the client speaks protocol {version!r:.20} and the daemon speaks protocol "
+                f"the client speaks protocol {version} and the daemon speaks protocol "
                 f"{protocol.VERSION}; restart the daemon from the client's shmtensor"
             )
         if self._uid != os.geteuid():
@@ -117,6 +118,6 @@ class Connection:
 def _command(pid: int) -> str:
     try:
         text = shlex.join(psutil.Process(pid).cmdline()) if pid else ""
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return ""
     return text[:_MAX_COMMAND].encode(errors="replace").decode()

@@ -35,6 +35,10 @@ class Listeners:
         sock.setblocking(False)
         return sock
 
+    def are_reachable(self) -> bool:
+        """False once the folder is removed, as logind does to a user's at logout."""
+        return all(os.path.exists(address.inside(self.folder, name)) for name in _NAMES)
+
     def _unlink(self) -> None:
         for name in _NAMES:
             with contextlib.suppress(FileNotFoundError):

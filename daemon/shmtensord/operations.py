@@ -192,6 +192,11 @@ class Operations:
             and version.record.number >= (request.optional("min_version", int) or 0)
         ):
             return self._lease(request, version)
+        if (wanted := request.optional("min_version", int) or 0) > self._store.next_number(key):
+            raise InvalidRequestError(
+                f"building {key.name!r} would give version {self._store.next_number(key)}, "
+                f"short of min_version={wanted}; wait for that with get()"
+            )
         if builder := self._store.builders.get(key):
             pid = builder.record.creator.pid
             raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))

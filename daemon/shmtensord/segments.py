@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,7 +30,8 @@ class SegmentFiles:
         self._closer = ThreadPoolExecutor(1, "closer")
         self._last_close: Future[None] | None = None
         if os.path.lexists(folder):
-            self._sweep()
+            # What a daemon that was killed left behind.
+            self._sweep(file_system.segment_ids(self._open_folder()))
 
     def __len__(self) -> int:
         return len(self._handles)
@@ -111,7 +113,7 @@ class SegmentFiles:
     def close(self) -> None:
         self._closer.shutdown()
         if self._folder:
-            self._sweep()
+            self._sweep(self._named)
 
     def _open_folder(self) -> Handle:
         # logind removes a user's files in /dev/shm at logout, under RemoveIPC=yes.
@@ -119,11 +121,10 @@ class SegmentFiles:
             self._folder = address.open_folder(self._path, create=True)
         return self._folder
 
-    def _sweep(self) -> None:
-        """Remove our files, which a daemon that was killed leaves behind, and no others."""
-        folder = self._open_folder()
-        for segment_id in file_system.segment_ids(folder):
-            file_system.remove(folder, segment_id)
+    def _sweep(self, segment_ids: Iterable[str]) -> None:
+        for segment_id in segment_ids:
+            with contextlib.suppress(FileNotFoundError):
+                file_system.remove(self._open_folder(), segment_id)
         with contextlib.suppress(OSError):
             self._path.rmdir()
         self._folder = None

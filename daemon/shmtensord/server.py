@@ -35,7 +35,10 @@ log = logging.getLogger("shmtensord")
 _TICK = 0.25
 _BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
-_SPARE_FDS = 48
+_GREETING_SECONDS = 60
+# libzmq aborts the process if it cannot accept for want of an fd, so the limit is never reached.
+_OWN_FDS = 32
+_FDS_FOR_REFUSALS = 16
 _FDS_PER_CONNECTION = 3
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 
@@ -50,10 +53,13 @@ class Server:
         self._by_fd: dict[int, Connection] = {}
         self._by_token: dict[str, Connection] = {}
         self._by_peer: dict[str, Connection] = {}
+        self._strangers: set[Connection] = set()  # which have yet to greet
+        self._senders: set[Connection] = set()  # which have ever sent fds
         self._running = True
         self._idle_since = time.monotonic()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.stop())
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: self.stop())
 
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
@@ -94,7 +100,12 @@ class Server:
                 connection.close()
 
     def _tick(self, now: float) -> None:
+        for connection in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
+            self._drop(connection)
         self._accept()
+        if not self._by_fd and not self._listeners.are_reachable():
+            log.warning("the runtime folder was removed, so no client can reach these entries")
+            self.stop()
         for version in self._store.expire(time.time()):
             log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
         if self._by_fd or self._store.versions:
@@ -123,14 +134,17 @@ class Server:
                 self._read_side(connection)
             elif connection.has_died():
                 self._drop(connection)
+            if connection.peer is None:
+                self._accept()  # its refusal may have made room for the next
 
     def _accept(self) -> None:
-        while True:
+        while self._free_fds() + _FDS_FOR_REFUSALS >= _FDS_PER_CONNECTION:
             try:
                 connection = Connection(self._listeners.side.accept()[0])
             except OSError:
                 return
             self._idle_since = time.monotonic()
+            self._strangers.add(connection)
             for fd in connection.fds:
                 self._by_fd[fd] = connection
                 self._epoll.register(fd, select.EPOLLIN)
@@ -138,7 +152,7 @@ class Server:
     def _read_side(self, connection: Connection) -> None:
         try:
             for _ in range(_BATCH):
-                if (packet := handles.receive(connection.socket)) is None:
+                if (packet := handles.receive(connection.socket, self._free_fds())) is None:
                     return
                 if not packet.data:
                     self._drop(connection)
@@ -146,12 +160,14 @@ class Server:
                 message = protocol.decode(packet.data)
                 if connection.peer:
                     connection.keep(Fields(message).need("id", str), packet.handles)
+                    self._senders.add(connection)
                 else:
-                    self.require_fds(_FDS_PER_CONNECTION)
+                    self._strangers.remove(connection)
+                    self.require_fds(_FDS_PER_CONNECTION, waiting=len(self._strangers))
                     peer = connection.greet(message)
                     self._by_token[connection.token] = self._by_peer[peer.id] = connection
-        except ShmTensorError as error:
-            connection.refuse(error)
+        except Exception as error:
+            connection.refuse(_for_client(error))
             self._drop(connection)
 
     def _drop(self, connection: Connection) -> None:
@@ -159,6 +175,8 @@ class Server:
             del self._by_fd[fd]
             self._epoll.unregister(fd)
         connection.close()
+        self._strangers.discard(connection)
+        self._senders.discard(connection)
         if peer := connection.peer:
             del self._by_token[connection.token], self._by_peer[peer.id]
             self._waiting.disconnect(peer)
@@ -179,8 +197,8 @@ class Server:
             request_id = Fields(message).optional("id", str)
             if request := self._admit(identity, message):
                 self._attempt(Waiter(request, time.monotonic() + request.wait))
-        except ShmTensorError as error:
-            self._send(identity, protocol.encode_error(error) | {"id": request_id})
+        except Exception as error:
+            self._send(identity, protocol.encode_error(_for_client(error)) | {"id": request_id})
         self._apply_changes()
 
     def _admit(self, identity: bytes, message: Message) -> Request | None:
@@ -219,11 +237,8 @@ class Server:
                 self._waiting.add(waiter, not_yet.key, waiter.until)
                 return
             reply = protocol.encode_error(not_yet.error)
-        except ShmTensorError as error:
-            reply = protocol.encode_error(error)
-        except Exception as error:  # one bad request must not cost everyone their entries
-            log.exception("a request from pid %s failed", request.peer.pid)
-            reply = protocol.encode_error(ShmTensorError(f"the daemon failed: {error!r}"))
+        except Exception as error:
+            reply = protocol.encode_error(_for_client(error))
         self._free_segments()  # before the reply, so that a file is gone when `delete` returns
         self.notify(request.peer, reply | {"id": request.id})
 
@@ -238,9 +253,15 @@ class Server:
     def num_connections(self) -> int:
         return len(self._by_peer)
 
-    def require_fds(self, count: int) -> None:
-        in_use = len(self._files) + _FDS_PER_CONNECTION * self.num_connections + _SPARE_FDS
-        if in_use + count > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+    def _free_fds(self) -> int:
+        kept = sum(len(fds) for each in self._senders for fds in each.inbox.values())
+        connections = len(self._by_peer) + len(self._strangers)
+        in_use = len(self._files) + _FDS_PER_CONNECTION * connections + kept
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return limit - in_use - _OWN_FDS - _FDS_FOR_REFUSALS
+
+    def require_fds(self, count: int, waiting: int = 0) -> None:
+        if count > self._free_fds() + _FDS_PER_CONNECTION * waiting:
             raise handles.out_of_fds("the daemon")
 
     def is_congested(self, peer: Peer) -> bool:
@@ -254,3 +275,11 @@ class Server:
 
     def stop(self) -> None:
         self._running = False
+
+
+def _for_client(error: Exception) -> ShmTensorError:
+    """One bad message must not cost everyone their entries, even if it finds a bug of ours."""
+    if isinstance(error, ShmTensorError):
+        return error
+    log.error("a message could not be handled", exc_info=error)
+    return ShmTensorError(f"the daemon failed with {type(error).__name__}; see its log")

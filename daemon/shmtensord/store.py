@@ -66,6 +66,9 @@ class Store:
             )
         return version
 
+    def next_number(self, key: Key) -> int:
+        return self._last_numbers.get(key, 0) + 1
+
     def find_by_id(self, peer: Peer, version_id: str) -> Version:
         version = self.versions.get(version_id)
         if not version or version.state == "pending" or version.record.creator.uid != peer.uid:
@@ -122,7 +125,7 @@ class Store:
         key = draft.record.key
         draft.record = replace(
             draft.record,
-            number=self._last_numbers.get(key, 0) + 1 if key else 1,
+            number=self.next_number(key) if key else 1,
             created=now,
             manifest=manifest,
             **summary._asdict(),

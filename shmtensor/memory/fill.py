@@ -113,28 +113,33 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     queue = deque(items)
     failures: list[BaseException] = []
 
-    def drain() -> None:
+    def drain(busy: threading.Lock) -> None:
         try:
-            while True:
-                try:
-                    item = queue.popleft()
-                except IndexError:
-                    return
-                work(item)
+            with busy:
+                while True:
+                    try:
+                        item = queue.popleft()
+                    except IndexError:
+                        return
+                    work(item)
         except BaseException as error:
             queue.clear()
             failures.append(error)
 
     count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue) // 2)
-    helpers = [threading.Thread(target=drain, name="shmtensor-fill") for _ in range(count - 1)]
+    helpers = [threading.Lock() for _ in range(count - 1)]
     try:
-        for helper in helpers:
-            helper.start()
-        drain()
+        for busy in helpers:
+            threading.Thread(target=drain, args=[busy], name="shmtensor-fill").start()
+        drain(threading.Lock())
     finally:
-        queue.clear()
-        for helper in helpers:
-            if helper.ident is not None:
-                helper.join()
+        # The caller goes on to unmap and close what a helper may still be writing to.
+        while helpers:
+            try:
+                queue.clear()
+                with helpers[-1]:
+                    helpers.pop()
+            except BaseException as interrupt:
+                failures.append(interrupt)
     if failures:
-        raise failures[0]
+        raise failures.pop(0)

@@ -13,7 +13,6 @@ from shmtensor.errors import OutOfSpaceError
 from shmtensor.finalizing import Finalized
 
 _MAX_FDS = 253  # the kernel's limit for one message
-_ANCILLARY_BYTES = socket.CMSG_SPACE(_MAX_FDS * array("i").itemsize)
 _MAX_PACKET_BYTES = 4096
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
 
@@ -42,11 +41,12 @@ def send(sock: socket.socket, request_id: str, fds: Sequence[int]) -> None:
         sock.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
 
 
-def receive(sock: socket.socket) -> Packet | None:
+def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
     """The next packet of a non-blocking socket, or None if none waits."""
+    space = socket.CMSG_LEN(4 * max(0, min(max_fds, _MAX_FDS)))
     try:
         # socket.recv_fds would drop MSG_CMSG_CLOEXEC.
-        data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, _ANCILLARY_BYTES, _RECEIVE_FLAGS)
+        data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, space, _RECEIVE_FLAGS)
     except BlockingIOError:
         return None
     except ConnectionError:

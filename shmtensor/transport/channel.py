@@ -53,18 +53,27 @@ class Channel:
         self._calls: dict[str, Call] = {}
         self._releases = releases
         self._stopping = False
+        self._thread: threading.Thread | None = None
+        self._reading = threading.Lock()
         self._folder = address.open_folder(path)
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
+            # Read first: a pause before the answer must not make every request look late.
+            before = time.monotonic()
             welcome = self._greet(label, timeout)
             self._token: str = welcome["token"]
-            self._clock_offset: float = welcome["clock"] - time.monotonic()
+            self._clock_offset: float = welcome["clock"] - before
             self._open_dealer()
         except BaseException:
             self._side.close()
             raise
-        self._thread = threading.Thread(target=self._run, name="shmtensor", daemon=True)
-        self._thread.start()
+
+    def start(self) -> None:
+        """Apart from `__init__`, and safe to repeat, so that Ctrl-C cannot orphan a thread."""
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="shmtensor", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def _greet(self, label: str | None, timeout: float) -> Message:
         hello = {"protocol": protocol.VERSION, "label": label, "hostname": socket.gethostname()}
@@ -147,7 +156,9 @@ class Channel:
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until the channel has closed its sockets."""
-        if threading.current_thread() is not self._thread:  # a collection may run in any thread
+        if (
+            self._thread and self._thread is not threading.current_thread()
+        ):  # a collection may run in any thread
             self._thread.join(timeout)
 
     def abandon(self) -> None:
@@ -162,8 +173,10 @@ class Channel:
         return bool(self._dealer.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _run(self) -> None:
+        if not self._reading.acquire(blocking=False):
+            return
         poller = select.poll()
-        side, wake = self._side.fileno(), self._releases.bell.fd
+        side, wake = self._side.fileno(), self._releases.bell
         for fd in (self._dealer.fileno(), side, wake):
             poller.register(fd, select.POLLIN)
         try:

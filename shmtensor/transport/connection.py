@@ -25,7 +25,6 @@ from shmtensor.transport.releases import Releases
 
 class Settings(NamedTuple):
     path: Path
-    start: bool
     timeout: float
     label: str | None
 
@@ -37,28 +36,27 @@ class Connection:
         self._lock = threading.Lock()
         self.releases = Releases()
 
-    def open(self, *, patience: float | None = None, start: bool | None = None) -> Channel:
-        """The live channel, waiting up to `patience` (by default, the timeout) for a daemon."""
-        channel = self.channel
-        if channel and not channel.closed:
+    def open(self, *, patience: float | None = None, start: bool = False) -> Channel:
+        """The live channel, waiting up to `patience` (by default, the timeout) for a daemon.
+
+        Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
+        """
+        if (channel := self.channel) and not channel.closed:
+            channel.start()
             return channel
-        path, may_start, timeout, label = self.settings
-        if start is None:
-            # Replacing a daemon that died would hide the loss of its entries.
-            start = may_start and channel is None
+        path, timeout, label = self.settings
         deadline = time.monotonic() + (timeout if patience is None else patience)
         pause = 0.002
         while True:
-            left = timeout if patience is not None else max(deadline - time.monotonic(), 0.05)
             try:
-                if not self._lock.acquire(timeout=left):
-                    raise TimeoutError
-                try:
+                with self._lock:
                     if self.channel is None or self.channel.closed:
-                        self.channel = Channel(path, label, left, self.releases, _on_event)
+                        left = timeout if patience is not None else deadline - time.monotonic()
+                        self.channel = Channel(
+                            path, label, max(left, 0.05), self.releases, _on_event
+                        )
+                    self.channel.start()
                     return self.channel
-                finally:
-                    self._lock.release()
             except TimeoutError:
                 raise self._silent() from None
             except OSError as error:
@@ -104,7 +102,7 @@ class Connection:
         return call
 
     def _silent(self) -> DaemonUnavailableError:
-        path, _, timeout, _ = self.settings
+        path, timeout, _ = self.settings
         return DaemonUnavailableError(f"the daemon at {path} did not answer within {timeout:g} s")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +132,7 @@ class Hold(Finalized):
 
     def transfer(self) -> "Ticket":
         """Keep the version alive until another process claims it, or this one exits."""
-        self.connection.open(patience=0, start=False)
+        self.connection.open(patience=0)
         hold = Hold(self.connection, self.version_id)
         self.connection.call("transfer", {"version_id": self.version_id}, hold=hold)
         _unclaimed[hold.id] = hold

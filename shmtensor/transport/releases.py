@@ -6,17 +6,18 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
-from shmtensor.finalizing import Step
-from shmtensor.memory.handles import Handle
+from shmtensor.finalizing import Finalized, Step
 
 
-class Releases:
+class Releases(Finalized):
     """Takes no lock and makes no request: a finalizer can run anywhere, even inside a call."""
 
     def __init__(self) -> None:
         self.ids: deque[str] = deque()
-        self.bell = Handle(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self._ring: list[Step] = [partial(os.eventfd_write, self.bell.fd, 1)]
+        self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._ring: list[Step] = [partial(os.eventfd_write, self.bell, 1)]
+        # In a cycle this may be finalized before a lease, which must then not ring a stale fd.
+        self.finalize_with([self._ring.clear, partial(os.close, self.bell)])
 
     def steps(self, lease_id: str) -> Iterator[Step]:
         """What ends a lease. Whoever keeps the steps must keep this object too."""
@@ -32,5 +33,4 @@ class Releases:
 
     def abandon(self) -> None:
         """In a forked child, the leases that were inherited are still the parent's."""
-        self._ring.clear()
-        self.bell.close()
+        self.finalize()

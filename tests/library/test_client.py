@@ -318,3 +318,17 @@ def test_errors_share_a_base_and_pickle():
             error = pickle.loads(pickle.dumps(getattr(shmtensor, name)("why")))
             assert isinstance(error, shmtensor.ShmTensorError)
             assert str(error) == "why"
+
+
+def test_fingerprints_of_different_types_differ(client):
+    fingerprints = [1, "1", 1.0, b"1", {1: 2}, {"1": 2}, [1], list(range(9999))]
+    for count, fingerprint in enumerate(fingerprints, 1):
+        client.get_or_create("w", list, fingerprint=fingerprint)
+        assert client.info("w").version == count
+
+
+def test_get_or_create_never_gives_less_than_min_version(client):
+    assert client.get_or_create("w", lambda: 1, min_version=1) == 1
+    assert client.get_or_create("w", lambda: 2, min_version=2) == 2
+    with pytest.raises(InvalidRequestError, match="short of min_version=5"):
+        client.get_or_create("w", list, min_version=5)

@@ -102,3 +102,19 @@ shmtensor.connect({str(daemon.address)!r}).list()
 print(sorted({{"torch", "numpy"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_neither_a_client_nor_its_child_replaces_a_dead_daemon(default_folder, run):
+    code = """
+        client = shmtensor.connect(timeout=2)
+        os.kill(client.stats().pid, 9)
+        for in_child in (False, True):
+            if not in_child or os.fork() == 0:
+                try:
+                    while True:
+                        client.stats()
+                except shmtensor.DaemonUnavailableError:
+                    say("unavailable")
+    """
+    assert run(None, code).finish().split() == ["unavailable"] * 2
+    assert daemons_of(default_folder) == []

@@ -275,3 +275,46 @@ def test_a_reader_never_sees_two_versions_at_once(client):
         while not done.is_set():
             assert len(torch.cat(client.get("w")).unique()) == 1
         publisher.result()
+
+
+def test_ctrl_c_during_a_threaded_copy(daemon, run):
+    code = """
+        import random, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        big = np.ones(32 << 20, np.uint8)
+        client.put("w", big)
+        began = time.monotonic(); client.put("w", big); usual = time.monotonic() - began
+        for attempt in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.3, 1) * usual)
+                client.put("w", big)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+        say(client.get("w", framework="numpy").all())
+    """
+    assert run(daemon, code).finish() == "True"
+
+
+def test_ctrl_c_while_connecting_leaves_one_working_channel(daemon, run):
+    code = """
+        import gc, random, signal, threading
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        client.put("w", np.ones(1)); client.get("w", framework="numpy")
+        for attempt in range(80):
+            if os.fork() == 0:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-3))
+                    client.stats()
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                except KeyboardInterrupt:
+                    pass
+                for _ in range(20):
+                    held = client.get("w", framework="numpy")
+                mine = [h.num_leases for h in client.info("w").holders if h.pid == os.getpid()]
+                os._exit(mine != [1])
+            assert os.wait()[1] == 0
+    """
+    assert run(daemon, code).finish() == ""

@@ -185,3 +185,18 @@ def test_a_forked_worker_can_return_slices_that_it_inherited(client):
     rows = list(loader)
     assert torch.stack(rows).flatten().tolist() == list(range(8))
     assert "shmtensor" in mapped_file(rows[0])
+
+
+@pytest.mark.parametrize("publish", ["put", "share"])
+def test_a_stream_of_views_costs_one_mapping_and_one_lease(client, publish):
+    getattr(client, publish)("rows", torch.arange(600).view(300, 2))
+    rows = [sent(row) for row in client.get("rows")]
+    assert [row.data_ptr() - rows[0].data_ptr() for row in rows] == list(range(0, 4800, 16))
+    assert client.stats().num_leases == 1
+
+
+def test_what_the_receiver_wrote_does_not_show_in_the_next_arrival(client):
+    client.put("w", torch.zeros(2))
+    tensor = client.get("w")
+    first = sent(tensor).add_(1)
+    assert (first.tolist(), sent(tensor).tolist()) == ([1, 1], [0, 0])

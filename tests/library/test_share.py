@@ -140,5 +140,7 @@ def test_a_refusal_leaves_the_tensors_private(start_daemon, strategy, tmp_path):
         client.share("w", [tensor, np.ones(2)])
     with pytest.raises(InvalidRequestError, match="maps a file"):
         client.share("w", torch.from_file(str(tmp_path / "file"), shared=True, size=4))
+    with pytest.raises(InvalidRequestError, match="separate storages over the same memory"):
+        client.share("w", [tensor, torch.from_numpy(tensor.numpy())])
     assert not tensor.is_shared()
     assert client.list(all=True) == []

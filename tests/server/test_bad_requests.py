@@ -239,3 +239,10 @@ def test_a_bad_manifest(raw, client, changes, cause):
     fcntl.fcntl(raw.begin(), fcntl.F_ADD_SEALS, SEALS)
     refused(raw.commit(**changes), cause)
     assert client.list() == []
+
+
+def test_a_greeting_nested_too_deep_to_print(raw):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
+        side.connect(f"/proc/self/fd/{raw.folder}/handles.sock")
+        side.send(b"\x81\xa8protocol" + b"\x91" * 1010 + b"\x01")
+        refused(msgpack.unpackb(side.recv(4096)), "protocol must be int")

@@ -2,16 +2,18 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from shmtensor import OutOfSpaceError
-from tests.harness import MIB, PATIENCE, wait_until
+from tests.harness import MIB, PATIENCE, stop, wait_until
 
 
 def shmtensord(*arguments):
@@ -46,7 +48,7 @@ def test_a_second_daemon_leaves_the_first_alone(daemon, client):
 
 
 @pytest.mark.both_strategies
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_clean_stop_leaves_nothing_and_spares_held_tensors(daemon, client, number):
     client.put("w", np.arange(3))
     held = client.get("w")
@@ -93,3 +95,24 @@ def test_a_bad_size_is_a_usage_error():
     result = shmtensord("--max-bytes", "lots")
     assert result.returncode == 2
     assert "'lots' is not a size" in result.stderr
+
+
+def test_a_burst_of_connections_past_the_fd_limit_costs_no_entry(start_daemon):
+    daemon = start_daemon(prefix=["sh", "-c", 'ulimit -n 100 && exec "$@"', "sh"])
+    client = daemon.connect()
+    client.put("w", np.ones(1))
+    stop(daemon.pid)
+    with ThreadPoolExecutor(60) as pool:
+        attempts = [pool.submit(daemon.connect, label=str(n)) for n in range(60)]
+        wait_until(lambda: all(attempt.running() for attempt in attempts))
+        os.kill(daemon.pid, signal.SIGCONT)
+    assert {type(attempt.exception()) for attempt in attempts} == {type(None), OutOfSpaceError}
+    assert client.get("w").item() == 1
+
+
+def test_a_daemon_that_no_one_can_reach_stops_after_its_last_client(daemon, client):
+    client.put("w", np.ones(1), strategy="file_system")
+    shutil.rmtree(daemon.address)
+    assert client.get("w").item() == 1
+    client.close()
+    assert (daemon.process.wait(PATIENCE), daemon.files()) == (0, [])

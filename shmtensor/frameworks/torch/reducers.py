@@ -5,6 +5,7 @@ Pages that the sender has changed privately travel with the handle, as a patch.
 """
 
 import contextlib
+import os
 import threading
 import warnings
 import weakref
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
@@ -23,7 +25,7 @@ from shmtensor.frameworks.torch.storages import Place
 from shmtensor.manifest import Layout
 from shmtensor.memory import Mode
 from shmtensor.memory.handles import Handle
-from shmtensor.memory.mapping import Patch
+from shmtensor.memory.mapping import Mapping, Patch
 from shmtensor.transport.connection import Ticket
 
 
@@ -51,10 +53,21 @@ def _send_segment(place: Place) -> _Segment | None:
     return segment
 
 
+# What has arrived before, so that a stream of views costs one mapping and not one each.
+_shared: weakref.WeakValueDictionary[object, UntypedStorage] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDictionary()
+
+
 def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
     hold, call = ticket.claim(segment)
     attachment = Attachment(hold, {segment: (call.handles.pop(), call.reply["sizes"][0])}, mode)
-    return storages.over_segment(attachment, segment) if mode == "shared" else attachment
+    if mode != "shared":
+        return attachment
+    key = (os.getpid(), ticket.version_id, segment)
+    storage = _shared.get(key)
+    if storage is None or storages.locate(storage) is None:
+        storage = _shared[key] = storages.over_segment(attachment, segment)
+    return storage
 
 
 def _reduce_storage(storage: UntypedStorage) -> Any:
@@ -64,7 +77,8 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         patch = (
             place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
         )
-        return _rebuild_storage, (segment, place.segment, place.offset, storage.nbytes(), patch)
+        span = (place.segment, place.offset, storage.nbytes())
+        return _rebuild_storage, (segment, *span, patch, place.hold.id)
     if storage.is_shared() and (file := private.shared_file(storage)):
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
@@ -77,11 +91,22 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
 
 
 def _rebuild_storage(
-    source: Attachment | UntypedStorage, segment: int, offset: int, nbytes: int, patch: Patch
+    source: Attachment | UntypedStorage,
+    segment: int,
+    offset: int,
+    nbytes: int,
+    patch: Patch,
+    origin: str = "",
 ) -> UntypedStorage:
+    """Tensors from one `origin`, the sender's lease, alias here as there while both are clean."""
     if isinstance(source, Attachment):
-        storage = storages.over_range(source, segment, offset, nbytes)
+        key = (os.getpid(), origin, segment)
+        known = None if patch else _mappings.get(key)
+        if known and not known.private_changes(offset, nbytes):
+            return storages.over_range(np.asarray(known), offset, nbytes)
+        storage = storages.over_range(source.buffers[segment], offset, nbytes)
         source.mappings[segment].apply(patch)
+        _mappings[key] = source.mappings[segment]
         return storage
     if nbytes == source.nbytes():
         return source

@@ -1,5 +1,6 @@
 """`share`: put the caller's own storages under the daemon's ownership, a segment each."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from shmtensor.tree import Path, flatten, format_path
 @dataclass
 class _Storage:
     storage: UntypedStorage
+    path: Path
     file: Handle | None  # of one that is shared already
     offset: int = 0
     index: int = 0
@@ -41,6 +43,7 @@ def share(draft: Draft, value: Any) -> Entry:
         if source.layout.extent and source.storage not in found:
             found[source.storage] = _examine(source.owner.untyped_storage(), path)
     to_move = [item for item in found.values() if item.file is None]
+    _refuse_overlaps(to_move)
     to_adopt = [item for item in found.values() if item.file is not None]
 
     manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
@@ -70,6 +73,16 @@ def share(draft: Draft, value: Any) -> Entry:
     return entry
 
 
+def _refuse_overlaps(items: list[_Storage]) -> None:
+    ordered = sorted(items, key=lambda item: item.storage.data_ptr())
+    for first, second in itertools.pairwise(ordered):
+        if first.storage.data_ptr() + first.storage.nbytes() > second.storage.data_ptr():
+            raise InvalidRequestError(
+                f"cannot share {format_path(first.path)} and {format_path(second.path)}: they are "
+                "separate storages over the same memory; make them views of one tensor"
+            )
+
+
 def _torch_source(leaf: Leaf, path: Path) -> Source:
     if isinstance(leaf, Source) and isinstance(leaf.owner, torch.Tensor):
         return leaf
@@ -82,7 +95,7 @@ def _torch_source(leaf: Leaf, path: Path) -> Source:
 def _examine(storage: UntypedStorage, path: Path) -> _Storage:
     if not storage.is_shared():
         if private.can_swap_memory():
-            return _Storage(storage, None)
+            return _Storage(storage, path, None)
         private.move_to_unnamed_file(storage)  # an older torch moves a storage only to /dev/shm
     try:
         file = private.shared_file(storage)
@@ -95,4 +108,4 @@ def _examine(storage: UntypedStorage, path: Path) -> _Storage:
             f"cannot share {format_path(path)}: it maps a file that cannot be handed over; "
             "share a clone() of it"
         )
-    return _Storage(storage, *file)
+    return _Storage(storage, path, *file)

@@ -7,6 +7,7 @@ from torch import UntypedStorage
 
 from shmtensor.attachment import Attachment
 from shmtensor.frameworks.torch import private
+from shmtensor.leaves import Buffer
 from shmtensor.memory import Mode, handles
 from shmtensor.memory.mapping import Mapping, find
 from shmtensor.transport.connection import Hold
@@ -46,8 +47,8 @@ def locate(storage: UntypedStorage) -> Place | None:
     return None
 
 
-def over_range(attachment: Attachment, segment: int, offset: int, nbytes: int) -> UntypedStorage:
-    return torch.from_numpy(attachment.buffers[segment][offset : offset + nbytes]).untyped_storage()
+def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
+    return torch.from_numpy(buffer[offset : offset + nbytes]).untyped_storage()
 
 
 def over_file(fd: int, size: int) -> UntypedStorage:

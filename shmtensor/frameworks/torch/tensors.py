@@ -106,7 +106,7 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
             return over_storage(opened[segment], start + view_offsets[view], layout)
         if storage not in opened:
             size = manifest.storage_sizes[storage]
-            opened[storage] = storages.over_range(attachment, segment, start, size)
+            opened[storage] = storages.over_range(attachment.buffers[segment], start, size)
         return over_storage(opened[storage], view_offsets[view], layout)
 
     if shared:
