@@ -63,6 +63,8 @@ def _naming_the_tensor(
     for path, node in tree.walk(root):
         try:
             for view in tree.views_of(node):
+                if isinstance(error, frameworks.ViewError) and error.view == view:
+                    raise error
                 adapter.check(manifest.layouts[manifest.view_layouts[view]])
             if type(node) is not int and node[0] == "composite" and framework != "torch":
                 adapter.compose(node[1], node[2], [])

@@ -13,9 +13,18 @@ if TYPE_CHECKING:
     from shmtensor.leaves import Composite, Leaf
     from shmtensor.manifest import Layout, Manifest
 
-Framework = Literal["torch", "numpy"]
+Framework = Literal["torch", "numpy", "paddle", "jax"]
 
-_TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray"}
+_TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "paddle": "Tensor", "jax": "Array"}
+_EXTRAS = ("paddle", "jax")
+
+
+class ViewError(InvalidRequestError):
+    """A refusal that a layout alone does not show, for the caller to name by its path."""
+
+    def __init__(self, view: int, message: str) -> None:
+        super().__init__(message)
+        self.view = view
 
 
 class Adapter(Protocol):
@@ -28,7 +37,7 @@ class Adapter(Protocol):
     def rebuild(
         self, manifest: "Manifest", views: Sequence[int], attachment: "Attachment"
     ) -> list[Any]:
-        """A zero-copy tensor for each of `views`."""
+        """A zero-copy tensor for each of `views`, whose layouts passed `check`; or `ViewError`."""
 
     def compose(self, kind: str, params: dict[str, Any], parts: list[Any]) -> Any:
         """Join the parts of a composite."""
@@ -40,7 +49,14 @@ def adapter(framework: str) -> Adapter:
         raise InvalidRequestError(
             f"unknown framework {framework!r}; choose from {', '.join(_TENSOR_CLASSES)}"
         )
-    return cast(Adapter, importlib.import_module(f"{__name__}.{framework}"))
+    try:
+        return cast(Adapter, importlib.import_module(f"{__name__}.{framework}"))
+    except ModuleNotFoundError as error:
+        if framework not in _EXTRAS:
+            raise
+        raise InvalidRequestError(
+            f"framework={framework!r} needs \"pip install 'shmtensor[{framework}]'\": {error}"
+        ) from error
 
 
 def adapter_of(value: object) -> Adapter | None:

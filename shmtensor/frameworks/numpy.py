@@ -14,13 +14,13 @@ from shmtensor.leaves import Deferred, Leaf, Source
 from shmtensor.manifest import NO_STORAGE, Layout, Manifest
 
 
-def _is_ml_dtype(name: str) -> bool:
+def is_ml_dtype(name: str) -> bool:
     return name in dtypes.ITEMSIZES and name.startswith(("bfloat16", "float8"))
 
 
 @functools.lru_cache(256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    if dtype.name in dtypes.NUMPY_BUILTIN or _is_ml_dtype(dtype.name):
+    if dtype.name in dtypes.NUMPY_BUILTIN or is_ml_dtype(dtype.name):
         return dtype.name
     name = dtype.newbyteorder("<").str if dtype.kind in "SUMm" else ""
     try:
@@ -33,7 +33,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(256)
 def dtype_named(name: str) -> np.dtype[Any]:
-    if _is_ml_dtype(name):
+    if is_ml_dtype(name):
         try:
             import ml_dtypes
         except ImportError:
@@ -64,11 +64,21 @@ def describe(array: NDArray[Any]) -> Leaf:
 
 def check(layout: Layout) -> None:
     dtype_named(layout.dtype)
+    refuse_lazy(layout)
+
+
+def refuse_lazy(layout: Layout) -> None:
     if layout.conj or layout.neg:
         raise InvalidRequestError(
             "it is a lazy conj or neg view, which only torch has; "
             "publish tensor.resolve_conj().resolve_neg()"
         )
+
+
+def elsewhere(dtype: str) -> str:
+    """The cure for a dtype that another framework lacks."""
+    torch_only = dtype in dtypes.ITEMSIZES and dtype not in dtypes.NUMPY_BUILTIN
+    return f"use framework={'torch' if torch_only else 'numpy'!r}, or publish it as another dtype"
 
 
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Any]:

@@ -9,7 +9,13 @@ from shmtensor.frameworks.torch.tensors import DTYPES, dtype_name
 from shmtensor.leaves import Buffer, Deferred, Source
 from shmtensor.manifest import Layout
 
-_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
 
 
 def floating_dtype(dtype: object) -> torch.dtype:

@@ -1,0 +1,102 @@
+"""Paddle's tensors, and its layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+from shmtensor import dtypes
+from shmtensor.attachment import Attachment
+from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.frameworks import numpy
+from shmtensor.frameworks.numpy import compose
+from shmtensor.leaves import Source
+from shmtensor.manifest import NO_STORAGE, Layout, Manifest
+
+__all__ = ["bind", "check", "compose", "describe", "named_tensors", "rebuild"]
+
+# Paddle takes uint16 to mean bfloat16, and cannot compute with the wider unsigned types.
+_DTYPES = (dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}) | {
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+}
+
+
+def _lacks_data(tensor: Tensor) -> bool:
+    return 0 not in tensor.shape and not tensor._is_initialized()
+
+
+def describe(tensor: Tensor) -> Source:
+    if not tensor.is_dense():
+        raise InvalidRequestError("it is sparse or distributed; publish a plain dense tensor")
+    if _lacks_data(tensor):
+        raise InvalidRequestError("it has no data, as under LazyGuard; load its values first")
+    if 0 not in tensor.shape and not tensor.place.is_cpu_place():
+        raise DeviceError(f"it is on {tensor.place}; move it with .cpu() first")
+    if min(tensor.strides, default=0) < 0:
+        tensor = tensor.contiguous()  # a manifest has no reversed views
+    name = str(tensor.dtype).removeprefix("paddle.")
+    layout = Layout(name, tuple(tensor.shape), tuple(tensor.strides))
+    return Source(layout, tensor.data_ptr(), tensor)
+
+
+def check(layout: Layout) -> None:
+    if layout.dtype not in _DTYPES:
+        raise InvalidRequestError(f"Paddle has no {layout.dtype}; {numpy.elsewhere(layout.dtype)}")
+    numpy.refuse_lazy(layout)
+
+
+def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
+    tensors = []
+    for view in views:
+        layout = manifest.layouts[manifest.view_layouts[view]]
+        dtype, storage = getattr(paddle, layout.dtype), manifest.view_storages[view]
+        if storage == NO_STORAGE:
+            tensors.append(paddle.empty(layout.shape, dtype).cpu())
+            continue
+        buffer = attachment.buffers[manifest.storage_segments[storage]]
+        offset = manifest.storage_offsets[storage] + manifest.view_offsets[view]
+        # Not from_dlpack: of two tensors at one address it frees only one, so the lease never ends.
+        raw = Tensor(buffer[offset : offset + layout.extent], paddle.CPUPlace(), zero_copy=True)
+        tensors.append(raw.view(dtype).as_strided(layout.shape, layout.strides))
+    return tensors
+
+
+def named_tensors(layer: Layer) -> dict[str, Tensor]:
+    """All parameters and buffers. A tied one appears under each of its names."""
+    if isinstance(layer, paddle.DataParallel):
+        layer = layer._layers
+    return dict(layer.named_parameters(remove_duplicate=False)) | {
+        name: buffer
+        for name, buffer in layer.named_buffers(remove_duplicate=False)
+        if buffer.shape or not _lacks_data(buffer)  # an RNN has a blank one, for cuDNN's use
+    }
+
+
+def bind(layer: Layer, tensors: dict[str, Any]) -> None:
+    """Point the layer's own tensors at `tensors`: all of them, or on a refusal none."""
+    targets = named_tensors(layer)
+    chosen: dict[int, str] = {}  # by the target's id, so that one name of a tie is enough
+    for name, tensor in tensors.items():
+        if name not in targets:
+            raise InvalidRequestError(f"cannot bind {name!r}: the layer has no such tensor")
+        if not isinstance(tensor, Tensor):
+            raise InvalidRequestError(f"cannot bind {name!r}: it is a {type(tensor).__name__}")
+        if tensor.shape != targets[name].shape:
+            raise InvalidRequestError(
+                f"cannot bind {name!r}: its shape is {list(tensor.shape)} in the entry, "
+                f"and {list(targets[name].shape)} in the layer"
+            )
+        first = chosen.setdefault(id(targets[name]), name)
+        if tensors[first] is not tensor:
+            raise InvalidRequestError(
+                f"cannot bind {name!r}: the layer ties it to {first!r}, and the entry does not"
+            )
+    for name, target in targets.items():
+        if id(target) not in chosen:
+            raise InvalidRequestError(f"cannot bind {name!r}: the entry has no such tensor")
+    for name in chosen.values():
+        targets[name].data = tensors[name]  # set_state_dict would copy
