@@ -62,12 +62,12 @@ def _naming_the_tensor(
     adapter = frameworks.adapter(framework)
     for path, node in tree.walk(root):
         try:
+            if type(node) is not int and node[0] == "composite" and framework != "torch":
+                adapter.compose(node[1], node[2], [])
             for view in tree.views_of(node):
                 if isinstance(error, frameworks.ViewError) and error.view == view:
                     raise error
                 adapter.check(manifest.layouts[manifest.view_layouts[view]])
-            if type(node) is not int and node[0] == "composite" and framework != "torch":
-                adapter.compose(node[1], node[2], [])
         except InvalidRequestError as cause:
             return InvalidRequestError(f"cannot get {tree.format_path(path)}: {cause}")
     return error

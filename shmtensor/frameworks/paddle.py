@@ -18,11 +18,11 @@ from shmtensor.manifest import NO_STORAGE, Layout, Manifest
 __all__ = ["bind", "check", "compose", "describe", "named_tensors", "rebuild"]
 
 # Paddle takes uint16 to mean bfloat16, and cannot compute with the wider unsigned types.
-_DTYPES = (dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}) | {
-    "bfloat16",
-    "float8_e4m3fn",
-    "float8_e5m2",
+_BUILTIN = dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}
+_DTYPES = {
+    name: getattr(paddle, name) for name in (*_BUILTIN, "bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def _lacks_data(tensor: Tensor) -> bool:
@@ -36,10 +36,11 @@ def describe(tensor: Tensor) -> Source:
         raise InvalidRequestError("it has no data, as under LazyGuard; load its values first")
     if 0 not in tensor.shape and not tensor.place.is_cpu_place():
         raise DeviceError(f"it is on {tensor.place}; move it with .cpu() first")
+    if tensor.dtype not in _NAMES:
+        raise InvalidRequestError(f"its dtype, {tensor.dtype!r}, cannot be shared; use astype()")
     if min(tensor.strides, default=0) < 0:
         tensor = tensor.contiguous()  # a manifest has no reversed views
-    name = str(tensor.dtype).removeprefix("paddle.")
-    layout = Layout(name, tuple(tensor.shape), tuple(tensor.strides))
+    layout = Layout(_NAMES[tensor.dtype], tuple(tensor.shape), tuple(tensor.strides))
     return Source(layout, tensor.data_ptr(), tensor)
 
 
@@ -53,7 +54,7 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     tensors = []
     for view in views:
         layout = manifest.layouts[manifest.view_layouts[view]]
-        dtype, storage = getattr(paddle, layout.dtype), manifest.view_storages[view]
+        dtype, storage = _DTYPES[layout.dtype], manifest.view_storages[view]
         if storage == NO_STORAGE:
             tensors.append(paddle.empty(layout.shape, dtype).cpu())
             continue
@@ -78,6 +79,8 @@ def named_tensors(layer: Layer) -> dict[str, Tensor]:
 
 def bind(layer: Layer, tensors: dict[str, Any]) -> None:
     """Point the layer's own tensors at `tensors`: all of them, or on a refusal none."""
+    if not isinstance(tensors, dict):
+        raise InvalidRequestError("cannot bind the entry: it is not a dict of tensors")
     targets = named_tensors(layer)
     chosen: dict[int, str] = {}  # by the target's id, so that one name of a tie is enough
     for name, tensor in tensors.items():

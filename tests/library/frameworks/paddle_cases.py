@@ -60,6 +60,11 @@ def test_what_has_no_plain_data_is_refused_by_path(client):
             client.put("never", {"odd": leaf})
 
 
+def test_uint16_is_not_published_as_bfloat16(client):
+    with pytest.raises(InvalidRequestError, match="UINT16"):
+        client.put("never", paddle.ones([2], "int16").view(paddle.uint16))
+
+
 def test_the_lease_lasts_as_long_as_the_tensors(client, through, wait_for_no_lease):
     tensor = through([MATRIX, MATRIX[:1]], "paddle", mode="read_only")[1]
     assert client.info("tree").num_leases == 1
