@@ -13,8 +13,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
+from shmtensor import checkpoints, protocol
 from shmtensor import options as opts
-from shmtensor import protocol
+from shmtensor.checkpoints import ExportOptions, FilePath, LoadOptions, Location
 from shmtensor.entry import Entry, Stats
 from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks import Framework
@@ -180,6 +181,16 @@ class Client:
         return models.get_or_create(
             self.connection, name, build, skeleton, fingerprint, dtype, keep_private, options
         )
+
+    def put_checkpoint(self, name: str, source: Location, **options: Unpack[LoadOptions]) -> Entry:
+        """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes."""
+        return checkpoints.load(self, name, source, **options)
+
+    def export(
+        self, name: str, path: FilePath | None = None, **options: Unpack[ExportOptions]
+    ) -> bytes | None:
+        """Write an entry as safetensors. With no `path`, return the bytes."""
+        return checkpoints.export(self, name, path, **options)
 
     def info(
         self,

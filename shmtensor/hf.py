@@ -17,6 +17,7 @@ from shmtensor.tree import Flat
 
 try:
     import transformers
+    from transformers.utils.hub import cached_file
 except ImportError as error:
     raise ImportError("shmtensor.hf needs transformers: install the 'hf' extra") from error
 
@@ -133,7 +134,7 @@ def _state_of(folder: Path) -> str:
 
 
 def _commit_of(model_id: str, subfolder: str, hub: dict[str, Any]) -> str:
-    config = transformers.utils.cached_file(model_id, "config.json", subfolder=subfolder, **hub)
+    config = cached_file(model_id, "config.json", subfolder=subfolder, **hub)
     parts = Path(config or "").parts
     if "snapshots" not in parts:
         raise InvalidRequestError(

@@ -27,7 +27,7 @@ def new_id() -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
         return value.item()
     raise TypeError(f"{value!r:.80} is not plain data (None, bool, number, str, bytes, list, dict)")
 

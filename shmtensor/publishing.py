@@ -32,6 +32,8 @@ def create(
     dtype: Any,
     framework: Framework | None,
 ) -> Iterator[Any]:
+    if framework == "jax":
+        raise InvalidRequestError("a JAX array cannot be filled in place; use framework='numpy'")
     name, usual_framework = _dtype_name(dtype)
     adapter = frameworks.adapter(framework or usual_framework)
     layout = Layout.contiguous(name, _shape(shape))

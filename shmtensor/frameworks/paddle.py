@@ -79,27 +79,23 @@ def named_tensors(layer: Layer) -> dict[str, Tensor]:
 
 def bind(layer: Layer, tensors: dict[str, Any]) -> None:
     """Point the layer's own tensors at `tensors`: all of them, or on a refusal none."""
-    if not isinstance(tensors, dict):
-        raise InvalidRequestError("cannot bind the entry: it is not a dict of tensors")
     targets = named_tensors(layer)
     chosen: dict[int, str] = {}  # by the target's id, so that one name of a tie is enough
     for name, tensor in tensors.items():
         if name not in targets:
-            raise InvalidRequestError(f"cannot bind {name!r}: the layer has no such tensor")
-        if not isinstance(tensor, Tensor):
-            raise InvalidRequestError(f"cannot bind {name!r}: it is a {type(tensor).__name__}")
+            raise InvalidRequestError(f"{name!r}: the layer has no such tensor")
         if tensor.shape != targets[name].shape:
             raise InvalidRequestError(
-                f"cannot bind {name!r}: its shape is {list(tensor.shape)} in the entry, "
+                f"{name!r}: its shape is {list(tensor.shape)} in the entry, "
                 f"and {list(targets[name].shape)} in the layer"
             )
         first = chosen.setdefault(id(targets[name]), name)
         if tensors[first] is not tensor:
             raise InvalidRequestError(
-                f"cannot bind {name!r}: the layer ties it to {first!r}, and the entry does not"
+                f"{name!r}: the layer ties it to {first!r}, and the entry does not"
             )
     for name, target in targets.items():
         if id(target) not in chosen:
-            raise InvalidRequestError(f"cannot bind {name!r}: the entry has no such tensor")
+            raise InvalidRequestError(f"{name!r}: the entry has no such tensor")
     for name in chosen.values():
         targets[name].data = tensors[name]  # set_state_dict would copy

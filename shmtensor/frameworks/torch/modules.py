@@ -190,4 +190,4 @@ def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor
 
 
 # Once and for good: adding or removing a hook would break a thread that is running the hooks.
-nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)
+nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)  # type: ignore[arg-type]

@@ -100,3 +100,8 @@ def test_what_has_no_plain_data_is_refused_by_path(client):
     refused(jax.random.key(0), "key_data")
     refused(jnp.ones(2, "int4"), "astype")
     jax.jit(lambda tracer: refused(tracer, "outside jit"))(1.0)
+
+
+def test_create_is_refused(client):
+    with pytest.raises(InvalidRequestError, match="filled in place"):
+        client.create("draft", 2, "float32", framework="jax").__enter__()

@@ -3,6 +3,7 @@ import paddle
 import pytest
 from paddle import nn
 
+import shmtensor
 from shmtensor import InvalidRequestError
 from shmtensor.frameworks.paddle import bind, named_tensors
 from tests.library.frameworks import samples
@@ -118,15 +119,25 @@ def test_a_lazy_layer_takes_the_entrys_dtype_and_needs_one_name_of_a_tie(through
         ("scale", None, "the entry has no such"),
         ("extra", MATRIX, "the layer has no such"),
         ("scale", MATRIX, r"\[4, 6\] in the entry, and \[4\] in the layer"),
-        ("scale", 1.5, "it is a float"),
         ("last.weight", MATRIX[:, :4], "ties it to 'first.weight'"),
     ],
 )
-def test_a_mismatch_is_refused_by_name_and_changes_nothing(through, name, value, cause):
+def test_a_mismatch_is_refused_by_name_and_changes_nothing(client, name, value, cause):
     layer, tree = Model(), named_tensors(Model()) | {name: value}
     if value is None:
         del tree[name]
+    client.put("layer", tree)
     before = [tensor.data_ptr() for tensor in named_tensors(layer).values()]
-    with pytest.raises(InvalidRequestError, match=f"cannot bind '{name}': .*{cause}"):
-        bind(layer, through(tree, "paddle"))
+    with pytest.raises(InvalidRequestError, match=f"cannot bind 'layer': '{name}': .*{cause}"):
+        client.bind("layer", layer)
     assert [tensor.data_ptr() for tensor in named_tensors(layer).values()] == before
+
+
+def test_the_clients_module_calls_take_a_layer(client):
+    source, layer = paddle.nn.Linear(2, 3), paddle.nn.Linear(2, 3)
+    client.put_module("layer", source)
+    assert shmtensor.unshared(layer) == ["weight", "bias"]
+    assert client.bind("layer", layer) is layer
+    assert (shmtensor.unshared(layer), layer.weight.tolist()) == ([], source.weight.tolist())
+    with pytest.raises(InvalidRequestError, match=r"^cannot bind 'layer': 'weight': its shape"):
+        client.bind("layer", paddle.nn.Linear(3, 3))
