@@ -125,7 +125,11 @@ class Client:
         opts.check(options, PutAndGetOptions)
         viewing = Viewing.of(options)
         hold, call = publishing.get_or_build(
-            self.connection, name, lambda: flatten(build()), fingerprint, options
+            self.connection,
+            name,
+            lambda draft: draft.write(flatten(build()), keep=True),
+            fingerprint,
+            options,
         )
         return reading.attach(hold, call, viewing)[0]
 

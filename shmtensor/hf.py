@@ -10,6 +10,7 @@ import torch
 
 from shmtensor import models, publishing
 from shmtensor.client import Client, connect
+from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks.torch import casting, modules
 from shmtensor.options import PutAndGetOptions, Viewing
@@ -83,8 +84,9 @@ def from_pretrained(
         hub["revision"] = revision
     name = _name(origin, model_class, arguments)
 
-    def load() -> Flat:
-        return _describe(model_class.from_pretrained(source, **hub, **loading, **arguments))
+    def load(draft: Draft) -> None:
+        loaded = model_class.from_pretrained(source, **hub, **loading, **arguments)
+        draft.write(_describe(loaded), keep=True)
 
     fingerprint = revision if loading.get("use_safetensors") is not False else f"{revision} .bin"
     options = PutAndGetOptions(evictable=True, idle_ttl=IDLE_TTL, metadata={"source": origin})

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shmtensor import frameworks, options, publishing, reading, tree
+from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.leaves import Composite, Source
 from shmtensor.manifest import Manifest
@@ -114,7 +115,7 @@ def get_or_create(
     view = viewing(None, given)
     loaded: list[Any] = []
 
-    def publish() -> tree.Flat:
+    def publish(draft: Draft) -> None:
         if not loaded:
             loaded.append(build())
         flat = flatten(loaded[0], dtype, keep_private)
@@ -124,7 +125,7 @@ def get_or_create(
             if getattr(each, "training", False)
         ]
         flat.notes["training"] = json.dumps(training)
-        return flat
+        draft.write(flat, keep=True)
 
     if skeleton is None:
         with publishing.one_at_a_time(connection, name, options.waiting(given, default=None)):

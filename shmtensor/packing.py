@@ -25,6 +25,10 @@ _SPARE_BYTES = 4096  # gaps this small are never worth a change of strides
 _MAX_COMPARED = 256  # views of one run that are tested, pair by pair, for common elements
 
 
+def aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT
+
+
 @dataclass
 class Plan:
     """A manifest, and what to write into its one segment of `size` bytes."""
@@ -35,7 +39,7 @@ class Plan:
     deferred: list[tuple[int, Deferred]] = field(default_factory=list)
 
     def claim(self, nbytes: int) -> int:
-        offset = -(-self.size // ALIGNMENT) * ALIGNMENT
+        offset = aligned(self.size)
         self.size = offset + nbytes
         return offset
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shmtensor import dtypes, frameworks, options, protocol, tree
+from shmtensor import dtypes, frameworks, options, protocol
 from shmtensor.attachment import Attachment
 from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
@@ -110,11 +110,11 @@ def _not_reentered(connection: Connection, name: str) -> Iterator[None]:
 def get_or_build(
     connection: Connection,
     name: str,
-    build: Callable[[], tree.Flat],
+    publish: Callable[[Draft], object],
     fingerprint: object,
     given: options.PutAndGetOptions,
 ) -> tuple[Hold, Call]:
-    """Lease the name's current version, building it first if no other process has."""
+    """Lease the name's current version, unless this caller is to `publish` it, with `keep`."""
     if given.get("version") is not None:
         raise InvalidRequestError(
             "a given version= cannot be built; ask for it with get() or bind()"
@@ -125,14 +125,8 @@ def get_or_build(
         if call := draft.begin_unless_current(fields, options.waiting(given, default=None)):
             return draft.hold, call
         with draft:
-            draft.write(build(), keep=True)
-    hold = Hold(connection)
-    try:
-        # By id, since the name may have moved on already.
-        fields = {"version_id": draft.hold.id, "describe": True}
-        return hold, connection.call("claim", fields, hold=hold)
-    finally:
-        draft.hold.end()
+            publish(draft)
+    return draft.lease()
 
 
 @contextlib.contextmanager

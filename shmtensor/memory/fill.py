@@ -60,6 +60,12 @@ class WritableSegment:
 
         in_parallel(step, range(start, self.size, _STEP))
 
+    def grow(self, size: int) -> None:
+        """After the daemon has resized the file. The new part has no pages until it is filled."""
+        self.mapping.clear()
+        self.size, self.mapping = size, Mapping(size)
+        self.mapping.map(self.handle.fd, "shared")
+
     def _allocate(self, low: int, high: int) -> None:
         fd, address = self.handle.fd, self.mapping.address + low
         huge = (high - low) // HUGE_PAGE * HUGE_PAGE

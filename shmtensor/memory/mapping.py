@@ -44,6 +44,7 @@ class Mapping(Finalized):
     mode: Mode = "read_only"
     hold: "Hold | None" = None
     segment = 0
+    reused = False  # its bytes are overwritten once this process lets go, so a handle is no use
 
     def __init__(self, size: int) -> None:
         """Reserve the addresses. Huge pages map only where those are aligned like the pages."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import subprocess
@@ -71,3 +72,20 @@ def test_the_web_servers_workers_share_one_model(daemon, client, run):
     assert (entry.version, {holder.pid for holder in entry.holders}) == (1, set(answers))
     server.process.terminate()
     wait_until(lambda: client.stats().num_leases == 0)
+
+
+def test_training_learns_and_a_second_job_builds_nothing(daemon):
+    def train(method):
+        command = [
+            sys.executable,
+            EXAMPLES / "training.py",
+            "--rows=5000",
+            "--start-method",
+            method,
+        ]
+        environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}
+        return subprocess.check_output(command, text=True, env=environment).splitlines()
+
+    first, second = train("fork"), train("spawn")
+    assert first == ["building the records", "building the features", *second]
+    assert float(second[-1].split()[-1]) > 0.9

@@ -2,8 +2,8 @@
 
 from shmtensor.frameworks.torch import reducers
 from shmtensor.frameworks.torch.composites import compose
-from shmtensor.frameworks.torch.tensors import check, describe, rebuild
+from shmtensor.frameworks.torch.tensors import check, describe, over_buffer, rebuild
 
-__all__ = ["check", "compose", "describe", "rebuild"]
+__all__ = ["check", "compose", "describe", "over_buffer", "rebuild"]
 
 reducers.register()

@@ -73,3 +73,12 @@ def packed_attributes(module: nn.Module) -> list[str]:
     """Where quantized layers keep their weights. A ScriptModule's attributes cannot be listed."""
     names = dict.fromkeys([*vars(module), "_packed_params", "_packed_weight", "param"])
     return [name for name in names if type(getattr(module, name, None)) is torch.ScriptObject]
+
+
+def replace_tensor_collation(stack: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `default_collate` use `stack`, unless the user has a step there. Returns torch's."""
+    from torch.utils.data._utils import collate
+
+    if collate.default_collate_fn_map[Tensor] is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[Tensor] = stack
+    return collate.collate_tensor_fn

@@ -73,6 +73,8 @@ def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | U
 def _reduce_storage(storage: UntypedStorage) -> Any:
     if (place := storages.locate(storage)) is None:
         return reductions.reduce_storage(storage)
+    if place.mapping and place.mapping.reused:
+        return _same, (storage.clone(),)
     if segment := _send_segment(place):
         patch = (
             place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
@@ -136,7 +138,8 @@ def _reduce_tensor(tensor: Tensor) -> Any:
         return composites.compose, (composite.kind, composite.params, composite.parts)
     storage: UntypedStorage | _Segment = tensor.untyped_storage()
     offset = int(tensor.storage_offset()) * tensor.element_size()
-    if place.mode == "shared" and (segment := _send_segment(place)):
+    reused = place.mapping and place.mapping.reused
+    if place.mode == "shared" and not reused and (segment := _send_segment(place)):
         storage, offset = segment, offset + place.offset
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     layout = tensors.layout_of(tensor)

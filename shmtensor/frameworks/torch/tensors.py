@@ -13,7 +13,7 @@ from shmtensor import dtypes
 from shmtensor.attachment import Attachment
 from shmtensor.errors import DeviceError, InvalidRequestError
 from shmtensor.frameworks.torch import composites, private, storages
-from shmtensor.leaves import Composite, Source
+from shmtensor.leaves import Buffer, Composite, Source
 from shmtensor.manifest import NO_STORAGE, Layout, Manifest
 
 DTYPES: dict[str, torch.dtype] = {
@@ -87,6 +87,23 @@ def _recipe(layout: Layout) -> _Recipe | None:
     if layout.dtype in dtypes.NUMPY_BUILTIN:
         return layout.shape, np.dtype(layout.dtype), strides, None
     return layout.shape, np.dtype(f"i{layout.itemsize}"), strides, DTYPES[layout.dtype]
+
+
+def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
+    """One tensor, with a storage of its own."""
+    if (recipe := _recipe(layout)) is None or 0 in layout.shape:
+        return over_storage(storages.over_range(buffer, offset, layout.extent), 0, layout)
+    shape, carrier, strides, dtype = recipe
+    tensor = torch.from_numpy(np.ndarray(shape, carrier, buffer, offset, strides))
+    return tensor if dtype is None else tensor.view(dtype)
+
+
+def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
+    """A tensor's dtype, and its values in row-major order."""
+    if not isinstance(leaf := describe(tensor), Source):
+        raise InvalidRequestError(f"it is a {leaf.kind} tensor; convert it to a plain one")
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return leaf.layout.dtype, dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:

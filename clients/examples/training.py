@@ -1,0 +1,92 @@
+"""Train a classifier on data that every worker, and every job on the machine, shares.
+
+    python clients/examples/training.py --rows 200000 --workers 2
+
+The records are a SharedList, and the feature matrix is one NumPy array held through a Lease.
+The data is synthetic. A second run finds both already built; `shmtensor-ctl list` shows them.
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+import shmtensor
+from shmtensor.data import DataLoader, SharedList
+
+WIDTH, CLASSES = 256, 10
+AN_HOUR = 3600  # after which the daemon drops data that no job holds
+
+
+def make_features(rows: int) -> Any:
+    print("building the features")
+    random = np.random.default_rng(0)
+    centres = random.standard_normal((CLASSES, WIDTH), np.float32) / 4
+    features = random.standard_normal((rows, WIDTH), np.float32)
+    for label, centre in enumerate(centres):
+        features[label::CLASSES] += centre
+    return features
+
+
+def make_records(rows: int) -> Iterator[dict[str, Any]]:
+    print("building the records")
+    return ({"id": f"sample-{row}", "row": row, "label": row % CLASSES} for row in range(rows))
+
+
+class Samples(Dataset[tuple[Any, int]]):
+    """Pickles in a few hundred bytes, so it costs the same under fork, spawn and forkserver."""
+
+    def __init__(self, client: shmtensor.Client, rows: int) -> None:
+        self.records = SharedList.get_or_create(
+            f"example/records/{rows}", lambda: make_records(rows), client=client, idle_ttl=AN_HOUR
+        )
+        name = f"example/features/{rows}"
+        client.get_or_create(name, lambda: make_features(rows), idle_ttl=AN_HOUR)
+        self.features = client.lease(name, framework="numpy")  # a bare array would pickle its bytes
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        record = self.records[index]
+        return self.features.tensors[record["row"]], record["label"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--start-method", choices=["fork", "spawn", "forkserver"])
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    client = shmtensor.connect(label="training example")
+    loader = DataLoader(
+        Samples(client, arguments.rows),
+        batch_size=256,
+        shuffle=True,
+        num_workers=arguments.workers,
+        persistent_workers=arguments.workers > 0,
+        multiprocessing_context=arguments.start_method,
+        client=client,
+    )
+    model = torch.nn.Linear(WIDTH, CLASSES)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for epoch in range(1, arguments.epochs + 1):
+        correct = 0
+        for features, labels in loader:
+            logits = model(features)
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(logits, labels).backward()
+            optimizer.step()
+            correct += int((logits.argmax(1) == labels).sum())
+        print(f"epoch {epoch}: accuracy {correct / arguments.rows:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+"""Datasets that all workers share, and a DataLoader that moves batches without copying them."""
+
+from typing import TYPE_CHECKING, Any
+
+from shmtensor.data.shared_list import SharedList
+
+if TYPE_CHECKING:
+    from shmtensor.data.loader import DataLoader
+
+__all__ = ["DataLoader", "SharedList"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "DataLoader":  # it imports torch, which a SharedList does not need
+        from shmtensor.data.loader import DataLoader
+
+        return DataLoader
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,203 @@
+"""A batch's way from a worker to the trainer: its tensors in a slot, and the rest as a pickle."""
+
+import functools
+import io
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from shmtensor import packing, protocol, tree
+from shmtensor.data import slots
+from shmtensor.errors import NotFoundError
+from shmtensor.frameworks.torch import private, tensors
+from shmtensor.manifest import NO_STORAGE, Layout
+from shmtensor.memory import libc
+from shmtensor.transport.connection import Connection
+
+_View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
+
+_receivers: weakref.WeakValueDictionary[str, slots.Receiver] = weakref.WeakValueDictionary()
+
+
+def open_route(connection: Connection, collate_fn: Callable[..., Any]) -> tuple["Sender", object]:
+    """A `collate_fn` for the workers, and an object to keep for as long as they send."""
+    key = protocol.new_id()
+    receiver = _receivers[key] = slots.Receiver(connection)
+    return Sender(connection, key, collate_fn), receiver
+
+
+class Sender:
+    """Runs in a worker. What it returns unpickles, in the trainer, as the batch itself."""
+
+    def __init__(self, connection: Connection, key: str, collate_fn: Callable[..., Any]) -> None:
+        self._key, self._collate_fn = key, collate_fn
+        self._pool = slots.Pool(connection)
+        self._slot: slots.Slot | None = None
+        self._used = 0  # bytes of this batch, which may be more than its slot has
+        self._stacked: set[int] = set()  # addresses of what found no room in the slot
+        self._thread: int | None = None  # the one that is collating
+        self._stock_stack: Callable[..., Any] | None = None
+
+    def __call__(self, samples: Any) -> "_Parcel":
+        if self._stock_stack is None:
+            self._stock_stack = private.replace_tensor_collation(self._stack)
+        self._slot, self._used = self._pool.take_like_the_last(), 0
+        self._stacked.clear()
+        try:
+            self._thread = threading.get_ident()
+            return self._wrap(self._collate_fn(samples))
+        finally:
+            self._slot = self._thread = None
+
+    def _stack(self, samples: Sequence[Tensor], **options: Any) -> Any:
+        """`default_collate`'s step for tensors, also when a custom `collate_fn` calls it."""
+        first = samples[0]
+        if self._thread != threading.get_ident() or not _is_dense(first):
+            assert self._stock_stack
+            return self._stock_stack(samples, **options)
+        if type(first) is not Tensor or not first.numel():
+            return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
+        layout, nbytes = _stacked_layout(first.dtype, len(samples), first.shape)
+        offset = packing.aligned(self._used)
+        self._used = offset + nbytes
+        if self._slot and self._used <= self._slot.address.size:
+            out = tensors.over_buffer(self._slot.buffer, offset, layout)
+        else:
+            out = first.new_empty(layout.shape)
+            self._stacked.add(out.data_ptr())
+        return torch.stack(list(samples), out=out)
+
+    def _wrap(self, batch: Any) -> "_Parcel":
+        file = io.BytesIO()
+        pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler.dump(batch)
+        found, slot = pickler.tensors, self._slot
+        if not found:
+            return _Parcel(self._key, file.getvalue())
+        if not slot or (views := _place(found, slot, self._used)) is None:
+            # Large enough for this batch, and for the next one like it to be collated in place.
+            others = [tensor for tensor in found if tensor.data_ptr() not in self._stacked]
+            needed = max(_plan(found)[1].size, packing.aligned(self._used) + _plan(others)[1].size)
+            slot = self._pool.take(needed)
+            views = _place(found, slot, 0)
+        assert views is not None
+        slot.hand_over()
+        dropped, self._pool.dropped = self._pool.dropped, []
+        return _Parcel(self._key, file.getvalue(), tuple(slot.address), views, dropped)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+@functools.lru_cache(1024)
+def _stacked_layout(dtype: torch.dtype, count: int, shape: torch.Size) -> tuple[Layout, int]:
+    layout = Layout.contiguous(tensors.dtype_name(dtype), (count, *shape))
+    return layout, layout.extent
+
+
+def _plan(found: list[Tensor]) -> tuple[tree.Flat, packing.Plan]:
+    flat = tree.flatten(found)
+    return flat, packing.plan(flat)
+
+
+def _place(found: list[Tensor], slot: slots.Slot, used: int) -> list[_View] | None:
+    """Copy in, after `used`, the tensors that are not in the slot yet. None if they do not fit."""
+    base, size = slot.base, slot.address.size
+    views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
+    outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
+    if not outside:
+        return views
+    (flat, plan), start = _plan([found[index] for index in outside]), packing.aligned(used)
+    if start + plan.size > size:
+        return None
+    for offset, address, nbytes in plan.copies:
+        libc.memmove(base + start + offset, address, nbytes)
+    for offset, leaf in plan.deferred:
+        leaf.fill(slot.buffer[start + offset :][: leaf.layout.extent])
+    manifest = plan.manifest
+    for index, view in zip(outside, flat.root[1], strict=True):
+        storage, offset = manifest.view_storages[view], manifest.view_offsets[view]
+        offset += 0 if storage == NO_STORAGE else start + manifest.storage_offsets[storage]
+        views[index] = (offset, *manifest.layouts[manifest.view_layouts[view]])
+    return views
+
+
+def _tensor_at(index: int) -> Tensor:
+    """Stands for a tensor in the pickle. `_Unpickler` puts the real lookup in its place."""
+    raise pickle.UnpicklingError("only its own DataLoader can unpickle a batch")
+
+
+class _Pickler(ForkingPickler):
+    """Takes every host tensor out, from however deep in whatever object."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.tensors: list[Tensor] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Tensor and _is_dense(value) and not value.requires_grad:
+            self.tensors.append(value)
+            return _tensor_at, (len(self.tensors) - 1,)
+        if kind is UntypedStorage and value.device.type == "cpu":  # of any other kind of tensor
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value)
+            return _storage_of, (whole,)
+        return NotImplemented
+
+
+def _storage_of(tensor: Tensor) -> UntypedStorage:
+    return tensor.untyped_storage()
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: list[Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == _tensor_at.__name__ and module == __name__:
+            return self.tensors.__getitem__
+        return super().find_class(module, name)
+
+
+class _Parcel:
+    """All that crosses the queue."""
+
+    def __init__(self, *contents: Any) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, self._contents
+
+
+def _unwrap(
+    key: str,
+    pickled: bytes,
+    address: tuple[Any, ...] | None = None,
+    views: Sequence[_View] = (),
+    dropped: Sequence[str] = (),
+) -> Any:
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    # The receiver is gone only while its iterator is shutting down, and takes no more batches.
+    if (receiver := _receivers.get(key)) is None:
+        return None
+    if address:
+        try:
+            buffer = receiver.open(slots.Address(*address), dropped)
+        except NotFoundError:
+            raise RuntimeError(
+                "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
+            ) from None
+        unpickler.tensors = [
+            tensors.over_buffer(buffer, offset, Layout(*layout)) for offset, *layout in views
+        ]
+    return unpickler.load()

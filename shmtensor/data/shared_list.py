@@ -1,0 +1,145 @@
+"""A list of records in shared memory.
+
+A Python list in a forked worker is copied page by page, as reading it touches every refcount.
+This one is bytes: the records, one after another, and then where each starts and ends.
+"""
+
+import operator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Self, Unpack, overload
+
+import numpy as np
+
+from shmtensor import options as opts
+from shmtensor import protocol, publishing
+from shmtensor.client import Client, connect
+from shmtensor.data import records
+from shmtensor.draft import Draft, Stream
+from shmtensor.entry import Entry
+from shmtensor.errors import InvalidRequestError
+from shmtensor.lease import Lease
+from shmtensor.leaves import Buffer
+from shmtensor.manifest import Layout, Manifest
+from shmtensor.options import PutOptions, Viewing
+
+FORMAT = 1
+_AS_ARRAYS = Viewing(framework="numpy")
+_KEYS = ("shared_list_format", "data", "bounds")
+
+
+class Codec(Protocol):
+    """Such as the `pickle` module. It is used only for the objects that a list cannot hold."""
+
+    def dumps(self, value: Any, /) -> Any: ...
+    def loads(self, data: Any, /) -> Any: ...
+
+
+class SharedList(Sequence[Any]):
+    """An immutable sequence of records, packed once and decoded on access.
+
+    It pickles as a small handle. Without a `name`, it goes away with its last holder.
+    """
+
+    def __init__(
+        self,
+        items: Iterable[Any],
+        *,
+        name: str | None = None,
+        client: Client | None = None,
+        codec: Codec | None = None,
+        **options: Unpack[PutOptions],
+    ) -> None:
+        opts.check(options, PutOptions)
+        terms = opts.terms(None if name is None else protocol.check_name(name), options)
+        with Draft((client or connect()).connection, terms).begin() as draft:
+            _write(draft, items, codec)
+        self.__setstate__((Lease(*draft.lease(), _AS_ARRAYS), codec and codec.loads))
+
+    @classmethod
+    def get_or_create(
+        cls,
+        name: str,
+        build: Callable[[], Iterable[Any]],
+        *,
+        fingerprint: object = None,
+        client: Client | None = None,
+        codec: Codec | None = None,
+        **options: Unpack[PutOptions],
+    ) -> Self:
+        """One process packs `build()` while the others wait. Another `fingerprint` rebuilds it."""
+        opts.check(options, PutOptions)
+        hold, call = publishing.get_or_build(
+            (client or connect()).connection,
+            name,
+            lambda draft: _write(draft, build(), codec),
+            fingerprint,
+            {**options},
+        )
+        shared = cls.__new__(cls)
+        shared.__setstate__((Lease(hold, call, _AS_ARRAYS), codec and codec.loads))
+        return shared
+
+    def __getstate__(self) -> tuple[Lease, Any]:
+        return self._lease, self._loads
+
+    def __setstate__(self, state: tuple[Lease, Any]) -> None:
+        self._lease, self._loads = state
+        tree = self._lease.tensors
+        found = tree.get(_KEYS[0]) if isinstance(tree, dict) else None
+        if found != FORMAT:
+            what = "not a SharedList" if found is None else f"of format {found}, and not {FORMAT}"
+            raise InvalidRequestError(f"the entry {self.entry.name!r} is {what}")
+        self._data: Buffer = tree["data"]
+        self._bytes, self._bounds = self._data.data, tree["bounds"].data
+
+    @property
+    def entry(self) -> Entry:
+        return self._lease.entry
+
+    def __len__(self) -> int:
+        return len(self._bounds) // 2
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        at = 2 * operator.index(index)
+        try:
+            start, stop = self._bounds[at], self._bounds[at + 1]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for {len(self)} records") from None
+        return records.decode(self._bytes[start:stop], self._data, self._loads)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Sequence's own would take an IndexError from a codec for the end.
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        name = "" if self.entry.name is None else f" {self.entry.name!r}"
+        return f"<SharedList{name} of {len(self)} records>"
+
+
+def _write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
+    stream, bounds = Stream(draft), array("q")
+
+    def store(raw: Buffer) -> int:
+        return stream.write(raw.data, alignment=64 if raw.nbytes >= 1024 else 16)
+
+    encoder = records.Encoder(store, codec.dumps if codec else None)
+    for index, record in enumerate(items):
+        packed = encoder.encode(record, index)
+        start = stream.write(packed)
+        bounds.extend((start, start + len(packed)))
+    size = stream.write(np.frombuffer(bounds, np.uint8).data, alignment=64)
+    stream.seal()
+
+    layouts = [Layout.contiguous("uint8", [size]), Layout.contiguous("int64", [len(bounds)])]
+    manifest = Manifest.of_views(("dict", _KEYS, [("value", FORMAT), 0, 1]), layouts)
+    if bounds:
+        manifest.place(0, manifest.add_storage(0, 0, size), 0)
+        manifest.place(1, manifest.add_storage(0, size, layouts[1].extent), 0)
+    draft.commit(manifest, keep=True)

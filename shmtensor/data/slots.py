@@ -1,0 +1,206 @@
+"""Slots: reusable places for a batch, which a worker fills and the trainer reads.
+
+An *arena* is one segment of equal slots, owned by the daemon as an unnamed version. It begins
+with flags, through which the two sides take turns without a message:
+
+- The worker sets a slot's *busy* byte to use it. The trainer clears it when the last view dies.
+- The trainer sets CLAIMED once it has a lease of its own, and the worker may then drop the arena.
+- The trainer sets RETIRED if it forks with a view alive, since the child keeps that view too.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shmtensor import options
+from shmtensor.draft import Draft
+from shmtensor.errors import OutOfSpaceError
+from shmtensor.finalizing import Finalized
+from shmtensor.leaves import Buffer
+from shmtensor.manifest import Layout, Manifest
+from shmtensor.memory.mapping import HUGE_PAGE, Mapping, array_interface
+from shmtensor.packing import aligned
+from shmtensor.sizes import MIB
+from shmtensor.transport.connection import Connection, Hold, Ticket
+
+_CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
+_MIN_SLOT = 4096
+_IDLE_BATCHES = 64  # after which a worker gives up an arena that it has not needed
+
+
+class Address(NamedTuple):
+    """Where a batch is."""
+
+    arena: str
+    slot: int
+    offset: int
+    size: int
+
+
+class Use(Finalized):
+    """One batch's time in a slot. Every view of the batch keeps this alive."""
+
+    def __init__(self, mapping: Mapping, address: Address) -> None:
+        self.mapping = mapping
+        self.__array_interface__ = array_interface(mapping.address + address.offset, address.size)
+
+
+def _map(handle_fd: int, size: int, hold: Hold) -> Mapping:
+    mapping = Mapping(size)
+    mapping.map(handle_fd, "shared")
+    mapping.keep_leased(hold, 0)
+    mapping.reused = True
+    return mapping
+
+
+def _flags(mapping: Mapping) -> memoryview:
+    return np.asarray(mapping).data
+
+
+class _Arena:
+    def __init__(self, connection: Connection, slot_size: int, count: int) -> None:
+        self.slot_size, self.count, self.start = slot_size, count, aligned(_BUSY + count)
+        size = self.start + slot_size * count
+        size += -size % HUGE_PAGE if size > 8 * HUGE_PAGE else 0
+        metadata = {"purpose": "DataLoader batches", "slots": count}
+        # Never `file_system`: /dev/shm is often tiny in a container.
+        terms = options.terms(None, {"strategy": "file_descriptor", "metadata": metadata})
+        with Draft(connection, terms, writable=True).begin() as draft:
+            (segment,) = draft.allocate([size])
+            segment.fill()
+            segment.seal(writable=True)
+            manifest = Manifest.of_views(0, [Layout.contiguous("uint8", [size])])
+            manifest.place(0, manifest.add_storage(0, 0, size), 0)
+            self.mapping = _map(segment.handle.fd, size, draft.hold)
+            draft.commit(manifest, keep=True)
+        self.id, self.flags = draft.hold.id, _flags(self.mapping)
+        self.last_used = 0
+        # A collate_fn may keep a view of a batch, and then its slot is not free either.
+        self.uses: weakref.WeakValueDictionary[int, Use] = weakref.WeakValueDictionary()
+
+    def busy(self) -> bytes:
+        return bytes(self.flags[_BUSY : _BUSY + self.count])
+
+    def free_slot(self) -> int | None:
+        busy, slot = self.busy(), -1
+        while (slot := busy.find(0, slot + 1)) >= 0:
+            if slot not in self.uses:
+                # Only now: the trainer retires an arena before any child can clear a busy byte.
+                return None if self.flags[_RETIRED] else slot
+        return None
+
+
+@dataclass
+class Slot:
+    address: Address
+    base: int
+    buffer: Buffer
+    arena: _Arena
+
+    def hand_over(self) -> None:
+        self.arena.flags[_BUSY + self.address.slot] = 1
+
+
+class Pool:
+    """A worker's side. It never waits for a slot, so keeping every batch cannot deadlock."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._arenas: list[_Arena] = []
+        self._slot_size = self._clock = 0
+        self.dropped: list[str] = []  # arenas that the trainer has yet to hear of
+
+    def take(self, nbytes: int) -> Slot:
+        """A free slot of at least this size. It stays free unless it is handed over."""
+        self._clock += 1
+        if nbytes > self._slot_size:
+            # With room to spare if batches have grown before, as they will likely grow again.
+            grown = self._slot_size * 5 // 4
+            self._slot_size = aligned(max(nbytes, grown, _MIN_SLOT))
+        for arena in [arena for arena in self._arenas if self._is_spent(arena)]:
+            self._arenas.remove(arena)
+            self.dropped.append(arena.id)
+        for arena in self._arenas:
+            if arena.slot_size >= self._slot_size and (slot := arena.free_slot()) is not None:
+                return self._open(arena, slot)
+        self._arenas.append(self._new_arena())
+        return self._open(self._arenas[-1], 0)
+
+    def take_like_the_last(self) -> Slot | None:
+        return self.take(self._slot_size) if self._slot_size else None
+
+    def _is_spent(self, arena: _Arena) -> bool:
+        if arena.flags[_RETIRED] or arena.slot_size < self._slot_size:
+            return bool(arena.flags[_CLAIMED]) or not any(arena.busy())
+        return self._clock - arena.last_used > _IDLE_BATCHES and 1 not in arena.busy()
+
+    def _new_arena(self) -> _Arena:
+        # Each is a quarter of all so far, so n batches kept cost about log(n) fds and mappings.
+        count = max(
+            1, sum(arena.count for arena in self._arenas) // 4, min(8, MIB // self._slot_size)
+        )
+        try:
+            return _Arena(self._connection, self._slot_size, count)
+        except OutOfSpaceError as error:
+            busy = sum(sum(arena.busy()) for arena in self._arenas)
+            raise OutOfSpaceError(
+                f"no room for another batch, with {busy} of this worker's "
+                f"kept or prefetched: {error}; or keep fewer, or lower prefetch_factor"
+            ) from None
+
+    def _open(self, arena: _Arena, slot: int) -> Slot:
+        address = Address(arena.id, slot, arena.start + slot * arena.slot_size, arena.slot_size)
+        use = arena.uses[slot] = Use(arena.mapping, address)
+        arena.last_used = self._clock
+        return Slot(address, arena.mapping.address + address.offset, np.asarray(use), arena)
+
+
+class Receiver:
+    """The trainer's side. It keeps its workers' arenas mapped between batches."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._mappings: dict[str, Mapping] = {}
+        _receivers.add(self)
+
+    def open(self, address: Address, dropped: Sequence[str]) -> Buffer:
+        """The slot's bytes. The slot is the worker's again when the last view of them dies."""
+        for arena in dropped:
+            self._mappings.pop(arena, None)
+        if (mapping := self._mappings.get(address.arena)) is None:
+            hold, call = Ticket(self._connection, address.arena, "").claim(0)
+            mapping = _map(call.handles[0].fd, call.reply["sizes"][0], hold)
+            self._mappings[address.arena] = mapping
+        flags, use = _flags(mapping), Use(mapping, address)
+        flags[_CLAIMED] = 1
+        with _no_fork:
+            _in_use.add(weakref.ref(use, _in_use.discard))
+            use.finalize_with([partial(flags.__setitem__, _BUSY + address.slot, 0)])
+        return np.asarray(use)
+
+
+_receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
+_in_use: set[weakref.ref[Use]] = set()
+_no_fork = threading.RLock()
+
+
+def _before_fork() -> None:
+    _no_fork.acquire()
+    for reference in _in_use.copy():
+        if use := reference():
+            _flags(use.mapping)[_RETIRED] = 1
+
+
+def _in_child() -> None:
+    _no_fork.release()
+    for receiver in list(_receivers):  # or the child would pin every arena, unseen
+        receiver._mappings.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_in_child)

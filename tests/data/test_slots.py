@@ -1,0 +1,201 @@
+"""When a batch's memory is reused, and when it is given back."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+from multiprocessing.reduction import ForkingPickler
+
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+from shmtensor import OutOfSpaceError
+from shmtensor.data import DataLoader
+from tests.harness import MIB, mapped_file, with_small_tmpfs
+
+
+class Numbered(data.Dataset):
+    def __init__(self, length, size=1, on_item=None):
+        self.length, self.size, self.on_item = length, size, on_item
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if self.on_item:
+            self.on_item(index)
+        return torch.full((self.size,), index, dtype=torch.int32)
+
+
+def test_slots_are_reused_with_no_daemon_call_and_no_copy(daemon, client):
+    def collate(samples):
+        batch = data.default_collate(samples)
+        return batch, mapped_file(batch)
+
+    batches = iter(DataLoader(Numbered(300), num_workers=2, collate_fn=collate, client=client))
+    for _ in range(10):
+        next(batches)
+    psutil.Process(daemon.pid).suspend()
+    addresses = set()
+    for index, (batch, collated_into) in enumerate(batches, 10):
+        assert (batch.item(), "shmtensor" in collated_into) == (index, True)
+        addresses.add(batch.add_(1).data_ptr())
+    assert len(addresses) <= 12
+
+
+def test_a_slot_waits_for_the_last_view_of_its_batch(client):
+    kept = [
+        batch[0, :1].numpy()
+        for index, batch in enumerate(DataLoader(Numbered(200, 5), num_workers=2, client=client))
+        if index % 7 == 0
+    ]
+    assert [int(view[0]) for view in kept] == list(range(0, 200, 7))
+
+
+def test_keeping_every_batch_takes_few_fds_and_mappings(daemon, client):
+    before = psutil.Process().num_fds()
+    kept = list(DataLoader(Numbered(5000), num_workers=2, client=client))
+    assert torch.cat(kept).flatten().tolist() == list(range(5000))
+    assert psutil.Process().num_fds() < before + 10
+    assert len(daemon.segment_fds()) < 70
+    del kept
+    daemon.wait_until_empty()
+
+
+def test_memory_for_batches_once_kept_returns_while_the_workers_live(client):
+    loader = DataLoader(
+        Numbered(100, MIB // 4), num_workers=1, persistent_workers=True, client=client
+    )
+    kept = list(loader)
+    assert client.stats().used_bytes >= 100 * MIB
+    del kept
+    for _ in loader:
+        pass
+    assert client.stats().used_bytes < 10 * MIB
+
+
+def test_a_slot_that_a_forked_child_can_see_is_never_reused(client):
+    batches = iter(DataLoader(Numbered(100), num_workers=1, client=client))
+    batch, (done, tell) = [next(batches) for _ in range(4)][3], os.pipe()
+    if (pid := os.fork()) == 0:
+        os.read(done, 1)
+        os._exit(batch.item())
+    del batch
+    assert list(map(int, batches)) == list(range(4, 100))
+    os.write(tell, b"x")
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
+    os.close(done)
+    os.close(tell)
+
+
+def test_a_batch_sent_on_is_copied(client):
+    batches = iter(DataLoader(Numbered(100), num_workers=1, client=client))
+    batch = next(batches)
+    address, arrived = batch.data_ptr(), pickle.loads(ForkingPickler.dumps(batch))
+    assert batch.data_ptr() == address
+    del batch
+    assert sum(map(int, batches)) == 4950
+    assert (arrived.item(), "shmtensor" in mapped_file(arrived)) == (0, False)
+
+
+def test_a_slot_outlives_the_copy_that_pins_it(client, monkeypatch):
+    """torch's real pinning thread, with a plain copy in place of the accelerator's."""
+    threads = set()
+
+    def pin(tensor):
+        threads.add(threading.current_thread())
+        assert "shmtensor" in mapped_file(tensor)
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    for name, result in {
+        "is_available": True,
+        "current_accelerator": torch.device("cuda"),
+        "current_device_index": 0,
+        "set_device_index": None,
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, result=result, **__: result)
+    kept = list(DataLoader(Numbered(60, MIB // 4), num_workers=2, pin_memory=True, client=client))
+    assert [batch.unique().item() for batch in kept] == list(range(60))
+    assert len(threads - {threading.main_thread()}) == 1
+
+
+def test_a_workers_exception_surfaces_and_iteration_goes_on(client):
+    batches = iter(
+        DataLoader(Numbered(4, on_item=lambda n: 1 / (n - 2)), num_workers=1, client=client)
+    )
+    assert [next(batches).item() for _ in range(2)] == [0, 1]
+    with pytest.raises(ZeroDivisionError, match="in DataLoader worker process 0"):
+        next(batches)
+    assert next(batches).item() == 3
+
+
+def test_a_killed_worker_surfaces(daemon, run):
+    code = """
+        import torch
+        class Dying(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield from map(torch.tensor, range(3))
+                os.kill(os.getpid(), 9)
+        try:
+            list(shmtensor.data.DataLoader(Dying(), num_workers=1))
+        except RuntimeError as error:
+            say(error)
+    """
+    message = run(daemon, code).finish()
+    assert message.startswith("DataLoader worker")
+    assert "exited unexpectedly" in message or "killed by signal" in message
+    daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_50_epochs_with_an_early_break_leave_nothing(daemon, client, persistent):
+    loader = DataLoader(
+        Numbered(20, MIB // 4), num_workers=2, persistent_workers=persistent, client=client
+    )
+    for _ in range(50):
+        for index, batch in enumerate(loader):
+            assert batch[0, -1] == index
+            if index == 2:
+                break
+        assert client.stats().used_bytes < 20 * MIB
+    del loader, batch
+    daemon.wait_until_empty()
+
+
+def test_a_killed_trainer_leaves_nothing(daemon, client, run):
+    code = """
+        import torch
+        batches = iter(shmtensor.data.DataLoader([torch.ones(9)] * 99, num_workers=2))
+        batch = next(batches)
+        say("training"); pause()
+    """
+    trainer = run(daemon, code)
+    trainer.hear()
+    assert client.stats().used_bytes > 0
+    os.kill(trainer.pid, signal.SIGKILL)
+    daemon.wait_until_empty()
+
+
+def test_batches_larger_than_dev_shm(start_daemon, run):
+    small = with_small_tmpfs("/dev/shm", "64m")
+    code = """
+        import torch
+        rows = [torch.ones(10 << 20)] * 8
+        for collate_fn in (None, lambda samples: torch.utils.data.default_collate(samples) * 2):
+            loader = shmtensor.data.DataLoader(rows, 2, num_workers=2, collate_fn=collate_fn)
+            say(sum(batch[-1, -1].item() for batch in loader))
+    """
+    daemon = start_daemon("--strategy", "file_system", "--shm-dir", "/dev/shm", prefix=small)
+    assert run(daemon, code, prefix=small).finish().split() == ["4.0", "8.0"]
+
+
+def test_a_full_quota_is_a_clear_error(start_daemon):
+    daemon = start_daemon("--max-bytes", "8MiB")
+    with pytest.raises(OutOfSpaceError, match=r"no room for another batch.*of 8.0 MiB in use"):
+        list(DataLoader(Numbered(20, MIB // 4), num_workers=1, client=daemon.connect()))
+    gc.collect()
+    daemon.wait_until_empty()
