@@ -1,5 +1,6 @@
 """transformers' `from_pretrained`, with one copy of the weights for the whole machine."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -26,7 +27,15 @@ IDLE_TTL = 3600.0
 
 # Where the files come from. These do not change what is in them.
 _HUB = {"cache_dir", "force_download", "local_files_only", "proxies", "revision", "token"}
-_LOADING = {"low_cpu_mem_usage", "use_safetensors", "weights_only", "disable_mmap", "tqdm_class"}
+_LOADING = {
+    "low_cpu_mem_usage",
+    "use_safetensors",
+    "weights_only",
+    "disable_mmap",
+    "tqdm_class",
+    "mirror",
+    "_fast_init",
+}
 # These change how a model runs and not its weights, so each caller may have its own.
 _PER_CALLER = {
     "attn_implementation",
@@ -57,6 +66,7 @@ _REFUSED = {
     "it changes the model after it is built": "adapter_kwargs adapter_name fusion_config "
     "kernel_config kernels_mode allow_all_kernels",
     "only the first caller loads": "state_dict output_loading_info",
+    "transformers no longer reads such files": "from_tf from_flax",
 }
 
 
@@ -77,7 +87,7 @@ def from_pretrained(
     own = {key: arguments.pop(key) for key in _PER_CALLER & set(arguments)}
     subfolder = arguments.get("subfolder", "")
     if os.path.isdir(source):
-        origin, revision = os.path.abspath(source), _state_of(Path(source, subfolder))
+        origin, revision = os.path.realpath(source), _state_of(Path(source, subfolder))
     else:
         # Pinned, so that the weights are those of the commit that the fingerprint names.
         origin, revision = source, _commit_of(source, subfolder, hub)
@@ -85,7 +95,8 @@ def from_pretrained(
     name = _name(origin, model_class, arguments)
 
     def load(draft: Draft) -> None:
-        loaded = model_class.from_pretrained(source, **hub, **loading, **arguments)
+        with modules.empty_parameters(False):
+            loaded = model_class.from_pretrained(source, **hub, **loading, **arguments)
         draft.write(_describe(loaded), keep=True)
 
     fingerprint = revision if loading.get("use_safetensors") is not False else f"{revision} .bin"
@@ -93,8 +104,10 @@ def from_pretrained(
     connection = (client or connect()).connection
     hold, call = publishing.get_or_build(connection, name, load, fingerprint, options)
     notes = models.notes_of(call)
-    model = _skeleton(model_class, source, notes, hub, arguments, own)
-    models.bind(name, model, hold, call, Viewing(), keep_private=False).eval()
+    model = models.from_skeleton(
+        lambda: _skeleton(model_class, source, notes, hub, arguments, own), notes
+    )
+    models.bind(name, model, hold, call, Viewing(), keep_private=False)
     if "use_kernels" in notes:
         model.set_use_kernels(True)
     return model
@@ -120,13 +133,23 @@ def _checked(kwargs: dict[str, Any]) -> dict[str, Any]:
     for key in _LOADER_ONLY | _PER_CALLER:
         if arguments.get(key) is None or arguments[key] == "":
             arguments.pop(key, None)
+    if not arguments.get("ignore_mismatched_sizes"):
+        arguments.pop("ignore_mismatched_sizes", None)
     return arguments
 
 
 def _state_of(folder: Path) -> str:
     """Changes whenever a file that a model loads from does."""
-    states = []
-    for file in sorted(folder.glob("*")):
+    folders, states = {folder}, []
+    for listing in [*folder.glob("config.json"), *folder.glob("*.index*.json")]:
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # the load says
+            fields = json.loads(listing.read_bytes())
+            named = [
+                *fields.get("weight_map", {}).values(),
+                fields.get("transformers_weights") or "-",
+            ]
+            folders |= {(folder / name).parent for name in set(named)}
+    for file in sorted(file for each in folders for file in each.glob("*")):
         if file.suffix in (".json", ".safetensors", ".bin", ".py") and file.is_file():
             found = file.stat()
             states.append(
@@ -154,7 +177,7 @@ def _name(origin: str, model_class: type, arguments: dict[str, Any]) -> str:
         raise InvalidRequestError(f"cannot tell whether two callers mean the same by {value!r:.80}")
 
     class_name = f"{model_class.__module__}.{model_class.__qualname__}"
-    described = json.dumps(arguments, sort_keys=True, default=plain)
+    described = json.dumps({"trust_remote_code": False} | arguments, sort_keys=True, default=plain)
     digest = _digest((origin, class_name, described, transformers.__version__))
     dtype = f":{str(arguments['dtype']).removeprefix('torch.')}" if "dtype" in arguments else ""
     readable = f"{origin.lstrip('/')[-120:]}:{model_class.__name__[:80]}{dtype}"
@@ -167,10 +190,15 @@ def _digest(value: object) -> str:
 
 def _describe(model: Any) -> Flat:
     """A loaded model's tensors, with what it takes to build the model around them."""
-    if getattr(model, "hf_quantizer", None) or getattr(model, "peft_config", None):
+    if (
+        getattr(model, "hf_quantizer", None)
+        or getattr(model, "peft_config", None)
+        or "generate" in vars(model)
+    ):
         raise InvalidRequestError(
-            f"{model.name_or_path} is quantized or an adapter, and cannot be rebuilt from its "
-            "config; load it yourself and use Client.get_or_create_module()"
+            f"{model.name_or_path} is quantized, is an adapter or has its own generate(), and "
+            "cannot be rebuilt from its config; "
+            "load it yourself and use Client.get_or_create_module()"
         )
     flat = models.flatten(model, dtype=None, keep_private=False)
     flat.notes["config"] = json.dumps(model.config.to_dict())
@@ -214,14 +242,11 @@ def _skeleton(
     overrides = {key: value for key, value in arguments.items() if key not in _LOADER_ONLY} | own
     config, for_model = config_class.from_dict(stored, return_unused_kwargs=True, **overrides)
     config.name_or_path = source
-    with modules.empty_parameters():
-        build = model_class.from_config if is_auto else model_class._from_config
-        model = build(
-            config, dtype=config.dtype, **kernels, **for_model, **(remote if is_auto else {})
-        )
+    build = model_class.from_config if is_auto else model_class._from_config
+    model = build(config, dtype=config.dtype, **kernels, **for_model, **(remote if is_auto else {}))
     if model.can_generate():
         fields = generation.to_dict() if generation else json.loads(notes["generation_config"])
         model.generation_config = model.generation_config.from_dict(fields)
-        if not generation:
+        if not generation and not is_auto:  # an Auto class keeps these for the config
             model.generation_config.update(**own)
     return model

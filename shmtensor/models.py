@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -44,6 +44,8 @@ def _check_shareable(model: Any, keep_private: bool) -> None:
 def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
     _check_shareable(model, keep_private)
     flat = tree.flatten(_binder(model).named_tensors(model))
+    if framework_of(model) == "torch":
+        flat.notes["habits"] = json.dumps(_binder(model).habits(model))
     if dtype is not None:
         if framework_of(model) != "torch":
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
@@ -76,9 +78,9 @@ def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_privat
                     "the entry is not a flat dict of tensors; publish it with put_module()"
                 )
             _binder(model).bind(model, tensors)
-    except InvalidRequestError as error:
+    except ShmTensorError as error:
         hold.end()
-        raise InvalidRequestError(f"cannot bind {name!r}: {error}") from None
+        raise type(error)(f"cannot bind {name!r}: {error}") from None
     libc.return_free_memory()
     return model
 
@@ -96,6 +98,25 @@ def notes_of(call: Call) -> dict[str, str]:
     return Manifest.decode(call.reply["manifest"]).notes
 
 
+def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
+    """A model with no weights, in the training mode of the one that was published."""
+    from shmtensor.frameworks.torch import modules
+
+    try:
+        with modules.empty_parameters():
+            model = skeleton()
+    except Exception as error:
+        error.add_note(
+            "This was raised while building a model with its parameters on the meta device. "
+            "If it cannot be built so, use get_or_create_module() without skeleton=."
+        )
+        raise
+    modules.refuse_extra_state(model)
+    if "habits" in notes:
+        modules.take_habits(model, json.loads(notes["habits"]))
+    return model
+
+
 def get_or_create(
     connection: Connection,
     name: str,
@@ -106,46 +127,43 @@ def get_or_create(
     keep_private: bool,
     given: PutAndGetOptions,
 ) -> M:
-    from shmtensor.frameworks.torch import modules
+    from shmtensor.frameworks.torch import casting, modules
 
     if skeleton and keep_private:
         raise InvalidRequestError(
             "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
         )
+    if dtype is not None:
+        fingerprint = (fingerprint, str(casting.floating_dtype(dtype)))
     view = viewing(None, given)
-    loaded: list[Any] = []
+    loaded: list[M] = []
+
+    def load() -> Any:
+        if not loaded:
+            with modules.empty_parameters(False):
+                loaded.append(build())
+            if framework_of(loaded[0]) != "torch":
+                raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
+        return loaded[0]
 
     def publish(draft: Draft) -> None:
-        if not loaded:
-            loaded.append(build())
-        flat = flatten(loaded[0], dtype, keep_private)
-        training = [
-            key
-            for key, each in modules.submodules(loaded[0]).items()
-            if getattr(each, "training", False)
-        ]
-        flat.notes["training"] = json.dumps(training)
-        draft.write(flat, keep=True)
+        if skeleton:
+            modules.refuse_extra_state(load())
+        draft.write(flatten(load(), dtype, keep_private), keep=True)
 
-    if skeleton is None:
-        with publishing.one_at_a_time(connection, name, options.waiting(given, default=None)):
-            loaded.append(build())
-            hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
-            return bind(name, loaded[0], hold, call, view, keep_private)  # type: ignore[no-any-return]
-
-    hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
-    if not loaded:
-        with modules.empty_parameters():
-            loaded.append(skeleton())
-        # Or dropout would be off in the builder, and on in everyone else.
-        if "training" in (notes := notes_of(call)):
-            training = set(json.loads(notes["training"]))
-            for key, each in modules.submodules(loaded[0]).items():
-                each.training = key in training
-    return bind(name, loaded[0], hold, call, view, keep_private)  # type: ignore[no-any-return]
+    with contextlib.ExitStack() as stack:
+        if skeleton is None:
+            wait = options.waiting(given, default=None)
+            stack.enter_context(publishing.one_at_a_time(connection, name, wait))
+            load()
+        hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
+        model: M = from_skeleton(skeleton, notes_of(call)) if skeleton and not loaded else load()
+        return bind(name, model, hold, call, view, keep_private)
 
 
 def unshared(value: Any, prefix: str = "") -> list[str]:
+    if not prefix and isinstance(value, Iterator | ValuesView):
+        value = list(value)
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
@@ -154,6 +172,11 @@ def unshared(value: Any, prefix: str = "") -> list[str]:
     if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
         packed = [prefix + name for name in _binder(value).repacked(value)]
         return unshared(_binder(value).named_tensors(value), prefix) + packed
+    if not prefix and frameworks.adapter_of(value) is None:
+        raise InvalidRequestError(
+            f"cannot look inside a {type(value).__name__}; pass its modules, such as a "
+            "pipeline's .model or .components"
+        )
     return [] if _is_shared(value) else [prefix.removesuffix(".")]
 
 

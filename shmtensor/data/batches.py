@@ -44,7 +44,7 @@ class Sender:
         self._thread: int | None = None  # the one that is collating
         self._stock_stack: Callable[..., Any] | None = None
 
-    def __call__(self, samples: Any) -> "_Parcel":
+    def __call__(self, samples: Any) -> Any:
         if self._stock_stack is None:
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
@@ -73,7 +73,9 @@ class Sender:
             self._stacked.add(out.data_ptr())
         return torch.stack(list(samples), out=out)
 
-    def _wrap(self, batch: Any) -> "_Parcel":
+    def _wrap(self, batch: Any) -> Any:
+        if type(batch) in (list, tuple) and set(map(type, batch)) <= {str, bytes}:
+            return batch  # nothing to gain, and a second pickle would only add to the time
         file = io.BytesIO()
         pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
         pickler.dump(batch)

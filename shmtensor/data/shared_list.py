@@ -7,7 +7,7 @@ This one is bytes: the records, one after another, and then where each starts an
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, Self, Unpack, overload
+from typing import Any, Protocol, Self, Unpack, cast, overload
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from shmtensor.errors import InvalidRequestError
 from shmtensor.lease import Lease
 from shmtensor.leaves import Buffer
 from shmtensor.manifest import Layout, Manifest
-from shmtensor.options import PutOptions, Viewing
+from shmtensor.options import PutAndGetOptions, PutOptions, Viewing
 
 FORMAT = 1
 _AS_ARRAYS = Viewing(framework="numpy")
@@ -74,7 +74,7 @@ class SharedList(Sequence[Any]):
             name,
             lambda draft: _write(draft, build(), codec),
             fingerprint,
-            {**options},
+            cast(PutAndGetOptions, options),
         )
         shared = cls.__new__(cls)
         shared.__setstate__((Lease(hold, call, _AS_ARRAYS), codec and codec.loads))

@@ -89,6 +89,9 @@ def bind(layer: Layer, tensors: dict[str, Any]) -> None:
                 f"{name!r}: its shape is {list(tensor.shape)} in the entry, "
                 f"and {list(targets[name].shape)} in the layer"
             )
+        kinds = {_NAMES.get(each.dtype, "") for each in (tensor, targets[name])}
+        if len(kinds) > 1 and not all("float" in each for each in kinds):
+            raise InvalidRequestError(f"{name!r}: the entry and the layer have {sorted(kinds)}")
         first = chosen.setdefault(id(targets[name]), name)
         if tensors[first] is not tensor:
             raise InvalidRequestError(

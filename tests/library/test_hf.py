@@ -1,5 +1,7 @@
 """Real models, beside private loads."""
 
+import json
+
 import pytest
 import torch
 import transformers as hf
@@ -92,6 +94,7 @@ def test_one_name_per_source_class_and_weight_changing_arguments(client, load):
         == 9
     )
     assert (load().config._attn_implementation, load()(TOKENS).hidden_states) == ("sdpa", None)
+    load(trust_remote_code=False, ignore_mismatched_sizes=False, from_tf=False, _fast_init=True)
     assert len(client.list()) == 1
     assert load(dtype="bfloat16").dtype == load(torch_dtype=torch.bfloat16).dtype == torch.bfloat16
     assert len(client.list()) == 2
@@ -161,3 +164,13 @@ def test_sentence_transformers(client):
     model = client.get_or_create_module("encoder", build)
     assert (model.encode(["one copy"]) == expected).all()
     assert unshared(model) == []
+
+
+def test_weights_that_the_config_names_in_a_subfolder_are_watched_too(load, tmp_path):
+    fields = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(fields | {"transformers_weights": "w/model.safetensors"})
+    )
+    for _ in range(2):
+        saved = save_tiny(tmp_path / "w")
+        assert torch.equal(load().lm_head.weight, saved.lm_head.weight)

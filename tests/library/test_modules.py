@@ -185,7 +185,7 @@ def test_a_mismatch_is_named_and_changes_nothing(client, source, spoil, cause):
 def test_what_is_not_a_model_is_refused(client):
     with pytest.raises(InvalidRequestError, match=r"scale'\]: it is a meta tensor"):
         client.put_module("net", on_meta())
-    with pytest.raises(InvalidRequestError, match="expected a module"):
+    with pytest.raises(InvalidRequestError, match="expected a torch module"):
         client.put_module("net", Net().state_dict())
     client.put("nested", {"state_dict": Net().state_dict()})
     with pytest.raises(InvalidRequestError, match="not a flat dict"):
@@ -285,3 +285,63 @@ def test_without_a_skeleton_8_workers_never_hold_8_copies(daemon, client, run):
     assert len(set(sums)) == 1
     assert max(map(int, growth)) < 16  # of a model of 64 MiB
     wait_until(lambda: [entry.num_leases for entry in client.list(all=True)] == [8])
+
+
+def test_building_and_binding_are_real_inside_empty_parameters(client, source):
+    with shmtensor.empty_parameters():
+        bound, built = client.bind("net", Net().eval()), client.get_or_create_module("own", Net)
+    assert torch.equal(bound(TOKENS), source(TOKENS))
+    assert unshared([bound, built]) == []
+
+
+class Aliasing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = weight = nn.Parameter(torch.rand(2), requires_grad=False)
+        self.register_buffer("scale", torch.rand(2))
+        self.listed, self.paired = [weight, self.weight], (self.scale, "note")
+
+
+def test_plain_lists_of_tensors_and_of_modules_follow_the_binding(client):
+    def build():
+        return {"nets": [Aliasing().requires_grad_(), Aliasing()]}
+
+    client.get_or_create_module("nets", build)
+    nets = client.get_or_create_module(
+        "nets", None, skeleton=lambda: {"nets": [Aliasing(), Aliasing()]}
+    )["nets"]
+    assert [net.weight.requires_grad for net in nets] == [True, False]
+    for net in nets:
+        assert net.listed[0] is net.listed[1] is net.weight
+        assert net.paired[0] is net.scale
+    assert unshared(nets) == []
+
+
+def test_what_a_skeleton_would_get_wrong_is_refused(client):
+    def hiding():
+        net = Net()
+        net.hidden = [nn.Linear(1, 1)]
+        return net
+
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return 5
+
+    client.get_or_create_module("net", hiding)
+    with pytest.raises(InvalidRequestError, match="hidden would stay on the meta device"):
+        client.get_or_create_module("net", hiding, skeleton=hiding)
+    with pytest.raises(InvalidRequestError, match="would lack _extra_state"):
+        client.get_or_create_module("other", lambda: Stateful(1, 1), skeleton=Net)
+
+
+def test_each_caller_gets_the_dtype_that_it_asks_for(client):
+    for dtype in (torch.bfloat16, torch.float32):
+        assert client.get_or_create_module("net", Net, dtype=dtype).head.bias.dtype == dtype
+    with pytest.raises(InvalidRequestError, match="floating type"):
+        client.get_or_create_module("net", Net, dtype="garbage")
+
+
+def test_unshared_never_passes_what_it_cannot_see():
+    assert unshared(nn.Linear(1, 1).parameters()) == ["0", "1"]
+    with pytest.raises(InvalidRequestError, match="cannot look inside"):
+        unshared(object())

@@ -26,16 +26,21 @@ class Slot(NamedTuple):
 
 def submodules(model: Model) -> dict[str, nn.Module]:
     """Every module, by its tensors' prefix. DDP and torch.compile add nothing to the names."""
-    if isinstance(model, Mapping):
-        # A pipeline's parts include tokenizers and the like.
-        roots = {f"{key}.": part for key, part in model.items() if isinstance(part, nn.Module)}
-    else:
-        roots = {"": model} if isinstance(model, nn.Module) else {}
-    if not roots:
+    found = dict(pair for prefix, root in _roots("", model) for pair in _descend(prefix, root))
+    if not found:
         raise InvalidRequestError(
-            f"expected a module, or a dict with modules in it, not this {type(model).__name__}"
+            f"expected a torch module, or a dict with some in it, not this {type(model).__name__}"
         )
-    return dict(pair for prefix, root in roots.items() for pair in _descend(prefix, root))
+    return found
+
+
+def _roots(prefix: str, value: object) -> Iterator[tuple[str, nn.Module]]:
+    """Other values are passed over: a pipeline's parts include tokenizers and the like."""
+    if isinstance(value, nn.Module):
+        yield prefix, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _roots(f"{prefix}{key}.", item)
 
 
 def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -87,6 +92,7 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
         raise InvalidRequestError("; ".join(problems))
     parameters: dict[int, Tensor] = {}  # by their tensor's id, since tied names have one tensor
     reused: set[int] = set()
+    replaced: dict[int, Tensor] = {}  # by the old tensor's id
     for name, slot in found.items():
         tensor, old = tensors[name], slot.tensor
         if slot.is_parameter and id(tensor) not in parameters:
@@ -97,7 +103,25 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
                 parameters[id(tensor)] = old
             else:
                 parameters[id(tensor)] = _parameter_like(old, tensor)
-        setattr(slot.owner, slot.attribute, parameters[id(tensor)] if slot.is_parameter else tensor)
+        replaced[id(old)] = parameters[id(tensor)] if slot.is_parameter else tensor
+        with empty_parameters(False):
+            setattr(slot.owner, slot.attribute, replaced[id(old)])
+    for module in submodules(model).values():
+        for name, value in private.plain_attributes(module).items():
+            vars(module)[name] = _with_replaced(value, replaced)
+
+
+def _with_replaced(value: Any, replaced: dict[int, Tensor]) -> Any:
+    """A module may also keep a parameter or a buffer in a plain list, which must follow it."""
+    if isinstance(value, Tensor):
+        return replaced.get(id(value), replaced.get(id(_emptied.get(value)), value))
+    if type(value) is tuple and any(isinstance(item, Tensor) for item in value):
+        return tuple(_with_replaced(list(value), replaced))
+    if type(value) in (list, dict):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if isinstance(item, Tensor):
+                value[key] = _with_replaced(item, replaced)
+    return value
 
 
 def _can_repoint(old: Tensor, new: Tensor) -> bool:
@@ -119,8 +143,8 @@ def _mismatches(model: Model, found: dict[str, Slot], tensors: Mapping[str, Tens
     problems: dict[str, list[str]] = {
         "the entry lacks {}": [name for name in found if name not in tensors],
         "the module lacks {}": [str(name) for name in tensors if name not in found],
-        "{} would stay on the meta device; build the module under shmtensor.empty_parameters(), "
-        "or register that as a buffer": list(_meta_attributes(model)),
+        "{} would stay on the meta device; register it as a buffer or a submodule, or build the "
+        "module with its data": list(_meta_attributes(model, found)),
     }
     first_names: dict[tuple[int, str], str] = {}
     for name, slot in found.items():
@@ -146,19 +170,53 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
     return None
 
 
-def _meta_attributes(model: Model) -> Iterator[str]:
-    """Plain tensor attributes left on meta, which would give wrong outputs with no error."""
+def _meta_attributes(model: Model, found: dict[str, Slot]) -> Iterator[str]:
+    """What is left on meta outside every slot, and would give wrong outputs with no error."""
+    registered = {id(slot.tensor) for slot in found.values()}
+
+    def is_left(item: object) -> bool:
+        if isinstance(item, nn.Module):
+            return any(map(is_left, [*item.parameters(), *item.buffers()]))
+        return isinstance(item, Tensor) and item.is_meta and id(item) not in registered
+
     for prefix, module in submodules(model).items():
-        registered = set(map(id, [*module.parameters(False), *module.buffers(False)]))
-        for name, value in vars(module).items():
+        for name, value in private.plain_attributes(module).items():
             # weight_norm, spectral_norm and pruning work these out again before each forward.
             derived = hasattr(module, f"{name}_g") or hasattr(module, f"{name}_orig")
-            items = value.values() if isinstance(value, dict) else value
+            items = value.values() if type(value) is dict else value
             if not derived and any(
-                isinstance(item, Tensor) and item.is_meta and id(item) not in registered
-                for item in (items if isinstance(value, list | tuple | dict) else [value])
+                map(is_left, items if type(value) in (list, tuple, dict) else [value])
             ):
                 yield prefix + name
+
+
+def habits(model: Model) -> dict[str, list[str]]:
+    """What a loaded model has and its skeleton may not, besides tensors."""
+    training = [key for key, each in submodules(model).items() if getattr(each, "training", False)]
+    learning = [name for name, slot in slots(model).items() if slot.tensor.requires_grad]
+    return {"training": training, "requires_grad": learning}
+
+
+def take_habits(model: Model, taken: dict[str, list[str]]) -> None:
+    training, learning = set(taken["training"]), set(taken["requires_grad"])
+    for key, module in submodules(model).items():
+        module.training = key in training
+    for name, slot in slots(model).items():
+        if slot.is_parameter:
+            slot.tensor.requires_grad_(name in learning)
+
+
+def refuse_extra_state(model: Model) -> None:
+    stateful = [
+        f"{prefix}_extra_state"
+        for prefix, module in submodules(model).items()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    ]
+    if stateful:
+        raise InvalidRequestError(
+            f"a skeleton would lack {_listing(stateful)}, which an entry does not hold; use "
+            "get_or_create_module() without skeleton=, so that each caller loads its own"
+        )
 
 
 def _listing(names: list[str]) -> str:
@@ -167,25 +225,28 @@ def _listing(names: list[str]) -> str:
 
 
 _emptying = threading.local()
+_emptied = WeakIdKeyDictionary()  # each parameter's stand-in on meta, so that ties hold
 
 
 @contextlib.contextmanager
-def empty_parameters() -> Iterator[None]:
-    outer = getattr(_emptying, "replacements", None)
-    _emptying.replacements = WeakIdKeyDictionary() if outer is None else outer
+def empty_parameters(on: bool = True) -> Iterator[None]:
+    outer, _emptying.on = getattr(_emptying, "on", False), on
     try:
         yield
     finally:
-        _emptying.replacements = outer
+        _emptying.on = outer
 
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
-    replacements = getattr(_emptying, "replacements", None)
-    if replacements is None or type(parameter) is not nn.Parameter or parameter.is_meta:
+    if (
+        not getattr(_emptying, "on", False)
+        or type(parameter) is not nn.Parameter
+        or parameter.is_meta
+    ):
         return None
-    if parameter not in replacements:  # or it is tied to one registered earlier
-        replacements[parameter] = _parameter_like(parameter, parameter.detach().to("meta"))
-    replacement: Tensor = replacements[parameter]
+    if parameter not in _emptied:
+        _emptied[parameter] = _parameter_like(parameter, parameter.detach().to("meta"))
+    replacement: Tensor = _emptied[parameter]
     return replacement
 
 

@@ -82,3 +82,9 @@ def replace_tensor_collation(stack: Callable[..., Any]) -> Callable[..., Any]:
     if collate.default_collate_fn_map[Tensor] is collate.collate_tensor_fn:
         collate.default_collate_fn_map[Tensor] = stack
     return collate.collate_tensor_fn
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """All but the dicts in which a module registers its parameters, buffers and children."""
+    registries = ("_parameters", "_buffers", "_modules")
+    return {name: value for name, value in vars(module).items() if name not in registries}

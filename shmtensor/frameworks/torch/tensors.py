@@ -37,7 +37,7 @@ def describe(tensor: Tensor) -> Source | Composite:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         raise InvalidRequestError(
             f"it is a {type(tensor).__name__}, whose own state would be lost; "
-            "publish the plain tensors that it is made of"
+            "replace it with plain tensors or Parameters"
         )
     if tensor.is_meta:
         raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")

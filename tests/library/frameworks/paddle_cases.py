@@ -119,6 +119,7 @@ def test_a_lazy_layer_takes_the_entrys_dtype_and_needs_one_name_of_a_tie(through
         ("scale", None, "the entry has no such"),
         ("extra", MATRIX, "the layer has no such"),
         ("scale", MATRIX, r"\[4, 6\] in the entry, and \[4\] in the layer"),
+        ("scale", np.ones(4, np.int32), "have .*int32"),
         ("last.weight", MATRIX[:, :4], "ties it to 'first.weight'"),
     ],
 )
