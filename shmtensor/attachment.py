@@ -1,35 +1,52 @@
 """The segments of one lease, each mapped when a tensor first needs it."""
 
+from typing import Self
+
 import numpy as np
 
+from shmtensor.errors import DeviceError
 from shmtensor.leaves import Buffer
 from shmtensor.memory import Mode
 from shmtensor.memory.handles import Handle
 from shmtensor.memory.mapping import Mapping
+from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Hold
 
 
-class Attachment:
-    """Tensors refer to their mapping and not to this, so the handles close once they are built."""
+class Buffers(dict[int, Buffer]):
+    """The bytes of each host segment. A dict, because `get` looks one up for every tensor."""
 
-    def __init__(self, hold: Hold, segments: dict[int, tuple[Handle, int]], mode: Mode) -> None:
-        self.hold, self.mode = hold, mode
-        self.buffers = _Buffers(hold, segments, mode)
-        self.mappings = self.buffers.mappings
-        self.take = segments.pop
-
-
-class _Buffers(dict[int, Buffer]):
-    """The bytes of each segment. A dict, because `get` looks one up for every tensor."""
-
-    def __init__(self, hold: Hold, segments: dict[int, tuple[Handle, int]], mode: Mode) -> None:
-        self._hold, self._segments, self._mode = hold, segments, mode
+    def __init__(self, hold: Hold, mode: Mode) -> None:
+        self._hold, self._mode = hold, mode
+        self.unmapped: dict[int, tuple[Handle, int]] = {}
         self.mappings: dict[int, Mapping] = {}
 
     def __missing__(self, segment: int) -> Buffer:
-        handle, size = self._segments.pop(segment)
+        if segment not in self.unmapped:
+            raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
+        handle, size = self.unmapped.pop(segment)
         mapping = self.mappings[segment] = Mapping(size)
         mapping.map(handle.fd, self._mode)
         mapping.keep_leased(self._hold, segment)
         buffer = self[segment] = np.asarray(mapping)
         return buffer
+
+
+class Attachment:
+    """Tensors refer to their mapping and not to this, so the handles close once they are built."""
+
+    def __init__(self, hold: Hold, mode: Mode) -> None:
+        self.hold, self.mode = hold, mode
+        self.buffers = Buffers(hold, mode)
+        self.mappings = self.buffers.mappings
+        self.devices: dict[int, str] = {}  # of the segments that are on a GPU
+
+    def take_segments(self, call: Call, first: int = 0) -> Self:
+        call.handles.reverse()
+        segments = zip(call.reply["sizes"], call.reply["devices"], strict=True)
+        for index, (size, device) in enumerate(segments, first):
+            if device == "cpu":
+                self.buffers.unmapped[index] = (call.handles.pop(), size)
+            else:
+                self.devices[index] = device
+        return self

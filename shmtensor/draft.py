@@ -1,13 +1,13 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from shmtensor import packing
+from shmtensor import dtypes, packing
 from shmtensor.entry import Entry
-from shmtensor.errors import OutOfSpaceError
+from shmtensor.errors import DeviceError, OutOfSpaceError
 from shmtensor.manifest import Manifest
 from shmtensor.memory.fill import Copy, WritableSegment, in_parallel
 from shmtensor.memory.handles import Handle
@@ -15,7 +15,10 @@ from shmtensor.protocol import Message
 from shmtensor.sizes import MIB
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Connection, Hold
-from shmtensor.tree import Flat
+from shmtensor.tree import Flat, format_path, views_of, walk
+
+if TYPE_CHECKING:
+    from shmtensor.frameworks.torch.devices import Opened
 
 
 class Draft:
@@ -26,8 +29,9 @@ class Draft:
 
     def __init__(self, connection: Connection, terms: Message, *, writable: bool = False) -> None:
         self._connection = connection
-        self._terms = terms | {"writable": writable}
+        self._terms: Message = terms | {"writable": writable}
         self._segments: list[WritableSegment] = []
+        self._on_gpus = 0
         self._committed = False
         self.hold = Hold(connection)
         self.hold.version_id = self.hold.id
@@ -68,26 +72,35 @@ class Draft:
         self._connection.call("resize", {"version_id": self.hold.id, "size": size})
         self._segments[-1].grow(size)
 
+    def require_host(self, what: str) -> None:
+        if self._terms.get("device") not in (None, "cpu"):
+            raise DeviceError(f"{what} is for host memory; publish to a GPU with put()")
+
     def adopt(self, files: Sequence[Handle]) -> None:
         """Add shared memory that exists already."""
         if files:
             fields = {"version_id": self.hold.id, "count": len(files)}
             self._connection.call("adopt", fields, fds=[file.fd for file in files])
 
+    def allocate_on(self, device: str, size: int) -> "Opened":
+        """Add a new segment on a GPU, which its keeper allocates."""
+        from shmtensor.frameworks.torch import devices
+
+        fields = {"version_id": self.hold.id, "sizes": [size], "device": device}
+        self._connection.call("allocate", fields)
+        self._on_gpus += 1
+        return devices.open_segment(self.hold, len(self._segments) + self._on_gpus - 1, device)
+
     def write(self, flat: Flat, *, keep: bool = False) -> Entry:
-        """Pack a tree into one segment, and commit it."""
-        plan = packing.plan(flat)
-        if plan.size:
-            (segment,) = self.allocate([plan.size])
-            segment.fill(plan.copies)
-            buffer = np.asarray(segment.mapping)
+        """Pack a tree into one segment per device, and commit it."""
+        _check_placement(flat, self._terms.get("device"))
+        for device, plan in packing.plans(flat, self._terms.get("device")).items():
+            if device != "cpu":
+                from shmtensor.frameworks.torch import devices
 
-            def fill(index: int) -> None:
-                offset, leaf = plan.deferred[index]
-                leaf.fill(buffer[offset : offset + leaf.layout.extent])
-
-            in_parallel(fill, range(len(plan.deferred)))
-            segment.seal()
+                devices.fill(plan, self.allocate_on(device, plan.size))
+            elif plan.size:
+                _fill(plan, *self.allocate([plan.size]))
         return self.commit(plan.manifest, keep=keep)
 
     def commit(self, manifest: Manifest, *, keep: bool = False) -> Entry:
@@ -106,6 +119,34 @@ class Draft:
             return hold, self._connection.call("claim", fields, hold=hold)
         finally:
             self.hold.end()
+
+
+def _fill(plan: packing.Plan, segment: WritableSegment) -> None:
+    segment.fill(plan.copies)
+    buffer = np.asarray(segment.mapping)
+
+    def fill(index: int) -> None:
+        offset, leaf = plan.deferred[index]
+        leaf.fill(buffer[offset : offset + leaf.layout.extent])
+
+    in_parallel(fill, range(len(plan.deferred)))
+    if plan.device_copies:
+        from shmtensor.frameworks.torch import devices
+
+        devices.copy_from_device(plan, buffer)
+    segment.seal()
+
+
+def _check_placement(flat: Flat, device: str | None) -> None:
+    if device in (None, "cpu"):
+        return
+    for path, node in walk(flat.root):
+        for view in views_of(node):
+            if type(node) is not int or flat.leaves[view].layout.dtype not in dtypes.ITEMSIZES:
+                raise DeviceError(
+                    f"cannot publish {format_path(path)} to a GPU, which takes only dense "
+                    "numbers; publish it under a name of its own, on the host"
+                )
 
 
 class Stream:

@@ -42,6 +42,7 @@ class Entry:
     fingerprint: str | None
     idle_ttl: float | None
     evictable: bool
+    bytes_by_device: dict[str, int]
 
     @classmethod
     def from_wire(cls, fields: protocol.Message) -> Self:
@@ -65,3 +66,4 @@ class Stats:
     num_entries: int
     num_leases: int
     num_connections: int
+    bytes_by_device: dict[str, int]

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from shmtensor.client import Client, connect
 from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks.torch import casting, modules
+from shmtensor.memory import cuda_ipc
 from shmtensor.options import PutAndGetOptions, Viewing
 from shmtensor.tree import Flat
 
@@ -85,6 +87,7 @@ def from_pretrained(
     hub = {key: arguments.pop(key) for key in _HUB & set(arguments)}
     loading = {key: arguments.pop(key) for key in _LOADING & set(arguments)}
     own = {key: arguments.pop(key) for key in _PER_CALLER & set(arguments)}
+    device = arguments.pop("device", None)
     subfolder = arguments.get("subfolder", "")
     if os.path.isdir(source):
         origin, revision = os.path.realpath(source), _state_of(Path(source, subfolder))
@@ -92,7 +95,8 @@ def from_pretrained(
         # Pinned, so that the weights are those of the commit that the fingerprint names.
         origin, revision = source, _commit_of(source, subfolder, hub)
         hub["revision"] = revision
-    name = _name(origin, model_class, arguments)
+    gpu = {} if str(device) in ("None", "cpu") else {"device": cuda_ipc.name_of(device)}
+    name = _name(origin, model_class, arguments | gpu)
 
     def load(draft: Draft) -> None:
         with modules.empty_parameters(False):
@@ -100,7 +104,9 @@ def from_pretrained(
         draft.write(_describe(loaded), keep=True)
 
     fingerprint = revision if loading.get("use_safetensors") is not False else f"{revision} .bin"
-    options = PutAndGetOptions(evictable=True, idle_ttl=IDLE_TTL, metadata={"source": origin})
+    options = PutAndGetOptions(
+        device=device, evictable=True, idle_ttl=IDLE_TTL, metadata={"source": origin}
+    )
     connection = (client or connect()).connection
     hold, call = publishing.get_or_build(connection, name, load, fingerprint, options)
     notes = models.notes_of(call)
@@ -116,8 +122,11 @@ def from_pretrained(
 def _checked(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments in one spelling, without those that ask for the default."""
     arguments = dict(kwargs)
-    if str(arguments.get("device_map")) in ("cpu", "{'': 'cpu'}"):
+    placed = arguments.get("device_map")
+    placed = placed[""] if isinstance(placed, dict) and list(placed) == [""] else placed
+    if re.fullmatch(r"cpu|cuda(:\d+)?|\d+", str(placed)):
         del arguments["device_map"]
+        arguments.setdefault("device", placed)
     for reason, keys in _REFUSED.items():
         for key in keys.split():
             if arguments.pop(key, None) not in (None, False):

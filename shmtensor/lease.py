@@ -40,6 +40,7 @@ class Lease:
     def _unreleased(self) -> _Held:
         if (held := self._held) is None:
             raise InvalidRequestError(f"the lease on {self.entry.name!r} was released")
+        held.hold.check()
         return held
 
     def __enter__(self) -> Self:

@@ -20,6 +20,7 @@ class Source:
     address: int
     owner: Any
     storage: Hashable | None = None  # sources with one storage come back with one storage
+    device: str = "cpu"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,6 +32,7 @@ class Deferred:
 
     layout: Layout
     fill: Callable[[Buffer], object]
+    device: str = "cpu"  # where it belongs, unless the publisher names a device
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ FORMAT = 1
 MAX_BYTES = 32 * MIB
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64
-NO_STORAGE = -1  # of a view with no elements
+NO_STORAGE = -1  # of a view on the host with no elements
 
 Node = Any
 
@@ -202,7 +202,7 @@ def _check_views(manifest: Manifest) -> None:
     ):
         extent, alignment = needs[index]
         size = 0 if storage == NO_STORAGE else sizes[storage]
-        if offset + extent > size or (size and not extent):
+        if offset + extent > size:
             raise InvalidRequestError(
                 f"a view of shape {manifest.layouts[index].shape} is out of bounds: "
                 f"it takes {extent} bytes from byte {offset} of a storage of {size}"

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,7 +53,11 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
         from shmtensor.frameworks.torch import casting
 
+        devices = [leaf.device for leaf in flat.leaves]
         casting.cast_floats(flat, casting.floating_dtype(dtype))
+        flat.leaves = [
+            replace(leaf, device=each) for leaf, each in zip(flat.leaves, devices, strict=True)
+        ]
     return flat
 
 
@@ -70,7 +76,7 @@ def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_privat
     try:
         _check_shareable(model, keep_private)
         with _outside_inference_mode(view):
-            tensors = reading.attach(hold, call, view)[0]
+            tensors, attachment = reading.attach(hold, call, view)
             if not isinstance(tensors, dict) or not all(
                 map(frameworks.adapter_of, tensors.values())
             ):
@@ -78,11 +84,27 @@ def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_privat
                     "the entry is not a flat dict of tensors; publish it with put_module()"
                 )
             _binder(model).bind(model, tensors)
+            if attachment.devices:
+                _binder(model).before_each_forward(model, _LossCheck(hold))
     except ShmTensorError as error:
         hold.end()
         raise type(error)(f"cannot bind {name!r}: {error}") from None
     libc.return_free_memory()
     return model
+
+
+class _LossCheck:
+    """Makes a model raise once its weights on a GPU are gone. A copy of it checks nothing."""
+
+    def __init__(self, hold: Hold | None = None) -> None:
+        self._hold = hold and weakref.ref(hold)
+
+    def __call__(self, *_: object) -> None:
+        if self._hold and (hold := self._hold()):
+            hold.check()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LossCheck, ()
 
 
 def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:

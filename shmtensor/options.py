@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Self, TypedDict, get_args
 
 from shmtensor import frameworks, protocol
-from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks import Framework
 from shmtensor.memory import Mode, Strategy
 from shmtensor.protocol import Message
@@ -84,8 +84,10 @@ def waiting(options: GetOptions, default: float | None = 0) -> float | None:
 
 def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> Message:
     """The request fields that begin a version."""
-    if (device := options.get("device")) is not None and str(device) != "cpu":
-        raise DeviceError(f"cannot publish to {device}: entries live in host memory")
+    if (device := options.get("device")) is not None and (device := str(device)) != "cpu":
+        from shmtensor.memory import cuda_ipc
+
+        device = cuda_ipc.name_of(options["device"])
     metadata = options.get("metadata")
     if not isinstance(metadata, Mapping | None):
         raise InvalidRequestError(f"metadata must be a dict, not {type(metadata).__name__}")
@@ -94,6 +96,7 @@ def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> 
         "metadata": protocol.encode(dict(metadata or {})),
         "fingerprint": _fingerprint_text(fingerprint),
         "strategy": options.get("strategy"),
+        "device": device,
         "if_version": options.get("if_version"),
         "idle_ttl": options.get("idle_ttl"),
         "evictable": options.get("evictable", False),

@@ -1,4 +1,4 @@
-"""Lay a tree's tensors out in one segment.
+"""Lay a tree's tensors out in one segment per device.
 
 Views that overlap are copied together as a *run*, so they still alias afterwards. Only the runs
 of a storage are kept, not the gaps between them. A run that is mostly gaps itself, such as a
@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmtensor.leaves import Buffer, Deferred, Source
+from shmtensor.leaves import Buffer, Deferred, Leaf, Source
 from shmtensor.manifest import Layout, Manifest
 from shmtensor.memory.fill import Copy
-from shmtensor.memory.mapping import array_interface
+from shmtensor.memory.mapping import bytes_at
 from shmtensor.tree import Flat
 
 ALIGNMENT = 64
@@ -31,11 +31,13 @@ def aligned(offset: int) -> int:
 
 @dataclass
 class Plan:
-    """A manifest, and what to write into its one segment of `size` bytes."""
+    """A manifest, and what to write into one segment of `size` bytes."""
 
     manifest: Manifest
+    segment: int = 0
     size: int = 0
     copies: list[Copy] = field(default_factory=list)
+    device_copies: list[tuple[Copy, Source]] = field(default_factory=list)  # from a GPU
     deferred: list[tuple[int, Deferred]] = field(default_factory=list)
 
     def claim(self, nbytes: int) -> int:
@@ -50,36 +52,56 @@ class _Run:
     stop: int
     views: dict[int, Source]
 
+    @property
+    def first(self) -> Source:
+        return next(iter(self.views.values()))
+
 
 def plan(flat: Flat) -> Plan:
-    """The plan holds bare addresses: keep `flat` alive until it has been carried out."""
-    sources, deferred = {}, {}
-    for view, leaf in enumerate(flat.leaves):
-        if isinstance(leaf, Deferred):
-            deferred[view] = leaf
-        elif 0 not in leaf.layout.shape:
-            sources[view] = leaf
+    """For a tree that goes into one segment on the host."""
+    return plans(flat, "cpu")["cpu"]
 
+
+def plans(flat: Flat, device: str | None) -> dict[str, Plan]:
+    """A segment on `device`, or else on each device that has tensors. They share one manifest.
+
+    Plans hold bare addresses: keep `flat` alive until they have been carried out.
+    """
+    leaves = dict(enumerate(flat.leaves))
+    sources = {
+        v: leaf
+        for v, leaf in leaves.items()
+        if isinstance(leaf, Source) and 0 not in leaf.layout.shape
+    }
     storages: dict[Hashable, list[_Run]] = {}
     for run in _runs(sources):
         if _is_misaligned(run) or _is_mostly_gaps(run):
-            deferred |= {view: _gathered(source) for view, source in run.views.items()}
+            leaves |= {view: _gathered(source) for view, source in run.views.items()}
         else:
-            storage = next(iter(run.views.values())).storage
+            storage = run.first.storage
             storages.setdefault(object() if storage is None else storage, []).append(run)
 
-    layouts = [deferred.get(view, leaf).layout for view, leaf in enumerate(flat.leaves)]
-    result = Plan(Manifest.of_views(flat.root, layouts))
-    result.manifest.notes = flat.notes
+    manifest = Manifest.of_views(flat.root, [leaf.layout for leaf in leaves.values()])
+    manifest.notes = flat.notes
+    found: dict[str, Plan] = {}
+
+    def plan_for(leaf: Leaf) -> Plan:
+        place = device or leaf.device
+        return found.get(place) or found.setdefault(place, Plan(manifest, len(found)))
+
     # In the tree's order, which is the order in which a model reads its weights.
     for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
-        _place_storage(result, runs)
-    for view, leaf in deferred.items():
-        if nbytes := leaf.layout.extent:
+        _place_storage(plan_for(runs[0].first), runs)
+    for view, leaf in leaves.items():
+        empty = 0 in leaf.layout.shape
+        # An empty tensor on a GPU needs a storage there, to say which GPU.
+        if (device or leaf.device) != "cpu" if empty else isinstance(leaf, Deferred):
+            result, nbytes = plan_for(leaf), leaf.layout.extent or 1
             offset = result.claim(nbytes)
-            result.deferred.append((offset, leaf))
-            result.manifest.place(view, result.manifest.add_storage(0, offset, nbytes), 0)
-    return result
+            manifest.place(view, manifest.add_storage(result.segment, offset, nbytes), 0)
+            if isinstance(leaf, Deferred) and not empty:
+                result.deferred.append((offset, leaf))
+    return found or {"cpu": Plan(manifest)}
 
 
 def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
@@ -135,14 +157,18 @@ def _elements(layout: Layout, buffer: Buffer) -> NDArray[Any]:
     return np.ndarray(_distinct_shape(layout), dtype, buffer, 0, layout.byte_strides)
 
 
-@dataclass
-class _Memory:
-    __array_interface__: dict[str, Any]
-
-
 def _raw_elements(source: Source) -> NDArray[Any]:
-    memory = _Memory(array_interface(source.address, source.layout.extent))
-    return _elements(source.layout, np.asarray(memory))
+    """For a source on a GPU, these may be compared by address but never read."""
+    return _elements(source.layout, bytes_at(source.address, source.layout.extent))
+
+
+def _host_elements(source: Source) -> NDArray[Any]:
+    if source.device == "cpu":
+        return _raw_elements(source)
+    from shmtensor.frameworks.torch import devices
+
+    raw = devices.raw(source, source.address, source.layout.extent)
+    return _elements(source.layout, raw.cpu().numpy())
 
 
 def _gathered(source: Source) -> Deferred:
@@ -154,7 +180,9 @@ def _gathered(source: Source) -> Deferred:
             strides[axis] = step
             step *= old.shape[axis]
     new = old._replace(strides=tuple(strides))
-    return Deferred(new, lambda buffer: np.copyto(_elements(new, buffer), _raw_elements(source)))
+    return Deferred(
+        new, lambda buffer: np.copyto(_elements(new, buffer), _host_elements(source)), source.device
+    )
 
 
 def _place_storage(result: Plan, runs: list[_Run]) -> None:
@@ -162,7 +190,10 @@ def _place_storage(result: Plan, runs: list[_Run]) -> None:
     for run in runs:
         padding, nbytes = _padding(run), run.stop - run.start
         offset = result.claim(padding + nbytes) + padding
-        result.copies.append(Copy(offset, run.start, nbytes))
+        if run.first.device == "cpu":
+            result.copies.append(Copy(offset, run.start, nbytes))
+        else:
+            result.device_copies.append((Copy(offset, run.start, nbytes), run.first))
         for view, source in run.views.items():
             result.manifest.place(view, storage, offset - base + source.address - run.start)
-    result.manifest.add_storage(0, base, result.size - base)
+    result.manifest.add_storage(result.segment, base, result.size - base)

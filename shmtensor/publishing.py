@@ -14,7 +14,7 @@ import numpy as np
 from shmtensor import dtypes, frameworks, options, protocol
 from shmtensor.attachment import Attachment
 from shmtensor.draft import Draft
-from shmtensor.errors import InvalidRequestError
+from shmtensor.errors import DeviceError, InvalidRequestError
 from shmtensor.frameworks import Framework
 from shmtensor.frameworks import numpy as numpy_adapter
 from shmtensor.leaves import Source
@@ -40,7 +40,12 @@ def create(
     adapter.check(layout)
     manifest = Manifest.of_views(0, [layout])
     with Draft(connection, terms).begin() as draft:
-        attachment = Attachment(draft.hold, {}, "copy_on_write")
+        attachment = Attachment(draft.hold, "copy_on_write")
+        if terms["device"] not in (None, "cpu"):
+            if (framework or usual_framework) != "torch":
+                raise DeviceError("only a torch tensor can be created on a GPU; pass a torch dtype")
+            yield from _create_on_gpu(draft, terms["device"], manifest)
+            return
         if not layout.extent:
             yield adapter.rebuild(manifest, [0], attachment)[0]
             draft.commit(manifest)
@@ -66,6 +71,23 @@ def create(
         segment.seal()
         draft.commit(manifest, keep=True)
         segment.mapping.keep_leased(draft.hold, 0)
+
+
+def _create_on_gpu(draft: Draft, device: str, manifest: Manifest) -> Iterator[Any]:
+    from shmtensor.frameworks.torch import storages, tensors
+    from shmtensor.memory import cuda_ipc
+
+    (layout,) = manifest.layouts
+    size = layout.extent or 1
+    manifest.place(0, manifest.add_storage(0, 0, size), 0)
+    opened = draft.allocate_on(device, size)
+    tensor = tensors.over_storage(storages.over_gpu(opened, draft.hold, 0, 0, size), 0, layout)
+    address = tensor.data_ptr()
+    yield tensor
+    if (tensor.data_ptr(), tensors.layout_of(tensor)) != (address, layout):
+        raise InvalidRequestError("the tensor was reshaped or replaced; fill it in place")
+    cuda_ipc.backend().synchronize(opened.gpu)
+    draft.commit(manifest, keep=True)
 
 
 def _shape(shape: Any) -> list[int]:

@@ -9,32 +9,40 @@ from shmtensor.errors import InvalidRequestError, NotFoundError
 from shmtensor.manifest import Manifest, Node
 from shmtensor.memory import Mode
 from shmtensor.options import Key, Viewing
+from shmtensor.protocol import Message
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Hold
 
 
 def attach(hold: Hold, call: Call, viewing: Viewing) -> tuple[Any, Attachment]:
     """The tensors of the version that `call` leased. If that fails, the lease ends at once."""
-    reply = call.reply
-    segments = dict(enumerate(zip(call.handles, reply["sizes"], strict=True)))
-    call.handles.clear()
+    reply, hold.version_id = call.reply, call.reply["version_id"]
+    unmapped: dict[int, Any] = {}
     try:
-        hold.version_id = reply["version_id"]
-        attachment = Attachment(hold, segments, _mode(viewing.mode, reply["writable"]))
+        attachment = Attachment(hold, _host_mode(viewing.mode, reply)).take_segments(call)
+        unmapped = attachment.buffers.unmapped
         return _rebuild(Manifest.decode(reply["manifest"]), attachment, viewing), attachment
     except BaseException:
         hold.end()
         raise
     finally:
-        segments.clear()
+        call.handles.clear()
+        unmapped.clear()
 
 
-def _mode(asked: Mode | None, writable: bool) -> Mode:
-    if asked == "shared" and not writable:
+def _host_mode(asked: Mode | None, reply: Message) -> Mode:
+    if reply["handles"] < len(reply["sizes"]):
+        if asked not in (None, "shared"):
+            raise InvalidRequestError(
+                f"mode={asked!r} cannot be had on a GPU, whose memory every holder can write; "
+                "omit mode=, and clone() what you mean to change"
+            )
+        return "copy_on_write"
+    if asked == "shared" and not reply["writable"]:
         raise InvalidRequestError(
             "mode='shared' needs an entry made by share(); this one is an immutable snapshot"
         )
-    return asked or ("shared" if writable else "copy_on_write")
+    return asked or ("shared" if reply["writable"] else "copy_on_write")
 
 
 def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:

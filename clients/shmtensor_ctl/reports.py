@@ -22,11 +22,14 @@ def entries(found: list[Entry], *, with_state: bool) -> None:
         ">TENSORS": [entry.num_tensors for entry in found],
         ">LEASES": [entry.num_leases for entry in found],
         "STRATEGY": [entry.strategy for entry in found],
+        "ON": [_devices(entry.bytes_by_device) for entry in found],
         "USED": ["now" if entry.holders else ago(entry.last_used) for entry in found],
         "HELD BY": [_pids(entry.holders) for entry in found],
     }
     if not with_state:
         del columns["STATE"]
+    if all(entry.device == "cpu" for entry in found):
+        del columns["ON"]
     print_table(list(columns), zip(*columns.values(), strict=True))
 
 
@@ -75,11 +78,14 @@ def leases(found: list[Entry]) -> None:
 
 
 def stats(totals: Stats) -> None:
+    on_gpus = dict(totals.bytes_by_device)
+    on_host = on_gpus.pop("cpu", 0)
     rows = {
         "daemon pid": totals.pid,
-        "memory": f"{format_size(totals.used_bytes)} of {format_size(totals.max_bytes)}",
-        "  retired": format_size(totals.retired_bytes),
-        "  pending": format_size(totals.pending_bytes),
+        "memory": f"{format_size(on_host)} of {format_size(totals.max_bytes)}",
+        **{device: format_size(nbytes) for device, nbytes in on_gpus.items()},
+        "retired": format_size(totals.retired_bytes),
+        "pending": format_size(totals.pending_bytes),
         "entries": totals.num_entries,
         "leases": totals.num_leases,
         "connections": totals.num_connections,
@@ -97,6 +103,11 @@ def deleted(gone: Entry, still_held: list[Entry]) -> None:
 
 def _name(found: Entry) -> str:
     return "(unnamed)" if found.name is None else found.name
+
+
+def _devices(nbytes: dict[str, int]) -> str:
+    """A GPU goes by the start of its UUID, as 'nvidia-smi -L' shows it."""
+    return ", ".join(f"{device[:17]} {format_size(size)}" for device, size in nbytes.items())
 
 
 def _pids(holders: list[Holder]) -> str | None:

@@ -1,7 +1,7 @@
 """The things that the store keeps."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shmtensor.entry import State
 from shmtensor.memory import Strategy
@@ -30,7 +30,7 @@ class Peer:
 class Segment:
     id: str
     size: int
-    strategy: Strategy
+    strategy: Strategy | Literal["cuda_ipc"]
     device: str = "cpu"
 
 
@@ -46,6 +46,7 @@ class Terms:
     if_version: int | None = None
     idle_ttl: float | None = None
     evictable: bool = False
+    device: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shmtensor import manifest, protocol
-from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
+from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensor.memory import Strategy, handles
 from shmtensor.protocol import Message
 from shmtensord import reports
+from shmtensord.keepers import DEVICE, Keepers
 from shmtensord.model import Key, Peer, Segment, Version
 from shmtensord.request import Request
 from shmtensord.segments import SegmentFiles
@@ -30,6 +31,10 @@ class Busy(Exception):
     """Run the request again in a moment."""
 
 
+class Forwarded(Exception):
+    """A keeper has the request, and its answer will be the reply."""
+
+
 class Host(Protocol):
     """What operations need of the server."""
 
@@ -39,17 +44,22 @@ class Host(Protocol):
     def is_congested(self, peer: Peer) -> bool: ...
     def send_handles(self, peer: Peer, request_id: str, fds: Sequence[int]) -> None: ...
     def notify(self, peer: Peer, message: Message) -> None: ...
+    def free_what_ended(self) -> None: ...
     def stop(self) -> None: ...
 
 
 class Operations:
-    def __init__(self, store: Store, files: SegmentFiles, strategy: Strategy, host: Host) -> None:
+    def __init__(
+        self, store: Store, files: SegmentFiles, keepers: Keepers, strategy: Strategy, host: Host
+    ) -> None:
         self._store, self._files, self._strategy, self._host = store, files, strategy, host
+        self._keepers = keepers
         self._by_name: dict[str, Callable[[Request], Message]] = {
             "begin": self._begin,
             "allocate": self._allocate,
             "resize": self._resize,
             "adopt": self._adopt,
+            "export": self._export,
             "commit": self._commit,
             "get": self._get,
             "get_or_begin": self._get_or_begin,
@@ -81,6 +91,12 @@ class Operations:
         draft, sizes = self._draft(request), request.list_of("sizes", int)
         if not sizes or min(sizes) <= 0:
             raise InvalidRequestError("sizes must be one or more positive ints")
+        if (device := request.optional("device", str) or "cpu") != "cpu":
+            if not DEVICE.fullmatch(device):
+                raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
+            on_gpu = [Segment(protocol.new_id(), size, "cuda_ipc", device) for size in sizes]
+            self._store.add_segments(draft, on_gpu)  # their first export allocates them
+            return {}
         # The publisher may be counting on the room that a delete is still making.
         if self._files.still_freeing or self._host.is_congested(request.peer):
             raise Busy
@@ -133,6 +149,8 @@ class Operations:
         keep = request.optional("keep", bool)
         segments, writable = draft.record.segments, draft.record.terms.writable
         for segment in segments:
+            if segment.device != "cpu" and segment.id not in self._keepers.allocated:
+                raise InvalidRequestError("a segment on a GPU was never exported, so never filled")
             self._files.check(segment, writable=writable)
         summary = manifest.validate(packed, [segment.size for segment in segments])
         for segment in segments:
@@ -154,9 +172,13 @@ class Operations:
             raise NotYet(key, error) from None
 
     def _hand_over(self, request: Request, segments: Sequence[Segment]) -> Message:
-        fds = [self._files.fd(segment) for segment in segments]
+        fds = [self._files.fd(segment) for segment in segments if segment.device == "cpu"]
         self._host.send_handles(request.peer, request.id, fds)
-        return {"handles": len(fds), "sizes": [segment.size for segment in segments]}
+        return {
+            "handles": len(fds),
+            "sizes": [segment.size for segment in segments],
+            "devices": [segment.device for segment in segments],
+        }
 
     def _lease(self, request: Request, version: Version, segment: int | None = None) -> Message:
         """With `segment`, the reply has that one handle and no manifest."""
@@ -189,6 +211,7 @@ class Operations:
         if (
             version
             and terms.fingerprint in (None, version.record.terms.fingerprint)
+            and terms.device in (None, version.record.terms.device or "cpu")
             and version.record.number >= (request.optional("min_version", int) or 0)
         ):
             return self._lease(request, version)
@@ -202,6 +225,27 @@ class Operations:
             raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
         self._store.begin(request.peer, request.id, terms, time.time(), as_builder=True)
         return {}
+
+    def _export(self, request: Request) -> Message:
+        """A fresh handle, for one lease, to a segment on a GPU."""
+        lease = self._store.leases.get(request.need("lease", str))
+        if not lease or lease.peer is not request.peer:
+            raise DeviceError("the lease has ended, as it does when a GPU's keeper dies")
+        segments, index = lease.version.record.segments, request.need("segment", int)
+        if index >= len(segments) or segments[index].device == "cpu":
+            raise InvalidRequestError(f"the version has no segment {index} on a GPU")
+        segment = segments[index]
+
+        def answered(answer: Message) -> None:
+            shortfall = answer.pop("shortfall", 0) if lease.id in self._store.leases else 0
+            if shortfall and self._store.evict(segment.device, shortfall, lease.version):
+                self._host.free_what_ended()
+                self._keepers.export(segment, lease.id, answered)
+            else:
+                self._host.notify(request.peer, answer | {"id": request.id})
+
+        self._keepers.export(segment, lease.id, answered)
+        raise Forwarded
 
     def _transfer(self, request: Request) -> Message:
         version = self._store.find_by_id(request.peer, request.need("version_id", str))

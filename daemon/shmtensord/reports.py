@@ -35,6 +35,10 @@ def entry(version: Version) -> Message:
         if lease.peer.id not in holders:
             holders[lease.peer.id] = holder(lease.peer, lease.since, 0)
         holders[lease.peer.id]["num_leases"] += 1
+    by_device: Counter[str] = Counter()
+    for segment in set(record.segments):
+        by_device[segment.device] += segment.size
+    gpus = sorted(set(by_device) - {"cpu"})
     pending = version.state == "pending"
     return {
         "name": terms.name,
@@ -44,14 +48,15 @@ def entry(version: Version) -> Message:
         "num_tensors": record.num_tensors,
         "num_leases": len(version.leases),
         "holders": list(holders.values()),
-        "strategy": terms.strategy,
-        "device": "cpu",
+        "strategy": "cuda_ipc" if gpus else terms.strategy,
+        "device": ",".join(gpus) or "cpu",
+        "bytes_by_device": dict(by_device),
         "owner": user_name(record.creator.uid),
         "creator": holder(record.creator, record.created, 0),
         "metadata": terms.metadata,
         "created": record.created,
         "last_used": version.last_used,
-        "writable": terms.writable,
+        "writable": terms.writable or bool(gpus),
         "fingerprint": terms.fingerprint,
         "idle_ttl": terms.idle_ttl,
         "evictable": terms.evictable,
@@ -70,7 +75,8 @@ def stats(store: Store) -> Message:
     for segment, state in states.items():
         totals[state] += segment.size
     return {
-        "used_bytes": store.used_bytes,
+        "used_bytes": store.used.total(),
+        "bytes_by_device": dict(+store.used),
         "retired_bytes": totals["retired"],
         "pending_bytes": totals["pending"],
         "max_bytes": store.max_bytes,

@@ -80,4 +80,5 @@ class Request(Fields):
             if_version=self.optional("if_version", int),
             idle_ttl=self.optional("idle_ttl", float),
             evictable=bool(self.optional("evictable", bool)),
+            device=self.optional("device", str),
         )

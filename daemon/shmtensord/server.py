@@ -22,9 +22,10 @@ from shmtensor.protocol import Message
 from shmtensor.transport import address
 from shmtensord.config import Config
 from shmtensord.connection import Connection
+from shmtensord.keepers import Keepers
 from shmtensord.listeners import Listeners
 from shmtensord.model import Peer
-from shmtensord.operations import Busy, NotYet, Operations
+from shmtensord.operations import Busy, Forwarded, NotYet, Operations
 from shmtensord.request import Fields, Request
 from shmtensord.segments import SegmentFiles
 from shmtensord.store import Store
@@ -48,7 +49,11 @@ class Server:
         self._config, self._listeners = config, listeners
         self._store = Store(config.max_bytes)
         self._files = SegmentFiles(config.shm_folder)
-        self._operations = Operations(self._store, self._files, config.strategy, self)
+        self._epoll = select.epoll()
+        self._keepers = Keepers(self._epoll, self._on_keeper_death)
+        self._operations = Operations(
+            self._store, self._files, self._keepers, config.strategy, self
+        )
         self._waiting = Waiting()
         self._by_fd: dict[int, Connection] = {}
         self._by_token: dict[str, Connection] = {}
@@ -67,7 +72,6 @@ class Server:
         self._router.sndhwm = 0  # at its limit, a ROUTER drops replies silently
         self._router.set(zmq.USE_FD, os.dup(listeners.requests.fileno()))
         self._router.bind(f"ipc://{address.inside(listeners.folder, address.REQUEST_SOCKET)}")
-        self._epoll = select.epoll()
         self._epoll.register(self._router.fileno(), select.EPOLLIN)
         # Edge-triggered, so that running out of fds does not make the loop spin.
         self._epoll.register(listeners.side, select.EPOLLIN | select.EPOLLET)
@@ -95,6 +99,7 @@ class Server:
         finally:
             self._context.destroy(linger=200)
             self._files.close()
+            self._keepers.close()
             self._listeners.close()
             for connection in set(self._by_fd.values()):
                 connection.close()
@@ -106,6 +111,7 @@ class Server:
         if not self._by_fd and not self._listeners.are_reachable():
             log.warning("the runtime folder was removed, so no client can reach these entries")
             self.stop()
+        self._keepers.tick()
         for version in self._store.expire(time.time()):
             log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
         if self._by_fd or self._store.versions:
@@ -115,14 +121,22 @@ class Server:
             self.stop()
 
     def _apply_changes(self) -> None:
-        self._free_segments()
+        self.free_what_ended()
         while self._store.changed:
             for waiter in self._waiting.take_for(self._store.changed.pop()):
                 self._attempt(waiter)
 
-    def _free_segments(self) -> None:
+    def free_what_ended(self) -> None:
+        while self._store.ended:
+            self._keepers.release(self._store.ended.pop())
         while self._store.freed:
-            self._files.free(self._store.freed.pop())
+            segment = self._store.freed.pop()
+            (self._files if segment.device == "cpu" else self._keepers).free(segment)
+
+    def _on_keeper_death(self, device: str) -> None:
+        for lease in self._store.lose(device, time.time()):
+            self.notify(lease.peer, {"event": "lost", "lease": lease.id})
+        self.free_what_ended()
 
     # Side sockets
 
@@ -136,6 +150,8 @@ class Server:
                 self._drop(connection)
             if connection.peer is None:
                 self._accept()  # its refusal may have made room for the next
+        else:
+            self._keepers.on_ready(fd)
 
     def _accept(self) -> None:
         while self._free_fds() + _FDS_FOR_REFUSALS >= _FDS_PER_CONNECTION:
@@ -229,6 +245,8 @@ class Server:
         request = waiter.request
         try:
             reply = self._operations.run(request)
+        except Forwarded:
+            return
         except Busy:
             self._waiting.add(waiter, None, time.monotonic() + _BUSY_PAUSE)
             return
@@ -239,7 +257,7 @@ class Server:
             reply = protocol.encode_error(not_yet.error)
         except Exception as error:
             reply = protocol.encode_error(_for_client(error))
-        self._free_segments()  # before the reply, so that a file is gone when `delete` returns
+        self.free_what_ended()  # before the reply, so that a file is gone when `delete` returns
         self.notify(request.peer, reply | {"id": request.id})
 
     def _send(self, identity: bytes, message: Message) -> None:
@@ -256,7 +274,7 @@ class Server:
     def _free_fds(self) -> int:
         kept = sum(len(fds) for each in self._senders for fds in each.inbox.values())
         connections = len(self._by_peer) + len(self._strangers)
-        in_use = len(self._files) + _FDS_PER_CONNECTION * connections + kept
+        in_use = len(self._files) + len(self._keepers) + _FDS_PER_CONNECTION * connections + kept
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return limit - in_use - _OWN_FDS - _FDS_FOR_REFUSALS
 
@@ -271,7 +289,8 @@ class Server:
         self._by_peer[peer.id].send_handles(request_id, fds)
 
     def notify(self, peer: Peer, message: Message) -> None:
-        self._send(self._by_peer[peer.id].identity, message)
+        if connection := self._by_peer.get(peer.id):
+            self._send(connection.identity, message)
 
     def stop(self) -> None:
         self._running = False

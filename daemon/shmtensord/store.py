@@ -32,7 +32,7 @@ from shmtensord.model import Key, Lease, Peer, Record, Segment, Terms, Version
 class Store:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.used_bytes = 0
+        self.used: Counter[str] = Counter()  # bytes by device; the quota is for "cpu"
         self.versions: dict[str, Version] = {}
         self.current: dict[Key, Version] = {}
         self.leases: dict[str, Lease] = {}
@@ -42,6 +42,7 @@ class Store:
         self._leases_of: dict[str, set[str]] = {}
         self._expiring: dict[Key, float] = {}
         # For the store's owner to act on, and to empty.
+        self.ended: list[str] = []  # leases
         self.freed: list[Segment] = []
         self.changed: set[Key] = set()  # names that have a new version, or have lost their builder
 
@@ -105,7 +106,7 @@ class Store:
                 f"a version has at most {protocol.MAX_SEGMENTS} segments, and share() takes one "
                 "per storage; use put(), which takes one for the whole tree"
             )
-        self._make_room(self._new_bytes(segments), draft, segments)
+        self._make_room(self._new_bytes(segments)["cpu"], draft, segments)
         self._refer(segments)
         draft.record = replace(draft.record, segments=total)
 
@@ -115,7 +116,7 @@ class Store:
             raise InvalidRequestError("only a version's own last segment can be resized")
         *others, old = draft.record.segments
         self._make_room(size - old.size, draft)
-        self.used_bytes += size - old.size
+        self.used[old.device] += size - old.size
         draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
         return draft.record.segments[-1]
 
@@ -160,6 +161,37 @@ class Store:
         """Delete the entries that have had no lease for their `idle_ttl`."""
         return [self.delete(key) for key, when in list(self._expiring.items()) if when <= now]
 
+    def evict(self, device: str, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> bool:
+        """Free `nbytes` for a draft, least recently used first; or, if it cannot, nothing."""
+        references = self._references + Counter(segment.id for segment in keep)
+        victims = []
+        for key, version in sorted(self.current.items(), key=lambda item: item[1].last_used):
+            needed = key == draft.record.key and draft.record.terms.if_version is not None
+            segments = [each for each in version.record.segments if each.device == device]
+            if segments and version.record.terms.evictable and not version.leases and not needed:
+                victims.append(key)
+                for segment in segments:
+                    references[segment.id] -= 1
+                    nbytes -= 0 if references[segment.id] else segment.size
+                if nbytes <= 0:
+                    for victim in victims:
+                        self.delete(victim)
+                    return True
+        return False
+
+    def lose(self, device: str, now: float) -> list[Lease]:
+        """A device's memory is gone, and so is every version that used it. Returns their leases."""
+        lost = [
+            v for v in self.versions.values() if device in (s.device for s in v.record.segments)
+        ]
+        leases = [lease for version in lost for lease in version.leases.values()]
+        for lease in leases:
+            self.release(lease.peer, lease.id, now)
+        for version in lost:
+            if version.state == "current" and version.record.key:
+                self.delete(version.record.key)
+        return leases
+
     # Leasing
 
     def acquire(
@@ -178,6 +210,7 @@ class Store:
             del self.leases[lease_id], lease.version.leases[lease_id]
             self._leases_of[peer.id].remove(lease_id)
             lease.version.last_used = now
+            self.ended.append(lease_id)
             self._settle(lease.version)
 
     def disconnect(self, peer: Peer, now: float) -> None:
@@ -204,11 +237,14 @@ class Store:
         self.leases[lease.id] = lease.version.leases[lease.id] = lease
         self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
 
-    def _new_bytes(self, segments: Iterable[Segment]) -> int:
-        return sum(segment.size for segment in set(segments) if not self._references[segment.id])
+    def _new_bytes(self, segments: Iterable[Segment]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for segment in set(segments):
+            totals[segment.device] += 0 if self._references[segment.id] else segment.size
+        return totals
 
     def _refer(self, segments: Sequence[Segment]) -> None:
-        self.used_bytes += self._new_bytes(segments)
+        self.used.update(self._new_bytes(segments))
         self._references.update(segment.id for segment in segments)
 
     def _make_current(self, key: Key, version: Version) -> None:
@@ -239,29 +275,14 @@ class Store:
             self._references[segment.id] -= 1
             if not self._references[segment.id]:
                 del self._references[segment.id]
-                self.used_bytes -= segment.size
+                self.used[segment.device] -= segment.size
                 self.freed.append(segment)
 
     def _make_room(self, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> None:
-        """Evict, least recently used first, but only if that makes `nbytes` more fit."""
-        shortfall = self.used_bytes + nbytes - self.max_bytes
-        if nbytes <= 0 or shortfall <= 0:
-            return
-        references = self._references + Counter(segment.id for segment in keep)
-        victims = []
-        for key, version in sorted(self.current.items(), key=lambda item: item[1].last_used):
-            needed = key == draft.record.key and draft.record.terms.if_version is not None
-            if version.record.terms.evictable and not version.leases and not needed:
-                victims.append(key)
-                for segment in version.record.segments:
-                    references[segment.id] -= 1
-                    shortfall -= 0 if references[segment.id] else segment.size
-                if shortfall <= 0:
-                    for victim in victims:
-                        self.delete(victim)
-                    return
-        raise OutOfSpaceError(
-            f"{format_size(nbytes)} more is needed, with {format_size(self.used_bytes)} of "
-            f"{format_size(self.max_bytes)} in use; "
-            "free some with 'shmtensor-ctl rm' or raise --max-bytes"
-        )
+        shortfall = self.used["cpu"] + nbytes - self.max_bytes
+        if nbytes > 0 and shortfall > 0 and not self.evict("cpu", shortfall, draft, keep):
+            raise OutOfSpaceError(
+                f"{format_size(nbytes)} more is needed, with {format_size(self.used['cpu'])} of "
+                f"{format_size(self.max_bytes)} in use; "
+                "free some with 'shmtensor-ctl rm' or raise --max-bytes"
+            )

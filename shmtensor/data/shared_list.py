@@ -124,6 +124,7 @@ class SharedList(Sequence[Any]):
 
 
 def _write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
+    draft.require_host("a SharedList")
     stream, bounds = Stream(draft), array("q")
 
     def store(raw: Buffer) -> int:

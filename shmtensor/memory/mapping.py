@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from shmtensor.errors import OutOfSpaceError
@@ -12,6 +13,7 @@ from shmtensor.memory import Mode, libc
 from shmtensor.sizes import MIB, format_size
 
 if TYPE_CHECKING:
+    from shmtensor.leaves import Buffer
     from shmtensor.transport.connection import Hold
 
 HUGE_PAGE = 2 * MIB
@@ -33,6 +35,13 @@ Patch = list[tuple[int, bytes]]
 
 def array_interface(address: int, nbytes: int) -> dict[str, Any]:
     return {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
+
+
+def bytes_at(address: int, nbytes: int) -> "Buffer":
+    """This process's memory as an array, which keeps nothing alive."""
+    import numpy as np
+
+    return np.asarray(SimpleNamespace(__array_interface__=array_interface(address, nbytes)))
 
 
 class Mapping(Finalized):

@@ -232,3 +232,4 @@ class Channel:
             self._side.close()
             self._context.destroy(linger=0)
             self._folder.close()
+        self._on_event({"event": "closed", "releases": self._releases})

@@ -5,6 +5,7 @@ is gone. It opens a new channel when it has none: after a fork, or after the dae
 """
 
 import errno
+import logging
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shmtensor import protocol
-from shmtensor.errors import DaemonUnavailableError
+from shmtensor.errors import DaemonUnavailableError, DeviceError
 from shmtensor.finalizing import Finalized
 from shmtensor.memory import handles
 from shmtensor.protocol import Message
@@ -116,6 +117,8 @@ class Connection:
 class Hold(Finalized):
     """One lease. It ends when this object dies, so hang it on whatever uses the memory."""
 
+    lost: str | None = None
+
     def __init__(self, connection: Connection, version_id: str = "") -> None:
         self.connection = connection
         self.id = protocol.new_id()
@@ -124,7 +127,16 @@ class Hold(Finalized):
         self.finalize_with(self._releases.steps(self.id))
 
     def end(self) -> None:
+        _on_gpus.pop(self.id, None)
         self.finalize()
+
+    def watch_for_loss(self) -> None:
+        """For memory on a GPU, which is valid only while its keeper lives."""
+        _on_gpus[self.id] = self
+
+    def check(self) -> None:
+        if self.lost:
+            raise DeviceError(self.lost)
 
     def disown(self) -> None:
         """The daemon has ended this lease already."""
@@ -155,6 +167,7 @@ class Ticket(NamedTuple):
 
 _connections: weakref.WeakValueDictionary[Settings, Connection] = weakref.WeakValueDictionary()
 _unclaimed: dict[str, Hold] = {}
+_on_gpus: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
 _last_unpickled: list[Connection] = []
 _inherited: list[Channel] = []
 
@@ -174,6 +187,18 @@ def _unpickle(settings: Settings) -> Connection:
 def _on_event(event: Message) -> None:
     if event["event"] == "claimed" and (hold := _unclaimed.pop(event["lease"], None)):
         hold.disown()
+    elif event["event"] == "lost" and (hold := _on_gpus.get(event["lease"])):
+        _report_loss(hold, "its GPU's keeper died")
+    elif event["event"] == "closed":
+        for reference in _on_gpus.valuerefs():
+            if (hold := reference()) and hold.connection.releases is event["releases"]:
+                _report_loss(hold, "the daemon went away")
+
+
+def _report_loss(hold: Hold, why: str) -> None:
+    _on_gpus.pop(hold.id, None)
+    hold.lost = f"tensors on a GPU are no longer valid, since {why}; publish and get them again"
+    logging.getLogger("shmtensor").critical("shmtensor: %s", hold.lost)
 
 
 def _after_fork() -> None:
@@ -186,6 +211,7 @@ def _after_fork() -> None:
         connection.releases.abandon()
         connection.__init__(connection.settings)  # type: ignore[misc]
     _unclaimed.clear()
+    _on_gpus.clear()
 
 
 _registry_lock = threading.Lock()

@@ -137,7 +137,7 @@ class StoreMachine(RuleBasedStateMachine):
             del self.files[self.store.freed.pop().id]
         used = {segment for v in self.store.versions.values() for segment in v.record.segments}
         assert used == set(self.files.values())
-        assert self.store.used_bytes == sum(segment.size for segment in used) <= QUOTA
+        assert self.store.used["cpu"] == sum(segment.size for segment in used) <= QUOTA
 
     @invariant()
     def the_records_rebuild_the_entries(self):
@@ -146,7 +146,7 @@ class StoreMachine(RuleBasedStateMachine):
             rebuilt.restore(record, self.now)
         assert {key: v.record for key, v in rebuilt.current.items()} == self.current
         segments = {segment for record in self.current.values() for segment in record.segments}
-        assert rebuilt.used_bytes == sum(segment.size for segment in segments)
+        assert rebuilt.used["cpu"] == sum(segment.size for segment in segments)
 
 
 TestStore = StoreMachine.TestCase

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -188,6 +188,14 @@ def _meta_attributes(model: Model, found: dict[str, Slot]) -> Iterator[str]:
                 map(is_left, items if type(value) in (list, tuple, dict) else [value])
             ):
                 yield prefix + name
+
+
+def before_each_forward(model: Model, check: Callable[..., None]) -> None:
+    """In place of an earlier check of the same type. A ScriptModule takes no hooks."""
+    for _, root in _roots("", model):
+        if not isinstance(root, torch.jit.ScriptModule):
+            private.remove_pre_hooks(root, type(check))
+            root.register_forward_pre_hook(check)
 
 
 def habits(model: Model) -> dict[str, list[str]]:

@@ -88,3 +88,9 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """All but the dicts in which a module registers its parameters, buffers and children."""
     registries = ("_parameters", "_buffers", "_modules")
     return {name: value for name, value in vars(module).items() if name not in registries}
+
+
+def remove_pre_hooks(module: nn.Module, kind: type) -> None:
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_pre_hooks[key]

@@ -19,8 +19,8 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
 from shmtensor.attachment import Attachment
-from shmtensor.errors import DaemonUnavailableError, NotFoundError
-from shmtensor.frameworks.torch import composites, private, storages, tensors
+from shmtensor.errors import DaemonUnavailableError, DeviceError, NotFoundError
+from shmtensor.frameworks.torch import composites, devices, private, storages, tensors
 from shmtensor.frameworks.torch.storages import Place
 from shmtensor.manifest import Layout
 from shmtensor.memory import Mode
@@ -60,7 +60,10 @@ _mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDicti
 
 def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
     hold, call = ticket.claim(segment)
-    attachment = Attachment(hold, {segment: (call.handles.pop(), call.reply["sizes"][0])}, mode)
+    attachment = Attachment(hold, mode).take_segments(call, segment)
+    if device := attachment.devices.get(segment):
+        opened = devices.open_segment(hold, segment, device)
+        return storages.over_gpu(opened, hold, segment, 0, call.reply["sizes"][0])
     if mode != "shared":
         return attachment
     key = (os.getpid(), ticket.version_id, segment)
@@ -81,6 +84,8 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         )
         span = (place.segment, place.offset, storage.nbytes())
         return _rebuild_storage, (segment, *span, patch, place.hold.id)
+    if place.gpu_use:
+        raise DeviceError("cannot send a tensor whose memory on the GPU is gone")
     if storage.is_shared() and (file := private.shared_file(storage)):
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
@@ -128,7 +133,11 @@ def _same(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
-    strided = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    strided = (
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
     place = storages.locate(tensor.untyped_storage()) if strided else None
     if place is None or (tensor.requires_grad and not tensor.is_leaf):  # which torch refuses
         return reductions.reduce_tensor(tensor)

@@ -9,7 +9,7 @@ from torch import UntypedStorage
 
 from shmtensor.draft import Draft
 from shmtensor.entry import Entry
-from shmtensor.errors import InvalidRequestError
+from shmtensor.errors import DeviceError, InvalidRequestError
 from shmtensor.frameworks.torch import modules, private, storages
 from shmtensor.leaves import Leaf, Source
 from shmtensor.manifest import Manifest
@@ -29,6 +29,7 @@ class _Storage:
 
 
 def share(draft: Draft, value: Any) -> Entry:
+    draft.require_host("share()")
     if isinstance(value, torch.nn.Module):
         if packed := modules.repacked(value):
             raise InvalidRequestError(
@@ -85,6 +86,11 @@ def _refuse_overlaps(items: list[_Storage]) -> None:
 
 def _torch_source(leaf: Leaf, path: Path) -> Source:
     if isinstance(leaf, Source) and isinstance(leaf.owner, torch.Tensor):
+        if leaf.device != "cpu":
+            raise DeviceError(
+                f"cannot share {format_path(path)}: memory on a GPU cannot change owner; "
+                "publish it with put(), and use the tensors that get() gives"
+            )
         return leaf
     raise InvalidRequestError(
         f"cannot share {format_path(path)}: only a torch tensor can be moved in place; "

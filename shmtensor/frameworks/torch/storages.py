@@ -7,6 +7,7 @@ from torch import UntypedStorage
 
 from shmtensor.attachment import Attachment
 from shmtensor.frameworks.torch import private
+from shmtensor.frameworks.torch.devices import Opened
 from shmtensor.leaves import Buffer
 from shmtensor.memory import Mode, handles
 from shmtensor.memory.mapping import Mapping, find
@@ -22,6 +23,7 @@ class Place(NamedTuple):
     segment: int
     offset: int
     mapping: Mapping | None = None  # None if torch maps the segment itself
+    gpu_use: object = None
 
     @property
     def mode(self) -> Mode:
@@ -35,7 +37,7 @@ def tag(storage: UntypedStorage, place: Place) -> None:
 
 def locate(storage: UntypedStorage) -> Place | None:
     """None for a storage that is not in the daemon's memory."""
-    if storage.device.type != "cpu":
+    if storage.device.type not in ("cpu", "cuda"):
         return None
     address: int = storage.data_ptr()
     place: Place | None
@@ -51,6 +53,12 @@ def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
     return torch.from_numpy(buffer[offset : offset + nbytes]).untyped_storage()
 
 
+def over_gpu(opened: Opened, hold: Hold, segment: int, offset: int, nbytes: int) -> UntypedStorage:
+    storage: UntypedStorage = opened.storage[offset : offset + nbytes]
+    tag(storage, Place(hold, segment, offset, gpu_use=opened.use))
+    return storage
+
+
 def over_file(fd: int, size: int) -> UntypedStorage:
     try:
         return private.shared_storage(fd, size)
@@ -62,7 +70,7 @@ def over_file(fd: int, size: int) -> UntypedStorage:
 
 def over_segment(attachment: Attachment, segment: int) -> UntypedStorage:
     """A storage with `is_shared()`. A slice would lose that, so it spans the whole segment."""
-    handle, size = attachment.take(segment)
+    handle, size = attachment.buffers.unmapped.pop(segment)
     storage = over_file(handle.fd, size)
     tag(storage, Place(attachment.hold, segment, 0))
     return storage

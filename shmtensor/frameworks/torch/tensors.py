@@ -12,9 +12,10 @@ from torch import Tensor, UntypedStorage
 from shmtensor import dtypes
 from shmtensor.attachment import Attachment
 from shmtensor.errors import DeviceError, InvalidRequestError
-from shmtensor.frameworks.torch import composites, private, storages
+from shmtensor.frameworks.torch import composites, devices, private, storages
 from shmtensor.leaves import Buffer, Composite, Source
 from shmtensor.manifest import NO_STORAGE, Layout, Manifest
+from shmtensor.memory import cuda_ipc
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in dtypes.ITEMSIZES if hasattr(torch, name)
@@ -41,11 +42,16 @@ def describe(tensor: Tensor) -> Source | Composite:
         )
     if tensor.is_meta:
         raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")
-    if not tensor.is_cpu:
+    gpu = cuda_ipc.backend().index_of(tensor)
+    if gpu is None and not tensor.is_cpu:
         raise DeviceError(f"it is on {tensor.device}; move it with .cpu() first")
     if tensor.is_nested:
         raise InvalidRequestError("it is a nested tensor; publish the list that unbind() gives")
     if tensor.is_quantized or tensor.layout != torch.strided:
+        if gpu is not None:
+            raise DeviceError(
+                "a sparse or quantized tensor is shared on the host; call .cpu() on it"
+            )
         return composites.decompose(tensor)
     layout, storage = layout_of(tensor), tensor.untyped_storage()
     if (extent := layout.extent) and (
@@ -53,7 +59,8 @@ def describe(tensor: Tensor) -> Source | Composite:
         or tensor.storage_offset() * tensor.element_size() + extent > storage.nbytes()
     ):
         raise InvalidRequestError("its storage has been freed or shrunk; gather its values first")
-    return Source(layout, tensor.data_ptr(), tensor, private.identity(storage))
+    device = "cpu" if gpu is None else cuda_ipc.name_of(gpu)
+    return Source(layout, tensor.data_ptr(), tensor, private.identity(storage), device)
 
 
 def check(layout: Layout) -> None:
@@ -63,7 +70,7 @@ def check(layout: Layout) -> None:
 
 
 def over_storage(storage: UntypedStorage, offset: int, layout: Layout) -> Tensor:
-    tensor = torch.empty(0, dtype=DTYPES[layout.dtype], device="cpu")
+    tensor = torch.empty(0, dtype=DTYPES[layout.dtype], device=storage.device)
     tensor.set_(storage, offset // layout.itemsize, layout.shape, layout.strides)
     return _with_flags(tensor, layout)
 
@@ -102,7 +109,7 @@ def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
     """A tensor's dtype, and its values in row-major order."""
     if not isinstance(leaf := describe(tensor), Source):
         raise InvalidRequestError(f"it is a {leaf.kind} tensor; convert it to a plain one")
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return leaf.layout.dtype, dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
@@ -111,6 +118,7 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     segments, starts = manifest.storage_segments, manifest.storage_offsets
     shared = attachment.mode == "shared"
     opened: dict[int, UntypedStorage] = {}
+    on_gpus: dict[int, devices.Opened] = {}
 
     def with_own_storage(view: int) -> Tensor:
         layout, storage = manifest.layouts[manifest.view_layouts[view]], view_storages[view]
@@ -123,10 +131,18 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
             return over_storage(opened[segment], start + view_offsets[view], layout)
         if storage not in opened:
             size = manifest.storage_sizes[storage]
-            opened[storage] = storages.over_range(attachment.buffers[segment], start, size)
+            if segment not in attachment.devices:
+                opened[storage] = storages.over_range(attachment.buffers[segment], start, size)
+            else:
+                hold = attachment.hold
+                if segment not in on_gpus:
+                    on_gpus[segment] = devices.open_segment(
+                        hold, segment, attachment.devices[segment]
+                    )
+                opened[storage] = storages.over_gpu(on_gpus[segment], hold, segment, start, size)
         return over_storage(opened[storage], view_offsets[view], layout)
 
-    if shared:
+    if shared or attachment.devices:
         return [with_own_storage(view) for view in views]
 
     # The usual view is alone in its storage. This loop is most of the time of a large `get`.

@@ -1,0 +1,87 @@
+"""A holder's side of a segment on a GPU: opening it, and copying to and from it."""
+
+import os
+import sys
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from shmtensor.errors import DeviceError, OutOfSpaceError
+from shmtensor.leaves import Buffer, Source
+from shmtensor.memory import cuda_ipc
+from shmtensor.memory.mapping import bytes_at
+from shmtensor.packing import Plan
+from shmtensor.transport.connection import Hold
+
+_KEEPER_START_SECONDS = 120  # it imports torch and starts CUDA
+
+
+class _Use:
+    """Holds the lease until the work that this process has queued on the memory is done."""
+
+    def __init__(self, hold: Hold, index: int) -> None:
+        self._hold, self._pid = hold, os.getpid()
+        self._synchronize = partial(cuda_ipc.backend().synchronize, index)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self._pid == os.getpid():
+            self._synchronize()
+
+
+class Opened(NamedTuple):
+    storage: UntypedStorage
+    use: _Use  # for every storage over this memory to keep
+    gpu: int
+
+
+def open_segment(hold: Hold, segment: int, device: str) -> Opened:
+    index = cuda_ipc.index_of(device)
+    hold.watch_for_loss()
+    fields = {"lease": hold.id, "segment": segment}
+    handle = hold.connection.call("export", fields, wait=_KEEPER_START_SECONDS).reply["handle"]
+    try:
+        return Opened(cuda_ipc.backend().open(handle, index), _Use(hold, index), index)
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise OutOfSpaceError(
+                f"cuda:{index} has no room for this process's CUDA context; free some of its memory"
+            ) from error
+        raise DeviceError(
+            f"cannot open the entry's memory on cuda:{index}: {error}; in a container, share the "
+            "daemon's IPC and PID namespaces"
+        ) from error
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def raw(source: Source, address: int, nbytes: int) -> Tensor:
+    """Some of the bytes of a source's storage, wherever they are."""
+    if source.device == "cpu":
+        return torch.from_numpy(bytes_at(address, nbytes))
+    storage = source.owner.untyped_storage()
+    cuda_ipc.backend().synchronize(cuda_ipc.index_of(source.device))  # it may be on any stream
+    return _as_bytes(storage)[address - storage.data_ptr() :][:nbytes]
+
+
+def copy_from_device(plan: Plan, buffer: Buffer) -> None:
+    for (offset, address, nbytes), source in plan.device_copies:
+        torch.from_numpy(buffer[offset : offset + nbytes]).copy_(raw(source, address, nbytes))
+
+
+def fill(plan: Plan, opened: Opened) -> None:
+    """Bytes go straight to their place, so the device never holds a second copy."""
+    target = _as_bytes(opened.storage)
+    for offset, address, nbytes in plan.copies:
+        target[offset : offset + nbytes].copy_(torch.from_numpy(bytes_at(address, nbytes)))
+    for (offset, address, nbytes), source in plan.device_copies:
+        target[offset : offset + nbytes].copy_(raw(source, address, nbytes))
+    for offset, leaf in plan.deferred:
+        staged = np.zeros(leaf.layout.extent, np.uint8)
+        leaf.fill(staged)
+        target[offset : offset + staged.size].copy_(torch.from_numpy(staged))
+    cuda_ipc.backend().synchronize(opened.gpu)

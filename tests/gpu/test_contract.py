@@ -1,0 +1,255 @@
+"""One contract for entries on a GPU, run on real hardware and on a stand-in for it."""
+
+import contextlib
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import shmtensor
+from shmtensor import DeviceError, InvalidRequestError, NotFoundError, OutOfSpaceError
+from shmtensor.memory import cuda_ipc
+from tests.harness import MIB, ROOT, is_gone, wait_until
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.device_count(), reason="this machine has no CUDA GPU")
+SIZE = 24 * MIB
+
+
+class Gpu:
+    def __init__(self, real):
+        self.real, self.backend = real, cuda_ipc.backend()
+        self.name = self.backend.visible()[0]
+
+    def holds(self, tensor):
+        return self.backend.index_of(tensor) == 0
+
+    def move(self, tensor):
+        return tensor.cuda() if self.real else self.backend.to_device(tensor)
+
+    def free(self):
+        return self.backend.free_bytes(0)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
+def gpu(request, monkeypatch, tmp_path_factory):
+    if request.param == "stand-in":
+        monkeypatch.setenv(cuda_ipc.VARIABLE, "tests.gpu.stand_in")
+        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path_factory.mktemp("gpus")))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    cuda_ipc.backend.cache_clear()
+    yield Gpu(real=request.param == "cuda")
+    cuda_ipc.backend.cache_clear()
+
+
+@pytest.fixture
+def daemon(gpu, start_daemon):
+    return start_daemon()
+
+
+def keepers(daemon):
+    found = []
+    for child in psutil.Process(daemon.pid).children():
+        with contextlib.suppress(psutil.Error):
+            found += [child] if "shmtensord.keeper" in child.cmdline() else []
+    return found
+
+
+def test_round_trips_and_placement(gpu, daemon, client):
+    base = torch.randn(300, 300)
+    tree = {"a": base[:4], "tied": base[:4], "over": base[2:6].t(), "column": base[10:, 7]}
+    tree |= {
+        "bf16": base.bfloat16(),
+        "empty": torch.empty(0, 2),
+        "array": np.arange(4)[::-1],
+        "n": 3,
+    }
+    entry = client.put("w", tree, device="cuda:0")
+    assert (entry.strategy, entry.device, entry.writable) == ("cuda_ipc", gpu.name, True)
+    got = client.get("w")
+    assert (got.pop("n"), got["a"] is got["tied"]) == (3, True)
+    assert all(gpu.holds(got[key]) and got[key].tolist() == tree[key].tolist() for key in got)
+    assert (shmtensor.unshared(got), got["bf16"].untyped_storage().nbytes()) == ([], 180_000)
+
+    moved = gpu.move(base)
+    mixed = {
+        "gpu": moved[:9],
+        "column": moved[10:, 7],
+        "host": torch.arange(3),
+        "again": got["bf16"],
+    }
+    for device, on_gpu in (
+        (None, [True, True, False, True]),
+        ("cpu", [False] * 4),
+        ("cuda", [True] * 4),
+    ):
+        client.put("mixed", mixed, device=device)
+        back = client.get("mixed", mode="shared" if any(on_gpu) else None)
+        assert list(map(gpu.holds, back.values())) == on_gpu
+        assert all(back[key].tolist() == mixed[key].tolist() for key in mixed)
+
+    with client.create("made", 3, torch.int32, device="cuda") as made:
+        made += 7
+    arrived = pickle.loads(ForkingPickler.dumps(client.get("made")[1:]))
+    arrived += 1
+    assert made.tolist() == [7, 8, 8]
+    assert client.get_or_create("host", lambda: torch.ones(1)).is_cpu
+    assert gpu.holds(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
+
+
+def test_listings_and_refusals(gpu, daemon, client):
+    client.put("w", {"gpu": gpu.move(torch.ones(MIB)), "host": torch.ones(256)})
+    by_device = {gpu.name: 4 * MIB, "cpu": 1024}
+    assert client.stats().bytes_by_device == client.info("w").bytes_by_device == by_device
+    assert f"{gpu.name[:17]} 4.0 MiB" in daemon.ctl("list").stdout
+    assert [gpu.name, "4.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
+    assert not [m for m in psutil.Process(daemon.pid).memory_maps() if "/torch/" in m.path]
+    (keeper,) = keepers(daemon)
+    assert "expandable_segments:False" in keeper.environ()["PYTORCH_CUDA_ALLOC_CONF"]
+
+    for mode in ("copy_on_write", "read_only"):
+        with pytest.raises(InvalidRequestError, match="every holder can write"):
+            client.get("w", mode=mode)
+    with pytest.raises(DeviceError, match="framework='torch'"):
+        client.get("w", framework="numpy")
+    assert client.get("w", framework="numpy", keys=["host"])["host"].sum() == 256
+    with pytest.raises(DeviceError, match=r"tree\[0\].*put\(\)"):
+        client.share("s", [gpu.move(torch.ones(1))])
+    with pytest.raises(DeviceError, match=r"tree\['s'\] to a GPU"):
+        client.put("s", {"s": torch.eye(2).to_sparse()}, device="cuda")
+    with pytest.raises(DeviceError, match="there is no cuda:99"):
+        client.put("s", torch.ones(1), device="cuda:99")
+    assert [(entry.name, entry.num_leases) for entry in client.list(all=True)] == [("w", 0)]
+
+
+def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, client, run):
+    code = f"""
+        client.put("w", np.ones({SIZE}, np.uint8), device="cuda")
+        w = client.get("w")
+        unopened = client.connection.call("get", {{"name": "w"}}).reply["id"]
+        client.connection.call("export", {{"lease": unopened, "segment": 0}})
+        say(w[-1].item()); pause()
+    """
+    client.put("anchor", torch.ones(1), device="cuda")
+    before = gpu.free()
+    publisher = run(daemon, code)
+    assert publisher.hear() == "1"
+    mine, other = client.get("w"), client.get("w")
+    other[0] = 5
+    client.delete("w")
+    publisher.kill()
+    del other
+    wait_until(lambda: client.stats().num_leases == 1)
+    client.put("next", torch.zeros(SIZE, dtype=torch.uint8), device="cuda")
+    assert (mine[0].item(), mine[1:].min().item()) == (5, 1)
+    client.delete("next")
+    del mine
+    wait_until(lambda: gpu.free() > before - SIZE // 2)
+
+    (keeper,) = keepers(daemon)
+    client.delete("anchor")
+    wait_until(lambda: not psutil.pid_exists(keeper.pid))
+    assert list(Path("/dev/shm").glob(f"torch_{keeper.pid}_*")) == []
+    daemon.wait_until_empty()
+
+
+def test_out_of_device_memory_evicts_or_leaves_nothing(gpu, daemon, client):
+    client.put("anchor", torch.ones(1), device="cuda")
+    with pytest.raises(OutOfSpaceError, match=r"'big': .* is needed, and cuda:GPU-.* free"):
+        client.create("big", gpu.free() + SIZE, torch.uint8, device="cuda").__enter__()
+    assert len(client.list(all=True)) == 1
+    most = gpu.free() * 2 // 3
+    for name in ("cached", "next"):
+        with client.create(name, most, torch.uint8, device="cuda", evictable=True):
+            pass
+    assert [entry.name for entry in client.list(all=True)] == ["anchor", "next"]
+
+
+@pytest.mark.parametrize("victim", ["keeper", "daemon"])
+def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, caplog, victim):
+    client.put("host", torch.ones(1))
+    client.put_module("net", torch.nn.Linear(2, 2), device="cuda")
+    lease, net = client.lease("net"), client.bind("net", torch.nn.Linear(2, 2))
+    inputs = gpu.move(torch.ones(2))
+    net(inputs)
+    (keeper,) = keepers(daemon)
+    os.kill(keeper.pid if victim == "keeper" else daemon.pid, signal.SIGKILL)
+    wait_until(lambda: [record.levelno for record in caplog.records] == [logging.CRITICAL] * 2)
+    for use in (lambda: lease.tensors, lambda: net(inputs)):
+        with pytest.raises(DeviceError, match=f"no longer valid, since .*{victim}"):
+            use()
+    wait_until(lambda: is_gone(keeper.pid))
+    if victim == "keeper":
+        with pytest.raises(NotFoundError):
+            client.get("net")
+        assert [entry.name for entry in client.list(all=True)] == ["host"]
+        client.put_module("net", torch.nn.Linear(2, 2), device="cuda")
+        assert client.bind("net", net)(inputs).shape == (2,)
+
+
+def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
+    client.put("w", torch.ones(1), device="cuda:0")
+    code = """
+        from shmtensor.memory import cuda_ipc
+        def attempt():
+            try:
+                say(cuda_ipc.backend().index_of(client.get("w")))
+            except shmtensor.DeviceError as error:
+                say(error)
+        attempt()
+        if os.fork() == 0:
+            attempt()
+            os._exit(0)
+        os.wait()
+    """
+    names = [name.removeprefix("cuda:") for name in gpu.backend.visible()]
+    found, forked = (
+        run(daemon, code, {"CUDA_VISIBLE_DEVICES": ",".join(names[::-1])}).finish().splitlines()
+    )
+    assert (int(found), "after a fork" in forked) == (len(names) - 1, True)
+    assert (
+        "CUDA_VISIBLE_DEVICES"
+        in run(daemon, code, {"CUDA_VISIBLE_DEVICES": ",".join(names[1:])}).hear()
+    )
+    wait_until(lambda: client.stats().num_leases == 0)
+
+
+def test_models_and_checkpoints(gpu, daemon, client, tmp_path):
+    import transformers
+
+    from tests.library.test_hf import TOKENS, save_tiny
+
+    saved = save_tiny(tmp_path).to("cuda" if gpu.real else "cpu")
+    tokens, model_class = gpu.move(TOKENS), transformers.AutoModelForCausalLM
+    for placed in ({"device_map": "cuda:0"}, {"device_map": {"": 0}}, {"device": "cuda"}):
+        model = shmtensor.hf.from_pretrained(model_class, tmp_path, client=client, **placed)
+        assert all(map(gpu.holds, model.parameters()))
+        assert torch.equal(model(tokens).logits, saved(tokens).logits)
+    assert [entry.version for entry in client.list()] == [1]
+    assert client.put_module("half", model, dtype="float16").device == gpu.name
+
+    client.put_checkpoint("called", tmp_path, device="cuda", dtype="bfloat16")
+    daemon.ctl("load", "typed", tmp_path, "--device", "cuda:0", "--dtype", "bfloat16")
+    for name in ("called", "typed"):
+        weight = client.get(name)["transformer.wte.weight"]
+        assert gpu.holds(weight)
+        assert torch.equal(weight, saved.lm_head.weight.bfloat16())
+    client.export("typed", tmp_path / "out.safetensors")
+    assert client.put_checkpoint("back", tmp_path / "out.safetensors").device == "cpu"
+    assert torch.equal(client.get("back")["transformer.wte.weight"], weight.cpu())
+    assert gpu.name in json.dumps(json.loads(daemon.ctl("inspect", "typed", "--json").stdout))
+
+
+def test_the_benchmark_runs(gpu):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--workers", "1", "--mib", "16"]
+    assert "device MiB" in subprocess.check_output(command, text=True, cwd=ROOT)
