@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import pickle
 import threading
 import weakref
@@ -16,11 +17,16 @@ from shmtensor import packing, protocol, tree
 from shmtensor.data import slots
 from shmtensor.errors import NotFoundError
 from shmtensor.frameworks.torch import private, tensors
+from shmtensor.leaves import Buffer
 from shmtensor.manifest import NO_STORAGE, Layout
 from shmtensor.memory import libc
+from shmtensor.sizes import KIB
 from shmtensor.transport.connection import Connection
 
 _View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
+
+_PATIENCE = 32
+_LARGE_SLOT = 256 * KIB
 
 _receivers: weakref.WeakValueDictionary[str, slots.Receiver] = weakref.WeakValueDictionary()
 
@@ -41,6 +47,7 @@ class Sender:
         self._slot: slots.Slot | None = None
         self._used = 0  # bytes of this batch, which may be more than its slot has
         self._stacked: set[int] = set()  # addresses of what found no room in the slot
+        self._without_tensors = 0  # batches in a row
         self._thread: int | None = None  # the one that is collating
         self._stock_stack: Callable[..., Any] | None = None
 
@@ -74,21 +81,31 @@ class Sender:
         return torch.stack(list(samples), out=out)
 
     def _wrap(self, batch: Any) -> Any:
-        if type(batch) in (list, tuple) and set(map(type, batch)) <= {str, bytes}:
-            return batch  # nothing to gain, and a second pickle would only add to the time
+        # Looking for tensors costs a pickle. A long run without any leaves most batches to torch.
+        self._without_tensors += 1
+        if (
+            self._without_tensors > _PATIENCE
+            and self._without_tensors % _PATIENCE
+            and not self._used
+        ):
+            return batch
         file = io.BytesIO()
-        pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler = _Pickler(file)
         pickler.dump(batch)
         found, slot = pickler.tensors, self._slot
         if not found:
             return _Parcel(self._key, file.getvalue())
-        if not slot or (views := _place(found, slot, self._used)) is None:
+        self._without_tensors = 0
+        if not slot or (placed := _place(found, slot, self._used)) is None:
             # Large enough for this batch, and for the next one like it to be collated in place.
             others = [tensor for tensor in found if tensor.data_ptr() not in self._stacked]
             needed = max(_plan(found)[1].size, packing.aligned(self._used) + _plan(others)[1].size)
             slot = self._pool.take(needed)
-            views = _place(found, slot, 0)
-        assert views is not None
+            placed = _place(found, slot, 0)
+            assert placed
+            placed = (placed[0], needed)
+        views, nbytes = placed
+        self._pool.expect(nbytes)
         slot.hand_over()
         dropped, self._pool.dropped = self._pool.dropped, []
         return _Parcel(self._key, file.getvalue(), tuple(slot.address), views, dropped)
@@ -113,13 +130,13 @@ def _plan(found: list[Tensor]) -> tuple[tree.Flat, packing.Plan]:
     return flat, packing.plan(flat)
 
 
-def _place(found: list[Tensor], slot: slots.Slot, used: int) -> list[_View] | None:
-    """Copy in, after `used`, the tensors that are not in the slot yet. None if they do not fit."""
+def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View], int] | None:
+    """Copy in, after `used`, what is not yet in the slot. Gives all views, and the bytes used."""
     base, size = slot.base, slot.address.size
     views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
     if not outside:
-        return views
+        return views, used
     (flat, plan), start = _plan([found[index] for index in outside]), packing.aligned(used)
     if start + plan.size > size:
         return None
@@ -132,7 +149,7 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> list[_View] | No
         storage, offset = manifest.view_storages[view], manifest.view_offsets[view]
         offset += 0 if storage == NO_STORAGE else start + manifest.storage_offsets[storage]
         views[index] = (offset, *manifest.layouts[manifest.view_layouts[view]])
-    return views
+    return views, start + plan.size
 
 
 def _tensor_at(index: int) -> Tensor:
@@ -199,7 +216,36 @@ def _unwrap(
             raise RuntimeError(
                 "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
             ) from None
-        unpickler.tensors = [
-            tensors.over_buffer(buffer, offset, Layout(*layout)) for offset, *layout in views
-        ]
+        unpickler.tensors = _tensors_in(
+            buffer, [(offset, Layout(*rest)) for offset, *rest in views]
+        )
     return unpickler.load()
+
+
+def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]:
+    small, found = _worth_copying(views, buffer.size), []
+    for index, (offset, layout) in enumerate(views):
+        if index in small:
+            found.append(tensors.over_buffer(buffer[offset:][: layout.extent].copy(), 0, layout))
+        else:
+            found.append(tensors.over_buffer(buffer, offset, layout))
+            # `share_memory_()` swaps a storage's memory, and would free the slot under a view.
+            vars(found[-1].untyped_storage())["_shmtensor_slot"] = buffer
+    return found
+
+
+def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:
+    """The smallest tensors that alias no other, so that keeping the labels keeps no images."""
+    if slot_size < _LARGE_SLOT:
+        return set()
+    spans = sorted((offset, offset + layout.extent, n) for n, (offset, layout) in enumerate(views))
+    alone, reached = [], 0
+    for (start, stop, index), following in zip(spans, [*spans[1:], (slot_size,)], strict=True):
+        if reached <= start and stop <= following[0]:
+            alone.append((stop - start, index))
+        reached = max(reached, stop)
+    alone.sort()
+    totals = itertools.accumulate(nbytes for nbytes, _ in alone)
+    return {
+        index for (_, index), total in zip(alone, totals, strict=True) if total <= slot_size // 32
+    }

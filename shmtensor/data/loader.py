@@ -24,6 +24,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         client: Client | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(client, Client | None):
+            raise TypeError(f"client= takes what shmtensor.connect() returns, not {client!r}")
         super().__init__(dataset, *args, **kwargs)
         self.client = client
 

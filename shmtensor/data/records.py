@@ -52,7 +52,7 @@ class Encoder:
             return _pack(self._plain(record, MAX_DEPTH))
         except _Refusal as refusal:
             where = f"items[{index}]{refusal.path[:200]}"
-            raise InvalidRequestError(f"cannot share {where}: {refusal}") from None
+            raise InvalidRequestError(f"cannot share {where}: {refusal}") from refusal.__cause__
 
     def _plain(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -94,7 +94,11 @@ class Encoder:
             cause = str(error)
         if self._dumps is None:
             raise _Refusal(f"{cause}, or pass a codec, such as codec=pickle")
-        return Kind.CODED, self._plain(self._dumps(value), depth)
+        try:
+            coded = self._dumps(value)
+        except Exception as error:
+            raise _Refusal(f"the codec failed on it with {error!r}") from error
+        return Kind.CODED, self._plain(coded, depth)
 
     def _tensor(self, value: Any) -> tuple[Kind, object]:
         if isinstance(value, np.ndarray):

@@ -11,6 +11,7 @@ with flags, through which the two sides take turns without a message:
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,7 @@ from shmtensor.transport.connection import Connection, Hold, Ticket
 
 _CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
 _MIN_SLOT = 4096
+_RECENT_BATCHES = 32  # the largest of which sets the size of a slot
 _IDLE_BATCHES = 64  # after which a worker gives up an arena that it has not needed
 
 
@@ -113,45 +115,51 @@ class Pool:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._arenas: list[_Arena] = []
-        self._slot_size = self._clock = 0
+        self._recent: deque[int] = deque(maxlen=_RECENT_BATCHES)
+        self._clock = 0
         self.dropped: list[str] = []  # arenas that the trainer has yet to hear of
 
     def take(self, nbytes: int) -> Slot:
         """A free slot of at least this size. It stays free unless it is handed over."""
         self._clock += 1
-        if nbytes > self._slot_size:
-            # With room to spare if batches have grown before, as they will likely grow again.
-            grown = self._slot_size * 5 // 4
-            self._slot_size = aligned(max(nbytes, grown, _MIN_SLOT))
-        for arena in [arena for arena in self._arenas if self._is_spent(arena)]:
+        # In eighths of a power of two, so that batches which grow a little still fit.
+        size = max(nbytes, *self._recent, _MIN_SLOT)
+        size += -size % (1 << (size.bit_length() - 4))
+        for arena in [arena for arena in self._arenas if self._is_spent(arena, size)]:
             self._arenas.remove(arena)
             self.dropped.append(arena.id)
         for arena in self._arenas:
-            if arena.slot_size >= self._slot_size and (slot := arena.free_slot()) is not None:
+            if size <= arena.slot_size <= 2 * size and (slot := arena.free_slot()) is not None:
                 return self._open(arena, slot)
-        self._arenas.append(self._new_arena())
+        self._arenas.append(self._new_arena(size))
         return self._open(self._arenas[-1], 0)
 
     def take_like_the_last(self) -> Slot | None:
-        return self.take(self._slot_size) if self._slot_size else None
+        """A guess, made before the batch exists, so a lack of room is not yet an error."""
+        try:
+            return self.take(0) if self._recent else None
+        except OutOfSpaceError:
+            self._recent.clear()
+            return None
 
-    def _is_spent(self, arena: _Arena) -> bool:
-        if arena.flags[_RETIRED] or arena.slot_size < self._slot_size:
+    def expect(self, nbytes: int) -> None:
+        """A batch has taken this much, so the next may."""
+        self._recent.append(nbytes)
+
+    def _is_spent(self, arena: _Arena, size: int) -> bool:
+        if arena.flags[_RETIRED] or not size <= arena.slot_size <= 2 * size:
             return bool(arena.flags[_CLAIMED]) or not any(arena.busy())
         return self._clock - arena.last_used > _IDLE_BATCHES and 1 not in arena.busy()
 
-    def _new_arena(self) -> _Arena:
+    def _new_arena(self, size: int) -> _Arena:
         # Each is a quarter of all so far, so n batches kept cost about log(n) fds and mappings.
-        count = max(
-            1, sum(arena.count for arena in self._arenas) // 4, min(8, MIB // self._slot_size)
-        )
+        alike = sum(arena.count for arena in self._arenas if arena.slot_size >= size)
         try:
-            return _Arena(self._connection, self._slot_size, count)
+            return _Arena(self._connection, size, max(1, alike // 4, min(8, MIB // size)))
         except OutOfSpaceError as error:
-            busy = sum(sum(arena.busy()) for arena in self._arenas)
             raise OutOfSpaceError(
-                f"no room for another batch, with {busy} of this worker's "
-                f"kept or prefetched: {error}; or keep fewer, or lower prefetch_factor"
+                f"no room for another batch: {error}; or keep fewer batches, clone() the parts "
+                "that you keep, or lower prefetch_factor"
             ) from None
 
     def _open(self, arena: _Arena, slot: int) -> Slot:

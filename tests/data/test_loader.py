@@ -209,3 +209,10 @@ def test_it_looks_like_torchs_loader(client):
 def test_with_no_workers_it_needs_no_daemon(monkeypatch, tmp_path):
     monkeypatch.setenv("SHMTENSOR_ADDRESS", str(tmp_path / "none"))
     assert [batch.tolist() for batch in DataLoader(range(2), 2)] == [[0, 1]]
+
+
+def test_tensors_after_a_long_run_without_any(client):
+    items = [*range(100), *map(torch.tensor, range(100)), np.frombuffer(b"read-only", np.uint8)]
+    batches = check(client, items, num_workers=1, collate_fn=list)
+    assert "shmtensor" in mapped_file(batches[-2][0])
+    assert batches[-1][0].flags.writeable

@@ -14,7 +14,7 @@ from torch.utils import data
 
 from shmtensor import OutOfSpaceError
 from shmtensor.data import DataLoader
-from tests.harness import MIB, mapped_file, with_small_tmpfs
+from tests.harness import MIB, child, mapped_file, with_small_tmpfs
 
 
 class Numbered(data.Dataset):
@@ -199,3 +199,47 @@ def test_a_full_quota_is_a_clear_error(start_daemon):
         list(DataLoader(Numbered(20, MIB // 4), num_workers=1, client=daemon.connect()))
     gc.collect()
     daemon.wait_until_empty()
+
+
+def test_share_memory_on_a_batch_spares_its_numpy_view(client):
+    batches = iter(DataLoader(Numbered(60), num_workers=1, client=client))
+    view = (batch := next(batches)).numpy()
+    batch.share_memory_()
+    del batch
+    assert (sum(map(int, batches)), view.item()) == (1770, 0)
+
+
+def expect_seven(batch):
+    assert batch.item() == 7
+
+
+def test_a_batch_as_a_new_process_argument(client):
+    (batch,) = DataLoader([torch.tensor(7)], num_workers=1, client=client)
+    with child("forkserver", expect_seven, batch):
+        pass
+
+
+def test_keeping_the_labels_keeps_no_images(daemon, client):
+    samples = [(torch.zeros(MIB // 4), n) for n in range(40)]
+    labels = [batch[1] for batch in DataLoader(samples, num_workers=2, client=client)]
+    daemon.wait_until_empty()
+    assert torch.cat(labels).tolist() == list(range(40))
+
+
+def test_one_large_batch_does_not_make_every_slot_large(client):
+    kept = list(
+        DataLoader([torch.zeros(MIB)] + [torch.zeros(8)] * 100, num_workers=1, client=client)
+    )
+    assert len(kept) == 101
+    assert client.stats().used_bytes < 10 * MIB
+
+
+def test_a_batch_too_large_for_the_quota_costs_only_itself(start_daemon):
+    client = start_daemon("--max-bytes", "8MiB").connect()
+    batches = iter(
+        DataLoader([torch.ones(n) for n in (1, 4 * MIB, 1, 1)], num_workers=1, client=client)
+    )
+    next(batches)
+    with pytest.raises(OutOfSpaceError):
+        next(batches)
+    assert list(map(int, batches)) == [1, 1]

@@ -10,6 +10,7 @@ import threading
 import warnings
 import weakref
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
@@ -77,7 +78,7 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
     if (place := storages.locate(storage)) is None:
         return reductions.reduce_storage(storage)
     if place.mapping and place.mapping.reused:
-        return _same, (storage.clone(),)
+        return _reduce_copy(storage)
     if segment := _send_segment(place):
         patch = (
             place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
@@ -94,7 +95,7 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         RuntimeWarning,
         stacklevel=1,
     )
-    return _same, (storage.clone(),)
+    return _reduce_copy(storage)
 
 
 def _rebuild_storage(
@@ -126,6 +127,14 @@ def _rebuild_storage(
 def _rebuild_from_file(fd: Any, offset: int, nbytes: int) -> UntypedStorage:
     handle = Handle(fd.detach())
     return _rebuild_storage(storages.over_file(handle.fd, offset + nbytes), 0, offset, nbytes, [])
+
+
+def _reduce_copy(storage: UntypedStorage) -> Any:
+    copy = storage.clone()
+    # A new process inherits the copy's fd only after the pickling, so it must stay open till then.
+    if (launch := get_spawning_popen()) is not None:
+        vars(launch).setdefault("_shmtensor_copies", []).append(copy)
+    return _same, (copy,)
 
 
 def _same(storage: UntypedStorage) -> UntypedStorage:
