@@ -5,6 +5,7 @@ The work is imported late: it needs NumPy, and the client imports this package f
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Unpack
 
 from shmtensor.checkpoints.options import ExportOptions, FilePath, LoadOptions, Location
@@ -18,11 +19,18 @@ __all__ = ["ExportOptions", "FilePath", "LoadOptions", "Location", "export", "lo
 
 def load(client: Client, name: str, source: Location, **options: Unpack[LoadOptions]) -> Entry:
     """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes."""
-    raise NotImplementedError
+    from shmtensor.checkpoints import loading
+
+    entry, checkpoint = loading.load(client, name, source, options)
+    for warning in checkpoint.warnings:
+        logging.getLogger(__name__).warning(warning)
+    return entry
 
 
 def export(
     client: Client, name: str, path: FilePath | None = None, **options: Unpack[ExportOptions]
 ) -> bytes | None:
     """Write an entry as safetensors. With no `path`, return the bytes."""
-    raise NotImplementedError
+    from shmtensor.checkpoints import exporting
+
+    return exporting.export(client, name, path, options)

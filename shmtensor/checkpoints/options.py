@@ -1,13 +1,14 @@
 """The keyword options of `put_checkpoint` and `export`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict
 
 from shmtensor.options import Key, PutOptions
 
 FilePath = str | os.PathLike[str]
 Location = FilePath | bytes | bytearray | memoryview  # a path, a model id, or a file's contents
+Progress = bool | Callable[[int, int], object] | None  # a function takes (bytes done, total)
 
 
 class LoadOptions(PutOptions, total=False):
@@ -17,7 +18,7 @@ class LoadOptions(PutOptions, total=False):
     variant: str | None
     revision: str | None
     num_ranks: int | None
-    progress: bool | None
+    progress: Progress
 
 
 class ExportOptions(TypedDict, total=False):

@@ -31,10 +31,14 @@ def cast_floats(flat: tree.Flat, dtype: torch.dtype) -> None:
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
         if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
-            flat.leaves[view] = _cast(tensor.detach(), dtype)
+            flat.leaves[view] = cast(tensor.detach(), dtype)
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
+def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
+    torch.from_numpy(target).view(DTYPES[new]).copy_(torch.from_numpy(source).view(DTYPES[old]))
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
     strides = torch.empty_like(tensor, device="meta").stride()
 
     def fill(buffer: Buffer) -> None:

@@ -1,0 +1,130 @@
+"""A checkpoint's bytes, on disk or in memory, and the errors that name them."""
+
+import contextlib
+import io
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from shmtensor.errors import CheckpointError, ShmTensorError
+
+FETCH_AGAIN = "download or save it again"
+
+
+def unreadable(name: object, cause: str, cure: str = FETCH_AGAIN) -> CheckpointError:
+    return CheckpointError(f"cannot read {name}: {cause}; {cure}")
+
+
+def truncated(file: "File", needed: int) -> CheckpointError:
+    return unreadable(file.name, f"it is truncated, with {file.size:,} of {needed:,} bytes")
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few, for a message."""
+    texts = [repr(name) for name in names]
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if texts[limit:] else "")
+
+
+@contextlib.contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """Parsers raise every kind of exception on a damaged file. Callers get one."""
+    try:
+        yield
+    except ShmTensorError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            cure = "check the path, its links and its permissions"
+            raise unreadable(name, error.strerror.lower(), cure) from error
+        detail = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+        raise unreadable(name, f"it is truncated or corrupt ({detail})") from error
+
+
+class File(Protocol):
+    name: str
+    size: int
+
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        """Fill `buffer`. The caller has checked the range against `size`."""
+
+
+class DiskFile:
+    """Opened anew for each read, so that a thousand shards need no thousand fds."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        with blaming(path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise unreadable(path, "it is not a regular file", "save its contents to one first")
+        self.size, self._identity = status.st_size, _identity(status)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        """An fd. Raises afterwards unless the file is still the one that was first seen."""
+        fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield fd
+            if _identity(os.fstat(fd)) != self._identity:
+                raise self._changed()
+        finally:
+            os.close(fd)
+
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        with self.opened() as fd:
+            while buffer:
+                if not (count := os.preadv(fd, [buffer], position)):
+                    raise self._changed()
+                buffer, position = buffer[count:], position + count
+
+    def _changed(self) -> CheckpointError:
+        return unreadable(self.name, "it changed while being read", "wait for its writer to finish")
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class MemoryFile:
+    def __init__(self, data: bytes | bytearray | memoryview, name: str = "the given bytes") -> None:
+        self._data = np.frombuffer(data, np.uint8)
+        self.name, self.size = name, len(self._data)
+
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        np.copyto(np.asarray(buffer), self._data[position : position + len(buffer)])
+
+
+class Cursor(io.RawIOBase):
+    """A file as a stream with a position of its own, so that threads need no lock."""
+
+    def __init__(self, file: File, position: int = 0) -> None:
+        self._file, self._position = file, position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(self._file.size - self._position, 0)]
+        self._file.read_into(view, self._position)
+        self._position += len(view)
+        return len(view)
+
+
+def stream(file: File) -> io.BufferedReader:
+    return io.BufferedReader(Cursor(file))
+
+
+def read_range(file: File, position: int, nbytes: int) -> bytes:
+    """Fewer bytes if the file ends first."""
+    return Cursor(file, position).read(min(nbytes, file.size))

@@ -1,0 +1,60 @@
+"""The zip archives under .npz files, torch.save files and TorchScript."""
+
+import io
+import zipfile
+from typing import cast
+
+from shmtensor.checkpoints import files
+from shmtensor.checkpoints.contents import Member, Storage
+from shmtensor.checkpoints.files import File, unreadable
+
+DISTCP_CURE = (
+    "convert its folder with 'python -m torch.distributed.checkpoint.format_utils "
+    "dcp_to_torch FOLDER model.pt'"
+)
+
+
+class Archive:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        try:
+            self._zip = zipfile.ZipFile(files.stream(file))
+        except zipfile.BadZipFile:
+            cause = "it is a truncated or corrupt zip archive, with no table of contents at its end"
+            raise unreadable(file.name, cause) from None
+        self.infos = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
+        # A .distcp file is many archives end to end, and zipfile would show only the last.
+        first = min((info.header_offset for info in self._zip.infolist()), default=0)
+        if first or file.name.endswith(".distcp"):
+            cause = "it is a piece of a .distcp checkpoint, or several archives joined"
+            raise unreadable(file.name, cause, DISTCP_CURE)
+
+    def members(self) -> list[Member]:
+        return [Member(name, at.file_size, at.compress_size) for name, at in self.infos.items()]
+
+    def is_compressed(self, name: str) -> bool:
+        return self.infos[name].compress_type != zipfile.ZIP_STORED
+
+    def open(self, name: str, position: int = 0) -> io.BufferedIOBase:
+        stream = cast(io.BufferedIOBase, self._zip.open(self.infos[name]))
+        if not self.infos[name].CRC:  # torch can be told to leave checksums out
+            stream._expected_crc = None  # type: ignore[attr-defined]
+        stream.seek(position)
+        return stream
+
+    def read(self, name: str, limit: int = -1) -> bytes:
+        with self.open(name) as stream:
+            return stream.read(limit)
+
+    def storage(
+        self, name: str, start: int = 0, *, big_endian: bool = False, device: str = "cpu"
+    ) -> Storage:
+        """A member's bytes from `start` on."""
+        return Storage(
+            self.file.name,
+            self.infos[name].file_size - start,
+            lambda offset: self.open(name, start + offset),
+            big_endian,
+            device,
+            seekable=False,
+        )

@@ -1,0 +1,170 @@
+"""Read a pickle without importing or calling anything that it names.
+
+Each name becomes a stand-in class that only records what the pickle does to it. `plain` then turns
+the stand-ins that it recognises into data, and the rest into `Opaque` nodes.
+"""
+
+import _compat_pickle
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from shmtensor.checkpoints.contents import Opaque, Storage
+from shmtensor.checkpoints.files import Cursor, MemoryFile
+from shmtensor.checkpoints.formats import numpy as numpy_files
+from shmtensor.manifest import MAX_DEPTH
+
+UNSAFE_CURE = (
+    "weights_only=True refuses that as an unsafe pickle, so pick the weights with subtree=, "
+    "or, if you trust the file, load it yourself and save its state_dict()"
+)
+_DICT_CLASSES = {"OrderedDict", "defaultdict", "AttributeDict", "AttrDict", "EasyDict"}
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+class StandIn:
+    name: ClassVar[str]
+    arguments: tuple[Any, ...]
+    items: dict[Any, Any]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> Self:
+        self = super().__new__(cls)
+        self.arguments, self.items = arguments, {}
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self.items[len(self.items)] = value
+
+
+class _DictStandIn(StandIn):
+    def __new__(cls, *arguments: Any) -> Any:
+        # torch's unpickler sets items only on the built-in dicts. Python 2 passed them as a list.
+        return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
+
+
+class Unpickler(pickle.Unpickler):
+    """`stand_ins` collects the names that the pickle uses."""
+
+    def __init__(self, stream: Any, persistent: Callable[[Any], Any]) -> None:
+        super().__init__(stream, encoding="utf-8", errors="backslashreplace")
+        self._persistent = persistent
+        self.stand_ins: dict[str, type[StandIn]] = {}
+
+    def find_class(self, module: str, name: str) -> type[StandIn]:
+        python_3 = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+        full_name = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), python_3))
+        if full_name not in self.stand_ins:
+            base = _DictStandIn if name in _DICT_CLASSES else StandIn
+            self.stand_ins[full_name] = type("StandIn", (base,), {"name": full_name})
+        return self.stand_ins[full_name]
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._persistent(key)
+
+
+def plain(root: Any, special: Callable[[Any], Any]) -> Any:
+    """An unpickled object as a tree. `special` sees each value first, and may replace it."""
+    ancestors: set[int] = set()
+
+    def convert(original: Any) -> Any:
+        if id(original) in ancestors or len(ancestors) > 2 * MAX_DEPTH:
+            return Opaque("container of itself", "pick the weights with subtree=")
+        ancestors.add(id(original))
+        result = converted(special(original))
+        ancestors.remove(id(original))
+        return result
+
+    def converted(value: Any) -> Any:
+        match value:
+            case Opaque():
+                parts = {key: convert(item) for key, item in value.items()}
+                return Opaque(value.kind, value.cure, parts)
+            case StandIn():
+                return converted(special(_meaning(value, convert)))
+            case type() if issubclass(value, StandIn):
+                is_constant = value.name.startswith("torch.")
+                return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
+            case dict():
+                return {_key(key): convert(item) for key, item in value.items()}
+            case list():
+                return [convert(item) for item in value]
+            case tuple():
+                return tuple([convert(item) for item in value])
+            case set() | frozenset():
+                return [convert(item) for item in sorted(value, key=repr)]
+            case bytearray():
+                return bytes(value)
+        return value
+
+    def _key(key: Any) -> Any:
+        if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
+            return key.name
+        result = convert(key)
+        if isinstance(result, np.generic):
+            return result.item()
+        return result if isinstance(result, str | int | float) else repr(result)
+
+    return convert(root)
+
+
+def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
+    """The data behind the harmless objects that people save beside their weights."""
+    module, _, name = call.name.rpartition(".")
+    match module.partition(".")[0], name, call.arguments:
+        case ("argparse", "Namespace", ()) | ("types", "SimpleNamespace", ()):
+            return call.state or {}
+        case "pathlib", _, parts if name.endswith("Path"):
+            return str((PureWindowsPath if "Windows" in name else PurePosixPath)(*parts))
+        case "_codecs", "encode", (str(text), "latin1"):
+            return text.encode("latin1")
+        case "builtins", "bytes" | "bytearray", ():
+            return b""
+        case "builtins", "set" | "frozenset", (list(items),):
+            return set(items)
+        case ("builtins", "bytearray", (inner,)) | ("collections", "Counter", (inner,)):
+            return inner
+        case "numpy", "dtype", _:
+            return str(_numpy_dtype(call))
+        case "numpy", "scalar", (dtype, data) if isinstance(raw := convert(data), bytes):
+            return np.ndarray((), _numpy_dtype(dtype), raw)[()]
+        case "numpy", "_reconstruct", _:
+            return _numpy_array(*call.state[1:4], convert(call.state[4]))
+    return Opaque(call.name, UNSAFE_CURE, _parts(call))
+
+
+def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(str(call.arguments[0])).newbyteorder(call.state[1])
+    if dtype.kind in "Mm":
+        unit, count = call.state[-1][1][:2]
+        unit = unit.arguments[0] if isinstance(unit, StandIn) else unit.decode()
+        return np.dtype(f"{dtype.str}[{count}{unit}]")
+    return np.dtype("V1") if dtype.hasobject else dtype  # never make pointers from a file's bytes
+
+
+def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, raw: Any) -> Any:
+    if not isinstance(raw, bytes):
+        return Opaque("NumPy array of Python objects", UNSAFE_CURE)
+    dtype, file = _numpy_dtype(pickled_dtype), MemoryFile(raw, "a pickled array")
+    storage = Storage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
+    return numpy_files.array(dtype, shape, fortran, storage)
+
+
+def _parts(call: StandIn) -> dict[Any, Any]:
+    state = call.state
+    if isinstance(state, dict) and all(isinstance(state.get(key), dict) for key in _MODULE_PARTS):
+        return {name: item for key in _MODULE_PARTS for name, item in state[key].items()}
+    parts = dict(enumerate(call.arguments)) | call.items
+    if isinstance(state, dict):
+        return parts | state
+    return parts if state is None else parts | {"__state__": state}
