@@ -1,6 +1,7 @@
 """The two ways to publish that run the caller's own code: `create` and `get_or_create`."""
 
 import contextlib
+import math
 import operator
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shmtensor import dtypes, frameworks, tree
+from shmtensor import dtypes, frameworks, options, protocol, tree
 from shmtensor.attachment import Attachment
 from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
@@ -68,9 +69,11 @@ def create(
 def _shape(shape: Any) -> list[int]:
     with contextlib.suppress(TypeError):
         lengths = [operator.index(n) for n in (shape if np.iterable(shape) else [shape])]
-        if min(lengths, default=0) >= 0:
+        if min(lengths, default=0) >= 0 and math.prod(filter(None, lengths)) < 1 << 58:
             return lengths
-    raise InvalidRequestError(f"a shape is a sequence of non-negative ints, not {shape!r}")
+    raise InvalidRequestError(
+        f"a shape is a sequence of non-negative ints of a size that can exist, not {shape!r}"
+    )
 
 
 def _dtype_name(dtype: Any) -> tuple[str, Framework]:
@@ -80,7 +83,7 @@ def _dtype_name(dtype: Any) -> tuple[str, Framework]:
     if isinstance(dtype, str) and dtype in dtypes.ITEMSIZES:
         return dtype, "torch"
     try:
-        return numpy_adapter.dtype_name(np.dtype(dtype)), "numpy"
+        return numpy_adapter.dtype_name(np.dtype("object" if dtype is None else dtype)), "numpy"
     except (TypeError, InvalidRequestError):
         raise InvalidRequestError(f"cannot create a tensor of dtype {dtype!r}") from None
 
@@ -88,29 +91,55 @@ def _dtype_name(dtype: Any) -> tuple[str, Framework]:
 _building: set[object] = set()
 
 
-def get_or_build(
-    connection: Connection,
-    terms: Message,
-    build: Callable[[], Any],
-    fields: Message,
-    wait: float | None,
-) -> tuple[Hold, Call]:
-    """Lease the name's current version, building it first if no other process has."""
-    key = (os.getpid(), threading.get_ident(), connection.settings.path, terms["name"])
+@contextlib.contextmanager
+def _not_reentered(connection: Connection, name: str) -> Iterator[None]:
+    key = (os.getpid(), threading.get_ident(), connection.settings.path, name)
     if key in _building:
         raise InvalidRequestError(
-            f"build() for {terms['name']!r} asked for that same name, and would wait for itself"
+            f"build() for {name!r} asked for that same name, and would wait for itself"
         )
-    draft = Draft(connection, terms)
-    if call := draft.begin_unless_current(fields, wait):
-        return draft.hold, call
-    with draft:
-        try:
-            _building.add(key)
-            built = build()
-        finally:
-            _building.discard(key)
-        draft.write(tree.flatten(built), keep=True)
-    # By id, since the name may have moved on already.
+    try:
+        _building.add(key)
+        yield
+    finally:
+        _building.discard(key)
+
+
+def get_or_build(
+    connection: Connection,
+    name: str,
+    build: Callable[[], tree.Flat],
+    fingerprint: object,
+    given: options.PutAndGetOptions,
+) -> tuple[Hold, Call]:
+    """Lease the name's current version, building it first if no other process has."""
+    if given.get("version") is not None:
+        raise InvalidRequestError(
+            "a given version= cannot be built; ask for it with get() or bind()"
+        )
+    draft = Draft(connection, options.terms(protocol.check_name(name), given, fingerprint))
+    fields = options.selection(name, given) | {"describe": True}
+    with _not_reentered(connection, name):
+        if call := draft.begin_unless_current(fields, options.waiting(given, default=None)):
+            return draft.hold, call
+        with draft:
+            draft.write(build(), keep=True)
     hold = Hold(connection)
-    return hold, connection.call("claim", {"version_id": draft.hold.id}, hold=hold)
+    try:
+        # By id, since the name may have moved on already.
+        fields = {"version_id": draft.hold.id, "describe": True}
+        return hold, connection.call("claim", fields, hold=hold)
+    finally:
+        draft.hold.end()
+
+
+@contextlib.contextmanager
+def one_at_a_time(connection: Connection, name: str, wait: float | None) -> Iterator[None]:
+    """A lock for the whole machine, which a death releases: a build that never commits."""
+    name = f"{protocol.check_name(name)[:240]} (loading)"
+    with (
+        _not_reentered(connection, name),
+        Draft(connection, options.terms(name, {}, fingerprint=protocol.new_id())) as draft,
+    ):
+        draft.begin_unless_current({}, wait)
+        yield

@@ -1,5 +1,6 @@
 """`share`: put the caller's own storages under the daemon's ownership, a segment each."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import UntypedStorage
 from shmtensor.draft import Draft
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
-from shmtensor.frameworks.torch import private, storages
+from shmtensor.frameworks.torch import modules, private, storages
 from shmtensor.leaves import Leaf, Source
 from shmtensor.manifest import Manifest
 from shmtensor.memory import handles
@@ -21,19 +22,28 @@ from shmtensor.tree import Path, flatten, format_path
 @dataclass
 class _Storage:
     storage: UntypedStorage
+    path: Path
     file: Handle | None  # of one that is shared already
     offset: int = 0
     index: int = 0
 
 
 def share(draft: Draft, value: Any) -> Entry:
-    flat = flatten(named_tensors(value) if isinstance(value, torch.nn.Module) else value)
+    if isinstance(value, torch.nn.Module):
+        if packed := modules.repacked(value):
+            raise InvalidRequestError(
+                f"cannot share {packed[0]}: torch keeps it in a private form; "
+                "share a dict of the module's other tensors"
+            )
+        value = modules.named_tensors(value)
+    flat = flatten(value)
     sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
     found: dict[object, _Storage] = {}
     for source, path in zip(sources, flat.paths, strict=True):
         if source.layout.extent and source.storage not in found:
             found[source.storage] = _examine(source.owner.untyped_storage(), path)
     to_move = [item for item in found.values() if item.file is None]
+    _refuse_overlaps(to_move)
     to_adopt = [item for item in found.values() if item.file is not None]
 
     manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
@@ -63,10 +73,14 @@ def share(draft: Draft, value: Any) -> Entry:
     return entry
 
 
-def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Every parameter and buffer: unlike `state_dict()`, the non-persistent buffers too."""
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
+def _refuse_overlaps(items: list[_Storage]) -> None:
+    ordered = sorted(items, key=lambda item: item.storage.data_ptr())
+    for first, second in itertools.pairwise(ordered):
+        if first.storage.data_ptr() + first.storage.nbytes() > second.storage.data_ptr():
+            raise InvalidRequestError(
+                f"cannot share {format_path(first.path)} and {format_path(second.path)}: they are "
+                "separate storages over the same memory; make them views of one tensor"
+            )
 
 
 def _torch_source(leaf: Leaf, path: Path) -> Source:
@@ -81,7 +95,7 @@ def _torch_source(leaf: Leaf, path: Path) -> Source:
 def _examine(storage: UntypedStorage, path: Path) -> _Storage:
     if not storage.is_shared():
         if private.can_swap_memory():
-            return _Storage(storage, None)
+            return _Storage(storage, path, None)
         private.move_to_unnamed_file(storage)  # an older torch moves a storage only to /dev/shm
     try:
         file = private.shared_file(storage)
@@ -94,4 +108,4 @@ def _examine(storage: UntypedStorage, path: Path) -> _Storage:
             f"cannot share {format_path(path)}: it maps a file that cannot be handed over; "
             "share a clone() of it"
         )
-    return _Storage(storage, *file)
+    return _Storage(storage, path, *file)
