@@ -3,15 +3,15 @@
 import contextlib
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 import shmtensor
 from shmtensor.transport import address as addresses
-from shmtensor.transport.connection import Connection, Settings, connection_to
-from shmtensor_ctl import reports
+from shmtensor_ctl import checkpoints, reports
+from shmtensor_ctl.arguments import Daemon, Json, Name, Pattern, daemon_of
 from shmtensor_ctl.output import print_json, printable
 
 app = typer.Typer(
@@ -20,33 +20,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The entry's name.")]
-Pattern = Annotated[str, typer.Argument(metavar="[PATTERN]", help="A glob for names.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-_PATIENCE = 1.0  # for a daemon that is just starting
-
-
-@dataclass(frozen=True)
-class Daemon:
-    address: str | None
-    timeout: float
-
-    def connection(self, patience: float = _PATIENCE) -> Connection:
-        path = addresses.given(self.address) or addresses.default()
-        connection = connection_to(Settings(path, min(self.timeout, 1e6), "shmtensor-ctl"))
-        connection.open(patience=patience)
-        return connection
-
-    def client(self, patience: float = _PATIENCE) -> shmtensor.Client:
-        """Never starts a daemon."""
-        return shmtensor.Client(self.connection(patience))
-
-
-def _daemon(context: typer.Context) -> Daemon:
-    daemon: Daemon = context.obj
-    return daemon
 
 
 @app.callback()
@@ -73,7 +46,7 @@ def list_entries(
     json: Json = False,
 ) -> None:
     """List the entries."""
-    entries = _daemon(context).client().list(pattern, all=everything)
+    entries = daemon_of(context).client().list(pattern, all=everything)
     if json:
         print_json([asdict(entry) for entry in entries])
     else:
@@ -88,14 +61,14 @@ def info(
     json: Json = False,
 ) -> None:
     """Describe one entry, and who holds it."""
-    entry = _daemon(context).client().info(name, version=version)
+    entry = daemon_of(context).client().info(name, version=version)
     print_json(asdict(entry)) if json else reports.entry(entry)
 
 
 @app.command()
 def leases(context: typer.Context, pattern: Pattern = "*", json: Json = False) -> None:
     """List who holds what."""
-    entries = _daemon(context).client().list(pattern, all=True)
+    entries = daemon_of(context).client().list(pattern, all=True)
     if json:
         print_json(
             [
@@ -112,8 +85,13 @@ def leases(context: typer.Context, pattern: Pattern = "*", json: Json = False) -
 @app.command()
 def stats(context: typer.Context, json: Json = False) -> None:
     """Show the daemon's totals."""
-    totals = _daemon(context).client().stats()
+    totals = daemon_of(context).client().stats()
     print_json(asdict(totals)) if json else reports.stats(totals)
+
+
+app.command()(checkpoints.load)
+app.command()(checkpoints.export)
+app.command()(checkpoints.inspect)
 
 
 @app.command()
@@ -121,7 +99,7 @@ def rm(
     context: typer.Context, names: Annotated[list[str], typer.Argument(metavar="NAME...")]
 ) -> None:
     """Delete entries, and say who still holds their memory."""
-    client, missing = _daemon(context).client(), []
+    client, missing = daemon_of(context).client(), []
     for name in dict.fromkeys(names):
         try:
             deleted = client.delete(name)
@@ -148,7 +126,7 @@ def wait(
 ) -> None:
     """Wait until the daemon is up and has an entry."""
     deadline = time.monotonic() + timeout
-    client = _daemon(context).client(patience=timeout)
+    client = daemon_of(context).client(patience=timeout)
     if name is None:
         if json:
             print_json(asdict(client.stats()))
@@ -160,7 +138,7 @@ def wait(
 @app.command()
 def shutdown(context: typer.Context) -> None:
     """Stop the daemon. Tensors that processes hold stay valid."""
-    daemon = _daemon(context)
+    daemon = daemon_of(context)
     connection = daemon.connection()
     channel = connection.open()
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers

@@ -28,7 +28,9 @@ Tensors = dict[str, torch.Tensor]
 Writers = dict[str, Callable[[BinaryIO], object]]  # by file name, the one that readers open last
 
 
-def export(client: Client, name: str, path: FilePath | None, options: ExportOptions) -> bytes | None:
+def export(
+    client: Client, name: str, path: FilePath | None, options: ExportOptions
+) -> bytes | None:
     opts.check(options, ExportOptions)
     limit, given = _shard_limit(options.get("max_shard_size")), options.get("metadata") or {}
     if not all(isinstance(text, str) for pair in given.items() for text in pair):
@@ -110,7 +112,9 @@ def _write(tensors: Tensors, metadata: Mapping[str, str], stream: BinaryIO) -> N
             stream.write(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
 
 
-def _export_to(path: FilePath, tensors: Tensors, metadata: dict[str, str], limit: int | None) -> None:
+def _export_to(
+    path: FilePath, tensors: Tensors, metadata: dict[str, str], limit: int | None
+) -> None:
     target = Path(path).expanduser()
     if target.is_dir() or str(path).endswith("/") or (limit and target.suffix != _SUFFIX):
         target /= f"model{_SUFFIX}"

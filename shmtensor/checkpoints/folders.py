@@ -54,7 +54,9 @@ def choose(source: object, names: Collection[str], request: Request) -> dict[str
         where = f"{source}/{folder}" if folder else source
         if own not in offered:
             cause = f"it has no variant {variant!r}" if variant else "it holds only variants"
-            raise unreadable(where, cause, f"set variant to one of {some(sorted(offered, key=str))}")
+            raise unreadable(
+                where, cause, f"set variant to one of {some(sorted(offered, key=str))}"
+            )
         candidates = {key: found for key, found in families[folder].items() if key.variant == own}
         chosen[folder] = _best(where, candidates)
     return chosen

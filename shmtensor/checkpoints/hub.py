@@ -40,14 +40,18 @@ def download(model_id: str, request: Request) -> tuple[Path, list[str]]:
         import huggingface_hub as hub
     except ImportError:
         cause = "there is no such file or folder, and a model id needs huggingface_hub"
-        raise unreadable(model_id, cause, "check the path, or pip install 'shmtensor[hf]'") from None
+        raise unreadable(
+            model_id, cause, "check the path, or pip install 'shmtensor[hf]'"
+        ) from None
     try:
         info = hub.HfApi().model_info(model_id, revision=request.revision, timeout=_PATIENCE)
     except Exception as error:  # its HTTP library, and so its errors, differ between releases
         if folder := cached(model_id, request.revision):
             warning = f"using the cached copy of {model_id}, as the hub said: {_reason(error)}"
             return folder, [] if hub.constants.HF_HUB_OFFLINE else [warning]
-        raise _failed(model_id, "there is no such file or folder, and as a model id", error) from None
+        raise _failed(
+            model_id, "there is no such file or folder, and as a model id", error
+        ) from None
 
     def fetch(names: list[str]) -> Path:
         patterns = [glob.escape(name) for name in names]

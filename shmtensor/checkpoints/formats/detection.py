@@ -59,7 +59,10 @@ def _identify(head: bytes) -> tuple[str, str]:
     if len(head) < 8:
         return "truncated" if head else "empty", FETCH_AGAIN
     if head[257:262] == b"ustar":
-        return "a tar archive", f"{_UNPACK}; if torch 0.1 wrote it, save it again with a newer torch"
+        return (
+            "a tar archive",
+            f"{_UNPACK}; if torch 0.1 wrote it, save it again with a newer torch",
+        )
     for magic, known in _OTHERS.items():
         if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(magic):
             return known

@@ -27,7 +27,10 @@ def read_npy(file: File) -> Checkpoint:
     found = array(dtype, shape, fortran, storage)
     if isinstance(found, Stored) and found.layout.extent > storage.nbytes:
         raise truncated(file, start + found.layout.extent)
-    if isinstance(found, Stored) and files.read_range(file, start + found.layout.extent, 6) == MAGIC:
+    if (
+        isinstance(found, Stored)
+        and files.read_range(file, start + found.layout.extent, 6) == MAGIC
+    ):
         raise unreadable(file.name, "it holds several arrays", "save them with numpy.savez")
     return Checkpoint(file.name, "NumPy .npy", found)
 

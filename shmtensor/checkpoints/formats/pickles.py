@@ -139,7 +139,8 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
         case "numpy", "scalar", (dtype, data) if isinstance(raw := convert(data), bytes):
             return np.ndarray((), _numpy_dtype(dtype), raw)[()]
         case "numpy", "_reconstruct", _:
-            return _numpy_array(*call.state[1:4], convert(call.state[4]))
+            _, shape, dtype, fortran, data = call.state
+            return _numpy_array(shape, dtype, fortran, convert(data))
     return Opaque(call.name, UNSAFE_CURE, _parts(call))
 
 

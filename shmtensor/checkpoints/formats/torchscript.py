@@ -38,7 +38,9 @@ def read(archive: Archive, root: str, loading: bool) -> Checkpoint:
     if loading:
         tree = dict(_state(archive.file.name, tree, "", _classes(script.code)))
         if not tree and _has_tensors(constants):
-            cause = "it is frozen: its weights are nameless constants, and its state_dict() is empty"
+            cause = (
+                "it is frozen: its weights are nameless constants, and its state_dict() is empty"
+            )
             raise unreadable(archive.file.name, cause, "save it before torch.jit.freeze")
     return Checkpoint(
         archive.file.name, "TorchScript", tree, archive=archive.members(), script=script

@@ -1,0 +1,145 @@
+"""The commands for checkpoints. They import their work late, since it needs NumPy."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import shmtensor
+from shmtensor.checkpoints import LoadOptions
+from shmtensor.memory import Strategy
+from shmtensor.sizes import format_size, parse_size
+from shmtensor_ctl.arguments import Json, Name, daemon_of
+from shmtensor_ctl.output import print_json, printable
+
+
+def _option(metavar: str, help: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **settings)
+
+
+Variant = Annotated[str | None, _option("V", "The variant in a folder, such as fp16.")]
+Revision = Annotated[str | None, _option("R", "A model id's branch, tag or commit.")]
+Version = Annotated[int | None, _option("N", "A retired version.", min=1)]
+Metadata = Annotated[list[str] | None, _option("KEY=VALUE", "Metadata. May be repeated.")]
+
+
+def _pairs(texts: list[str] | None) -> dict[str, str] | None:
+    if not all("=" in text for text in texts or ()):
+        raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
+    return dict(text.split("=", 1) for text in texts) if texts else None
+
+
+def load(
+    context: typer.Context,
+    name: Name,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A file, a folder or a Hugging Face model id.")
+    ],
+    dtype: Annotated[str | None, _option("D", "Cast floating tensors, as to bfloat16.")] = None,
+    subtree: Annotated[
+        list[str] | None, _option("KEY", "Load this part alone. Repeat it to go deeper.")
+    ] = None,
+    strip_prefix: Annotated[
+        list[str] | None, _option("PREFIX", "Take this off the keys. May be repeated.")
+    ] = None,
+    variant: Variant = None,
+    revision: Revision = None,
+    num_ranks: Annotated[int | None, _option("N", "How many ranks saved it.", min=1)] = None,
+    metadata: Metadata = None,
+    strategy: Annotated[Strategy | None, typer.Option(help="Not the daemon's default.")] = None,
+    if_version: Annotated[
+        int | None, _option("N", "Only over this version; 0 for only if absent.", min=0)
+    ] = None,
+    idle_ttl: Annotated[float | None, _option("SECONDS", "Delete it once unused so long.")] = None,
+    evictable: Annotated[
+        bool, typer.Option("--evictable", help="Let the daemon delete it to make room.")
+    ] = False,
+    progress: Annotated[
+        bool | None, typer.Option(help="By default, long loads show a bar on a terminal.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Publish a checkpoint."""
+    from shmtensor.checkpoints import loading
+
+    options = LoadOptions(
+        dtype=dtype,
+        subtree=subtree,
+        strip_prefix=strip_prefix,
+        variant=variant,
+        revision=revision,
+        num_ranks=num_ranks,
+        progress=progress,
+        metadata=_pairs(metadata),
+        strategy=strategy,
+        if_version=if_version,
+        idle_ttl=idle_ttl,
+        evictable=evictable,
+    )
+    daemon = daemon_of(context)
+    client = shmtensor.connect(daemon.address, timeout=daemon.timeout, label="shmtensor-ctl")
+    entry, checkpoint = loading.load(client, name, source, options)
+    for warning in checkpoint.warnings:
+        print(f"shmtensor-ctl: {printable(warning)}", file=sys.stderr)
+    if json:
+        print_json(asdict(entry))
+    else:
+        size = f"{format_size(entry.nbytes)} in {entry.num_tensors} tensors"
+        origin = f"{printable(checkpoint.source)} ({checkpoint.format})"
+        print(f"Loaded {name} (version {entry.version}, {size}) from {origin}.")
+
+
+def export(
+    context: typer.Context,
+    name: Name,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, or a folder.")],
+    max_shard_size: Annotated[
+        int | None, _option("SIZE", "Write shards and an index, as with 5GB.", parser=parse_size)
+    ] = None,
+    metadata: Metadata = None,
+    version: Version = None,
+) -> None:
+    """Write an entry as safetensors."""
+    pairs, client = _pairs(metadata), daemon_of(context).client()
+    shmtensor.checkpoints.export(
+        client, name, path, max_shard_size=max_shard_size, metadata=pairs, version=version
+    )
+    print(f"Exported {name} to {printable(path)}.")
+
+
+def inspect(
+    context: typer.Context,
+    target: Annotated[
+        str, typer.Argument(metavar="NAME_OR_FILE", help="An entry, or any source that load takes.")
+    ],
+    json: Json = False,
+    html: Annotated[Path | None, _option("FILE", "Write one offline page.")] = None,
+    depth: Annotated[int | None, _option("N", "Print this many levels of the tree.", min=1)] = None,
+    entry: Annotated[
+        bool, typer.Option("--entry", help="Mean the entry, though a file has its name.")
+    ] = False,
+    version: Version = None,
+    variant: Variant = None,
+    revision: Revision = None,
+) -> None:
+    """Show what an entry or a checkpoint holds, without reading its data or running its code."""
+    from shmtensor.checkpoints.contents import Request
+    from shmtensor_ctl.inspection import page, report, targets, text
+
+    if json and html:
+        raise typer.BadParameter("choose one of --json and --html")
+    if entry or version:
+        checkpoint = targets.entry(daemon_of(context).connection(), target, version)
+    else:
+        request = Request(variant=variant, revision=revision)
+        checkpoint = targets.find(daemon_of(context), target, request)
+    found = report.of(checkpoint)
+    if json:
+        print_json(asdict(found))
+    elif html:
+        page.write(found, html)
+        print(f"Wrote {printable(str(html))}.")
+    else:
+        text.show(found, depth)

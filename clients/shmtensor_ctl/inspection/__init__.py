@@ -1,0 +1,1 @@
+"""`shmtensor-ctl inspect`: find the target, make one report of it, and show that in any form."""

@@ -1,0 +1,153 @@
+"""A report as one page of plain HTML, with no script and nothing to fetch."""
+
+import html
+from collections.abc import Iterable
+from pathlib import Path
+
+from shmtensor import CheckpointError
+from shmtensor.sizes import format_size
+from shmtensor_ctl.inspection import wording
+from shmtensor_ctl.inspection.report import Node, Report
+from shmtensor_ctl.output import printable
+
+_PICTURE_LEVELS = 5
+_THINNEST = 0.002  # of the whole; thinner boxes are drawn as one
+_OPEN_LEVELS = 2
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --bar: #4b8fd6 }
+body { font: 14px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 90em; padding: 0 1em }
+h1 { font-size: 1.4em; overflow-wrap: anywhere }
+h2 { font-size: 1.1em; margin-top: 1.8em }
+table { border-collapse: collapse }
+td, th { padding: .1em 1.5em .1em 0; text-align: left; vertical-align: top }
+td + td { overflow-wrap: anywhere }
+th, .head { font-size: 12px; font-weight: 600; opacity: .7 }
+.number { text-align: right; white-space: nowrap }
+pre { background: #8881; overflow: auto; padding: 1em }
+summary { cursor: pointer }
+.boxes { display: flex; min-width: 0 }
+.box { flex-basis: 0; min-width: 0 }
+.label { background: hsl(var(--hue) 55% 55% / .45); box-shadow: inset -1px -1px Canvas;
+  font-size: 12px; height: 2.2em; line-height: 2.2em; overflow: hidden; text-indent: .4em;
+  white-space: nowrap }
+.label:hover { background: hsl(var(--hue) 55% 55% / .8) }
+.row { border-bottom: 1px solid var(--line); display: grid; gap: 1em; overflow-wrap: anywhere;
+  grid-template-columns: 3fr 80px 80px 110px 150px 150px 2fr }
+.row > :first-child { padding-left: calc(var(--level, 0) * 1.2em + 1em) }
+summary.row > :first-child::before { content: "\\25B8"; margin-left: -1em; float: left }
+[open] > summary.row > :first-child::before { content: "\\25BE" }
+.bar { align-self: center; background: var(--bar); height: .7em }
+"""
+
+
+def write(report: Report, path: Path) -> None:
+    if any(path.exists() and path.samefile(file.name) for file in report.files):
+        raise CheckpointError(
+            f"cannot write {path}: it is the checkpoint itself; name another file"
+        )
+    try:
+        path.write_text(render(report), encoding="utf-8")
+    except OSError as error:
+        raise CheckpointError(f"cannot write {path}: {error.strerror}; name another file") from None
+
+
+def render(report: Report) -> str:
+    roots = [*wording.top_level(report.tree), *filter(None, [report.constants])]
+    sections = {
+        "Where the bytes are": _picture(report, roots),
+        "Memory": _table(wording.memory(report)),
+        "Tree": _tree(report, report.tree),
+        "Constants": _tree(report, report.constants) if report.constants else "",
+        "Metadata": _table(wording.metadata(report)),
+        "Files": _table(wording.files(report.files)),
+        "Archive": _table(wording.files(report.archive)),
+        "Code": _texts(report.code),
+        "Extra files": _texts(report.extra_files),
+    }
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return "\n".join(
+        [
+            '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            '<meta name="viewport" content="width=device-width">',
+            f"<title>{_text(report.source)}</title><style>{_STYLE}</style></head><body>",
+            f"<h1>{_text(report.source)}</h1>{_table(wording.summary(report))}",
+            *(f"<h2>{title}</h2>\n{body}" for title, body in sections.items() if body),
+            "</body></html>\n",
+        ]
+    )
+
+
+def _text(text: str) -> str:
+    """Every string from a file or an entry passes through here."""
+    return html.escape(printable(text))
+
+
+def _table(table: wording.Table) -> str:
+    headers, rows = table
+    styles = [' class="number"' * header.startswith(">") for header in headers or ("", "")]
+
+    def line(tag: str, cells: Iterable[str]) -> str:
+        pairs = zip(styles, cells, strict=True)
+        return f"<tr>{''.join(f'<{tag}{at}>{_text(cell)}</{tag}>' for at, cell in pairs)}</tr>\n"
+
+    head = line("th", [header.lstrip(">") for header in headers]) if headers else ""
+    return f"<table>{head}{''.join(line('td', row) for row in rows)}</table>" if rows else ""
+
+
+def _texts(texts: dict[str, str]) -> str:
+    def lines(text: str) -> str:
+        return "\n".join(_text(line.expandtabs()) for line in text.splitlines())
+
+    return "\n".join(
+        f"<details open><summary>{_text(name)}</summary><pre>{lines(text)}</pre></details>"
+        for name, text in texts.items()
+    )
+
+
+def _picture(report: Report, roots: list[Node]) -> str:
+    """An icicle chart: each box is as wide as its bytes, and lies under its parent."""
+
+    def boxes(nodes: list[Node], path: str, level: int, hue: int) -> str:
+        wide = [node for node in nodes if node.nbytes > report.nbytes * _THINNEST]
+        if not wide or level == _PICTURE_LEVELS:
+            return ""
+        if rest := sum(node.nbytes for node in nodes) - sum(node.nbytes for node in wide):
+            wide.append(Node(f"({len(nodes) - len(wide)} more)", rest))
+        parts = []
+        for index, node in enumerate(wide):
+            own_hue = (hue + index * 47 // max(level, 1)) % 360
+            size = f"{format_size(node.nbytes)}, {wording.share(node.nbytes, report)}"
+            below = boxes(node.children, f"{path}{node.name}.".lstrip("."), level + 1, own_hue)
+            parts.append(
+                f'<div class="box" style="flex-grow: {node.nbytes}; --hue: {own_hue}">'
+                f'<div class="label" title="{_text(path + node.name)}: {size}">'
+                f"{_text(node.name)} <small>{size}</small></div>"
+                f"{below}</div>"
+            )
+        return f'<div class="boxes">{"".join(parts)}</div>\n'
+
+    return boxes(roots, "", 0, 210) or "<p>No part is large enough to draw.</p>"
+
+
+def _tree(report: Report, root: Node) -> str:
+    def row(node: Node, level: int) -> str:
+        cells = (
+            f'<span style="--level: {level}">{_text(node.name or "(root)")}</span>'
+            f'<span class="number">{wording.size(node)}</span>'
+            f'<span class="bar" style="width: {wording.share(node.nbytes, report)}"></span>'
+            + "".join(f"<span>{_text(cell)}</span>" for cell in wording.details(node))
+        )
+        if not node.children:
+            return f'<div class="row">{cells}</div>\n'
+        inside = "".join(row(child, level + 1) for child in node.children)
+        state = " open" * (level < _OPEN_LEVELS)
+        return f'<details{state}><summary class="row">{cells}</summary>\n{inside}</details>\n'
+
+    head = "".join(
+        f'<span class="number">{name[1:]}</span>' if name[:1] == ">" else f"<span>{name}</span>"
+        for name in wording.NODE_HEADERS
+    )
+    rows = "".join(row(node, 0) for node in wording.top_level(root))
+    return f'<div class="row head">{head}</div>\n{rows}'

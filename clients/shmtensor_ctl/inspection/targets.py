@@ -1,0 +1,54 @@
+"""What `inspect` was asked about: a file, a live entry, or a model in Hugging Face's cache."""
+
+import os
+from typing import Any
+
+from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError, tree
+from shmtensor.checkpoints import hub, sources
+from shmtensor.checkpoints.contents import Checkpoint, Opaque, Request, Storage, Stored
+from shmtensor.manifest import NO_STORAGE, Manifest
+from shmtensor.options import selection
+from shmtensor.transport.connection import Connection, Hold
+from shmtensor_ctl.arguments import Daemon
+
+
+def find(daemon: Daemon, target: str, request: Request) -> Checkpoint:
+    """A mistyped name never starts a download: only 'hf://' does."""
+    if os.path.lexists(os.path.expanduser(target)) or target.startswith(hub.SCHEME):
+        return sources.read(target, request)
+    try:
+        return entry(daemon.connection(), target, None)
+    except (NotFoundError, DaemonUnavailableError, InvalidRequestError) as error:
+        if hub.may_be_id(target) and (folder := hub.cached(target, request.revision)):
+            return sources.read_folder(folder, request)
+        raise NotFoundError(f"there is no file or folder {target!r}, and {error}") from None
+
+
+def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
+    """From its manifest alone. No segment is mapped."""
+    hold = Hold(connection)
+    fields = selection(name, {"version": version}) | {"describe": True}
+    reply = connection.call("get", fields, hold=hold).reply
+    hold.end()
+    found, manifest = Entry.from_wire(reply["entry"]), Manifest.decode(reply["manifest"])
+    storages = {
+        index: Storage(name, nbytes, device=found.device)
+        for index, nbytes in enumerate(manifest.storage_sizes)
+    }
+    views = [
+        Stored(
+            manifest.layouts[layout],
+            Storage(name, 0, device=found.device) if storage == NO_STORAGE else storages[storage],
+            offset,
+        )
+        for layout, storage, offset in zip(
+            manifest.view_layouts, manifest.view_storages, manifest.view_offsets, strict=True
+        )
+    ]
+    contents = tree.unflatten(manifest.tree, views, _composite)
+    format = f"live entry, version {found.version}, {found.strategy}"
+    return Checkpoint(name, format, contents, metadata=found.metadata)
+
+
+def _composite(kind: str, params: dict[str, Any], parts: list[Any]) -> Opaque:
+    return Opaque(f"{kind} tensor", parts=dict(enumerate(parts)) | params)

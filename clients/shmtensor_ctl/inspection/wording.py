@@ -1,0 +1,68 @@
+"""A report's facts as the cells of tables, the same for the terminal and the page."""
+
+from collections.abc import Sequence
+
+from shmtensor.sizes import format_size
+from shmtensor_ctl.inspection.report import File, Node, Report
+from shmtensor_ctl.output import to_json
+
+Table = tuple[Sequence[str] | None, list[Sequence[str]]]  # as `print_table` takes them
+
+NODE_HEADERS = ("NAME", ">SIZE", "SHARE", "DTYPE", "SHAPE", "STRIDES", "")
+
+
+def summary(report: Report) -> Table:
+    rows: list[Sequence[str]] = [
+        ("source", report.source),
+        ("format", report.format),
+        ("size", f"{format_size(report.nbytes)} in {report.num_tensors} tensors"),
+    ]
+    return None, rows + [("warning", warning) for warning in report.warnings]
+
+
+def metadata(report: Report) -> Table:
+    pairs = report.metadata.items()
+    return None, [(key, text if isinstance(text, str) else to_json(text)) for key, text in pairs]
+
+
+def memory(report: Report) -> Table:
+    return ("DTYPE", "DEVICE", ">STORAGES", ">SIZE", ">SHARE"), [
+        (
+            at.dtype,
+            at.device,
+            str(at.num_storages),
+            format_size(at.nbytes),
+            share(at.nbytes, report),
+        )
+        for at in report.memory
+    ]
+
+
+def files(found: list[File]) -> Table:
+    return ("NAME", ">SIZE", ">STORED"), [
+        (file.name, format_size(file.nbytes), format_size(file.stored_bytes)) for file in found
+    ]
+
+
+def share(nbytes: int, report: Report) -> str:
+    return f"{nbytes / max(report.nbytes, 1):.1%}"
+
+
+def size(node: Node) -> str:
+    return "" if node.value else format_size(node.tensor.nbytes if node.tensor else node.nbytes)
+
+
+def details(node: Node) -> tuple[str, str, str, str]:
+    """The dtype, the shape, the strides, and whatever else there is to say."""
+    if not (tensor := node.tensor):
+        return "", "", "", f"= {node.value}" if node.value else node.kind or ""
+    notes = [f"on {tensor.device}"] if tensor.device != "cpu" else []
+    if tensor.tied_to is not None:
+        notes.append(f"tied to {tensor.tied_to}")
+    elif tensor.offset or (node.nbytes < tensor.nbytes and tensor.device != "meta"):
+        notes.append(f"at byte {tensor.offset:,} of storage {tensor.storage}")
+    return tensor.dtype, str(list(tensor.shape)), str(list(tensor.strides)), ", ".join(notes)
+
+
+def top_level(root: Node) -> list[Node]:
+    return root.children if root.children and not root.kind else [root]

@@ -1,0 +1,165 @@
+"""Hugging Face folders, indexes, variants and model ids."""
+
+import json
+import socket
+import sys
+import time
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+
+from tests.checkpoints.samples import assert_same, weights
+
+INDEX = "model.safetensors.index.json"
+SHARD = "model-{}-of-00002.safetensors"
+
+
+def save(path, state):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (safetensors.torch.save_file if ".safetensors" in path.name else torch.save)(state, path)
+
+
+def save_sharded(folder, state, shard=SHARD, index=INDEX):
+    homes = {key: shard.format(f"{n % 2 + 1:05}") for n, key in enumerate(state)}
+    for name in set(homes.values()):
+        save(folder / name, {key: state[key] for key in state if homes[key] == name})
+    if index:
+        (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    return homes
+
+
+@pytest.mark.parametrize(
+    ("shard", "index", "variant"),
+    [
+        (SHARD, INDEX, None),
+        (SHARD, None, None),
+        ("pytorch_model-{}-of-00002.bin", "pytorch_model.bin.index.json", None),
+        ("model.safetensors-{}-of-00002.safetensors", INDEX, None),
+        ("weights.{}.safetensors", INDEX, None),
+        ("model.fp16-{}-of-00002.safetensors", "model.safetensors.index.fp16.json", "fp16"),
+        ("model-{}-of-00002.fp16.safetensors", "model.safetensors.fp16.index.json", "fp16"),
+    ],
+)
+def test_shards(load, tmp_path, shard, index, variant):
+    save_sharded(tmp_path, weights(), shard, index)
+    assert_same(load(tmp_path, variant=variant), weights())
+    if index:
+        assert_same(load(tmp_path / index), weights())
+
+
+def test_variants_are_never_mixed(load, refusal, tmp_path):
+    save(tmp_path / "model.fp16.safetensors", weights(1))
+    assert "only variants; set variant to one of 'fp16'" in refusal(tmp_path)
+    save_sharded(tmp_path, weights(0))
+    save(tmp_path / "pytorch_model.bin", weights(2))
+    save(tmp_path / "training_args.bin", {})
+    assert_same(load(tmp_path), weights(0))
+    assert_same(load(tmp_path, variant="fp16"), weights(1))
+    assert "no variant 'bf16'" in refusal(tmp_path, variant="bf16")
+    assert "variant does not apply" in refusal(tmp_path / INDEX, variant="fp16")
+
+
+def test_a_folder_of_other_names_needs_a_single_candidate(load, refusal, tmp_path):
+    assert "holds no" in refusal(tmp_path)
+    save(tmp_path / "run" / "sd-v1.5.safetensors", weights())
+    assert "subfolders: 'run'" in refusal(tmp_path)
+    assert_same(load(tmp_path / "run"), weights())
+    save(tmp_path / "run" / "last.ckpt", weights(1))
+    assert "several checkpoints" in refusal(tmp_path / "run")
+    save(tmp_path / "run" / "adapter_model.safetensors", weights(2))
+    assert_same(load(tmp_path / "run"), weights(2))
+
+
+def test_a_pipeline_is_a_dict_of_its_components(load, tmp_path):
+    save(tmp_path / "unet/diffusion_pytorch_model.safetensors", weights(0))
+    save(tmp_path / "unet/diffusion_pytorch_model.fp16.safetensors", weights(1))
+    save(tmp_path / "text_encoder/model.safetensors", weights(2))
+    save(tmp_path / "all-in-one.safetensors", weights(3))
+    (tmp_path / "model_index.json").write_text("{}")
+    assert_same(load(tmp_path), {"unet": weights(0), "text_encoder": weights(2)})
+    assert_same(load(tmp_path, variant="fp16"), {"unet": weights(1), "text_encoder": weights(2)})
+    assert_same(load(tmp_path, subtree="unet"), weights(0))
+    assert_same(load(tmp_path, subtree="text_encoder", variant="fp16"), weights(2))
+
+
+def test_shards_may_be_links_to_blobs_elsewhere(load, tmp_path):
+    save_sharded(tmp_path / "snapshot", weights())
+    for number, path in enumerate(list((tmp_path / "snapshot").iterdir())):
+        path.rename(tmp_path / str(number))
+        path.symlink_to(f"../{number}")
+    assert_same(load(tmp_path / "snapshot"), weights())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_saved_on_windows(load, tmp_path, encoding):
+    text = json.dumps({"weight_map": save_sharded(tmp_path, weights())}, indent=2)
+    (tmp_path / INDEX).write_text("\n" + text, encoding, newline="\r\n")
+    assert_same(load(tmp_path), weights())
+
+
+@pytest.mark.parametrize("index", [INDEX, None])
+def test_a_missing_shard_is_named(refusal, tmp_path, index):
+    save_sharded(tmp_path, weights(), index=index)
+    (tmp_path / SHARD.format("00002")).unlink()
+    assert "missing: 'model-00002-of-00002.safetensors'" in refusal(tmp_path)
+
+
+def test_a_wrong_index_is_refused(refusal, tmp_path):
+    homes = save_sharded(tmp_path, weights())
+    for change, cause in [
+        ({"ghost": SHARD.format("00001")}, "lacks 'ghost'"),
+        ({"steps": "../other.safetensors"}, "not a file in its folder"),
+        ({"steps": str(tmp_path / SHARD.format("00002"))}, "not a file in its folder"),
+    ]:
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": homes | change}))
+        assert cause in refusal(tmp_path)
+    (tmp_path / INDEX).write_text('{"weight_map": {')
+    assert f"{INDEX}: it is not valid JSON" in refusal(tmp_path)
+
+
+@pytest.mark.timeout(900)  # the first run downloads the model
+def test_a_model_id(load):
+    model_id = "distilbert/distilgpt2"
+    found = load(model_id)
+    file = huggingface_hub.hf_hub_download(model_id, "model.safetensors")
+    assert_same(found, safetensors.torch.load_file(file))
+
+
+@pytest.fixture
+def silent_hub(monkeypatch, tmp_path):
+    """A hub that takes connections and never answers, and an empty cache."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("shmtensor.checkpoints.hub._PATIENCE", 0.2)
+        monkeypatch.chdir(tmp_path)
+        yield server
+
+
+def test_a_mistyped_path_does_not_wait_for_the_network(refusal, silent_hub, tmp_path):
+    (tmp_path / "runs").mkdir()
+    for path in ("./model", "/models/a", "model.safetensors", "a/b.pt", "runs/best", "a/b/c"):
+        assert "no such file or folder" in refusal(path)
+    with pytest.raises(BlockingIOError):
+        silent_hub.accept()
+    began = time.monotonic()
+    assert "no such file or folder, and as a model id" in refusal("rnus/best")
+    assert time.monotonic() - began < 5
+
+
+def test_a_cached_model_loads_while_the_hub_is_down(load, silent_hub, tmp_path, caplog):
+    home = tmp_path / "cache/models--owner--name"
+    save(home / "snapshots/abc/model.safetensors", weights())
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text("abc")
+    assert_same(load("owner/name"), weights())
+    assert "using the cached copy of owner/name" in caplog.text
+
+
+def test_a_model_id_needs_the_extra(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "pip install 'shmtensor[hf]'" in refusal("owner/name")
