@@ -38,7 +38,7 @@ class Filler:
         step = max(_PART // itemsize, 1) if divisible else count
 
         def part(first: int) -> None:
-            with blaming(tensor.storage.file), _open(tensor, first) as stream:
+            with _open(tensor, first) as stream:
                 self._pour(stream, tensor, buffer[first * itemsize : (first + step) * itemsize])
 
         if count <= step:
@@ -49,7 +49,7 @@ class Filler:
     def _tiles(self, tensor: Tiled, buffer: Buffer) -> None:
         whole = buffer.view(f"u{dtypes.itemsize(self.dtype)}").reshape(tensor.layout.shape)
         for piece in tensor.pieces:
-            with blaming(piece.tensor.storage.file), _open(piece.tensor, 0) as stream:
+            with _open(piece.tensor, 0) as stream:
                 for block in _blocks(whole[_region(piece)]):
                     target = block if block.flags.c_contiguous else np.empty_like(block, order="C")
                     self._pour(stream, piece.tensor, target.reshape(-1).view(np.uint8))
@@ -65,8 +65,9 @@ class Filler:
         for start in range(0, len(target), count * new):
             out = target[start : start + count * new]
             raw = out if scratch is None else scratch[: len(out) // new * old]
-            if stream.readinto(raw.data) != len(raw):
-                raise EOFError("a tensor's data ends early")
+            with blaming(tensor.storage.file):
+                if stream.readinto(raw.data) != len(raw):
+                    raise EOFError("a tensor's data ends early")
             if tensor.storage.big_endian:
                 raw.view(f"u{_word_size(tensor.layout)}").byteswap(inplace=True)
             if casting:
@@ -77,9 +78,9 @@ class Filler:
 
 
 def _open(tensor: Stored, element: int) -> Stream:
-    if tensor.storage.open is None:
-        raise ValueError("it holds a meta tensor, which has no data")
-    return tensor.storage.open(tensor.offset + element * tensor.layout.itemsize)
+    assert tensor.storage.open
+    with blaming(tensor.storage.file):
+        return tensor.storage.open(tensor.offset + element * tensor.layout.itemsize)
 
 
 def _region(piece: Piece) -> tuple[slice, ...]:

@@ -36,30 +36,34 @@ def choose(source: object, names: Collection[str], request: Request) -> dict[str
     for folder, _, name in (name.rpartition("/") for name in sorted(names)):
         folders.setdefault(folder, []).append(name)
     families = {folder: _families(listed) for folder, listed in folders.items()}
-    wanted = [""]
-    if PIPELINE_INDEX in names:
-        parts = [at for at, found in families.items() if at and "/" not in at and found]
-        wanted = [at for at in parts if at == request.component] or parts or wanted
-    if not families.get(wanted[0]):
-        inside = some(folder for folder, found in families.items() if found)
-        cure = f"name one of its subfolders: {inside}" if inside else "check the path"
-        raise unreadable(source, "it holds no safetensors, torch or NumPy weights", cure)
+    parts = [at for at, found in families.items() if at and "/" not in at and found]
+    if not (parts and PIPELINE_INDEX in names):
+        if not families.get(""):
+            cure = f"name one of its subfolders: {some(parts)}" if parts else "check the path"
+            raise unreadable(source, "it holds no safetensors, torch or NumPy weights", cure)
+        parts = [""]
 
     variant, chosen = request.variant, {}
-    anywhere = {family.variant for folder in wanted for family in families[folder]}
-    for folder in wanted:
+    anywhere = {family.variant for folder in parts for family in families[folder]}
+    for folder in [at for at in parts if at == request.component] or parts:
         offered = {family.variant for family in families[folder]}
         # As in diffusers, a component that lacks the variant keeps its plain weights.
         own = variant if variant in offered or variant not in anywhere else None
         where = f"{source}/{folder}" if folder else source
         if own not in offered:
             cause = f"it has no variant {variant!r}" if variant else "it holds only variants"
-            raise unreadable(
-                where, cause, f"set variant to one of {some(sorted(offered, key=str))}"
-            )
+            others = some(sorted(filter(None, offered)))
+            cure = f"set variant to one of {others}" if others else "leave that option out"
+            raise unreadable(where, cause, cure)
         candidates = {key: found for key, found in families[folder].items() if key.variant == own}
         chosen[folder] = _best(where, candidates)
     return chosen
+
+
+def extra_modules(names: Collection[str]) -> list[str]:
+    """The subfolders in which sentence-transformers keeps weights beside the main model's."""
+    places = [name.partition("/") for name in sorted(names) if re.match(r"\d+_\w+/", name)]
+    return list(dict.fromkeys(folder for folder, _, name in places if _families([name])))
 
 
 def _families(names: Iterable[str]) -> dict[_Family, list[re.Match[str]]]:

@@ -3,6 +3,7 @@
 import glob
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from shmtensor.checkpoints import folders, ranks, shards
 from shmtensor.checkpoints.contents import Request
@@ -34,8 +35,14 @@ def cached(model_id: str, revision: str | None) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def download(model_id: str, request: Request) -> tuple[Path, list[str]]:
-    """Fetch the chosen weights alone. Returns their folder, and any warnings."""
+class Download(NamedTuple):
+    folder: Path
+    listing: list[str] | None  # all the model's files, unless the hub could not be asked
+    warnings: list[str]
+
+
+def download(model_id: str, request: Request) -> Download:
+    """Fetch the chosen weights alone."""
     try:
         import huggingface_hub as hub
     except ImportError:
@@ -48,7 +55,7 @@ def download(model_id: str, request: Request) -> tuple[Path, list[str]]:
     except Exception as error:  # its HTTP library, and so its errors, differ between releases
         if folder := cached(model_id, request.revision):
             warning = f"using the cached copy of {model_id}, as the hub said: {_reason(error)}"
-            return folder, [] if hub.constants.HF_HUB_OFFLINE else [warning]
+            return Download(folder, None, [] if hub.constants.HF_HUB_OFFLINE else [warning])
         raise _failed(
             model_id, "there is no such file or folder, and as a model id", error
         ) from None
@@ -65,14 +72,14 @@ def download(model_id: str, request: Request) -> tuple[Path, list[str]]:
 
     listing = [sibling.rfilename for sibling in info.siblings or ()]
     if pieces := ranks.files_among(listing):
-        return fetch(pieces), []
+        return Download(fetch(pieces), listing, [])
     chosen = folders.choose(model_id, listing, request)
     paths = [Path(at, name) for at, names in chosen.items() for name in names]
     folder = fetch([folders.PIPELINE_INDEX, *map(str, paths)])
     for index in (path for path in paths if path.suffix == ".json"):
         names = set(shards.weight_map(DiskFile(folder / index)).values())
         folder = fetch([str(index.parent / name) for name in names])
-    return folder, []
+    return Download(folder, listing, [])
 
 
 def _reason(error: Exception) -> str:

@@ -96,8 +96,10 @@ class _Preparer:
 
     def prepare(self, node: Any, path: Path) -> Any:
         if isinstance(node, Opaque):
-            cure = node.cure or "save it as a plain tensor"
-            raise unreadable(self._source, f"{format_path(path)} is a {node.kind}", cure)
+            raise unreadable(self._source, f"{format_path(path)} is a {node.kind}", node.cure)
+        if isinstance(node, Stored) and node.storage.open is None:
+            cause = f"{format_path(path)} is a meta tensor, which has no data"
+            raise unreadable(self._source, cause, "save the model once its weights are loaded")
         if isinstance(node, dict):
             return {key: self.prepare(child, (*path, key)) for key, child in node.items()}
         if isinstance(node, list | tuple):

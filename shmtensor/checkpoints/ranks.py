@@ -14,12 +14,14 @@ from shmtensor.checkpoints.formats import detection
 from shmtensor.manifest import Layout
 
 SHARDING = "DCP_SHARDING_INFO"
-_NAME = re.compile(r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
+_NAME = re.compile(r"(?:sharded/)?shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
 _GATHER = "gather every rank's files, from one save, in one folder"
 
 
 def files_among(names: Iterable[str]) -> list[str]:
-    return sorted(filter(_NAME.fullmatch, names))
+    """Even beside torch's own consolidation of them, which turns 0-d tensors into zeros."""
+    found = sorted(filter(_NAME.fullmatch, names))
+    return [name for name in found if "/" not in name] or found
 
 
 def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint:

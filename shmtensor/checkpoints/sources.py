@@ -1,11 +1,13 @@
 """From what the user names, a file, a folder, a model id or bytes, to its `Checkpoint`."""
 
+import json
 import os
+import re
 from pathlib import Path
 
 from shmtensor.checkpoints import folders, hub, ranks, shards
 from shmtensor.checkpoints.contents import Checkpoint, Request
-from shmtensor.checkpoints.files import DiskFile, MemoryFile, blaming, unreadable
+from shmtensor.checkpoints.files import DiskFile, MemoryFile, blaming, some, unreadable
 from shmtensor.checkpoints.formats import detection
 from shmtensor.checkpoints.formats.archives import DISTCP_CURE
 from shmtensor.checkpoints.options import Location
@@ -28,8 +30,8 @@ def read(source: Location, request: Request) -> Checkpoint:
     if not (isinstance(source, str) and (source.startswith(hub.SCHEME) or hub.may_be_id(source))):
         cure = f"check the path, or write a model id as {hub.SCHEME}owner/name"
         raise unreadable(path, "there is no such file or folder", cure)
-    folder, warnings = hub.download(source.removeprefix(hub.SCHEME), request)
-    checkpoint = read_folder(folder, request)
+    folder, names, warnings = hub.download(source.removeprefix(hub.SCHEME), request)
+    checkpoint = read_folder(folder, request, names)
     checkpoint.source = source
     checkpoint.warnings += warnings
     return checkpoint
@@ -66,20 +68,20 @@ def _read_weights(path: Path, request: Request) -> Checkpoint:
     return detection.read(file, request.loading)
 
 
-def read_folder(folder: Path, request: Request) -> Checkpoint:
-    with blaming(folder):
-        names = [str(path.relative_to(folder)) for at in ("*", "*/*") for path in folder.glob(at)]
-        top = os.listdir(folder)  # unlike glob, this reports a folder that cannot be read
-    if pieces := ranks.files_among(top):
+def read_folder(folder: Path, request: Request, names: list[str] | None = None) -> Checkpoint:
+    """`names` lists a hub's files, of which the folder has only those that `request` chooses."""
+    if names is None:
+        with blaming(folder):  # unlike glob, listdir reports a folder that cannot be read
+            names = os.listdir(folder) + [
+                f"{at.parent.name}/{at.name}" for at in folder.glob("*/*")
+            ]
+    if pieces := ranks.files_among(names):
         _refuse_options(folder, request, "variant")
         return ranks.read(folder, pieces, request.num_ranks)
-    if any(name.endswith(".distcp") for name in top):
+    if any(name.endswith(".distcp") for name in names if "/" not in name):
         cause = "it is in torch.distributed.checkpoint's .distcp format"
         raise unreadable(folder, cause, DISTCP_CURE)
-    if "sharded" in top and not any(name.endswith(".safetensors") for name in top):
-        return read_folder(folder / "sharded", request)
-    if "sharded" not in top:  # otherwise these are those ranks' files, consolidated
-        _refuse_options(folder, request, "num_ranks")
+    _refuse_options(folder, request, "num_ranks")
 
     parts = {}
     for component, files in folders.choose(folder, names, request).items():
@@ -89,7 +91,19 @@ def read_folder(folder: Path, request: Request) -> Checkpoint:
             part = shards.read_numbered(folder / component, files, request.loading)
         parts[component] = _whole(part, request)
     if "" in parts:
+        if extra := folders.extra_modules(names):
+            parts[""].warnings.append(f"{folder} has more weights in {some(extra)}; load each too")
         return parts[""]
     pipeline = shards.combined(folder, "diffusers pipeline", parts.values())
     pipeline.tree = {component: part.tree for component, part in parts.items()}
+    if request.component not in parts and (absent := _models_of(folder) - parts.keys()):
+        pipeline.warnings.append(f"{folder} has no weights for {some(sorted(absent))}")
     return pipeline
+
+
+def _models_of(pipeline: Path) -> set[str]:
+    """The components that should have weights, going by their classes' names."""
+    with blaming(index := pipeline / folders.PIPELINE_INDEX):
+        classes = json.loads(index.read_bytes()).items()
+    weightless = re.compile("None|Tokenizer|Scheduler|Processor|Extractor")
+    return {key for key, kind in classes if type(kind) is list and not weightless.search(str(kind))}

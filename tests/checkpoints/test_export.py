@@ -65,7 +65,7 @@ def test_shards_replace_an_earlier_export_and_nothing_else(export, load, tmp_pat
     export(weights(), tmp_path / "model.fp16.safetensors")
     for seed, (limit, count) in enumerate([(None, 1), (32, 4), (150, 3), (None, 1)]):
         export(weights(seed), tmp_path, max_shard_size=limit)
-        assert len(os.listdir(tmp_path)) == 1 + count + (limit == 32)
+        assert len(os.listdir(tmp_path)) == 1 + count
         assert_same(load(tmp_path), weights(seed))
         if limit:
             index = json.loads((tmp_path / "model.safetensors.index.json").read_text())

@@ -72,16 +72,26 @@ def test_a_folder_of_other_names_needs_a_single_candidate(load, refusal, tmp_pat
     assert_same(load(tmp_path / "run"), weights(2))
 
 
-def test_a_pipeline_is_a_dict_of_its_components(load, tmp_path):
+def test_a_pipeline_is_a_dict_of_its_components(load, tmp_path, caplog):
     save(tmp_path / "unet/diffusion_pytorch_model.safetensors", weights(0))
     save(tmp_path / "unet/diffusion_pytorch_model.fp16.safetensors", weights(1))
     save(tmp_path / "text_encoder/model.safetensors", weights(2))
     save(tmp_path / "all-in-one.safetensors", weights(3))
-    (tmp_path / "model_index.json").write_text("{}")
+    (tmp_path / "model_index.json").write_text(
+        '{"unet": ["a", "UNet"], "vae": ["a", "Autoencoder"], "scheduler": ["a", "DDIMScheduler"]}'
+    )
     assert_same(load(tmp_path), {"unet": weights(0), "text_encoder": weights(2)})
     assert_same(load(tmp_path, variant="fp16"), {"unet": weights(1), "text_encoder": weights(2)})
     assert_same(load(tmp_path, subtree="unet"), weights(0))
     assert_same(load(tmp_path, subtree="text_encoder", variant="fp16"), weights(2))
+    assert caplog.messages == [f"{tmp_path} has no weights for 'vae'"] * 2
+
+
+def test_the_other_modules_of_a_sentence_transformer_are_pointed_out(load, tmp_path, caplog):
+    save(tmp_path / "model.safetensors", weights(0))
+    save(tmp_path / "2_Dense/model.safetensors", weights(1))
+    assert_same(load(tmp_path), weights(0))
+    assert "more weights in '2_Dense'" in caplog.text
 
 
 def test_shards_may_be_links_to_blobs_elsewhere(load, tmp_path):

@@ -66,8 +66,10 @@ def test_views_and_odd_tensors(load, save):
     assert torch.equal(found[4].dequantize(), base)
 
 
-def test_the_harmless_objects_of_a_lightning_file_become_plain_data(load, save):
-    allowed = torch.serialization.get_safe_globals()
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_the_harmless_objects_of_a_lightning_file_become_plain_data(load, save, protocol):
+    base = torch.arange(12.0).view(3, 4)
+    views = [base, base.T, base[1:, 2], (base * 1j).conj(), base.to(torch.float8_e5m2)]
     pairs = {
         "args": (argparse.Namespace(lr=0.1, out=Path("/runs/a")), {"lr": 0.1, "out": "/runs/a"}),
         "hyper_parameters": (AttributeDict(width=8), {"width": 8}),
@@ -85,19 +87,20 @@ def test_the_harmless_objects_of_a_lightning_file_become_plain_data(load, save):
         ),
         "odd": ([{2, 1}, b"", b"\xff", bytearray(b"a")], [[1, 2], b"", b"\xff", b"a"]),
         "state_dict": (weights(), weights()),
+        "views": ([*views, nn.Parameter(base)], [*views, base]),
     }
-    found = load(save({key: saved for key, (saved, _) in pairs.items()}))
+    found = load(save({key: saved for key, (saved, _) in pairs.items()}, pickle_protocol=protocol))
     assert_same(found, {key: expected for key, (_, expected) in pairs.items()})
-    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+    assert found["views"][0].data_ptr() == found["views"][-1].data_ptr()
 
 
 def test_another_object_is_named_and_can_be_left_out(load, refusal, save):
     path = save({"state_dict": weights(), "ratio": fractions.Fraction(1, 3)})
-    assert "tree['ratio'] is a fractions.Fraction; weights_only=True refuses" in refusal(path)
+    assert "tree['ratio'] is a fractions.Fraction; that is unsafe to unpickle" in refusal(path)
     assert_same(load(path, subtree="state_dict"), weights())
     assert "state_dict()" in refusal(save(Tied()))
     assert "meta tensor" in refusal(save({"w": torch.ones(1, device="meta")}))
-    assert "pickle_protocol" in refusal(save(weights(), pickle_protocol=4))
+    assert "meta tensor" in refusal(save([torch.ones(1, device="meta"), Path()]))
 
 
 def test_a_pickle_never_runs(refusal, save, tmp_path, monkeypatch):
@@ -105,7 +108,7 @@ def test_a_pickle_never_runs(refusal, save, tmp_path, monkeypatch):
     marker = str(tmp_path / "ran")
     for call in (Calls(os.mkdir, marker), Calls(exec, f"open({marker!r}, 'w')")):
         message = refusal(path := save({"w": torch.ones(1), "x": call}))
-        assert "unsafe pickle" in message
+        assert "unsafe to unpickle" in message
         assert call.call[0].__name__ in message
         assert str(path) in message
     assert not os.path.exists(marker)

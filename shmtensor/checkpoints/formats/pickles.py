@@ -13,14 +13,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from shmtensor.checkpoints.contents import Opaque, Storage
+from shmtensor.checkpoints.contents import Opaque, Storage, Stored
 from shmtensor.checkpoints.files import Cursor, MemoryFile
 from shmtensor.checkpoints.formats import numpy as numpy_files
 from shmtensor.manifest import MAX_DEPTH
 
 UNSAFE_CURE = (
-    "weights_only=True refuses that as an unsafe pickle, so pick the weights with subtree=, "
-    "or, if you trust the file, load it yourself and save its state_dict()"
+    "that is unsafe to unpickle, and weights_only=True refuses it, so pick the weights with "
+    "subtree=, or, if you trust the file, load it yourself and save its state_dict()"
 )
 _DICT_CLASSES = {"OrderedDict", "defaultdict", "AttributeDict", "AttrDict", "EasyDict"}
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -49,13 +49,11 @@ class StandIn:
 
 class _DictStandIn(StandIn):
     def __new__(cls, *arguments: Any) -> Any:
-        # torch's unpickler sets items only on the built-in dicts. Python 2 passed them as a list.
+        # An OrderedDict takes attributes, as a state dict needs. Python 2 passed items as a list.
         return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
 
 
 class Unpickler(pickle.Unpickler):
-    """`stand_ins` collects the names that the pickle uses."""
-
     def __init__(self, stream: Any, persistent: Callable[[Any], Any]) -> None:
         super().__init__(stream, encoding="utf-8", errors="backslashreplace")
         self._persistent = persistent
@@ -88,7 +86,7 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
     def converted(value: Any) -> Any:
         match value:
             case Opaque():
-                parts = {key: convert(item) for key, item in value.items()}
+                parts = {as_key(key): convert(item) for key, item in value.items()}
                 return Opaque(value.kind, value.cure, parts)
             case StandIn():
                 return converted(special(_meaning(value, convert)))
@@ -96,7 +94,7 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
                 is_constant = value.name.startswith("torch.")
                 return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
             case dict():
-                return {_key(key): convert(item) for key, item in value.items()}
+                return {as_key(key): convert(item) for key, item in value.items()}
             case list():
                 return [convert(item) for item in value]
             case tuple():
@@ -107,7 +105,7 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
                 return bytes(value)
         return value
 
-    def _key(key: Any) -> Any:
+    def as_key(key: Any) -> Any:
         if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
             return key.name
         result = convert(key)
@@ -141,6 +139,8 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
         case "numpy", "_reconstruct", _:
             _, shape, dtype, fortran, data = call.state
             return _numpy_array(shape, dtype, fortran, convert(data))
+        case "numpy", "_frombuffer", (data, dtype, shape, "C" | "F" as order):
+            return _numpy_array(shape, dtype, order == "F", convert(data))
     return Opaque(call.name, UNSAFE_CURE, _parts(call))
 
 
@@ -158,7 +158,10 @@ def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, 
         return Opaque("NumPy array of Python objects", UNSAFE_CURE)
     dtype, file = _numpy_dtype(pickled_dtype), MemoryFile(raw, "a pickled array")
     storage = Storage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
-    return numpy_files.array(dtype, shape, fortran, storage)
+    found = numpy_files.array(dtype, shape, fortran, storage)
+    if isinstance(found, Stored) and found.layout.extent != file.size:
+        raise ValueError(f"an array of shape {shape} has {file.size} bytes")
+    return found
 
 
 def _parts(call: StandIn) -> dict[Any, Any]:

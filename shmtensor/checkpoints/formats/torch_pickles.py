@@ -28,7 +28,8 @@ _STORAGE_DTYPES = {
     "QInt32": "int32",
     **dict.fromkeys(["Byte", "Untyped", "QUInt8", "QUInt4x2", "QUInt2x4"], "uint8"),
 }
-_WRAPPERS = ("_rebuild_parameter", "_rebuild_device_tensor", "build_", "restore_type_tag")
+_ALONE = "only torch rebuilds that, so save it in a file that weights_only=True accepts"
+_WRAPPERS = ("_rebuild_parameter", "build_", "restore_type_tag")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class TorchPickle:
         self.storages: dict[str, Storage] = {}
         unpickler = pickles.Unpickler(stream, self._persistent)
         root = unpickler.load()
-        self.stand_ins = unpickler.stand_ins
+        self.names = list(unpickler.stand_ins)
         self.tree = pickles.plain(root, _tensor_or_same)
 
     def _persistent(self, saved: Any) -> Any:
@@ -91,13 +92,13 @@ def _tensor_or_same(value: Any) -> Any:
         case "_rebuild_qtensor", (typed, offset, shape, strides, scheme, *_):
             layout = Layout(typed.dtype, _numbers(shape), _numbers(strides))
             integers = Stored(layout, typed.storage, int(offset) * layout.itemsize)
-            return Opaque("quantized tensor", parts={"integers": integers, "scheme": scheme})
+            return Opaque("quantized tensor", _ALONE, {"integers": integers, "scheme": scheme})
         case "_rebuild_sparse_tensor", (_, parts):
-            return Opaque("sparse tensor", parts=enumerate(parts))
+            return Opaque("sparse tensor", _ALONE, enumerate(parts))
         case "_rebuild_meta_tensor_no_storage", (dtype, shape, strides, _):
             layout = Layout(dtype.name.removeprefix("torch."), _numbers(shape), _numbers(strides))
             return Stored(layout, Storage("", 0, device="meta"))
-        case "_rebuild_from_type_v2", (rebuild, _, arguments, _):
+        case "_rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
             return _tensor_or_same(rebuild(*arguments))
         case name, (inner, *_) if name.startswith(_WRAPPERS) or name in ("Size", "_get_layout"):
             return _tensor_or_same(inner)

@@ -1,0 +1,95 @@
+"""Loading a cached 1 GiB safetensors file: its time beside memcpy, and its private memory."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+import shmtensor
+from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from shmtensor import checkpoints
+from shmtensor.sizes import GIB, KIB, MIB
+
+
+def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None:
+    source, target = np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
+
+    def delete() -> None:
+        if client.list("weights"):
+            client.delete("weights")
+            client.put("settle", np.ones(1))  # returns once the daemon has freed the pages
+
+    def private_copy(dtype: torch.dtype) -> object:
+        return [each.to(dtype, copy=True) for each in safetensors.torch.load_file(path).values()]
+
+    contestants: dict[str, Callable[[], object]] = {
+        "memcpy": lambda: np.copyto(target, source),
+        "load": lambda: checkpoints.load(client, "weights", path, progress=False),
+        "private": lambda: private_copy(torch.float32),
+        "load bf16": lambda: checkpoints.load(
+            client, "weights", path, dtype="bf16", progress=False
+        ),
+        "private bf16": lambda: private_copy(torch.bfloat16),
+    }
+    seconds = medians(contestants, rounds=7, between=delete)
+    for what, ours, theirs, target_ratio in (
+        ("load / memcpy", "load", "memcpy", "<= 3"),
+        ("load as bfloat16 / memcpy", "load bf16", "memcpy", "<= 3"),
+        ("load / load_file and a copy", "load", "private", ""),
+        ("load as bfloat16 / load_file and a cast", "load bf16", "private bf16", ""),
+    ):
+        pair = in_ms({name: seconds[name] for name in (ours, theirs)})
+        report(f"{what}, {count} tensors", seconds[ours] / seconds[theirs], target_ratio, pair)
+
+
+def _load_when_told(client: shmtensor.Client, path: Path, dtype: str, pipe: Connection) -> None:
+    pipe.send(None)
+    pipe.recv()
+    checkpoints.load(client, "weights", path, dtype=dtype or None, progress=False)
+    pipe.send(None)
+    pipe.recv()
+
+
+def _private_bytes(pid: int | None) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * KIB
+
+
+def peak_private_memory(client: shmtensor.Client, path: Path, count: int, dtype: str) -> None:
+    """Sampled from outside a fresh process: the kernel's own peak counts shared pages too."""
+    context = multiprocessing.get_context("spawn")
+    pipe, far_end = context.Pipe()
+    loader = context.Process(target=_load_when_told, args=(client, path, dtype, far_end))
+    loader.start()
+    far_end.close()
+    pipe.recv()
+    peak = before = _private_bytes(loader.pid)
+    pipe.send(None)
+    while not pipe.poll(0.001):
+        peak = max(peak, _private_bytes(loader.pid))
+    pipe.send(None)
+    loader.join()
+    what = f"peak private MiB of a load{f' as {dtype}' if dtype else ''}, {count} tensors"
+    report(what, (peak - before) / MIB, f"<= {GIB // count // MIB + 64}")
+    client.delete("weights")
+
+
+def main() -> None:
+    with private_daemon() as client, tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.safetensors")
+        for count in (300, 2):
+            safetensors.torch.save_file(state_dict(count, GIB), path)
+            os.sync()  # so that no writeback runs beside the timing
+            time_beside_memcpy(client, path, count)
+            for dtype in ("", "bfloat16"):
+                peak_private_memory(client, path, count, dtype)
+
+
+if __name__ == "__main__":
+    main()
