@@ -13,7 +13,6 @@ import torch
 
 import shmtensor
 from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
-from shmtensor import checkpoints
 from shmtensor.sizes import GIB, KIB, MIB
 
 
@@ -30,11 +29,9 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
 
     contestants: dict[str, Callable[[], object]] = {
         "memcpy": lambda: np.copyto(target, source),
-        "load": lambda: checkpoints.load(client, "weights", path, progress=False),
+        "load": lambda: client.put_checkpoint("weights", path, progress=False),
         "private": lambda: private_copy(torch.float32),
-        "load bf16": lambda: checkpoints.load(
-            client, "weights", path, dtype="bf16", progress=False
-        ),
+        "load bf16": lambda: client.put_checkpoint("weights", path, dtype="bf16", progress=False),
         "private bf16": lambda: private_copy(torch.bfloat16),
     }
     seconds = medians(contestants, rounds=7, between=delete)
@@ -51,7 +48,7 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
 def _load_when_told(client: shmtensor.Client, path: Path, dtype: str, pipe: Connection) -> None:
     pipe.send(None)
     pipe.recv()
-    checkpoints.load(client, "weights", path, dtype=dtype or None, progress=False)
+    client.put_checkpoint("weights", path, dtype=dtype or None, progress=False)
     pipe.send(None)
     pipe.recv()
 

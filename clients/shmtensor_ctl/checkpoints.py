@@ -103,9 +103,7 @@ def export(
 ) -> None:
     """Write an entry as safetensors."""
     pairs, client = _pairs(metadata), daemon_of(context).client()
-    shmtensor.checkpoints.export(
-        client, name, path, max_shard_size=max_shard_size, metadata=pairs, version=version
-    )
+    client.export(name, path, max_shard_size=max_shard_size, metadata=pairs, version=version)
     print(f"Exported {name} to {printable(path)}.")
 
 

@@ -158,22 +158,32 @@ def _sharded(stem: str, groups: list[Tensors], metadata: dict[str, str]) -> Writ
 def _install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> None:
     """Write every file out of sight, and only then give them their names.
 
-    Several files cannot be renamed at once. The old set goes before the new one comes, so a crash
-    in between leaves a checkpoint that is plainly incomplete, and never a mix of two.
+    A new folder appears whole. In an old one, the `stale` files go before the new ones come, so a
+    crash in between leaves a checkpoint that is plainly incomplete, and never a mix of two.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".shmtensor-export-", dir=folder) as staging:
+    home = folder.parent if stale and not folder.exists() else folder
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".shmtensor-export-", dir=home) as hidden:
+        staging = Path(hidden, "new")
+        staging.mkdir()  # with the usual mode, which `hidden` has not
         for name, write in writers.items():
-            with open(Path(staging, name), "wb") as stream:
+            with open(staging / name, "wb") as stream:
                 write(stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-        for name in sorted(os.listdir(folder), reverse=True) if stale else ():
-            if stale and stale.fullmatch(name) and [name] != list(writers):
-                (folder / name).unlink()
-        for name in writers:
-            os.replace(Path(staging, name), folder / name)
-    fd = os.open(folder, os.O_RDONLY)
+            _sync(staging / name)
+        if home != folder:
+            _sync(staging)
+            staging.rename(folder)
+        else:
+            for name in os.listdir(folder):
+                if stale and stale.fullmatch(name) and [name] != list(writers):
+                    (folder / name).unlink()
+            for name in writers:
+                (staging / name).replace(folder / name)
+    _sync(home)
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:

@@ -13,7 +13,7 @@ from shmtensor.manifest import Layout
 from shmtensor.memory.fill import in_parallel
 from shmtensor.sizes import MIB
 
-_CHUNK = MIB  # small enough to be still in cache when it is cast
+_CHUNK = 2 * MIB  # small enough to be still in cache when it is cast
 _PART = 64 * MIB  # of one large tensor, for each thread
 
 
@@ -33,9 +33,7 @@ class Filler:
     def _whole(self, tensor: Stored, buffer: Buffer) -> None:
         itemsize = dtypes.itemsize(self.dtype)
         count = len(buffer) // itemsize
-        # A zip member must be read in order, and a cast has threads of its own.
-        divisible = tensor.storage.seekable and self.dtype == tensor.layout.dtype
-        step = max(_PART // itemsize, 1) if divisible else count
+        step = max(_PART // itemsize, 1) if tensor.storage.seekable else count
 
         def part(first: int) -> None:
             with _open(tensor, first) as stream:

@@ -1,7 +1,8 @@
 """Hugging Face model ids, fetched into huggingface_hub's own cache."""
 
-import glob
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from shmtensor.errors import CheckpointError
 SCHEME = "hf://"
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (*folders.SUFFIXES, "json", "gguf", "onnx", "distcp", "zip", "tar", "pkl", "jit")
+_DOWNLOADS = 8
 _PATIENCE = 4.0  # for the first answer, since the id may be only a mistyped path
 
 
@@ -54,35 +56,37 @@ def download(model_id: str, request: Request) -> Download:
         info = hub.HfApi().model_info(model_id, revision=request.revision, timeout=_PATIENCE)
     except Exception as error:  # its HTTP library, and so its errors, differ between releases
         if folder := cached(model_id, request.revision):
-            warning = f"using the cached copy of {model_id}, as the hub said: {_reason(error)}"
+            warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
             return Download(folder, None, [] if hub.constants.HF_HUB_OFFLINE else [warning])
         raise _failed(
             model_id, "there is no such file or folder, and as a model id", error
         ) from None
 
     def fetch(names: list[str]) -> Path:
-        patterns = [glob.escape(name) for name in names]
+        """Not `snapshot_download`, which draws a bar even into a log."""
+        one = partial(hub.hf_hub_download, model_id, revision=request.revision)
         try:
-            folder = hub.snapshot_download(
-                model_id, revision=request.revision, allow_patterns=patterns
-            )
+            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                first, *_ = pool.map(one, names)
         except Exception as error:
             raise _failed(model_id, "its download failed, and", error) from error
-        return Path(str(folder))
+        return Path(str(first)).parents[names[0].count("/")]
 
     listing = [sibling.rfilename for sibling in info.siblings or ()]
     if pieces := ranks.files_among(listing):
         return Download(fetch(pieces), listing, [])
     chosen = folders.choose(model_id, listing, request)
     paths = [Path(at, name) for at, names in chosen.items() for name in names]
-    folder = fetch([folders.PIPELINE_INDEX, *map(str, paths)])
+    folder = fetch([*map(str, paths), *{folders.PIPELINE_INDEX}.intersection(listing)])
     for index in (path for path in paths if path.suffix == ".json"):
         names = set(shards.weight_map(DiskFile(folder / index)).values())
-        folder = fetch([str(index.parent / name) for name in names])
+        fetch([str(index.parent / name) for name in sorted(names)])
     return Download(folder, listing, [])
 
 
 def _reason(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"HTTP status {status}"
     return f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
 
 

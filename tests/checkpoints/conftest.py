@@ -1,6 +1,6 @@
 import pytest
 
-from shmtensor import CheckpointError, checkpoints
+from shmtensor import CheckpointError
 from tests.harness import Daemon, wait_until
 
 
@@ -24,7 +24,7 @@ def load(client):
     """Publish a source, and get it back."""
 
     def load(source, framework="torch", **options):
-        checkpoints.load(client, "model", source, **options)
+        client.put_checkpoint("model", source, **options)
         return client.get("model", framework=framework)
 
     return load
@@ -36,7 +36,7 @@ def refusal(client):
 
     def refusal(source, **options):
         with pytest.raises(CheckpointError) as caught:
-            checkpoints.load(client, "refused", source, **options)
+            client.put_checkpoint("refused", source, **options)
         wait_until(lambda: client.list("refused", all=True) == [])
         assert "; " in str(caught.value), "it gives no cure"
         return str(caught.value)

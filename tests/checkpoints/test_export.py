@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from shmtensor import CheckpointError, InvalidRequestError, checkpoints
+from shmtensor import CheckpointError, InvalidRequestError
 from shmtensor.checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import assert_same, weights
 
@@ -18,7 +18,7 @@ from tests.checkpoints.samples import assert_same, weights
 def export(client):
     def export(tree, path=None, **options):
         client.put("model", tree, metadata={"step": 7})
-        return checkpoints.export(client, "model", path, **options)
+        return client.export("model", path, **options)
 
     return export
 
@@ -81,7 +81,7 @@ def test_a_failed_write_leaves_what_was_there(client, export, tmp_path, limit):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 23, limits[1]))
     try:
         with pytest.raises(CheckpointError, match=r"cannot write .* file too large"):
-            checkpoints.export(client, "model", tmp_path, max_shard_size=limit)
+            client.export("model", tmp_path, max_shard_size=limit)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,9 +1,15 @@
 """Hugging Face folders, indexes, variants and model ids."""
 
+import hashlib
+import http.server
+import io
 import json
 import socket
 import sys
+import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -168,6 +174,44 @@ def test_a_cached_model_loads_while_the_hub_is_down(load, silent_hub, tmp_path, 
     (home / "refs/main").write_text("abc")
     assert_same(load("owner/name"), weights())
     assert "using the cached copy of owner/name" in caplog.text
+
+
+class Hub(http.server.SimpleHTTPRequestHandler):
+    """Serves its folder as the model owner/name."""
+
+    def send_head(self):
+        folder, commit = Path(self.directory), "a" * 40
+        _, is_file, name = self.path.partition("/resolve/")
+        if is_file:
+            body = (folder / name.partition("/")[2]).read_bytes()
+        else:
+            names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+            siblings = [{"rfilename": name} for name in names]
+            body = json.dumps({"id": "owner/name", "sha": commit, "siblings": siblings}).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return io.BytesIO(body)
+
+
+def test_only_the_chosen_files_are_downloaded(daemon, client, run, tmp_path):
+    model, stem = tmp_path / "model", "diffusion_pytorch_model"
+    shard, index = f"{stem}.fp16-{{}}-of-00002.safetensors", f"{stem}.safetensors.index.fp16.json"
+    save_sharded(model / "unet", weights(1), shard, index)
+    save(model / f"unet/{stem}.safetensors", weights(2))
+    save(model / f"vae/{stem}.safetensors", weights(3))
+    (model / "model_index.json").write_text("{}")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Hub, directory=model)) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": tmp_path / "c"}
+        code = "client.put_checkpoint('m', 'hf://owner/name', subtree='unet', variant='fp16')"
+        run(daemon, code, env).finish()
+        hub.shutdown()
+    assert_same(client.get("m"), weights(1))
+    fetched = {path.name for path in tmp_path.glob("c/*/snapshots/*/**/*.*")}
+    assert fetched == {"model_index.json", index, shard.format("00001"), shard.format("00002")}
 
 
 def test_a_model_id_needs_the_extra(refusal, monkeypatch):

@@ -77,10 +77,10 @@ def test_a_live_entry(daemon, client):
     ]
     lines = rows(daemon.ctl("inspect", "m"))
     assert ["a", "4.0", "KiB", "█" * 10] in lines
-    assert "head 4.0 KiB float32 [256, 4] [4, 1] tied to a.embed" in map(" ".join, lines)
+    assert "a.head 4.0 KiB float32 [256, 4] [4, 1] tied to a.embed" in map(" ".join, lines)
     assert "t 16 B int8 [2, 8] [1, 2]" in map(" ".join, lines)
     assert ["step", "=", "7"] in lines
-    assert not any("head" in line for line in rows(daemon.ctl("inspect", "m", "--depth=1")))
+    assert not any("a.head" in line for line in rows(daemon.ctl("inspect", "m", "--depth=1")))
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -99,6 +99,14 @@ def test_a_pickled_model_shows_its_tree_and_its_devices(tmp_path):
     found = described(tmp_path / "a")
     assert facts(found) == facts_of(model.state_dict())
     assert {row.device for row in found.memory} == {"cuda:1"}
+
+
+def test_objects_that_all_refer_to_each_other(tmp_path):
+    modules = [torch.nn.Linear(1, 1) for _ in range(15)]
+    for module in modules:
+        module.others = torch.nn.ModuleList(modules)
+    torch.save(modules, tmp_path / "a")
+    assert described(tmp_path / "a").num_tensors == 30
 
 
 def test_no_data_is_read(tmp_path):

@@ -40,7 +40,7 @@ WRITE = """
 
 WHOLE = {
     "rows": torch.arange(28.0).view(7, 4),
-    "columns": torch.arange(1000 * 1001.0).view(1000, 1001),
+    "columns": torch.arange(2000 * 1001.0).view(2000, 1001),
     "short": torch.arange(6).view(2, 3),  # the last rank has none of it
     "middle": torch.arange(40.0).view(2, 5, 4).bfloat16(),
     "replica": torch.arange(3.0),

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from shmtensor import InvalidRequestError, VersionConflictError, checkpoints
+from shmtensor import InvalidRequestError, VersionConflictError
 from shmtensor.checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import assert_same, cast, raw_safetensors, save_script, weights
 from tests.harness import MIB, mapped_file
@@ -63,22 +63,22 @@ def test_a_tensor_that_several_threads_read(load, tmp_path):
 
 
 def test_metadata_is_the_files_unless_given(client, file):
-    assert checkpoints.load(client, "a", file).metadata == {"licence": "MIT"}
-    assert checkpoints.load(client, "a", file, metadata={"step": 1}).metadata == {"step": 1}
+    assert client.put_checkpoint("a", file).metadata == {"licence": "MIT"}
+    assert client.put_checkpoint("a", file, metadata={"step": 1}).metadata == {"step": 1}
     huge = safetensors.torch.save(weights(), {"thumbnail": "x" * 2 * MIB, "title": "cat"})
-    assert checkpoints.load(client, "a", huge).metadata == {"title": "cat"}
+    assert client.put_checkpoint("a", huge).metadata == {"title": "cat"}
 
 
 def test_options_are_checked(client, file):
-    checkpoints.load(client, "a", file, if_version=0)
+    client.put_checkpoint("a", file, if_version=0)
     with pytest.raises(VersionConflictError):
-        checkpoints.load(client, "a", file, if_version=0)
+        client.put_checkpoint("a", file, if_version=0)
     with pytest.raises(InvalidRequestError, match="floating"):
-        checkpoints.load(client, "a", file, dtype="int8")
+        client.put_checkpoint("a", file, dtype="int8")
     with pytest.raises(InvalidRequestError, match="a path, a model id"):
-        checkpoints.load(client, "a", weights())
+        client.put_checkpoint("a", weights())
     with pytest.raises(TypeError, match="dtpye"):
-        checkpoints.load(client, "a", file, dtpye="bf16")
+        client.put_checkpoint("a", file, dtpye="bf16")
 
 
 def test_progress(load, file, capsys):
@@ -102,9 +102,8 @@ def test_a_file_that_changes_during_the_load_is_refused(refusal, file):
 def test_safetensors_and_numpy_load_without_torch(daemon, client, run, file, tmp_path):
     np.savez(tmp_path / "arrays.npz", a=np.ones(3))
     code = f"""
-        from shmtensor import checkpoints
         for source in {[str(file), str(tmp_path / "arrays.npz")]}:
-            checkpoints.load(client, "model", source)
+            client.put_checkpoint("model", source)
         say("torch" in sys.modules)
     """
     assert run(daemon, code).finish() == "False"

@@ -80,6 +80,7 @@ def test_the_harmless_objects_of_a_lightning_file_become_plain_data(load, save, 
             torch.arange(6).view(2, 3).T.to(torch.uint32),
         ),
         "history": (collections.defaultdict(list, loss=[1.0]), {"loss": [1.0]}),
+        "keys": ({(0, 1): 2, np.int64(3): 4}, {"(0, 1)": 2, 3: 4}),
         "milestones": (collections.Counter([30]), {30: 1}),
         "torch": (
             [torch.float16, torch.device("cpu"), torch.Size([2])],
@@ -184,6 +185,7 @@ def test_a_short_member_is_not_read_past(refusal, tmp_path):
 SCRIPTS = {
     "scripted": lambda: torch.jit.script(Tied()),
     "traced": lambda: torch.jit.trace(Tied().eval(), torch.arange(3)),
+    "shared": lambda: torch.jit.script(nn.Sequential(*[nn.Linear(2, 2)] * 2)),
     "recurrent": lambda: torch.jit.script(nn.LSTM(3, 4, 2)),
     "attention": lambda: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16).bfloat16()),
 }

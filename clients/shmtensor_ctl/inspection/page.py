@@ -33,7 +33,7 @@ summary { cursor: pointer }
   white-space: nowrap }
 .label:hover { background: hsl(var(--hue) 55% 55% / .8) }
 .row { border-bottom: 1px solid var(--line); display: grid; gap: 1em; overflow-wrap: anywhere;
-  grid-template-columns: 3fr 80px 80px 110px 150px 150px 2fr }
+  grid-template-columns: 2fr 80px 80px 100px 140px 140px 1fr }
 .row > :first-child { padding-left: calc(var(--level, 0) * 1.2em + 1em) }
 summary.row > :first-child::before { content: "\\25B8"; margin-left: -1em; float: left }
 [open] > summary.row > :first-child::before { content: "\\25BE" }
@@ -134,7 +134,7 @@ def _picture(report: Report, roots: list[Node]) -> str:
 def _tree(report: Report, root: Node) -> str:
     def row(node: Node, level: int) -> str:
         cells = (
-            f'<span style="--level: {level}">{_text(node.name or "(root)")}</span>'
+            f'<span style="--level: {level}">{_text(wording.name(node))}</span>'
             f'<span class="number">{wording.size(node)}</span>'
             f'<span class="bar" style="width: {wording.share(node.nbytes, report)}"></span>'
             + "".join(f"<span>{_text(cell)}</span>" for cell in wording.details(node))

@@ -1,6 +1,7 @@
 """What `inspect` was asked about: a file, a live entry, or a model in Hugging Face's cache."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError, tree
@@ -20,7 +21,7 @@ def find(daemon: Daemon, target: str, request: Request) -> Checkpoint:
         return entry(daemon.connection(), target, None)
     except (NotFoundError, DaemonUnavailableError, InvalidRequestError) as error:
         if hub.may_be_id(target) and (folder := hub.cached(target, request.revision)):
-            return sources.read_folder(folder, request)
+            return replace(sources.read_folder(folder, request), source=target)
         raise NotFoundError(f"there is no file or folder {target!r}, and {error}") from None
 
 

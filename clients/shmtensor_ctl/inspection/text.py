@@ -10,7 +10,7 @@ from shmtensor_ctl.inspection.report import Node, Report
 from shmtensor_ctl.output import printable
 
 _BAR = 10
-_MAX_PADDING = 60  # one long name must not push every row aside
+_MAX_PADDING = 90  # one long name must not push every row aside
 _MAX_CELL = 400
 
 
@@ -35,7 +35,7 @@ def _rows(
     report: Report, nodes: list[Node], level: int, depth: int | None
 ) -> Iterator[Sequence[str]]:
     for node in nodes:
-        name = "  " * level + (node.name or "(root)")
+        name = "  " * level + wording.name(node)
         yield name, wording.size(node), _bar(node.nbytes, report), *wording.details(node)
         if level + 1 != depth:
             yield from _rows(report, node.children, level + 1, depth)

@@ -1,5 +1,6 @@
 """A report's facts as the cells of tables, the same for the terminal and the page."""
 
+import re
 from collections.abc import Sequence
 
 from shmtensor.sizes import format_size
@@ -7,6 +8,8 @@ from shmtensor_ctl.inspection.report import File, Node, Report
 from shmtensor_ctl.output import to_json
 
 Table = tuple[Sequence[str] | None, list[Sequence[str]]]  # as `print_table` takes them
+
+_BOILERPLATE = re.compile(r"__torch__\.|___torch_mangle_\d+\.|torch\.nn\.modules\.\w+\.")
 
 NODE_HEADERS = ("NAME", ">SIZE", "SHARE", "DTYPE", "SHAPE", "STRIDES", "")
 
@@ -48,6 +51,11 @@ def share(nbytes: int, report: Report) -> str:
     return f"{nbytes / max(report.nbytes, 1):.1%}"
 
 
+def name(node: Node) -> str:
+    """A tensor goes by its whole key, so that a search finds it."""
+    return (node.tensor.name if node.tensor else node.name) or "(root)"
+
+
 def size(node: Node) -> str:
     return "" if node.value else format_size(node.tensor.nbytes if node.tensor else node.nbytes)
 
@@ -55,7 +63,12 @@ def size(node: Node) -> str:
 def details(node: Node) -> tuple[str, str, str, str]:
     """The dtype, the shape, the strides, and whatever else there is to say."""
     if not (tensor := node.tensor):
-        return "", "", "", f"= {node.value}" if node.value else node.kind or ""
+        return (
+            "",
+            "",
+            "",
+            f"= {node.value}" if node.value else _BOILERPLATE.sub("", node.kind or ""),
+        )
     notes = [f"on {tensor.device}"] if tensor.device != "cpu" else []
     if tensor.tied_to is not None:
         notes.append(f"tied to {tensor.tied_to}")

@@ -53,7 +53,9 @@ class _DictStandIn(StandIn):
         return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
 
 
-class Unpickler(pickle.Unpickler):
+class Unpickler(pickle._Unpickler):
+    """Not the C one, which allocates gigabytes for one damaged memo index."""
+
     def __init__(self, stream: Any, persistent: Callable[[Any], Any]) -> None:
         super().__init__(stream, encoding="utf-8", errors="backslashreplace")
         self._persistent = persistent
@@ -74,6 +76,7 @@ class Unpickler(pickle.Unpickler):
 def plain(root: Any, special: Callable[[Any], Any]) -> Any:
     """An unpickled object as a tree. `special` sees each value first, and may replace it."""
     ancestors: set[int] = set()
+    opened: set[StandIn] = set()
 
     def convert(original: Any) -> Any:
         if id(original) in ancestors or len(ancestors) > 2 * MAX_DEPTH:
@@ -89,7 +92,14 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
                 parts = {as_key(key): convert(item) for key, item in value.items()}
                 return Opaque(value.kind, value.cure, parts)
             case StandIn():
-                return converted(special(_meaning(value, convert)))
+                meaning = _meaning(value, convert)
+                # Objects may form any graph, whose paths are too many to spell out. TorchScript's
+                # modules cannot, and a shared one is in the state dict under each of its names.
+                if isinstance(meaning, Opaque) and not value.name.startswith("__torch__."):
+                    if value in opened:
+                        return Opaque(meaning.kind, meaning.cure)
+                    opened.add(value)
+                return converted(special(meaning))
             case type() if issubclass(value, StandIn):
                 is_constant = value.name.startswith("torch.")
                 return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
@@ -109,9 +119,8 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
         if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
             return key.name
         result = convert(key)
-        if isinstance(result, np.generic):
-            return result.item()
-        return result if isinstance(result, str | int | float) else repr(result)
+        result = result.item() if isinstance(result, np.generic) else result
+        return result if type(result) in (str, int) else repr(result)
 
     return convert(root)
 

@@ -106,6 +106,6 @@ def header(layouts: Iterable[tuple[str, Layout]], metadata: Mapping[str, str]) -
             shape[-1] *= 2
         fields[key] = {"dtype": code, "shape": shape, "data_offsets": [end, end + layout.extent]}
         end += layout.extent
-    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
