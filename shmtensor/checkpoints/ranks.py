@@ -55,7 +55,9 @@ def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> in
         for part in range(1, total + 1):
             if (rank, part, total) not in present:
                 name = f"shard-{rank:05}-model-{part:05}-of-{total:05}.safetensors"
-                raise unreadable(folder, f"the shard {name} is missing", _GATHER)
+                # torch writes no file for a rank with nothing to add, but a lost one looks alike.
+                idle = "if that rank wrote none, add one with safetensors.torch.save_file({}, path)"
+                raise unreadable(folder, f"the shard {name} is missing", f"{_GATHER}; {idle}")
     return count
 
 

@@ -86,6 +86,12 @@ def test_a_missing_file_is_named(refusal, saved, tmp_path, index):
     assert f"{gone.name} is missing" in refusal(tmp_path)
 
 
+def test_an_empty_file_stands_for_a_rank_that_wrote_none(load, saved, tmp_path):
+    copy_of(saved, "one", tmp_path)
+    safetensors.torch.save_file({}, tmp_path / "shard-00004-model-00001-of-00001.safetensors")
+    assert_same(load(tmp_path, num_ranks=4), WHOLE)
+
+
 def test_a_missing_last_rank_is_caught_by_num_ranks(refusal, saved, tmp_path):
     copy_of(saved, "one", tmp_path)[-1].unlink()
     assert "found 2 ranks, not the 3 expected" in refusal(tmp_path, num_ranks=3)
