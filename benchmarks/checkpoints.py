@@ -30,11 +30,17 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
     contestants: dict[str, Callable[[], object]] = {
         "memcpy": lambda: np.copyto(target, source),
         "load": lambda: client.put_checkpoint("weights", path, progress=False),
-        "private": lambda: private_copy(torch.float32),
         "load bf16": lambda: client.put_checkpoint("weights", path, dtype="bf16", progress=False),
-        "private bf16": lambda: private_copy(torch.bfloat16),
     }
-    seconds = medians(contestants, rounds=7, between=delete)
+    seconds = medians(contestants, rounds=11, between=delete)
+    # Apart from the others, which gigabytes of freed private memory would disturb.
+    seconds |= medians(
+        {
+            "private": lambda: private_copy(torch.float32),
+            "private bf16": lambda: private_copy(torch.bfloat16),
+        },
+        rounds=3,
+    )
     for what, ours, theirs, target_ratio in (
         ("load / memcpy", "load", "memcpy", "<= 3"),
         ("load as bfloat16 / memcpy", "load bf16", "memcpy", "<= 3"),
