@@ -1,5 +1,6 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
+import bisect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -122,14 +123,27 @@ class Draft:
 
 
 def _fill(plan: packing.Plan, segment: WritableSegment) -> None:
-    segment.fill(plan.copies)
     buffer = np.asarray(segment.mapping)
+    whole = [(offset, leaf) for offset, leaf in plan.deferred if not leaf.fill_part]
+    parted = [
+        (at, at + leaf.layout.extent, leaf.fill_part)
+        for at, leaf in plan.deferred
+        if leaf.fill_part
+    ]
+    stops = [stop for _, stop, _ in parted]
 
-    def fill(index: int) -> None:
-        offset, leaf = plan.deferred[index]
+    def fill_parts(low: int, high: int) -> None:
+        for start, stop, fill_part in parted[bisect.bisect_right(stops, low) :]:
+            if start >= high:
+                break
+            fill_part(buffer[max(start, low) : min(stop, high)], max(low - start, 0))
+
+    def fill_whole(index: int) -> None:
+        offset, leaf = whole[index]
         leaf.fill(buffer[offset : offset + leaf.layout.extent])
 
-    in_parallel(fill, range(len(plan.deferred)))
+    segment.fill(plan.copies, then=fill_parts)
+    in_parallel(fill_whole, range(len(whole)))
     if plan.device_copies:
         from shmtensor.frameworks.torch import devices
 

@@ -42,6 +42,7 @@ class Entry:
     fingerprint: str | None
     idle_ttl: float | None
     evictable: bool
+    segments: list[str]
     bytes_by_device: dict[str, int]
 
     @classmethod

@@ -33,6 +33,8 @@ class Deferred:
     layout: Layout
     fill: Callable[[Buffer], object]
     device: str = "cpu"  # where it belongs, unless the publisher names a device
+    # Faster, on pages still in cache: fills a part that begins a multiple of 64 bytes in.
+    fill_part: Callable[[Buffer, int], object] | None = None
 
 
 @dataclass(frozen=True, slots=True)

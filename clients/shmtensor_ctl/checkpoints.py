@@ -38,6 +38,7 @@ def load(
         str, typer.Argument(metavar="SOURCE", help="A file, a folder or a Hugging Face model id.")
     ],
     dtype: Annotated[str | None, _option("D", "Cast floating tensors, as to bfloat16.")] = None,
+    device: Annotated[str | None, _option("cuda:N", "Keep it on this GPU.")] = None,
     subtree: Annotated[
         list[str] | None, _option("KEY", "Load this part alone. Repeat it to go deeper.")
     ] = None,
@@ -66,6 +67,7 @@ def load(
 
     options = LoadOptions(
         dtype=dtype,
+        device=device,
         subtree=subtree,
         strip_prefix=strip_prefix,
         variant=variant,

@@ -59,6 +59,7 @@ def entry(version: Version) -> Message:
         "writable": terms.writable or bool(gpus),
         "fingerprint": terms.fingerprint,
         "idle_ttl": terms.idle_ttl,
+        "segments": [segment.id for segment in record.segments],
         "evictable": terms.evictable,
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,11 +11,10 @@ from shmtensor.checkpoints.contents import Piece, Stored, Stream, Tiled
 from shmtensor.checkpoints.files import blaming
 from shmtensor.leaves import Buffer, Deferred
 from shmtensor.manifest import Layout
-from shmtensor.memory.fill import in_parallel
+from shmtensor.packing import ALIGNMENT
 from shmtensor.sizes import MIB
 
 _CHUNK = 2 * MIB  # small enough to be still in cache when it is cast
-_PART = 64 * MIB  # of one large tensor, for each thread
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,16 @@ class Filler:
 
     def deferred(self, tensor: Stored | Tiled) -> Deferred:
         layout = tensor.layout._replace(dtype=self.dtype)
-        if isinstance(tensor, Stored):
-            return Deferred(layout, lambda buffer: self._whole(tensor, buffer))
-        return Deferred(layout, lambda buffer: self._tiles(tensor, buffer))
+        if isinstance(tensor, Tiled):
+            return Deferred(layout, partial(self._tiles, tensor))
+        fill = partial(self._part, tensor)
+        # A zip member must be read in order, and a part must not end inside an element.
+        divisible = tensor.storage.seekable and ALIGNMENT % layout.itemsize == 0
+        return Deferred(layout, fill, fill_part=fill if divisible else None)
 
-    def _whole(self, tensor: Stored, buffer: Buffer) -> None:
-        itemsize = dtypes.itemsize(self.dtype)
-        count = len(buffer) // itemsize
-        step = max(_PART // itemsize, 1) if tensor.storage.seekable else count
-
-        def part(first: int) -> None:
-            with _open(tensor, first) as stream:
-                self._pour(stream, tensor, buffer[first * itemsize : (first + step) * itemsize])
-
-        if count <= step:
-            part(0)
-        else:
-            in_parallel(part, range(0, count, step))
+    def _part(self, tensor: Stored, buffer: Buffer, start: int = 0) -> None:
+        with _open(tensor, start // dtypes.itemsize(self.dtype)) as stream:
+            self._pour(stream, tensor, buffer)
 
     def _tiles(self, tensor: Tiled, buffer: Buffer) -> None:
         whole = buffer.view(f"u{dtypes.itemsize(self.dtype)}").reshape(tensor.layout.shape)
@@ -58,7 +51,7 @@ class Filler:
         """Fill `target` with the stream's next elements."""
         old, new = tensor.layout.itemsize, dtypes.itemsize(self.dtype)
         casting = self.dtype != tensor.layout.dtype
-        count = max((_CHUNK if casting or not tensor.storage.seekable else _PART) // old, 1)
+        count = max(_CHUNK // old, 1)
         scratch = np.empty(min(count, len(target) // new) * old, np.uint8) if casting else None
         for start in range(0, len(target), count * new):
             out = target[start : start + count * new]

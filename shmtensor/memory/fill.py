@@ -36,10 +36,15 @@ class WritableSegment:
         _unsealed.add(self)  # before the shared mapping exists, so that no fork can miss it
         self.mapping.map(handle.fd, "shared")
 
-    def fill(self, copies: Sequence[Copy] = (), start: int = 0) -> None:
+    def fill(
+        self,
+        copies: Sequence[Copy] = (),
+        start: int = 0,
+        then: Callable[[int, int], object] | None = None,
+    ) -> None:
         """Allocate every page from `start` on, and make `copies`, which are in order of offset.
 
-        Afterwards no write to the mapping can raise SIGBUS.
+        `then` is called with each range, just allocated. Afterwards no write can raise SIGBUS.
         """
         file_system.require_room(self.handle.fd, self.size - start)
         if self.size - start >= MIB:  # less fits in the margin, and asking takes longer
@@ -57,6 +62,8 @@ class WritableSegment:
                 begin, end = max(offset, low), min(offset + nbytes, high)
                 if begin < end:
                     libc.memmove(base + begin, address + begin - offset, end - begin)
+            if then:
+                then(low, high)
 
         in_parallel(step, range(start, self.size, _STEP))
 

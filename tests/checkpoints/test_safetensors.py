@@ -56,10 +56,9 @@ def test_dtype_casts_floating_tensors_only(load, dtype):
 
 
 def test_a_tensor_that_several_threads_read(load, tmp_path):
-    state = {"large": torch.arange(65 * MIB + 1, dtype=torch.int32)}
+    state = {"large": torch.arange(5 * MIB + 1, dtype=torch.int32)}
     safetensors.torch.save_file(state, tmp_path / "large")
     assert_same(load(tmp_path / "large"), state)
-    (tmp_path / "large").unlink()
 
 
 def test_metadata_is_the_files_unless_given(client, file):

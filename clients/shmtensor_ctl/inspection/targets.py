@@ -33,13 +33,13 @@ def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
     hold.end()
     found, manifest = Entry.from_wire(reply["entry"]), Manifest.decode(reply["manifest"])
     storages = {
-        index: Storage(name, nbytes, device=found.device)
+        index: Storage(name, nbytes, device=reply["devices"][manifest.storage_segments[index]])
         for index, nbytes in enumerate(manifest.storage_sizes)
     }
     views = [
         Stored(
             manifest.layouts[layout],
-            Storage(name, 0, device=found.device) if storage == NO_STORAGE else storages[storage],
+            Storage(name, 0) if storage == NO_STORAGE else storages[storage],
             offset,
         )
         for layout, storage, offset in zip(
