@@ -39,7 +39,8 @@ def connect(
 ) -> Client:
     """Connect to the daemon whose runtime folder is `address`.
 
-    The default is `$SHMTENSOR_ADDRESS`, else a private per-user folder. With no address given
+    The default is `$SHMTENSOR_ADDRESS`, else a private per-user folder, or the system's daemon if
+    only that is running. With no address given
     either way, or with `start=True`, a missing daemon is started. `timeout` bounds the wait for
     the daemon, now and in every call. `label` names this process in listings.
     """
@@ -48,8 +49,10 @@ def connect(
     if label is not None:
         protocol.check_name(label)
     path = addresses.given(address)
-    connection = connection_to(Settings(path or addresses.default(), timeout, label))
-    connection.open(start=path is None if start is None else start)
+    connection = connection_to(Settings(path or (addresses.default() if start else addresses.find()), timeout, label))
+    if start is None:
+        start = path is None and connection.settings.path != addresses.SYSTEM
+    connection.open(start=start)
     return Client(connection)
 
 
@@ -203,9 +206,10 @@ class Client:
         version: int | None = None,
         min_version: int | None = None,
         wait: float | None = 0,
+        owner: str | int | None = None,
     ) -> Entry:
         """Describe a version without taking a lease on it."""
-        options = GetOptions(version=version, min_version=min_version, wait=wait)
+        options = GetOptions(version=version, min_version=min_version, wait=wait, owner=owner)
         call = self.connection.call(
             "info", opts.selection(name, options), wait=opts.waiting(options)
         )
@@ -219,9 +223,13 @@ class Client:
     def stats(self) -> Stats:
         return Stats(**self.connection.call("stats", {}).reply["stats"])
 
-    def delete(self, name: str) -> Entry:
-        """Free the name now, and its bytes after the last lease. The result says who holds them."""
-        return Entry.from_wire(self.connection.call("delete", {"name": name}).reply["entry"])
+    def delete(self, name: str, *, owner: str | int | None = None, if_idle: float | None = None) -> Entry:
+        """Free the name now, and its bytes after the last lease. The result says who holds them.
+
+        With `if_idle`, only an entry that has had no lease for that many seconds is deleted.
+        """
+        fields = {"name": name, "owner": owner, "if_idle": if_idle}
+        return Entry.from_wire(self.connection.call("delete", fields).reply["entry"])
 
     def close(self) -> None:
         """Give up this client. Tensors and leases from it stay valid, and keep their leases."""

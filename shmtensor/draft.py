@@ -110,7 +110,7 @@ class Draft:
         reply = self._connection.call("commit", fields).reply
         self._committed = True
         if not keep:
-            self.hold.disown()
+            self.hold.end()
         return Entry.from_wire(reply["entry"])
 
     def lease(self) -> tuple[Hold, Call]:

@@ -42,6 +42,7 @@ class Entry:
     fingerprint: str | None
     idle_ttl: float | None
     evictable: bool
+    readers: str | None
     segments: list[str]
     bytes_by_device: dict[str, int]
 
@@ -67,4 +68,5 @@ class Stats:
     num_entries: int
     num_leases: int
     num_connections: int
+    ready: bool
     bytes_by_device: dict[str, int]

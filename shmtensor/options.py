@@ -21,6 +21,8 @@ class PutOptions(TypedDict, total=False):
     if_version: int | None
     idle_ttl: float | None
     evictable: bool
+    readers: str | int | None
+    owner: str | int | None
 
 
 class GetOptions(TypedDict, total=False):
@@ -30,6 +32,7 @@ class GetOptions(TypedDict, total=False):
     keys: Iterable[Key] | None
     framework: Framework
     mode: Mode | None
+    owner: str | int | None
 
 
 class PutAndGetOptions(PutOptions, GetOptions, total=False):
@@ -70,6 +73,7 @@ def selection(name: str, options: GetOptions) -> Message:
     """The request fields that pick a version."""
     return {
         "name": name,
+        "owner": options.get("owner"),
         "version": options.get("version"),
         "min_version": options.get("min_version"),
     }
@@ -97,6 +101,8 @@ def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> 
         "fingerprint": _fingerprint_text(fingerprint),
         "strategy": options.get("strategy"),
         "device": device,
+        "owner": options.get("owner"),
+        "readers": options.get("readers"),
         "if_version": options.get("if_version"),
         "idle_ttl": options.get("idle_ttl"),
         "evictable": options.get("evictable", False),

@@ -1,107 +1,86 @@
-"""The `shmtensord` command."""
+"""The `shmtensord` command: a serving process, under systemd or under a supervisor of its own."""
 
-import argparse
 import logging
-import math
 import os
 import resource
 import sys
-from pathlib import Path
-from typing import get_args
+from collections.abc import Callable
+from functools import partial
 
-from shmtensor import __version__
 from shmtensor.errors import ShmTensorError
-from shmtensor.memory import Strategy
-from shmtensor.sizes import format_size, parse_size
+from shmtensor.sizes import format_size
 from shmtensor.transport import address
-from shmtensord.config import Config, default_max_bytes
+from shmtensord import config as configuration
+from shmtensord import manager
+from shmtensord.config import Config
 from shmtensord.listeners import Listeners
-from shmtensord.server import Server, log
+from shmtensord.supervisor import Supervisor
+
+log = logging.getLogger("shmtensord")
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s shmtensord: %(message)s")
+    sys.exit(_reporting_errors(_start))
+
+
+def _reporting_errors(work: Callable[[], int]) -> int:
     try:
-        config = Config(
-            address.given(arguments.address) or address.default(),
-            default_max_bytes() if arguments.max_bytes is None else arguments.max_bytes,
-            arguments.strategy,
-            arguments.shm_dir.absolute(),
-            arguments.exit_when_idle,
-        )
-        _serve(config, detach=arguments.detach)
+        return work()
     except (ShmTensorError, OSError) as error:
-        sys.exit(f"shmtensord: {error}")
+        print(f"shmtensord: {error}", file=sys.stderr, flush=True)
+        return 1
 
 
-def _serve(config: Config, *, detach: bool) -> None:
+def _start() -> int:
+    config = configuration.load(sys.argv[1:])
+    _log_to_stderr(config.log_level)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.umask(0o077)
-    listeners = Listeners(config.address)
-    try:
-        if detach:  # before ZeroMQ starts its threads
-            _detach(address.inside(listeners.folder, "daemon.log"))
-        server = Server(config, listeners)
-        log.info("serving %s, with a quota of %s", config.address, format_size(config.max_bytes))
-        server.run()
-        log.info("stopped")
-    finally:
-        listeners.close()
+    if manager.has_fd_store():
+        return _serve(config)
+    listeners = Listeners(config.address, config.users, manager.take_passed_fds())
+    if config.detach:
+        _detach(address.inside(listeners.folder, "daemon.log"))
+    serve = partial(_reporting_errors, partial(_serve, config))
+    return Supervisor(listeners, serve, sys.argv[1:]).run()
+
+
+def _serve(config: Config) -> int:
+    from shmtensord.server import Server  # which the supervisor has no need of
+
+    passed = manager.take_passed_fds()
+    listeners = Listeners(config.address, config.users, passed)
+    server = Server(config, manager.Manager(), listeners, passed)
+    passed.clear()  # closes the fds that no version needs
+    log.info("serving %s, with a quota of %s", config.address, format_size(config.max_bytes))
+    status = server.run()
+    log.info("stopped")
+    return status
+
+
+class _JournalFormatter(logging.Formatter):
+    """journald adds the time and the name, and reads a priority from the start of each line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3}.get(record.levelname, 2)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).splitlines())
+
+
+def _log_to_stderr(level: str) -> None:
+    stderr, handler = os.fstat(sys.stderr.fileno()), logging.StreamHandler()
+    if os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
+        handler.setFormatter(_JournalFormatter())
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s shmtensord %(levelname)s %(message)s"))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
 
 
 def _detach(log_path: str) -> None:
+    """It keeps its working directory, against which a restart reads the same flags."""
     if os.fork():
         os._exit(0)
     os.setsid()
-    os.chdir("/")
     with open(os.devnull) as nothing, open(log_path, "a") as log_file:
         for fd, file in enumerate((nothing, log_file, log_file)):
             os.dup2(file.fileno(), fd)
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("shmtensord", description="The shared-memory tensor daemon.")
-    add = parser.add_argument
-    add(
-        "--address",
-        metavar="DIR",
-        help=f"the runtime folder (default: ${address.VARIABLE}, else per user)",
-    )
-    add(
-        "--max-bytes",
-        type=_size,
-        metavar="SIZE",
-        help="the quota, like 8GiB (default: 80%% of memory)",
-    )
-    add(
-        "--strategy",
-        choices=get_args(Strategy),
-        default=Config.strategy,
-        help="for publishers that name none",
-    )
-    add(
-        "--shm-dir",
-        type=Path,
-        metavar="DIR",
-        default=Config.shm_dir,
-        help="the tmpfs for file_system (default: %(default)s)",
-    )
-    add(
-        "--exit-when-idle",
-        type=float,
-        metavar="SECONDS",
-        default=math.inf,
-        help="stop after this long with no entry and no client",
-    )
-    add("--detach", action="store_true", help="return once listening, and log to DIR/daemon.log")
-    add("--version", action="version", version=__version__)
-    return parser

@@ -10,6 +10,7 @@ import socket
 import struct
 import termios
 import time
+from array import array
 from collections.abc import Sequence
 
 import psutil
@@ -24,12 +25,14 @@ from shmtensor.errors import (
 from shmtensor.memory import handles
 from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
+from shmtensord import access
 from shmtensord.model import Peer
 from shmtensord.request import Fields
 
 # Unread fds count against the sender's limit, so a client that stopped reading could block all.
 _MAX_UNREAD = 64
 _MAX_COMMAND = 500
+_SO_PEERGROUPS = 59
 
 
 class Connection:
@@ -37,7 +40,7 @@ class Connection:
         sock.setblocking(False)
         self.socket = sock
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._pid, self._uid, _ = struct.unpack("iII", credentials)  # pid 0: another namespace
+        self._pid, self._uid, self._gid = struct.unpack("iII", credentials)  # pid 0: another namespace
         self.token = secrets.token_hex(16)
         self.peer: Peer | None = None
         self.identity = b""  # of its ZeroMQ socket
@@ -60,16 +63,17 @@ class Connection:
             poller.register(self.pidfd.fd, select.POLLIN)
         return bool(poller.poll(0))
 
-    def greet(self, hello: Message) -> Peer:
+    def greet(self, hello: Message, admin_group: int | None) -> Peer:
         if (version := Fields(hello).need("protocol", int)) != protocol.VERSION:
             raise InvalidRequestError(
                 f"the client speaks protocol {version} and the daemon speaks protocol "
                 f"{protocol.VERSION}; restart the daemon from the client's shmtensor"
             )
-        if self._uid != os.geteuid():
-            raise AccessDeniedError(f"this daemon serves uid {os.geteuid()}, not {self._uid}")
         fields = Fields(hello)
+        groups = (self._gid, *self._other_groups())
         self.peer = Peer(
+            groups=groups,
+            admin=access.is_admin(self._uid, groups, admin_group),
             id=protocol.new_id(),
             uid=self._uid,
             pid=self._pid or None,
@@ -79,6 +83,12 @@ class Connection:
         )
         self._say({"protocol": protocol.VERSION, "token": self.token, "clock": time.monotonic()})
         return self.peer
+
+    def _other_groups(self) -> Sequence[int]:
+        try:
+            return array("I", self.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+        except OSError:  # more than the 256 that Python lets us ask for
+            return ()
 
     def refuse(self, error: ShmTensorError) -> None:
         self._say(protocol.encode_error(error))

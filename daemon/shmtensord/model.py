@@ -16,7 +16,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Peer:
-    """One connection. `uid` and `pid` are the kernel's word; `label` and `hostname` its own."""
+    """One connection. Its ids are the kernel's word; `label` and `hostname` its own."""
 
     id: str
     uid: int
@@ -24,6 +24,8 @@ class Peer:
     command: str
     label: str | None
     hostname: str
+    groups: tuple[int, ...] = ()
+    admin: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Terms:
     idle_ttl: float | None = None
     evictable: bool = False
     device: str | None = None
+    owner: int | None = None  # if not its creator, who is then an admin
+    readers: int | None = None  # a gid, or -1 for everyone
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,12 @@ class Record:
     num_tensors: int = 0
 
     @property
+    def owner(self) -> int:
+        return self.creator.uid if self.terms.owner is None else self.terms.owner
+
+    @property
     def key(self) -> Key | None:
-        return None if self.terms.name is None else Key(self.creator.uid, self.terms.name)
+        return None if self.terms.name is None else Key(self.owner, self.terms.name)
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """What each request does. The server calls `Operations.run`, and owns the sockets."""
 
+import contextlib
 import fnmatch
 import os
 import time
@@ -8,13 +9,18 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shmtensor import manifest, protocol
-from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
+from shmtensor.errors import AccessDeniedError, VersionConflictError, DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensor.memory import Strategy, handles
 from shmtensor.protocol import Message
-from shmtensord import reports
+from shmtensord import access, reports
+from shmtensord.config import Config
+from shmtensord.connection import Connection
+from shmtensord.connections import Connections
+from shmtensord.manager import EXIT_RESTART
+from shmtensord.recovery import Recovery
 from shmtensord.keepers import DEVICE, Keepers
 from shmtensord.model import Key, Peer, Segment, Version
-from shmtensord.request import Request
+from shmtensord.request import Fields, Request
 from shmtensord.segments import SegmentFiles
 from shmtensord.store import Store
 
@@ -38,22 +44,23 @@ class Forwarded(Exception):
 class Host(Protocol):
     """What operations need of the server."""
 
-    @property
-    def num_connections(self) -> int: ...
-    def require_fds(self, count: int) -> None: ...
-    def is_congested(self, peer: Peer) -> bool: ...
-    def send_handles(self, peer: Peer, request_id: str, fds: Sequence[int]) -> None: ...
+    config: Config
+    store: Store
+    files: SegmentFiles
+    keepers: Keepers
+    recovery: Recovery
+    connections: Connections
+    ready: bool
+
     def notify(self, peer: Peer, message: Message) -> None: ...
     def free_what_ended(self) -> None: ...
-    def stop(self) -> None: ...
+    def stop(self, status: int = 0) -> None: ...
 
 
 class Operations:
-    def __init__(
-        self, store: Store, files: SegmentFiles, keepers: Keepers, strategy: Strategy, host: Host
-    ) -> None:
-        self._store, self._files, self._strategy, self._host = store, files, strategy, host
-        self._keepers = keepers
+    def __init__(self, host: Host) -> None:
+        self._host, self._strategy = host, host.config.strategy
+        self._store, self._files, self._keepers = host.store, host.files, host.keepers
         self._by_name: dict[str, Callable[[Request], Message]] = {
             "begin": self._begin,
             "allocate": self._allocate,
@@ -65,6 +72,7 @@ class Operations:
             "get_or_begin": self._get_or_begin,
             "transfer": self._transfer,
             "claim": self._claim,
+            "resume": self._resume,
             "info": self._info,
             "list": self._list,
             "stats": self._stats,
@@ -78,11 +86,27 @@ class Operations:
             raise InvalidRequestError(f"unknown operation {op!r:.80}")
         return self._by_name[op](request)
 
+    def name_of(self, request: Request) -> str:
+        return next((op for op in self._by_name if request.is_op(op)), "unknown")
+
     # Publishing
 
-    def _begin(self, request: Request) -> Message:
-        self._store.begin(request.peer, request.id, request.terms(self._strategy), time.time())
+    def _begin(self, request: Request, *, as_builder: bool = False) -> Message:
+        terms = request.terms(self._strategy)
+        access.require_owner(request.peer, request.owner, "publish")
+        if terms.writable:
+            access.require_immutable(terms)
+            if request.owner != request.peer.uid:
+                raise InvalidRequestError("writable memory is for one user; omit owner=")
+        self._store.begin(request.peer, request.id, terms, time.time(), as_builder=as_builder)
         return {}
+
+    def _require_room(self, draft: Version, count: int) -> None:
+        self._host.connections.require_fds(count)
+        self._host.recovery.require_room(draft.record, count)
+
+    def _connection(self, request: Request) -> Connection:
+        return self._host.connections.by_peer[request.peer.id]
 
     def _draft(self, request: Request) -> Version:
         return self._store.draft(request.peer, request.need("version_id", str))
@@ -94,13 +118,14 @@ class Operations:
         if (device := request.optional("device", str) or "cpu") != "cpu":
             if not DEVICE.fullmatch(device):
                 raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
+            access.require_immutable(draft.record.terms)
             on_gpu = [Segment(protocol.new_id(), size, "cuda_ipc", device) for size in sizes]
             self._store.add_segments(draft, on_gpu)  # their first export allocates them
             return {}
         # The publisher may be counting on the room that a delete is still making.
-        if self._files.still_freeing or self._host.is_congested(request.peer):
+        if self._files.still_freeing or self._connection(request).is_congested():
             raise Busy
-        self._host.require_fds(len(sizes))
+        self._require_room(draft, len(sizes))
         strategy = draft.record.terms.strategy
         segments = [Segment(protocol.new_id(), size, strategy) for size in sizes]
         self._store.add_segments(draft, segments)
@@ -130,7 +155,7 @@ class Operations:
             raise InvalidRequestError("only a writable version can adopt memory")
         if len(request.handles) != request.need("count", int):
             raise handles.out_of_fds("the daemon")
-        self._host.require_fds(len(request.handles))
+        self._require_room(draft, len(request.handles))
         for handle in request.handles:
             segment = self._files.identify(handle, owner, draft.record.terms.strategy)
             self._store.add_segments(draft, [segment])
@@ -153,9 +178,11 @@ class Operations:
                 raise InvalidRequestError("a segment on a GPU was never exported, so never filled")
             self._files.check(segment, writable=writable)
         summary = manifest.validate(packed, [segment.size for segment in segments])
+        record = self._store.finished(draft, packed, summary, now)
         for segment in segments:
             self._files.finish(segment, request.peer.uid, writable=writable)
-        self._store.commit(draft, packed, summary, now)
+        self._host.recovery.keep(record)
+        self._store.commit(record)
         if not keep:
             self._store.release(request.peer, draft.record.id, now)
         return {"entry": reports.entry(draft)}
@@ -173,7 +200,7 @@ class Operations:
 
     def _hand_over(self, request: Request, segments: Sequence[Segment]) -> Message:
         fds = [self._files.fd(segment) for segment in segments if segment.device == "cpu"]
-        self._host.send_handles(request.peer, request.id, fds)
+        self._connection(request).send_handles(request.id, fds)
         return {
             "handles": len(fds),
             "sizes": [segment.size for segment in segments],
@@ -183,9 +210,10 @@ class Operations:
     def _lease(self, request: Request, version: Version, segment: int | None = None) -> Message:
         """With `segment`, the reply has that one handle and no manifest."""
         record = version.record
+        access.require_reader(request.peer, record)
         if segment is not None and segment >= len(record.segments):
             raise InvalidRequestError(f"the version has no segment {segment}")
-        if self._host.is_congested(request.peer):
+        if self._connection(request).is_congested():
             raise Busy
         describe = request.optional("describe", bool)
         self._store.acquire(request.peer, request.id, version, time.time())
@@ -215,6 +243,7 @@ class Operations:
             and version.record.number >= (request.optional("min_version", int) or 0)
         ):
             return self._lease(request, version)
+        access.require_owner(request.peer, key.owner, "build")
         if (wanted := request.optional("min_version", int) or 0) > self._store.next_number(key):
             raise InvalidRequestError(
                 f"building {key.name!r} would give version {self._store.next_number(key)}, "
@@ -223,8 +252,7 @@ class Operations:
         if builder := self._store.builders.get(key):
             pid = builder.record.creator.pid
             raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
-        self._store.begin(request.peer, request.id, terms, time.time(), as_builder=True)
-        return {}
+        return self._begin(request, as_builder=True)
 
     def _export(self, request: Request) -> Message:
         """A fresh handle, for one lease, to a segment on a GPU."""
@@ -263,10 +291,21 @@ class Operations:
                 reply["entry"] = reports.entry(version)
         return reply
 
+    def _resume(self, request: Request) -> Message:
+        """Leases that a client held before a restart. Those on versions now gone are passed over."""
+        for fields in map(Fields, request.list_of("leases", dict)):
+            with contextlib.suppress(ShmTensorError):
+                version = self._store.find_by_id(request.peer, fields.need("version_id", str))
+                lease_id, transfer = fields.need("id", str), bool(fields.optional("transfer", bool))
+                self._store.acquire(request.peer, lease_id, version, time.time(), transfer=transfer)
+        return {}
+
     # Looking and managing
 
     def _info(self, request: Request) -> Message:
-        return {"entry": reports.entry(self._find(request))}
+        version = self._find(request)
+        access.require_reader(request.peer, version.record, to_see=True)
+        return {"entry": reports.entry(version)}
 
     def _list(self, request: Request) -> Message:
         pattern, store = request.need("pattern", str), self._store
@@ -276,7 +315,7 @@ class Operations:
         entries = [
             reports.entry(version)
             for version in versions
-            if version.record.creator.uid == request.peer.uid
+            if access.may_see(request.peer, version.record)
             and fnmatch.fnmatchcase(version.record.terms.name or "", pattern)
         ]
         entries.sort(
@@ -285,12 +324,19 @@ class Operations:
         return {"entries": entries}
 
     def _stats(self, request: Request) -> Message:
-        own = {"pid": os.getpid(), "num_connections": self._host.num_connections}
+        own = {"pid": os.getpid(), "num_connections": len(self._host.connections.by_peer), "ready": self._host.ready}
         return {"stats": reports.stats(self._store) | own}
 
     def _delete(self, request: Request) -> Message:
-        return {"entry": reports.entry(self._store.delete(request.key))}
+        key, idle = request.key, request.optional("if_idle", float)
+        access.require_owner(request.peer, key.owner, "delete")
+        version = self._store.find(key)
+        if idle is not None and (version.leases or time.time() - version.last_used < idle):
+            raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
+        return {"entry": reports.entry(self._store.delete(key))}
 
     def _shutdown(self, request: Request) -> Message:
-        self._host.stop()
+        if not request.peer.admin:
+            raise AccessDeniedError("only an admin may stop the daemon")
+        self._host.stop(EXIT_RESTART if request.optional("restart", bool) else 0)
         return {}

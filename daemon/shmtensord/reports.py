@@ -5,16 +5,9 @@ import pwd
 from collections import Counter
 
 from shmtensor.protocol import Message
+from shmtensord.access import group_name, user_name
 from shmtensord.model import Peer, Segment, Version
 from shmtensord.store import Store
-
-
-@functools.cache
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def holder(peer: Peer, since: float, num_leases: int) -> Message:
@@ -51,7 +44,8 @@ def entry(version: Version) -> Message:
         "strategy": "cuda_ipc" if gpus else terms.strategy,
         "device": ",".join(gpus) or "cpu",
         "bytes_by_device": dict(by_device),
-        "owner": user_name(record.creator.uid),
+        "owner": user_name(record.owner),
+        "readers": None if terms.readers is None else group_name(terms.readers),
         "creator": holder(record.creator, record.created, 0),
         "metadata": terms.metadata,
         "created": record.created,

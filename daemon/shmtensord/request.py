@@ -8,6 +8,7 @@ from shmtensor.errors import InvalidRequestError
 from shmtensor.memory import Strategy
 from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
+from shmtensord import access
 from shmtensord.model import Key, Peer, Terms
 
 T = TypeVar("T")
@@ -61,9 +62,24 @@ class Request(Fields):
         self.id = self.need("id", str)
         self.peer, self.handles = peer, handles
 
+    def is_op(self, op: str) -> bool:
+        return self._message.get("op") == op
+
+    def _account(self, name: str) -> str | int | None:
+        """A user or a group, by name or by number."""
+        value = self._message.get(name)
+        found = self.optional(name, int) if type(value) is int else self.optional(name, str)
+        if str(found).isdecimal() and int(str(found)) >= 1 << 32:
+            raise InvalidRequestError(f"{name} is too large for a user or a group")
+        return found
+
+    @property
+    def owner(self) -> int:
+        return self.peer.uid if (user := self._account("owner")) is None else access.uid_of(user)
+
     @property
     def key(self) -> Key:
-        return Key(self.peer.uid, protocol.check_name(self._message.get("name")))
+        return Key(self.owner, protocol.check_name(self._message.get("name")))
 
     def terms(self, default_strategy: Strategy) -> Terms:
         strategy: Any = self.optional("strategy", str) or default_strategy
@@ -71,7 +87,10 @@ class Request(Fields):
             raise InvalidRequestError(
                 f"unknown strategy {strategy!r}; choose from {', '.join(_STRATEGIES)}"
             )
+        readers = self._account("readers")
         return Terms(
+            owner=self.owner,
+            readers=None if readers is None else access.gid_of(readers),
             name=None if self._message.get("name") is None else self.key.name,
             strategy=strategy,
             writable=bool(self.optional("writable", bool)),

@@ -13,7 +13,7 @@ from shmtensor.memory import Strategy, file_descriptor, file_system
 from shmtensor.memory.handles import Handle
 from shmtensor.sizes import MIB
 from shmtensor.transport import address
-from shmtensord.model import Segment
+from shmtensord.model import Record, Segment
 
 _SLOW_TO_FREE = 64 * MIB
 
@@ -29,15 +29,17 @@ class SegmentFiles:
         self._adoptable: dict[tuple[int, int], tuple[int, Segment]] = {}
         self._closer = ThreadPoolExecutor(1, "closer")
         self._last_close: Future[None] | None = None
-        if os.path.lexists(folder):
-            # What a daemon that was killed left behind.
-            self._sweep(file_system.segment_ids(self._open_folder()))
 
     def __len__(self) -> int:
         return len(self._handles)
 
     def fd(self, segment: Segment) -> int:
         return self._handles[segment.id].fd
+
+    @property
+    def num_durable(self) -> int:
+        """Segments that need no place in the fd store."""
+        return len(self._named) - len(self._named & self._unfinished)
 
     @property
     def still_freeing(self) -> bool:
@@ -47,7 +49,7 @@ class SegmentFiles:
         """An empty file of the segment's size. Its publisher allocates, and pays for, the pages."""
         try:
             if segment.strategy == "file_system":
-                self._handles[segment.id] = file_system.create(self._open_folder(), segment.id)
+                self._handles[segment.id] = file_system.create(self.folder(), segment.id)
                 self._named.add(segment.id)
             else:
                 self._handles[segment.id] = file_descriptor.create(segment.id)
@@ -76,9 +78,11 @@ class SegmentFiles:
     def finish(self, segment: Segment, owner: int, *, writable: bool) -> None:
         if segment.id in self._unfinished:
             if writable:
-                self._adoptable[_inode(self.fd(segment))] = (owner, segment)
+                self._adoptable[inode(self.fd(segment))] = (owner, segment)
+                if segment.id in self._named:  # it lives in the fd store, and ends with it
+                    self._unlink(segment.id)
             elif segment.strategy == "file_system":
-                self._handles[segment.id] = file_system.freeze(self._open_folder(), segment.id)
+                self._handles[segment.id] = file_system.freeze(self.folder(), segment.id)
             self._unfinished.remove(segment.id)
 
     def identify(self, handle: Handle, owner: int, strategy: Strategy) -> Segment:
@@ -89,7 +93,7 @@ class SegmentFiles:
             raise InvalidRequestError("only shared memory can be adopted") from None
         access = fcntl.fcntl(handle.fd, fcntl.F_GETFL) & os.O_ACCMODE
         size = os.fstat(handle.fd).st_size
-        known_owner, known = self._adoptable.get(_inode(handle.fd), (owner, None))
+        known_owner, known = self._adoptable.get(inode(handle.fd), (owner, None))
         if seals & fcntl.F_SEAL_WRITE or access != os.O_RDWR or not size or known_owner != owner:
             raise InvalidRequestError("only the caller's own writable memory can be adopted")
         return known or Segment(protocol.new_id(), size, strategy)
@@ -97,39 +101,62 @@ class SegmentFiles:
     def adopt(self, segment: Segment, handle: Handle, owner: int) -> None:
         if segment.id not in self._handles:
             self._handles[segment.id] = handle
-            self._adoptable[_inode(handle.fd)] = (owner, segment)
+            self._adoptable[inode(handle.fd)] = (owner, segment)
 
     def free(self, segment: Segment) -> None:
         self._unfinished.discard(segment.id)
         if segment.id in self._named:
-            self._named.remove(segment.id)
-            with contextlib.suppress(FileNotFoundError):
-                file_system.remove(self._open_folder(), segment.id)
+            self._unlink(segment.id)
         if handle := self._handles.pop(segment.id, None):
-            self._adoptable.pop(_inode(handle.fd), None)
+            self._adoptable.pop(inode(handle.fd), None)
             if segment.size >= _SLOW_TO_FREE:  # the last close frees every page before it returns
                 self._last_close = self._closer.submit(handle.close)
 
     def close(self) -> None:
         self._closer.shutdown()
-        if self._folder:
-            self._sweep(self._named)
+        for segment_id in self._named & self._unfinished:
+            self._unlink(segment_id)
+        with contextlib.suppress(OSError):
+            self._path.rmdir()
 
-    def _open_folder(self) -> Handle:
+    # Named files
+
+    def has_folder(self) -> bool:
+        return os.path.lexists(self._path)
+
+    def folder(self) -> Handle:
         # logind removes a user's files in /dev/shm at logout, under RemoveIPC=yes.
         if self._folder is None or os.fstat(self._folder.fd).st_nlink == 0:
             self._folder = address.open_folder(self._path, create=True)
         return self._folder
 
-    def _sweep(self, segment_ids: Iterable[str]) -> None:
-        for segment_id in segment_ids:
-            with contextlib.suppress(FileNotFoundError):
-                file_system.remove(self._open_folder(), segment_id)
-        with contextlib.suppress(OSError):
-            self._path.rmdir()
-        self._folder = None
+    def _unlink(self, segment_id: str) -> None:
+        self._named.discard(segment_id)
+        with contextlib.suppress(FileNotFoundError):
+            file_system.remove(self.folder(), segment_id)
+
+    # After a restart
+
+    def open_named(self, segment: Segment) -> Handle:
+        handle = file_system.freeze(self.folder(), segment.id)
+        if (size := os.fstat(handle.fd).st_size) != segment.size:
+            raise ValueError(f"its file {segment.id} holds {size} bytes of {segment.size}")
+        return handle
+
+    def restore(self, segment: Segment, handle: Handle, record: Record, *, named: bool) -> None:
+        self._handles.setdefault(segment.id, handle)
+        if named:
+            self._named.add(segment.id)
+        if record.terms.writable:
+            self._adoptable[inode(handle.fd)] = (record.owner, segment)
+
+    def sweep_orphans(self) -> None:
+        """The files of puts that never finished. No file with another kind of name is touched."""
+        if self.has_folder():
+            for segment_id in set(file_system.segment_ids(self.folder())) - self._named:
+                self._unlink(segment_id)
 
 
-def _inode(fd: int) -> tuple[int, int]:
+def inode(fd: int) -> tuple[int, int]:
     found = os.fstat(fd)
     return found.st_dev, found.st_ino

@@ -1,70 +1,75 @@
 """The daemon's one loop: it moves messages between the sockets and the operations."""
 
 import logging
+import math
 import os
-import resource
 import select
 import signal
 import time
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import zmq
 
 from shmtensor import protocol
-from shmtensor.errors import (
-    AccessDeniedError,
-    DaemonUnavailableError,
-    InvalidRequestError,
-    ShmTensorError,
-)
-from shmtensor.memory import handles
+from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidRequestError
+from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
 from shmtensor.transport import address
+from shmtensord import preload
 from shmtensord.config import Config
-from shmtensord.connection import Connection
+from shmtensord.connections import Connections, for_client
 from shmtensord.keepers import Keepers
 from shmtensord.listeners import Listeners
+from shmtensord.manager import EXIT_RESTART, Manager
 from shmtensord.model import Peer
 from shmtensord.operations import Busy, Forwarded, NotYet, Operations
+from shmtensord.recovery import Recovery
 from shmtensord.request import Fields, Request
 from shmtensord.segments import SegmentFiles
 from shmtensord.store import Store
+from shmtensord.supervisor import stop_signals
 from shmtensord.waiting import Waiter, Waiting
+
+if TYPE_CHECKING:
+    from shmtensord.metrics import Metrics
 
 log = logging.getLogger("shmtensord")
 
 _TICK = 0.25
 _BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
-_GREETING_SECONDS = 60
-# libzmq aborts the process if it cannot accept for want of an fd, so the limit is never reached.
-_OWN_FDS = 32
-_FDS_FOR_REFUSALS = 16
-_FDS_PER_CONNECTION = 3
+_GRACE_SECONDS = 5  # after a restart, for the holders of retired versions to come back
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 
 
 class Server:
-    def __init__(self, config: Config, listeners: Listeners) -> None:
-        self._config, self._listeners = config, listeners
-        self._store = Store(config.max_bytes)
-        self._files = SegmentFiles(config.shm_folder)
-        self._epoll = select.epoll()
-        self._keepers = Keepers(self._epoll, self._on_keeper_death)
-        self._operations = Operations(
-            self._store, self._files, self._keepers, config.strategy, self
+    def __init__(
+        self, config: Config, manager: Manager, listeners: Listeners, passed: list[tuple[str, Handle]]
+    ) -> None:
+        self.config, self._manager, self._listeners = config, manager, listeners
+        self._status: int | None = None
+        self.ready = self._idled_out = False
+        for number in stop_signals():
+            signal.signal(number, lambda *_: self.stop())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+
+        self._epoll, self._waiting = select.epoll(), Waiting()
+        self.store = Store(config.max_bytes, config.max_entries, config.max_leases)
+        self.files = SegmentFiles(config.shm_folder)
+        self.keepers = Keepers(self._epoll, self._on_keeper_death)
+        self.recovery = Recovery(listeners.folder, self.store, self.files, manager)
+        self.recovery.recover(passed, time.time())
+        self._grace_until = time.monotonic() + _GRACE_SECONDS
+        self.connections = Connections(
+            config, listeners.side, self._epoll, lambda: len(self.files) + len(self.keepers), self._on_drop
         )
-        self._waiting = Waiting()
-        self._by_fd: dict[int, Connection] = {}
-        self._by_token: dict[str, Connection] = {}
-        self._by_peer: dict[str, Connection] = {}
-        self._strangers: set[Connection] = set()  # which have yet to greet
-        self._senders: set[Connection] = set()  # which have ever sent fds
-        self._running = True
-        self._idle_since = time.monotonic()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda *_: self.stop())
+        self._operations = Operations(self)
+        self._metrics: Metrics | None = None
+        self._next_metrics = 0.0
+        if config.metrics:
+            from shmtensord import metrics
+
+            self._metrics = metrics.Metrics(*config.metrics)
 
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
@@ -73,130 +78,113 @@ class Server:
         self._router.set(zmq.USE_FD, os.dup(listeners.requests.fileno()))
         self._router.bind(f"ipc://{address.inside(listeners.folder, address.REQUEST_SOCKET)}")
         self._epoll.register(self._router.fileno(), select.EPOLLIN)
-        # Edge-triggered, so that running out of fds does not make the loop spin.
-        self._epoll.register(listeners.side, select.EPOLLIN | select.EPOLLET)
+        self._preload = preload.start(config)
 
-    def run(self) -> None:
-        """Serve until SIGTERM, SIGINT, a shutdown request, or the idle timeout."""
+    def run(self) -> int:
+        """Serve until a signal, a shutdown request or the idle timeout. Returns the exit status."""
         next_tick = time.monotonic()
-        try:
-            while self._running:
-                # ZeroMQ's fd is edge-triggered: sleep only when the socket says it has nothing.
-                pause = min(next_tick, self._waiting.next_wake) - time.monotonic()
-                for fd, _ in self._epoll.poll(0 if self._has_request() else max(pause, 0)):
-                    self._on_ready(fd)
-                for _ in range(_BATCH):
-                    if not self._has_request():
-                        break
-                    self._receive_request()
-                now = time.monotonic()
-                for waiter in self._waiting.take_due(now):
-                    self._attempt(waiter)
-                if now >= next_tick:
-                    next_tick = now + _TICK
-                    self._tick(now)
-                self._apply_changes()
-        finally:
-            self._context.destroy(linger=200)
-            self._files.close()
-            self._keepers.close()
+        while self._status is None:
+            now = time.monotonic()
+            if now >= next_tick:
+                next_tick = now + _TICK
+                self._tick(now)
+            for waiter in self._waiting.take_due(now):
+                self._attempt(waiter)
+            self._apply_changes()
+            # ZeroMQ's fd is edge-triggered: sleep only when the socket says it has nothing.
+            pause = min(next_tick, self._waiting.next_wake) - time.monotonic()
+            for fd, _ in self._epoll.poll(0 if self._has_request() else max(pause, 0)):
+                if not self.connections.on_ready(fd):
+                    self.keepers.on_ready(fd)
+            for _ in range(_BATCH):
+                if not self._has_request():
+                    break
+                self._receive_request()
+        self._close()
+        return self._status
+
+    def stop(self, status: int = 0) -> None:
+        self._status = status
+
+    def _close(self) -> None:
+        """Committed versions stay as they are, for the next serving process."""
+        if self._preload:
+            self._preload.kill()
+            self._preload.wait()
+        self._context.destroy(linger=200)
+        if self._metrics:
+            self._metrics.close()
+        self.free_what_ended()
+        self.keepers.close()
+        self.files.close()
+        full_stop = self._listeners.supervised and self._status != EXIT_RESTART
+        self.recovery.close(store_survives=not full_stop, forget_numbers=self._idled_out)
+        if full_stop:
             self._listeners.close()
-            for connection in set(self._by_fd.values()):
-                connection.close()
+        self.connections.close()  # last, so that a client who sees it knows the folder is free
 
     def _tick(self, now: float) -> None:
-        for connection in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
-            self._drop(connection)
-        self._accept()
-        if not self._by_fd and not self._listeners.are_reachable():
-            log.warning("the runtime folder was removed, so no client can reach these entries")
-            self.stop()
-        self._keepers.tick()
-        for version in self._store.expire(time.time()):
+        self._manager.ping()
+        self.connections.tick(now)
+        self.keepers.tick()
+        if not self.ready:
+            self._check_preload()
+        if now > self._grace_until:
+            self._grace_until = math.inf
+            self.store.end_grace()
+        for version in self.store.expire(time.time()):
             log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
-        if self._by_fd or self._store.versions:
-            self._idle_since = now
-        elif now - self._idle_since >= self._config.exit_when_idle:
-            log.info("empty and idle")
+        if self._metrics and now >= self._next_metrics:
+            self._next_metrics = now + 1
+            self._metrics.update(self.store, len(self.connections.by_peer))
+        if self.connections:
+            return
+        if not self._listeners.are_reachable():
+            log.warning("the runtime folder was removed, so no client can reach this daemon")
             self.stop()
+        elif self.store.versions:
+            self.connections.last_seen = now
+        elif now - self.connections.last_seen >= self.config.exit_when_idle:
+            log.info("empty and idle")
+            self._idled_out = True
+            self.stop()
+
+    def _check_preload(self) -> None:
+        if (status := self._preload.poll() if self._preload else 0) is None:
+            return
+        if status:
+            log.error("preloading failed, with status %d", status)
+        if status and self.recovery.is_first_start:
+            self.stop(1)
+        else:  # after a crash, the entries that clients hold matter more
+            self.ready = True
+            self._manager.tell("READY=1")
+
+    # The store's changes
 
     def _apply_changes(self) -> None:
         self.free_what_ended()
-        while self._store.changed:
-            for waiter in self._waiting.take_for(self._store.changed.pop()):
+        while self.store.changed:
+            for waiter in self._waiting.take_for(self.store.changed.pop()):
                 self._attempt(waiter)
 
     def free_what_ended(self) -> None:
-        while self._store.ended:
-            self._keepers.release(self._store.ended.pop())
-        while self._store.freed:
-            segment = self._store.freed.pop()
-            (self._files if segment.device == "cpu" else self._keepers).free(segment)
+        self.recovery.forget()
+        while self.store.ended:
+            self.keepers.release(self.store.ended.pop())
+        while self.store.freed:
+            segment = self.store.freed.pop()
+            self.recovery.discard(segment)
+            (self.files if segment.device == "cpu" else self.keepers).free(segment)
+
+    def _on_drop(self, peer: Peer) -> None:
+        self._waiting.disconnect(peer)
+        self.store.disconnect(peer, time.time())
 
     def _on_keeper_death(self, device: str) -> None:
-        for lease in self._store.lose(device, time.time()):
+        for lease in self.store.lose(device, time.time()):
             self.notify(lease.peer, {"event": "lost", "lease": lease.id})
         self.free_what_ended()
-
-    # Side sockets
-
-    def _on_ready(self, fd: int) -> None:
-        if fd == self._listeners.side.fileno():
-            self._accept()
-        elif connection := self._by_fd.get(fd):
-            if fd == connection.socket.fileno():
-                self._read_side(connection)
-            elif connection.has_died():
-                self._drop(connection)
-            if connection.peer is None:
-                self._accept()  # its refusal may have made room for the next
-        else:
-            self._keepers.on_ready(fd)
-
-    def _accept(self) -> None:
-        while self._free_fds() + _FDS_FOR_REFUSALS >= _FDS_PER_CONNECTION:
-            try:
-                connection = Connection(self._listeners.side.accept()[0])
-            except OSError:
-                return
-            self._idle_since = time.monotonic()
-            self._strangers.add(connection)
-            for fd in connection.fds:
-                self._by_fd[fd] = connection
-                self._epoll.register(fd, select.EPOLLIN)
-
-    def _read_side(self, connection: Connection) -> None:
-        try:
-            for _ in range(_BATCH):
-                if (packet := handles.receive(connection.socket, self._free_fds())) is None:
-                    return
-                if not packet.data:
-                    self._drop(connection)
-                    return
-                message = protocol.decode(packet.data)
-                if connection.peer:
-                    connection.keep(Fields(message).need("id", str), packet.handles)
-                    self._senders.add(connection)
-                else:
-                    self._strangers.remove(connection)
-                    self.require_fds(_FDS_PER_CONNECTION, waiting=len(self._strangers))
-                    peer = connection.greet(message)
-                    self._by_token[connection.token] = self._by_peer[peer.id] = connection
-        except Exception as error:
-            connection.refuse(_for_client(error))
-            self._drop(connection)
-
-    def _drop(self, connection: Connection) -> None:
-        for fd in connection.fds:
-            del self._by_fd[fd]
-            self._epoll.unregister(fd)
-        connection.close()
-        self._strangers.discard(connection)
-        self._senders.discard(connection)
-        if peer := connection.peer:
-            del self._by_token[connection.token], self._by_peer[peer.id]
-            self._waiting.disconnect(peer)
-            self._store.disconnect(peer, time.time())
 
     # Requests
 
@@ -214,16 +202,16 @@ class Server:
             if request := self._admit(identity, message):
                 self._attempt(Waiter(request, time.monotonic() + request.wait))
         except Exception as error:
-            self._send(identity, protocol.encode_error(_for_client(error)) | {"id": request_id})
+            self._send(identity, protocol.encode_error(for_client(error)) | {"id": request_id})
         self._apply_changes()
 
     def _admit(self, identity: bytes, message: Message) -> Request | None:
         """Do what every message does, and return the request in it, if it has one."""
-        fields = Fields(message)
+        fields, by_token = Fields(message), self.connections.by_token
         token = fields.need("token", str)
-        if message.get("op") == "adopt" and token in self._by_token:
-            self._read_side(self._by_token[token])  # its fds were sent first
-        connection = self._by_token.get(token)
+        if message.get("op") == "adopt" and token in by_token:
+            self.connections.read(by_token[token])  # its fds were sent first
+        connection = by_token.get(token)
         if not (connection and (peer := connection.peer)):
             raise AccessDeniedError("the request's token is not that of an open connection")
         connection.identity = identity
@@ -231,7 +219,7 @@ class Server:
             for lease_id in releases:
                 self._waiting.cancel(peer, lease_id)
                 connection.inbox.pop(lease_id, None)
-                self._store.release(peer, lease_id, time.time())
+                self.store.release(peer, lease_id, time.time())
             self._apply_changes()
         if message.get("op") == "release":
             return None
@@ -242,63 +230,32 @@ class Server:
         return request
 
     def _attempt(self, waiter: Waiter) -> None:
-        request = waiter.request
+        request, began = waiter.request, time.monotonic()
         try:
             reply = self._operations.run(request)
         except Forwarded:
             return
         except Busy:
-            self._waiting.add(waiter, None, time.monotonic() + _BUSY_PAUSE)
+            self._waiting.add(waiter, None, began + _BUSY_PAUSE)
             return
         except NotYet as not_yet:
-            if time.monotonic() < waiter.until:
+            if began < waiter.until:
                 self._waiting.add(waiter, not_yet.key, waiter.until)
                 return
             reply = protocol.encode_error(not_yet.error)
         except Exception as error:
-            reply = protocol.encode_error(_for_client(error))
-        self.free_what_ended()  # before the reply, so that a file is gone when `delete` returns
+            reply = protocol.encode_error(for_client(error))
+        self.free_what_ended()  # before the reply, so that no crash can undo a `delete`
         self.notify(request.peer, reply | {"id": request.id})
+        if self._metrics:
+            op = self._operations.name_of(request)
+            self._metrics.count(op, reply.get("error"), time.monotonic() - began)
+
+    def notify(self, peer: Peer, message: Message) -> None:
+        if connection := self.connections.by_peer.get(peer.id):
+            self._send(connection.identity, message)
 
     def _send(self, identity: bytes, message: Message) -> None:
         frame = protocol.encode(message)
         self._router.send(identity, _MORE)
         self._router.send(frame)
-
-    # What the operations need
-
-    @property
-    def num_connections(self) -> int:
-        return len(self._by_peer)
-
-    def _free_fds(self) -> int:
-        kept = sum(len(fds) for each in self._senders for fds in each.inbox.values())
-        connections = len(self._by_peer) + len(self._strangers)
-        in_use = len(self._files) + len(self._keepers) + _FDS_PER_CONNECTION * connections + kept
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return limit - in_use - _OWN_FDS - _FDS_FOR_REFUSALS
-
-    def require_fds(self, count: int, waiting: int = 0) -> None:
-        if count > self._free_fds() + _FDS_PER_CONNECTION * waiting:
-            raise handles.out_of_fds("the daemon")
-
-    def is_congested(self, peer: Peer) -> bool:
-        return self._by_peer[peer.id].is_congested()
-
-    def send_handles(self, peer: Peer, request_id: str, fds: Sequence[int]) -> None:
-        self._by_peer[peer.id].send_handles(request_id, fds)
-
-    def notify(self, peer: Peer, message: Message) -> None:
-        if connection := self._by_peer.get(peer.id):
-            self._send(connection.identity, message)
-
-    def stop(self) -> None:
-        self._running = False
-
-
-def _for_client(error: Exception) -> ShmTensorError:
-    """One bad message must not cost everyone their entries, even if it finds a bug of ours."""
-    if isinstance(error, ShmTensorError):
-        return error
-    log.error("a message could not be handled", exc_info=error)
-    return ShmTensorError(f"the daemon failed with {type(error).__name__}; see its log")

@@ -6,7 +6,7 @@
 The rules:
 
 1. A name has at most one current version, and its numbers only rise.
-2. A version that is not current lives exactly as long as it has a lease.
+2. A version that is not current lives exactly as long as it has a lease, or a restart's grace.
 3. A segment lives exactly as long as a version refers to it, and counts once against the quota.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
@@ -16,9 +16,11 @@ The rules:
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import inf
 
 from shmtensor import protocol
 from shmtensor.errors import (
+    DaemonUnavailableError,
     InvalidRequestError,
     NotFoundError,
     OutOfSpaceError,
@@ -26,23 +28,27 @@ from shmtensor.errors import (
 )
 from shmtensor.manifest import Summary
 from shmtensor.sizes import format_size
+from shmtensord import access
 from shmtensord.model import Key, Lease, Peer, Record, Segment, Terms, Version
 
 
 class Store:
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
+    def __init__(self, max_bytes: int, max_entries: float = inf, max_leases: float = inf) -> None:
+        self.max_bytes, self._max_entries, self._max_leases = max_bytes, max_entries, max_leases
         self.used: Counter[str] = Counter()  # bytes by device; the quota is for "cpu"
         self.versions: dict[str, Version] = {}
         self.current: dict[Key, Version] = {}
         self.leases: dict[str, Lease] = {}
         self.builders: dict[Key, Version] = {}
-        self._last_numbers: dict[Key, int] = {}
+        self.last_numbers: dict[Key, int] = {}
         self._references: Counter[str] = Counter()
         self._leases_of: dict[str, set[str]] = {}
         self._expiring: dict[Key, float] = {}
+        self._in_grace: set[Version] = set()
         # For the store's owner to act on, and to empty.
         self.ended: list[str] = []  # leases
+        self.retired: list[Record] = []
+        self.dropped: list[Record] = []
         self.freed: list[Segment] = []
         self.changed: set[Key] = set()  # names that have a new version, or have lost their builder
 
@@ -56,7 +62,7 @@ class Store:
                     version = held
                     break
             else:
-                gone = 0 < number <= self._last_numbers.get(key, 0)
+                gone = 0 < number <= self.last_numbers.get(key, 0)
                 why = "was retired, and no one holds it" if gone else "does not exist"
                 raise NotFoundError(f"version {number} of {key.name!r} {why}")
         if version is None:
@@ -68,11 +74,11 @@ class Store:
         return version
 
     def next_number(self, key: Key) -> int:
-        return self._last_numbers.get(key, 0) + 1
+        return self.last_numbers.get(key, 0) + 1
 
     def find_by_id(self, peer: Peer, version_id: str) -> Version:
         version = self.versions.get(version_id)
-        if not version or version.state == "pending" or version.record.creator.uid != peer.uid:
+        if not version or version.state == "pending" or not access.may_read(peer, version.record):
             raise NotFoundError(
                 "that version is gone: it was deleted or replaced, and its last holder has let go"
             )
@@ -81,7 +87,7 @@ class Store:
     def draft(self, peer: Peer, version_id: str) -> Version:
         lease = self.leases.get(version_id)
         if not lease or lease.peer is not peer or lease.version.state != "pending":
-            raise NotFoundError("this connection has no such unfinished version; publish it again")
+            raise DaemonUnavailableError("the unfinished version was lost, as in a restart of the daemon; publish it again")
         return lease.version
 
     # Publishing
@@ -90,8 +96,13 @@ class Store:
         self, peer: Peer, version_id: str, terms: Terms, now: float, *, as_builder: bool = False
     ) -> Version:
         record = Record(version_id, terms, peer, now)
-        self._check_unused(version_id)
+        self._check_new_lease(version_id)
         self._check_if_version(record)
+        if len(self.versions) >= self._max_entries and record.key not in self.current:
+            raise OutOfSpaceError(
+                f"the daemon has {len(self.versions)} entries and other versions, its limit; "
+                "delete some, or raise max_entries"
+            )
         version = self.versions[version_id] = Version(record, "pending", now)
         self._add_lease(Lease(version_id, peer, version, now))
         if as_builder and record.key:
@@ -120,40 +131,47 @@ class Store:
         draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
         return draft.record.segments[-1]
 
-    def commit(self, draft: Version, manifest: bytes, summary: Summary, now: float) -> None:
-        """The publisher's lease goes on, as an ordinary one."""
+    def finished(self, draft: Version, manifest: bytes, summary: Summary, now: float) -> Record:
+        """The record that `commit` takes, for the store's owner to write down first."""
         self._check_if_version(draft.record)
-        key = draft.record.key
-        draft.record = replace(
-            draft.record,
-            number=self.next_number(key) if key else 1,
-            created=now,
-            manifest=manifest,
-            **summary._asdict(),
-        )
-        draft.last_used = now
-        self._stop_building(draft)
-        if key:
-            self._make_current(key, draft)
-        else:
-            draft.state = "unnamed"
+        number = self.next_number(draft.record.key) if draft.record.key else 1
+        return replace(draft.record, number=number, created=now, manifest=manifest, **summary._asdict())
 
-    def restore(self, record: Record, now: float) -> Version:
-        """Take back a current version, as a new store does from the records of an old one."""
-        self._check_unused(record.id)
-        if record.key is None or record.number <= self._last_numbers.get(record.key, 0):
-            raise InvalidRequestError("only the newest version of a name can be restored")
+    def commit(self, record: Record) -> None:
+        """The publisher's lease goes on, as an ordinary one."""
+        version = self.versions[record.id]
+        version.record, version.state, version.last_used = record, "unnamed", record.created
+        self._stop_building(version)
+        if record.key:
+            self.last_numbers[record.key] = record.number
+            self._make_current(record.key, version)
+
+    def restore(self, record: Record, now: float, *, current: bool = True) -> None:
+        """Take back a version of an earlier store, older ones first. Its holders come later."""
         self._refer(record.segments)
-        version = self.versions[record.id] = Version(record, "current", now)
-        self._make_current(record.key, version)
-        self._settle(version)
-        return version
+        key = record.key
+        version = self.versions[record.id] = Version(record, "retired" if key else "unnamed", now)
+        if key:
+            self.last_numbers[key] = max(record.number, self.last_numbers.get(key, 0))
+        if key and current:
+            if key in self.current:  # a crash came between a commit and the retirement
+                self._in_grace.add(self.current[key])
+            self._make_current(key, version)
+            self._settle(version)
+        else:
+            self._in_grace.add(version)
+
+    def end_grace(self) -> None:
+        """Drop the restored versions that have no name, and whose holders have not come back."""
+        while self._in_grace:
+            self._settle(self._in_grace.pop())
 
     def delete(self, key: Key) -> Version:
         version = self.find(key)
         del self.current[key]
         self._expiring.pop(key, None)
         version.state = "retired"
+        self.retired.append(version.record)
         self._settle(version)
         return version
 
@@ -197,7 +215,7 @@ class Store:
     def acquire(
         self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
     ) -> None:
-        self._check_unused(lease_id)
+        self._check_new_lease(lease_id)
         self._add_lease(Lease(lease_id, peer, version, now, transfer))
         version.last_used = now
         if version.state == "current" and version.record.key:
@@ -220,9 +238,14 @@ class Store:
 
     # The steps that the verbs share
 
-    def _check_unused(self, new_id: str) -> None:
+    def _check_new_lease(self, new_id: str) -> None:
         if new_id in self.leases or new_id in self.versions:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
+        if len(self.leases) >= self._max_leases:
+            raise OutOfSpaceError(
+                f"the daemon has {len(self.leases)} leases, its limit; keep the tensors of one get() "
+                "instead of calling it again, or raise max_leases"
+            )
 
     def _check_if_version(self, record: Record) -> None:
         wanted, key = record.terms.if_version, record.key
@@ -252,7 +275,6 @@ class Store:
             self.delete(key)
         version.state = "current"
         self.current[key] = version
-        self._last_numbers[key] = version.record.number
         self.changed.add(key)
 
     def _stop_building(self, version: Version) -> None:
@@ -263,13 +285,15 @@ class Store:
     def _settle(self, version: Version) -> None:
         """The one place where versions and segments die."""
         record = version.record
-        if version.leases:
+        if version.leases or version in self._in_grace:
             return
         if version.state == "current":
             if record.key and record.terms.idle_ttl is not None:
                 self._expiring[record.key] = version.last_used + record.terms.idle_ttl
             return
         del self.versions[record.id]
+        if version.state != "pending":
+            self.dropped.append(record)
         self._stop_building(version)
         for segment in record.segments:
             self._references[segment.id] -= 1

@@ -28,7 +28,8 @@ def remove(folder: Handle, segment_id: str) -> None:
 
 
 def segment_ids(folder: Handle) -> list[str]:
-    return [match[1] for name in os.listdir(folder.fd) if (match := _FILE_NAME.fullmatch(name))]
+    files = [file.name for file in os.scandir(folder.fd) if file.is_file(follow_symlinks=False)]
+    return [match[1] for name in files if (match := _FILE_NAME.fullmatch(name))]
 
 
 def require_room(fd: int, nbytes: int) -> None:

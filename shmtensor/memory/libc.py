@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 PROT_NONE = 0
@@ -9,6 +10,7 @@ MAP_FIXED = 0x10
 MAP_NORESERVE = 0x40 if os.uname().machine.startswith("ppc") else 0x4000
 MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
+_PR_SET_PDEATHSIG = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
@@ -27,6 +29,10 @@ def return_free_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors."""
     if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def mmap(address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:

@@ -27,6 +27,10 @@ from shmtensor.transport.releases import Releases
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
+class CutOff(DaemonUnavailableError):
+    """The serving process ended during a request, which it may or may not have carried out."""
+
+
 @dataclass(slots=True)
 class Call:
     """A request under way. The channel's thread fills it in, then calls `done`."""
@@ -34,6 +38,7 @@ class Call:
     done: Callable[[], object]
     reply: Message = field(default_factory=dict)
     handles: list[Handle] = field(default_factory=list)
+    cut_off: bool = False
 
 
 class Channel:
@@ -47,7 +52,7 @@ class Channel:
     ) -> None:
         """Raises OSError if no daemon answers."""
         self.path = path
-        self.closed = False
+        self.closed = self.resumed = False
         self._on_event = on_event
         self._lock = threading.Lock()
         self._calls: dict[str, Call] = {}
@@ -55,7 +60,7 @@ class Channel:
         self._stopping = False
         self._thread: threading.Thread | None = None
         self._reading = threading.Lock()
-        self._folder = address.open_folder(path)
+        self._folder = address.open_folder(path, as_guest=True)
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             # Read first: a pause before the answer must not make every request look late.
@@ -104,7 +109,7 @@ class Channel:
         expires = time.monotonic() + timeout
         with self._lock:
             if self.closed:
-                raise self._gone()
+                raise self.gone()
             self._calls[request["id"]] = call
             try:
                 if fds:
@@ -120,7 +125,7 @@ class Channel:
         try:
             handles.send(self._side, request_id, fds)
         except (ConnectionError, TimeoutError):
-            raise self._gone() from None
+            raise self.gone() from None
         except OSError:
             raise handles.out_of_fds("this process") from None
         finally:
@@ -140,7 +145,7 @@ class Channel:
             self._dealer.send(frame, _NOBLOCK)
         except zmq.Again:
             self.stop()
-            raise self._gone() from None
+            raise self.gone() from None
         for _ in releases:
             self._releases.ids.popleft()
 
@@ -166,8 +171,8 @@ class Channel:
         self.closed = True
         self._side.close()
 
-    def _gone(self) -> DaemonUnavailableError:
-        return DaemonUnavailableError(f"the daemon at {self.path} went away")
+    def gone(self) -> CutOff:
+        return CutOff(f"the daemon at {self.path} went away")
 
     def _readable(self) -> bool:
         return bool(self._dealer.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
@@ -226,8 +231,9 @@ class Channel:
     def _close(self) -> None:
         with self._lock:
             self.closed = True
-            for request_id in self._calls.copy():
-                self._finish(request_id, protocol.encode_error(self._gone()))
+            for request_id, call in self._calls.copy().items():
+                call.cut_off = True
+                self._finish(request_id, {})
             self._side.shutdown(socket.SHUT_RDWR)  # reaches the daemon past any inherited copy
             self._side.close()
             self._context.destroy(linger=0)

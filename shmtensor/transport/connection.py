@@ -4,6 +4,7 @@ Clients, leases and tensors all refer to their connection, and it hangs up when 
 is gone. It opens a new channel when it has none: after a fork, or after the daemon went away.
 """
 
+import contextlib
 import errno
 import logging
 import os
@@ -15,13 +16,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shmtensor import protocol
-from shmtensor.errors import DaemonUnavailableError, DeviceError
+from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, DeviceError, ShmTensorError
 from shmtensor.finalizing import Finalized
 from shmtensor.memory import handles
 from shmtensor.protocol import Message
 from shmtensor.transport import launch
-from shmtensor.transport.channel import Call, Channel
+from shmtensor.transport.channel import Call, Channel, CutOff
 from shmtensor.transport.releases import Releases
+
+
+# Safe to send again after a crash: they change nothing that outlives it, or take a version's id.
+_REPEATABLE = frozenset(["get", "get_or_begin", "transfer", "claim", "info", "list", "stats", "begin", "commit"])
+_MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
 
 
 class Settings(NamedTuple):
@@ -36,14 +42,14 @@ class Connection:
         self.settings = settings
         self._lock = threading.Lock()
         self.releases = Releases()
+        self._granted: set[weakref.ref[Hold]] = set()
 
     def open(self, *, patience: float | None = None, start: bool = False) -> Channel:
         """The live channel, waiting up to `patience` (by default, the timeout) for a daemon.
 
         Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
         """
-        if (channel := self.channel) and not channel.closed:
-            channel.start()
+        if (channel := self.channel) and channel.resumed and not channel.closed:
             return channel
         path, timeout, label = self.settings
         deadline = time.monotonic() + (timeout if patience is None else patience)
@@ -57,9 +63,17 @@ class Connection:
                             path, label, max(left, 0.05), self.releases, _on_event
                         )
                     self.channel.start()
+                    if not self.channel.resumed:
+                        self._resume(self.channel, self.holds())
+                        self.channel.resumed = True
                     return self.channel
             except TimeoutError:
                 raise self._silent() from None
+            except PermissionError:
+                raise AccessDeniedError(
+                    f"the daemon at {path} is not open to you; its 'users' setting, or its "
+                    "sockets' group, says who may connect"
+                ) from None
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise handles.out_of_fds("this process") from None
@@ -85,22 +99,62 @@ class Connection:
 
         The daemon may keep it for `wait` seconds (None: forever) until it can be granted.
         """
-        channel, timeout = self.open(), self.settings.timeout
-        request_id = hold.id if hold else protocol.new_id()
+        request = {"op": op, "id": hold.id if hold else protocol.new_id(), **fields}
+        began, crashes = time.monotonic(), 0
+        while True:
+            channel = self.open()
+            left = wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
+            try:
+                call = self._exchange(channel, request | {"wait": left}, fds)
+                break
+            except CutOff as error:
+                crashes += 1
+                if op not in _REPEATABLE or (crashes > _MAX_CRASHES and wait == 0):
+                    raise DaemonUnavailableError(f"{error}, and the {op} may not be done") from None
+                channel.join(self.settings.timeout)
+        if hold:
+            hold.version_id = call.reply.get("version_id", hold.version_id)
+            self._granted.add(weakref.ref(hold, self._granted.discard))
+            if channel.closed:  # too late for the list that a new channel has sent
+                with contextlib.suppress(DaemonUnavailableError):
+                    self._resume(self.open(patience=0), [hold])
+        return call
+
+    def _exchange(self, channel: Channel, request: Message, fds: Sequence[int]) -> Call:
+        timeout, wait = self.settings.timeout, request["wait"]
         answered = threading.Lock()
         answered.acquire()
         call = Call(answered.release)
         try:
-            channel.submit({"op": op, "id": request_id, "wait": wait, **fields}, call, timeout, fds)
+            channel.submit(request, call, timeout, fds)
             limit = -1 if wait is None else min(wait + timeout, threading.TIMEOUT_MAX)
             if not answered.acquire(timeout=limit):
                 raise self._silent()
+            if call.cut_off:
+                raise channel.gone()
             protocol.raise_if_error(call.reply)
         except BaseException:
-            channel.cancel(request_id)
+            channel.cancel(request["id"])
             call.handles.clear()
             raise
         return call
+
+    def holds(self) -> list["Hold"]:
+        alive = (reference() for reference in self._granted.copy())
+        return [hold for hold in alive if hold and not hold.ended]
+
+    def _resume(self, channel: Channel, holds: list["Hold"]) -> None:
+        """Register leases again. No one waits for the answer: later requests follow it in order."""
+        if holds:
+            leases = [
+                {"id": hold.id, "version_id": hold.version_id, "transfer": hold.id in _unclaimed}
+                for hold in holds
+            ]
+            request = {"op": "resume", "id": protocol.new_id(), "leases": leases}
+            channel.submit(request, Call(tuple), threading.TIMEOUT_MAX)
+            for hold in holds:
+                if hold.ended:  # just now, so its release may have gone first
+                    self.releases.add(hold.id)
 
     def _silent(self) -> DaemonUnavailableError:
         path, timeout, _ = self.settings
@@ -118,6 +172,7 @@ class Hold(Finalized):
     """One lease. It ends when this object dies, so hang it on whatever uses the memory."""
 
     lost: str | None = None
+    ended = False
 
     def __init__(self, connection: Connection, version_id: str = "") -> None:
         self.connection = connection
@@ -128,6 +183,7 @@ class Hold(Finalized):
 
     def end(self) -> None:
         _on_gpus.pop(self.id, None)
+        self.ended = True
         self.finalize()
 
     def watch_for_loss(self) -> None:
@@ -137,10 +193,6 @@ class Hold(Finalized):
     def check(self) -> None:
         if self.lost:
             raise DeviceError(self.lost)
-
-    def disown(self) -> None:
-        """The daemon has ended this lease already."""
-        self.finalize_with([])
 
     def transfer(self) -> "Ticket":
         """Keep the version alive until another process claims it, or this one exits."""
@@ -186,13 +238,31 @@ def _unpickle(settings: Settings) -> Connection:
 
 def _on_event(event: Message) -> None:
     if event["event"] == "claimed" and (hold := _unclaimed.pop(event["lease"], None)):
-        hold.disown()
+        hold.end()
     elif event["event"] == "lost" and (hold := _on_gpus.get(event["lease"])):
         _report_loss(hold, "its GPU's keeper died")
     elif event["event"] == "closed":
-        for reference in _on_gpus.valuerefs():
-            if (hold := reference()) and hold.connection.releases is event["releases"]:
-                _report_loss(hold, "the daemon went away")
+        with _registry_lock:
+            owners = [each for each in _connections.values() if each.releases is event["releases"]]
+        for connection in owners:
+            holds = connection.holds()
+            for hold in holds:
+                if hold.id in _on_gpus:
+                    _report_loss(hold, "the daemon went away")
+            if holds:
+                arguments = [weakref.ref(connection)]
+                threading.Thread(target=_redial, args=arguments, name="shmtensor", daemon=True).start()
+
+
+def _redial(reference: weakref.ref[Connection]) -> None:
+    """Reconnect unasked while there are leases, so that an idle holder's memory stays counted."""
+    pause = 0.01
+    while (connection := reference()) and connection.holds():
+        with contextlib.suppress(ShmTensorError):
+            connection.open(patience=0)
+            return
+        del connection
+        time.sleep(pause := min(pause * 2, 1))
 
 
 def _report_loss(hold: Hold, why: str) -> None:

@@ -12,6 +12,8 @@ from shmtensor.transport import address
 
 IDLE_SECONDS = 10
 _START_SECONDS = 60
+# Meant for this process, if it is a service, and not for a daemon that it starts.
+_OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "WATCHDOG_USEC")
 
 
 def start_daemon(path: Path) -> None:
@@ -23,10 +25,8 @@ def start_daemon(path: Path) -> None:
         except BlockingIOError:
             return
         try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
-                probe.setblocking(False)
-                if probe.connect_ex(address.inside(folder, address.SIDE_SOCKET)) != 0:
-                    _run(path)
+            if not address.is_served(path):
+                _run(path)
         finally:
             fcntl.flock(log, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
 
@@ -39,6 +39,7 @@ def _run(path: Path) -> None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
+            env={k: v for k, v in os.environ.items() if k not in _OF_A_SERVICE},
             timeout=_START_SECONDS,
             start_new_session=True,  # the terminal's Ctrl-C is not meant for the daemon
         )

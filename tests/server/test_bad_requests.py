@@ -142,7 +142,7 @@ def test_unknown_operations_tokens_and_fields(raw):
     refused(raw.call("get", name="w", wait=float("nan")), "wait must be finite")
     refused(raw.call("stats", release=[1]), "list of str")
     refused(raw.call("begin", name="w", metadata=b"\xc1"), "metadata must be")
-    refused(raw.call("commit", version_id="none"), "no such unfinished", "NotFoundError")
+    refused(raw.call("commit", version_id="none"), "was lost", "DaemonUnavailableError")
     raw.begin()
     refused(raw.call("begin", id=raw.draft, name="w"), "in use")
     refused(raw.call("allocate", version_id=raw.draft, sizes=[0]), "positive")
@@ -167,7 +167,7 @@ def test_one_client_cannot_end_anothers_lease_or_draft(raw, daemon, client):
     raw.begin()
     other = RawClient(daemon.address)
     other.call("stats", release=[raw.draft])
-    refused(other.call("commit", version_id=raw.draft), "no such unfinished", "NotFoundError")
+    refused(other.call("commit", version_id=raw.draft), "was lost", "DaemonUnavailableError")
     other.close()
     assert client.stats().pending_bytes == 16
 

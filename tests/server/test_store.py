@@ -19,6 +19,10 @@ PEERS = [Peer(f"peer{n}", n // 2, n, "", None, "") for n in range(3)]
 peers, names, picks = st.sampled_from(PEERS), st.sampled_from("ab"), st.integers(0, 99)
 
 
+def commit(store, draft, now=0):
+    store.commit(store.finished(draft, b"", Summary(0, 0), now))
+
+
 class StoreMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -83,7 +87,7 @@ class StoreMachine(RuleBasedStateMachine):
         if draft := self.pick(number, "pending"):
             key, wanted = draft.record.key, draft.record.terms.if_version
             found = self.current[key].number if key in self.current else 0
-            done = self.attempt(self.store.commit, draft, b"", Summary(0, 0), self.now)
+            done = self.attempt(commit, self.store, draft, self.now)
             assert done == (wanted in (None, found))
             if done and key:
                 self.numbers[key] = self.numbers.get(key, 0) + 1
@@ -155,7 +159,7 @@ TestStore.settings = settings(max_examples=150, stateful_step_count=60)
 
 def test_users_have_names_and_versions_of_their_own():
     store = Store(QUOTA)
-    store.commit(store.begin(PEERS[0], "id", Terms("a"), 0), b"", Summary(0, 0), 0)
+    commit(store, store.begin(PEERS[0], "id", Terms("a"), 0))
     with pytest.raises(KeyError):
         store.find(Key(PEERS[2].uid, "a"))
     with pytest.raises(KeyError):

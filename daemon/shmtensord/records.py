@@ -1,0 +1,143 @@
+"""What the daemon writes down: a file for each version's record, and a log of version numbers.
+
+`docs/protocol.md` describes both. Nothing is synced, since the segments do not outlive a boot.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import msgpack
+
+from shmtensor.memory.handles import Handle
+from shmtensor.transport.address import inside
+from shmtensord.model import Key, Peer, Record, Segment, Terms
+
+FORMAT = 1
+
+_CURRENT, _RETIRED, _PARTIAL = ".record", ".retired", ".partial"
+_FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|retired|partial)")
+
+
+class OtherFormatError(Exception):
+    """A file of a newer shmtensor, which must be left as it is."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    record: Record
+    current: bool
+    # For a version in the fd store: that store's mark, and the inode of each segment.
+    epoch: str | None = None
+    inodes: tuple[tuple[int, int], ...] = ()
+
+
+def _stem(record: Record) -> str:
+    # A version's id is its publisher's choice, so it is never used as a path.
+    return hashlib.sha256(record.id.encode()).hexdigest()[:24]
+
+
+def _write_whole(folder: Handle, partial: str, name: str, data: bytes) -> None:
+    try:
+        with open(inside(folder, partial), "wb") as file:
+            file.write(data)
+        os.rename(inside(folder, partial), inside(folder, name))
+    except OSError:
+        remove_file(folder, partial)
+        raise
+
+
+def remove_file(folder: Handle, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=folder.fd)
+
+
+def write(folder: Handle, saved: Saved) -> None:
+    body = msgpack.packb({**asdict(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
+    data = msgpack.packb({"format": FORMAT, "crc32": zlib.crc32(body), "body": body})
+    stem = _stem(saved.record)
+    _write_whole(folder, stem + _PARTIAL, stem + (_CURRENT if saved.current else _RETIRED), data)
+
+
+def retire(folder: Handle, record: Record) -> None:
+    stem = inside(folder, _stem(record))
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(stem + _CURRENT, stem + _RETIRED)
+
+
+def remove(folder: Handle, record: Record) -> None:
+    for suffix in (_CURRENT, _RETIRED):
+        remove_file(folder, _stem(record) + suffix)
+
+
+def file_names(folder: Handle) -> Iterator[str]:
+    """Of whole records. Those that a crash cut short are removed."""
+    for file in list(os.scandir(inside(folder, "."))):
+        if _FILE_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+            if file.name.endswith(_PARTIAL):
+                remove_file(folder, file.name)
+            else:
+                yield file.name
+
+
+def read(folder: Handle, name: str) -> Saved:
+    """Raises ValueError if the file is damaged."""
+    with open(inside(folder, name), "rb") as file:
+        data = file.read()
+    try:
+        outer = msgpack.unpackb(data)
+        if outer["format"] != FORMAT:
+            raise OtherFormatError(f"it has format {outer['format']}, and this daemon reads {FORMAT}")
+        if zlib.crc32(outer["body"]) != outer["crc32"]:
+            raise ValueError("its checksum is wrong")
+        fields: dict[str, Any] = msgpack.unpackb(outer["body"], use_list=False)
+        epoch, inodes = fields.pop("epoch"), fields.pop("inodes")
+        fields["terms"], fields["creator"] = Terms(**fields["terms"]), Peer(**fields["creator"])
+        fields["segments"] = tuple(Segment(**segment) for segment in fields["segments"])
+        return Saved(Record(**fields), name.endswith(_CURRENT), epoch, inodes)
+    except (TypeError, LookupError) as error:
+        raise ValueError(f"it is malformed ({error!r})") from None
+
+
+class NumberLog:
+    """Each name's last version number, so that none is used twice, whatever stops the daemon."""
+
+    _NAME = "numbers"
+
+    def __init__(self, folder: Handle) -> None:
+        self._folder, self._file, self._lines = folder, Handle(os.dup(folder.fd)), 0
+
+    def read(self) -> dict[Key, int]:
+        numbers = {}
+        # A crash can cut the last line short.
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, StopIteration):
+            with open(inside(self._folder, self._NAME), "rb") as file:
+                lines = msgpack.Unpacker(file)
+                if type(found := next(lines)) is int and found != FORMAT:
+                    raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
+                for owner, name, number in lines:
+                    numbers[Key(int(owner), str(name))] = int(number)
+        return numbers
+
+    def rewrite(self, numbers: Mapping[Key, int]) -> None:
+        lines = [FORMAT, *((*key, number) for key, number in numbers.items())]
+        _write_whole(self._folder, self._NAME + _PARTIAL, self._NAME, b"".join(map(msgpack.packb, lines)))
+        self._file = Handle(os.open(self._NAME, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder.fd))
+        self._lines = len(numbers)
+
+    def append(self, key: Key, number: int, numbers: Mapping[Key, int]) -> None:
+        if self._lines > 2 * len(numbers) + 1000:
+            self.rewrite(numbers)
+        line = msgpack.packb((*key, number))
+        self._lines += 1
+        if os.write(self._file.fd, line) < len(line):
+            self._lines = 1 << 62  # so that nothing is appended to half a line
+            raise OSError("its file system is full")
+
+    def remove(self) -> None:
+        remove_file(self._folder, self._NAME)
