@@ -49,7 +49,9 @@ def connect(
     if label is not None:
         protocol.check_name(label)
     path = addresses.given(address)
-    connection = connection_to(Settings(path or (addresses.default() if start else addresses.find()), timeout, label))
+    connection = connection_to(
+        Settings(path or (addresses.default() if start else addresses.find()), timeout, label)
+    )
     if start is None:
         start = path is None and connection.settings.path != addresses.SYSTEM
     connection.open(start=start)
@@ -223,7 +225,9 @@ class Client:
     def stats(self) -> Stats:
         return Stats(**self.connection.call("stats", {}).reply["stats"])
 
-    def delete(self, name: str, *, owner: str | int | None = None, if_idle: float | None = None) -> Entry:
+    def delete(
+        self, name: str, *, owner: str | int | None = None, if_idle: float | None = None
+    ) -> Entry:
         """Free the name now, and its bytes after the last lease. The result says who holds them.
 
         With `if_idle`, only an entry that has had no lease for that many seconds is deleted.

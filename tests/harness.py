@@ -98,11 +98,12 @@ class Daemon:
     def segment_fds(self):
         """The shared memory that the daemon has open."""
         targets = []
-        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+        folders = [Path(f"/proc/{pid}/fd") for pid in (self.pid, self.process.pid)]
+        for link in [link for folder in folders for link in folder.iterdir()]:
             with contextlib.suppress(FileNotFoundError):
                 if link.is_file():
                     targets.append(os.readlink(link))
-        return [target for target in targets if target.startswith(("/memfd:", "/dev/shm/"))]
+        return [target for target in targets if target.startswith(("/memfd:shm", "/dev/shm/"))]
 
     def wait_until_empty(self):
         """No byte, lease, fd or file is left."""
@@ -111,19 +112,35 @@ class Daemon:
             stats = client.stats()
         assert (stats.used_bytes, stats.num_leases) == (0, 0)
         wait_until(lambda: not self.segment_fds())
-        assert self.files() == []
+        assert self.files() == list(self.address.glob("state/*.*")) == []
+
+    def log(self):
+        return self._log.read_text()
+
+    def crash(self):
+        """kill -9 the serving process, and wait for the next."""
+        os.kill(self.pid, signal.SIGKILL)
+        wait_until(lambda: is_gone(self.pid))
+        with self.connect(label="harness") as client:
+            self.pid = client.stats().pid
 
     def kill(self):
+        """kill -9 the supervisor, which takes the serving process with it."""
         self.process.kill()
         self.process.wait()
+        wait_until(lambda: is_gone(self.pid))
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
 
     def close(self):
         if self.process.poll() is None:
-            self.process.send_signal(signal.SIGCONT)
-            self.process.terminate()
-            assert self.process.wait(PATIENCE) == 0
+            for serving in psutil.Process(self.process.pid).children():
+                serving.resume()
+            self.stop()
         shutil.rmtree(self.shm_dir)
-        assert "Traceback" not in self._log.read_text()
+        assert "Traceback" not in self.log()
 
 
 class Program:

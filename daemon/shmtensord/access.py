@@ -25,7 +25,9 @@ def may_see(peer: Peer, record: Record) -> bool:
 
 def require_owner(peer: Peer, owner: int, verb: str) -> None:
     if peer.uid != owner and not peer.admin:
-        raise AccessDeniedError(f"only {user_name(owner)} or an admin may {verb} that user's entries")
+        raise AccessDeniedError(
+            f"only {user_name(owner)} or an admin may {verb} that user's entries"
+        )
 
 
 def require_reader(peer: Peer, record: Record, *, to_see: bool = False) -> None:
@@ -54,7 +56,11 @@ def gid_of(group: str | int) -> int:
     try:
         if group == "everyone":
             return EVERYONE
-        return int(group) if isinstance(group, int) or group.isdecimal() else grp.getgrnam(group).gr_gid
+        return (
+            int(group)
+            if isinstance(group, int) or group.isdecimal()
+            else grp.getgrnam(group).gr_gid
+        )
     except (KeyError, ValueError):
         raise InvalidRequestError(f"the daemon knows no group {group!r:.80}") from None
 

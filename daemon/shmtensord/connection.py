@@ -17,7 +17,6 @@ import psutil
 
 from shmtensor import protocol
 from shmtensor.errors import (
-    AccessDeniedError,
     InvalidRequestError,
     OutOfSpaceError,
     ShmTensorError,
@@ -40,7 +39,9 @@ class Connection:
         sock.setblocking(False)
         self.socket = sock
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._pid, self._uid, self._gid = struct.unpack("iII", credentials)  # pid 0: another namespace
+        self._pid, self._uid, self._gid = struct.unpack(
+            "iII", credentials
+        )  # pid 0: another namespace
         self.token = secrets.token_hex(16)
         self.peer: Peer | None = None
         self.identity = b""  # of its ZeroMQ socket

@@ -51,7 +51,10 @@ class Manager:
                 self._socket.send(notice.encode())
 
     def ping(self) -> None:
-        if self._watchdog_seconds and time.monotonic() > self._last_ping + self._watchdog_seconds / 4:
+        if (
+            self._watchdog_seconds
+            and time.monotonic() > self._last_ping + self._watchdog_seconds / 4
+        ):
             self._last_ping = time.monotonic()
             self.tell("WATCHDOG=1")
 
@@ -61,7 +64,9 @@ class Manager:
         try:
             self._socket.sendmsg([f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [rights])
         except OSError as error:
-            raise OutOfSpaceError(f"the daemon's fd store did not take a segment: {error}") from None
+            raise OutOfSpaceError(
+                f"the daemon's fd store did not take a segment: {error}"
+            ) from None
 
     def discard(self, name: str) -> None:
         self.tell(f"FDSTOREREMOVE=1\nFDNAME={name}")

@@ -9,17 +9,24 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shmtensor import manifest, protocol
-from shmtensor.errors import AccessDeniedError, VersionConflictError, DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
-from shmtensor.memory import Strategy, handles
+from shmtensor.errors import (
+    AccessDeniedError,
+    DeviceError,
+    InvalidRequestError,
+    NotFoundError,
+    ShmTensorError,
+    VersionConflictError,
+)
+from shmtensor.memory import handles
 from shmtensor.protocol import Message
 from shmtensord import access, reports
 from shmtensord.config import Config
 from shmtensord.connection import Connection
 from shmtensord.connections import Connections
-from shmtensord.manager import EXIT_RESTART
-from shmtensord.recovery import Recovery
 from shmtensord.keepers import DEVICE, Keepers
+from shmtensord.manager import EXIT_RESTART
 from shmtensord.model import Key, Peer, Segment, Version
+from shmtensord.recovery import Recovery
 from shmtensord.request import Fields, Request
 from shmtensord.segments import SegmentFiles
 from shmtensord.store import Store
@@ -292,7 +299,7 @@ class Operations:
         return reply
 
     def _resume(self, request: Request) -> Message:
-        """Leases that a client held before a restart. Those on versions now gone are passed over."""
+        """Leases that a client held before a restart. Any on a lost version is passed over."""
         for fields in map(Fields, request.list_of("leases", dict)):
             with contextlib.suppress(ShmTensorError):
                 version = self._store.find_by_id(request.peer, fields.need("version_id", str))
@@ -324,7 +331,11 @@ class Operations:
         return {"entries": entries}
 
     def _stats(self, request: Request) -> Message:
-        own = {"pid": os.getpid(), "num_connections": len(self._host.connections.by_peer), "ready": self._host.ready}
+        own = {
+            "pid": os.getpid(),
+            "num_connections": len(self._host.connections.by_peer),
+            "ready": self._host.ready,
+        }
         return {"stats": reports.stats(self._store) | own}
 
     def _delete(self, request: Request) -> Message:

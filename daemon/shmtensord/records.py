@@ -92,7 +92,9 @@ def read(folder: Handle, name: str) -> Saved:
     try:
         outer = msgpack.unpackb(data)
         if outer["format"] != FORMAT:
-            raise OtherFormatError(f"it has format {outer['format']}, and this daemon reads {FORMAT}")
+            raise OtherFormatError(
+                f"it has format {outer['format']}, and this daemon reads {FORMAT}"
+            )
         if zlib.crc32(outer["body"]) != outer["crc32"]:
             raise ValueError("its checksum is wrong")
         fields: dict[str, Any] = msgpack.unpackb(outer["body"], use_list=False)
@@ -115,18 +117,22 @@ class NumberLog:
     def read(self) -> dict[Key, int]:
         numbers = {}
         # A crash can cut the last line short.
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, StopIteration):
-            with open(inside(self._folder, self._NAME), "rb") as file:
-                lines = msgpack.Unpacker(file)
-                if type(found := next(lines)) is int and found != FORMAT:
-                    raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
-                for owner, name, number in lines:
-                    numbers[Key(int(owner), str(name))] = int(number)
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, TypeError, StopIteration),
+            open(inside(self._folder, self._NAME), "rb") as file,
+        ):
+            lines = msgpack.Unpacker(file)
+            if type(found := next(lines)) is int and found != FORMAT:
+                raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
+            for owner, name, number in lines:
+                numbers[Key(int(owner), str(name))] = int(number)
         return numbers
 
     def rewrite(self, numbers: Mapping[Key, int]) -> None:
         lines = [FORMAT, *((*key, number) for key, number in numbers.items())]
-        _write_whole(self._folder, self._NAME + _PARTIAL, self._NAME, b"".join(map(msgpack.packb, lines)))
+        _write_whole(
+            self._folder, self._NAME + _PARTIAL, self._NAME, b"".join(map(msgpack.packb, lines))
+        )
         self._file = Handle(os.open(self._NAME, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder.fd))
         self._lines = len(numbers)
 

@@ -157,7 +157,10 @@ class Recovery:
 
     def forget(self) -> None:
         """Follow the store's retired and dropped versions. Call it before freeing segments."""
-        for changed, follow in ((self._store.retired, records.retire), (self._store.dropped, records.remove)):
+        for changed, follow in (
+            (self._store.retired, records.retire),
+            (self._store.dropped, records.remove),
+        ):
             while changed:
                 if _is_kept(record := changed.pop()):
                     follow(self._folder_of(record), record)

@@ -1,7 +1,5 @@
 """The store's state, as the fields of `Entry`, `Holder` and `Stats`."""
 
-import functools
-import pwd
 from collections import Counter
 
 from shmtensor.protocol import Message

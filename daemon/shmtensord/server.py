@@ -44,7 +44,11 @@ _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 
 class Server:
     def __init__(
-        self, config: Config, manager: Manager, listeners: Listeners, passed: list[tuple[str, Handle]]
+        self,
+        config: Config,
+        manager: Manager,
+        listeners: Listeners,
+        passed: list[tuple[str, Handle]],
     ) -> None:
         self.config, self._manager, self._listeners = config, manager, listeners
         self._status: int | None = None
@@ -61,7 +65,11 @@ class Server:
         self.recovery.recover(passed, time.time())
         self._grace_until = time.monotonic() + _GRACE_SECONDS
         self.connections = Connections(
-            config, listeners.side, self._epoll, lambda: len(self.files) + len(self.keepers), self._on_drop
+            config,
+            listeners.side,
+            self._epoll,
+            lambda: len(self.files) + len(self.keepers),
+            self._on_drop,
         )
         self._operations = Operations(self)
         self._metrics: Metrics | None = None

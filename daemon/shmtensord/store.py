@@ -87,7 +87,9 @@ class Store:
     def draft(self, peer: Peer, version_id: str) -> Version:
         lease = self.leases.get(version_id)
         if not lease or lease.peer is not peer or lease.version.state != "pending":
-            raise DaemonUnavailableError("the unfinished version was lost, as in a restart of the daemon; publish it again")
+            raise DaemonUnavailableError(
+                "the unfinished version was lost, as in a restart of the daemon; publish it again"
+            )
         return lease.version
 
     # Publishing
@@ -135,7 +137,9 @@ class Store:
         """The record that `commit` takes, for the store's owner to write down first."""
         self._check_if_version(draft.record)
         number = self.next_number(draft.record.key) if draft.record.key else 1
-        return replace(draft.record, number=number, created=now, manifest=manifest, **summary._asdict())
+        return replace(
+            draft.record, number=number, created=now, manifest=manifest, **summary._asdict()
+        )
 
     def commit(self, record: Record) -> None:
         """The publisher's lease goes on, as an ordinary one."""
@@ -243,8 +247,8 @@ class Store:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
         if len(self.leases) >= self._max_leases:
             raise OutOfSpaceError(
-                f"the daemon has {len(self.leases)} leases, its limit; keep the tensors of one get() "
-                "instead of calling it again, or raise max_leases"
+                f"the daemon has {len(self.leases)} leases, its limit; keep the tensors of one "
+                "get() instead of calling it again, or raise max_leases"
             )
 
     def _check_if_version(self, record: Record) -> None:

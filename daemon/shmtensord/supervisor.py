@@ -48,7 +48,12 @@ class Supervisor:
         while True:
             status = self._watch(self._spawn(first), wake)
             failed_to_start = first and not self._ready and status > 0
-            if not status or failed_to_start or self._stopping or not self._listeners.are_reachable():
+            if (
+                not status
+                or failed_to_start
+                or self._stopping
+                or not self._listeners.are_reachable()
+            ):
                 break
             if status != manager.EXIT_RESTART:
                 how = signal.Signals(-status).name if status < 0 else f"status {status}"

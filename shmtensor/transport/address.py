@@ -66,8 +66,10 @@ def open_folder(path: Path, *, create: bool = False, as_guest: bool = False) -> 
         kind = AccessDeniedError if isinstance(error, PermissionError) else InvalidRequestError
         raise kind(f"cannot use the folder {path}: {error.strerror}") from None
     found, me = os.fstat(folder.fd), os.geteuid()
-    hosted = as_guest and found.st_mode & stat.S_IXOTH and (
-        found.st_uid == link.st_uid == 0 or not path.parent.stat().st_mode & stat.S_IWOTH
+    hosted = (
+        as_guest
+        and found.st_mode & stat.S_IXOTH
+        and (found.st_uid == link.st_uid == 0 or not path.parent.stat().st_mode & stat.S_IWOTH)
     )
     if not hosted and (found.st_uid != me or link.st_uid not in (me, 0)):
         owner = found.st_uid if found.st_uid != me else link.st_uid

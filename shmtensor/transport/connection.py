@@ -24,9 +24,10 @@ from shmtensor.transport import launch
 from shmtensor.transport.channel import Call, Channel, CutOff
 from shmtensor.transport.releases import Releases
 
-
 # Safe to send again after a crash: they change nothing that outlives it, or take a version's id.
-_REPEATABLE = frozenset(["get", "get_or_begin", "transfer", "claim", "info", "list", "stats", "begin", "commit"])
+_REPEATABLE = frozenset(
+    ["get", "get_or_begin", "transfer", "claim", "info", "list", "stats", "begin", "commit"]
+)
 _MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
 
 
@@ -251,7 +252,9 @@ def _on_event(event: Message) -> None:
                     _report_loss(hold, "the daemon went away")
             if holds:
                 arguments = [weakref.ref(connection)]
-                threading.Thread(target=_redial, args=arguments, name="shmtensor", daemon=True).start()
+                threading.Thread(
+                    target=_redial, args=arguments, name="shmtensor", daemon=True
+                ).start()
 
 
 def _redial(reference: weakref.ref[Connection]) -> None:

@@ -189,12 +189,11 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
         with pytest.raises(DeviceError, match=f"no longer valid, since .*{victim}"):
             use()
     wait_until(lambda: is_gone(keeper.pid))
-    if victim == "keeper":
-        with pytest.raises(NotFoundError):
-            client.get("net")
-        assert [entry.name for entry in client.list(all=True)] == ["host"]
-        client.put_module("net", torch.nn.Linear(2, 2), device="cuda")
-        assert client.bind("net", net)(inputs).shape == (2,)
+    with pytest.raises(NotFoundError):
+        client.get("net")
+    assert [entry.name for entry in client.list(all=True)] == ["host"]
+    assert client.put_module("net", torch.nn.Linear(2, 2), device="cuda").version == 2
+    assert client.bind("net", net)(inputs).shape == (2,)
 
 
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):

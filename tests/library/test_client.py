@@ -29,7 +29,7 @@ def test_an_entry_describes_itself(daemon, strategy):
     assert (entry.strategy, entry.device, entry.metadata) == (strategy, "cpu", {"step": 3, 1: b"x"})
     assert (entry.creator.pid, entry.creator.label) == (os.getpid(), "trainer")
     assert before <= entry.created <= entry.last_used <= time.time()
-    assert len(daemon.files()) == (strategy == "file_system")
+    assert len(daemon.files()) == 2 * (strategy == "file_system")  # a segment and its record
 
 
 def test_versions_keep_rising_across_delete(client):

@@ -1,5 +1,6 @@
 """Finding, checking and starting a daemon."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -25,7 +26,8 @@ def default_folder():
     folder = Path(os.environ["XDG_RUNTIME_DIR"]) / "shmtensor"
     yield folder
     for pid in daemons_of(folder):
-        os.kill(pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     wait_until(lambda: not daemons_of(folder))
 
 
@@ -37,7 +39,8 @@ def test_racing_processes_start_one_daemon(default_folder, run):
     for program in programs:
         program.resume()
     pids = {int(program.hear()) for program in programs}
-    assert list(pids) == daemons_of(default_folder)
+    (pid,) = pids
+    assert {pid, psutil.Process(pid).ppid()} == set(daemons_of(default_folder))
     assert default_folder.stat().st_mode & 0o777 == 0o700
 
 
@@ -107,7 +110,8 @@ print(sorted({{"torch", "numpy"}} & set(sys.modules)))
 def test_neither_a_client_nor_its_child_replaces_a_dead_daemon(default_folder, run):
     code = """
         client = shmtensor.connect(timeout=2)
-        os.kill(client.stats().pid, 9)
+        import psutil
+        psutil.Process(client.stats().pid).parent().kill()
         for in_child in (False, True):
             if not in_child or os.fork() == 0:
                 try:

@@ -24,7 +24,7 @@ def shmtensord(*arguments):
 def test_an_idle_daemon_is_small_and_has_only_unix_sockets(daemon, client):
     client.put("w", np.ones(3))
     process = psutil.Process(daemon.pid)
-    assert process.memory_info().rss < 50 * MIB
+    assert process.memory_info().rss + process.parent().memory_info().rss < 50 * MIB
     assert process.net_connections("inet") == []
     assert not [m.path for m in process.memory_maps() if "/torch/" in m.path or "/numpy/" in m.path]
     assert {path.stat().st_mode & 0o777 for path in daemon.address.glob("*.sock")} == {0o600}
@@ -49,22 +49,16 @@ def test_a_second_daemon_leaves_the_first_alone(daemon, client):
 
 @pytest.mark.both_strategies
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_clean_stop_leaves_nothing_and_spares_held_tensors(daemon, client, number):
+def test_a_clean_stop_leaves_only_stored_entries_and_spares_held_tensors(
+    daemon, client, strategy, number
+):
     client.put("w", np.arange(3))
     held = client.get("w")
     daemon.process.send_signal(number)
     assert daemon.process.wait(PATIENCE) == 0
-    assert list(daemon.address.glob("*.sock")) == list(daemon.shm_dir.iterdir()) == []
+    assert list(daemon.address.glob("*.sock")) == list(daemon.address.glob("state/*.*")) == []
+    assert bool(list(daemon.shm_dir.iterdir())) == (strategy == "file_system")
     assert held.tolist() == [0, 1, 2]
-
-
-def test_a_restart_clears_what_a_killed_daemon_left_and_nothing_else(daemon, client):
-    client.put("w", np.ones(3), strategy="file_system")
-    daemon.kill()
-    stranger = daemon.files()[0].with_name("notes.segment")
-    stranger.touch()
-    daemon.start()
-    assert daemon.files() == [stranger]
 
 
 def test_connections_leave_no_fds(daemon):
@@ -111,8 +105,8 @@ def test_a_burst_of_connections_past_the_fd_limit_costs_no_entry(start_daemon):
 
 
 def test_a_daemon_that_no_one_can_reach_stops_after_its_last_client(daemon, client):
-    client.put("w", np.ones(1), strategy="file_system")
+    client.put("w", np.ones(1))
     shutil.rmtree(daemon.address)
     assert client.get("w").item() == 1
     client.close()
-    assert (daemon.process.wait(PATIENCE), daemon.files()) == (0, [])
+    assert daemon.process.wait(PATIENCE) == 0
