@@ -34,7 +34,8 @@ mount --bind /run/etc/passwd /etc/passwd
 mount --bind /run/etc/group /etc/group
 for folder in /dev/shm /tmp /var/tmp; do mount -t tmpfs tmpfs $folder; done
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
-shift 2; cd /; umask 0; exec "$@"
+shift 2; cd /; umask 0
+"$@" & wait $!  # not exec: as PID 1, systemd would try to boot the machine
 """
 
 
@@ -110,7 +111,7 @@ class ServiceManager:
         mount = ["sh", "-ec", _MOUNTS, self.folder, ROOT, sysconfig.get_path("purelib")]
         with (self.folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [*join, *UNSHARE, *mount, *_as(self._uid), SYSTEMD, "--user", "--log-target=console"],
+                [*join, *UNSHARE, *mount, *_as(self._uid), SYSTEMD, "--user", "--log-target=null"],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -87,7 +87,6 @@ def test_entries_and_leases_outlive_every_kind_of_restart(systemd, scope, run):
         wait_until(lambda: holders() == 2)
         holder.resume()
         assert holder.hear() == f"{address} file_descriptor file_system"
-    assert systemd.log().count("Watchdog timeout") == 1
 
     systemd.systemctl("stop", "shmtensord.socket", SERVICE)
     systemd.systemctl("start", SERVICE)

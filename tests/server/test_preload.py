@@ -1,0 +1,116 @@
+"""Checkpoints that the daemon loads as it starts."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import save_file
+
+from shmtensord import config, preload
+from tests.harness import PATIENCE, is_gone, stop, wait_until
+
+TABLES = """
+[[preload]]
+name = "first"
+source = "./first.safetensors"
+
+[[preload]]
+name = "second"
+source = "./second.safetensors"
+strip_prefix = "module."
+strategy = "file_system"
+readers = "everyone"
+metadata = { release = 3 }
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    for name in ("first", "second"):
+        save_file({"module.w": np.arange(3.0)}, tmp_path / f"{name}.safetensors")
+    (tmp_path / "d.toml").write_text(TABLES)
+    return tmp_path / "d.toml"
+
+
+def start_child(file, address):
+    return preload.start(config.load(["--config", str(file), "--address", str(address)]))
+
+
+def test_an_empty_list_starts_no_child():
+    assert preload.start(config.Config()) is None
+
+
+def test_the_daemon_is_ready_only_once_everything_is_loaded(file, start_daemon, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
+        notices.bind(f"\0{tmp_path}"[:100])
+        notices.settimeout(PATIENCE)
+        prefix = ["env", f"NOTIFY_SOCKET=@{tmp_path}"[:114]]
+        daemon = start_daemon("--config", str(file), prefix=prefix)
+        assert notices.recv(100) == b"READY=1"
+    with daemon.connect() as client:
+        entry = client.info("second")
+        assert (entry.strategy, entry.readers) == ("file_system", "everyone")
+        assert entry.metadata == {"release": 3}
+        assert client.get("second", framework="numpy")["w"].tolist() == [0, 1, 2]
+    assert not any("numpy" in each.path for each in psutil.Process(daemon.pid).memory_maps())
+
+
+def test_a_name_that_is_there_is_left_alone_and_needs_no_source(file, client):
+    client.put("first", np.zeros(1))
+    (file.parent / "first.safetensors").unlink()
+    assert start_child(file, client.address).wait(PATIENCE) == 0
+    assert {entry.name: entry.version for entry in client.list()} == {"first": 1, "second": 1}
+
+
+def test_a_bad_checkpoint_is_named_and_costs_only_itself(file, client, capfd):
+    (file.parent / "first.safetensors").write_bytes(b"not a checkpoint")
+    assert start_child(file, client.address).wait(PATIENCE) == 1
+    assert [entry.name for entry in client.list()] == ["second"]
+    assert capfd.readouterr().err.startswith("shmtensord: cannot preload 'first': ")
+
+
+def test_a_first_start_fails_with_its_preload(file, tmp_path):
+    (tmp_path / "first.safetensors").unlink()
+    command = [sys.executable, "-m", "shmtensord", "--config", file, "--address", tmp_path / "run"]
+    command += ["--shm-dir", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode != 0
+    assert "cannot preload 'first'" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_child_cannot_speak_for_the_daemon(file, tmp_path, monkeypatch):
+    variables = {"NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "WATCHDOG_USEC", "FDSTORE"}
+    for variable in variables:
+        monkeypatch.setenv(variable, "1")
+    with start_child(file, tmp_path / "no-daemon") as child:
+        try:
+            assert not variables & wait_until(psutil.Process(child.pid).environ).keys()
+        finally:
+            child.kill()
+
+
+def test_a_crash_ends_the_child_and_the_next_one_finishes(file, start_daemon):
+    daemon = start_daemon("--config", str(file))
+    with daemon.connect() as client:
+        client.info("second", wait=PATIENCE)
+        client.delete("first")
+        os.kill(daemon.pid, signal.SIGKILL)
+
+        def new_server():
+            return [each for each in supervisor.children() if each.pid != daemon.pid]
+
+        supervisor = psutil.Process(daemon.process.pid)
+        (server,) = wait_until(new_server)
+        (child,) = wait_until(server.children)
+        wait_until(lambda: any(link.fd > 2 for link in child.net_connections("unix")))
+        stop(child.pid)
+        server.kill()
+        wait_until(lambda: is_gone(child.pid))
+        client.info("first", wait=PATIENCE)
+        assert client.info("second").version == 1
