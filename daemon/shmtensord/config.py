@@ -107,7 +107,7 @@ def _preload(table: dict[str, Any], folder: Path) -> Preload:
     if stray := sorted(table.keys() & SETTINGS.keys() - PRELOAD_KEYS.keys()):
         raise ValueError(f"{stray[0]}: move this key above the first [[preload]] line")
     _refuse_unknown(table, PRELOAD_KEYS)
-    options = {}
+    options: dict[str, Any] = {}
     for key, parse in PRELOAD_KEYS.items():
         with _blaming(key):
             if key in table:

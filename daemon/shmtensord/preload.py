@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+from typing import Any
 
 import shmtensor
 from shmtensor.memory import libc
@@ -55,7 +56,7 @@ def _load(client: shmtensor.Client, preload: Preload) -> None:
     with contextlib.suppress(shmtensor.NotFoundError):
         client.info(preload.name, owner=preload.options.get("owner"))
         return
-    options = preload.options | {"if_version": 0, "progress": False}
+    options: dict[str, Any] = preload.options | {"if_version": 0, "progress": False}
     with contextlib.suppress(shmtensor.VersionConflictError):  # a client has just published it
         entry = client.put_checkpoint(preload.name, preload.source, **options)
         _say(f"preloaded {preload.name!r} ({format_size(entry.nbytes)}) from {preload.source}")

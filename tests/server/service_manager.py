@@ -7,6 +7,7 @@ can apply their `User=` and their sandbox.
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -20,6 +21,7 @@ from tests.harness import PATIENCE, ROOT, wait_until
 
 SYSTEMD = "/lib/systemd/systemd"
 PYTHON = "/usr/bin/python3"  # the tests' own may be in a folder that other users cannot read
+PACKAGES = Path(sysconfig.get_path("purelib"))
 UNSHARE = ["unshare", "--mount", "--pid", "--cgroup", "--net", "--ipc", "--uts", "--mount-proc"]
 UNSHARE += ["--kill-child"]
 SERVICE = "shmtensord.service"
@@ -48,8 +50,11 @@ def _new_cgroup():
         pytest.skip("systemd is not installed")
     if os.geteuid() or not _succeeds(*UNSHARE, "true"):
         pytest.skip("only root, with the right to make namespaces, can start a systemd for a test")
-    if not _succeeds(PYTHON, "-c", f"import sys; assert sys.version_info[1] == {sys.version_info[1]}"):
+    same_version = f"import sys; assert sys.version_info[:2] == {sys.version_info[:2]}"
+    if not _succeeds(PYTHON, "-c", same_version):
         pytest.skip(f"{PYTHON} is not the version that the tests' packages are for")
+    if not all(folder.stat().st_mode & stat.S_IXOTH for folder in (ROOT, PACKAGES)):
+        pytest.skip("other users cannot read the checkout or its packages")
     own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
     for mount in psutil.disk_partitions(all=True):
         if mount.fstype == "cgroup2":
@@ -108,10 +113,11 @@ class ServiceManager:
     def boot(self):
         self._install()
         join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self._cgroup]
-        mount = ["sh", "-ec", _MOUNTS, self.folder, ROOT, sysconfig.get_path("purelib")]
+        mount = ["sh", "-ec", _MOUNTS, self.folder, ROOT, PACKAGES]
+        systemd = [*_as(self._uid), SYSTEMD, "--user", "--log-target=null"]
         with (self.folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [*join, *UNSHARE, *mount, *_as(self._uid), SYSTEMD, "--user", "--log-target=null"],
+                [*join, *UNSHARE, *mount, *systemd],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

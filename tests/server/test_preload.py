@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from shmtensord import config, preload
-from tests.harness import PATIENCE, is_gone, stop, wait_until
+from tests.harness import PATIENCE, is_gone, wait_until
 
 TABLES = """
 [[preload]]
@@ -47,9 +47,9 @@ def test_an_empty_list_starts_no_child():
 
 def test_the_daemon_is_ready_only_once_everything_is_loaded(file, start_daemon, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
-        notices.bind(f"\0{tmp_path}"[:100])
+        notices.bind("")  # an abstract name of the kernel's choosing
         notices.settimeout(PATIENCE)
-        prefix = ["env", f"NOTIFY_SOCKET=@{tmp_path}"[:114]]
+        prefix = ["env", f"NOTIFY_SOCKET=@{notices.getsockname()[1:].decode()}"]
         daemon = start_daemon("--config", str(file), prefix=prefix)
         assert notices.recv(100) == b"READY=1"
     with daemon.connect() as client:
@@ -95,22 +95,24 @@ def test_the_child_cannot_speak_for_the_daemon(file, tmp_path, monkeypatch):
             child.kill()
 
 
-def test_a_crash_ends_the_child_and_the_next_one_finishes(file, start_daemon):
+def test_the_child_dies_with_the_serving_process(file, tmp_path, run):
+    code = f"""
+        from shmtensord import config, preload
+        say(preload.start(config.load(["--config", "{file}", "--address", "{tmp_path}/none"])).pid)
+        pause()
+    """
+    parent = run(None, code)
+    child = int(parent.hear())
+    parent.kill()
+    wait_until(lambda: is_gone(child), timeout=PATIENCE / 2)  # before it would give up by itself
+
+
+def test_after_a_crash_a_failed_preload_does_not_stop_the_daemon(file, start_daemon, tmp_path):
     daemon = start_daemon("--config", str(file))
     with daemon.connect() as client:
         client.info("second", wait=PATIENCE)
         client.delete("first")
+        (tmp_path / "first.safetensors").unlink()
         os.kill(daemon.pid, signal.SIGKILL)
-
-        def new_server():
-            return [each for each in supervisor.children() if each.pid != daemon.pid]
-
-        supervisor = psutil.Process(daemon.process.pid)
-        (server,) = wait_until(new_server)
-        (child,) = wait_until(server.children)
-        wait_until(lambda: any(link.fd > 2 for link in child.net_connections("unix")))
-        stop(child.pid)
-        server.kill()
-        wait_until(lambda: is_gone(child.pid))
-        client.info("first", wait=PATIENCE)
+        wait_until(lambda: "preloading failed" in daemon.address.with_suffix(".log").read_text())
         assert client.info("second").version == 1
