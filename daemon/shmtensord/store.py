@@ -219,7 +219,7 @@ class Store:
     def acquire(
         self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
     ) -> None:
-        self._check_new_lease(lease_id)
+        self._check_new_lease(lease_id, version)
         self._add_lease(Lease(lease_id, peer, version, now, transfer))
         version.last_used = now
         if version.state == "current" and version.record.key:
@@ -242,8 +242,9 @@ class Store:
 
     # The steps that the verbs share
 
-    def _check_new_lease(self, new_id: str) -> None:
-        if new_id in self.leases or new_id in self.versions:
+    def _check_new_lease(self, new_id: str, version: Version | None = None) -> None:
+        """A publisher's lease has its version's id, also when it is taken again after a restart."""
+        if new_id in self.leases or self.versions.get(new_id, version) is not version:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
         if len(self.leases) >= self._max_leases:
             raise OutOfSpaceError(

@@ -47,7 +47,9 @@ def _new_cgroup():
         pytest.skip("systemd is not installed")
     if os.geteuid() or not _succeeds(*UNSHARE, "true"):
         pytest.skip("only root, with the right to make namespaces, can start a systemd for a test")
-    if not _succeeds(PYTHON, "-c", f"import sys; assert sys.version_info[1] == {sys.version_info[1]}"):
+    if not _succeeds(
+        PYTHON, "-c", f"import sys; assert sys.version_info[1] == {sys.version_info[1]}"
+    ):
         pytest.skip(f"{PYTHON} is not the version that the tests' packages are for")
     own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
     for mount in psutil.disk_partitions(all=True):
@@ -110,7 +112,15 @@ class ServiceManager:
         mount = ["sh", "-ec", _MOUNTS, self.folder, ROOT, sysconfig.get_path("purelib")]
         with (self.folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [*join, *UNSHARE, *mount, *_as(self._uid), SYSTEMD, "--user", "--log-target=console"],
+                [
+                    *join,
+                    *UNSHARE,
+                    *mount,
+                    *_as(self._uid),
+                    SYSTEMD,
+                    "--user",
+                    "--log-target=console",
+                ],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
