@@ -1,6 +1,8 @@
-"""What several commands take: a name, `--json`, and the daemon that `--address` chose."""
+"""What several commands take: a name, `--owner`, `--json`, and the daemon at `--address`."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,12 +10,10 @@ import typer
 import shmtensor
 from shmtensor.transport import address as addresses
 from shmtensor.transport.connection import Connection, Settings, connection_to
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The entry's name.")]
-Pattern = Annotated[str, typer.Argument(metavar="[PATTERN]", help="A glob for names.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+from shmtensor_ctl.output import is_mine
 
 _PATIENCE = 1.0  # for a daemon that is just starting
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,12 @@ class Daemon:
     address: str | None
     timeout: float
 
+    @property
+    def path(self) -> Path:
+        return addresses.given(self.address) or addresses.find()
+
     def connection(self, patience: float = _PATIENCE) -> Connection:
-        path = addresses.given(self.address) or addresses.default()
-        connection = connection_to(Settings(path, min(self.timeout, 1e6), "shmtensor-ctl"))
+        connection = connection_to(Settings(self.path, min(self.timeout, 1e6), "shmtensor-ctl"))
         connection.open(patience=patience)
         return connection
 
@@ -35,3 +38,30 @@ class Daemon:
 def daemon_of(context: typer.Context) -> Daemon:
     daemon: Daemon = context.obj
     return daemon
+
+
+def parse_age(text: str) -> float:
+    """The unit is required, since whoever meant '12h' by '12' would lose entries."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd])", text.strip()):
+        return float(match[1]) * _SECONDS_IN[match[2]]
+    raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 10m, 12h or 7d")
+
+
+def complete_name(context: typer.Context, incomplete: str) -> list[str]:
+    """Only names that need no quoting, since a shell evaluates what this prints."""
+    try:
+        entries = Daemon(context.find_root().params.get("address"), 1).client(patience=0).list()
+    except shmtensor.ShmTensorError:
+        return []
+    names = [entry.name for entry in entries if entry.name and is_mine(entry)]
+    return [name for name in names if re.fullmatch(r"[\w./@+-]+", name)]
+
+
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="The entry's name.", autocompletion=complete_name)
+]
+Pattern = Annotated[str, typer.Argument(metavar="[PATTERN]", help="A glob for names.")]
+Owner = Annotated[
+    str | None, typer.Option(metavar="USER", help="Mean this user's entry: a name or a uid.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

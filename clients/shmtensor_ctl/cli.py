@@ -3,23 +3,39 @@
 import contextlib
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import shmtensor
 from shmtensor.transport import address as addresses
-from shmtensor_ctl import checkpoints, reports
-from shmtensor_ctl.arguments import Daemon, Json, Name, Pattern, daemon_of
-from shmtensor_ctl.output import print_json, printable
+from shmtensor_ctl import checkpoints, pruning, reports
+from shmtensor_ctl.arguments import (
+    Daemon,
+    Json,
+    Name,
+    Owner,
+    Pattern,
+    complete_name,
+    daemon_of,
+    parse_age,
+)
+from shmtensor_ctl.output import print_json, printable, show
 
 app = typer.Typer(
     help="Look at a shmtensor daemon, and manage its entries.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shmtensor-ctl {shmtensor.__version__}")
+        raise typer.Exit
 
 
 @app.callback()
@@ -32,6 +48,9 @@ def options(
     timeout: Annotated[
         float, typer.Option(min=0.001, metavar="SECONDS", help="How long an answer may take.")
     ] = 10.0,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     context.obj = Daemon(address, timeout)
 
@@ -58,10 +77,11 @@ def info(
     context: typer.Context,
     name: Name,
     version: Annotated[int | None, typer.Option(min=1, help="A retired version.")] = None,
+    owner: Owner = None,
     json: Json = False,
 ) -> None:
     """Describe one entry, and who holds it."""
-    entry = daemon_of(context).client().info(name, version=version)
+    entry = daemon_of(context).client().info(name, version=version, owner=owner)
     print_json(asdict(entry)) if json else reports.entry(entry)
 
 
@@ -89,6 +109,48 @@ def stats(context: typer.Context, json: Json = False) -> None:
     print_json(asdict(totals)) if json else reports.stats(totals)
 
 
+@app.command()
+def top(
+    context: typer.Context,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="Refresh this often.")
+    ] = 2.0,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame, as for a pipe.")] = False,
+    json: Json = False,
+) -> None:
+    """Watch entries, holders and memory, live."""
+    from shmtensor_ctl.top import frame, watch
+    from shmtensor_ctl.usage import Usage
+
+    client = daemon_of(context).client()
+    if json:
+        print_json(Usage.of(client).as_json())
+    elif once or not sys.stdout.isatty():
+        show(frame(Usage.of(client), client.connection.settings.path))
+    else:
+        watch(client, interval)
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    shm_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="The daemon's --shm-dir.", readable=False)
+    ] = Path("/dev/shm"),
+    json: Json = False,
+) -> None:
+    """Check the daemon and the machine, and say how to fix what is wrong."""
+    from shmtensor_ctl.doctor import examine
+
+    found = dict(examine(daemon_of(context), shm_dir))
+    if json:
+        print_json([{"check": check} | asdict(finding) for check, finding in found.items()])
+    else:
+        reports.findings(found)
+    if failed := [check for check, finding in found.items() if finding.status == "failure"]:
+        raise shmtensor.ShmTensorError(f"failed checks: {', '.join(failed)}")
+
+
 app.command()(checkpoints.load)
 app.command()(checkpoints.export)
 app.command()(checkpoints.inspect)
@@ -96,20 +158,49 @@ app.command()(checkpoints.inspect)
 
 @app.command()
 def rm(
-    context: typer.Context, names: Annotated[list[str], typer.Argument(metavar="NAME...")]
+    context: typer.Context,
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=complete_name)],
+    owner: Owner = None,
 ) -> None:
     """Delete entries, and say who still holds their memory."""
     client, missing = daemon_of(context).client(), []
     for name in dict.fromkeys(names):
         try:
-            deleted = client.delete(name)
+            deleted = client.delete(name, owner=owner)
         except shmtensor.NotFoundError as error:
             missing.append(str(error))
             continue
         older = [entry for entry in client.list(all=True) if entry.name == name]
-        reports.deleted(deleted, [entry for entry in older if entry.state == "retired"])
+        held = [
+            entry for entry in older if (entry.owner, entry.state) == (deleted.owner, "retired")
+        ]
+        reports.deleted(deleted, held)
     if missing:
         raise shmtensor.NotFoundError("; ".join(missing))
+
+
+@app.command()
+def prune(
+    context: typer.Context,
+    idle: Annotated[
+        float,
+        typer.Option(parser=parse_age, metavar="TIME", help="With no lease this long, as in 12h."),
+    ],
+    pattern: Pattern = "*",
+    owner: Owner = None,
+    all_users: Annotated[bool, typer.Option("--all-users", help="Not only your own.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete the entries that no one has used for a while."""
+    if owner and all_users:
+        raise typer.BadParameter("choose one of --owner and --all-users")
+    client = daemon_of(context).client()
+    gone = pruning.prune(client, pattern, idle, owner=owner, all_users=all_users, dry_run=dry_run)
+    if json:
+        print_json([asdict(entry) for entry in gone])
+    else:
+        reports.pruned(gone, dry_run=dry_run)
 
 
 @app.command()
@@ -119,19 +210,22 @@ def wait(
         str | None, typer.Argument(metavar="[NAME]", help="Without one, wait for the daemon.")
     ] = None,
     min_version: Annotated[int | None, typer.Option(min=1, help="Wait for this version.")] = None,
+    owner: Owner = None,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Fail after this long.")
     ] = float("inf"),
     json: Json = False,
 ) -> None:
-    """Wait until the daemon is up and has an entry."""
+    """Wait until the daemon is ready, or has an entry."""
     deadline = time.monotonic() + timeout
     client = daemon_of(context).client(patience=timeout)
     if name is None:
+        totals = _await_stats(client, lambda now: now.ready, deadline, "is not ready")
         if json:
-            print_json(asdict(client.stats()))
+            print_json(asdict(totals))
         return
-    entry = client.info(name, min_version=min_version, wait=max(deadline - time.monotonic(), 0))
+    left = max(deadline - time.monotonic(), 0)
+    entry = client.info(name, min_version=min_version, wait=left, owner=owner)
     print_json(asdict(entry)) if json else reports.entries([entry], with_state=False)
 
 
@@ -147,6 +241,34 @@ def shutdown(context: typer.Context) -> None:
     if not channel.closed:
         raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
     print("The daemon has stopped.")
+
+
+@app.command()
+def restart(context: typer.Context) -> None:
+    """Replace the serving process, as after an upgrade. Entries in host memory stay."""
+    daemon = daemon_of(context)
+    client = daemon.client()
+    old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
+    with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
+        client.connection.call("shutdown", {"restart": True})
+    new = _await_stats(client, lambda now: now.pid != old, deadline, "has not restarted")
+    print(f"The daemon has restarted, with pid {new.pid}.")
+
+
+def _await_stats(
+    client: shmtensor.Client,
+    wanted: Callable[[shmtensor.Stats], bool],
+    deadline: float,
+    otherwise: str,
+) -> shmtensor.Stats:
+    while True:
+        with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may be restarting
+            client.connection.open(patience=0)
+            if wanted(totals := client.stats()):
+                return totals
+        if time.monotonic() > deadline:
+            raise shmtensor.DaemonUnavailableError(f"the time is up, and the daemon {otherwise}")
+        time.sleep(0.05)
 
 
 def main() -> None:

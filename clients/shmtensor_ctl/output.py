@@ -1,16 +1,23 @@
 """Printing. Names, labels and metadata come from other processes, so they are only ever text."""
 
+import functools
 import json
+import os
+import pwd
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shmtensor import Entry
+
 _PIPE_WIDTH = 100_000  # never wrap for grep
+
+Row = dict[str, object]
 
 
 def printable(text: str) -> str:
@@ -29,19 +36,58 @@ def print_json(value: Any) -> None:
     print(to_json(value, indent=2))
 
 
+def table(rows: Sequence[Row], *, one_line: bool = False) -> Table:
+    """The rows' keys are the headers. With `one_line`, long cells are cut short, not folded."""
+    return _table(list(rows[0]), (list(row.values()) for row in rows), one_line)
+
+
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """A header that starts with '>' is for a column of numbers. With None, rows are pairs."""
-    table = Table(box=None, pad_edge=False, show_header=headers is not None, header_style="bold")
+    """With no headers, rows are pairs."""
+    show(_table(headers, rows, one_line=False))
+
+
+def _table(
+    headers: Sequence[str] | None, rows: Iterable[Sequence[object]], one_line: bool
+) -> Table:
+    """A header that starts with '>' is for a column of numbers."""
+    made = Table(box=None, pad_edge=False, show_header=headers is not None, header_style="bold")
     for header in headers or ("", ""):
         numeric = header.startswith(">")
-        justify = "right" if numeric else "left"
-        table.add_column(header.lstrip(">"), justify=justify, overflow="fold", no_wrap=numeric)  # type: ignore[arg-type]
+        made.add_column(
+            header.lstrip(">"),
+            justify="right" if numeric else "left",
+            overflow="ellipsis" if one_line else "fold",
+            no_wrap=numeric,
+        )
     for row in rows:
-        table.add_row(*(Text(printable("-" if cell is None else str(cell))) for cell in row))
+        made.add_row(*(_cell(value, one_line) for value in row))
+    return made
+
+
+def _cell(value: object, one_line: bool) -> Text:
+    text = Text(printable("-" if value is None else str(value)), no_wrap=one_line or None)
+    if isinstance(value, Text):
+        text.stylize(value.style)
+    return text
+
+
+def show(view: RenderableType) -> None:
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     with console.capture() as captured:
-        console.print(table)
+        console.print(view)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@functools.cache
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def is_mine(entry: Entry) -> bool:
+    return entry.owner in (user_name(os.geteuid()), str(os.geteuid()))
 
 
 def duration(seconds: float) -> str:

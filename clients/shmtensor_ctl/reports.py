@@ -1,36 +1,50 @@
 """Entries, holders and totals, as tables for people."""
 
 import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.text import Text
 
 from shmtensor import Entry, Holder, Stats
 from shmtensor.sizes import format_size
-from shmtensor_ctl.output import ago, duration, print_table, printable, to_json
+from shmtensor_ctl.output import (
+    Row,
+    ago,
+    duration,
+    is_mine,
+    print_table,
+    printable,
+    show,
+    table,
+    to_json,
+)
+
+if TYPE_CHECKING:
+    from shmtensor_ctl.doctor import Finding
 
 _MAX_PIDS = 4
 _MAX_COMMAND = 80
+_COLORS = {"ok": "green", "skipped": "dim", "warning": "yellow", "failure": "bold red"}
 
 
 def entries(found: list[Entry], *, with_state: bool) -> None:
-    if not found:
-        print("No entries.")
-        return
-    columns = {
-        "NAME": [_name(entry) for entry in found],
-        ">VERSION": [entry.version or None for entry in found],
-        "STATE": [entry.state for entry in found],
-        ">SIZE": [format_size(entry.nbytes) for entry in found],
-        ">TENSORS": [entry.num_tensors for entry in found],
-        ">LEASES": [entry.num_leases for entry in found],
-        "STRATEGY": [entry.strategy for entry in found],
-        "ON": [_devices(entry.bytes_by_device) for entry in found],
-        "USED": ["now" if entry.holders else ago(entry.last_used) for entry in found],
-        "HELD BY": [_pids(entry.holders) for entry in found],
-    }
-    if not with_state:
-        del columns["STATE"]
-    if all(entry.device == "cpu" for entry in found):
-        del columns["ON"]
-    print_table(list(columns), zip(*columns.values(), strict=True))
+    on_gpus = any(entry.device != "cpu" for entry in found)
+    with_owner = not all(map(is_mine, found))
+    rows = [
+        identity(entry, with_owner)
+        | ({"STATE": entry.state} if with_state else {})
+        | {
+            ">SIZE": format_size(entry.nbytes),
+            ">TENSORS": entry.num_tensors,
+            ">LEASES": entry.num_leases,
+            "STRATEGY": entry.strategy,
+        }
+        | ({"ON": devices(entry.bytes_by_device)} if on_gpus else {})
+        | {"USED": last_used(entry), "HELD BY": _pids(entry.holders)}
+        for entry in found
+    ]
+    show(table(rows)) if rows else print("No entries.")
 
 
 def entry(found: Entry) -> None:
@@ -41,8 +55,9 @@ def entry(found: Entry) -> None:
         "memory": f"{found.strategy}, {found.device}, "
         + ("writable" if found.writable else "immutable"),
         "owner": found.owner,
+        "readers": found.readers,
         "created": f"{ago(found.created)}, by {_who(found.creator)}",
-        "last used": "now" if found.holders else ago(found.last_used),
+        "last used": last_used(found),
         "fingerprint": found.fingerprint,
         "idle ttl": None if found.idle_ttl is None else duration(found.idle_ttl),
         "evictable": "yes" if found.evictable else None,
@@ -56,25 +71,21 @@ def entry(found: Entry) -> None:
 
 
 def leases(found: list[Entry]) -> None:
+    with_owner = not all(map(is_mine, found))
     rows = [
-        (
-            _name(entry),
-            entry.version or None,
-            entry.state,
-            holder.pid,
-            holder.num_leases,
-            ago(holder.since),
-            holder.label,
-            _command(holder),
-        )
+        identity(entry, with_owner)
+        | {
+            "STATE": entry.state,
+            ">PID": holder.pid,
+            ">LEASES": holder.num_leases,
+            "SINCE": ago(holder.since),
+            "LABEL": holder.label,
+            "COMMAND": _command(holder),
+        }
         for entry in found
         for holder in entry.holders
     ]
-    if rows:
-        headers = ["NAME", ">VERSION", "STATE", ">PID", ">LEASES", "SINCE", "LABEL", "COMMAND"]
-        print_table(headers, rows)
-    else:
-        print("No leases.")
+    show(table(rows)) if rows else print("No leases.")
 
 
 def stats(totals: Stats) -> None:
@@ -82,6 +93,7 @@ def stats(totals: Stats) -> None:
     on_host = on_gpus.pop("cpu", 0)
     rows = {
         "daemon pid": totals.pid,
+        "ready": "yes" if totals.ready else "no, still preloading",
         "memory": f"{format_size(on_host)} of {format_size(totals.max_bytes)}",
         **{device: format_size(nbytes) for device, nbytes in on_gpus.items()},
         "retired": format_size(totals.retired_bytes),
@@ -101,17 +113,51 @@ def deleted(gone: Entry, still_held: list[Entry]) -> None:
             print(f"  {printable(_who(holder))}")
 
 
+def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
+    """Each is printed as it goes, so that an error part of the way hides nothing."""
+    verb, sizes = "Would delete" if dry_run else "Deleted", []
+    for each in gone:
+        sizes.append(each.nbytes)
+        whose = "" if is_mine(each) else f" of {each.owner}"
+        facts = f"{format_size(each.nbytes)}, last used {ago(each.last_used)}"
+        print(printable(f"{verb} {each.name}{whose} (version {each.version}, {facts})."))
+    print(f"{len(sizes)} in all, of {format_size(sum(sizes))}." if sizes else "Nothing to prune.")
+
+
+def findings(found: dict[str, "Finding"]) -> None:
+    rows: list[tuple[object, ...]] = []
+    for check, finding in found.items():
+        rows.append((check, Text(finding.status, _COLORS[finding.status]), finding.detail))
+        if finding.fix:
+            rows.append(("", "", Text(f"Fix: {finding.fix}", "cyan")))
+    print_table(["CHECK", "RESULT", "DETAIL"], rows)
+
+
+def identity(found: Entry, with_owner: bool) -> Row:
+    """The columns that say which version a row is about."""
+    owner: Row = {"OWNER": found.owner} if with_owner else {}
+    return {"NAME": _name(found), **owner, ">VERSION": found.version or None}
+
+
+def last_used(found: Entry) -> str:
+    return "now" if found.holders else ago(found.last_used)
+
+
+def process(holder: Holder) -> str:
+    return (f"[{holder.label}] " if holder.label else "") + _command(holder)
+
+
 def _name(found: Entry) -> str:
     return "(unnamed)" if found.name is None else found.name
 
 
-def _devices(nbytes: dict[str, int]) -> str:
+def devices(nbytes: dict[str, int]) -> str:
     """A GPU goes by the start of its UUID, as 'nvidia-smi -L' shows it."""
     return ", ".join(f"{device[:17]} {format_size(size)}" for device, size in nbytes.items())
 
 
 def _pids(holders: list[Holder]) -> str | None:
-    names = [str(holder.pid or holder.label or holder.hostname) for holder in holders]
+    names = [str(each.pid or f"{each.label or ''}@{each.hostname}") for each in holders]
     more = f" +{len(names) - _MAX_PIDS}" if len(names) > _MAX_PIDS else ""
     return " ".join(names[:_MAX_PIDS]) + more or None
 
@@ -119,7 +165,7 @@ def _pids(holders: list[Holder]) -> str | None:
 def _command(holder: Holder) -> str:
     """The command without its program's folder; for another PID namespace, where it runs."""
     program, space, arguments = holder.command.partition(" ")
-    text = os.path.basename(program) + space + arguments or f"on {holder.hostname}"
+    text = os.path.basename(program) + space + arguments if holder.pid else f"on {holder.hostname}"
     return text if len(text) <= _MAX_COMMAND else text[: _MAX_COMMAND - 3] + "..."
 
 

@@ -1,0 +1,195 @@
+"""Checks of the daemon and the machine. A failure stops shmtensor working; a warning limits it."""
+
+import os
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from shmtensor import ShmTensorError, Stats, protocol
+from shmtensor.memory import file_descriptor, headroom
+from shmtensor.memory.fill import WritableSegment
+from shmtensor.memory.mapping import HUGE_PAGE
+from shmtensor.sizes import GIB, MIB, format_size
+from shmtensor.transport import address
+from shmtensor_ctl import logind, smaps
+from shmtensor_ctl.arguments import Daemon
+
+_CLIENT_FDS = 1024
+_DAEMON_FDS = 8192
+_LITTLE_MEMORY = 512 * MIB
+_CUDA_PATIENCE = 120
+_CUDA_PROBE = """
+import sys
+from shmtensor import DeviceError
+from shmtensor.memory.cuda_ipc import Cuda
+try:
+    print(", ".join(Cuda().visible()))
+except DeviceError as error:
+    sys.exit(str(error).rpartition("; check")[0] or str(error))
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "skipped", "warning", "failure"]
+    detail: str
+    fix: str | None = None
+
+
+def examine(daemon: Daemon, shm_dir: Path) -> Iterator[tuple[str, Finding]]:
+    found, stats = socket(daemon)
+    yield "socket", found
+    yield "permissions", permissions(daemon.path)
+    yield str(shm_dir), tmpfs(shm_dir)
+    yield "fd limits", fd_limits(stats)
+    yield "cgroup headroom", memory()
+    yield "huge pages", huge_pages()
+    yield "RemoveIPC", remove_ipc(os.geteuid())
+    yield "CUDA", cuda()
+
+
+def socket(daemon: Daemon) -> tuple[Finding, Stats | None]:
+    path = daemon.path
+    try:
+        stats = daemon.client(patience=0).stats()
+    except ShmTensorError as error:
+        if address.is_served(path):
+            fix = "read the daemon's log; resume it if it is suspended, or else start it again"
+            return Finding("failure", str(error), fix), None
+        fix = f"start one with 'shmtensord --address {path}'"
+        if not address.given(daemon.address):
+            fix += ", or leave that to shmtensor.connect()"
+        return Finding("warning", f"no daemon can be reached at {path}", fix), None
+    return Finding("ok", f"the daemon at {path} answers, with pid {stats.pid}"), stats
+
+
+def permissions(path: Path) -> Finding:
+    try:
+        address.open_folder(path, as_guest=True)
+    except FileNotFoundError:
+        parent = next(folder for folder in path.parents if os.path.exists(folder))
+        if os.access(parent, os.W_OK | os.X_OK):
+            return Finding("ok", f"{path} does not exist yet, and you can make it")
+        detail = f"{path} does not exist, and you cannot write to {parent}"
+        return Finding("failure", detail, "start the daemon that makes it, or change --address")
+    except ShmTensorError as error:
+        detail, _, fix = str(error).partition("; ")
+        return Finding("failure", detail, fix or "change --address, or the folder's owner or mode")
+    for file in (path / address.SIDE_SOCKET, path / address.REQUEST_SOCKET):
+        if os.path.exists(file) and not os.access(file, os.W_OK):
+            fix = "join the socket's group and log in again, or start the daemon with --users"
+            return Finding("failure", f"you may not connect to {file}", fix)
+    return Finding("ok", f"you may use {path}, and only its owner can write to it")
+
+
+def tmpfs(folder: Path) -> Finding:
+    """Never a failure, since the default strategy does without."""
+    elsewhere = "give the daemon a tmpfs with --shm-dir; only the file_system strategy needs one"
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        return Finding("warning", "it is not a folder that you can write to", elsewhere)
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    real = folder.resolve()
+    kind = next((mounts[level] for level in (real, *real.parents) if level in mounts), "a disk")
+    if kind != "tmpfs":
+        return Finding("warning", f"it is on {kind}, not on tmpfs", elsewhere)
+    usage = psutil.disk_usage(str(folder))
+    if not usage.total:
+        return Finding("ok", "a tmpfs with no limit")
+    detail = f"{format_size(usage.free)} free of {format_size(usage.total)}"
+    if usage.free < GIB:
+        fix = f"for file_system, 'mount -o remount,size=8G {folder}', or Docker's --shm-size=8g"
+        return Finding("warning", detail, fix)
+    return Finding("ok", detail)
+
+
+def fd_limits(stats: Stats | None) -> Finding:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    running = _fd_limit_of(stats.pid) if stats else None
+    limit = running or hard  # a daemon raises its own limit to the hard one
+    whose = "the daemon" if running else "a daemon started from here"
+    detail = f"{soft} for your processes, and {limit} for {whose}"
+    if limit < _DAEMON_FDS:
+        fix = "raise LimitNOFILE= in the daemon's unit, or nofile in /etc/security/limits.conf"
+        return Finding("warning", f"{detail}, which needs some for every entry and client", fix)
+    if soft < _CLIENT_FDS:
+        return Finding("warning", detail, f"run 'ulimit -n {hard}': share() takes one a storage")
+    return Finding("ok", detail)
+
+
+def _fd_limit_of(pid: int) -> int | None:
+    try:
+        command, limits = (
+            Path(f"/proc/{pid}", name).read_bytes() for name in ("cmdline", "limits")
+        )
+    except OSError:
+        return None
+    match = re.search(rb"Max open files +(\d+)", limits)
+    # From another PID namespace, the number may be some other process's.
+    return int(match[1]) if match and b"shmtensord" in command else None
+
+
+def memory() -> Finding:
+    """It is the publisher that is charged, so this process's limits are the ones that matter."""
+    where, total, free = min(headroom.limits(), key=lambda limit: limit.free)
+    detail = f"{where} has {format_size(free)} free of {format_size(total)}"
+    fix = "free some with 'shmtensor-ctl prune', or raise MemoryMax= or the container's limit"
+    try:
+        headroom.require(MIB)
+    except ShmTensorError:
+        return Finding("failure", detail, fix)
+    return Finding("warning", detail, fix) if free < _LITTLE_MEMORY else Finding("ok", detail)
+
+
+def huge_pages() -> Finding:
+    """Allocate one as a publisher does. No setting tells whether that works."""
+    segment_id = protocol.new_id()
+    try:
+        handle = file_descriptor.create(segment_id)
+        os.ftruncate(handle.fd, HUGE_PAGE)
+        segment = WritableSegment(handle, HUGE_PAGE, "file_descriptor")
+        segment.fill()
+    except (OSError, ShmTensorError) as error:
+        fix = "free some memory, and check that no seccomp filter forbids memfd_create"
+        return Finding("failure", f"shared memory cannot be allocated: {error}", fix)
+    if smaps.by_segment("self", "ShmemPmdMapped").get(segment_id):
+        return Finding("ok", f"a trial segment got a page of {format_size(HUGE_PAGE)}")
+    return Finding(
+        "warning",
+        "a trial segment got small pages, so publishing and first reads are slower",
+        "use Linux 6.1 or later, with no 'deny' in /sys/kernel/mm/transparent_hugepage/"
+        "shmem_enabled; if memory is fragmented, write 1 to /proc/sys/vm/compact_memory",
+    )
+
+
+def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:
+    if why := logind.why_files_stay(uid, root):
+        return Finding("ok", why)
+    return Finding(
+        "warning",
+        "when you log out, logind deletes your files in /dev/shm, and so file_system entries",
+        "run 'loginctl enable-linger', or set RemoveIPC=no in /etc/systemd/logind.conf",
+    )
+
+
+def cuda(devices: Path = Path("/dev")) -> Finding:
+    """In a child, since torch takes seconds to import, and a broken driver can hang or crash it."""
+    if not any(os.path.exists(devices / name) for name in ("nvidiactl", "dxg")):  # dxg is WSL's
+        fix = "for entries on a GPU, install NVIDIA's driver, or give the container --gpus"
+        return Finding("skipped", "there is no GPU driver", fix)
+    fix = "check 'nvidia-smi', CUDA_VISIBLE_DEVICES, and that torch is a CUDA build"
+    command = [sys.executable, "-P", "-c", _CUDA_PROBE]
+    try:
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=_CUDA_PATIENCE)
+    except subprocess.TimeoutExpired:
+        return Finding("warning", f"CUDA did not start within {_CUDA_PATIENCE} s", fix)
+    if probe.returncode:
+        why = probe.stderr.strip().rpartition("\n")[2]
+        return Finding("warning", why or f"CUDA crashed, with status {probe.returncode}", fix)
+    return Finding("ok", f"torch can use {probe.stdout.strip()}")

@@ -1,0 +1,145 @@
+"""The live view."""
+
+import contextlib
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from shmtensor import Client, DaemonUnavailableError
+from shmtensor.sizes import format_size
+from shmtensor_ctl import reports
+from shmtensor_ctl.output import Row, ago, is_mine, printable, table
+from shmtensor_ctl.usage import Usage, saved
+
+_FIXED_LINES = 9  # the summary, two headers, the gaps and the key
+_TROUBLE = "yellow"
+
+
+def watch(client: Client, interval: float) -> None:
+    console, path = Console(), client.connection.settings.path
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _keyboard() as wait_for_key,
+        Live(console=console, screen=True, auto_refresh=False) as live,
+    ):
+        while True:
+            view: RenderableType
+            try:
+                client.connection.open(patience=0)
+                view = frame(Usage.of(client), path, console.height)
+            except DaemonUnavailableError as error:
+                view = Text(f"Waiting: {printable(str(error))}", _TROUBLE)
+            live.update(Group(view, "", Text("q quits", "dim")), refresh=True)
+            if wait_for_key(interval).lower() == b"q":
+                return
+
+
+def frame(usage: Usage, path: Path, height: int = sys.maxsize) -> RenderableType:
+    """What wastes memory comes first, so that a short terminal still shows it."""
+    with_owner = not all(map(is_mine, usage.entries))
+    versions, holders = _versions(usage, with_owner), _holders(usage, with_owner)
+    room = max(height - _FIXED_LINES, 4)
+    for_versions = min(len(versions), max(room // 2, room - len(holders)))
+    parts = [_summary(usage, path)]
+    for rows, limit in ((versions, for_versions), (holders, room - for_versions)):
+        if rows:
+            shown = rows if len(rows) <= limit else rows[: limit - 1]
+            parts += ["", table(shown, one_line=True)]
+            if len(shown) < len(rows):
+                parts.append(Text(f"and {len(rows) - len(shown)} more", "dim"))
+    return Group(*parts)
+
+
+def _summary(usage: Usage, path: Path) -> RenderableType:
+    stats = usage.stats
+    on_gpus = dict(stats.bytes_by_device)
+    on_host = on_gpus.pop("cpu", 0)
+    memory = Table.grid(padding=(0, 1))
+    memory.add_row(
+        f"memory {format_size(on_host)} of {format_size(stats.max_bytes)}",
+        ProgressBar(stats.max_bytes, on_host, width=24, complete_style="green"),
+        reports.devices(on_gpus),
+    )
+    title = Text.assemble(
+        (printable(str(path)), "bold"),
+        f"  pid {stats.pid}  entries {stats.num_entries}  leases {stats.num_leases}",
+        f"  clients {stats.num_connections}",
+        ("" if stats.ready else "  preloading", _TROUBLE),
+        no_wrap=True,
+    )
+    totals = Text.assemble(
+        (f"saved {format_size(usage.total_saved)}", "green"),
+        (f"  retired {format_size(stats.retired_bytes)}", _TROUBLE if stats.retired_bytes else ""),
+        (f"  dirtied {format_size(usage.total_dirtied)}", _TROUBLE if usage.total_dirtied else ""),
+        f"  pending {format_size(stats.pending_bytes)}",
+    )
+    return Group(title, memory, totals)
+
+
+def _versions(usage: Usage, with_owner: bool) -> list[Row]:
+    return [
+        reports.identity(entry, with_owner)
+        | {
+            "STATE": _state(entry.state),
+            ">SIZE": format_size(entry.nbytes),
+            ">HOLDERS": len(entry.holders),
+            ">SAVED": format_size(saved(entry)),
+            "USED": reports.last_used(entry),
+        }
+        for entry in sorted(usage.entries, key=lambda e: (e.state != "retired", -e.nbytes))
+    ]
+
+
+def _holders(usage: Usage, with_owner: bool) -> list[Row]:
+    held = [(e, holder, usage.dirtied(e, holder)) for e in usage.entries for holder in e.holders]
+    held.sort(key=lambda each: (each[0].state != "retired", -(each[2] or 0)))
+    return [
+        reports.identity(entry, with_owner)
+        | {
+            "STATE": _state(entry.state),
+            ">PID": holder.pid,
+            ">DIRTIED": _dirtied(dirtied),
+            ">SINCE": ago(holder.since),
+            "HELD BY": reports.process(holder),
+        }
+        for entry, holder, dirtied in held
+    ]
+
+
+def _state(state: str) -> Text:
+    return Text(state, _TROUBLE if state == "retired" else "")
+
+
+def _dirtied(nbytes: int | None) -> Text:
+    if nbytes is None:
+        return Text("unknown", "dim")
+    return Text(format_size(nbytes), _TROUBLE if nbytes else "")
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], bytes]]:
+    """A function that waits so many seconds for a key, which needs no Enter and is not echoed."""
+
+    def wait_for_key(seconds: float) -> bytes:
+        if not os.isatty(0):
+            time.sleep(seconds)
+        elif select.select([0], [], [], seconds)[0]:
+            return os.read(0, 1) or b"q"  # the terminal has hung up
+        return b""
+
+    with contextlib.ExitStack() as stack:
+        if os.isatty(0):
+            stack.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
+            tty.setcbreak(0)
+        yield wait_for_key
