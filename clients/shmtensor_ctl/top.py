@@ -83,6 +83,7 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
         (f"  retired {format_size(stats.retired_bytes)}", _TROUBLE if stats.retired_bytes else ""),
         (f"  dirtied {format_size(usage.total_dirtied)}", _TROUBLE if usage.total_dirtied else ""),
         f"  pending {format_size(stats.pending_bytes)}",
+        no_wrap=True,
     )
     return Group(title, memory, totals)
 

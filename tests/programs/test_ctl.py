@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from shmtensor import Entry
+from shmtensor import Entry, __version__
+from shmtensor_ctl import pruning
 from tests.harness import MIB, PATIENCE, wait_until
 
 
@@ -119,3 +120,75 @@ def test_shutdown_returns_once_the_folder_is_free_and_reading_starts_no_daemon(d
 def test_wrong_usage_exits_with_2(daemon):
     assert daemon.ctl("rm", check=False).returncode == 2
     assert daemon.ctl("frobnicate", check=False).returncode == 2
+    assert daemon.ctl("prune", "--idle", "12", check=False).returncode == 2
+
+
+def test_prune_spares_what_is_held_recent_or_another_users(daemon, client, holder):
+    client.put("idle", None)
+    client.put("theirs", None, owner=61001)
+    assert daemon.ctl("prune", "--idle", "12h").stdout == "Nothing to prune.\n"
+    assert daemon.ctl("prune", "--idle", "0s", "--dry-run").stdout.startswith("Would delete idle (")
+    (gone,) = json.loads(daemon.ctl("prune", "--idle", "0s", "--json").stdout)
+    assert gone["name"] == "idle"
+    assert "Deleted theirs of 61001" in daemon.ctl("prune", "--idle", "0s", "--all-users").stdout
+    assert [entry.name for entry in client.list()] == ["llm/base"]
+
+
+def test_prune_spares_an_entry_leased_since_it_looked(client):
+    client.put("a", None)
+    client.put("b", np.ones(1))
+    wait_until(lambda: client.stats().num_leases == 0)
+    gone = pruning.prune(client, "*", 0.0, owner=None, all_users=False, dry_run=False)
+    assert next(gone).name == "a"
+    with client.lease("b", framework="numpy"):
+        assert list(gone) == []
+
+
+def test_another_users_entry(daemon, client):
+    client.put("w", None)
+    client.put("w", None, owner=61001, readers="everyone")
+    header, *listed = rows(daemon.ctl("list"))
+    assert header[:2] == ["NAME", "OWNER"]
+    assert ["w", "61001"] in [row[:2] for row in listed]
+    assert ["readers", "everyone"] in rows(daemon.ctl("info", "w", "--owner", "61001"))
+    assert "61001" in daemon.ctl("wait", "w", "--owner", "61001").stdout
+    daemon.ctl("rm", "w", "--owner", "61001")
+    assert [entry.readers for entry in client.list()] == [None]
+
+
+def test_restart_keeps_the_entries(daemon, client):
+    client.put("w", np.arange(3))
+    output = daemon.ctl("restart").stdout
+    assert f"with pid {client.stats().pid}." in output
+    assert client.stats().pid != daemon.pid
+    assert client.get("w", framework="numpy").tolist() == [0, 1, 2]
+
+
+def test_a_bare_wait_waits_for_the_preload(start_daemon, tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    (tmp_path / "config.toml").write_text('[[preload]]\nname = "w"\nsource = "w.npy"')
+    os.mkfifo(gate := tmp_path / "gate")
+    hold_up = f"import sys\nif 'shmtensord.preload' in sys.orig_argv: open({str(gate)!r}).read()"
+    (tmp_path / "sitecustomize.py").write_text(hold_up)
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    daemon = start_daemon(
+        "--config", tmp_path / "config.toml", prefix=["env", f"PYTHONPATH={path}"]
+    )
+    assert "not ready" in daemon.ctl("wait", "--timeout", "0.1", check=False).stderr
+    gate.write_text("")
+    assert json.loads(daemon.ctl("wait", "--json").stdout)["num_entries"] == 1
+
+
+def test_version_and_completion(daemon, client):
+    assert daemon.ctl("--version").stdout == f"shmtensor-ctl {__version__}\n"
+    for name in ("llm/base", "llm/$(date)", "other"):
+        client.put(name, None)
+
+    def complete(line):
+        words = f"shmtensor-ctl --address {daemon.address} {line}"
+        shell = {"COMP_WORDS": words, "COMP_CWORD": str(len(words.split()) - 1)}
+        env = os.environ | shell | {"_SHMTENSOR_CTL_COMPLETE": "complete_bash"}
+        command = [sys.executable, "-m", "shmtensor_ctl"]
+        return subprocess.check_output(command, env=env, text=True).split()
+
+    assert (complete("doc"), complete("rm ll")) == (["doctor"], ["llm/base"])

@@ -1,0 +1,99 @@
+"""`shmtensor-ctl doctor`, on a healthy machine and on ones made ill."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from shmtensor.memory import headroom
+from shmtensor_ctl import doctor
+from tests.harness import MIB, stop, with_small_tmpfs
+
+
+def examine(address, *flags, prefix=(), timeout=60):
+    command = [*prefix, sys.executable, "-X", "importtime", "-m", "shmtensor_ctl"]
+    command += ["--address", address, "--timeout", str(timeout), "doctor", "--json", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert not {"torch", "numpy", "Traceback"} & set(result.stderr.split())
+    found = {finding["check"]: finding for finding in json.loads(result.stdout)}
+    assert all(finding["fix"] for finding in found.values() if finding["status"] != "ok")
+    assert result.returncode == any(finding["status"] == "failure" for finding in found.values())
+    return found
+
+
+def test_a_daemon_that_answers_and_one_that_does_not(daemon):
+    report = daemon.ctl("doctor").stdout
+    assert f"answers, with pid {daemon.pid}" in report
+    for check in ("permissions", "/dev/shm", "fd limits", "cgroup", "huge", "RemoveIPC", "CUDA"):
+        assert f"\n{check}" in report
+    stop(daemon.pid)
+    assert examine(daemon.address, timeout=0.1)["socket"]["status"] == "failure"
+
+
+def test_no_daemon_and_few_fds_are_only_warnings(tmp_path):
+    found = examine(tmp_path / "run", prefix=["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh"])
+    statuses = [found[check]["status"] for check in ("socket", "permissions", "fd limits")]
+    assert statuses == ["warning", "ok", "warning"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_others_can_write_to_is_a_failure(tmp_path):
+    tmp_path.chmod(0o777)
+    found = examine(tmp_path)["permissions"]
+    assert found["status"] == "failure"
+    assert "chmod 700" in found["fix"]
+
+
+def test_a_small_or_missing_tmpfs(tmp_path):
+    assert doctor.tmpfs(tmp_path / "missing").status == "warning"
+    prefix = with_small_tmpfs(tmp_path, "64m")
+    found = examine(tmp_path / "run", "--shm-dir", tmp_path, prefix=prefix)[str(tmp_path)]
+    assert (found["status"], found["detail"]) == ("warning", "64.0 MiB free of 64.0 MiB")
+
+
+def test_huge_pages_are_tried(tmp_path):
+    disable = "import ctypes, os, sys; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)"  # SET_THP_DISABLE
+    prefix = [sys.executable, "-c", f"{disable}; os.execv(sys.argv[1], sys.argv[1:])"]
+    assert examine(tmp_path, prefix=prefix)["huge pages"]["status"] == "warning"
+
+
+@pytest.mark.parametrize(("free", "status"), [(10, "failure"), (100, "warning"), (1000, "ok")])
+def test_headroom(monkeypatch, free, status):
+    monkeypatch.setattr(headroom, "limits", lambda: [headroom.Limit("it", 2000 * MIB, free * MIB)])
+    assert doctor.memory().status == status
+
+
+@pytest.mark.parametrize(
+    ("files", "status"),
+    [
+        ({}, "warning"),
+        ({"etc/systemd/logind.conf": "#RemoveIPC=no"}, "ok"),
+        ({"etc/systemd/logind.conf": "RemoveIPC = off\n#RemoveIPC=yes"}, "ok"),
+        ({"var/lib/systemd/linger/61001": ""}, "ok"),
+        (
+            {
+                "etc/systemd/logind.conf": "RemoveIPC=no",
+                "etc/systemd/logind.conf.d/1.conf": "RemoveIPC=no",
+                "usr/lib/systemd/logind.conf.d/2.conf": "RemoveIPC=yes",
+            },
+            "warning",
+        ),
+    ],
+)
+def test_remove_ipc(tmp_path, files, status):
+    assert doctor.remove_ipc(61001, tmp_path).status == "ok"  # with no systemd
+    for name, text in (files | {"run/systemd/system/unit": ""}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert doctor.remove_ipc(61001, tmp_path).status == status
+    assert doctor.remove_ipc(0, tmp_path).status == "ok"
+
+
+def test_a_driver_with_no_usable_gpu(tmp_path, monkeypatch):
+    assert doctor.cuda(tmp_path).status == "skipped"
+    (tmp_path / "nvidiactl").touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    found = doctor.cuda(tmp_path)
+    assert found.status == "warning"
+    assert found.detail.startswith("no GPU can be used")
