@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -169,6 +170,8 @@ def _install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> N
         for name, write in writers.items():
             with open(staging / name, "wb") as stream:
                 write(stream)
+            if (folder / name).is_file():
+                shutil.copymode(folder / name, staging / name)
             _sync(staging / name)
         if home != folder:
             _sync(staging)

@@ -63,23 +63,16 @@ class DiskFile:
             raise unreadable(path, "it is not a regular file", "save its contents to one first")
         self.size, self._identity = status.st_size, _identity(status)
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[int]:
-        """An fd. Raises afterwards unless the file is still the one that was first seen."""
+    def read_into(self, buffer: memoryview, position: int) -> None:
+        """Raises afterwards unless the file is still the one that was first seen."""
         fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            yield fd
-            if _identity(os.fstat(fd)) != self._identity:
+            while buffer and (count := os.preadv(fd, [buffer], position)):
+                buffer, position = buffer[count:], position + count
+            if buffer or _identity(os.fstat(fd)) != self._identity:
                 raise self._changed()
         finally:
             os.close(fd)
-
-    def read_into(self, buffer: memoryview, position: int) -> None:
-        with self.opened() as fd:
-            while buffer:
-                if not (count := os.preadv(fd, [buffer], position)):
-                    raise self._changed()
-                buffer, position = buffer[count:], position + count
 
     def _changed(self) -> CheckpointError:
         return unreadable(self.name, "it changed while being read", "wait for its writer to finish")

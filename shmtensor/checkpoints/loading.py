@@ -1,14 +1,13 @@
 """Publish a checkpoint: describe it, pick and rename, then `put` leaves that read themselves."""
 
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 from shmtensor import options as opts
 from shmtensor import protocol
 from shmtensor.checkpoints import selecting, sources
-from shmtensor.checkpoints.contents import Checkpoint, Opaque, Request, Stored, Tiled, leaves
+from shmtensor.checkpoints.contents import Checkpoint, Opaque, Request, Stored, Tiled
 from shmtensor.checkpoints.files import unreadable
 from shmtensor.checkpoints.filling import Filler
 from shmtensor.checkpoints.options import LoadOptions, Location
@@ -43,7 +42,7 @@ def load(
     if put_options.get("metadata") is None:
         put_options["metadata"] = _what_fits(checkpoint.metadata)
     with Meter(name, options.get("progress")) as meter:
-        tree = _Preparer(checkpoint.source, tree, dtype, meter).prepare(tree, ())
+        tree = _Preparer(checkpoint.source, dtype, meter).prepare(tree, ())
         try:
             return client.put(name, tree, **cast(PutOptions, put_options)), checkpoint
         except InvalidRequestError:
@@ -88,11 +87,9 @@ def _check_tree(source: str, tree: Any) -> None:
 class _Preparer:
     """Turns tensors into leaves that cast themselves and report progress. Ties hold."""
 
-    def __init__(self, source: str, tree: Any, dtype: str | None, meter: Meter) -> None:
+    def __init__(self, source: str, dtype: str | None, meter: Meter) -> None:
         self._source, self._dtype, self._meter = source, dtype, meter
         self._made: dict[Hashable, Deferred] = {}
-        views = {_torch_view(leaf) for _, leaf in leaves(tree)}
-        self._views_of_storage = Counter(view[0] for view in views if view)
 
     def prepare(self, node: Any, path: Path) -> Any:
         if isinstance(node, Opaque):
@@ -120,9 +117,7 @@ class _Preparer:
         from shmtensor.frameworks.torch import casting, tensors
 
         old = tensors.dtype_name(tensor.dtype)
-        is_alone = self._views_of_storage[tensor.untyped_storage().data_ptr()] == 1
-        # Views that may overlap are left to the packer, which keeps them so.
-        if self._cast(old) == old and not (is_alone and _floats(old) and tensor.is_contiguous()):
+        if self._cast(old) == old:  # left to the packer, which keeps overlapping views so
             return None
         leaf = casting.cast(tensor.detach(), tensors.DTYPES[self._cast(old)])
 
@@ -141,7 +136,7 @@ def _floats(dtype: str) -> bool:
 
 
 def _torch_view(value: Any) -> tuple[Hashable, ...] | None:
-    """What tied tensors have in common, their storage first. None unless it is a dense tensor."""
+    """What tied tensors have in common. None unless it is a dense tensor."""
     torch = sys.modules.get("torch")
     if not (torch and type(value) in (torch.Tensor, torch.nn.Parameter)):
         return None

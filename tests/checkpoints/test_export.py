@@ -107,3 +107,10 @@ def test_what_the_format_cannot_hold_is_named(export, tmp_path, tree, cause):
 def test_options_are_checked(export, options):
     with pytest.raises(InvalidRequestError):
         export(weights(), **options)
+
+
+def test_a_replaced_file_keeps_its_permissions(client, tmp_path):
+    client.put("model", weights())
+    (path := tmp_path / "private.safetensors").touch(0o600)
+    client.export("model", path)
+    assert path.stat().st_mode & 0o777 == 0o600

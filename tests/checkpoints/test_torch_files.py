@@ -4,6 +4,7 @@ import argparse
 import collections
 import fractions
 import os
+import threading
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+from shmtensor.checkpoints.files import DiskFile
 from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -209,3 +211,51 @@ def test_torchscript_whose_state_dict_lacks_its_weights_is_refused(refusal, tmp_
     packed = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
     save_script(tmp_path / "b", lambda: torch.jit.script(packed))
     assert "0._packed_params._packed_params packs its weights" in refusal(tmp_path / "b")
+
+
+def test_a_file_that_is_saved_over_during_the_load_is_refused(refusal, save):
+    def state(value):
+        return {str(n): torch.full([1 << 20], value) for n in range(32)}
+
+    path, once = save(state(1.0)), threading.Lock()
+
+    def overwrite(done, total):
+        if done and once.acquire(blocking=False):
+            save(state(2.0))
+
+    assert "changed while being read" in refusal(path, progress=overwrite)
+
+
+def test_views_of_a_flat_buffer_are_each_read_once(load, save, monkeypatch):
+    parts = list(torch.randn(64, 1 << 14))
+    path, sizes, read_into = save([parts, argparse.Namespace()]), [], DiskFile.read_into
+
+    def counting(self, buffer, position):
+        sizes.append(len(buffer))
+        read_into(self, buffer, position)
+
+    monkeypatch.setattr(DiskFile, "read_into", counting)
+    assert_same(load(path)[0], parts)
+    assert sum(sizes) < 2 * path.stat().st_size
+
+
+def test_a_column_does_not_bring_its_matrix(client, load, save):
+    column = torch.randn(500, 500)[:, 3]
+    assert_same(load(save(column)), column)
+    assert client.info("model").nbytes == column.nbytes
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_torch_versions_complex_numbers_and_deques(load, save, protocol):
+    tree = [torch.__version__, 1 + 2j, collections.deque([1, 2]), collections.deque([3], 5)]
+    found = load(save(tree, pickle_protocol=protocol))
+    assert found == [str(torch.__version__), 1 + 2j, [1, 2], [3]]
+    assert load(save([1j, torch.eye(2).to_sparse()]))[0] == 1j
+
+
+@pytest.mark.parametrize("beside", [None, torch.eye(2).to_sparse()], ids=["described", "torch"])
+def test_keys_with_the_same_text_keep_their_values(load, save, beside):
+    by_parameter = {nn.Parameter(torch.zeros(2)): n for n in range(3)}
+    found = load(save([{1.5: "a", "1.5": "b"}, by_parameter, beside]))
+    assert found[0] == {"1.5 #0": "a", "1.5": "b"}
+    assert list(found[1].items()) == [("tensor", 0), ("tensor #1", 1), ("tensor #2", 2)]

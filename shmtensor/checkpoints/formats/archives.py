@@ -1,17 +1,19 @@
 """The zip archives under .npz files, torch.save files and TorchScript."""
 
 import io
+import struct
 import zipfile
 from typing import cast
 
 from shmtensor.checkpoints import files
 from shmtensor.checkpoints.contents import Member, Storage
-from shmtensor.checkpoints.files import File, unreadable
+from shmtensor.checkpoints.files import Cursor, File, truncated, unreadable
 
 DISTCP_CURE = (
     "convert its folder with 'python -m torch.distributed.checkpoint.format_utils "
     "dcp_to_torch FOLDER model.pt'"
 )
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class Archive:
@@ -31,9 +33,6 @@ class Archive:
 
     def members(self) -> list[Member]:
         return [Member(name, at.file_size, at.compress_size) for name, at in self.infos.items()]
-
-    def is_compressed(self, name: str) -> bool:
-        return self.infos[name].compress_type != zipfile.ZIP_STORED
 
     def open(self, name: str, position: int = 0) -> io.BufferedIOBase:
         stream = cast(io.BufferedIOBase, self._zip.open(self.infos[name]))
@@ -57,4 +56,20 @@ class Archive:
             big_endian,
             device,
             seekable=False,
+        )
+
+    def unchecked_storage(self, name: str, *, big_endian: bool, device: str) -> Storage:
+        """As torch reads a member, with no checksum, so that a read may begin anywhere in it."""
+        info, file = self.infos[name], self.file
+        if info.compress_type != zipfile.ZIP_STORED:
+            return self.storage(name, big_endian=big_endian, device=device)
+        header = files.read_range(file, info.header_offset, _LOCAL_HEADER.size)
+        magic, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+        if magic != b"PK\x03\x04" or info.file_size != info.compress_size:
+            raise unreadable(file.name, f"its member {name!r} is corrupt")
+        start = info.header_offset + len(header) + name_size + extra_size
+        if start + info.file_size > file.size:
+            raise truncated(file, start + info.file_size)
+        return Storage(
+            file.name, info.file_size, lambda at: Cursor(file, start + at), big_endian, device
         )

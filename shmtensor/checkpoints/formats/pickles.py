@@ -89,8 +89,7 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
     def converted(value: Any) -> Any:
         match value:
             case Opaque():
-                parts = {as_key(key): convert(item) for key, item in value.items()}
-                return Opaque(value.kind, value.cure, parts)
+                return Opaque(value.kind, value.cure, as_dict(value))
             case StandIn():
                 meaning = _meaning(value, convert)
                 # Objects may form any graph, whose paths are too many to spell out. TorchScript's
@@ -104,7 +103,7 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
                 is_constant = value.name.startswith("torch.")
                 return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
             case dict():
-                return {as_key(key): convert(item) for key, item in value.items()}
+                return as_dict(value)
             case list():
                 return [convert(item) for item in value]
             case tuple():
@@ -113,12 +112,25 @@ def plain(root: Any, special: Callable[[Any], Any]) -> Any:
                 return [convert(item) for item in sorted(value, key=repr)]
             case bytearray():
                 return bytes(value)
+            case complex() if not isinstance(value, np.generic):
+                return np.complex128(value)
         return value
+
+    def as_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, item in value.items():
+            new = as_key(key)
+            while new in result or (new is not key and new in value):
+                new = f"{new} #{len(result)}"
+            result[new] = convert(item)
+        return result
 
     def as_key(key: Any) -> Any:
         if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
             return key.name
         result = convert(key)
+        if isinstance(result, Stored) or hasattr(result, "untyped_storage"):
+            return "tensor"  # as in an optimizer's `state`
         result = result.item() if isinstance(result, np.generic) else result
         return result if type(result) in (str, int) else repr(result)
 
@@ -141,6 +153,12 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
             return set(items)
         case ("builtins", "bytearray", (inner,)) | ("collections", "Counter", (inner,)):
             return inner
+        case "builtins", "complex", (float(real), float(imaginary)):
+            return complex(real, imaginary)
+        case "collections", "deque", () | ((), _):
+            return list(call.items.values())
+        case "torch", "TorchVersion", (str(text),):
+            return text
         case "numpy", "dtype", _:
             return str(_numpy_dtype(call))
         case "numpy", "scalar", (dtype, data) if isinstance(raw := convert(data), bytes):

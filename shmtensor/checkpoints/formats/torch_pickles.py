@@ -73,7 +73,7 @@ def in_archive(archive: Archive, root: str, name: str) -> TorchPickle:
         member = f"{root}/{name}/{key}"
         if member not in archive.infos or archive.infos[member].file_size < nbytes:
             raise unreadable(archive.file.name, f"its member {member!r} is missing or truncated")
-        return archive.storage(member, big_endian=big_endian, device=device)
+        return archive.unchecked_storage(member, big_endian=big_endian, device=device)
 
     with archive.open(f"{root}/{name}.pkl") as stream:
         return TorchPickle(stream, storage)

@@ -1,16 +1,17 @@
 """torch.save files: zip archives, and the legacy run of pickles followed by raw storages.
 
-torch loads what `weights_only=True` allows. That refuses a whole file for one Namespace or NumPy
-scalar, so such a file is loaded from its description, for which nothing in it is imported or run.
+Most are loaded from their description, for which nothing in them is imported or run. torch, with
+`weights_only=True`, loads those that hold what only it can rebuild.
 """
 
-import contextlib
+import itertools
+import math
 import pickle
 from typing import Any
 
 from shmtensor.checkpoints import files
-from shmtensor.checkpoints.contents import Checkpoint, Storage
-from shmtensor.checkpoints.files import Cursor, DiskFile, File, truncated
+from shmtensor.checkpoints.contents import Checkpoint, Opaque, Storage, Stored, children
+from shmtensor.checkpoints.files import Cursor, File, truncated
 from shmtensor.checkpoints.formats import pickles, torch_pickles
 from shmtensor.checkpoints.formats.archives import Archive
 from shmtensor.checkpoints.formats.torch_pickles import TorchPickle
@@ -18,17 +19,22 @@ from shmtensor.checkpoints.formats.torch_pickles import TorchPickle
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 _PROTOCOL_2 = b"\x80\x02"  # the only one that weights_only=True reads
-_ALLOWED = ("torch.", "collections.OrderedDict", "collections.Counter", "_codecs.", "builtins.set")
+_ALLOWED = (
+    "torch.",
+    "collections.OrderedDict",
+    "collections.Counter",
+    "_codecs.",
+    "builtins.set",
+    "builtins.complex",
+    "builtins.bytearray",
+)
 
 
 def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
     described = torch_pickles.in_archive(archive, root, "data")
     tree = described.tree
     if loading and archive.read(f"{root}/data.pkl", 2) == _PROTOCOL_2:
-        # With mmap, torch returns a compressed member's raw bytes as the tensor, with no error.
-        mappable = not any(archive.is_compressed(f"{root}/data/{k}") for k in described.storages)
-        swapped = any(storage.big_endian for storage in described.storages.values())
-        tree = _load(archive.file, described, mmap=mappable and not swapped)
+        tree = _load(archive.file, described)
     return Checkpoint(archive.file.name, "torch.save", tree, archive=archive.members())
 
 
@@ -48,24 +54,38 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
         raise truncated(file, end)
     tree = described.tree
     if loading and files.read_range(file, 0, 2) == _PROTOCOL_2:
-        tree = _load(file, described, mmap=False)
+        tree = _load(file, described)
     return Checkpoint(file.name, "torch.save (legacy)", tree)
 
 
-def _load(file: File, described: TorchPickle, *, mmap: bool) -> Any:
-    if not all(name.startswith(_ALLOWED) for name in described.names):
+def _needs_torch(tree: Any) -> bool:
+    """For sparse and quantized tensors, and for views that overlap or have gaps."""
+    spans: dict[Storage, list[tuple[int, int]]] = {}
+    seen: set[Stored] = set()
+    pending = [tree]
+    while pending:
+        if isinstance(node := pending.pop(), Opaque):
+            return True
+        pending += [child for _, child in children(node) or ()]
+        if isinstance(node, Stored) and node not in seen and (extent := node.layout.extent):
+            if extent > math.prod(node.layout.shape) * node.layout.itemsize:
+                return True
+            seen.add(node)
+            spans.setdefault(node.storage, []).append((node.offset, node.offset + extent))
+    pairs = (pair for found in spans.values() for pair in itertools.pairwise(sorted(found)))
+    return any(start < stop for (_, stop), (start, _) in pairs)
+
+
+def _load(file: File, described: TorchPickle) -> Any:
+    allowed = all(name.startswith(_ALLOWED) for name in described.names)
+    if not (allowed and _needs_torch(described.tree)):
         return described.tree
     import torch
 
-    with contextlib.ExitStack() as stack:
-        source: Any = files.stream(file)
-        if isinstance(file, DiskFile):
-            # By its own path, torch would choose the format from the suffix.
-            source = f"/proc/self/fd/{stack.enter_context(file.opened())}"
-        try:
-            mmap = mmap and isinstance(source, str)
-            root = torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
-        except pickle.UnpicklingError:
-            return described.tree
+    try:
+        # Never mapped: a trainer that saves over the file would change the values, or cause SIGBUS.
+        root = torch.load(files.stream(file), map_location="cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError:
+        return described.tree
     constants = (torch.dtype, torch.device, torch.layout, torch.qscheme)
     return pickles.plain(root, lambda value: str(value) if isinstance(value, constants) else value)
