@@ -24,8 +24,8 @@ def main() -> None:
 
             seconds = medians({"crash": crash}, rounds=9)["crash"]
             report(f"seconds to recover {ENTRIES:,} entries, {strategy}", seconds, "<= 1")
-            for entry in client.list():
-                client.delete(entry.name)
+            for number in range(ENTRIES):
+                client.delete(f"entry{number}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
 import bisect
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -33,6 +34,7 @@ class Draft:
         self._terms: Message = terms | {"writable": writable}
         self._segments: list[WritableSegment] = []
         self._on_gpus = 0
+        self._opened: weakref.WeakSet[Opened] = weakref.WeakSet()
         self._committed = False
         self.hold = Hold(connection)
         self.hold.version_id = self.hold.id
@@ -54,7 +56,7 @@ class Draft:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for segment in self._segments:
             segment.close()
-        if not self._committed:
+        if not self._committed and not self._opened:  # memory open on a GPU ends it on closing
             self.hold.end()
         if isinstance(error, OutOfSpaceError) and (name := self._terms["name"]):
             error.args = (f"cannot publish {name!r}: {error}",)
@@ -90,7 +92,9 @@ class Draft:
         fields = {"version_id": self.hold.id, "sizes": [size], "device": device}
         self._connection.call("allocate", fields)
         self._on_gpus += 1
-        return devices.open_segment(self.hold, len(self._segments) + self._on_gpus - 1, device)
+        opened = devices.open_segment(self.hold, len(self._segments) + self._on_gpus - 1, device)
+        self._opened.add(opened)
+        return opened
 
     def write(self, flat: Flat, *, keep: bool = False) -> Entry:
         """Pack a tree into one segment per device, and commit it."""

@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,11 +52,7 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
         from shmtensor.frameworks.torch import casting
 
-        devices = [leaf.device for leaf in flat.leaves]
         casting.cast_floats(flat, casting.floating_dtype(dtype))
-        flat.leaves = [
-            replace(leaf, device=each) for leaf, each in zip(flat.leaves, devices, strict=True)
-        ]
     return flat
 
 

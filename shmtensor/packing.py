@@ -21,6 +21,7 @@ from shmtensor.memory.mapping import bytes_at
 from shmtensor.tree import Flat
 
 ALIGNMENT = 64
+_ON_A_GPU = 512  # as torch aligns there; cuBLAS picks its kernels by alignment
 _SPARE_BYTES = 4096  # gaps this small are never worth a change of strides
 _MAX_COMPARED = 256  # views of one run that are tested, pair by pair, for common elements
 
@@ -35,13 +36,14 @@ class Plan:
 
     manifest: Manifest
     segment: int = 0
+    alignment: int = ALIGNMENT
     size: int = 0
     copies: list[Copy] = field(default_factory=list)
     device_copies: list[tuple[Copy, Source]] = field(default_factory=list)  # from a GPU
     deferred: list[tuple[int, Deferred]] = field(default_factory=list)
 
     def claim(self, nbytes: int) -> int:
-        offset = aligned(self.size)
+        offset = self.size + -self.size % self.alignment
         self.size = offset + nbytes
         return offset
 
@@ -87,7 +89,9 @@ def plans(flat: Flat, device: str | None) -> dict[str, Plan]:
 
     def plan_for(leaf: Leaf) -> Plan:
         place = device or leaf.device
-        return found.get(place) or found.setdefault(place, Plan(manifest, len(found)))
+        if place not in found:
+            found[place] = Plan(manifest, len(found), ALIGNMENT if place == "cpu" else _ON_A_GPU)
+        return found[place]
 
     # In the tree's order, which is the order in which a model reads its weights.
     for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):

@@ -75,7 +75,6 @@ def create(
 
 def _create_on_gpu(draft: Draft, device: str, manifest: Manifest) -> Iterator[Any]:
     from shmtensor.frameworks.torch import storages, tensors
-    from shmtensor.memory import cuda_ipc
 
     (layout,) = manifest.layouts
     size = layout.extent or 1
@@ -86,7 +85,7 @@ def _create_on_gpu(draft: Draft, device: str, manifest: Manifest) -> Iterator[An
     yield tensor
     if (tensor.data_ptr(), tensors.layout_of(tensor)) != (address, layout):
         raise InvalidRequestError("the tensor was reshaped or replaced; fill it in place")
-    cuda_ipc.backend().synchronize(opened.gpu)
+    opened.synchronize()
     draft.commit(manifest, keep=True)
 
 

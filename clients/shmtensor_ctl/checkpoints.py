@@ -11,7 +11,7 @@ import shmtensor
 from shmtensor.checkpoints import LoadOptions
 from shmtensor.memory import Strategy
 from shmtensor.sizes import format_size, parse_size
-from shmtensor_ctl.arguments import Json, Name, daemon_of
+from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
 from shmtensor_ctl.output import print_json, printable
 
 
@@ -53,6 +53,7 @@ def load(
     if_version: Annotated[
         int | None, _option("N", "Only over this version; 0 for only if absent.", min=0)
     ] = None,
+    readers: Annotated[str | None, _option("GROUP", "Open it to a group, or to everyone.")] = None,
     idle_ttl: Annotated[float | None, _option("SECONDS", "Delete it once unused so long.")] = None,
     evictable: Annotated[
         bool, typer.Option("--evictable", help="Let the daemon delete it to make room.")
@@ -79,6 +80,7 @@ def load(
         if_version=if_version,
         idle_ttl=idle_ttl,
         evictable=evictable,
+        readers=readers,
     )
     daemon = daemon_of(context)
     client = shmtensor.connect(daemon.address, timeout=daemon.timeout, label="shmtensor-ctl")
@@ -102,10 +104,13 @@ def export(
     ] = None,
     metadata: Metadata = None,
     version: Version = None,
+    owner: Owner = None,
 ) -> None:
     """Write an entry as safetensors."""
     pairs, client = _pairs(metadata), daemon_of(context).client()
-    client.export(name, path, max_shard_size=max_shard_size, metadata=pairs, version=version)
+    client.export(
+        name, path, max_shard_size=max_shard_size, metadata=pairs, version=version, owner=owner
+    )
     print(f"Exported {name} to {printable(path)}.")
 
 

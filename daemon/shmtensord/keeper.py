@@ -14,10 +14,7 @@ from shmtensor import protocol
 from shmtensor.errors import DeviceError, OutOfSpaceError, ShmTensorError
 from shmtensor.memory import cuda_ipc
 from shmtensor.protocol import Message
-from shmtensor.sizes import MIB, format_size
-
-# A handle exposes its whole allocator block, and torch packs smaller storages several to a block.
-_MIN_BLOCK, _BLOCK_STEP = 10 * MIB, 2 * MIB
+from shmtensor.sizes import format_size
 
 
 class Keeper:
@@ -41,6 +38,9 @@ class Keeper:
         except ShmTensorError as error:
             return protocol.encode_error(error)
         except RuntimeError as error:
+            if "out of memory" in str(error):
+                cause = f"{self._device} has no room for a CUDA context; free some of its memory"
+                return protocol.encode_error(OutOfSpaceError(cause))
             return protocol.encode_error(DeviceError(f"the GPU's keeper failed: {error!s:.2000}"))
 
     def _export(self, segment: str, size: int, lease: str) -> Message:
@@ -50,16 +50,15 @@ class Keeper:
                 raise DeviceError(
                     f"the daemon cannot see {self._device}; give it access to that GPU"
                 )
-            block = max(size + -size % _BLOCK_STEP, _MIN_BLOCK)
             try:
-                self._storages[segment] = self._backend.allocate(block)
+                self._storages[segment] = self._backend.allocate(size)
             except torch.OutOfMemoryError:
                 free = self._backend.free_bytes(0)
                 error = OutOfSpaceError(
-                    f"{format_size(block)} is needed, and {self._device} has {format_size(free)} "
+                    f"{format_size(size)} is needed, and {self._device} has {format_size(free)} "
                     "free; free some with 'shmtensor-ctl rm', or use a smaller dtype"
                 )
-                return protocol.encode_error(error) | {"shortfall": max(block - free, 1)}
+                return protocol.encode_error(error) | {"shortfall": max(size - free, 1)}
             self._backend.synchronize(0)
         handle, counter = self._backend.export(self._storages[segment])
         self._counters.setdefault(lease, []).append(counter)

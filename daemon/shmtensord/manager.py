@@ -15,6 +15,7 @@ from shmtensor.memory.handles import Handle
 
 FIRST_FD = 3
 EXIT_RESTART = 75
+EXIT_CONFIGURATION = 78  # after which the units do not restart
 MAX_STORED = 20_000  # their names come back in one environment variable, of at most 128 KiB
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,11 +20,11 @@ from shmtensor.errors import (
 )
 from shmtensor.memory import handles
 from shmtensor.protocol import Message
-from shmtensord import access, reports
+from shmtensord import access, config, reports
 from shmtensord.config import Config
 from shmtensord.connection import Connection
 from shmtensord.connections import Connections
-from shmtensord.keepers import DEVICE, Keepers
+from shmtensord.keepers import DEVICE, Keepers, block_size
 from shmtensord.manager import EXIT_RESTART
 from shmtensord.model import Key, Peer, Segment, Version
 from shmtensord.recovery import Recovery
@@ -126,7 +127,9 @@ class Operations:
             if not DEVICE.fullmatch(device):
                 raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
             access.require_immutable(draft.record.terms)
-            on_gpu = [Segment(protocol.new_id(), size, "cuda_ipc", device) for size in sizes]
+            on_gpu = [
+                Segment(protocol.new_id(), block_size(size), "cuda_ipc", device) for size in sizes
+            ]
             self._store.add_segments(draft, on_gpu)  # their first export allocates them
             return {}
         # The publisher may be counting on the room that a delete is still making.
@@ -198,6 +201,8 @@ class Operations:
 
     def _find(self, request: Request) -> Version:
         key = request.key
+        if current := self._store.current.get(key):  # before a refusal can tell its number
+            access.require_reader(request.peer, current.record, to_see=True)
         try:
             return self._store.find(
                 key, request.optional("version", int), request.optional("min_version", int)
@@ -246,7 +251,7 @@ class Operations:
         if (
             version
             and terms.fingerprint in (None, version.record.terms.fingerprint)
-            and terms.device in (None, version.record.terms.device or "cpu")
+            and all(terms.device in (None, segment.device) for segment in version.record.segments)
             and version.record.number >= (request.optional("min_version", int) or 0)
         ):
             return self._lease(request, version)
@@ -349,5 +354,7 @@ class Operations:
     def _shutdown(self, request: Request) -> Message:
         if not request.peer.admin:
             raise AccessDeniedError("only an admin may stop the daemon")
-        self._host.stop(EXIT_RESTART if request.optional("restart", bool) else 0)
+        if restart := request.optional("restart", bool):
+            config.load(sys.argv[1:])  # or a fault in it would leave no one serving
+        self._host.stop(EXIT_RESTART if restart else 0)
         return {}

@@ -112,7 +112,9 @@ class NumberLog:
     _NAME = "numbers"
 
     def __init__(self, folder: Handle) -> None:
-        self._folder, self._file, self._lines = folder, Handle(os.dup(folder.fd)), 0
+        self._folder = folder
+        self._file: Handle | None = None  # until the log is known to end with a whole line
+        self._lines = 0
 
     def read(self) -> dict[Key, int]:
         numbers = {}
@@ -137,12 +139,13 @@ class NumberLog:
         self._lines = len(numbers)
 
     def append(self, key: Key, number: int, numbers: Mapping[Key, int]) -> None:
-        if self._lines > 2 * len(numbers) + 1000:
+        if self._file is None or self._lines > 2 * len(numbers) + 1000:
             self.rewrite(numbers)
+        assert self._file
         line = msgpack.packb((*key, number))
         self._lines += 1
         if os.write(self._file.fd, line) < len(line):
-            self._lines = 1 << 62  # so that nothing is appended to half a line
+            self._file = None
             raise OSError("its file system is full")
 
     def remove(self) -> None:

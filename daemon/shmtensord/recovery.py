@@ -11,6 +11,7 @@ a crash at any point, each record is of a whole version, and whatever no record 
 """
 
 import contextlib
+import fcntl
 import logging
 import os
 import re
@@ -46,6 +47,7 @@ class Recovery:
         with contextlib.suppress(FileExistsError):
             os.mkdir("state", 0o700, dir_fd=folder.fd)
         self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
+        fcntl.flock(self._state.fd, fcntl.LOCK_SH)  # which keeps systemd-tmpfiles from ageing it
         self._numbers = NumberLog(self._state)
         self._names: dict[str, str] = {}  # in the fd store, by segment id
         self._unused_names: list[str] = []
@@ -67,16 +69,18 @@ class Recovery:
             try:
                 self._reopen(saved, stored)
                 self._store.restore(record, now, current=saved.current)
-            except (OSError, ValueError) as error:
+            except (FileNotFoundError, ValueError) as error:  # any other may pass, and stops us
                 if _is_durable(record) or saved.epoch == self._epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
                 records.remove(self._folder_of(record), record)
-        self._numbers.rewrite(self._store.last_numbers)
+        with contextlib.suppress(OSError):  # with the folder full, clients must still get to delete
+            self._numbers.rewrite(self._store.last_numbers)
 
         in_use = set(self._names.values())
-        for name, _ in stored.values():
-            if name not in in_use:
-                self._manager.discard(name)
+        if orphans := {name for name, _ in stored.values()} - in_use:
+            log.warning("%d stored segments have no record, and are freed", len(orphans))
+        for name in orphans:
+            self._manager.discard(name)
         every_name = (f"s{number:x}" for number in reversed(range(self._manager.capacity)))
         self._unused_names = [name for name in every_name if name not in in_use]
         if all_understood:

@@ -2,12 +2,13 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from shmtensor import protocol
-from shmtensor.errors import InvalidRequestError, OutOfSpaceError
+from shmtensor.errors import AccessDeniedError, InvalidRequestError, OutOfSpaceError, ShmTensorError
 from shmtensor.memory import Strategy, file_descriptor, file_system
 from shmtensor.memory.handles import Handle
 from shmtensor.sizes import MIB
@@ -117,16 +118,30 @@ class SegmentFiles:
             self._unlink(segment_id)
         with contextlib.suppress(OSError):
             self._path.rmdir()
+        if self._folder:
+            self._folder.close()
 
     # Named files
 
     def has_folder(self) -> bool:
-        return os.path.lexists(self._path)
+        """One that another user has planted costs only the `file_system` strategy."""
+        try:
+            return os.path.lexists(self._path) and bool(self.folder())
+        except (AccessDeniedError, InvalidRequestError) as error:
+            logging.getLogger("shmtensord").error("file_system cannot be used: %s", error)
+            return False
 
     def folder(self) -> Handle:
         # logind removes a user's files in /dev/shm at logout, under RemoveIPC=yes.
         if self._folder is None or os.fstat(self._folder.fd).st_nlink == 0:
-            self._folder = address.open_folder(self._path, create=True)
+            folder = address.open_folder(self._path, create=True)
+            try:
+                fcntl.flock(folder.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ShmTensorError(
+                    f"an earlier daemon of this address still uses {self._path}; stop it first"
+                ) from None
+            self._folder = folder
         return self._folder
 
     def _unlink(self, segment_id: str) -> None:

@@ -1,7 +1,6 @@
 """The daemon's one loop: it moves messages between the sockets and the operations."""
 
 import logging
-import math
 import os
 import select
 import signal
@@ -20,7 +19,7 @@ from shmtensord.config import Config
 from shmtensord.connections import Connections, for_client
 from shmtensord.keepers import Keepers
 from shmtensord.listeners import Listeners
-from shmtensord.manager import EXIT_RESTART, Manager
+from shmtensord.manager import EXIT_CONFIGURATION, EXIT_RESTART, Manager
 from shmtensord.model import Peer
 from shmtensord.operations import Busy, Forwarded, NotYet, Operations
 from shmtensord.recovery import Recovery
@@ -38,7 +37,6 @@ log = logging.getLogger("shmtensord")
 _TICK = 0.25
 _BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
-_GRACE_SECONDS = 5  # after a restart, for the holders of retired versions to come back
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 
 
@@ -63,7 +61,6 @@ class Server:
         self.keepers = Keepers(self._epoll, self._on_keeper_death)
         self.recovery = Recovery(listeners.folder, self.store, self.files, manager)
         self.recovery.recover(passed, time.time())
-        self._grace_until = time.monotonic() + _GRACE_SECONDS
         self.connections = Connections(
             config,
             listeners.side,
@@ -137,9 +134,7 @@ class Server:
         self.keepers.tick()
         if not self.ready:
             self._check_preload()
-        if now > self._grace_until:
-            self._grace_until = math.inf
-            self.store.end_grace()
+        self.store.end_grace(time.time())
         for version in self.store.expire(time.time()):
             log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
         if self._metrics and now >= self._next_metrics:
@@ -163,7 +158,7 @@ class Server:
         if status:
             log.error("preloading failed, with status %d", status)
         if status and self.recovery.is_first_start:
-            self.stop(1)
+            self.stop(EXIT_CONFIGURATION)
         else:  # after a crash, the entries that clients hold matter more
             self.ready = True
             self._manager.tell("READY=1")

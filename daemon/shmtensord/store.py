@@ -31,6 +31,10 @@ from shmtensor.sizes import format_size
 from shmtensord import access
 from shmtensord.model import Key, Lease, Peer, Record, Segment, Terms, Version
 
+# Seconds for which a restored version counts as held, while its holders reconnect. A current one
+# gets less, since its grace delays a delete or an eviction that someone is waiting for.
+_GRACE, _GRACE_IF_CURRENT = 5, 1
+
 
 class Store:
     def __init__(self, max_bytes: int, max_entries: float = inf, max_leases: float = inf) -> None:
@@ -44,7 +48,7 @@ class Store:
         self._references: Counter[str] = Counter()
         self._leases_of: dict[str, set[str]] = {}
         self._expiring: dict[Key, float] = {}
-        self._in_grace: set[Version] = set()
+        self._in_grace: dict[Version, float] = {}
         # For the store's owner to act on, and to empty.
         self.ended: list[str] = []  # leases
         self.retired: list[Record] = []
@@ -157,18 +161,15 @@ class Store:
         version = self.versions[record.id] = Version(record, "retired" if key else "unnamed", now)
         if key:
             self.last_numbers[key] = max(record.number, self.last_numbers.get(key, 0))
+        self._in_grace[version] = now + (_GRACE_IF_CURRENT if key and current else _GRACE)
         if key and current:
-            if key in self.current:  # a crash came between a commit and the retirement
-                self._in_grace.add(self.current[key])
             self._make_current(key, version)
-            self._settle(version)
-        else:
-            self._in_grace.add(version)
 
-    def end_grace(self) -> None:
-        """Drop the restored versions that have no name, and whose holders have not come back."""
-        while self._in_grace:
-            self._settle(self._in_grace.pop())
+    def end_grace(self, now: float) -> None:
+        """Stop waiting for the holders of restored versions."""
+        for version in [version for version, until in self._in_grace.items() if until <= now]:
+            del self._in_grace[version]
+            self._settle(version)
 
     def delete(self, key: Key) -> Version:
         version = self.find(key)
@@ -190,7 +191,12 @@ class Store:
         for key, version in sorted(self.current.items(), key=lambda item: item[1].last_used):
             needed = key == draft.record.key and draft.record.terms.if_version is not None
             segments = [each for each in version.record.segments if each.device == device]
-            if segments and version.record.terms.evictable and not version.leases and not needed:
+            if (
+                segments
+                and version.record.terms.evictable
+                and not self._is_held(version)
+                and not needed
+            ):
                 victims.append(key)
                 for segment in segments:
                     references[segment.id] -= 1
@@ -261,6 +267,9 @@ class Store:
                 f"cannot publish {record.terms.name!r} with if_version={wanted}: {state}"
             )
 
+    def _is_held(self, version: Version) -> bool:
+        return bool(version.leases) or version in self._in_grace
+
     def _add_lease(self, lease: Lease) -> None:
         self.leases[lease.id] = lease.version.leases[lease.id] = lease
         self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
@@ -290,7 +299,7 @@ class Store:
     def _settle(self, version: Version) -> None:
         """The one place where versions and segments die."""
         record = version.record
-        if version.leases or version in self._in_grace:
+        if self._is_held(version):
             return
         if version.state == "current":
             if record.key and record.terms.idle_ttl is not None:

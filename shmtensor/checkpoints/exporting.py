@@ -38,7 +38,7 @@ def export(
         raise InvalidRequestError(f"safetensors metadata maps str to str, unlike {given!r:.80}")
     if path is None and limit:
         raise InvalidRequestError("max_shard_size needs a path: shards cannot be returned as bytes")
-    with client.lease(name, version=options.get("version")) as lease:
+    with client.lease(name, version=options.get("version"), owner=options.get("owner")) as lease:
         tensors, values = _flatten(name, lease.tensors)
         inherited = {str(key): _text(value) for key, value in lease.entry.metadata.items()}
         metadata = inherited | values | {"format": "pt"} | dict(given)

@@ -25,3 +25,4 @@ class ExportOptions(TypedDict, total=False):
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
     version: int | None
+    owner: str | int | None

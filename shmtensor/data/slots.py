@@ -21,7 +21,7 @@ import numpy as np
 
 from shmtensor import options
 from shmtensor.draft import Draft
-from shmtensor.errors import OutOfSpaceError
+from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
 from shmtensor.finalizing import Finalized
 from shmtensor.leaves import Buffer
 from shmtensor.manifest import Layout, Manifest
@@ -155,7 +155,12 @@ class Pool:
         # Each is a quarter of all so far, so n batches kept cost about log(n) fds and mappings.
         alike = sum(arena.count for arena in self._arenas if arena.slot_size >= size)
         try:
-            return _Arena(self._connection, size, max(1, alike // 4, min(8, MIB // size)))
+            make = partial(_Arena, self._connection, size, max(1, alike // 4, min(8, MIB // size)))
+            try:
+                return make()
+            except DaemonUnavailableError:  # a restart loses an unfinished version
+                self._connection.open(patience=0)
+                return make()
         except OutOfSpaceError as error:
             raise OutOfSpaceError(
                 f"no room for another batch: {error}; or keep fewer batches, clone() the parts "

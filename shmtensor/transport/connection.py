@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,6 +95,7 @@ class Connection:
         hold: "Hold | None" = None,
         wait: float | None = 0,
         fds: Sequence[int] = (),
+        patience: float | None = None,
     ) -> Call:
         """Make a request. A lease that it takes belongs to `hold`.
 
@@ -103,7 +104,7 @@ class Connection:
         request = {"op": op, "id": hold.id if hold else protocol.new_id(), **fields}
         began, crashes = time.monotonic(), 0
         while True:
-            channel = self.open()
+            channel = self.open(patience=patience)
             left = wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
             try:
                 call = self._exchange(channel, request | {"wait": left}, fds)
@@ -113,6 +114,13 @@ class Connection:
                 if op not in _REPEATABLE or (crashes > _MAX_CRASHES and wait == 0):
                     raise DaemonUnavailableError(f"{error}, and the {op} may not be done") from None
                 channel.join(self.settings.timeout)
+            except DaemonUnavailableError:
+                if not (crashes and op == "commit"):
+                    raise
+                raise DaemonUnavailableError(
+                    "the daemon restarted during the commit: the version was lost, or else it was "
+                    "published and has been replaced since"
+                ) from None
         if hold:
             hold.version_id = call.reply.get("version_id", hold.version_id)
             self._granted.add(weakref.ref(hold, self._granted.discard))
@@ -174,6 +182,7 @@ class Hold(Finalized):
 
     lost: str | None = None
     ended = False
+    _before_transfer: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, connection: Connection, version_id: str = "") -> None:
         self.connection = connection
@@ -187,9 +196,10 @@ class Hold(Finalized):
         self.ended = True
         self.finalize()
 
-    def watch_for_loss(self) -> None:
+    def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
         """For memory on a GPU, which is valid only while its keeper lives."""
         _on_gpus[self.id] = self
+        self._before_transfer = (*self._before_transfer, before_transfer)
 
     def check(self) -> None:
         if self.lost:
@@ -197,9 +207,10 @@ class Hold(Finalized):
 
     def transfer(self) -> "Ticket":
         """Keep the version alive until another process claims it, or this one exits."""
-        self.connection.open(patience=0)
+        for finish_writes in self._before_transfer:
+            finish_writes()
         hold = Hold(self.connection, self.version_id)
-        self.connection.call("transfer", {"version_id": self.version_id}, hold=hold)
+        self.connection.call("transfer", {"version_id": self.version_id}, hold=hold, patience=0)
         _unclaimed[hold.id] = hold
         return Ticket(self.connection, self.version_id, hold.id)
 

@@ -14,6 +14,7 @@ from torch.utils import data
 
 from shmtensor import OutOfSpaceError
 from shmtensor.data import DataLoader
+from shmtensor.memory.fill import WritableSegment
 from tests.harness import MIB, child, mapped_file, with_small_tmpfs
 
 
@@ -60,7 +61,7 @@ def test_keeping_every_batch_takes_few_fds_and_mappings(daemon, client):
     kept = list(DataLoader(Numbered(5000), num_workers=2, client=client))
     assert torch.cat(kept).flatten().tolist() == list(range(5000))
     assert psutil.Process().num_fds() < before + 10
-    assert len(daemon.segment_fds()) < 70
+    assert len(set(daemon.segment_fds())) < 70
     del kept
     daemon.wait_until_empty()
 
@@ -243,3 +244,19 @@ def test_a_batch_too_large_for_the_quota_costs_only_itself(start_daemon):
     with pytest.raises(OutOfSpaceError):
         next(batches)
     assert list(map(int, batches)) == [1, 1]
+
+
+def test_an_epoch_carries_on_through_a_crash_while_a_worker_takes_memory(
+    daemon, client, monkeypatch
+):
+    seal, crashed = WritableSegment.seal, []
+
+    def crash_once(segment, **options):
+        if not crashed:
+            crashed.append(os.kill(daemon.pid, signal.SIGKILL))
+        seal(segment, **options)
+
+    monkeypatch.setattr(WritableSegment, "seal", crash_once)
+    loader = DataLoader(Numbered(20), num_workers=1, multiprocessing_context="fork", client=client)
+    assert list(map(int, loader)) == list(range(20))
+    assert client.stats().pid != daemon.pid

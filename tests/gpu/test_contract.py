@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import weakref
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -15,9 +16,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import shmtensor
 from shmtensor import DeviceError, InvalidRequestError, NotFoundError, OutOfSpaceError
+from shmtensor.frameworks.torch import storages
 from shmtensor.memory import cuda_ipc
 from tests.harness import MIB, ROOT, is_gone, wait_until
 
@@ -103,16 +106,19 @@ def test_round_trips_and_placement(gpu, daemon, client):
     arrived = pickle.loads(ForkingPickler.dumps(client.get("made")[1:]))
     arrived += 1
     assert made.tolist() == [7, 8, 8]
+    client.put("placed", moved)
+    assert client.get_or_create("placed", None, device="cuda:0").tolist() == base.tolist()
+    assert not gpu.holds(client.get_or_create("placed", lambda: moved, device="cpu"))
     assert client.get_or_create("host", lambda: torch.ones(1)).is_cpu
     assert gpu.holds(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
 
 
 def test_listings_and_refusals(gpu, daemon, client):
     client.put("w", {"gpu": gpu.move(torch.ones(MIB)), "host": torch.ones(256)})
-    by_device = {gpu.name: 4 * MIB, "cpu": 1024}
+    by_device = {gpu.name: 10 * MIB, "cpu": 1024}
     assert client.stats().bytes_by_device == client.info("w").bytes_by_device == by_device
-    assert f"{gpu.name[:17]} 4.0 MiB" in daemon.ctl("list").stdout
-    assert [gpu.name, "4.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
+    assert f"{gpu.name[:17]} 10.0 MiB" in daemon.ctl("list").stdout
+    assert [gpu.name, "10.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
     assert not [m for m in psutil.Process(daemon.pid).memory_maps() if "/torch/" in m.path]
     (keeper,) = keepers(daemon)
     assert "expandable_segments:False" in keeper.environ()["PYTORCH_CUDA_ALLOC_CONF"]
@@ -199,7 +205,8 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     client.put("w", torch.ones(1), device="cuda:0")
     code = """
-        from shmtensor.memory import cuda_ipc
+        from shmtensor.frameworks.torch import storages
+from shmtensor.memory import cuda_ipc
         def attempt():
             try:
                 say(cuda_ipc.backend().index_of(client.get("w")))
@@ -252,3 +259,26 @@ def test_models_and_checkpoints(gpu, daemon, client, tmp_path):
 def test_the_benchmark_runs(gpu):
     command = [sys.executable, "-m", "benchmarks.gpu", "--workers", "1", "--mib", "16"]
     assert "device MiB" in subprocess.check_output(command, text=True, cwd=ROOT)
+
+
+def test_queued_work_is_done_before_a_tensor_is_sent_and_its_handle_closed_before_its_release(
+    gpu, client, monkeypatch
+):
+    client.put_module("rnn", torch.nn.GRU(2, 2), device="cuda")
+    waits, synchronize = [], gpu.backend.synchronize
+    monkeypatch.setattr(gpu.backend, "synchronize", lambda n: waits.append(synchronize(n)))
+    with torch.device("meta"):
+        rnn = torch.nn.GRU(2, 2)
+    client.bind("rnn", rnn)
+    assert not rnn._weights_have_changed()
+    rnn(gpu.move(torch.ones(1, 2)))
+    assert shmtensor.unshared(rnn) == []
+
+    tensor = client.get("rnn")["bias_hh_l0"]
+    pickle.loads(ForkingPickler.dumps(tensor))
+    assert len(waits) == 2  # before the send, and when what arrived died
+    place = storages.locate(tensor.untyped_storage())
+    memory, closed_first = StorageWeakRef(place.gpu_use.storage), []
+    weakref.finalize(place.hold, lambda: closed_first.append(memory.expired()))
+    del tensor, place
+    assert closed_first == [True]

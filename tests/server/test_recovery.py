@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import subprocess
 import sys
 import threading
 import zlib
@@ -16,9 +17,12 @@ import psutil
 import pytest
 import torch
 
-from shmtensor import DaemonUnavailableError, NotFoundError, OutOfSpaceError
+from shmtensor import AccessDeniedError, DaemonUnavailableError, NotFoundError, OutOfSpaceError
 from shmtensor.data import SharedList
-from tests.harness import MIB, is_gone, stop, wait_until
+from shmtensor.manifest import Summary
+from shmtensord.model import Peer, Segment, Terms
+from shmtensord.store import Store
+from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
 
 
 def described(client):
@@ -71,7 +75,7 @@ def test_a_crash_ends_drafts_and_carries_waits_over(daemon, client, run):
         draft = client.create("w", MIB, np.uint8)
         draft.__enter__()
         daemon.crash()
-        with pytest.raises(DaemonUnavailableError, match="publish it again"):
+        with pytest.raises(DaemonUnavailableError, match="was lost"):
             draft.__exit__(None, None, None)
         client.put("w", 7)
         assert waiter.result() == 7
@@ -256,3 +260,72 @@ def test_each_limit_gives_a_clear_refusal(start_daemon, limit):
     assert client.info("w").version == 1
     with pytest.raises(NotFoundError):
         client.info("3")
+
+
+def test_a_start_that_fails_for_a_passing_reason_loses_nothing(daemon, client):
+    for number in range(100):
+        client.put(str(number), np.ones(1), strategy="file_system")
+    daemon.stop()
+    limited = ["sh", "-c", 'ulimit -n 64 && exec "$@"', "sh", *daemon._command]
+    assert "Too many open files" in subprocess.run(limited, capture_output=True, text=True).stderr
+    daemon.start()
+    assert client.stats().num_entries == 100
+
+
+def test_a_held_entry_is_not_evicted_before_its_holder_is_back():
+    old, new, peer = Store(10), Store(10), Peer("peer", 0, 1, "", None, "")
+    draft = old.begin(peer, "cached", Terms("cached", evictable=True), 0)
+    old.add_segments(draft, [Segment("first", 8, "file_descriptor")])
+    new.restore(old.finished(draft, b"", Summary(0, 0), 0), now=100)
+    wanted = (
+        new.begin(peer, "next", Terms("next"), 100),
+        [Segment("second", 8, "file_descriptor")],
+    )
+    new.end_grace(100.5)
+    with pytest.raises(OutOfSpaceError):
+        new.add_segments(*wanted)
+    new.end_grace(101)
+    new.add_segments(*wanted)
+    assert list(new.versions) == ["next"]
+
+
+def test_it_comes_back_with_its_runtime_folder_full(run, tmp_path):
+    small = with_small_tmpfs(tmp_path, "64k")
+    code = f"""
+        import subprocess
+        folder = {str(tmp_path / "run")!r}
+        subprocess.Popen([sys.executable, "-m", "shmtensord", "--address", folder])
+        client = shmtensor.connect(folder, timeout=60)
+        try:
+            for number in range(99):
+                client.put(str(number), number)
+        except shmtensor.OutOfSpaceError:
+            os.kill(client.stats().pid, 9)
+        say(len(client.list()) == number < 98)
+        for name in "012":
+            client.delete(name)
+        while len(client.list(all=True)) > number - 3:
+            time.sleep(0.05)
+        say(client.put("0", None).version)
+    """
+    program = run(None, code, prefix=small)
+    assert [program.hear(), program.hear()] == ["True", "2"]
+
+
+def test_a_planted_folder_costs_only_its_strategy(daemon, client):
+    client.put("w", np.ones(1))
+    client.put("gone", 0, strategy="file_system")
+    client.delete("gone")
+    next(daemon.shm_dir.iterdir()).chmod(0o777)
+    daemon.crash()
+    assert client.get("w").item() == 1
+    with pytest.raises(AccessDeniedError, match="other users can write"):
+        client.put("gone", np.ones(1), strategy="file_system")
+
+
+def test_a_restart_into_a_faulty_configuration_is_refused(start_daemon, tmp_path):
+    (file := tmp_path / "daemon.toml").write_text("")
+    daemon = start_daemon("--config", str(file))
+    file.write_text("max_bites = 1")
+    assert "max_bites" in daemon.ctl("restart", check=False).stderr
+    assert daemon.connect().stats().pid == daemon.pid

@@ -10,15 +10,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.harness import ROOT, wait_until
-from tests.server.service_manager import ALICE, BOB, DAEMON, PYTHON, SERVICE, TEAM, ServiceManager
+from tests.server.service_manager import ALICE, BOB, DAEMON, SERVICE, TEAM, ServiceManager
 
 SCOPES = ["user", "system"]
-
-ASK_FOR_RESTART = """
-import contextlib, shmtensor
-with contextlib.suppress(shmtensor.DaemonUnavailableError):
-    shmtensor.connect().connection.call("shutdown", {"restart": True})
-"""
 
 HOLDER = """
 client = shmtensor.connect(timeout=60, start=False)
@@ -85,7 +79,7 @@ def test_entries_and_leases_outlive_every_kind_of_restart(systemd, scope, run):
     for end_it in (
         lambda: systemd.signal("KILL"),
         lambda: systemd.systemctl("restart", SERVICE),
-        lambda: systemd.run(PYTHON, "-c", ASK_FOR_RESTART),
+        lambda: systemd.ctl("restart"),
         lambda: systemd.signal("STOP"),  # for the watchdog to notice
     ):
         pid = systemd.serving_pid()
@@ -148,7 +142,6 @@ def test_readiness_waits_for_the_preload_list(systemd):
     assert "preloaded 'm'" in systemd.log()
 
 
-@pytest.mark.xfail(strict=True, reason="the daemon exits with 1, not 78, and so is restarted")
 def test_a_first_start_whose_preload_fails_is_a_failure(systemd):
     systemd.boot()
     preload(systemd, "/run/missing.safetensors")

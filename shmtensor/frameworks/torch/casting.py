@@ -1,10 +1,13 @@
 """Cast floating tensors on their way into a segment, with no copy in between."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from shmtensor import tree
 from shmtensor.errors import InvalidRequestError
+from shmtensor.frameworks.torch import devices
 from shmtensor.frameworks.torch.tensors import DTYPES, dtype_name
 from shmtensor.leaves import Buffer, Deferred, Source
 from shmtensor.manifest import Layout
@@ -37,7 +40,9 @@ def cast_floats(flat: tree.Flat, dtype: torch.dtype) -> None:
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
         if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
-            flat.leaves[view] = cast(tensor.detach(), dtype)
+            assert isinstance(leaf, Source)
+            devices.wait_for(leaf)
+            flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
 
 
 def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:

@@ -3,7 +3,6 @@
 import os
 import sys
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,31 +18,34 @@ from shmtensor.transport.connection import Hold
 _KEEPER_START_SECONDS = 120  # it imports torch and starts CUDA
 
 
-class _Use:
-    """Holds the lease until the work that this process has queued on the memory is done."""
+_inherited: list[UntypedStorage] = []
 
-    def __init__(self, hold: Hold, index: int) -> None:
-        self._hold, self._pid = hold, os.getpid()
-        self._synchronize = partial(cuda_ipc.backend().synchronize, index)
+
+class Opened:
+    """A segment's memory, open in this process. Every storage over it keeps this alive.
+
+    The lease must end last: the keeper frees the memory then, whoever still has it open.
+    """
+
+    def __init__(self, storage: UntypedStorage, hold: Hold, gpu: int) -> None:
+        self.storage, self._hold, self._pid = storage, hold, os.getpid()
+        self.synchronize = partial(cuda_ipc.backend().synchronize, gpu)
+        hold.watch_for_loss(before_transfer=self.synchronize)
 
     def __del__(self) -> None:
-        if not sys.is_finalizing() and self._pid == os.getpid():
-            self._synchronize()
-
-
-class Opened(NamedTuple):
-    storage: UntypedStorage
-    use: _Use  # for every storage over this memory to keep
-    gpu: int
+        if self._pid != os.getpid():
+            _inherited.append(self.storage)  # closing it would call CUDA after a fork
+        elif not sys.is_finalizing():
+            self.synchronize()
+            del self.storage
 
 
 def open_segment(hold: Hold, segment: int, device: str) -> Opened:
     index = cuda_ipc.index_of(device)
-    hold.watch_for_loss()
     fields = {"lease": hold.id, "segment": segment}
     handle = hold.connection.call("export", fields, wait=_KEEPER_START_SECONDS).reply["handle"]
     try:
-        return Opened(cuda_ipc.backend().open(handle, index), _Use(hold, index), index)
+        return Opened(cuda_ipc.backend().open(handle, index), hold, index)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise OutOfSpaceError(
@@ -59,12 +61,18 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def wait_for(source: Source) -> None:
+    """Its values may still be on their way, on any stream."""
+    if source.device != "cpu":
+        cuda_ipc.backend().synchronize(cuda_ipc.index_of(source.device))
+
+
 def raw(source: Source, address: int, nbytes: int) -> Tensor:
     """Some of the bytes of a source's storage, wherever they are."""
     if source.device == "cpu":
         return torch.from_numpy(bytes_at(address, nbytes))
     storage = source.owner.untyped_storage()
-    cuda_ipc.backend().synchronize(cuda_ipc.index_of(source.device))  # it may be on any stream
+    wait_for(source)
     return _as_bytes(storage)[address - storage.data_ptr() :][:nbytes]
 
 
@@ -84,4 +92,4 @@ def fill(plan: Plan, opened: Opened) -> None:
         staged = np.zeros(leaf.layout.extent, np.uint8)
         leaf.fill(staged)
         target[offset : offset + staged.size].copy_(torch.from_numpy(staged))
-    cuda_ipc.backend().synchronize(opened.gpu)
+    opened.synchronize()

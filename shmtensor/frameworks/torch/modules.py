@@ -109,6 +109,7 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
     for module in submodules(model).values():
         for name, value in private.plain_attributes(module).items():
             vars(module)[name] = _with_replaced(value, replaced)
+        private.accept_rnn_weights(module)
 
 
 def _with_replaced(value: Any, replaced: dict[int, Tensor]) -> Any:

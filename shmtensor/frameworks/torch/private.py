@@ -1,6 +1,7 @@
 """Every call that we make to a private part of torch. Its tests fail if torch changes one."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -94,3 +95,16 @@ def remove_pre_hooks(module: nn.Module, kind: type) -> None:
     for key, hook in list(module._forward_pre_hooks.items()):
         if isinstance(hook, kind):
             del module._forward_pre_hooks[key]
+
+
+def borrow(storage: UntypedStorage, offset: int, nbytes: int) -> UntypedStorage:
+    """Unlike a slice, it does not keep `storage` alive."""
+    construct = cast(Any, torch._C)._construct_storage_from_data_pointer
+    return cast(UntypedStorage, construct(storage.data_ptr() + offset, storage.device, nbytes))
+
+
+def accept_rnn_weights(module: nn.Module) -> None:
+    """Or an RNN's next forward sees new weights, and cuDNN flattens them into a private copy."""
+    if isinstance(module, nn.RNNBase):
+        weights = module._flat_weights
+        module._flat_weight_refs = [None if each is None else weakref.ref(each) for each in weights]

@@ -54,8 +54,8 @@ def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
 
 
 def over_gpu(opened: Opened, hold: Hold, segment: int, offset: int, nbytes: int) -> UntypedStorage:
-    storage: UntypedStorage = opened.storage[offset : offset + nbytes]
-    tag(storage, Place(hold, segment, offset, gpu_use=opened.use))
+    storage = private.borrow(opened.storage, offset, nbytes)
+    tag(storage, Place(hold, segment, offset, gpu_use=opened))
     return storage
 
 
