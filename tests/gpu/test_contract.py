@@ -205,8 +205,7 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     client.put("w", torch.ones(1), device="cuda:0")
     code = """
-        from shmtensor.frameworks.torch import storages
-from shmtensor.memory import cuda_ipc
+        from shmtensor.memory import cuda_ipc
         def attempt():
             try:
                 say(cuda_ipc.backend().index_of(client.get("w")))

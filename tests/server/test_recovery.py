@@ -211,7 +211,7 @@ def test_the_stored_format_as_documented_opens_and_a_newer_one_is_left_alone(dae
         assert lease.tensors["x"].tolist() == [1, 2]
     client.delete("old")
     assert "it has format 2, and this daemon reads 1" in daemon.log()
-    assert [(folder / name).exists() for name in stored] == [False, False, True, True]
+    wait_until(lambda: [(folder / name).exists() for name in stored] == [False, False, True, True])
 
 
 def test_an_entry_that_the_fd_store_has_no_room_for_is_refused(start_daemon):
