@@ -139,8 +139,9 @@ def readers(client: shmtensor.Client) -> None:
 
 def main() -> None:
     with private_daemon() as client:
-        resident = psutil.Process(client.stats().pid).memory_info().rss / MIB
-        report("an idle daemon's resident MiB", resident, "<= 50")
+        serving = psutil.Process(client.stats().pid)
+        resident = sum(each.memory_info().rss for each in [serving, *serving.parents()[:1]]) / MIB
+        report("an idle daemon's resident MiB, with its supervisor", resident, "<= 50")
         get_beside_safetensors(client, 300, GIB, ">= 3")
         get_beside_safetensors(client, 10_000, 10_000 * 1024, ">= 5")
         for strategy in STRATEGIES:

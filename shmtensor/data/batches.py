@@ -52,6 +52,10 @@ class Sender:
         self._stock_stack: Callable[..., Any] | None = None
 
     def __call__(self, samples: Any) -> Any:
+        # Looking for tensors costs a pickle. A long run without any leaves most batches to torch.
+        self._without_tensors += 1
+        if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
+            return self._collate_fn(samples)
         if self._stock_stack is None:
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
@@ -81,20 +85,12 @@ class Sender:
         return torch.stack(list(samples), out=out)
 
     def _wrap(self, batch: Any) -> Any:
-        # Looking for tensors costs a pickle. A long run without any leaves most batches to torch.
-        self._without_tensors += 1
-        if (
-            self._without_tensors > _PATIENCE
-            and self._without_tensors % _PATIENCE
-            and not self._used
-        ):
-            return batch
         file = io.BytesIO()
         pickler = _Pickler(file)
         pickler.dump(batch)
         found, slot = pickler.tensors, self._slot
         if not found:
-            return _Parcel(self._key, file.getvalue())
+            return batch
         self._without_tensors = 0
         if not slot or (placed := _place(found, slot, self._used)) is None:
             # Large enough for this batch, and for the next one like it to be collated in place.
@@ -201,24 +197,21 @@ class _Parcel:
 def _unwrap(
     key: str,
     pickled: bytes,
-    address: tuple[Any, ...] | None = None,
-    views: Sequence[_View] = (),
-    dropped: Sequence[str] = (),
+    address: tuple[Any, ...],
+    views: Sequence[_View],
+    dropped: Sequence[str],
 ) -> Any:
     unpickler = _Unpickler(io.BytesIO(pickled))
     # The receiver is gone only while its iterator is shutting down, and takes no more batches.
     if (receiver := _receivers.get(key)) is None:
         return None
-    if address:
-        try:
-            buffer = receiver.open(slots.Address(*address), dropped)
-        except NotFoundError:
-            raise RuntimeError(
-                "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
-            ) from None
-        unpickler.tensors = _tensors_in(
-            buffer, [(offset, Layout(*rest)) for offset, *rest in views]
-        )
+    try:
+        buffer = receiver.open(slots.Address(*address), dropped)
+    except NotFoundError:
+        raise RuntimeError(
+            "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
+        ) from None
+    unpickler.tensors = _tensors_in(buffer, [(offset, Layout(*rest)) for offset, *rest in views])
     return unpickler.load()
 
 

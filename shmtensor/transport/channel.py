@@ -13,8 +13,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import zmq
-
 from shmtensor import protocol
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError
 from shmtensor.memory import handles
@@ -24,7 +22,7 @@ from shmtensor.sizes import format_size
 from shmtensor.transport import address
 from shmtensor.transport.releases import Releases
 
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_EVENTS, _POLLIN, _NOBLOCK = 15, 1, 1  # ZeroMQ's, which its ABI fixes
 
 
 class CutOff(DaemonUnavailableError):
@@ -93,6 +91,9 @@ class Channel:
         return welcome
 
     def _open_dealer(self) -> None:
+        import zmq  # late, since the daemon's supervisor imports this package and must stay small
+
+        self._would_block = zmq.Again
         try:
             # A context of our own: one inherited through a fork would hang.
             self._context = zmq.Context()
@@ -143,7 +144,7 @@ class Channel:
             )
         try:
             self._dealer.send(frame, _NOBLOCK)
-        except zmq.Again:
+        except self._would_block:
             self.stop()
             raise self.gone() from None
         for _ in releases:
