@@ -1,9 +1,7 @@
 """Printing. Names, labels and metadata come from other processes, so they are only ever text."""
 
-import functools
 import json
 import os
-import pwd
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -14,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shmtensor import Entry
+from shmtensor.accounts import user_name
 
 _PIPE_WIDTH = 100_000  # never wrap for grep
 
@@ -76,14 +75,6 @@ def show(view: RenderableType) -> None:
     with console.capture() as captured:
         console.print(view)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-@functools.cache
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def is_mine(entry: Entry) -> bool:

@@ -1,10 +1,10 @@
 """Who may do what. Identity is the kernel's word on the side socket."""
 
-import functools
 import grp
 import os
 import pwd
 
+from shmtensor.accounts import group_name, user_name
 from shmtensor.errors import AccessDeniedError, InvalidRequestError
 from shmtensord.model import Peer, Record, Terms
 
@@ -65,17 +65,5 @@ def gid_of(group: str | int) -> int:
         raise InvalidRequestError(f"the daemon knows no group {group!r:.80}") from None
 
 
-@functools.cache
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
-@functools.cache
-def group_name(gid: int) -> str:
-    try:
-        return "everyone" if gid == EVERYONE else grp.getgrgid(gid).gr_name
-    except KeyError:
-        return str(gid)
+def readers_name(gid: int | None) -> str | None:
+    return None if gid is None else "everyone" if gid == EVERYONE else group_name(gid)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from shmtensor.accounts import user_name
 from shmtensor.protocol import Message
-from shmtensord.access import group_name, user_name
+from shmtensord.access import readers_name
 from shmtensord.model import Peer, Segment, Version
 from shmtensord.store import Store
 
@@ -43,7 +44,7 @@ def entry(version: Version) -> Message:
         "device": ",".join(gpus) or "cpu",
         "bytes_by_device": dict(by_device),
         "owner": user_name(record.owner),
-        "readers": None if terms.readers is None else group_name(terms.readers),
+        "readers": readers_name(terms.readers),
         "creator": holder(record.creator, record.created, 0),
         "metadata": terms.metadata,
         "created": record.created,
