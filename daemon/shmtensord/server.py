@@ -1,6 +1,7 @@
 """The daemon's one loop: it moves messages between the sockets and the operations."""
 
 import logging
+import math
 import os
 import select
 import signal
@@ -119,10 +120,14 @@ class Server:
         self._context.destroy(linger=200)
         if self._metrics:
             self._metrics.close()
+        full_stop = self._listeners.supervised and self._status != EXIT_RESTART
+        if full_stop:  # no one will come back for what has no name, so its files must go now
+            for peer in {lease.peer for lease in self.store.leases.values()}:
+                self.store.disconnect(peer, time.time())
+            self.store.end_grace(math.inf)
         self.free_what_ended()
         self.keepers.close()
         self.files.close()
-        full_stop = self._listeners.supervised and self._status != EXIT_RESTART
         self.recovery.close(store_survives=not full_stop, forget_numbers=self._idled_out)
         if full_stop:
             self._listeners.close()

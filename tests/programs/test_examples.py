@@ -71,6 +71,7 @@ def test_the_web_servers_workers_share_one_model(daemon, client, run):
     (entry,) = client.list(all=True)
     assert (entry.version, {holder.pid for holder in entry.holders}) == (1, set(answers))
     server.process.terminate()
+    server.process.stdout.read()  # until its children have tidied up and exited too
     wait_until(lambda: client.stats().num_leases == 0)
 
 

@@ -329,3 +329,14 @@ def test_a_restart_into_a_faulty_configuration_is_refused(start_daemon, tmp_path
     file.write_text("max_bites = 1")
     assert "max_bites" in daemon.ctl("restart", check=False).stderr
     assert daemon.connect().stats().pid == daemon.pid
+
+
+def test_a_full_stop_leaves_no_file_of_a_deleted_entry(daemon, client):
+    for name in ("held", "just restored"):
+        client.put(name, np.ones(1), strategy="file_system")
+    held = client.get("held")
+    daemon.crash()
+    for name in ("held", "just restored"):
+        client.delete(name)
+    daemon.stop()
+    assert (list(daemon.shm_dir.iterdir()), held.item()) == ([], 1)
