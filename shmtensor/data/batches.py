@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import os
 import pickle
 import threading
 import weakref
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -44,6 +46,7 @@ class Sender:
     def __init__(self, connection: Connection, key: str, collate_fn: Callable[..., Any]) -> None:
         self._key, self._collate_fn = key, collate_fn
         self._pool = slots.Pool(connection)
+        self._trainer = os.getpid()
         self._slot: slots.Slot | None = None
         self._used = 0  # bytes of this batch, which may be more than its slot has
         self._stacked: set[int] = set()  # addresses of what found no room in the slot
@@ -57,6 +60,7 @@ class Sender:
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
         if self._stock_stack is None:
+            _exit_if_dead(self._trainer)
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
         self._stacked.clear()
@@ -105,6 +109,16 @@ class Sender:
         slot.hand_over()
         dropped, self._pool.dropped = self._pool.dropped, []
         return _Parcel(self._key, file.getvalue(), tuple(slot.address), views, dropped)
+
+
+def _exit_if_dead(trainer: int) -> None:
+    """torch's watchdog misses a death before its worker has started, which then keeps its slots."""
+    try:
+        dead = psutil.Process(trainer).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        dead = True
+    if dead:
+        os._exit(0)
 
 
 def _is_dense(tensor: Tensor) -> bool:

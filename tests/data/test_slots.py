@@ -15,7 +15,7 @@ from torch.utils import data
 from shmtensor import OutOfSpaceError
 from shmtensor.data import DataLoader
 from shmtensor.memory.fill import WritableSegment
-from tests.harness import MIB, child, mapped_file, with_small_tmpfs
+from tests.harness import MIB, child, is_gone, mapped_file, wait_until, with_small_tmpfs
 
 
 class Numbered(data.Dataset):
@@ -260,3 +260,23 @@ def test_an_epoch_carries_on_through_a_crash_while_a_worker_takes_memory(
     loader = DataLoader(Numbered(20), num_workers=1, multiprocessing_context="fork", client=client)
     assert list(map(int, loader)) == list(range(20))
     assert client.stats().pid != daemon.pid
+
+
+def test_a_trainer_killed_while_its_worker_starts_leaves_nothing(daemon, run):
+    code = """
+        import torch
+        def outlast_the_trainer(_, trainer=os.getpid()):
+            while os.getppid() == trainer:
+                time.sleep(0.01)
+        rows = [torch.ones(9)] * 9
+        loader = shmtensor.data.DataLoader(rows, num_workers=1, worker_init_fn=outlast_the_trainer)
+        batches = iter(loader)
+        while batches._index_queues[0].empty():
+            time.sleep(0.01)
+        say(batches._workers[0].pid); pause()
+    """
+    trainer = run(daemon, code)
+    worker = int(trainer.hear())
+    os.kill(trainer.pid, signal.SIGKILL)
+    wait_until(lambda: is_gone(worker))
+    daemon.wait_until_empty()
