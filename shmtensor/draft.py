@@ -16,7 +16,7 @@ from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
 from shmtensor.sizes import MIB
 from shmtensor.transport.channel import Call
-from shmtensor.transport.connection import Connection, Hold
+from shmtensor.transport.connection import Connection, Hold, Ticket
 from shmtensor.tree import Flat, format_path, views_of, walk
 
 if TYPE_CHECKING:
@@ -119,9 +119,8 @@ class Draft:
 
     def lease(self) -> tuple[Hold, Call]:
         """Turn a commit with `keep` into a reader's lease: by id, as the name may have moved on."""
-        hold, fields = Hold(self._connection), {"version_id": self.hold.id, "describe": True}
         try:
-            return hold, self._connection.call("claim", fields, hold=hold)
+            return Ticket(self._connection, self.hold.id).claim()
         finally:
             self.hold.end()
 
@@ -137,7 +136,8 @@ def _fill(plan: packing.Plan, segment: WritableSegment) -> None:
     stops = [stop for _, stop, _ in parted]
 
     def fill_parts(low: int, high: int) -> None:
-        for start, stop, fill_part in parted[bisect.bisect_right(stops, low) :]:
+        for index in range(bisect.bisect_right(stops, low), len(parted)):
+            start, stop, fill_part = parted[index]
             if start >= high:
                 break
             fill_part(buffer[max(start, low) : min(stop, high)], max(low - start, 0))

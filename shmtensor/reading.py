@@ -16,7 +16,7 @@ from shmtensor.transport.connection import Hold
 
 def attach(hold: Hold, call: Call, viewing: Viewing) -> tuple[Any, Attachment]:
     """The tensors of the version that `call` leased. If that fails, the lease ends at once."""
-    reply, hold.version_id = call.reply, call.reply["version_id"]
+    reply = call.reply
     unmapped: dict[int, Any] = {}
     try:
         attachment = Attachment(hold, _host_mode(viewing.mode, reply)).take_segments(call)

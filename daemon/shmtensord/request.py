@@ -1,6 +1,7 @@
 """A request's fields, each checked as it is read."""
 
 import math
+from functools import cached_property
 from typing import Any, TypeVar, get_args
 
 from shmtensor import protocol
@@ -73,7 +74,7 @@ class Request(Fields):
             raise InvalidRequestError(f"{name} is too large for a user or a group")
         return found
 
-    @property
+    @cached_property
     def owner(self) -> int:
         return self.peer.uid if (user := self._account("owner")) is None else access.uid_of(user)
 

@@ -187,7 +187,7 @@ class Receiver:
         for arena in dropped:
             self._mappings.pop(arena, None)
         if (mapping := self._mappings.get(address.arena)) is None:
-            hold, call = Ticket(self._connection, address.arena, "").claim(0)
+            hold, call = Ticket(self._connection, address.arena).claim(0)
             mapping = _map(call.handles[0].fd, call.reply["sizes"][0], hold)
             self._mappings[address.arena] = mapping
         flags, use = _flags(mapping), Use(mapping, address)

@@ -220,7 +220,7 @@ class Ticket(NamedTuple):
 
     connection: Connection
     version_id: str
-    lease_id: str
+    lease_id: str | None = None  # None where something else keeps the version alive
 
     def claim(self, segment: int | None = None) -> tuple[Hold, Call]:
         """A lease, with the manifest and every handle, or with one segment's handle alone."""
