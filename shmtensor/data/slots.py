@@ -22,13 +22,13 @@ import numpy as np
 from shmtensor import options
 from shmtensor.draft import Draft
 from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
-from shmtensor.finalizing import Finalized
 from shmtensor.leaves import Buffer
 from shmtensor.manifest import Layout, Manifest
 from shmtensor.memory.mapping import HUGE_PAGE, Mapping, array_interface
 from shmtensor.packing import aligned
 from shmtensor.sizes import MIB
 from shmtensor.transport.connection import Connection, Hold, Ticket
+from shmtensor.uninterrupted import Finalized
 
 _CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
 _MIN_SLOT = 4096

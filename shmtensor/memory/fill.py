@@ -14,6 +14,7 @@ from shmtensor.memory import Strategy, file_descriptor, file_system, headroom, l
 from shmtensor.memory.handles import Handle
 from shmtensor.memory.mapping import HUGE_PAGE, Mapping
 from shmtensor.sizes import MIB, format_size
+from shmtensor.uninterrupted import start_thread
 
 _STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
 _RECHECK = 256 * MIB  # other publishers may be taking the same headroom
@@ -143,7 +144,7 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     helpers = [threading.Lock() for _ in range(count - 1)]
     try:
         for busy in helpers:
-            threading.Thread(target=drain, args=[busy], name="shmtensor-fill").start()
+            start_thread(drain, (busy,))
         drain(threading.Lock())
     finally:
         # The caller goes on to unmap and close what a helper may still be writing to.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shmtensor import protocol
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.finalizing import Finalized
+from shmtensor.uninterrupted import Finalized
 
 _MAX_FDS = 253  # the kernel's limit for one message
 _MAX_PACKET_BYTES = 4096

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.finalizing import Finalized
 from shmtensor.memory import Mode, libc
 from shmtensor.sizes import MIB, format_size
+from shmtensor.uninterrupted import Finalized
 
 if TYPE_CHECKING:
     from shmtensor.leaves import Buffer

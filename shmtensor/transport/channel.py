@@ -21,6 +21,7 @@ from shmtensor.protocol import Message
 from shmtensor.sizes import format_size
 from shmtensor.transport import address
 from shmtensor.transport.releases import Releases
+from shmtensor.uninterrupted import start_thread
 
 _EVENTS, _POLLIN, _NOBLOCK = 15, 1, 1  # ZeroMQ's, which its ABI fixes
 
@@ -56,8 +57,11 @@ class Channel:
         self._calls: dict[str, Call] = {}
         self._releases = releases
         self._stopping = False
-        self._thread: threading.Thread | None = None
-        self._reading = threading.Lock()
+        self._reader: int | None = None  # its thread's id
+        self._first_reader = threading.Lock()
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._started = self._ended = False
         self._folder = address.open_folder(path, as_guest=True)
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
@@ -73,10 +77,9 @@ class Channel:
 
     def start(self) -> None:
         """Apart from `__init__`, and safe to repeat, so that Ctrl-C cannot orphan a thread."""
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name="shmtensor", daemon=True)
-            thread.start()
-            self._thread = thread
+        if not self._started:
+            start_thread(self._run, ())
+            self._started = True
 
     def _greet(self, label: str | None, timeout: float) -> Message:
         hello = {"protocol": protocol.VERSION, "label": label, "hostname": socket.gethostname()}
@@ -160,12 +163,12 @@ class Channel:
         self._stopping = True
         self._releases.ring()
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: float = -1) -> None:
         """Wait until the channel has closed its sockets."""
-        if (
-            self._thread and self._thread is not threading.current_thread()
-        ):  # a collection may run in any thread
-            self._thread.join(timeout)
+        if self._ended or not self._started or self._reader == threading.get_ident():
+            return  # a collection may run in any thread
+        if self._running.acquire(timeout=timeout):
+            self._running.release()
 
     def abandon(self) -> None:
         """In a forked child: leave the parent's sockets alone, but do not keep its end open."""
@@ -179,8 +182,9 @@ class Channel:
         return bool(self._dealer.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _run(self) -> None:
-        if not self._reading.acquire(blocking=False):
+        if not self._first_reader.acquire(blocking=False):
             return
+        self._reader = threading.get_ident()
         poller = select.poll()
         side, wake = self._side.fileno(), self._releases.bell
         for fd in (self._dealer.fileno(), side, wake):
@@ -200,7 +204,11 @@ class Channel:
         except DaemonUnavailableError:
             pass
         finally:
-            self._close()
+            try:
+                self._close()
+            finally:
+                self._ended = True
+                self._running.release()
 
     def _receive_handles(self) -> None:
         while packet := handles.receive(self._side):

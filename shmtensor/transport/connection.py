@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from shmtensor import protocol
 from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, DeviceError, ShmTensorError
-from shmtensor.finalizing import Finalized
 from shmtensor.memory import handles
 from shmtensor.protocol import Message
 from shmtensor.transport import launch
 from shmtensor.transport.channel import Call, Channel, CutOff
 from shmtensor.transport.releases import Releases
+from shmtensor.uninterrupted import Finalized, start_thread
 
 # Safe to send again after a crash: they change nothing that outlives it, or take a version's id.
 _REPEATABLE = frozenset(
@@ -262,10 +262,7 @@ def _on_event(event: Message) -> None:
                 if hold.id in _on_gpus:
                     _report_loss(hold, "the daemon went away")
             if holds:
-                arguments = [weakref.ref(connection)]
-                threading.Thread(
-                    target=_redial, args=arguments, name="shmtensor", daemon=True
-                ).start()
+                start_thread(_redial, (weakref.ref(connection),))
 
 
 def _redial(reference: weakref.ref[Connection]) -> None:

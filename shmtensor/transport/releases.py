@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
-from shmtensor.finalizing import Finalized, Step
+from shmtensor.uninterrupted import Finalized, Step
 
 
 class Releases(Finalized):

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -302,14 +303,17 @@ def test_closing_gives_back_every_fd_and_thread(daemon, run):
         me = psutil.Process()
         client.put("w", np.ones(3))
         client.close()
-        before = me.num_fds()
+        fds, threads = me.num_fds(), me.num_threads()
         for _ in range(20):
             with shmtensor.connect() as client:
                 client.get("w", framework="numpy")
-        import threading
-        say(me.num_fds() - before, threading.active_count(), "torch" in sys.modules)
+        say(me.num_fds() - fds, "torch" in sys.modules, threads)
+        pause()
     """
-    assert run(daemon, code).finish() == "0 1 False"
+    program = run(daemon, code)
+    leaked, has_torch, threads = program.hear().split()
+    assert (leaked, has_torch) == ("0", "False")
+    wait_until(lambda: psutil.Process(program.pid).num_threads() <= int(threads))
 
 
 def test_errors_share_a_base_and_pickle():

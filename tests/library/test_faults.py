@@ -297,24 +297,32 @@ def test_ctrl_c_during_a_threaded_copy(daemon, run):
     assert run(daemon, code).finish() == "True"
 
 
-def test_ctrl_c_while_connecting_leaves_one_working_channel(daemon, run):
+def test_ctrl_c_at_any_step_of_connecting_leaves_one_working_channel(daemon, run):
+    """Python handles a signal on entering a function, and when a C function returns."""
     code = """
-        import gc, random, signal, threading
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        import itertools
         sys.unraisablehook = lambda _: None
         client.put("w", np.ones(1)); client.get("w", framework="numpy")
-        for attempt in range(80):
+        for chosen in itertools.count():
             if os.fork() == 0:
+                steps = itertools.count()
+
+                def interrupt(frame, event, _):
+                    if event in ("call", "c_return") and next(steps) == chosen:
+                        raise KeyboardInterrupt
+
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-3))
+                    sys.setprofile(interrupt)
                     client.stats()
-                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    sys.setprofile(None)
                 except KeyboardInterrupt:
                     pass
-                for _ in range(20):
+                for _ in range(5):
                     held = client.get("w", framework="numpy")
                 mine = [h.num_leases for h in client.info("w").holders if h.pid == os.getpid()]
-                os._exit(mine != [1])
-            assert os.wait()[1] == 0
+                os._exit(1 if mine != [1] else 0 if next(steps) > chosen else 2)
+            if status := os.waitstatus_to_exitcode(os.wait()[1]):
+                break
+        say(status, chosen > 50)
     """
-    assert run(daemon, code).finish() == ""
+    assert run(daemon, code).finish() == "2 True"
