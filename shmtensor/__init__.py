@@ -17,7 +17,10 @@ from shmtensor.errors import (
     ShmTensorError,
     VersionConflictError,
 )
+from shmtensor.following import Follower
+from shmtensor.following_modules import ModuleFollower
 from shmtensor.lease import Lease
+from shmtensor.watching import Watch
 
 __version__ = "0.1.0"
 
@@ -28,14 +31,17 @@ __all__ = [
     "DaemonUnavailableError",
     "DeviceError",
     "Entry",
+    "Follower",
     "Holder",
     "InvalidRequestError",
     "Lease",
+    "ModuleFollower",
     "NotFoundError",
     "OutOfSpaceError",
     "ShmTensorError",
     "Stats",
     "VersionConflictError",
+    "Watch",
     "connect",
     "empty_parameters",
     "unshared",

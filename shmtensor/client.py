@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import builtins
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
@@ -18,14 +18,18 @@ from shmtensor import options as opts
 from shmtensor.checkpoints import ExportOptions, FilePath, LoadOptions, Location
 from shmtensor.entry import Entry, Stats
 from shmtensor.errors import InvalidRequestError
+from shmtensor.following import Follower
+from shmtensor.following_modules import ModuleFollower
 from shmtensor.frameworks import Framework
 from shmtensor.lease import Lease
-from shmtensor.options import GetOptions, PutAndGetOptions, PutOptions, Viewing
+from shmtensor.options import FollowOptions, GetOptions, PutAndGetOptions, PutOptions, Viewing
 from shmtensor.protocol import Message
 from shmtensor.transport import address as addresses
 from shmtensor.transport.address import Address
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Connection, Hold, Settings, connection_to
+from shmtensor.transport.waiters import InLoop, InThread, Waiter, finish
+from shmtensor.watching import Watch
 
 M = TypeVar("M")
 
@@ -40,9 +44,9 @@ def connect(
     """Connect to the daemon whose runtime folder is `address`.
 
     The default is `$SHMTENSOR_ADDRESS`, else a private per-user folder, or the system's daemon if
-    only that is running. With no address given
-    either way, or with `start=True`, a missing daemon is started. `timeout` bounds the wait for
-    the daemon, now and in every call. `label` names this process in listings.
+    only that is running. With no address given either way, or with `start=True`, a missing daemon
+    is started. `timeout` bounds the wait for the daemon, now and in every call. `label` names this
+    process in listings.
     """
     if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise InvalidRequestError(f"timeout is a positive number of seconds, not {timeout!r}")
@@ -104,12 +108,69 @@ class Client:
         from shmtensor import reading
 
         viewing = Viewing.of(options)
-        return reading.attach(*self._acquire(name, options, describe=False), viewing)[0]
+        return reading.attach(*finish(self._acquire(InThread(), name, options)), viewing)[0]
 
     def lease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
         """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
         viewing = Viewing.of(options)
-        return Lease(*self._acquire(name, options, describe=True), viewing)
+        return Lease(*finish(self._acquire(InThread(), name, options, describe=True)), viewing)
+
+    async def aget(self, name: str, **options: Unpack[GetOptions]) -> Any:
+        """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
+        return (await self.alease(name, **options)).tensors
+
+    async def alease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
+        """As `lease`, without blocking the event loop."""
+        waiter = InLoop()
+        viewing = await waiter.aside(lambda: Viewing.of(options))  # which imports the framework
+        hold, call = await self._acquire(waiter, name, options, describe=True)
+        return await waiter.aside(lambda: Lease(hold, call, viewing))
+
+    def update(
+        self,
+        name: str,
+        changed: Any,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        if_version: int | None = None,
+        wait: float | None = None,
+        owner: str | int | None = None,
+    ) -> Entry:
+        """Publish the next version: the current one with `changed` merged in, sharing the rest.
+
+        Updates of one name take turns, and `wait` bounds the wait for a turn.
+        """
+        from shmtensor import updating
+
+        terms = _terms(name, PutOptions(metadata=metadata, if_version=if_version, owner=owner))
+        return updating.update(self.connection, terms, changed, opts.waiting({"wait": wait}))
+
+    def watch(
+        self,
+        name: str,
+        *,
+        min_version: int | None = None,
+        wait: float | None = None,
+        owner: str | int | None = None,
+    ) -> Watch:
+        """Each version published from now on, or from `min_version` on, in `for` or `async for`.
+
+        A slow watcher skips to the newest. `wait` bounds each step.
+        """
+        options = GetOptions(min_version=min_version, wait=wait, owner=owner)
+        return Watch(self.connection, name, options)
+
+    def follow(self, name: str, **options: Unpack[FollowOptions]) -> Follower:
+        """Keep the newest version at hand: `current()` leases it with no round trip."""
+        opts.check(options, FollowOptions)
+        return Follower(self.connection, name, options)
+
+    def follow_module(
+        self, name: str, module: M, *, keep_private: bool = False, **options: Unpack[FollowOptions]
+    ) -> ModuleFollower[M]:
+        """Bind a module to each new version: `with follower.current() as (model, entry)`."""
+        opts.check(options, FollowOptions)
+        return ModuleFollower(self.connection, name, module, keep_private, options)
 
     def get_or_create(
         self,
@@ -165,7 +226,7 @@ class Client:
         from shmtensor import models
 
         viewing = models.viewing(module, options)
-        hold, call = self._acquire(name, options, describe=False)
+        hold, call = finish(self._acquire(InThread(), name, options))
         return models.bind(name, module, hold, call, viewing, keep_private)
 
     def get_or_create_module(
@@ -251,10 +312,13 @@ class Client:
             raise InvalidRequestError("this client is closed; call shmtensor.connect() again")
         return connection
 
-    def _acquire(self, name: str, options: GetOptions, *, describe: bool) -> tuple[Hold, Call]:
+    async def _acquire(
+        self, waiter: Waiter, name: str, options: GetOptions, *, describe: bool = False
+    ) -> tuple[Hold, Call]:
         opts.check(options, GetOptions)
         hold, fields = Hold(self.connection), opts.selection(name, options) | {"describe": describe}
-        return hold, hold.connection.call("get", fields, hold=hold, wait=opts.waiting(options))
+        wait = opts.waiting(options)
+        return hold, await hold.connection.request(waiter, "get", fields, hold=hold, wait=wait)
 
     def __enter__(self) -> Self:
         return self

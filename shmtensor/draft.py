@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from shmtensor import dtypes, packing
+from shmtensor import following, packing
 from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError
 from shmtensor.manifest import Manifest
@@ -17,7 +17,7 @@ from shmtensor.protocol import Message
 from shmtensor.sizes import MIB
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Connection, Hold, Ticket
-from shmtensor.tree import Flat, format_path, views_of, walk
+from shmtensor.tree import Flat
 
 if TYPE_CHECKING:
     from shmtensor.frameworks.torch.devices import Opened
@@ -49,6 +49,10 @@ class Draft:
             "get_or_begin", self._terms | fields, hold=self.hold, wait=wait
         )
         return call if "manifest" in call.reply else None
+
+    def revise(self, wait: float | None) -> Call:
+        """Begin, as the name's only builder, on its current version's terms. The reply names it."""
+        return self._connection.call("revise", self._terms, hold=self.hold, wait=wait)
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +89,12 @@ class Draft:
             fields = {"version_id": self.hold.id, "count": len(files)}
             self._connection.call("adopt", fields, fds=[file.fd for file in files])
 
+    def reuse(self, version_id: str, segments: Sequence[int]) -> None:
+        """Add segments of the version that is being revised, after all the new ones."""
+        if segments:
+            fields = {"version_id": self.hold.id, "base": version_id, "segments": segments}
+            self._connection.call("reuse", fields)
+
     def allocate_on(self, device: str, size: int) -> "Opened":
         """Add a new segment on a GPU, which its keeper allocates."""
         from shmtensor.frameworks.torch import devices
@@ -98,21 +108,26 @@ class Draft:
 
     def write(self, flat: Flat, *, keep: bool = False) -> Entry:
         """Pack a tree into one segment per device, and commit it."""
-        _check_placement(flat, self._terms.get("device"))
-        for device, plan in packing.plans(flat, self._terms.get("device")).items():
-            if device != "cpu":
+        plans = packing.Plans(flat, self._terms.get("device"))
+        self.fill(plans)
+        return self.commit(plans.manifest, keep=keep)
+
+    def fill(self, plans: packing.Plans) -> None:
+        """Add a new segment for each plan, and carry the plan out."""
+        for device, plan in plans.items():
+            if device == "cpu":
+                _fill(plan, *self.allocate([plan.size]))
+            else:
                 from shmtensor.frameworks.torch import devices
 
                 devices.fill(plan, self.allocate_on(device, plan.size))
-            elif plan.size:
-                _fill(plan, *self.allocate([plan.size]))
-        return self.commit(plan.manifest, keep=keep)
 
     def commit(self, manifest: Manifest, *, keep: bool = False) -> Entry:
         """With `keep`, `hold` goes on as an ordinary lease on the new version."""
         fields = {"version_id": self.hold.id, "manifest": manifest.encode(), "keep": keep}
         reply = self._connection.call("commit", fields).reply
         self._committed = True
+        following.note_published(self._connection, self._terms["name"])
         if not keep:
             self.hold.end()
         return Entry.from_wire(reply["entry"])
@@ -153,18 +168,6 @@ def _fill(plan: packing.Plan, segment: WritableSegment) -> None:
 
         devices.copy_from_device(plan, buffer)
     segment.seal()
-
-
-def _check_placement(flat: Flat, device: str | None) -> None:
-    if device in (None, "cpu"):
-        return
-    for path, node in walk(flat.root):
-        for view in views_of(node):
-            if type(node) is not int or flat.leaves[view].layout.dtype not in dtypes.ITEMSIZES:
-                raise DeviceError(
-                    f"cannot publish {format_path(path)} to a GPU, which takes only dense "
-                    "numbers; publish it under a name of its own, on the host"
-                )
 
 
 class Stream:

@@ -37,6 +37,12 @@ class Lease:
         """Drop this object's hold. The lease ends when the last of its tensors has died too."""
         self._held = None
 
+    def copy(self) -> "Lease":
+        """Another hold on the same tensors, to be released apart from this one."""
+        other = object.__new__(Lease)
+        other._held, other._viewing, other.entry = self._unreleased(), self._viewing, self.entry
+        return other
+
     def _unreleased(self) -> _Held:
         if (held := self._held) is None:
             raise InvalidRequestError(f"the lease on {self.entry.name!r} was released")

@@ -29,7 +29,7 @@ def framework_of(model: object) -> frameworks.Framework:
 
 
 def _binder(model: object) -> Any:
-    """The module that has `named_tensors` and `bind` for this kind of model."""
+    """The module that has `named_tensors`, `match` and `bind` for this kind of model."""
     if framework_of(model) == "paddle":
         return frameworks.adapter("paddle")
     from shmtensor.frameworks.torch import modules
@@ -37,13 +37,13 @@ def _binder(model: object) -> Any:
     return modules
 
 
-def _check_shareable(model: Any, keep_private: bool) -> None:
+def check_shareable(model: Any, keep_private: bool) -> None:
     if framework_of(model) == "torch" and not keep_private:
         _binder(model).refuse_repacked(model)
 
 
 def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
-    _check_shareable(model, keep_private)
+    check_shareable(model, keep_private)
     flat = tree.flatten(_binder(model).named_tensors(model))
     if framework_of(model) == "torch":
         flat.notes["habits"] = json.dumps(_binder(model).habits(model))
@@ -56,34 +56,68 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
     return flat
 
 
-def viewing(model: object, given: options.GetOptions) -> Viewing:
-    if given.get("keys") is not None or given.get("framework", framework_of(model)) != framework_of(
-        model
-    ):
+def viewing(model: object, given: options.FollowOptions) -> Viewing:
+    own = framework_of(model)
+    if given.get("keys") is not None or given.get("framework", own) != own:
         raise InvalidRequestError(
             "a module is bound whole and in its own framework; omit keys= and framework="
         )
-    return Viewing.of({"mode": given.get("mode"), "framework": framework_of(model)})
+    return Viewing.of({"mode": given.get("mode"), "framework": own})
 
 
-def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_private: bool) -> M:
-    """Bind `model` to the version that `call` leased. If that fails, the lease ends at once."""
-    try:
-        _check_shareable(model, keep_private)
-        with _outside_inference_mode(view):
-            tensors, attachment = reading.attach(hold, call, view)
-            if not isinstance(tensors, dict) or not all(
-                map(frameworks.adapter_of, tensors.values())
+class Weights:
+    """A version's tensors, ready for a model. If any step fails, the lease ends at once."""
+
+    def __init__(self, name: str, hold: Hold, call: Call, view: Viewing) -> None:
+        self._name, self._hold, self._view = name, hold, view
+        with self._binding():
+            self._tensors, attachment = reading.attach(hold, call, view)
+            self._on_gpu = bool(attachment.devices)
+            if not isinstance(self._tensors, dict) or not all(
+                map(frameworks.adapter_of, self._tensors.values())
             ):
                 raise InvalidRequestError(
                     "the entry is not a flat dict of tensors; publish it with put_module()"
                 )
-            _binder(model).bind(model, tensors)
-            if attachment.devices:
-                _binder(model).before_each_forward(model, _LossCheck(hold))
-    except ShmTensorError as error:
-        hold.end()
-        raise type(error)(f"cannot bind {name!r}: {error}") from None
+
+    def check(self, model: Any) -> None:
+        """Raise what `bind` would."""
+        with self._binding():
+            _binder(model).match(model, self._tensors)
+
+    def bind(self, model: M) -> M:
+        with self._binding():
+            _binder(model).bind(model, self._tensors)
+            if self._on_gpu:
+                _binder(model).before_each_forward(model, _LossCheck(self._hold))
+        return model
+
+    def bind_twin(self, model: M) -> M | None:
+        """A second model beside one that is in use, unless no faithful one can be made."""
+        if framework_of(model) != "torch":
+            return None
+        from shmtensor.frameworks.torch import twins
+
+        with self._binding():
+            twin: M | None = twins.twin_of(model)
+        return None if twin is None else self.bind(twin)
+
+    @contextlib.contextmanager
+    def _binding(self) -> Iterator[None]:
+        try:
+            with _outside_inference_mode(self._view):
+                yield
+        except ShmTensorError as error:
+            self._hold.end()
+            raise type(error)(f"cannot bind {self._name!r}: {error}") from None
+
+
+def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_private: bool) -> M:
+    """Bind `model` to the version that `call` leased."""
+    weights = Weights(name, hold, call, view)
+    with weights._binding():
+        check_shareable(model, keep_private)
+    weights.bind(model)
     libc.return_free_memory()
     return model
 

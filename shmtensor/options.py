@@ -25,14 +25,17 @@ class PutOptions(TypedDict, total=False):
     owner: str | int | None
 
 
-class GetOptions(TypedDict, total=False):
-    version: int | None
+class FollowOptions(TypedDict, total=False):
     min_version: int | None
     wait: float | None
     keys: Iterable[Key] | None
     framework: Framework
     mode: Mode | None
     owner: str | int | None
+
+
+class GetOptions(FollowOptions, total=False):
+    version: int | None
 
 
 class PutAndGetOptions(PutOptions, GetOptions, total=False):
@@ -47,7 +50,7 @@ class Viewing(NamedTuple):
     mode: Mode | None = None
 
     @classmethod
-    def of(cls, options: GetOptions) -> Self:
+    def of(cls, options: FollowOptions) -> Self:
         keys, mode = options.get("keys"), options.get("mode")
         if mode is not None and mode not in _MODES:
             raise InvalidRequestError(f"unknown mode {mode!r}; choose from {', '.join(_MODES)}")
@@ -93,11 +96,9 @@ def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> 
 
         device = cuda_ipc.name_of(options["device"])
     metadata = options.get("metadata")
-    if not isinstance(metadata, Mapping | None):
-        raise InvalidRequestError(f"metadata must be a dict, not {type(metadata).__name__}")
     return {
         "name": name,
-        "metadata": protocol.encode(dict(metadata or {})),
+        "metadata": None if metadata is None else _packed(metadata),
         "fingerprint": _fingerprint_text(fingerprint),
         "strategy": options.get("strategy"),
         "device": device,
@@ -107,6 +108,12 @@ def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> 
         "idle_ttl": options.get("idle_ttl"),
         "evictable": options.get("evictable", False),
     }
+
+
+def _packed(metadata: object) -> bytes:
+    if not isinstance(metadata, Mapping):
+        raise InvalidRequestError(f"metadata must be a dict, not {type(metadata).__name__}")
+    return protocol.encode(dict(metadata))
 
 
 def _fingerprint_text(fingerprint: object) -> str | None:

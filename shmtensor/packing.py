@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmtensor import dtypes
+from shmtensor.errors import DeviceError
 from shmtensor.leaves import Buffer, Deferred, Leaf, Source
 from shmtensor.manifest import Layout, Manifest
 from shmtensor.memory.fill import Copy
 from shmtensor.memory.mapping import bytes_at
-from shmtensor.tree import Flat
+from shmtensor.tree import Flat, format_path, views_of, walk
 
 ALIGNMENT = 64
 _ON_A_GPU = 512  # as torch aligns there; cuBLAS picks its kernels by alignment
@@ -28,6 +30,10 @@ _MAX_COMPARED = 256  # views of one run that are tested, pair by pair, for commo
 
 def aligned(offset: int) -> int:
     return offset + -offset % ALIGNMENT
+
+
+def alignment_on(device: str) -> int:
+    return ALIGNMENT if device == "cpu" else _ON_A_GPU
 
 
 @dataclass
@@ -41,6 +47,12 @@ class Plan:
     copies: list[Copy] = field(default_factory=list)
     device_copies: list[tuple[Copy, Source]] = field(default_factory=list)  # from a GPU
     deferred: list[tuple[int, Deferred]] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        """Its size without the padding between storages."""
+        storages = zip(self.manifest.storage_segments, self.manifest.storage_sizes, strict=True)
+        return sum(size for segment, size in storages if segment == self.segment)
 
     def claim(self, nbytes: int) -> int:
         offset = self.size + -self.size % self.alignment
@@ -59,53 +71,70 @@ class _Run:
         return next(iter(self.views.values()))
 
 
-def plan(flat: Flat) -> Plan:
-    """For a tree that goes into one segment on the host."""
-    return plans(flat, "cpu")["cpu"]
-
-
-def plans(flat: Flat, device: str | None) -> dict[str, Plan]:
+class Plans(dict[str, Plan]):
     """A segment on `device`, or else on each device that has tensors. They share one manifest.
 
     Plans hold bare addresses: keep `flat` alive until they have been carried out.
     """
-    leaves = dict(enumerate(flat.leaves))
-    sources = {
-        v: leaf
-        for v, leaf in leaves.items()
-        if isinstance(leaf, Source) and 0 not in leaf.layout.shape
-    }
-    storages: dict[Hashable, list[_Run]] = {}
-    for run in _runs(sources):
-        if _is_misaligned(run) or _is_mostly_gaps(run):
-            leaves |= {view: _gathered(source) for view, source in run.views.items()}
-        else:
-            storage = run.first.storage
-            storages.setdefault(object() if storage is None else storage, []).append(run)
 
-    manifest = Manifest.of_views(flat.root, [leaf.layout for leaf in leaves.values()])
-    manifest.notes = flat.notes
-    found: dict[str, Plan] = {}
+    def __init__(self, flat: Flat, device: str | None) -> None:
+        if device not in (None, "cpu"):
+            _check_fit_for_gpu(flat)
+        leaves = dict(enumerate(flat.leaves))
+        sources = {
+            view: leaf
+            for view, leaf in leaves.items()
+            if isinstance(leaf, Source) and 0 not in leaf.layout.shape
+        }
+        storages: dict[Hashable, list[_Run]] = {}
+        for run in _runs(sources):
+            if _is_misaligned(run) or _is_mostly_gaps(run):
+                leaves |= {view: _gathered(source) for view, source in run.views.items()}
+            else:
+                storage = run.first.storage
+                storages.setdefault(object() if storage is None else storage, []).append(run)
 
-    def plan_for(leaf: Leaf) -> Plan:
-        place = device or leaf.device
-        if place not in found:
-            found[place] = Plan(manifest, len(found), ALIGNMENT if place == "cpu" else _ON_A_GPU)
-        return found[place]
+        manifest = Manifest.of_views(flat.root, [leaf.layout for leaf in leaves.values()])
+        self.manifest, manifest.notes = manifest, flat.notes
+        # In the tree's order, which is the order in which a model reads its weights.
+        for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
+            _place_storage(self[device or runs[0].first.device], runs)
+        for view, leaf in leaves.items():
+            empty, place = 0 in leaf.layout.shape, device or leaf.device
+            # An empty tensor on a GPU needs a storage there, to say which GPU.
+            if place != "cpu" if empty else isinstance(leaf, Deferred):
+                plan, nbytes = self[place], leaf.layout.extent or 1
+                offset = plan.claim(nbytes)
+                manifest.place(view, manifest.add_storage(plan.segment, offset, nbytes), 0)
+                if isinstance(leaf, Deferred) and not empty:
+                    plan.deferred.append((offset, leaf))
 
-    # In the tree's order, which is the order in which a model reads its weights.
-    for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
-        _place_storage(plan_for(runs[0].first), runs)
-    for view, leaf in leaves.items():
-        empty = 0 in leaf.layout.shape
-        # An empty tensor on a GPU needs a storage there, to say which GPU.
-        if (device or leaf.device) != "cpu" if empty else isinstance(leaf, Deferred):
-            result, nbytes = plan_for(leaf), leaf.layout.extent or 1
-            offset = result.claim(nbytes)
-            manifest.place(view, manifest.add_storage(result.segment, offset, nbytes), 0)
-            if isinstance(leaf, Deferred) and not empty:
-                result.deferred.append((offset, leaf))
-    return found or {"cpu": Plan(manifest)}
+    def __missing__(self, device: str) -> Plan:
+        return self.setdefault(device, Plan(self.manifest, len(self), alignment_on(device)))
+
+
+def _check_fit_for_gpu(flat: Flat) -> None:
+    for _, node in walk(flat.root):
+        for view in views_of(node):
+            if type(node) is not int or flat.leaves[view].layout.dtype not in dtypes.ITEMSIZES:
+                raise DeviceError(
+                    f"cannot publish {format_path(flat.paths[view])} to a GPU, which takes only "
+                    "dense numbers; publish it under a name of its own, on the host"
+                )
+
+
+def may_overlap(first: Source, second: Source) -> bool:
+    """By their addresses alone. Where that would take long to tell, they may."""
+    return np.may_share_memory(_raw_elements(first), _raw_elements(second), max_work=1000)  # type: ignore[arg-type]
+
+
+def have_same_values(first: Leaf, second: Leaf) -> bool:
+    if not (isinstance(first, Source) and isinstance(second, Source)):
+        return False
+    if (first.address, first.layout) == (second.address, second.layout):
+        return True
+    alike = first.layout._replace(strides=()) == second.layout._replace(strides=())
+    return alike and bool((_host_elements(first) == _host_elements(second)).all())
 
 
 def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
@@ -146,8 +175,7 @@ def _is_mostly_gaps(run: _Run) -> bool:
     )
     if run.stop - run.start <= needed * 1.25 + _SPARE_BYTES or len(run.views) > _MAX_COMPARED:
         return False
-    pairs = itertools.combinations(map(_raw_elements, run.views.values()), 2)
-    return not any(np.may_share_memory(a, b, max_work=1000) for a, b in pairs)  # type: ignore[arg-type]
+    return not any(itertools.starmap(may_overlap, itertools.combinations(run.views.values(), 2)))
 
 
 def _distinct_shape(layout: Layout) -> tuple[int, ...]:

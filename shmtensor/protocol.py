@@ -26,6 +26,11 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
+def segment_size(nbytes: int, device: str) -> int:
+    """A GPU's handle exposes a whole allocator block, and torch packs small storages into one."""
+    return nbytes if device == "cpu" else max(nbytes + -nbytes % (2 * MIB), 10 * MIB)
+
+
 def _plain(value: Any) -> Any:
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
         return value.item()

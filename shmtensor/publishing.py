@@ -115,7 +115,7 @@ _building: set[object] = set()
 
 
 @contextlib.contextmanager
-def _not_reentered(connection: Connection, name: str) -> Iterator[None]:
+def not_reentered(connection: Connection, name: str) -> Iterator[None]:
     key = (os.getpid(), threading.get_ident(), connection.settings.path, name)
     if key in _building:
         raise InvalidRequestError(
@@ -142,7 +142,7 @@ def get_or_build(
         )
     draft = Draft(connection, options.terms(protocol.check_name(name), given, fingerprint))
     fields = options.selection(name, given) | {"describe": True}
-    with _not_reentered(connection, name):
+    with not_reentered(connection, name):
         if call := draft.begin_unless_current(fields, options.waiting(given, default=None)):
             return draft.hold, call
         with draft:
@@ -155,7 +155,7 @@ def one_at_a_time(connection: Connection, name: str, wait: float | None) -> Iter
     """A lock for the whole machine, which a death releases: a build that never commits."""
     name = f"{protocol.check_name(name)[:240]} (loading)"
     with (
-        _not_reentered(connection, name),
+        not_reentered(connection, name),
         Draft(connection, options.terms(name, {}, fingerprint=protocol.new_id())) as draft,
     ):
         draft.begin_unless_current({}, wait)

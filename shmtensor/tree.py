@@ -45,11 +45,12 @@ class Flat:
 def flatten(tree: Any) -> Flat:
     """Raises, naming the place in the tree, if any part of it cannot be shared."""
     flat = Flat()
-    flat.root = _node(tree, (), flat)
+    flat.root = node_of(tree, (), flat)
     return flat
 
 
-def _node(value: Any, path: Path, flat: Flat) -> Node:
+def node_of(value: Any, path: Path, flat: Flat) -> Node:
+    """The node for the value at `path`, whose tensors are added to `flat`."""
     if isinstance(value, Mapping | list | tuple):
         return _container_node(value, path, flat)
     try:
@@ -60,7 +61,7 @@ def _node(value: Any, path: Path, flat: Flat) -> Node:
     except ShmTensorError as error:
         raise type(error)(f"cannot publish {format_path(path)}: {error}") from None
     if isinstance(leaf, Composite):
-        parts = [_node(part, path, flat) for part in leaf.parts]
+        parts = [node_of(part, path, flat) for part in leaf.parts]
         return ("composite", leaf.kind, leaf.params, parts)
     return flat.add(leaf, path)
 
@@ -73,14 +74,14 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
         )
     if not isinstance(value, Mapping):
         kind = "list" if isinstance(value, list) else "tuple"
-        return (kind, [_node(item, (*path, index), flat) for index, item in enumerate(value)])
+        return (kind, [node_of(item, (*path, index), flat) for index, item in enumerate(value)])
     for key in value:
         if not (_is_text(key) or _is_int64(key)):
             raise InvalidRequestError(
                 f"cannot publish {format_path(path)}: its key {key!r:.80} "
                 "is neither Unicode text nor a 64-bit int"
             )
-    return ("dict", list(value), [_node(item, (*path, key), flat) for key, item in value.items()])
+    return ("dict", list(value), [node_of(item, (*path, key), flat) for key, item in value.items()])
 
 
 def _is_text(value: object) -> bool:

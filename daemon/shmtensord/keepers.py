@@ -16,7 +16,6 @@ from pathlib import Path
 from shmtensor import protocol
 from shmtensor.errors import DeviceError
 from shmtensor.protocol import Message
-from shmtensor.sizes import MIB
 from shmtensord.model import Segment
 
 log = logging.getLogger("shmtensord")
@@ -26,11 +25,6 @@ _MAX_KEEPERS = 32
 _EXIT_SECONDS = 10
 
 OnAnswer = Callable[[Message], None]
-
-
-def block_size(nbytes: int) -> int:
-    """A handle exposes its whole allocator block, and torch packs small storages several to one."""
-    return max(nbytes + -nbytes % (2 * MIB), 10 * MIB)
 
 
 class _Keeper:

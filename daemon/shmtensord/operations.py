@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from shmtensor import manifest, protocol
@@ -24,7 +24,7 @@ from shmtensord import access, config, reports
 from shmtensord.config import Config
 from shmtensord.connection import Connection
 from shmtensord.connections import Connections
-from shmtensord.keepers import DEVICE, Keepers, block_size
+from shmtensord.keepers import DEVICE, Keepers
 from shmtensord.manager import EXIT_RESTART
 from shmtensord.model import Key, Peer, Segment, Version
 from shmtensord.recovery import Recovery
@@ -71,6 +71,8 @@ class Operations:
         self._store, self._files, self._keepers = host.store, host.files, host.keepers
         self._by_name: dict[str, Callable[[Request], Message]] = {
             "begin": self._begin,
+            "revise": self._revise,
+            "reuse": self._reuse,
             "allocate": self._allocate,
             "resize": self._resize,
             "adopt": self._adopt,
@@ -109,6 +111,37 @@ class Operations:
         self._store.begin(request.peer, request.id, terms, time.time(), as_builder=as_builder)
         return {}
 
+    def _revise(self, request: Request) -> Message:
+        key, asked = request.key, request.terms(self._strategy)
+        access.require_owner(request.peer, key.owner, "update")
+        self._require_no_builder(key)
+        base = self._store.find(key).record
+        access.require_reader(request.peer, base)
+        if base.terms.writable:
+            raise InvalidRequestError(
+                f"{key.name!r} was made by share(), so it has no snapshot to update; "
+                "write to its tensors in place"
+            )
+        terms = replace(
+            base.terms,
+            metadata=asked.metadata if request.optional("metadata", bytes) else base.terms.metadata,
+            if_version=base.number if asked.if_version is None else asked.if_version,
+            owner=key.owner,
+        )
+        self._store.begin(request.peer, request.id, terms, time.time(), as_builder=True)
+        return {"base": base.id}
+
+    def _require_no_builder(self, key: Key) -> None:
+        if builder := self._store.builders.get(key):
+            pid = builder.record.creator.pid
+            raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
+
+    def _reuse(self, request: Request) -> Message:
+        draft, indexes = self._draft(request), request.list_of("segments", int)
+        base = self._store.find_by_id(request.peer, request.need("base", str))
+        self._store.share_segments(draft, base, indexes)
+        return {}
+
     def _require_room(self, draft: Version, count: int) -> None:
         self._host.connections.require_fds(count)
         self._host.recovery.require_room(draft.record, count)
@@ -128,7 +161,8 @@ class Operations:
                 raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
             access.require_immutable(draft.record.terms)
             on_gpu = [
-                Segment(protocol.new_id(), block_size(size), "cuda_ipc", device) for size in sizes
+                Segment(protocol.new_id(), protocol.segment_size(size, device), "cuda_ipc", device)
+                for size in sizes
             ]
             self._store.add_segments(draft, on_gpu)  # their first export allocates them
             return {}
@@ -261,9 +295,7 @@ class Operations:
                 f"building {key.name!r} would give version {self._store.next_number(key)}, "
                 f"short of min_version={wanted}; wait for that with get()"
             )
-        if builder := self._store.builders.get(key):
-            pid = builder.record.creator.pid
-            raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
+        self._require_no_builder(key)
         return self._begin(request, as_builder=True)
 
     def _export(self, request: Request) -> Message:
@@ -316,8 +348,12 @@ class Operations:
 
     def _info(self, request: Request) -> Message:
         version = self._find(request)
-        access.require_reader(request.peer, version.record, to_see=True)
-        return {"entry": reports.entry(version)}
+        record = version.record
+        access.require_reader(request.peer, record, to_see=True)
+        if record.id == request.optional("after", str):
+            still = f"{record.terms.name!r} is still at version {record.number}"
+            raise NotYet(request.key, NotFoundError(still))
+        return {"entry": reports.entry(version), "version_id": record.id}
 
     def _list(self, request: Request) -> Message:
         pattern, store = request.need("pattern", str), self._store

@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -58,7 +58,8 @@ def remove_file(folder: Handle, name: str) -> None:
 
 
 def write(folder: Handle, saved: Saved) -> None:
-    body = msgpack.packb({**asdict(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
+    fields = {**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes}
+    body = msgpack.packb(fields, default=vars)
     data = msgpack.packb({"format": FORMAT, "crc32": zlib.crc32(body), "body": body})
     stem = _stem(saved.record)
     _write_whole(folder, stem + _PARTIAL, stem + (_CURRENT if saved.current else _RETIRED), data)

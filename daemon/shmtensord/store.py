@@ -127,6 +127,18 @@ class Store:
         self._refer(segments)
         draft.record = replace(draft.record, segments=total)
 
+    def share_segments(self, draft: Version, base: Version, indexes: Sequence[int]) -> None:
+        """Only between versions that have the same owner and readers, and are kept alike."""
+        new, old = (
+            (r.key, r.terms.readers, r.terms.strategy, r.terms.writable)
+            for r in (draft.record, base.record)
+        )
+        if new != old or base.record.terms.writable or base.record.key is None:
+            raise InvalidRequestError("only a revision of a snapshot can reuse its segments")
+        if not all(0 <= index < len(base.record.segments) for index in indexes):
+            raise InvalidRequestError(f"the version has {len(base.record.segments)} segments")
+        self.add_segments(draft, [base.record.segments[index] for index in indexes])
+
     def resize_last_segment(self, draft: Version, size: int) -> Segment:
         """For a publisher that learns its size as it goes."""
         if not draft.record.segments or self._references[draft.record.segments[-1].id] > 1:

@@ -137,7 +137,7 @@ def _stacked_layout(dtype: torch.dtype, count: int, shape: torch.Size) -> tuple[
 
 def _plan(found: list[Tensor]) -> tuple[tree.Flat, packing.Plan]:
     flat = tree.flatten(found)
-    return flat, packing.plan(flat)
+    return flat, packing.Plans(flat, "cpu")["cpu"]
 
 
 def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View], int] | None:

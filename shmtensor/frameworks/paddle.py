@@ -77,8 +77,8 @@ def named_tensors(layer: Layer) -> dict[str, Tensor]:
     }
 
 
-def bind(layer: Layer, tensors: dict[str, Any]) -> None:
-    """Point the layer's own tensors at `tensors`: all of them, or on a refusal none."""
+def match(layer: Layer, tensors: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Each of the layer's own tensors with the one for it, if all of them fit."""
     targets = named_tensors(layer)
     chosen: dict[int, str] = {}  # by the target's id, so that one name of a tie is enough
     for name, tensor in tensors.items():
@@ -100,5 +100,9 @@ def bind(layer: Layer, tensors: dict[str, Any]) -> None:
     for name, target in targets.items():
         if id(target) not in chosen:
             raise InvalidRequestError(f"{name!r}: the entry has no such tensor")
-    for name in chosen.values():
-        targets[name].data = tensors[name]  # set_state_dict would copy
+    return [(targets[name], tensors[name]) for name in chosen.values()]
+
+
+def bind(layer: Layer, tensors: dict[str, Any]) -> None:
+    for target, tensor in match(layer, tensors):
+        target.data = tensor  # set_state_dict would copy

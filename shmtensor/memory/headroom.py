@@ -3,7 +3,7 @@
 Passing a cgroup's limit is an OOM kill, not an error, so a publisher asks first.
 """
 
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,23 +58,27 @@ def _counters(path: Path) -> dict[str, int]:
     return {key: int(value) for key, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
-def _cgroups(proc: Path) -> Iterator[tuple[str, Path]]:
+def _cgroups(proc: Path) -> list[tuple[str, Path]]:
     """This process's memory cgroups and their ancestors, as far up as they are mounted."""
     try:
-        memberships = (proc / "self/cgroup").read_text(errors="replace").splitlines()
-        mounts = (proc / "self/mountinfo").read_text(errors="replace").splitlines()
+        return _mounted(proc, (proc / "self/cgroup").read_text(errors="replace"))
     except OSError:
-        return
-    paths = {}
-    for line in memberships:
+        return []
+
+
+@functools.lru_cache(1)
+def _mounted(proc: Path, memberships: str) -> list[tuple[str, Path]]:
+    found, paths = [], {}
+    for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in mounts:
+    for line in (proc / "self/mountinfo").read_text(errors="replace").splitlines():
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split()
         if kind in paths and (kind == "cgroup2" or "memory" in options.split(",")):
             root, point = mount.split()[3:5]
             if paths[kind].is_relative_to(root):
                 own = paths[kind].relative_to(root)
-                yield from ((kind, point / level) for level in (own, *own.parents))
+                found += [(kind, point / level) for level in (own, *own.parents)]
+    return found

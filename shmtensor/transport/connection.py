@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,13 @@ from shmtensor.protocol import Message
 from shmtensor.transport import launch
 from shmtensor.transport.channel import Call, Channel, CutOff
 from shmtensor.transport.releases import Releases
+from shmtensor.transport.waiters import InThread, Waiter, finish
 from shmtensor.uninterrupted import Finalized, start_thread
 
 # Safe to send again after a crash: they change nothing that outlives it, or take a version's id.
 _REPEATABLE = frozenset(
-    ["get", "get_or_begin", "transfer", "claim", "info", "list", "stats", "begin", "commit"]
+    {"get", "get_or_begin", "transfer", "claim", "info", "list", "stats"}
+    | {"begin", "revise", "commit"}
 )
 _MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
 
@@ -45,12 +48,16 @@ class Connection:
         self.releases = Releases()
         self._granted: set[weakref.ref[Hold]] = set()
 
+    def _live(self) -> Channel | None:
+        channel = self.channel
+        return channel if channel and channel.resumed and not channel.closed else None
+
     def open(self, *, patience: float | None = None, start: bool = False) -> Channel:
         """The live channel, waiting up to `patience` (by default, the timeout) for a daemon.
 
         Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
         """
-        if (channel := self.channel) and channel.resumed and not channel.closed:
+        if channel := self._live():
             return channel
         path, timeout, label = self.settings
         deadline = time.monotonic() + (timeout if patience is None else patience)
@@ -97,23 +104,39 @@ class Connection:
         fds: Sequence[int] = (),
         patience: float | None = None,
     ) -> Call:
-        """Make a request. A lease that it takes belongs to `hold`.
+        """Make a request, and block until it is answered."""
+        return finish(
+            self.request(InThread(), op, fields, hold=hold, wait=wait, fds=fds, patience=patience)
+        )
+
+    async def request(
+        self,
+        waiter: Waiter,
+        op: str,
+        fields: Message,
+        *,
+        hold: "Hold | None" = None,
+        wait: float | None = 0,
+        fds: Sequence[int] = (),
+        patience: float | None = None,
+    ) -> Call:
+        """A lease that the request takes belongs to `hold`.
 
         The daemon may keep it for `wait` seconds (None: forever) until it can be granted.
         """
         request = {"op": op, "id": hold.id if hold else protocol.new_id(), **fields}
         began, crashes = time.monotonic(), 0
         while True:
-            channel = self.open(patience=patience)
+            channel = self._live() or await waiter.aside(partial(self.open, patience=patience))
             left = wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
             try:
-                call = self._exchange(channel, request | {"wait": left}, fds)
+                call = await self._exchange(waiter, channel, request | {"wait": left}, fds)
                 break
             except CutOff as error:
                 crashes += 1
                 if op not in _REPEATABLE or (crashes > _MAX_CRASHES and wait == 0):
                     raise DaemonUnavailableError(f"{error}, and the {op} may not be done") from None
-                channel.join(self.settings.timeout)
+                await waiter.aside(partial(channel.join, self.settings.timeout))
             except DaemonUnavailableError:
                 if not (crashes and op == "commit"):
                     raise
@@ -126,19 +149,19 @@ class Connection:
             self._granted.add(weakref.ref(hold, self._granted.discard))
             if channel.closed:  # too late for the list that a new channel has sent
                 with contextlib.suppress(DaemonUnavailableError):
-                    self._resume(self.open(patience=0), [hold])
+                    self._resume(await waiter.aside(partial(self.open, patience=0)), [hold])
         return call
 
-    def _exchange(self, channel: Channel, request: Message, fds: Sequence[int]) -> Call:
+    async def _exchange(
+        self, waiter: Waiter, channel: Channel, request: Message, fds: Sequence[int]
+    ) -> Call:
         timeout, wait = self.settings.timeout, request["wait"]
-        answered = threading.Lock()
-        answered.acquire()
-        call = Call(answered.release)
+        call = Call(waiter.wake)
         try:
             channel.submit(request, call, timeout, fds)
-            limit = -1 if wait is None else min(wait + timeout, threading.TIMEOUT_MAX)
-            if not answered.acquire(timeout=limit):
-                raise self._silent()
+            while not (call.reply or call.cut_off):  # an earlier call may wake the waiter late
+                if not await waiter.wait(None if wait is None else wait + timeout):
+                    raise self._silent()
             if call.cut_off:
                 raise channel.gone()
             protocol.raise_if_error(call.reply)

@@ -113,6 +113,30 @@ def test_round_trips_and_placement(gpu, daemon, client):
     assert gpu.holds(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
 
 
+def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
+    def layers():
+        return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(5)))
+
+    expected = layers().state_dict()
+    client.put("w", expected, device="cuda:0")
+    follower, counts = client.follow_module("w", layers()), set()
+    for step in range(6):
+        changed = {f"{step // 2}.weight": torch.full((1024, 1024), float(step))}
+        expected |= changed
+        with follower.current():
+            entry = client.update("w", changed)
+            with follower.current() as (model, seen):
+                got = model.state_dict()
+                assert all(gpu.holds(got[k]) and got[k].cpu().equal(expected[k]) for k in got)
+        assert seen.version == entry.version
+        assert entry.bytes_by_device[gpu.name] <= 1.5 * entry.nbytes
+        counts.add(len(entry.segments))
+    assert counts == {1, 2}  # some updates shared, and some compacted
+    follower.close()
+    del model, got
+    assert [entry.version for entry in client.list(all=True)] == [7]
+
+
 def test_listings_and_refusals(gpu, daemon, client):
     client.put("w", {"gpu": gpu.move(torch.ones(MIB)), "host": torch.ones(256)})
     by_device = {gpu.name: 10 * MIB, "cpu": 1024}

@@ -75,6 +75,16 @@ def test_the_web_servers_workers_share_one_model(daemon, client, run):
     wait_until(lambda: client.stats().num_leases == 0)
 
 
+def test_servers_move_to_each_update_with_no_failed_or_mixed_request(daemon):
+    command = [sys.executable, EXAMPLES / "live_updates.py", "--steps=30"]
+    environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}
+    output = subprocess.check_output(command, text=True, env=environment)
+    workers = re.findall(r"(\d+) requests on (\d+) versions, up to 31; 0 failed, 0 mixed", output)
+    assert len(workers) == 4
+    assert all(int(requests) >= int(versions) > 2 for requests, versions in workers)
+    daemon.wait_until_empty()
+
+
 def test_training_learns_and_a_second_job_builds_nothing(daemon):
     def train(method):
         command = [

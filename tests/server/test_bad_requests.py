@@ -246,3 +246,19 @@ def test_a_greeting_nested_too_deep_to_print(raw):
         side.connect(f"/proc/self/fd/{raw.folder}/handles.sock")
         side.send(b"\x81\xa8protocol" + b"\x91" * 1010 + b"\x01")
         refused(msgpack.unpackb(side.recv(4096)), "protocol must be int")
+
+
+def test_only_a_revision_reuses_segments(client, raw):
+    client.put("w", np.ones(1))
+    base = raw.call("info", name="w")["version_id"]
+    for terms in (
+        {"name": "other"},
+        {"name": "w", "readers": "everyone"},
+        {"name": "w", "writable": True},
+    ):
+        draft = raw.call("begin", **terms)["id"]
+        refused(raw.call("reuse", version_id=draft, base=base, segments=[0]), "only a revision")
+    draft = raw.call("revise", name="w")["id"]
+    refused(raw.call("reuse", version_id=draft, base=base, segments=[1]), "has 1 segments")
+    assert "error" not in raw.call("reuse", version_id=draft, base=base, segments=[0])
+    refused(raw.call("resize", version_id=draft, size=1), "just allocated")

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from shmtensor.errors import DeviceError, OutOfSpaceError
 from shmtensor.leaves import Buffer, Source
+from shmtensor.manifest import Layout
 from shmtensor.memory import cuda_ipc
 from shmtensor.memory.mapping import bytes_at
 from shmtensor.packing import Plan
@@ -59,6 +60,12 @@ def open_segment(hold: Hold, segment: int, device: str) -> Opened:
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def as_source(opened: Opened, device: str) -> Source:
+    """All of a segment's bytes, for `raw`. Keep `opened` alive while it is in use."""
+    layout = Layout.contiguous("uint8", [opened.storage.nbytes()])
+    return Source(layout, opened.storage.data_ptr(), _as_bytes(opened.storage), device=device)
 
 
 def wait_for(source: Source) -> None:

@@ -54,8 +54,12 @@ def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def slots(model: Model) -> dict[str, Slot]:
     """Unlike `state_dict()`, these include the buffers that are not persistent."""
+    return _slots(submodules(model))
+
+
+def _slots(parts: dict[str, nn.Module]) -> dict[str, Slot]:
     found = {}
-    for prefix, module in submodules(model).items():
+    for prefix, module in parts.items():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             found[prefix + name] = Slot(module, name, parameter, True)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -85,11 +89,19 @@ def refuse_repacked(model: Model) -> None:
         )
 
 
+def match(
+    model: Model, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, nn.Module], dict[str, Slot]]:
+    """The submodules and their slots, if every slot has a tensor that fits."""
+    found = _slots(parts := submodules(model))
+    if problems := _mismatches(parts, found, tensors):
+        raise InvalidRequestError("; ".join(problems))
+    return parts, found
+
+
 def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
     """Point every parameter and buffer at its tensor. If any cannot be, change none."""
-    found = slots(model)
-    if problems := _mismatches(model, found, tensors):
-        raise InvalidRequestError("; ".join(problems))
+    parts, found = match(model, tensors)
     parameters: dict[int, Tensor] = {}  # by their tensor's id, since tied names have one tensor
     reused: set[int] = set()
     replaced: dict[int, Tensor] = {}  # by the old tensor's id
@@ -102,11 +114,12 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
                 old.data, old.grad = tensor, old.grad if old.dtype == tensor.dtype else None
                 parameters[id(tensor)] = old
             else:
-                parameters[id(tensor)] = _parameter_like(old, tensor)
+                parameters[id(tensor)] = parameter_like(old, tensor)
         replaced[id(old)] = parameters[id(tensor)] if slot.is_parameter else tensor
-        with empty_parameters(False):
-            setattr(slot.owner, slot.attribute, replaced[id(old)])
-    for module in submodules(model).values():
+        if replaced[id(old)] is not old:
+            with empty_parameters(False):
+                setattr(slot.owner, slot.attribute, replaced[id(old)])
+    for module in parts.values():
         for name, value in private.plain_attributes(module).items():
             vars(module)[name] = _with_replaced(value, replaced)
         private.accept_rnn_weights(module)
@@ -134,18 +147,20 @@ def _can_repoint(old: Tensor, new: Tensor) -> bool:
     )
 
 
-def _parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
+def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
     parameter = nn.Parameter(tensor, old.requires_grad)
     vars(parameter).update(vars(old))
     return parameter
 
 
-def _mismatches(model: Model, found: dict[str, Slot], tensors: Mapping[str, Tensor]) -> list[str]:
+def _mismatches(
+    parts: dict[str, nn.Module], found: dict[str, Slot], tensors: Mapping[str, Tensor]
+) -> list[str]:
     problems: dict[str, list[str]] = {
         "the entry lacks {}": [name for name in found if name not in tensors],
         "the module lacks {}": [str(name) for name in tensors if name not in found],
         "{} would stay on the meta device; register it as a buffer or a submodule, or build the "
-        "module with its data": list(_meta_attributes(model, found)),
+        "module with its data": list(_meta_attributes(parts, found)),
     }
     first_names: dict[tuple[int, str], str] = {}
     for name, slot in found.items():
@@ -171,7 +186,7 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
     return None
 
 
-def _meta_attributes(model: Model, found: dict[str, Slot]) -> Iterator[str]:
+def _meta_attributes(parts: dict[str, nn.Module], found: dict[str, Slot]) -> Iterator[str]:
     """What is left on meta outside every slot, and would give wrong outputs with no error."""
     registered = {id(slot.tensor) for slot in found.values()}
 
@@ -180,13 +195,12 @@ def _meta_attributes(model: Model, found: dict[str, Slot]) -> Iterator[str]:
             return any(map(is_left, [*item.parameters(), *item.buffers()]))
         return isinstance(item, Tensor) and item.is_meta and id(item) not in registered
 
-    for prefix, module in submodules(model).items():
+    for prefix, module in parts.items():
         for name, value in private.plain_attributes(module).items():
-            # weight_norm, spectral_norm and pruning work these out again before each forward.
-            derived = hasattr(module, f"{name}_g") or hasattr(module, f"{name}_orig")
             items = value.values() if type(value) is dict else value
-            if not derived and any(
-                map(is_left, items if type(value) in (list, tuple, dict) else [value])
+            if any(map(is_left, items if type(value) in (list, tuple, dict) else [value])) and not (
+                # weight_norm, spectral_norm and pruning work these out again before each forward.
+                hasattr(module, f"{name}_g") or hasattr(module, f"{name}_orig")
             ):
                 yield prefix + name
 
@@ -254,7 +268,7 @@ def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor
     ):
         return None
     if parameter not in _emptied:
-        _emptied[parameter] = _parameter_like(parameter, parameter.detach().to("meta"))
+        _emptied[parameter] = parameter_like(parameter, parameter.detach().to("meta"))
     replacement: Tensor = _emptied[parameter]
     return replacement
 

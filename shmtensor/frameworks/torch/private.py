@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,6 +12,9 @@ from torch import Tensor, UntypedStorage, nn
 from shmtensor.memory.handles import Handle
 
 _NAMED_FILE_HEADER = 64  # torch's `file_system` strategy keeps its refcount before the data
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_INERT = {bool, int, float, str, set, OrderedDict, type(None)}  # most of a module's attributes
+CHANGED_BY_BINDING = (*_REGISTRIES, "_forward_pre_hooks")  # a module's own dicts
 
 neg_view: Callable[[Tensor], Tensor] = torch._neg_view
 empty_per_tensor_quantized: Callable[..., Tensor] = torch._empty_affine_quantized
@@ -65,9 +69,9 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What DistributedDataParallel, DataParallel or torch.compile wraps."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return cast(nn.Module, module.module)
-    return dict(children(module)).get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def packed_attributes(module: nn.Module) -> list[str]:
@@ -86,9 +90,14 @@ def replace_tensor_collation(stack: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """All but the dicts in which a module registers its parameters, buffers and children."""
-    registries = ("_parameters", "_buffers", "_modules")
-    return {name: value for name, value in vars(module).items() if name not in registries}
+    """Those that may hold a tensor or a module, outside the module's registries of them."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) not in _INERT
+        and name not in _REGISTRIES
+        and isinstance(value, (list, tuple, dict, Tensor, nn.Module))
+    }
 
 
 def remove_pre_hooks(module: nn.Module, kind: type) -> None:

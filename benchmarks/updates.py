@@ -1,0 +1,129 @@
+"""`update` beside `put`, and new weights reaching 4 workers beside a safetensors file."""
+
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import shmtensor
+from benchmarks.core import read_every_page
+from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from shmtensor.sizes import GIB
+
+COUNT = 300
+
+
+def one_percent(tensors: dict[str, Any], draw: random.Random) -> dict[str, Any]:
+    return {key: tensors[key] for key in draw.sample(list(tensors), len(tensors) // 100)}
+
+
+def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
+    put = medians({"put": lambda: client.put("weights", tensors)}, rounds=9)["put"]
+    draw, keys = random.Random(0), list(tensors)
+    patterns: dict[str, Callable[[int], dict[str, Any]]] = {
+        "at random": lambda _: one_percent(tensors, draw),
+        "each in turn": lambda step: {key: tensors[key] for key in keys[step * 3 : step * 3 + 3]},
+        "the same": lambda _: {key: tensors[key] for key in keys[:3]},
+    }
+    for pattern, changed in patterns.items():
+        means, entries = [], []
+        for _ in range(5):
+            client.put("weights", tensors)
+            began = time.perf_counter()
+            entries += [client.update("weights", changed(step)) for step in range(100)]
+            means.append((time.perf_counter() - began) / 100)
+        seconds = {"update": statistics.median(means), "put": put}
+        held = max(entry.bytes_by_device["cpu"] / entry.nbytes for entry in entries)
+        detail = f"{in_ms(seconds)}; up to {held:.2f} copies, in "
+        detail += f"{max(len(entry.segments) for entry in entries)} segments"
+        report(f"put / update of 1%, {pattern}", put / seconds["update"], ">= 10", detail)
+
+
+def local_check(client: shmtensor.Client) -> None:
+    with client.follow("weights") as follower:
+        seconds = statistics.median(timeit.repeat(follower.current, number=100_000))
+    report("microseconds for follow().current()", seconds * 10, "<= 2")
+
+
+def module_of(tensors: dict[str, Any]) -> torch.nn.Module:
+    with shmtensor.empty_parameters():
+        layers = [torch.nn.Linear(t.shape[1], t.shape[0], bias=False) for t in tensors.values()]
+    return torch.nn.ModuleDict({"layers": torch.nn.ModuleList(layers)})
+
+
+def worker(client: shmtensor.Client, pipe: Connection) -> None:
+    """Told a path it loads that file, and told a number it waits to be serving that version."""
+    torch.set_num_threads(1)
+    follower = client.follow_module("weights", module_of(client.get("weights")))
+    loading = module_of(client.get("weights"))
+    while True:
+        pipe.send(None)
+        task, read = pipe.recv()
+        if isinstance(task, Path):
+            loading.load_state_dict(safetensors.torch.load_file(task), assign=True)
+            if read:
+                read_every_page(loading.state_dict())
+            continue
+        follower.refresh(min_version=task, wait=None)
+        with follower.current() as (model, _):
+            if read:
+                read_every_page(model.state_dict())
+
+
+def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> None:
+    context, draw = multiprocessing.get_context("spawn"), random.Random(0)
+    pipes = [context.Pipe() for _ in range(4)]
+    workers = [context.Process(target=worker, args=(client, end), daemon=True) for _, end in pipes]
+    for process, (pipe, _) in zip(workers, pipes, strict=True):
+        process.start()
+        pipe.recv()
+
+    def until_all_serve(task: Path | int, read: bool) -> None:
+        for pipe, _ in pipes:
+            pipe.send((task, read))
+        for pipe, _ in pipes:
+            pipe.recv()
+
+    def by_file(read: bool) -> None:
+        safetensors.torch.save_file(tensors, folder / "partial")
+        until_all_serve((folder / "partial").replace(folder / "weights"), read)
+
+    def by_update(everything: bool, read: bool) -> None:
+        changed = tensors if everything else one_percent(tensors, draw)
+        until_all_serve(client.update("weights", changed).version, read)
+
+    for read in (False, True):
+        contestants: dict[str, Callable[[], object]] = {
+            "file": partial(by_file, read),
+            "all": partial(by_update, True, read),
+            "1%": partial(by_update, False, read),
+        }
+        seconds = medians(contestants, rounds=11, between=partial(time.sleep, 0.05))
+        then = ", and have read every page" if read else ""
+        for changed, target in (("all", ">= 2"), ("1%", ">= 20")):
+            what = f"file / update of {changed}, until 4 serve it{then}"
+            report(what, seconds["file"] / seconds[changed], "" if read else target, in_ms(seconds))
+    for process in workers:
+        process.terminate()
+
+
+def main() -> None:
+    tensors = state_dict(COUNT, GIB)
+    with private_daemon() as client, tempfile.TemporaryDirectory() as folder:
+        update_beside_put(client, tensors)
+        local_check(client)
+        rollout(client, tensors, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

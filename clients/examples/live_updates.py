@@ -1,0 +1,108 @@
+"""A trainer publishes new weights after every step, while 4 threaded workers answer requests.
+
+    python clients/examples/live_updates.py --steps 100
+
+The trainer tunes two layers and leaves the rest, so each update copies only those. It stamps each
+version with its answer to one question, by which a worker can tell a mix of two versions.
+"""
+
+import argparse
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.synchronize import Barrier
+
+import torch
+from torch import nn
+
+import shmtensor
+
+NAME = "examples/live"
+WIDTH = 256
+QUESTION = torch.linspace(-1, 1, WIDTH)
+
+
+def make_model() -> nn.Sequential:
+    blocks = [each for _ in range(8) for each in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))]
+    return nn.Sequential(*blocks, nn.Linear(WIDTH, 1))
+
+
+def answer(model: nn.Module) -> float:
+    with torch.inference_mode():
+        return float(model(QUESTION))
+
+
+def serve(number: int, ready: Barrier) -> None:
+    torch.set_num_threads(1)
+    with shmtensor.empty_parameters():
+        skeleton = make_model()
+    follower = shmtensor.connect(label=f"worker {number}").follow_module(NAME, skeleton)
+    versions: set[int] = set()
+
+    def take_requests() -> Counter[str]:
+        outcomes: Counter[str] = Counter()
+        while outcomes["failed"] < 100:
+            try:
+                with follower.current() as (model, entry):
+                    error = abs(answer(model) - entry.metadata["answer"])
+            except Exception:
+                outcomes["failed"] += 1
+                continue
+            outcomes["whole" if error < 1e-5 else "mixed"] += 1
+            versions.add(entry.version)
+            if entry.metadata.get("last"):
+                break
+        return outcomes
+
+    ready.wait()
+    with ThreadPoolExecutor() as pool:
+        threads = [pool.submit(take_requests) for _ in range(2)]
+    total = sum((thread.result() for thread in threads), Counter[str]())
+    print(
+        f"worker {number}: {total.total()} requests on {len(versions)} versions, "
+        f"up to {max(versions)}; {total['failed']} failed, {total['mixed']} mixed\n",
+        end="",
+    )
+    raise SystemExit(total["whole"] < total.total())
+
+
+def train(client: shmtensor.Client, model: nn.Sequential, steps: int) -> None:
+    tuned = {key: each for key, each in model.named_parameters() if key.startswith(("0.", "16."))}
+    optimizer = torch.optim.SGD(tuned.values(), lr=0.002)
+    for step in range(1, steps + 1):
+        inputs = torch.randn(64, WIDTH)
+        model.zero_grad()
+        (model(inputs)[:, 0] - inputs[:, 0]).square().mean().backward()
+        optimizer.step()
+        client.update(NAME, tuned, metadata={"answer": answer(model), "last": step == steps})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=100)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    client, model = shmtensor.connect(label="trainer"), make_model()
+    client.put_module(NAME, model, metadata={"answer": answer(model)})
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    ready = context.Barrier(arguments.workers + 1)
+    workers = [
+        context.Process(target=serve, args=(number, ready), daemon=True)
+        for number in range(arguments.workers)
+    ]
+    try:
+        for worker in workers:
+            worker.start()
+        ready.wait(timeout=300)
+        train(client, model, max(arguments.steps, 1))
+        for worker in workers:
+            worker.join()
+    finally:
+        client.delete(NAME)
+    raise SystemExit(any(worker.exitcode for worker in workers))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""`update`: a next version that shares the last one's segments, and copies what is worth moving.
+
+A sealed segment cannot be trimmed, so replaced tensors stay in it as dead bytes. An update moves
+what still lives in a segment to its own new one when the dead bytes, or the segments, grow many.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shmtensor import packing, protocol, publishing
+from shmtensor.attachment import Attachment
+from shmtensor.draft import Draft
+from shmtensor.entry import Entry
+from shmtensor.errors import NotFoundError, VersionConflictError
+from shmtensor.leaves import Source
+from shmtensor.manifest import Manifest
+from shmtensor.memory.fill import Copy
+from shmtensor.merging import Merge, Piece
+from shmtensor.protocol import Message
+from shmtensor.transport.channel import Call
+from shmtensor.transport.connection import Connection, Hold, Ticket
+
+MAX_OVERHEAD = 1.5  # an entry's segments, over its own size
+MAX_SEGMENTS = 32  # on each device
+
+
+def update(connection: Connection, terms: Message, changed: Any, wait: float | None) -> Entry:
+    with publishing.not_reentered(connection, terms["name"]):
+        while True:
+            with Draft(connection, terms) as draft:
+                base = Ticket(connection, draft.revise(wait).reply["base"])
+                try:
+                    return _write(draft, *base.claim(), changed)
+                except NotFoundError:  # a `put` takes no turn, and one has come in between
+                    continue
+                except VersionConflictError:
+                    if terms["if_version"] is not None:
+                        raise
+
+
+def _write(draft: Draft, hold: Hold, call: Call, changed: Any) -> Entry:
+    base = _Base(hold, call)
+    try:
+        sizes, devices = call.reply["sizes"], call.reply["devices"]
+        merge = Merge(Manifest.decode(call.reply["manifest"]), changed)
+        plans = packing.Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
+        kept = []
+        for device in dict.fromkeys(devices):
+            pieces = [piece for piece in merge.pieces if devices[piece.segment] == device]
+            kept += _worth_keeping(pieces, sizes, plans.get(device), device)
+        for piece in merge.pieces:
+            if piece.segment not in kept:
+                merge.place(piece, base.move(piece, plans[devices[piece.segment]]))
+        indexes = {segment: index for index, segment in enumerate(kept, len(plans))}
+        for piece in merge.pieces:
+            if (index := indexes.get(piece.segment)) is not None:
+                merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
+        draft.fill(plans)
+        draft.reuse(hold.version_id, kept)
+        return draft.commit(merge.complete(plans.manifest))
+    finally:
+        base.close()
+
+
+def _worth_keeping(
+    pieces: Sequence[Piece], sizes: Sequence[int], plan: packing.Plan | None, device: str
+) -> list[int]:
+    live: Counter[int] = Counter()
+    alignment = packing.alignment_on(device)
+    for piece in pieces:
+        live[piece.segment] += piece.size + -piece.size % alignment
+    added = plan.size if plan else 0
+    own = sum(piece.size for piece in pieces) + (plan.nbytes if plan else 0)
+    return segments_to_keep(live, sizes, added, own, device)
+
+
+def segments_to_keep(
+    live: Mapping[int, int], sizes: Sequence[int], added: int, own: int, device: str = "cpu"
+) -> list[int]:
+    """Of the segments that have `live` bytes, beside a new one of `added` for `own` in all."""
+    # The emptiest go first. They are a third dead at least, which bounds the copying.
+    kept = sorted(live, key=lambda segment: live[segment] / sizes[segment], reverse=True)
+    while kept and (
+        protocol.segment_size(added, device) + sum(sizes[segment] for segment in kept)
+        > own * MAX_OVERHEAD
+    ):
+        added += live[kept.pop()]
+    # Then the smallest, as long as each at most doubles the new one, so that a byte moves seldom.
+    if len(kept) >= MAX_SEGMENTS:
+        kept.sort(key=live.__getitem__, reverse=True)
+        while kept and (len(kept) >= MAX_SEGMENTS or live[kept[-1]] <= added):
+            added += live[kept.pop()]
+    return kept
+
+
+class _Base:
+    """The version being updated. A segment is opened only if something moves out of it."""
+
+    def __init__(self, hold: Hold, call: Call) -> None:
+        self._attachment = Attachment(hold, "read_only").take_segments(call)
+        self._on_gpus: dict[int, Source] = {}
+        self._opened: list[object] = []
+
+    def move(self, piece: Piece, plan: packing.Plan) -> int:
+        """Plan a copy into the new segment. Returns the storage there."""
+        offset, segment = plan.claim(piece.size), piece.segment
+        if segment in self._attachment.devices:
+            source = self._on_gpus.get(segment) or self._open_on_gpu(segment)
+            copy = Copy(offset, source.address + piece.offset, piece.size)
+            plan.device_copies.append((copy, source))
+        else:
+            address = self._attachment.buffers[segment].ctypes.data
+            plan.copies.append(Copy(offset, address + piece.offset, piece.size))
+        return plan.manifest.add_storage(plan.segment, offset, piece.size)
+
+    def _open_on_gpu(self, segment: int) -> Source:
+        from shmtensor.frameworks.torch import devices
+
+        device = self._attachment.devices[segment]
+        self._opened.append(opened := devices.open_segment(self._attachment.hold, segment, device))
+        return self._on_gpus.setdefault(segment, devices.as_source(opened, device))
+
+    def close(self) -> None:
+        """Even if a traceback keeps this object. Memory open on a GPU ends the lease on closing."""
+        self._attachment.buffers.unmapped.clear()
+        if not self._opened:
+            self._attachment.hold.end()
