@@ -118,8 +118,8 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
         return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(5)))
 
     expected = layers().state_dict()
-    client.put("w", expected, device="cuda:0")
-    follower, counts = client.follow_module("w", layers()), set()
+    (first,) = client.put("w", expected, device="cuda:0").segments
+    follower = client.follow_module("w", layers())
     for step in range(6):
         changed = {f"{step // 2}.weight": torch.full((1024, 1024), float(step))}
         expected |= changed
@@ -130,8 +130,7 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
                 assert all(gpu.holds(got[k]) and got[k].cpu().equal(expected[k]) for k in got)
         assert seen.version == entry.version
         assert entry.bytes_by_device[gpu.name] <= 1.5 * entry.nbytes
-        counts.add(len(entry.segments))
-    assert counts == {1, 2}  # some updates shared, and some compacted
+        assert (first in entry.segments) == (step < 4)  # shared at first, and then moved out of
     follower.close()
     del model, got
     assert [entry.version for entry in client.list(all=True)] == [7]
