@@ -66,6 +66,6 @@ def unshared(module_or_tree: object) -> list[str]:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("data", "hf"):  # these import a framework, so they load on first use
+    if name in ("data", "distributed", "hf"):  # these import a framework, so they load on first use
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,55 @@
+"""`distributed.broadcast` beside a bare `dist.broadcast`: two ranks, two daemons, gloo on loopback."""
+
+import argparse
+import os
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import spawn
+
+from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from shmtensor.distributed import broadcast
+from shmtensor.sizes import MIB
+
+RANKS = 2
+
+
+def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    with private_daemon() as client:
+        nbytes = client.put("weights", state_dict(300, mib * MIB)).nbytes
+        buffer = torch.ones(nbytes, dtype=torch.uint8)
+
+        def bare() -> None:
+            dist.broadcast(buffer, 0)
+            dist.barrier()  # the sender returns before the receiver has it all
+
+        def between() -> None:
+            if rank and client.list():
+                client.delete("weights")
+                client.put("freed", torch.ones(1))  # waits until the daemon has freed the pages
+                client.delete("freed")
+            dist.barrier()
+
+        between()
+        contestants = {"bare": bare, "ours": lambda: broadcast("weights", client=client)}
+        seconds = medians(contestants, rounds, between)
+    dist.destroy_process_group()
+    if rank == 0:
+        what = f"broadcast of {mib} MiB, throughput over a bare dist.broadcast's"
+        report(what, seconds["bare"] / seconds["ours"], ">= 0.8", in_ms(seconds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        spawn(measure, (folder, arguments.mib, arguments.rounds), RANKS)
+
+
+if __name__ == "__main__":
+    main()

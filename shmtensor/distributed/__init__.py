@@ -1,0 +1,168 @@
+"""`broadcast`: an entry for every node's daemon, over a torch.distributed process group."""
+
+import contextlib
+import dataclasses
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shmtensor import options, protocol
+from shmtensor.attachment import Attachment
+from shmtensor.client import Client, connect
+from shmtensor.distributed import chunks
+from shmtensor.distributed.ranks import Ranks
+from shmtensor.draft import Draft
+from shmtensor.entry import Entry
+from shmtensor.errors import (
+    DaemonUnavailableError,
+    DeviceError,
+    InvalidRequestError,
+    ShmTensorError,
+)
+from shmtensor.manifest import Manifest
+from shmtensor.protocol import Message
+from shmtensor.transport.connection import Hold
+
+__all__ = ["broadcast"]
+
+_MARKER = ".broadcast/"
+_CARRIED = ("metadata", "fingerprint", "idle_ttl", "evictable")
+
+
+def broadcast(
+    name: str,
+    src: int = 0,
+    *,
+    group: dist.ProcessGroup | None = None,
+    client: Client | None = None,
+) -> Entry:
+    """Copy the current version of `name` from the daemon of global rank `src` to every other.
+
+    Every rank of the group calls this, and gets the entry in its own daemon. If one fails, all
+    raise. No node commits until all have every byte.
+    """
+    try:
+        with contextlib.ExitStack() as stack:
+            return _Broadcast(name, src, Ranks(group), client, stack).run()
+    except ShmTensorError as error:
+        error.args = (f"cannot broadcast {name!r:.260}: {error}",)
+        raise
+
+
+class _Broadcast:
+    """One rank's part. All that can fail is in a step of `agree`, so no rank leaves alone."""
+
+    def __init__(
+        self, name: str, src: int, ranks: Ranks, client: Client | None, stack: contextlib.ExitStack
+    ) -> None:
+        self._name, self._src, self._ranks, self._given = name, src, ranks, client
+        self._stack = stack
+        self._marker = _MARKER + protocol.new_id()
+        self._chunks: dict[int, Tensor] = {}
+        stack.callback(self._chunks.clear)  # or a traceback would keep the source mapped
+
+    def run(self) -> Entry:
+        ranks, src = self._ranks, self._src
+        calls = ranks.agree(self._join)
+        _check_same_arguments(calls)
+        offer = calls[src]["offer"]
+        leaders = ranks.agree(lambda: self._prepare(calls))
+        chain = [src, *sorted(set(leaders.values()) - {src})]
+        ranks.agree(lambda: self._transfer(chain, offer))
+        try:
+            entries = ranks.agree(lambda: self._commit() if ranks.own in chain[1:] else None)
+        except ShmTensorError as error:
+            error.args = (f"{error}; other nodes may have committed, so broadcast it again",)
+            raise
+        entry = (entries | {src: offer["entry"]})[leaders[ranks.own]]
+        return Entry.from_wire(entry | {"metadata": offer["entry"]["metadata"]})
+
+    def _join(self) -> Message:
+        protocol.check_name(self._name)
+        if type(self._src) is not int or self._src not in self._ranks.all:
+            raise InvalidRequestError(
+                f"src is the global rank of one of the group, {self._ranks.all}, not {self._src!r}"
+            )
+        self._client = self._given or self._stack.enter_context(connect())
+        # Ranks that see each other's pending version share a daemon. Hostnames, paths, pids and
+        # uids cannot tell that: containers change them all.
+        self._begin(options.terms(self._marker, {}))
+        offer = self._offer() if self._ranks.own == self._src else None
+        return {"name": self._name, "src": self._src, "marker": self._marker, "offer": offer}
+
+    def _begin(self, terms: Message) -> Draft:
+        draft = Draft(self._client.connection, terms)
+        # Shown no error, or it would put its own name before that of another rank.
+        self._stack.callback(draft.__exit__, None, None, None)
+        return draft.begin()
+
+    def _offer(self) -> Message:
+        hold = Hold(self._client.connection)
+        self._stack.callback(hold.end)
+        call = hold.connection.call("get", {"name": self._name, "describe": True}, hold=hold)
+        self._stack.callback(call.handles.clear)
+        if set(call.reply["devices"]) - {"cpu"}:
+            raise DeviceError(
+                "the entry is on a GPU; publish it with device='cpu', broadcast that, "
+                "and publish it to a GPU on each node"
+            )
+        if call.reply["writable"]:
+            raise InvalidRequestError(
+                "the entry was made by share(), and other nodes could not see writes to it; "
+                "broadcast a snapshot made by put()"
+            )
+        manifest = Manifest.decode(call.reply["manifest"])
+        segments = Attachment(hold, "read_only").take_segments(call).buffers
+        self._chunks |= chunks.compact(manifest, segments)
+        return {
+            "entry": call.reply["entry"],
+            "manifest": manifest.encode(),
+            "chunks": [(offset, len(chunk)) for offset, chunk in self._chunks.items()],
+        }
+
+    def _markers_here(self) -> set[str | None]:
+        """Those of this daemon and this user."""
+        owners = {each.name: each.owner for each in self._client.list(f"{_MARKER}*", all=True)}
+        if self._marker not in owners:
+            raise DaemonUnavailableError(f"the daemon at {self._client.address} restarted")
+        return {marker for marker, owner in owners.items() if owner == owners[self._marker]}
+
+    def _prepare(self, calls: dict[int, Message]) -> int:
+        """Returns the rank that acts for this node. That one reserves the quota."""
+        markers = self._markers_here()
+        node = [rank for rank, call in calls.items() if call["marker"] in markers]
+        leader = self._src if self._src in node else node[0]
+        if self._ranks.own == leader != self._src:
+            offer = calls[self._src]["offer"]
+            self._manifest = Manifest.decode(offer["manifest"])
+            terms = options.terms(self._name, {}) | {key: offer["entry"][key] for key in _CARRIED}
+            self._draft = self._begin(terms)
+            self._segments = self._draft.allocate([sum(last) for last in offer["chunks"][-1:]])
+        return leader
+
+    def _transfer(self, chain: list[int], offer: Message) -> None:
+        if self._ranks.own not in chain:
+            return
+        place = chain.index(self._ranks.own)
+        after = chain[place + 1] if place + 1 < len(chain) else None
+        if place:
+            for segment in self._segments:
+                chunks.receive(self._ranks, segment, offer["chunks"], chain[place - 1], after)
+            self._markers_here()  # a daemon that lost the draft must be found before any commit
+        elif after is not None:
+            chunks.send(self._ranks, self._chunks.values(), after)
+
+    def _commit(self) -> Message:
+        # All ranks have the metadata already, and it may be large.
+        return dataclasses.asdict(self._draft.commit(self._manifest)) | {"metadata": None}
+
+
+def _check_same_arguments(calls: dict[int, Message]) -> None:
+    (first, expected), *others = calls.items()
+    for rank, call in others:
+        for key in ("name", "src"):
+            if call[key] != expected[key]:
+                raise InvalidRequestError(
+                    f"rank {rank} gave {key}={call[key]!r} and rank {first} gave "
+                    f"{key}={expected[key]!r}; every rank must give the same"
+                )

@@ -1,0 +1,114 @@
+"""The ranks of a process group, going through steps that succeed or fail for all of them.
+
+Everything is point to point. A collective cannot say which rank died, leaves those that are not
+its neighbours waiting, and would need a new group to reach only one rank on each node.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shmtensor import protocol
+from shmtensor.errors import BY_NAME, InvalidRequestError, ShmTensorError
+from shmtensor.protocol import Message
+
+_TAG = 0x5348_0000  # far from the tags of the user's own messages
+
+Wait = Callable[[], None]
+
+
+class Ranks:
+    """All ranks here are global ones."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        if not dist.is_initialized():
+            raise InvalidRequestError("call torch.distributed.init_process_group() first")
+        self.own = dist.get_rank()
+        if dist.get_rank(group) < 0:
+            raise InvalidRequestError(f"rank {self.own} is not in the group; only its ranks call")
+        if "cpu:" not in (backends := dist.get_backend_config(group)):
+            raise InvalidRequestError(
+                f"the group ({backends}) cannot send host memory; make one with "
+                "torch.distributed.new_group(backend='gloo'), and pass it as group="
+            )
+        self._group = group or dist.group.WORLD
+        self.all: list[int] = dist.get_process_group_ranks(self._group)
+
+    def agree(self, step: Callable[[], Any]) -> dict[int, Any]:
+        """Every rank's result of `step`, which is plain data. If one raises, all raise."""
+        cause = None
+        try:
+            outcome = {"result": step()}
+        except Exception as error:
+            cause, outcome = error, _failure(error)
+        outcomes = dict(zip(self.all, self._gather(outcome), strict=True))
+        if failed := [rank for rank in self.all if "error" in outcomes[rank]]:
+            first = outcomes[failed[0]]
+            others = f" (ranks {failed[1:]} failed too)" if failed[1:] else ""
+            message = f"rank {failed[0]}: {first['message']}{others}"
+            raise BY_NAME.get(first["error"], ShmTensorError)(message) from cause
+        return {rank: outcome["result"] for rank, outcome in outcomes.items()}
+
+    def _gather(self, own: Message) -> list[Message]:
+        hub, *others = self.all
+        if self.own != hub:
+            self._tell(hub, msgpack.packb(own))
+            return list(self._hear(hub))
+        outcomes = [own]
+        for rank in others:
+            try:
+                outcomes.append(self._hear(rank))
+            except ShmTensorError as error:
+                outcomes.append(_failure(error))
+        packed = msgpack.packb(outcomes)
+        for rank in others:
+            # The rest must hear the same. The next step finds a rank that has died since.
+            with contextlib.suppress(ShmTensorError):
+                self._tell(rank, packed)
+        return outcomes
+
+    def _tell(self, rank: int, packed: bytes) -> None:
+        for part in (len(packed).to_bytes(8), packed):
+            self.send(torch.frombuffer(bytearray(part), dtype=torch.uint8), rank)()
+
+    def _hear(self, rank: int) -> Any:
+        def read(nbytes: int) -> bytearray:
+            buffer = bytearray(nbytes)
+            self.receive(torch.frombuffer(buffer, dtype=torch.uint8), rank)()
+            return buffer
+
+        return msgpack.unpackb(read(int.from_bytes(read(8))))
+
+    def send(self, data: Tensor, rank: int, tag: int = 0) -> Wait:
+        return self._start(dist.isend, data, rank, tag)
+
+    def receive(self, data: Tensor, rank: int, tag: int = 0) -> Wait:
+        return self._start(dist.irecv, data, rank, tag)
+
+    def _start(self, operation: Callable[..., Any], data: Tensor, rank: int, tag: int) -> Wait:
+        """Only the wait raises, so that a dead rank cannot stop what is owed to the others."""
+        work, failure = None, ""
+        try:
+            work = operation(data, rank, self._group, _TAG + tag)
+        except RuntimeError as error:
+            failure = str(error)
+
+        def wait() -> None:
+            try:
+                if work is None:
+                    raise RuntimeError(failure)
+                work.wait()
+            except RuntimeError as error:
+                raise ShmTensorError(f"rank {rank} died or timed out: {error}") from None
+
+        return wait
+
+
+def _failure(error: Exception) -> Message:
+    known = error if isinstance(error, ShmTensorError) else ShmTensorError(repr(error))
+    return protocol.encode_error(known)
