@@ -1,4 +1,4 @@
-"""`distributed.broadcast` beside a bare `dist.broadcast`: two ranks, two daemons, gloo on loopback."""
+"""`distributed.broadcast` beside a bare `dist.broadcast`: two ranks and daemons, on loopback."""
 
 import argparse
 import os

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 
 import torch.distributed as dist
 from torch import Tensor
@@ -10,6 +11,7 @@ from shmtensor import options, protocol
 from shmtensor.attachment import Attachment
 from shmtensor.client import Client, connect
 from shmtensor.distributed import chunks
+from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.distributed.ranks import Ranks
 from shmtensor.draft import Draft
 from shmtensor.entry import Entry
@@ -141,16 +143,16 @@ class _Broadcast:
         return leader
 
     def _transfer(self, chain: list[int], offer: Message) -> None:
-        if self._ranks.own not in chain:
-            return
-        place = chain.index(self._ranks.own)
-        after = chain[place + 1] if place + 1 < len(chain) else None
-        if place:
+        own, group = self._ranks.own, self._ranks.group
+        after = dict(itertools.pairwise(chain)).get(own)
+        sender = None if after is None else Sender(group, after)
+        if self._chunks and sender:
+            chunks.send(self._chunks.values(), sender)
+        elif own in chain[1:]:
+            receiver = Receiver(group, chain[chain.index(own) - 1])
             for segment in self._segments:
-                chunks.receive(self._ranks, segment, offer["chunks"], chain[place - 1], after)
+                chunks.receive(segment, offer["chunks"], receiver, sender)
             self._markers_here()  # a daemon that lost the draft must be found before any commit
-        elif after is not None:
-            chunks.send(self._ranks, self._chunks.values(), after)
 
     def _commit(self) -> Message:
         # All ranks have the metadata already, and it may be large.

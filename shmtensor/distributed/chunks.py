@@ -5,6 +5,7 @@ and passes on every chunk: that leaves no one waiting, and no message in the gro
 """
 
 import bisect
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,15 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shmtensor.distributed.ranks import Ranks, Wait
-from shmtensor.errors import ShmTensorError
+from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.leaves import Buffer
 from shmtensor.manifest import Manifest
-from shmtensor.memory.fill import WritableSegment
-from shmtensor.memory.mapping import HUGE_PAGE
+from shmtensor.memory.fill import _STEP, WritableSegment
 from shmtensor.packing import ALIGNMENT, aligned
 
-_CHUNK = HUGE_PAGE  # `WritableSegment.fill` allocates whole ones, so no chunk straddles its steps
+_CHUNK = _STEP  # so that a chunk's pages are all allocated at once
 
 
 @dataclass
@@ -55,56 +54,44 @@ def compact(manifest: Manifest, segments: Mapping[int, Buffer]) -> dict[int, Ten
     return chunks
 
 
-def send(ranks: Ranks, chunks: Iterable[Tensor], after: int) -> None:
-    _raise_first(_finish([ranks.send(chunk, after, tag) for tag, chunk in enumerate(chunks, 1)]))
+def send(chunks: Iterable[Tensor], sender: Sender) -> None:
+    for tag, chunk in enumerate(chunks, 1):
+        sender.send(chunk, tag)
+    sender.close()
 
 
 def receive(
-    ranks: Ranks,
     segment: WritableSegment,
     chunks: Sequence[Sequence[int]],
-    before: int,
-    after: int | None,
+    receiver: Receiver,
+    sender: Sender | None,
 ) -> None:
     """Fill and seal a segment. `chunks` are pairs of offset and size."""
     buffer = torch.from_numpy(np.asarray(segment.mapping))
     offsets = [offset for offset, _ in chunks]
     left = set(range(len(chunks)))
-    sends: list[Wait] = []
-    failures: list[Exception] = []
 
-    def relay(targets: dict[int, Tensor]) -> None:
-        left.difference_update(targets)
-        failures.extend(_finish([ranks.receive(t, before, n + 1) for n, t in targets.items()]))
-        if after is not None:
-            sends.extend([ranks.send(t, after, n + 1) for n, t in targets.items()])
+    def relay(index: int, target: Tensor) -> None:
+        chunk = target[: chunks[index][1]]
+        receiver.receive(chunk, index + 1)
+        if sender:
+            sender.send(chunk, index + 1)
+        left.remove(index)
 
     def relay_range(low: int, high: int) -> None:
-        indexes = range(bisect.bisect_left(offsets, low), bisect.bisect_left(offsets, high))
-        relay({n: buffer[offsets[n] : offsets[n] + chunks[n][1]] for n in indexes})
+        for index in range(bisect.bisect_left(offsets, low), bisect.bisect_left(offsets, high)):
+            relay(index, buffer[offsets[index] :])
 
+    failure = None
     try:
         # Some of its threads allocate while others receive, into pages that are still in cache.
         segment.fill(then=relay_range)
     except Exception as error:
-        failures.append(error)
-        scratch = torch.zeros(_CHUNK, dtype=torch.uint8)
+        failure, scratch = error, torch.from_numpy(np.zeros(_CHUNK, np.uint8))
         for index in sorted(left):
-            relay({index: scratch[: chunks[index][1]]})
-    _raise_first(failures + _finish(sends))
+            relay(index, scratch)
+    with contextlib.closing(sender) if sender else contextlib.nullcontext():
+        receiver.close()
+    if failure:
+        raise failure
     segment.seal()
-
-
-def _finish(waits: Iterable[Wait]) -> list[Exception]:
-    failures: list[Exception] = []
-    for wait in waits:
-        try:
-            wait()
-        except ShmTensorError as error:
-            failures.append(error)
-    return failures
-
-
-def _raise_first(failures: list[Exception]) -> None:
-    if failures:
-        raise failures[0]

@@ -11,15 +11,11 @@ from typing import Any
 import msgpack
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from shmtensor import protocol
+from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.errors import BY_NAME, InvalidRequestError, ShmTensorError
 from shmtensor.protocol import Message
-
-_TAG = 0x5348_0000  # far from the tags of the user's own messages
-
-Wait = Callable[[], None]
 
 
 class Ranks:
@@ -36,8 +32,8 @@ class Ranks:
                 f"the group ({backends}) cannot send host memory; make one with "
                 "torch.distributed.new_group(backend='gloo'), and pass it as group="
             )
-        self._group = group or dist.group.WORLD
-        self.all: list[int] = dist.get_process_group_ranks(self._group)
+        self.group = group or dist.group.WORLD
+        self.all: list[int] = dist.get_process_group_ranks(self.group)
 
     def agree(self, step: Callable[[], Any]) -> dict[int, Any]:
         """Every rank's result of `step`, which is plain data. If one raises, all raise."""
@@ -73,40 +69,19 @@ class Ranks:
         return outcomes
 
     def _tell(self, rank: int, packed: bytes) -> None:
-        for part in (len(packed).to_bytes(8), packed):
-            self.send(torch.frombuffer(bytearray(part), dtype=torch.uint8), rank)()
+        with contextlib.closing(Sender(self.group, rank)) as sender:
+            for part in (len(packed).to_bytes(8), packed):
+                sender.send(torch.frombuffer(bytearray(part), dtype=torch.uint8))
 
     def _hear(self, rank: int) -> Any:
         def read(nbytes: int) -> bytearray:
-            buffer = bytearray(nbytes)
-            self.receive(torch.frombuffer(buffer, dtype=torch.uint8), rank)()
+            if buffer := bytearray(nbytes):  # empty if the rank died before it gave a size
+                receiver.receive(torch.frombuffer(buffer, dtype=torch.uint8))
             return buffer
 
-        return msgpack.unpackb(read(int.from_bytes(read(8))))
-
-    def send(self, data: Tensor, rank: int, tag: int = 0) -> Wait:
-        return self._start(dist.isend, data, rank, tag)
-
-    def receive(self, data: Tensor, rank: int, tag: int = 0) -> Wait:
-        return self._start(dist.irecv, data, rank, tag)
-
-    def _start(self, operation: Callable[..., Any], data: Tensor, rank: int, tag: int) -> Wait:
-        """Only the wait raises, so that a dead rank cannot stop what is owed to the others."""
-        work, failure = None, ""
-        try:
-            work = operation(data, rank, self._group, _TAG + tag)
-        except RuntimeError as error:
-            failure = str(error)
-
-        def wait() -> None:
-            try:
-                if work is None:
-                    raise RuntimeError(failure)
-                work.wait()
-            except RuntimeError as error:
-                raise ShmTensorError(f"rank {rank} died or timed out: {error}") from None
-
-        return wait
+        with contextlib.closing(Receiver(self.group, rank)) as receiver:
+            packed = read(int.from_bytes(read(8)))
+        return msgpack.unpackb(packed)
 
 
 def _failure(error: Exception) -> Message:
