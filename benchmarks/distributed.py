@@ -25,6 +25,13 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             dist.broadcast(buffer, 0)
             dist.barrier()  # the sender returns before the receiver has it all
 
+        def pages_alone() -> None:
+            """What the bare broadcast is spared: its buffer has its pages already."""
+            if rank:
+                with client.create("weights", nbytes, torch.uint8):
+                    pass
+            dist.barrier()
+
         def between() -> None:
             if rank and client.list():
                 client.delete("weights")
@@ -33,7 +40,11 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             dist.barrier()
 
         between()
-        contestants = {"bare": bare, "ours": lambda: broadcast("weights", client=client)}
+        contestants = {
+            "bare": bare,
+            "ours": lambda: broadcast("weights", client=client),
+            "its new pages alone": pages_alone,
+        }
         seconds = medians(contestants, rounds, between)
     dist.destroy_process_group()
     if rank == 0:

@@ -6,8 +6,9 @@ and passes on every chunk: that leaves no one waiting, and no message in the gro
 
 import bisect
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from shmtensor.memory.fill import _STEP, WritableSegment
 from shmtensor.packing import ALIGNMENT, aligned
 
 _CHUNK = _STEP  # so that a chunk's pages are all allocated at once
+_AHEAD = 2  # chunks asked for and not yet awaited, so that the connection never idles
 
 
 @dataclass
@@ -70,13 +72,21 @@ def receive(
     buffer = torch.from_numpy(np.asarray(segment.mapping))
     offsets = [offset for offset, _ in chunks]
     left = set(range(len(chunks)))
+    under_way: SimpleQueue[tuple[int, Tensor, Callable[[], None]]] = SimpleQueue()
+
+    def pass_on(leave: int) -> None:
+        with contextlib.suppress(Empty):  # another thread took it
+            while under_way.qsize() > leave:
+                tag, chunk, wait = under_way.get_nowait()
+                wait()
+                if sender:
+                    sender.send(chunk, tag)
 
     def relay(index: int, target: Tensor) -> None:
-        chunk = target[: chunks[index][1]]
-        receiver.receive(chunk, index + 1)
-        if sender:
-            sender.send(chunk, index + 1)
+        tag, chunk = index + 1, target[: chunks[index][1]]
+        under_way.put((tag, chunk, receiver.receive(chunk, tag)))
         left.remove(index)
+        pass_on(leave=_AHEAD)
 
     def relay_range(low: int, high: int) -> None:
         for index in range(bisect.bisect_left(offsets, low), bisect.bisect_left(offsets, high)):
@@ -84,12 +94,13 @@ def receive(
 
     failure = None
     try:
-        # Some of its threads allocate while others receive, into pages that are still in cache.
+        # gloo's thread receives into pages that are still in cache, while the next are allocated.
         segment.fill(then=relay_range)
     except Exception as error:
         failure, scratch = error, torch.from_numpy(np.zeros(_CHUNK, np.uint8))
         for index in sorted(left):
             relay(index, scratch)
+    pass_on(leave=0)
     with contextlib.closing(sender) if sender else contextlib.nullcontext():
         receiver.close()
     if failure:

@@ -6,6 +6,7 @@ done: the receiver for one behind each tensor, and the sender for one that answe
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,10 +61,10 @@ class Sender(_Link):
 
 
 class Receiver(_Link):
-    def receive(self, data: Tensor, tag: int = 0) -> None:
-        """Threads may call this at once, with different tags."""
+    def receive(self, data: Tensor, tag: int = 0) -> Callable[[], None]:
+        """Returns what waits for it. Threads may call this at once, with different tags."""
         work = self._start(dist.irecv, data, tag)
-        self._wait(self._start(dist.irecv, _EMPTY, tag), work)
+        return partial(self._wait, self._start(dist.irecv, _EMPTY, tag), work)
 
     def close(self) -> None:
         self._wait(self._start(dist.isend, _EMPTY, 0))

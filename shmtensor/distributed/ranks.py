@@ -76,7 +76,8 @@ class Ranks:
     def _hear(self, rank: int) -> Any:
         def read(nbytes: int) -> bytearray:
             if buffer := bytearray(nbytes):  # empty if the rank died before it gave a size
-                receiver.receive(torch.frombuffer(buffer, dtype=torch.uint8))
+                wait = receiver.receive(torch.frombuffer(buffer, dtype=torch.uint8))
+                wait()
             return buffer
 
         with contextlib.closing(Receiver(self.group, rank)) as receiver:
