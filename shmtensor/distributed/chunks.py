@@ -17,10 +17,10 @@ from torch import Tensor
 from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.leaves import Buffer
 from shmtensor.manifest import Manifest
-from shmtensor.memory.fill import _STEP, WritableSegment
+from shmtensor.memory.fill import STEP, WritableSegment
 from shmtensor.packing import ALIGNMENT, aligned
 
-_CHUNK = _STEP  # so that a chunk's pages are all allocated at once
+_CHUNK = STEP  # so that a chunk's pages are all allocated at once
 _AHEAD = 2  # chunks asked for and not yet awaited, so that the connection never idles
 
 

@@ -16,7 +16,7 @@ from shmtensor.memory.mapping import HUGE_PAGE, Mapping
 from shmtensor.sizes import MIB, format_size
 from shmtensor.uninterrupted import start_thread
 
-_STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
+STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
 _RECHECK = 256 * MIB  # other publishers may be taking the same headroom
 _MAX_THREADS = 8
 
@@ -54,7 +54,7 @@ class WritableSegment:
         base = self.mapping.address
 
         def step(low: int) -> None:
-            high = min(low + _STEP, self.size)
+            high = min(low + STEP, self.size)
             if low > start and low % _RECHECK == 0:
                 headroom.require(self.size - low)
             self._allocate(low, high)
@@ -66,7 +66,7 @@ class WritableSegment:
             if then:
                 then(low, high)
 
-        in_parallel(step, range(start, self.size, _STEP))
+        in_parallel(step, range(start, self.size, STEP))
 
     def grow(self, size: int) -> None:
         """After the daemon has resized the file. The new part has no pages until it is filled."""
