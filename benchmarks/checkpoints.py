@@ -12,17 +12,12 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
 from shmtensor.sizes import GIB, KIB, MIB
 
 
 def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None:
     source, target = np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
-
-    def delete() -> None:
-        if client.list("weights"):
-            client.delete("weights")
-            client.put("settle", np.ones(1))  # returns once the daemon has freed the pages
 
     def private_copy(dtype: torch.dtype) -> object:
         return [each.to(dtype, copy=True) for each in safetensors.torch.load_file(path).values()]
@@ -32,7 +27,7 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
         "load": lambda: client.put_checkpoint("weights", path, progress=False),
         "load bf16": lambda: client.put_checkpoint("weights", path, dtype="bf16", progress=False),
     }
-    seconds = medians(contestants, rounds=11, between=delete)
+    seconds = medians(contestants, rounds=11, between=lambda: delete_and_settle(client))
     # Apart from the others, which gigabytes of freed private memory would disturb.
     seconds |= medians(
         {

@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
 from shmtensor.sizes import GIB, MIB
 
 STRATEGIES = ("file_descriptor", "file_system")
@@ -44,16 +44,11 @@ def get_beside_safetensors(client: shmtensor.Client, count: int, nbytes: int, ta
 def put_beside_memcpy(client: shmtensor.Client, strategy: Any) -> None:
     tensors, source, target = state_dict(300, GIB), np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
 
-    def delete() -> None:
-        if client.list("weights"):
-            client.delete("weights")
-            client.put("settle", np.ones(1))  # returns once the daemon has freed the pages
-
     contestants: dict[str, Callable[[], object]] = {
         "put": lambda: client.put("weights", tensors, strategy=strategy),
         "memcpy": lambda: np.copyto(target, source),
     }
-    seconds = medians(contestants, rounds=11, between=delete)
+    seconds = medians(contestants, rounds=11, between=lambda: delete_and_settle(client))
     ratio = seconds["put"] / seconds["memcpy"]
     report(f"put / memcpy, 1 GiB, {strategy}", ratio, "<= 2.5", in_ms(seconds))
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
 from shmtensor.distributed import broadcast
 from shmtensor.sizes import MIB
 
@@ -33,10 +33,8 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             dist.barrier()
 
         def between() -> None:
-            if rank and client.list():
-                client.delete("weights")
-                client.put("freed", torch.ones(1))  # waits until the daemon has freed the pages
-                client.delete("freed")
+            if rank:
+                delete_and_settle(client)
             dist.barrier()
 
         between()

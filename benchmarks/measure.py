@@ -32,6 +32,12 @@ def state_dict(count: int, nbytes: int, dtype: torch.dtype = torch.float32) -> d
     return {f"layers.{n}.weight": torch.full((rows, 64), n % 7, dtype=dtype) for n in range(count)}
 
 
+def delete_and_settle(client: shmtensor.Client, name: str = "weights") -> None:
+    if client.list(name):
+        client.delete(name)
+        client.put("settle", torch.ones(1))  # returns once the daemon has freed the pages
+
+
 def medians(
     contestants: Mapping[str, Callable[[], object]],
     rounds: int,

@@ -17,7 +17,7 @@ import torch
 
 import shmtensor
 from benchmarks.core import read_every_page
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
 from shmtensor.sizes import GIB
 
 COUNT = 300
@@ -28,7 +28,8 @@ def one_percent(tensors: dict[str, Any], draw: random.Random) -> dict[str, Any]:
 
 
 def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
-    put = medians({"put": lambda: client.put("weights", tensors)}, rounds=9)["put"]
+    contestants = {"put": lambda: client.put("weights", tensors)}
+    put = medians(contestants, rounds=9, between=partial(delete_and_settle, client))["put"]
     draw, keys = random.Random(0), list(tensors)
     patterns: dict[str, Callable[[int], dict[str, Any]]] = {
         "at random": lambda _: one_percent(tensors, draw),

@@ -10,6 +10,7 @@ import builtins
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -123,8 +124,9 @@ class Client:
         """As `lease`, without blocking the event loop."""
         waiter = InLoop()
         viewing = await waiter.aside(lambda: Viewing.of(options))  # which imports the framework
-        hold, call = await self._acquire(waiter, name, options, describe=True)
-        return await waiter.aside(lambda: Lease(hold, call, viewing))
+        return await waiter.aside(
+            partial(Lease, *await self._acquire(waiter, name, options, describe=True), viewing)
+        )
 
     def update(
         self,
@@ -133,17 +135,19 @@ class Client:
         *,
         metadata: Mapping[str, Any] | None = None,
         if_version: int | None = None,
+        dtype: Any = None,
         wait: float | None = None,
         owner: str | int | None = None,
     ) -> Entry:
         """Publish the next version: the current one with `changed` merged in, sharing the rest.
 
-        Updates of one name take turns, and `wait` bounds the wait for a turn.
+        `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
+        and `wait` bounds the wait for a turn.
         """
         from shmtensor import updating
 
         terms = _terms(name, PutOptions(metadata=metadata, if_version=if_version, owner=owner))
-        return updating.update(self.connection, terms, changed, opts.waiting({"wait": wait}))
+        return updating.update(self.connection, terms, changed, dtype, opts.waiting({"wait": wait}))
 
     def watch(
         self,

@@ -89,12 +89,6 @@ class Draft:
             fields = {"version_id": self.hold.id, "count": len(files)}
             self._connection.call("adopt", fields, fds=[file.fd for file in files])
 
-    def reuse(self, version_id: str, segments: Sequence[int]) -> None:
-        """Add segments of the version that is being revised, after all the new ones."""
-        if segments:
-            fields = {"version_id": self.hold.id, "base": version_id, "segments": segments}
-            self._connection.call("reuse", fields)
-
     def allocate_on(self, device: str, size: int) -> "Opened":
         """Add a new segment on a GPU, which its keeper allocates."""
         from shmtensor.frameworks.torch import devices
@@ -122,9 +116,15 @@ class Draft:
 
                 devices.fill(plan, self.allocate_on(device, plan.size))
 
-    def commit(self, manifest: Manifest, *, keep: bool = False) -> Entry:
-        """With `keep`, `hold` goes on as an ordinary lease on the new version."""
+    def commit(
+        self, manifest: Manifest, *, keep: bool = False, reuse: Message | None = None
+    ) -> Entry:
+        """With `keep`, `hold` goes on as an ordinary lease on the new version.
+
+        A revision may `reuse` some `segments` of its `base`, which then follow its own.
+        """
         fields = {"version_id": self.hold.id, "manifest": manifest.encode(), "keep": keep}
+        fields |= reuse or {}
         reply = self._connection.call("commit", fields).reply
         self._committed = True
         following.note_published(self._connection, self._terms["name"])

@@ -1,6 +1,7 @@
 """The keyword options of publishing and reading calls. The daemon checks the values it uses."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple, Self, TypedDict, get_args
@@ -84,9 +85,9 @@ def selection(name: str, options: GetOptions) -> Message:
 
 def waiting(options: GetOptions, default: float | None = 0) -> float | None:
     wait = options.get("wait", default)
-    if wait is not None and not (isinstance(wait, int | float) and wait >= 0):
+    if wait is not None and not (isinstance(wait, (int, float)) and wait >= 0):
         raise InvalidRequestError(f"wait is a number of seconds, or None for forever, not {wait!r}")
-    return None if wait is None or wait == float("inf") else float(wait)
+    return None if wait is None or wait == math.inf else float(wait)
 
 
 def terms(name: str | None, options: PutOptions, fingerprint: object = None) -> Message:

@@ -25,13 +25,15 @@ MAX_OVERHEAD = 1.5  # an entry's segments, over its own size
 MAX_SEGMENTS = 32  # on each device
 
 
-def update(connection: Connection, terms: Message, changed: Any, wait: float | None) -> Entry:
+def update(
+    connection: Connection, terms: Message, changed: Any, dtype: object, wait: float | None
+) -> Entry:
     with publishing.not_reentered(connection, terms["name"]):
         while True:
             with Draft(connection, terms) as draft:
                 base = Ticket(connection, draft.revise(wait).reply["base"])
                 try:
-                    return _write(draft, *base.claim(), changed)
+                    return _write(draft, *base.claim(), changed, dtype)
                 except NotFoundError:  # a `put` takes no turn, and one has come in between
                     continue
                 except VersionConflictError:
@@ -39,11 +41,15 @@ def update(connection: Connection, terms: Message, changed: Any, wait: float | N
                         raise
 
 
-def _write(draft: Draft, hold: Hold, call: Call, changed: Any) -> Entry:
+def _write(draft: Draft, hold: Hold, call: Call, changed: Any, dtype: object) -> Entry:
     base = _Base(hold, call)
     try:
         sizes, devices = call.reply["sizes"], call.reply["devices"]
         merge = Merge(Manifest.decode(call.reply["manifest"]), changed)
+        if dtype is not None:
+            from shmtensor.frameworks.torch import casting
+
+            casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
         plans = packing.Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         kept = []
         for device in dict.fromkeys(devices):
@@ -57,8 +63,8 @@ def _write(draft: Draft, hold: Hold, call: Call, changed: Any) -> Entry:
             if (index := indexes.get(piece.segment)) is not None:
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
         draft.fill(plans)
-        draft.reuse(hold.version_id, kept)
-        return draft.commit(merge.complete(plans.manifest))
+        reuse = {"base": hold.version_id, "segments": kept}
+        return draft.commit(merge.complete(plans.manifest), reuse=reuse)
     finally:
         base.close()
 

@@ -84,7 +84,7 @@ class Version:
     leases: dict[str, "Lease"] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Lease:
     id: str
     peer: Peer

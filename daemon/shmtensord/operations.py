@@ -72,7 +72,6 @@ class Operations:
         self._by_name: dict[str, Callable[[Request], Message]] = {
             "begin": self._begin,
             "revise": self._revise,
-            "reuse": self._reuse,
             "allocate": self._allocate,
             "resize": self._resize,
             "adopt": self._adopt,
@@ -91,13 +90,12 @@ class Operations:
         }
 
     def run(self, request: Request) -> Message:
-        op = request.need("op", str)
-        if op not in self._by_name:
-            raise InvalidRequestError(f"unknown operation {op!r:.80}")
-        return self._by_name[op](request)
+        if request.op not in self._by_name:
+            raise InvalidRequestError(f"unknown operation {request.op!r:.80}")
+        return self._by_name[request.op](request)
 
     def name_of(self, request: Request) -> str:
-        return next((op for op in self._by_name if request.is_op(op)), "unknown")
+        return request.op if request.op in self._by_name else "unknown"
 
     # Publishing
 
@@ -135,12 +133,6 @@ class Operations:
         if builder := self._store.builders.get(key):
             pid = builder.record.creator.pid
             raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
-
-    def _reuse(self, request: Request) -> Message:
-        draft, indexes = self._draft(request), request.list_of("segments", int)
-        base = self._store.find_by_id(request.peer, request.need("base", str))
-        self._store.share_segments(draft, base, indexes)
-        return {}
 
     def _require_room(self, draft: Version, count: int) -> None:
         self._host.connections.require_fds(count)
@@ -216,13 +208,14 @@ class Operations:
             return {"entry": reports.entry(version)}  # a repeat, whose first answer was lost
         draft, packed, now = self._draft(request), request.need("manifest", bytes), time.time()
         keep = request.optional("keep", bool)
+        reused = self._reused(request, draft)
         segments, writable = draft.record.segments, draft.record.terms.writable
         for segment in segments:
             if segment.device != "cpu" and segment.id not in self._keepers.allocated:
                 raise InvalidRequestError("a segment on a GPU was never exported, so never filled")
             self._files.check(segment, writable=writable)
-        summary = manifest.validate(packed, [segment.size for segment in segments])
-        record = self._store.finished(draft, packed, summary, now)
+        summary = manifest.validate(packed, [segment.size for segment in (*segments, *reused)])
+        record = self._store.finished(draft, packed, summary, now, reused)
         for segment in segments:
             self._files.finish(segment, request.peer.uid, writable=writable)
         self._host.recovery.keep(record)
@@ -230,6 +223,12 @@ class Operations:
         if not keep:
             self._store.release(request.peer, draft.record.id, now)
         return {"entry": reports.entry(draft)}
+
+    def _reused(self, request: Request, draft: Version) -> list[Segment]:
+        if not (indexes := request.list_of("segments", int)):
+            return []
+        base = self._store.find_by_id(request.peer, request.need("base", str))
+        return self._store.reusable(draft, base, indexes)
 
     # Reading
 
@@ -245,13 +244,14 @@ class Operations:
             raise NotYet(key, error) from None
 
     def _hand_over(self, request: Request, segments: Sequence[Segment]) -> Message:
-        fds = [self._files.fd(segment) for segment in segments if segment.device == "cpu"]
+        fds, sizes, devices = [], [], []
+        for segment in segments:
+            sizes.append(segment.size)
+            devices.append(segment.device)
+            if segment.device == "cpu":
+                fds.append(self._files.fd(segment))
         self._connection(request).send_handles(request.id, fds)
-        return {
-            "handles": len(fds),
-            "sizes": [segment.size for segment in segments],
-            "devices": [segment.device for segment in segments],
-        }
+        return {"handles": len(fds), "sizes": sizes, "devices": devices}
 
     def _lease(self, request: Request, version: Version, segment: int | None = None) -> Message:
         """With `segment`, the reply has that one handle and no manifest."""

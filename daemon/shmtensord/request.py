@@ -1,7 +1,6 @@
 """A request's fields, each checked as it is read."""
 
 import math
-from functools import cached_property
 from typing import Any, TypeVar, get_args
 
 from shmtensor import protocol
@@ -33,48 +32,45 @@ class Fields:
         value: Any = self._message.get(name)
         if value is None:
             return None
-        if kind is float and type(value) is int:
-            value = float(value)
-        if type(value) is not kind:
-            raise InvalidRequestError(f"{name} must be {kind.__name__}, not {type(value).__name__}")
-        if isinstance(value, int | float) and not 0 <= value < math.inf:
+        if (found := type(value)) is not kind and (found, kind) != (int, float):
+            raise InvalidRequestError(f"{name} must be {kind.__name__}, not {found.__name__}")
+        if found is str:
+            if len(value) > _MAX_TEXT:
+                raise InvalidRequestError(f"{name} must be at most {_MAX_TEXT} characters long")
+        elif (found is int or found is float) and not 0 <= value < math.inf:
             raise InvalidRequestError(f"{name} must be finite and not negative, not {value}")
-        if isinstance(value, str) and len(value) > _MAX_TEXT:
-            raise InvalidRequestError(f"{name} must be at most {_MAX_TEXT} characters long")
-        return value
+        checked: T = value
+        return checked
 
     def list_of(self, name: str, kind: type[T]) -> list[T]:
         values = self.optional(name, list) or []
-        if any(type(value) is not kind for value in values):
-            raise InvalidRequestError(f"{name} must be a list of {kind.__name__}")
+        for value in values:
+            if type(value) is not kind:
+                raise InvalidRequestError(f"{name} must be a list of {kind.__name__}")
         return values
-
-    @property
-    def wait(self) -> float:
-        """Seconds for which the request may wait: none if absent, and forever if nil."""
-        return (
-            math.inf if self._message.get("wait", 0) is None else self.optional("wait", float) or 0
-        )
 
 
 class Request(Fields):
-    def __init__(self, message: Message, peer: Peer, handles: list[Handle]) -> None:
-        super().__init__(message)
+    def __init__(self, message: Message, peer: Peer, inbox: dict[str, list[Handle]]) -> None:
+        self._message, self.peer = message, peer
         self.id = self.need("id", str)
-        self.peer, self.handles = peer, handles
-
-    def is_op(self, op: str) -> bool:
-        return self._message.get("op") == op
+        self.handles = inbox.pop(self.id, [])
+        self.op = self.need("op", str)
+        # Seconds for which it may wait: none if absent, and forever if nil.
+        self.wait = (
+            math.inf if message.get("wait", 0) is None else self.optional("wait", float) or 0
+        )
 
     def _account(self, name: str) -> str | int | None:
         """A user or a group, by name or by number."""
-        value = self._message.get(name)
+        if (value := self._message.get(name)) is None:
+            return None
         found = self.optional(name, int) if type(value) is int else self.optional(name, str)
         if str(found).isdecimal() and int(str(found)) >= 1 << 32:
             raise InvalidRequestError(f"{name} is too large for a user or a group")
         return found
 
-    @cached_property
+    @property
     def owner(self) -> int:
         return self.peer.uid if (user := self._account("owner")) is None else access.uid_of(user)
 

@@ -39,6 +39,7 @@ _TICK = 0.25
 _BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
 _EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+_RCVMORE = int(zmq.RCVMORE)
 
 
 class Server:
@@ -88,7 +89,7 @@ class Server:
 
     def run(self) -> int:
         """Serve until a signal, a shutdown request or the idle timeout. Returns the exit status."""
-        next_tick = time.monotonic()
+        next_tick, router_fd = time.monotonic(), self._router.fileno()
         while self._status is None:
             now = time.monotonic()
             if now >= next_tick:
@@ -100,7 +101,7 @@ class Server:
             # ZeroMQ's fd is edge-triggered: sleep only when the socket says it has nothing.
             pause = min(next_tick, self._waiting.next_wake) - time.monotonic()
             for fd, _ in self._epoll.poll(0 if self._has_request() else max(pause, 0)):
-                if not self.connections.on_ready(fd):
+                if fd != router_fd and not self.connections.on_ready(fd):
                     self.keepers.on_ready(fd)
             for _ in range(_BATCH):
                 if not self._has_request():
@@ -177,7 +178,8 @@ class Server:
                 self._attempt(waiter)
 
     def free_what_ended(self) -> None:
-        self.recovery.forget()
+        if self.store.retired or self.store.dropped:
+            self.recovery.forget()
         while self.store.ended:
             self.keepers.release(self.store.ended.pop())
         while self.store.freed:
@@ -200,12 +202,13 @@ class Server:
         return bool(self._router.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _receive_request(self) -> None:
-        identity, *frames = self._router.recv_multipart()
+        identity, frame = self._router.recv(), self._router.recv()
         request_id = None
         try:
-            if len(frames) != 1:
-                raise InvalidRequestError(f"a request is one frame, not {len(frames)}")
-            message = protocol.decode(frames[0])
+            if self._router.get(_RCVMORE):
+                count = 1 + len(self._router.recv_multipart())
+                raise InvalidRequestError(f"a request is one frame, not {count}")
+            message = protocol.decode(frame)
             request_id = Fields(message).optional("id", str)
             if request := self._admit(identity, message):
                 self._attempt(Waiter(request, time.monotonic() + request.wait))
@@ -231,7 +234,7 @@ class Server:
             self._apply_changes()
         if message.get("op") == "release":
             return None
-        request = Request(message, peer, connection.inbox.pop(fields.need("id", str), []))
+        request = Request(message, peer, connection.inbox)
         expires = fields.optional("expires", float)
         if expires is not None and time.monotonic() > expires + request.wait:
             raise DaemonUnavailableError("the request timed out before the daemon could begin it")

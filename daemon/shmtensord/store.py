@@ -127,8 +127,8 @@ class Store:
         self._refer(segments)
         draft.record = replace(draft.record, segments=total)
 
-    def share_segments(self, draft: Version, base: Version, indexes: Sequence[int]) -> None:
-        """Only between versions that have the same owner and readers, and are kept alike."""
+    def reusable(self, draft: Version, base: Version, indexes: Sequence[int]) -> list[Segment]:
+        """Segments are shared only between versions that have one name, readers and strategy."""
         new, old = (
             (r.key, r.terms.readers, r.terms.strategy, r.terms.writable)
             for r in (draft.record, base.record)
@@ -137,7 +137,9 @@ class Store:
             raise InvalidRequestError("only a revision of a snapshot can reuse its segments")
         if not all(0 <= index < len(base.record.segments) for index in indexes):
             raise InvalidRequestError(f"the version has {len(base.record.segments)} segments")
-        self.add_segments(draft, [base.record.segments[index] for index in indexes])
+        if len(draft.record.segments) + len(indexes) > protocol.MAX_SEGMENTS:
+            raise InvalidRequestError(f"a version has at most {protocol.MAX_SEGMENTS} segments")
+        return [base.record.segments[index] for index in indexes]
 
     def resize_last_segment(self, draft: Version, size: int) -> Segment:
         """For a publisher that learns its size as it goes."""
@@ -149,17 +151,24 @@ class Store:
         draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
         return draft.record.segments[-1]
 
-    def finished(self, draft: Version, manifest: bytes, summary: Summary, now: float) -> Record:
+    def finished(
+        self,
+        draft: Version,
+        manifest: bytes,
+        summary: Summary,
+        now: float,
+        reused: Sequence[Segment] = (),
+    ) -> Record:
         """The record that `commit` takes, for the store's owner to write down first."""
         self._check_if_version(draft.record)
         number = self.next_number(draft.record.key) if draft.record.key else 1
-        return replace(
-            draft.record, number=number, created=now, manifest=manifest, **summary._asdict()
-        )
+        done = {"number": number, "created": now, "manifest": manifest, **summary._asdict()}
+        return replace(draft.record, segments=(*draft.record.segments, *reused), **done)
 
     def commit(self, record: Record) -> None:
         """The publisher's lease goes on, as an ordinary one."""
         version = self.versions[record.id]
+        self._refer(record.segments[len(version.record.segments) :])  # those that it reuses
         version.record, version.state, version.last_used = record, "unnamed", record.created
         self._stop_building(version)
         if record.key:
@@ -240,7 +249,7 @@ class Store:
         self._check_new_lease(lease_id, version)
         self._add_lease(Lease(lease_id, peer, version, now, transfer))
         version.last_used = now
-        if version.state == "current" and version.record.key:
+        if self._expiring and version.state == "current" and version.record.key:
             self._expiring.pop(version.record.key, None)
 
     def release(self, peer: Peer, lease_id: str, now: float) -> None:
@@ -314,7 +323,7 @@ class Store:
         if self._is_held(version):
             return
         if version.state == "current":
-            if record.key and record.terms.idle_ttl is not None:
+            if record.terms.idle_ttl is not None and record.key:
                 self._expiring[record.key] = version.last_used + record.terms.idle_ttl
             return
         del self.versions[record.id]

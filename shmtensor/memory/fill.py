@@ -140,7 +140,7 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
             queue.clear()
             failures.append(error)
 
-    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue) // 2)
+    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue))
     helpers = [threading.Lock() for _ in range(count - 1)]
     try:
         for busy in helpers:

@@ -24,6 +24,9 @@ from shmtensor.transport.releases import Releases
 from shmtensor.uninterrupted import start_thread
 
 _EVENTS, _POLLIN, _NOBLOCK = 15, 1, 1  # ZeroMQ's, which its ABI fixes
+# After this many requests in a row, each this soon after the last, a release waits that long for
+# the next request to carry it. A message of its own would add a third to the cost of a `get`.
+_BUSY_STREAK, _BUSY_MS = 16, 1
 
 
 class CutOff(DaemonUnavailableError):
@@ -57,6 +60,7 @@ class Channel:
         self._calls: dict[str, Call] = {}
         self._releases = releases
         self._stopping = False
+        self._streak, self._last_sent = 0, 0.0
         self._reader: int | None = None  # its thread's id
         self._first_reader = threading.Lock()
         self._running = threading.Lock()
@@ -110,15 +114,18 @@ class Channel:
 
     def submit(self, request: Message, call: Call, timeout: float, fds: Sequence[int] = ()) -> None:
         """Send a request that the daemon must not begin later than `timeout` from now."""
-        expires = time.monotonic() + timeout
+        now = time.monotonic()
         with self._lock:
             if self.closed:
                 raise self.gone()
+            self._streak = self._streak + 1 if now - self._last_sent < _BUSY_MS / 1000 else 0
+            self._last_sent = now
             self._calls[request["id"]] = call
             try:
                 if fds:
                     self._send_handles(request["id"], fds, timeout)
-                self._send(request | {"expires": expires + self._clock_offset})
+                request["expires"] = now + timeout + self._clock_offset
+                self._send(request)
             finally:
                 # ZeroMQ's fd is edge-triggered, and a send can swallow a reply's edge.
                 if self._readable():
@@ -138,8 +145,9 @@ class Channel:
     def _send(self, request: Message) -> None:
         # Releases ride ahead of the request, so a call sees the effect of every earlier `del`.
         # They leave the queue only once sent; the daemon ignores a repeat.
-        releases = list(self._releases.ids.copy())
-        frame = protocol.encode(request | {"token": self._token, "release": releases})
+        releases = request["release"] = list(self._releases.ids.copy())
+        request["token"] = self._token
+        frame = protocol.encode(request)
         if len(frame) > protocol.MAX_MESSAGE_BYTES:  # ZeroMQ would hang up without a word
             raise InvalidRequestError(
                 f"the request takes {format_size(len(frame))}, "
@@ -186,21 +194,31 @@ class Channel:
             return
         self._reader = threading.get_ident()
         poller = select.poll()
-        side, wake = self._side.fileno(), self._releases.bell
-        for fd in (self._dealer.fileno(), side, wake):
-            poller.register(fd, select.POLLIN)
+        side, bell = self._side.fileno(), self._releases.bell
+        poller.register(self._dealer.fileno(), select.POLLIN)
+        poller.register(bell, select.POLLIN)
+        poller.register(side, select.POLLRDHUP)  # its fds are read along with their reply
+        muted = False
         try:
+            self._releases.mute(False)
+            self._releases.ring()
             while not self._stopping:
-                ready = dict(poller.poll())
-                if wake in ready:
-                    os.eventfd_read(wake)
+                ready = dict(poller.poll(_BUSY_MS if muted else None))
+                if bell in ready:
+                    os.eventfd_read(bell)
                 with self._lock:
                     if side in ready:
-                        self._receive_handles()
-                    if self._releases.ids:
+                        self._stopping = True
+                    if not ready:
+                        self._streak = 0
+                    if muted != (self._streak >= _BUSY_STREAK):
+                        self._releases.mute(muted := not muted)
+                    if self._releases.ids and not (muted or self._stopping):
                         self._send({"op": "release"})
-                    while self._readable():
-                        self._dispatch(protocol.decode(self._dealer.recv(_NOBLOCK)))
+                    answered = self._receive_replies()
+                # Last, or the callers would wake only to wait for this thread to give up the GIL.
+                while answered:
+                    answered.pop().done()
         except DaemonUnavailableError:
             pass
         finally:
@@ -210,39 +228,42 @@ class Channel:
                 self._ended = True
                 self._running.release()
 
-    def _receive_handles(self) -> None:
-        while packet := handles.receive(self._side):
-            if not packet.data:
-                self._stopping = True
-                return
-            if call := self._calls.get(protocol.decode(packet.data)["id"]):
-                call.handles += packet.handles
-
-    def _dispatch(self, reply: Message) -> None:
-        if "event" in reply:
-            self._on_event(reply)
-        elif call := self._calls.get(reply["id"]):
-            expected = reply.get("handles", 0)
-            if len(call.handles) < expected:
-                self._receive_handles()  # they were sent before the reply
-            if len(call.handles) < expected:
+    def _receive_replies(self) -> list[Call]:
+        answered = []
+        while self._readable():
+            reply = protocol.decode(self._dealer.recv(_NOBLOCK))
+            if "event" in reply:
+                self._on_event(reply)
+                continue
+            call, expected = self._calls.get(reply["id"]), reply.get("handles", 0)
+            # Also those that no one wants now: the daemon sends no more while many are unread.
+            while call is None or "error" in reply or len(call.handles) < expected:
+                if not self._receive_handles():
+                    break
+            if call and len(call.handles) < expected:
                 call.handles.clear()
-                reply = protocol.encode_error(handles.out_of_fds("this process")) | {
-                    "id": reply["id"]
-                }
-            self._finish(reply["id"], reply)
+                reply |= protocol.encode_error(handles.out_of_fds("this process"))
+            if call := self._calls.pop(reply["id"], None):
+                call.reply = reply
+                answered.append(call)
+        return answered
 
-    def _finish(self, request_id: str, reply: Message) -> None:
-        if call := self._calls.pop(request_id, None):
-            call.reply = reply
-            call.done()
+    def _receive_handles(self) -> bool:
+        """One packet, if one waits. A reply's packets were sent before it."""
+        packet = handles.receive(self._side)
+        if not (packet and packet.data):
+            return False
+        if call := self._calls.get(protocol.decode(packet.data)["id"]):
+            call.handles += packet.handles
+        return True
 
     def _close(self) -> None:
         with self._lock:
             self.closed = True
-            for request_id, call in self._calls.copy().items():
+            for call in self._calls.copy().values():
                 call.cut_off = True
-                self._finish(request_id, {})
+                call.done()
+            self._calls.clear()
             self._side.shutdown(socket.SHUT_RDWR)  # reaches the daemon past any inherited copy
             self._side.close()
             self._context.destroy(linger=0)

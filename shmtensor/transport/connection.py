@@ -57,42 +57,51 @@ class Connection:
 
         Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
         """
-        if channel := self._live():
-            return channel
-        path, timeout, label = self.settings
+        return self._live() or finish(self._open(InThread(), patience, start))
+
+    async def _open(self, waiter: Waiter, patience: float | None, start: bool = False) -> Channel:
+        path, timeout, _ = self.settings
         deadline = time.monotonic() + (timeout if patience is None else patience)
         pause = 0.002
-        while True:
-            try:
-                with self._lock:
-                    if self.channel is None or self.channel.closed:
-                        left = timeout if patience is not None else deadline - time.monotonic()
-                        self.channel = Channel(
-                            path, label, max(left, 0.05), self.releases, _on_event
-                        )
-                    self.channel.start()
-                    if not self.channel.resumed:
-                        self._resume(self.channel, self.holds())
-                        self.channel.resumed = True
-                    return self.channel
-            except TimeoutError:
-                raise self._silent() from None
-            except PermissionError:
-                raise AccessDeniedError(
-                    f"the daemon at {path} is not open to you; its 'users' setting, or its "
-                    "sockets' group, says who may connect"
-                ) from None
-            except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE):
-                    raise handles.out_of_fds("this process") from None
-            if time.monotonic() > deadline:
-                raise DaemonUnavailableError(
-                    f"no daemon is running at {path}; start one with 'shmtensord --address {path}'"
-                )
-            if start:
-                launch.start_daemon(path)
-            time.sleep(pause)
+        while not (channel := self._live()):
+            left = deadline - time.monotonic()
+            if left <= 0 or not self._lock.locked():  # many callers must not each block a thread
+                dial = partial(self._dial, max(left, 0.05) if patience is None else timeout)
+                if channel := await waiter.aside(dial):
+                    break
+                if time.monotonic() > deadline:
+                    raise DaemonUnavailableError(
+                        f"no daemon is running at {path}; "
+                        f"start one with 'shmtensord --address {path}'"
+                    )
+                if start:
+                    launch.start_daemon(path)
+            await waiter.wait(pause)
             pause = min(pause * 2, 0.05)
+        return channel
+
+    def _dial(self, seconds: float) -> Channel | None:
+        path, _, label = self.settings
+        try:
+            with self._lock:
+                if self.channel is None or self.channel.closed:
+                    self.channel = Channel(path, label, seconds, self.releases, _on_event)
+                self.channel.start()
+                if not self.channel.resumed:
+                    self._resume(self.channel, self.holds())
+                    self.channel.resumed = True
+                return self.channel
+        except TimeoutError:
+            raise self._silent() from None
+        except PermissionError:
+            raise AccessDeniedError(
+                f"the daemon at {path} is not open to you; its 'users' setting, or its "
+                "sockets' group, says who may connect"
+            ) from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise handles.out_of_fds("this process") from None
+        return None
 
     def call(
         self,
@@ -127,10 +136,12 @@ class Connection:
         request = {"op": op, "id": hold.id if hold else protocol.new_id(), **fields}
         began, crashes = time.monotonic(), 0
         while True:
-            channel = self._live() or await waiter.aside(partial(self.open, patience=patience))
-            left = wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
+            channel = self._live() or await self._open(waiter, patience)
+            request["wait"] = (
+                wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
+            )
             try:
-                call = await self._exchange(waiter, channel, request | {"wait": left}, fds)
+                call = await self._exchange(waiter, channel, request, fds)
                 break
             except CutOff as error:
                 crashes += 1
@@ -149,7 +160,7 @@ class Connection:
             self._granted.add(weakref.ref(hold, self._granted.discard))
             if channel.closed:  # too late for the list that a new channel has sent
                 with contextlib.suppress(DaemonUnavailableError):
-                    self._resume(await waiter.aside(partial(self.open, patience=0)), [hold])
+                    self._resume(await self._open(waiter, 0), [hold])
         return call
 
     async def _exchange(

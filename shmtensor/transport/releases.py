@@ -16,12 +16,17 @@ class Releases(Finalized):
         self.ids: deque[str] = deque()
         self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._ring: list[Step] = [partial(os.eventfd_write, self.bell, 1)]
+        self._on_end = self._ring.copy()
         # In a cycle this may be finalized before a lease, which must then not ring a stale fd.
-        self.finalize_with([self._ring.clear, partial(os.close, self.bell)])
+        self.finalize_with([self._ring.clear, self._on_end.clear, partial(os.close, self.bell)])
 
     def steps(self, lease_id: str) -> Iterator[Step]:
         """What ends a lease. Whoever keeps the steps must keep this object too."""
-        return itertools.chain([partial(self.ids.append, lease_id)], self._ring)
+        return itertools.chain([partial(self.ids.append, lease_id)], self._on_end)
+
+    def mute(self, muted: bool) -> None:
+        """Leases then end without ringing. Look at `ids` after unmuting, not before."""
+        self._on_end[:] = () if muted else self._ring
 
     def add(self, lease_id: str) -> None:
         self.ids.append(lease_id)

@@ -72,7 +72,11 @@ class InLoop:
         return True
 
     async def aside(self, work: Callable[[], T]) -> T:
-        return await self._loop.run_in_executor(None, work)
+        future = self._loop.run_in_executor(None, work)
+        try:
+            return await future
+        finally:
+            del future, work  # or a cancelled task's traceback would keep their leases
 
 
 def finish(steps: Coroutine[Any, Any, T]) -> T:

@@ -70,6 +70,13 @@ def test_changes_merge_into_nested_trees(client):
     assert torch.equal(client.get("bare"), two)
 
 
+def test_dtype_casts_what_changed(client):
+    client.put("w", {"a": torch.ones(2).bfloat16(), "b": torch.ones(1)})
+    client.update("w", {"a": torch.zeros(2), "n": torch.arange(2)}, dtype="bf16")
+    dtypes = [each.dtype for each in client.get("w").values()]
+    assert dtypes == [torch.bfloat16, torch.float32, torch.int64]
+
+
 def test_ties_hold(client):
     tied, sparse = torch.zeros(4), torch.eye(2).to_sparse()
     client.put("w", {"embed": tied, "head": tied, "s": sparse, "t": sparse, "x": torch.zeros(0)})
@@ -216,7 +223,7 @@ def test_a_killed_updater_leaves_nothing_and_gives_up_its_turn(daemon, client, r
     client.put("w", blocks(2))
     code = """
         from shmtensor.draft import Draft
-        Draft.commit = lambda *_: (say("filled"), pause())
+        Draft.commit = lambda *_, **__: (say("filled"), pause())
         client.update("w", {"w0": np.ones(1 << 20, np.uint8)})
     """
     program = run(daemon, code)

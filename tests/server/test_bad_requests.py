@@ -249,16 +249,23 @@ def test_a_greeting_nested_too_deep_to_print(raw):
 
 
 def test_only_a_revision_reuses_segments(client, raw):
-    client.put("w", np.ones(1))
-    base = raw.call("info", name="w")["version_id"]
+    first = client.put("w", np.ones(1))
+    base = client.connection.call("get", {"name": "w"}).reply
+    client.connection.releases.add(base["id"])
+
+    def commit(draft, segments):
+        fields = {"base": base["version_id"], "manifest": base["manifest"], "segments": segments}
+        return raw.call("commit", version_id=draft, **fields)
+
     for terms in (
         {"name": "other"},
         {"name": "w", "readers": "everyone"},
         {"name": "w", "writable": True},
     ):
         draft = raw.call("begin", **terms)["id"]
-        refused(raw.call("reuse", version_id=draft, base=base, segments=[0]), "only a revision")
+        refused(commit(draft, [0]), "only a revision")
     draft = raw.call("revise", name="w")["id"]
-    refused(raw.call("reuse", version_id=draft, base=base, segments=[1]), "has 1 segments")
-    assert "error" not in raw.call("reuse", version_id=draft, base=base, segments=[0])
-    refused(raw.call("resize", version_id=draft, size=1), "just allocated")
+    refused(commit(draft, [1]), "has 1 segments")
+    refused(commit(draft, []), "storage_segments")
+    assert commit(draft, [0])["entry"]["segments"] == first.segments
+    client.delete("w")

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import pytest
 from hypothesis import settings
@@ -19,8 +20,8 @@ PEERS = [Peer(f"peer{n}", n // 2, n, "", None, "") for n in range(3)]
 peers, names, picks = st.sampled_from(PEERS), st.sampled_from("ab"), st.integers(0, 99)
 
 
-def commit(store, draft, now=0):
-    store.commit(store.finished(draft, b"", Summary(0, 0), now))
+def commit(store, draft, now=0, reused=()):
+    store.commit(store.finished(draft, b"", Summary(0, 0), now, reused))
 
 
 class StoreMachine(RuleBasedStateMachine):
@@ -82,12 +83,15 @@ class StoreMachine(RuleBasedStateMachine):
             self.files[draft.record.segments[-1].id] = draft.record.segments[-1]
             self.forget_idle(lambda terms: terms.evictable)
 
-    @rule(number=picks)
-    def commit(self, number):
+    @rule(number=picks, reuse=st.lists(picks, max_size=3))
+    def commit(self, number, reuse):
         if draft := self.pick(number, "pending"):
             key, wanted = draft.record.key, draft.record.terms.if_version
             found = self.current[key].number if key in self.current else 0
-            done = self.attempt(commit, self.store, draft, self.now)
+            base = self.store.current.get(key)
+            count = len(base.record.segments) if base else 0
+            reused = self.store.reusable(draft, base, [n % count for n in reuse]) if count else []
+            done = self.attempt(commit, self.store, draft, self.now, reused)
             assert done == (wanted in (None, found))
             if done and key:
                 self.numbers[key] = self.numbers.get(key, 0) + 1
@@ -118,6 +122,24 @@ class StoreMachine(RuleBasedStateMachine):
     def delete(self, peer, name):
         key = Key(peer.uid, name)
         assert self.attempt(self.store.delete, key) == bool(self.current.pop(key, None))
+
+    @rule(returning=st.sets(peers))
+    def crash(self, returning):
+        """Drafts are lost, and only some holders come back within the grace."""
+        old, self.store = self.store, Store(QUOTA)
+        self.store.last_numbers.update(old.last_numbers)
+        for version in sorted(old.versions.values(), key=lambda v: v.record.number):
+            if version.state != "pending":
+                self.store.restore(version.record, self.now, current=version.state == "current")
+        self.files = {s.id: s for v in self.store.versions.values() for s in v.record.segments}
+        self.leases = {
+            lease_id: (peer, version_id)
+            for lease_id, (peer, version_id) in self.leases.items()
+            if peer in returning and version_id in self.store.versions
+        }
+        for lease_id, (peer, version_id) in self.leases.items():
+            self.store.acquire(peer, lease_id, self.store.versions[version_id], self.now)
+        self.store.end_grace(math.inf)
 
     @rule()
     def tick(self):

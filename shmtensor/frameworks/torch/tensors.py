@@ -1,8 +1,9 @@
 """Describe torch tensors for the packer, and rebuild them from a manifest."""
 
 import functools
+import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -145,20 +146,41 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     if shared or attachment.devices:
         return [with_own_storage(view) for view in views]
 
-    # The usual view is alone in its storage. This loop is most of the time of a large `get`.
+    recipes = [_recipe(layout) for layout in manifest.layouts]
     crowded = {NO_STORAGE}
-    if len(set(view_storages)) < len(view_storages):
+    if len(used := set(view_storages)) < len(view_storages):
         crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
-    recipes, view_layouts = [_recipe(layout) for layout in manifest.layouts], manifest.view_layouts
-    from_numpy, ndarray, buffers = torch.from_numpy, np.ndarray, attachment.buffers
-    tensors = []
-    for view in views:
-        storage, recipe = view_storages[view], recipes[view_layouts[view]]
-        if recipe is None or storage in crowded:
-            tensors.append(with_own_storage(view))
-            continue
-        shape, carrier, strides, dtype = recipe
-        offset = starts[storage] + view_offsets[view]
-        tensor = from_numpy(ndarray(shape, carrier, buffers[segments[storage]], offset, strides))
-        tensors.append(tensor if dtype is None else tensor.view(dtype))
-    return tensors
+    if all(recipes) and crowded.isdisjoint(used):
+        return _each_alone(manifest, views, recipes, attachment)
+    alone = [
+        view
+        for view in views
+        if recipes[manifest.view_layouts[view]] and view_storages[view] not in crowded
+    ]
+    built = dict(zip(alone, _each_alone(manifest, alone, recipes, attachment), strict=True))
+    return [built[view] if view in built else with_own_storage(view) for view in views]
+
+
+def _each_alone(
+    manifest: Manifest, views: Sequence[int], recipes: list[Any], attachment: Attachment
+) -> list[Tensor]:
+    """The usual view is alone in its storage. C does the loops: they are most of a large `get`."""
+    if not views:
+        return []
+    of_views = _picker(views)
+    of_storages = _picker(of_views(manifest.view_storages))
+    of_layouts = _picker(of_views(manifest.view_layouts))
+    columns = zip(*(recipe or (None,) * 4 for recipe in recipes), strict=True)
+    shapes, carriers, strides, casts = map(of_layouts, columns)
+    buffers = _picker(of_storages(manifest.storage_segments))(attachment.buffers)
+    starts, offsets = of_storages(manifest.storage_offsets), of_views(manifest.view_offsets)
+    places = map(operator.add, starts, offsets) if any(offsets) else starts
+    array: Any = np.ndarray
+    tensors = map(torch.from_numpy, map(array, shapes, carriers, buffers, places, strides))
+    if not any(casts):
+        return list(tensors)
+    return [t if cast is None else t.view(cast) for t, cast in zip(tensors, casts, strict=True)]
+
+
+def _picker(indexes: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
+    return operator.itemgetter(*indexes) if len(indexes) > 1 else lambda items: [items[indexes[0]]]
