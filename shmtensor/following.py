@@ -56,15 +56,18 @@ class Following(ABC):
 
     def refresh(self, *, min_version: int | None = None, wait: float | None = 0) -> None:
         """Take the newest version now, without waiting to be told of it."""
-        wanted = GetOptions(owner=self._owner, min_version=min_version, wait=wait)
+        self._refresh(GetOptions(owner=self._owner, min_version=min_version, wait=wait), None)
+
+    def _refresh(self, wanted: GetOptions, patience: float | None) -> None:
         connection, fields = self._open(), options.selection(self._name, wanted)
         # Outside the lock, so that earlier versions are still taken meanwhile.
-        newest = connection.call("info", fields, wait=options.waiting(wanted)).reply["version_id"]
+        call = connection.call("info", fields, wait=options.waiting(wanted), patience=patience)
         with self._taking:
-            if newest != self._version_id:
+            if call.reply["version_id"] != self._version_id:
                 hold = Hold(self._open())
                 try:
-                    self._take(hold, connection.call("get", fields | {"describe": True}, hold=hold))
+                    fields["describe"] = True
+                    self._take(hold, connection.call("get", fields, hold=hold, patience=patience))
                 except BaseException:
                     hold.end()
                     raise
@@ -82,7 +85,7 @@ class Following(ABC):
     def _try_refresh(self) -> bool:
         """False if it is worth trying again."""
         try:
-            self.refresh()
+            self._refresh(GetOptions(owner=self._owner), patience=0)
         except Exception as error:
             self._report(error)
             return not isinstance(error, DaemonUnavailableError | OutOfSpaceError)

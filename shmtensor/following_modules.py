@@ -5,9 +5,9 @@ meanwhile new requests get a twin that is bound to the new version. Where there 
 they wait for the model instead.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator
+import time
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from shmtensor.entry import Entry
@@ -16,6 +16,7 @@ from shmtensor.following import Following
 from shmtensor.options import FollowOptions
 from shmtensor.transport.channel import Call
 from shmtensor.transport.connection import Connection, Hold
+from shmtensor.transport.waiters import InLoop, InThread, Waiter, finish
 
 if TYPE_CHECKING:
     from shmtensor.models import Weights
@@ -23,10 +24,23 @@ if TYPE_CHECKING:
 M = TypeVar("M")
 
 
-class _Pending(NamedTuple, Generic[M]):
+@dataclass(eq=False)
+class _Bound(Generic[M]):
+    model: M
+    entry: Entry
+    users: list[object] = field(default_factory=list)  # the thread or task of each request
+
+
+class _Pending(NamedTuple):
+    """A version that the user's own model has yet to be bound to."""
+
     weights: "Weights"
     entry: Entry
-    twin: M | None
+    since: float
+
+
+class _NeverIdle(ShmTensorError):
+    pass
 
 
 class ModuleFollower(Following, Generic[M]):
@@ -41,65 +55,121 @@ class ModuleFollower(Following, Generic[M]):
         models.check_shareable(model, keep_private)
         self._model, self._viewing = model, models.viewing(model, given)
         self._patience = connection.settings.timeout
-        self._pending: _Pending[M] | None = None
-        self._users: list[int] = []  # the thread of each request that is using the model
+        self._own: _Bound[M] | None = None
+        self._twin: _Bound[M] | None = None
+        self._pending: _Pending | None = None
+        self._dtypes: dict[str, object] = {}
         super().__init__(connection, name, given)
         libc.return_free_memory()
 
     def _reset(self) -> None:
         super()._reset()
-        self._gate = threading.Condition()
-        self._users = [user for user in self._users if user == threading.get_ident()]
+        self._gate = threading.RLock()
+        self._waiting: set[Waiter] = set()
+        for bound in filter(None, (self._own, self._twin)):
+            bound.users = [user for user in bound.users if user == threading.get_ident()]
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[tuple[M, Entry]]:
-        """The model and its entry. It stays on that version until the block ends."""
+    def current(self) -> "Request[M]":
+        """For `with` or `async with`: the model and its entry, on one version until the end."""
+        return Request(self)
+
+    async def _enter(self, waiter: Waiter, user: object) -> _Bound[M]:
         if self._due is not self._met:
-            self._catch_up()
-        user: int | None = threading.get_ident()
-        with self._gate:
-            self._settle()
-            # The requests to wait for may be waiting for this one, so the wait has an end.
-            self._gate.wait_for(self._may_enter, self._patience)
-            if self._pending and self._pending.twin is not None:
-                model, entry, user = self._pending.twin, self._pending.entry, None
-            else:
-                model, entry = self._model, self._entry
-                self._users.append(threading.get_ident())
-        try:
-            yield model, entry
-        finally:
-            if user is not None:
-                with self._gate:
-                    self._users.remove(user)
-                    self._settle()
+            await waiter.aside(self._catch_up)
+        # The running requests may be waiting for this one, so its wait has an end.
+        deadline = time.monotonic() + self._patience
+        while True:
+            with self._gate:
+                self._settle()
+                left, bound = deadline - time.monotonic(), self._twin or self._own
+                assert bound
+                if not self._is_outdated(bound) or user in bound.users or left <= 0:
+                    bound.users.append(user)
+                    return bound
+                self._waiting.add(waiter)
+            await waiter.wait(left)
 
-    def _may_enter(self) -> bool:
-        pending = self._pending
-        return not pending or pending.twin is not None or threading.get_ident() in self._users
+    def _is_outdated(self, bound: _Bound[M]) -> bool:
+        if self._pending is None or bound is self._twin:
+            return False
+        if time.monotonic() - self._pending.since >= self._patience:
+            self._report(
+                _NeverIdle(
+                    f"the model has no twin, and has not been idle for {self._patience:g} s; "
+                    "raise the client's timeout, or in an event loop use 'async with'"
+                )
+            )
+        return True
+
+    def _leave(self, bound: _Bound[M], user: object) -> None:
+        with self._gate:
+            bound.users.remove(user)
+            self._empty_if_done(bound)
+            self._settle()
 
     def _take(self, hold: Hold, call: Call) -> None:
         from shmtensor.models import Weights
 
         weights = Weights(self._name, hold, call, self._viewing)
+        entry, dtypes = Entry.from_wire(call.reply["entry"]), weights.same_dtypes(self._dtypes)
         with self._gate:
-            twin = weights.bind_twin(self._model) if self._users else None
-            if self._users and twin is None:
+            twin, earlier = None, self._pending
+            if self._own and self._own.users and (twin := weights.bind_twin(self._model)) is None:
                 weights.check(self._model)
-            earlier, entry = self._pending, Entry.from_wire(call.reply["entry"])
-            self._pending = _Pending(weights, entry, twin)
-            self._gate.notify_all()
+            since = earlier.since if earlier and not self._twin else time.monotonic()
+            self._pending = _Pending(weights, entry, since)
+            self._serve_twin(None if twin is None else _Bound(twin, entry))
             try:
                 self._settle()
             except ShmTensorError:
                 self._pending = earlier
                 raise
+            self._dtypes = dtypes
 
     def _settle(self) -> None:
-        if (pending := self._pending) and not self._users:
+        if (pending := self._pending) and not (self._own and self._own.users):
             pending.weights.bind(self._model)  # if Ctrl-C cuts this short, it is done again
-            self._entry, self._pending = pending.entry, None
-            self._gate.notify_all()
+            self._own, self._pending = _Bound(self._model, pending.entry), None
+            self._serve_twin(None)
+            if isinstance(self.error, _NeverIdle):
+                self.error = None
+
+    def _serve_twin(self, twin: _Bound[M] | None) -> None:
+        earlier, self._twin = self._twin, twin
+        if earlier:
+            self._empty_if_done(earlier)
+        while self._waiting:
+            self._waiting.pop().wake()
+
+    def _empty_if_done(self, bound: _Bound[M]) -> None:
+        """The variable of a `with` outlives its block, and must not keep an old version."""
+        if not bound.users and bound is not self._twin and bound.model is not self._model:
+            from shmtensor.frameworks.torch import twins
+
+            twins.empty(bound.model)
 
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
+
+
+class Request(Generic[M]):
+    def __init__(self, follower: ModuleFollower[M]) -> None:
+        self._follower = follower
+
+    async def _enter(self, waiter: Waiter, user: object) -> tuple[M, Entry]:
+        self._bound, self._user = await self._follower._enter(waiter, user), user
+        return self._bound.model, self._bound.entry
+
+    def __enter__(self) -> tuple[M, Entry]:
+        return finish(self._enter(InThread(), threading.get_ident()))
+
+    def __exit__(self, *_: object) -> None:
+        self._follower._leave(self._bound, self._user)
+
+    async def __aenter__(self) -> tuple[M, Entry]:
+        import asyncio
+
+        return await self._enter(InLoop(), asyncio.current_task())
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()

@@ -80,6 +80,17 @@ class Weights:
                     "the entry is not a flat dict of tensors; publish it with put_module()"
                 )
 
+    def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
+        """Its dtypes, unless one differs from an `earlier` version's, which would fail requests."""
+        dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+        with self._binding():
+            for name, dtype in dtypes.items():
+                if earlier.get(name, dtype) != dtype:
+                    raise InvalidRequestError(
+                        f"{name} was {earlier[name]} and is now {dtype}; publish it with dtype="
+                    )
+        return dtypes
+
     def check(self, model: Any) -> None:
         """Raise what `bind` would."""
         with self._binding():

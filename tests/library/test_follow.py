@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import shmtensor
 from shmtensor.errors import InvalidRequestError, NotFoundError
@@ -255,6 +256,63 @@ def test_a_model_with_no_twin_moves_on_once_its_requests_end(client, publish):
     assert versions(client) == [2]
 
 
+def test_a_twin_has_hooks_of_its_own_and_goes_with_its_last_request(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", module := Stack())
+    with follower.current():
+        publish(put_stack(2))
+        follower.refresh()
+        with follower.current() as (twin, _):
+            twin.register_forward_hook(lambda *_: "hooked")  # as transformers does, on first need
+        assert (twin is module, module()) == (False, {1})
+    publish(put_stack(3))
+    wait_until(lambda: versions(client) == [3])  # though `twin` is still in scope
+
+
+def test_a_cached_parametrization_does_not_reach_a_twin(client):
+    def make():
+        return parametrize.register_parametrization(nn.Linear(1, 1), "weight", nn.Identity())
+
+    client.put_module("m", make())
+    follower = client.follow_module("m", module := make())
+    with follower.current():
+        client.put_module("m", make())
+        with follower.current() as (model, entry):
+            assert (model, entry.version) == (module, 1)
+
+
+def test_async_requests_wait_for_a_model_with_no_twin(daemon, client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", closing_over_itself())
+
+    async def request():
+        async with follower.current() as (model, entry):
+            return model(tuple), entry.version
+
+    async def main():
+        async with follower.current():
+            publish(put_stack(2))
+            follower.refresh()
+            waiting = asyncio.create_task(request())
+            assert await request() == ({1}, 1)
+            await asyncio.sleep(0)
+        assert await waiting == ({2}, 2)
+
+    asyncio.run(main())
+
+
+def test_a_model_that_is_never_idle_says_so(daemon, client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", closing_over_itself())
+    follower._patience = 0.01
+    with ThreadPoolExecutor(1) as pool, follower.current():
+        publish(put_stack(2))
+        follower.refresh()
+        assert pool.submit(serve, follower).result() == 1
+        assert "has not been idle" in str(follower.error)
+    assert (serve(follower), follower.error) == (2, None)
+
+
 @pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
 def test_scripted_and_compiled_models_follow(client, wrap):
     client.put("m", {"weight": torch.ones(1, 1)})
@@ -295,12 +353,12 @@ def test_a_version_that_does_not_fit_the_module_is_passed_over(client, publish, 
     publish(put_stack(1))
     follower = client.follow_module("m", make())
 
-    def refuse():
-        publish("update('m', {'shift': np.ones(2, 'f')})")
+    def refuse(shift="np.ones(2, 'f')"):
+        publish(f"update('m', {{'shift': {shift}}})")
         with pytest.raises(InvalidRequestError, match=r"cannot bind 'm'.*shift"):
             follower.refresh()
 
-    refuse()
+    refuse("np.ones(1, 'd')")
     assert (serve(follower, refuse), serve(follower)) == (1, 1)
     wait_until(lambda: versions(client) == [1, 3] and follower.error)
 
@@ -317,8 +375,12 @@ def test_the_event_loop_runs_while_calls_wait(daemon, client):
         with pytest.raises(NotFoundError):
             await client.aget("w", wait=0.05)
         await asyncio.to_thread(daemon.stop)
+        many = asyncio.gather(*(client.aget("w") for _ in range(50)))
         with pytest.raises(TimeoutError):  # which only a running loop can raise
-            await asyncio.wait_for(client.aget("w"), 0.05)
+            await asyncio.wait_for(asyncio.shield(many), 0.2)
+        await asyncio.to_thread(tuple)  # they have left the executor free
+        assert not many.done()
+        many.cancel()
         await asyncio.to_thread(daemon.start)
         await asyncio.to_thread(client.put, "w", {"a": torch.ones(1), "b": 2})
         tree, lease, entry = await calls
@@ -334,10 +396,16 @@ def test_waiting_takes_no_thread_and_cancelling_leaves_no_lease(client):
         waiting = [asyncio.create_task(client.aget("w", wait=None)) for _ in range(200)]
         await asyncio.to_thread(client.put, "w", torch.ones(1))
         assert sum(await asyncio.gather(*waiting)) == 200
-        for turns in range(60):
+        for turns in range(0, 600, 3):
             task = asyncio.create_task(client.aget("w"))
-            await asyncio.sleep(turns * 2e-5)
+            for _ in range(turns):
+                await asyncio.sleep(0)
             task.cancel()
+            await asyncio.wait([task])
+            if task.cancelled():
+                cancelled.append(task)
 
+    cancelled = []
     asyncio.run(main())
+    assert cancelled
     wait_until(lambda: client.stats().num_leases == 0)

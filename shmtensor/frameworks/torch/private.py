@@ -14,7 +14,6 @@ from shmtensor.memory.handles import Handle
 _NAMED_FILE_HEADER = 64  # torch's `file_system` strategy keeps its refcount before the data
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _INERT = {bool, int, float, str, set, OrderedDict, type(None)}  # most of a module's attributes
-CHANGED_BY_BINDING = (*_REGISTRIES, "_forward_pre_hooks")  # a module's own dicts
 
 neg_view: Callable[[Tensor], Tensor] = torch._neg_view
 empty_per_tensor_quantized: Callable[..., Tensor] = torch._empty_affine_quantized

@@ -1,6 +1,6 @@
 """A second set of module objects for a model, which can be bound to other weights.
 
-Unlike `copy.deepcopy`, a twin shares everything else with its model: configs, hooks and the like.
+Unlike `copy.deepcopy`, a twin shares other objects with its model: configs, hooks and the like.
 """
 
 import gc
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from shmtensor.frameworks.torch import modules, private
 
@@ -28,9 +29,14 @@ def twin_of(model: Any) -> Any:
     forbidden = {*copies, *map(id, own)}
     try:
         twin = _copy(model, copies)
-    except (_Opaque, RuntimeError):  # as when a running forward changes a dict
+    except (_Opaque, RuntimeError):  # a dict that changes meanwhile, or that contains itself
         return None
     return None if _reaches(twin, forbidden) else twin
+
+
+def empty(twin: Any) -> None:
+    for module in modules.submodules(twin).values():
+        vars(module).clear()
 
 
 class _Opaque(Exception):
@@ -41,24 +47,20 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, nn.Module):
-        if isinstance(value, torch.jit.ScriptModule) or private.wrapped_module(value) is not None:
+        if (
+            isinstance(value, torch.jit.ScriptModule)
+            or private.wrapped_module(value) is not None
+            or parametrize.is_parametrized(value)  # its class caches by the first module's id
+        ):
             raise _Opaque
         twin = copies[id(value)] = object.__new__(type(value))
-        for name, item in vars(value).items():
-            copy = _copy_items if name in private.CHANGED_BY_BINDING else _copy
-            vars(twin)[name] = copy(item, copies)
+        vars(twin).update(_copy(vars(value), copies))
         return twin
-    if type(value) in (dict, OrderedDict, list, tuple):
-        items = value.values() if isinstance(value, dict) else value
-        if any(isinstance(item, nn.Module | Tensor) for item in items):
-            return _copy_items(value, copies)
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _copy(item, copies)) for key, item in value.items())
+    if type(value) in (list, tuple, set):
+        return type(value)(_copy(item, copies) for item in value)
     return value
-
-
-def _copy_items(container: Any, copies: dict[int, Any]) -> Any:
-    if isinstance(container, dict):
-        return type(container)((key, _copy(item, copies)) for key, item in container.items())
-    return type(container)(_copy(item, copies) for item in container)
 
 
 def _reaches(start: object, forbidden: set[int]) -> bool:
