@@ -17,7 +17,13 @@ import psutil
 import pytest
 import torch
 
-from shmtensor import AccessDeniedError, DaemonUnavailableError, NotFoundError, OutOfSpaceError
+from shmtensor import (
+    AccessDeniedError,
+    DaemonUnavailableError,
+    NotFoundError,
+    OutOfSpaceError,
+    protocol,
+)
 from shmtensor.data import SharedList
 from shmtensor.manifest import Summary
 from shmtensord.model import Peer, Segment, Terms
@@ -119,13 +125,16 @@ def test_a_call_cut_off_completes_once_or_raises(daemon, client):
 
 
 def test_a_commit_whose_answer_was_lost_is_not_applied_twice(daemon, client, monkeypatch):
-    channel = client.connection.channel
-    dispatch = channel._dispatch
+    decode = protocol.decode
 
-    def lose_the_commit(reply):
-        os.kill(daemon.pid, signal.SIGKILL) if "entry" in reply else dispatch(reply)
+    def lose_the_commit(frame):
+        if "entry" not in (reply := decode(frame)):
+            return reply
+        monkeypatch.setattr(protocol, "decode", decode)
+        os.kill(daemon.pid, signal.SIGKILL)
+        return {"id": "no one's"}
 
-    monkeypatch.setattr(channel, "_dispatch", lose_the_commit)
+    monkeypatch.setattr(protocol, "decode", lose_the_commit)
     assert client.put("w", np.ones(1)).version == 1
     assert client.stats().pid != daemon.pid
     assert [(entry.version, entry.num_leases) for entry in client.list(all=True)] == [(1, 0)]
