@@ -7,8 +7,10 @@ import pytest
 
 from tests.harness import ROOT
 
+NO_PADDLE = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Paddle has no wheel for it")
 
-@pytest.mark.parametrize("framework", ["paddle", "jax"])
+
+@pytest.mark.parametrize("framework", [pytest.param("paddle", marks=NO_PADDLE), "jax"])
 def test_the_real_framework(framework):
     cases = f"tests/library/frameworks/{framework}_cases.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
