@@ -25,6 +25,8 @@ try:
 except ImportError as error:
     raise ImportError("shmtensor.hf needs transformers: install the 'hf' extra") from error
 
+__all__ = ["from_pretrained"]
+
 IDLE_TTL = 3600.0
 
 # Where the files come from. These do not change what is in them.

@@ -1,0 +1,72 @@
+"""What programs rely on. A line of surface.txt is never changed or removed, only added."""
+
+import dataclasses
+import inspect
+import typing
+from pathlib import Path
+
+import typer.main
+
+import shmtensor
+from shmtensor_ctl import cli
+from shmtensord.settings import PRELOAD_KEYS, SETTINGS
+
+PINNED = Path(__file__).with_name("surface.txt")
+PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__")
+INTERNAL = ("Client.connection", "Entry.from_wire", "Watch.next")
+
+
+def of_function(name, function):
+    """One line per argument, so that a new optional one changes no line."""
+    yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}()"
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for position, parameter in enumerate(parameters):
+        if parameter.kind is parameter.VAR_KEYWORD and parameter.name == "options":
+            (options,) = typing.get_args(typing.get_type_hints(function)["options"])
+            yield from (f"{name}({key}=)" for key in options.__annotations__)
+        else:
+            place = f"{position}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
+
+
+def of_class(name, cls):
+    if issubclass(cls, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-2])
+        return
+    if dataclasses.is_dataclass(cls):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
+        return
+    if name.startswith("data."):
+        yield from of_function(name, cls.__init__)
+    ours = [each for each in cls.__mro__ if each.__module__.startswith("shmtensor")]
+    for member in sorted({member for each in ours for member in vars(each)}):
+        label, value = f"{name}.{member}", getattr(cls, member, None)
+        if member in PROTOCOLS or not (member.startswith("_") or label in INTERNAL):
+            is_method = callable(value) and member not in PROTOCOLS
+            yield from of_function(label, value) if is_method else [label]
+
+
+def of_command(name, command):
+    yield name
+    for parameter in command.params:
+        yield from (f"{name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from of_command(f"{name} {word}", inner)
+
+
+def surface():
+    public = {name: getattr(shmtensor, name) for name in shmtensor.__all__}
+    for module in ("data", "distributed", "hf"):
+        found = getattr(shmtensor, module)
+        public |= {f"{module}.{name}": getattr(found, name) for name in found.__all__}
+    for name, value in public.items():
+        yield from (of_class if inspect.isclass(value) else of_function)(name, value)
+    yield from of_command("shmtensor-ctl", typer.main.get_command(cli.app))
+    yield from (f"shmtensord setting {key}" for key in SETTINGS)
+    yield from (f"shmtensord preload {key}" for key in PRELOAD_KEYS)
+
+
+def test_the_public_surface_is_the_pinned_one():
+    now, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    assert sorted(pinned - now) == [], "programs that use these would break"
+    assert sorted(now - pinned) == [], f"add these to {PINNED.name}"
