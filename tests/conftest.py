@@ -64,3 +64,16 @@ def run():
             return program
 
         yield start
+
+
+@pytest.fixture
+def publish(daemon, run):
+    """Publishes from another process, so that a follower has to be told."""
+    program = run(daemon, "for line in sys.stdin: say(eval(line).version)")
+
+    def publish(call):
+        program.process.stdin.write(f"client.{call}")
+        program.resume()
+        return int(program.hear())
+
+    return publish

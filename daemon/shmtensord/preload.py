@@ -13,9 +13,9 @@ from typing import Any
 import shmtensor
 from shmtensor.memory import libc
 from shmtensor.sizes import format_size
+from shmtensor.transport import launch
 from shmtensord.config import Config, Preload
 
-_MANAGERS_VARIABLES = ("NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_", "FDSTORE")
 _TIMEOUT = 60
 
 
@@ -30,7 +30,7 @@ def start(config: Config) -> subprocess.Popen[bytes] | None:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "shmtensord.preload"],
             stdin=job,
-            env={k: v for k, v in os.environ.items() if not k.startswith(_MANAGERS_VARIABLES)},
+            env=launch.child_environment(),
             process_group=0,  # the terminal's Ctrl-C is for the daemon, which then ends this child
         )
 

@@ -11,8 +11,12 @@ from shmtensor.transport import address
 
 IDLE_SECONDS = 10
 _START_SECONDS = 60
-# Meant for this process, if it is a service, and not for a daemon that it starts.
-_OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "WATCHDOG_USEC")
+_OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "LISTEN_", "WATCHDOG_")
+
+
+def child_environment() -> dict[str, str]:
+    """Without what a service manager means for this process alone."""
+    return {key: value for key, value in os.environ.items() if not key.startswith(_OF_A_SERVICE)}
 
 
 def start_daemon(path: Path) -> None:
@@ -38,7 +42,7 @@ def _run(path: Path) -> None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            env={k: v for k, v in os.environ.items() if k not in _OF_A_SERVICE},
+            env=child_environment(),
             timeout=_START_SECONDS,
             start_new_session=True,  # the terminal's Ctrl-C is not meant for the daemon
         )

@@ -1,0 +1,192 @@
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+import shmtensor
+from shmtensor.errors import InvalidRequestError
+from tests.harness import wait_until
+
+
+def versions(client):
+    return [entry.version for entry in client.list(all=True)]
+
+
+class Stack(nn.Module):
+    """Answers with each layer's value, and runs `halfway` between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.tied = (nn.Linear(1, 1, bias=False) for _ in range(3))
+        self.tied.weight = self.first.weight
+        self.register_buffer("shift", torch.zeros(1))
+        self.listed = [self.last, self.shift]
+
+    def forward(self, halfway=lambda: None):
+        one = torch.ones(1)
+        first = self.first(one).item()
+        halfway()
+        return {first, self.listed[0](one).item(), self.tied(one).item(), self.listed[1].item()}
+
+
+def put_stack(value):
+    return (
+        f"put('m', dict.fromkeys(['first.weight', 'tied.weight'], np.full((1, 1), {value}, 'f'))"
+        f" | {{'last.weight': np.full((1, 1), {value}, 'f'), 'shift': np.full(1, {value}, 'f')}})"
+    )
+
+
+def serve(follower, halfway=lambda: None):
+    with follower.current() as (model, entry):
+        assert model(halfway) == {entry.version}
+        return entry.version
+
+
+def closing_over_itself():
+    model = Stack()
+    model.forward = lambda halfway: Stack.forward(model, halfway)
+    return model
+
+
+def test_new_requests_get_the_new_version_while_an_old_one_runs(client, publish):
+    publish(put_stack(1))
+    module = Stack()
+    follower, weight = client.follow_module("m", module), module.last.weight
+
+    def halfway():
+        for number in (2, 3):
+            publish(put_stack(number))
+            wait_until(lambda number=number: serve(follower) == number)
+        wait_until(lambda: versions(client) == [1, 3])
+
+    assert serve(follower, halfway) == 1
+    assert versions(client) == [3]
+    with follower.current() as (model, _):
+        assert (model is module, model(), shmtensor.unshared(model)) == (True, {3}, [])
+    assert module.last.weight is weight
+    assert module.tied.weight is module.first.weight
+
+
+def test_a_model_with_no_twin_moves_on_once_its_requests_end(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", closing_over_itself())
+    with ThreadPoolExecutor(1) as pool:
+        with follower.current() as (model, _):
+            publish(put_stack(2))
+            follower.refresh()
+            waiting = pool.submit(serve, follower)
+            assert (serve(follower), model(tuple)) == (1, {1})  # its own thread cannot wait
+        assert waiting.result() == 2
+    assert versions(client) == [2]
+
+
+def test_a_twin_has_hooks_of_its_own_and_goes_with_its_last_request(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", module := Stack())
+    with follower.current():
+        publish(put_stack(2))
+        follower.refresh()
+        with follower.current() as (twin, _):
+            twin.register_forward_hook(lambda *_: "hooked")  # as transformers does, on first need
+        assert (twin is module, module()) == (False, {1})
+    publish(put_stack(3))
+    wait_until(lambda: versions(client) == [3])  # though `twin` is still in scope
+
+
+def test_a_cached_parametrization_does_not_reach_a_twin(client):
+    def make():
+        return parametrize.register_parametrization(nn.Linear(1, 1), "weight", nn.Identity())
+
+    client.put_module("m", make())
+    follower = client.follow_module("m", module := make())
+    with follower.current():
+        client.put_module("m", make())
+        with follower.current() as (model, entry):
+            assert (model, entry.version) == (module, 1)
+
+
+def test_async_requests_wait_for_a_model_with_no_twin(daemon, client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", closing_over_itself())
+
+    async def request():
+        async with follower.current() as (model, entry):
+            return model(tuple), entry.version
+
+    async def main():
+        async with follower.current():
+            publish(put_stack(2))
+            follower.refresh()
+            waiting = asyncio.create_task(request())
+            assert await request() == ({1}, 1)
+            await asyncio.sleep(0)
+        assert await waiting == ({2}, 2)
+
+    asyncio.run(main())
+
+
+def test_a_model_that_is_never_idle_says_so(daemon, client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", closing_over_itself())
+    follower._patience = 0.01
+    with ThreadPoolExecutor(1) as pool, follower.current():
+        publish(put_stack(2))
+        follower.refresh()
+        assert pool.submit(serve, follower).result() == 1
+        assert "has not been idle" in str(follower.error)
+    assert (serve(follower), follower.error) == (2, None)
+
+
+@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+def test_scripted_and_compiled_models_follow(client, wrap):
+    client.put("m", {"weight": torch.ones(1, 1)})
+    follower = client.follow_module("m", wrap(nn.Linear(1, 1, bias=False)))
+    with follower.current() as (model, _):
+        client.update("m", {"weight": torch.full((1, 1), 2.0)})
+        follower.refresh()
+        assert model(torch.ones(1)).item() == 1
+    with follower.current() as (model, entry):
+        assert model(torch.ones(1)).item() == entry.version == 2
+
+
+@pytest.mark.parametrize("make", [Stack, closing_over_itself])
+def test_no_forward_pass_of_a_threaded_server_sees_two_versions(client, publish, make):
+    publish(put_stack(1))
+    follower, done = client.follow_module("m", make()), threading.Event()
+
+    def serve_until_done():
+        seen = []
+        while not done.is_set():
+            seen.append(serve(follower, lambda: time.sleep(0.001)))
+        return seen
+
+    with ThreadPoolExecutor(4) as pool:
+        servers = [pool.submit(serve_until_done) for _ in range(4)]
+        try:
+            for number in range(2, 40):
+                publish(put_stack(number))
+                wait_until(lambda number=number: serve(follower) == number)
+        finally:
+            done.set()
+    assert all(server.result() == sorted(server.result()) for server in servers)
+    wait_until(lambda: versions(client) == [39])
+
+
+@pytest.mark.parametrize("make", [Stack, closing_over_itself])
+def test_a_version_that_does_not_fit_the_module_is_passed_over(client, publish, make):
+    publish(put_stack(1))
+    follower = client.follow_module("m", make())
+
+    def refuse(shift="np.ones(2, 'f')"):
+        publish(f"update('m', {{'shift': {shift}}})")
+        with pytest.raises(InvalidRequestError, match=r"cannot bind 'm'.*shift"):
+            follower.refresh()
+
+    refuse("np.ones(1, 'd')")
+    assert (serve(follower, refuse), serve(follower)) == (1, 1)
+    wait_until(lambda: versions(client) == [1, 3] and follower.error)
