@@ -21,7 +21,7 @@ NUMPY_BUILTIN = frozenset(
 
 # Fixed-width strings and times exist in NumPy alone, and go by its type strings.
 _STRING = re.compile(r"(\|S|<U)([1-9][0-9]{0,7})")
-_TIME = re.compile(r"<[Mm]8(\[[0-9]{0,9}([YMWDhms]|[munpfa]s)\])?")
+_TIME = re.compile(r"<[Mm]8(\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\])?")
 
 
 def itemsize(dtype: str) -> int:
