@@ -115,12 +115,12 @@ class _Tally:
         if isinstance(value, Stored):
             return self._tensor(name, value, dotted(path))
         if (pairs := children(value)) is None:
-            return Node(name, value=_shortened(repr(value)))
+            return Node(name, value=_shortened(value))
         before = len(self.tensors)
         nodes = [self.node(str(key), child, (*path, key)) for key, child in pairs]
         kind = value.kind if isinstance(value, Opaque) else None
         if not kind and len(self.tensors) == before and not (nodes and isinstance(value, dict)):
-            return Node(name, value=_shortened(repr(value)))
+            return Node(name, value=_shortened(value))
         return _branch(name, nodes, kind)
 
     def _tensor(self, name: str, stored: Stored, full_name: str) -> Node:
@@ -150,7 +150,11 @@ class _Tally:
         return Node(name, own, tensor=tensor)
 
 
-def _shortened(text: str) -> str:
+def _shortened(value: object) -> str:
+    try:
+        text = repr(value)
+    except ValueError:  # Python prints no int of more than 4300 digits
+        return "(a number too long to print)"
     return text if len(text) <= _MAX_VALUE else text[: _MAX_VALUE - 3] + "..."
 
 
