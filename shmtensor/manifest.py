@@ -112,9 +112,9 @@ class Manifest:
     @classmethod
     def decode(cls, packed: bytes) -> Self:
         fields = msgpack.unpackb(packed, use_list=False)
-        if (found := fields.pop("format")) != FORMAT:
+        if (found := operator.index(fields.pop("format"))) != FORMAT:
             raise InvalidRequestError(
-                f"the manifest has format {found!r:.20}, and this shmtensor reads format {FORMAT}"
+                f"the manifest has format {found}, and this shmtensor reads format {FORMAT}"
             )
         fields["layouts"] = [Layout(*layout) for layout in fields["layouts"]]
         return cls(**fields)
@@ -172,7 +172,7 @@ def _check_storages(manifest: Manifest, segment_sizes: Sequence[int]) -> None:
             )
 
 
-def _check_layout(layout: Layout) -> None:
+def check_layout(layout: Layout) -> None:
     _check_integers("shapes", layout.shape)
     _check_integers("strides", layout.strides)
     if not len(layout.shape) == len(layout.strides) <= MAX_DIMENSIONS:
@@ -195,7 +195,7 @@ def _check_views(manifest: Manifest) -> None:
     _check_integers("view_storages", manifest.view_storages, NO_STORAGE, len(sizes))
     _check_integers("view_offsets", manifest.view_offsets)
     for layout in manifest.layouts:
-        _check_layout(layout)
+        check_layout(layout)
     needs = [(layout.extent, dtypes.ITEMSIZES.get(layout.dtype, 1)) for layout in manifest.layouts]
     for index, storage, offset in zip(
         manifest.view_layouts, manifest.view_storages, manifest.view_offsets, strict=True
@@ -211,6 +211,12 @@ def _check_views(manifest: Manifest) -> None:
             raise InvalidRequestError(
                 f"a {manifest.layouts[index].dtype} view is not aligned to {alignment} bytes"
             )
+
+
+def _is_shallow(value: object, depth: int) -> bool:
+    if type(value) is tuple:
+        return depth > 0 and all(_is_shallow(item, depth - 1) for item in value)
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _count_tensors(node: Node, num_views: int, depth: int) -> int:
@@ -230,7 +236,7 @@ def _count_tensors(node: Node, num_views: int, depth: int) -> int:
             return 0
         case ("scalar", str(dtype), bytes(raw)) if len(raw) == dtypes.itemsize(dtype):
             return 0
-        case ("composite", str(), dict(), views):
+        case ("composite", str(), dict(params), views) if _is_shallow((*params.values(),), 3):
             _check_integers("composite parts", views, high=num_views)
             return 1
         case _:

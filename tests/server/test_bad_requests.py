@@ -1,69 +1,20 @@
-"""A client written from `docs/protocol.md` alone, which gets everything wrong."""
+"""A client that gets everything wrong."""
 
 import fcntl
 import os
+import re
 import socket
+from pathlib import Path
 
 import msgpack
 import numpy as np
 import pytest
-import zmq
+import torch
 
-from tests.harness import PATIENCE, Daemon
-
-SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-
-
-class RawClient:
-    def __init__(self, folder, protocol=1):
-        self.folder = os.open(folder, os.O_RDONLY)
-        self.side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.side.settimeout(PATIENCE)
-        self.side.connect(f"/proc/self/fd/{self.folder}/handles.sock")
-        self.side.send(msgpack.packb({"protocol": protocol}))
-        self.welcome = msgpack.unpackb(self.side.recv(4096))
-        self.context = zmq.Context()
-        self.dealer = self.context.socket(zmq.DEALER)
-        self.dealer.rcvtimeo = PATIENCE * 1000
-        self.dealer.connect(f"ipc:///proc/self/fd/{self.folder}/requests.sock")
-        self.fds = []
-
-    def exchange(self, *frames):
-        self.dealer.send_multipart(frames)
-        return msgpack.unpackb(self.dealer.recv())
-
-    def call(self, op, **fields):
-        envelope = {"op": op, "id": os.urandom(12).hex(), "token": self.welcome["token"]}
-        reply = self.exchange(msgpack.packb(envelope | fields))
-        if reply.get("handles"):
-            self.fds += socket.recv_fds(self.side, 4096, 253)[1]
-        return reply
-
-    def begin(self, size=16, **terms):
-        self.draft = self.call("begin", **{"name": "w"} | terms)["id"]
-        self.call("allocate", version_id=self.draft, sizes=[size])
-        return self.fds[-1]
-
-    def commit(self, packed=None, **changes):
-        manifest = {
-            "format": 1,
-            "tree": 0,
-            "layouts": [["int32", [4], [1], False, False]],
-            "storage_segments": [0],
-            "storage_offsets": [0],
-            "storage_sizes": [16],
-            "view_layouts": [0],
-            "view_storages": [0],
-            "view_offsets": [0],
-        }
-        packed = packed or msgpack.packb(manifest | changes)
-        return self.call("commit", version_id=self.draft, manifest=packed)
-
-    def close(self):
-        self.side.close()
-        self.context.destroy(0)
-        for fd in [*self.fds, self.folder]:
-            os.close(fd)
+from shmtensor import InvalidRequestError
+from shmtensor.manifest import Layout
+from tests.harness import Daemon
+from tests.server.raw_client import SEALS, RawClient
 
 
 @pytest.fixture(scope="module")
@@ -226,6 +177,9 @@ def layout(dtype="int32", shape=(4,), strides=(1,)):
         (layout(strides=[]), "one stride per dimension"),
         (layout(shape=[2**62, 2**62], strides=[0, 0]), "overflows"),
         (layout(dtype="O"), "unknown dtype 'O'"),
+        (layout(dtype="<M8[0s]", shape=[1]), "unknown dtype"),
+        ({"packed": b"\x81\xa6format" + b"\x91" * 1010 + b"\x01"}, "malformed"),
+        ({"tree": ["composite", "quantized", {"scale": nested(9)}, [0]]}, "malformed node"),
         (layout(shape=[1]) | {"view_offsets": [1]}, "not aligned"),
         ({"tree": 1}, "unknown view"),
         ({"tree": ["pickle", b""]}, "malformed node"),
@@ -269,3 +223,60 @@ def test_only_a_revision_reuses_segments(client, raw):
     refused(commit(draft, []), "storage_segments")
     assert commit(draft, [0])["entry"]["segments"] == first.segments
     client.delete("w")
+
+
+def composite(kind, params, *parts):
+    """Each part is a dtype and a shape, over the same bytes."""
+    return {
+        "tree": ["composite", kind, params, list(range(len(parts)))],
+        "layouts": [Layout.contiguous(*part) if type(part) is tuple else part for part in parts],
+        "view_layouts": list(range(len(parts))),
+        "view_storages": [0] * len(parts),
+        "view_offsets": [0] * len(parts),
+    }
+
+
+COO, BY_CHANNEL = {"shape": [2], "coalesced": True}, {"dtype": "qint8", "axis": 0}
+INDEX, ONE, TWO = ("int64", [1, 1]), ("int64", [1]), ("int64", [2])
+NEGATED = Layout("int64", (1,), (1,), neg=True)
+PACKED = {"dtype": "quint4x2", "scale": 1.0, "zero_point": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (composite("sparse_coo", {}, INDEX, ONE), "KeyError: 'shape'"),
+        (composite("sparse_coo", COO, INDEX), "not enough values"),
+        (composite("sparse_coo", COO, ("int8", [1, 1]), ONE), "indices are torch.int8"),
+        (composite("sparse_coo", COO, INDEX, NEGATED), "lazy conj or neg"),
+        (composite("sparse_csr", {"shape": [9, 1]}, TWO, ONE, ONE), "its parts' are"),
+        (composite("sparse_bsr", {"shape": [2, 3]}, TWO, ONE, ("int8", [1, 2, 2])), "do not tile"),
+        (composite("quantized", {"dtype": "nn"}, ONE), "KeyError: 'nn'"),
+        (composite("quantized", BY_CHANNEL, ONE), "its integers are torch.int64"),
+        (composite("quantized", BY_CHANNEL, ("int8", [9]), ("float64", [1]), ONE), "9 channels"),
+        (composite("quantized", PACKED | {"packed": [0, [99], [1]]}, ("uint8", [16])), "bounds"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_reader_refuses_parts_that_do_not_fit_together(raw, client, changes, cause):
+    fcntl.fcntl(raw.begin(), fcntl.F_ADD_SEALS, SEALS)
+    raw.commit(**changes)
+    with pytest.raises(InvalidRequestError, match=f"tensor is malformed.*{cause}"):
+        client.get("w")
+
+
+def test_a_reader_can_have_sparse_indices_checked(raw, client):
+    os.pwrite(fd := raw.begin(), np.int64(2).tobytes(), 0)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+    raw.commit(**composite("sparse_coo", COO, INDEX, ONE))
+    with torch.sparse.check_sparse_tensor_invariants(), pytest.raises(InvalidRequestError):
+        client.get("w")
+
+
+def test_arrays_get_no_room_for_items_that_they_only_claim(raw, daemon):
+    hollow = b"\xdd\x00\x04\x00\x00" * 1000 + bytes(1 << 18)  # 2 GiB of pointers
+    raw.begin()
+    fcntl.fcntl(raw.fds[-1], fcntl.F_ADD_SEALS, SEALS)
+    refused(raw.commit(hollow), "incomplete input")
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
+    assert int(peak[1]) < 1 << 20  # KiB

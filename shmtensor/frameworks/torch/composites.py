@@ -8,9 +8,11 @@ from torch import Tensor
 from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks.torch import private
 from shmtensor.leaves import Composite
+from shmtensor.manifest import Layout, check_layout
 
 _BY_ROW, _BY_COLUMN = ("sparse_csr", "sparse_bsr"), ("sparse_csc", "sparse_bsc")
 _INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_QUANTIZED = {n: getattr(torch, n) for n in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")}
 
 
 def name_of(value: torch.dtype | torch.layout) -> str:
@@ -54,24 +56,69 @@ def _decompose_quantized(tensor: Tensor) -> Composite:
 
 
 def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
-    if kind == "quantized":
-        return _compose_quantized(params, *parts)
-    options: dict[str, Any] = {"size": params["shape"], "device": "cpu", "check_invariants": False}
+    """The daemon has checked each part's bounds, but not that the parts fit together."""
+    if kind not in ("quantized", "sparse_coo", *_BY_ROW, *_BY_COLUMN):
+        raise InvalidRequestError(f"it is a {kind!r} tensor, which this shmtensor does not know")
+    try:
+        if any(part.is_conj() or part.is_neg() for part in parts):  # torch would copy it
+            raise ValueError("a part of it is a lazy conj or neg view")
+        if kind == "quantized":
+            return _compose_quantized(params, *parts)
+        # Checking the indices' values reads them all, so it is left to torch's own switch.
+        scan = torch.sparse.check_sparse_tensor_invariants.is_enabled()
+        return compose_sparse(kind, params, parts, scan=scan)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+        raise InvalidRequestError(
+            f"a {kind} tensor is malformed ({cause}); publish the entry again"
+        ) from None
+
+
+def compose_sparse(kind: str, params: dict[str, Any], parts: list[Tensor], *, scan: bool) -> Tensor:
+    options: dict[str, Any] = {"size": params["shape"], "device": "cpu", "check_invariants": scan}
+    if min(params["shape"], default=0) < 0:
+        raise ValueError(f"its shape is {params['shape']}")
     if kind == "sparse_coo":
         indices, values = parts
+        if indices.dtype != torch.int64:  # torch would convert them, which is a copy
+            raise ValueError(f"its indices are {indices.dtype}")
         return torch.sparse_coo_tensor(indices, values, is_coalesced=params["coalesced"], **options)
-    if kind in _BY_ROW + _BY_COLUMN:
-        starts, indices, values = parts
-        layout = getattr(torch, kind)
-        return torch.sparse_compressed_tensor(starts, indices, values, layout=layout, **options)
-    raise InvalidRequestError(f"it is a {kind!r} tensor, which this shmtensor does not know")
+    starts, indices, values = parts
+    _check_compressed(kind, params["shape"], starts, indices, values)
+    layout = getattr(torch, kind)
+    return torch.sparse_compressed_tensor(starts, indices, values, layout=layout, **options)
+
+
+def _check_compressed(
+    kind: str, shape: tuple[int, ...], starts: Tensor, indices: Tensor, values: Tensor
+) -> None:
+    """torch checks these shapes only along with every index."""
+    if starts.dtype != indices.dtype or starts.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"its indices are {starts.dtype} and {indices.dtype}")
+    at, count, axis = starts.dim() - 1, indices.shape[-1], int(kind in _BY_COLUMN)
+    block = values.shape[at + 1 : at + 3] if kind in ("sparse_bsr", "sparse_bsc") else ()
+    if block and (0 in block or shape[at] % block[0] or shape[at + 1] % block[1]):
+        raise ValueError(f"blocks of {tuple(block)} do not tile its shape, {shape}")
+    batch, lines = shape[:at], shape[at + axis] // (block[axis] if block else 1)
+    expected = (*batch, lines + 1), (*batch, count), (*batch, count, *block, *shape[at + 2 :])
+    if (found := (starts.shape, indices.shape, values.shape)) != expected or len(shape) < at + 2:
+        raise ValueError(f"its shape is {shape}, and its parts' are {[*map(tuple, found)]}")
 
 
 def _compose_quantized(params: dict[str, Any], raw: Tensor, *channels: Tensor) -> Tensor:
-    options = {"dtype": getattr(torch, params["dtype"]), "device": "cpu"}
-    offset, shape, strides = params.get("packed", (0, raw.shape, raw.stride()))
+    options = {"dtype": (dtype := _QUANTIZED[params["dtype"]]), "device": "cpu"}
+    if raw.dtype != _INTEGERS.get(dtype, torch.uint8):
+        raise ValueError(f"it is {dtype}, and its integers are {raw.dtype}")
+    offset, shape, strides = (
+        (0, raw.shape, raw.stride()) if dtype in _INTEGERS else params["packed"]
+    )
+    if dtype not in _INTEGERS:  # counted in elements, not bytes
+        check_layout(Layout("uint8", shape, strides))
     if channels:
         scales, zero_points = channels
+        count = shape[params["axis"]]
+        if not all(each.shape == (count,) and each.is_contiguous() for each in channels):
+            raise ValueError(f"it needs a scale and a zero point for each of {count} channels")
         tensor = private.empty_per_channel_quantized(
             [0] * len(shape), scales=scales, zero_points=zero_points, axis=params["axis"], **options
         )

@@ -1,0 +1,64 @@
+"""A client written from `docs/protocol.md` alone."""
+
+import fcntl
+import os
+import socket
+
+import msgpack
+import zmq
+
+from tests.harness import PATIENCE
+
+SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class RawClient:
+    def __init__(self, folder, protocol=1):
+        self.folder = os.open(folder, os.O_RDONLY)
+        self.side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.side.settimeout(PATIENCE)
+        self.side.connect(f"/proc/self/fd/{self.folder}/handles.sock")
+        self.side.send(msgpack.packb({"protocol": protocol}))
+        self.welcome = msgpack.unpackb(self.side.recv(4096))
+        self.context = zmq.Context()
+        self.dealer = self.context.socket(zmq.DEALER)
+        self.dealer.rcvtimeo = PATIENCE * 1000
+        self.dealer.connect(f"ipc:///proc/self/fd/{self.folder}/requests.sock")
+        self.fds = []
+
+    def exchange(self, *frames):
+        self.dealer.send_multipart(frames)
+        return msgpack.unpackb(self.dealer.recv())
+
+    def call(self, op, **fields):
+        envelope = {"op": op, "id": os.urandom(12).hex(), "token": self.welcome["token"]}
+        reply = self.exchange(msgpack.packb(envelope | fields))
+        if reply.get("handles"):
+            self.fds += socket.recv_fds(self.side, 4096, 253)[1]
+        return reply
+
+    def begin(self, size=16, **terms):
+        self.draft = self.call("begin", **{"name": "w"} | terms)["id"]
+        self.call("allocate", version_id=self.draft, sizes=[size])
+        return self.fds[-1]
+
+    def commit(self, packed=None, **changes):
+        manifest = {
+            "format": 1,
+            "tree": 0,
+            "layouts": [["int32", [4], [1], False, False]],
+            "storage_segments": [0],
+            "storage_offsets": [0],
+            "storage_sizes": [16],
+            "view_layouts": [0],
+            "view_storages": [0],
+            "view_offsets": [0],
+        }
+        packed = packed or msgpack.packb(manifest | changes)
+        return self.call("commit", version_id=self.draft, manifest=packed)
+
+    def close(self):
+        self.side.close()
+        self.context.destroy(0)
+        for fd in [*self.fds, self.folder]:
+            os.close(fd)
