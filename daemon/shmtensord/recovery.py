@@ -101,7 +101,10 @@ class Recovery:
         for folder in [self._state, *([self._files.folder()] if self._files.has_folder() else [])]:
             for name in records.file_names(folder):
                 try:
-                    found.append(records.read(folder, name))
+                    saved = records.read(folder, name)
+                    if _is_durable(saved.record) == (folder is self._state):
+                        raise ValueError("its strategy is not that of its folder")
+                    found.append(saved)
                 except (OtherFormatError, OSError) as error:
                     log.error("the record %s is passed over, and no file is swept: %s", name, error)
                     all_understood = False
@@ -119,6 +122,9 @@ class Recovery:
             raise ValueError("its memory is not in the fd store")
         else:
             opened = [stored[each][1] for each in saved.inodes]
+            for segment, handle in zip(record.segments, opened, strict=True):
+                if (size := os.fstat(handle.fd).st_size) < segment.size:
+                    raise ValueError(f"a segment holds {size} bytes of {segment.size}")
             for segment, each in zip(record.segments, saved.inodes, strict=True):
                 self._names[segment.id] = stored[each][0]
         for segment, handle in zip(record.segments, opened, strict=True):
