@@ -4,16 +4,20 @@
 """
 
 import contextlib
+import functools
 import hashlib
+import math
+import operator
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgpack
 
+from shmtensor import manifest, protocol
 from shmtensor.memory.handles import Handle
 from shmtensor.transport.address import inside
 from shmtensord.model import Key, Peer, Record, Segment, Terms
@@ -22,6 +26,9 @@ FORMAT = 1
 
 _CURRENT, _RETIRED, _PARTIAL = ".record", ".retired", ".partial"
 _FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|retired|partial)")
+_SEGMENT_ID = re.compile(r"[0-9a-f]{24}")  # it is used as a path
+_MAX_NUMBER = 1 << 63
+_LINE_START, _MAX_LINE = b"\x93", 4 * protocol.MAX_NAME_LENGTH + 32
 
 
 class OtherFormatError(Exception):
@@ -92,19 +99,57 @@ def read(folder: Handle, name: str) -> Saved:
         data = file.read()
     try:
         outer = msgpack.unpackb(data)
-        if outer["format"] != FORMAT:
-            raise OtherFormatError(
-                f"it has format {outer['format']}, and this daemon reads {FORMAT}"
-            )
+        if (found := operator.index(outer["format"])) != FORMAT:
+            raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
         if zlib.crc32(outer["body"]) != outer["crc32"]:
             raise ValueError("its checksum is wrong")
         fields: dict[str, Any] = msgpack.unpackb(outer["body"], use_list=False)
         epoch, inodes = fields.pop("epoch"), fields.pop("inodes")
         fields["terms"], fields["creator"] = Terms(**fields["terms"]), Peer(**fields["creator"])
         fields["segments"] = tuple(Segment(**segment) for segment in fields["segments"])
-        return Saved(Record(**fields), name.endswith(_CURRENT), epoch, inodes)
-    except (TypeError, LookupError) as error:
-        raise ValueError(f"it is malformed ({error!r})") from None
+        saved = Saved(Record(**fields), name.endswith(_CURRENT), epoch, inodes)
+    except (TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"it is malformed ({error!r:.200})") from None
+    _check(saved, name)
+    return saved
+
+
+def _check(saved: Saved, name: str) -> None:
+    """A checksum shows only that it is as it was written, and one bad record would stop all."""
+    record = saved.record
+    for part in (saved, record, record.terms, record.creator, *record.segments):
+        for field, kind in part.__annotations__.items():
+            if not _test_for(kind)(getattr(part, field)):
+                raise ValueError(f"its {field} has the wrong type, or is out of range")
+    if not name.startswith(_stem(record)):
+        raise ValueError("its id is not that of its file")
+    if not all(_SEGMENT_ID.fullmatch(each.id) and each.device == "cpu" for each in record.segments):
+        raise ValueError("it names a segment that no daemon keeps")
+    if record.terms.name is not None:
+        protocol.check_name(record.terms.name)
+    if not 0 < record.number < _MAX_NUMBER:
+        raise ValueError(f"its number is {record.number}")
+    if not (0 <= record.owner < 1 << 32 and -1 <= (record.terms.readers or 0) < 1 << 32):
+        raise ValueError("its owner or its readers are out of range")
+    protocol.check_metadata(record.terms.metadata)
+    manifest.validate(record.manifest, [segment.size for segment in record.segments])
+
+
+@functools.cache
+def _test_for(kind: Any) -> Callable[[Any], bool]:
+    """Whether a value is of the type that an annotation gives."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if kind is float:  # for which an int will do, as it does in a request
+        return lambda value: type(value) in (int, float) and 0 <= value < math.inf
+    if origin is None:
+        return lambda value: type(value) is kind
+    if origin is Literal:
+        return parts.__contains__
+    if origin is tuple:
+        test = _test_for(parts[0])
+        return lambda value: type(value) is tuple and all(map(test, value))
+    tests = [_test_for(part) for part in parts]
+    return lambda value: any(test(value) for test in tests)
 
 
 class NumberLog:
@@ -118,17 +163,24 @@ class NumberLog:
         self._lines = 0
 
     def read(self) -> dict[Key, int]:
-        numbers = {}
-        # A crash can cut the last line short.
-        with (
-            contextlib.suppress(FileNotFoundError, ValueError, TypeError, StopIteration),
-            open(inside(self._folder, self._NAME), "rb") as file,
-        ):
-            lines = msgpack.Unpacker(file)
-            if type(found := next(lines)) is int and found != FORMAT:
-                raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
-            for owner, name, number in lines:
-                numbers[Key(int(owner), str(name))] = int(number)
+        try:
+            with open(inside(self._folder, self._NAME), "rb") as file:
+                data = file.read()
+        except FileNotFoundError:
+            return {}
+        if type(found := _value_at(data, 0)[0]) is int and found != FORMAT:
+            raise OtherFormatError(f"it has format {found}, and this daemon reads {FORMAT}")
+        numbers: dict[Key, int] = {}
+        position = 0
+        # A line that is damaged, or that a crash cut short, must not cost those after it.
+        while (position := data.find(_LINE_START, position)) >= 0:
+            match _value_at(data, position):
+                case [int(owner), str(name), int(number)], length if 0 < number < _MAX_NUMBER:
+                    key = Key(owner, name)
+                    numbers[key] = max(number, numbers.get(key, 0))
+                    position += length
+                case _:
+                    position += 1
         return numbers
 
     def rewrite(self, numbers: Mapping[Key, int]) -> None:
@@ -151,3 +203,13 @@ class NumberLog:
 
     def remove(self) -> None:
         remove_file(self._folder, self._NAME)
+
+
+def _value_at(data: bytes, position: int) -> tuple[Any, int]:
+    """With its length. None if there is no whole value there."""
+    unpacker = msgpack.Unpacker(max_buffer_size=_MAX_LINE)
+    unpacker.feed(data[position : position + _MAX_LINE])
+    try:
+        return unpacker.unpack(), unpacker.tell()
+    except (ValueError, TypeError, msgpack.OutOfData):
+        return None, 0
