@@ -1,6 +1,7 @@
 """A SharedList's records: msgpack, with extensions for what msgpack would change or cannot hold."""
 
 import enum
+import math
 import os
 from collections.abc import Callable
 from pathlib import PosixPath, PurePosixPath
@@ -9,7 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from shmtensor import frameworks
+from shmtensor import dtypes, frameworks
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.frameworks import numpy as numpy_adapter
 from shmtensor.leaves import Buffer
@@ -35,6 +36,10 @@ class _Refusal(Exception):
     """Gathers its path on the way up, so that a good record pays nothing for paths."""
 
     path = ""
+
+
+class _CodecFailure(Exception):
+    """Carries a codec's own error past the handler for damage."""
 
 
 def _pack(value: object) -> bytes:
@@ -116,12 +121,36 @@ class Encoder:
 
 def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
     """A record. Its tensors and arrays are views of `data`."""
+    try:
+        return _unpack(packed, data, loads, MAX_DEPTH + 1)
+    except _CodecFailure as failure:
+        error = failure.args[0]
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as cause:
+        if isinstance(cause, ShmTensorError):
+            raise
+        error = InvalidRequestError(f"a record is malformed ({cause!r:.200}); build the list again")
+    raise error
+
+
+def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth: int) -> Any:
+    if depth < 0:  # each level takes so much of the C stack that Python's own limit is too late
+        raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
     return msgpack.unpackb(
         packed,
-        ext_hook=lambda kind, payload: _extended(kind, decode(payload, data, loads), data, loads),
+        ext_hook=lambda kind, payload: _extended(
+            kind, _unpack(payload, data, loads, depth - 1), data, loads
+        ),
         strict_map_key=False,
         unicode_errors=_TEXT_ERRORS,
     )
+
+
+def _check_view(dtype: str, shape: list[int], offset: int, data: Buffer) -> None:
+    """NumPy takes a negative offset, and makes pointers of the bytes if the dtype says so."""
+    if min(0, offset, *shape) < 0:
+        raise ValueError(f"a view has the shape {shape} and the offset {offset}")
+    if (nbytes := math.prod(shape) * dtypes.itemsize(dtype)) and offset + nbytes > len(data):
+        raise ValueError(f"a view of shape {shape} from byte {offset} is out of bounds")
 
 
 def _extended(kind: int, value: Any, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
@@ -130,9 +159,11 @@ def _extended(kind: int, value: Any, data: Buffer, loads: Callable[[Any], Any] |
             return tuple(value)
         case Kind.ARRAY:
             dtype, shape, offset = value
+            _check_view(dtype, shape, offset, data)
             return np.ndarray(shape, numpy_adapter.dtype_named(dtype), data, offset)
         case Kind.TENSOR:
             dtype, shape, offset = value
+            _check_view(dtype, shape, offset, data)
             torch_adapter: Any = frameworks.adapter("torch")
             return torch_adapter.over_buffer(data, offset, Layout.contiguous(dtype, shape))
         case Kind.PATH:
@@ -140,11 +171,17 @@ def _extended(kind: int, value: Any, data: Buffer, loads: Callable[[Any], Any] |
         case Kind.PURE_PATH:
             return PurePosixPath(value)
         case Kind.SCALAR:
+            dtypes.itemsize(value[0])  # refuses what no manifest could name
             return np.frombuffer(value[1], numpy_adapter.dtype_named(value[0]))[0]
         case Kind.INT:
             return int(value, 16)
         case Kind.COMPLEX:
             return complex(*value)
         case Kind.CODED if loads:
-            return loads(value)
-    raise InvalidRequestError("this record needs the codec that its list was built with")
+            try:
+                return loads(value)
+            except Exception as error:
+                raise _CodecFailure(error) from None
+        case Kind.CODED:
+            raise InvalidRequestError("this record needs the codec that its list was built with")
+    raise ValueError(f"it has a value of the unknown kind {kind}")
