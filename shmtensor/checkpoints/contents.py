@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shmtensor.manifest import Layout
+from shmtensor.errors import InvalidRequestError
+from shmtensor.manifest import Layout, check_layout
 from shmtensor.tree import Path
 
 Stream = io.RawIOBase | io.BufferedIOBase
@@ -33,6 +34,16 @@ class Stored:
     layout: Layout
     storage: Storage
     offset: int = 0
+
+    def __post_init__(self) -> None:
+        require_possible(self.layout)
+
+
+def require_possible(layout: Layout) -> None:
+    try:
+        check_layout(layout)
+    except InvalidRequestError as error:  # the fault is the file's, not the caller's
+        raise ValueError(f"a tensor's layout is impossible: {error}") from None
 
 
 class Piece(NamedTuple):

@@ -36,6 +36,8 @@ def blaming(name: object) -> Iterator[None]:
         yield
     except ShmTensorError:
         raise
+    except RecursionError:
+        raise unreadable(name, "it is corrupt, with values nested too deeply to read") from None
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             cure = "check the path, its links and its permissions"
@@ -114,8 +116,18 @@ class Cursor(io.RawIOBase):
         return len(view)
 
 
+class _Buffered(io.BufferedReader):
+    def __init__(self, file: File) -> None:
+        super().__init__(Cursor(file))
+        self._size = file.size
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Python would first allocate all that a damaged length asks for."""
+        return super().read(size and min(size, self._size))
+
+
 def stream(file: File) -> io.BufferedReader:
-    return io.BufferedReader(Cursor(file))
+    return _Buffered(file)
 
 
 def read_range(file: File, position: int, nbytes: int) -> bytes:

@@ -8,7 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from shmtensor.checkpoints import shards
-from shmtensor.checkpoints.contents import Checkpoint, Opaque, Piece, Stored, Tiled
+from shmtensor.checkpoints.contents import (
+    Checkpoint,
+    Opaque,
+    Piece,
+    Stored,
+    Tiled,
+    require_possible,
+)
 from shmtensor.checkpoints.files import DiskFile, blaming, some, unreadable
 from shmtensor.checkpoints.formats import detection
 from shmtensor.manifest import Layout
@@ -34,7 +41,8 @@ def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint
     for part in parts:
         for key, piece in pieces_of(part).items():
             pieces.setdefault(key, []).append(piece)
-    whole.tree = {key: _join(folder, key, found) for key, found in pieces.items()}
+    with blaming(folder):
+        whole.tree = {key: _join(folder, key, found) for key, found in pieces.items()}
     if expected is None:
         whole.warnings.append(
             f"found {ranks} in {folder}; the files cannot show a missing last rank, "
@@ -89,13 +97,17 @@ def _join(folder: Path, key: str, pieces: list[Piece]) -> Stored | Tiled:
     ]
     # Cutting each axis wherever a piece begins or ends leaves a small grid of cells to count.
     cuts = [sorted({0}.union(*spans)) for spans in zip(*boxes, strict=True)]
+    layout = Layout.contiguous(pieces[0].tensor.layout.dtype, [axis[-1] for axis in cuts])
+    require_possible(layout)
+    # First, since two pieces that lie apart in 30 dimensions would make 2**30 cells.
+    if layout.extent > sum(piece.tensor.layout.extent for piece in pieces):
+        cause = f"the pieces of {key!r} leave a gap, so a shard is missing"
+        raise unreadable(folder, cause, _GATHER)
     covers = np.zeros([len(axis) - 1 for axis in cuts], np.int32)
     for box in boxes:
         covers[tuple(slice(*map(at.index, span)) for at, span in zip(cuts, box, strict=True))] += 1
-    if (covers != 1).any():
-        fault = "overlap" if (covers > 1).any() else "leave a gap, so a shard is missing"
-        raise unreadable(folder, f"the pieces of {key!r} {fault}", _GATHER)
+    if (covers != 1).any():  # with enough elements, a gap means an overlap elsewhere
+        raise unreadable(folder, f"the pieces of {key!r} overlap", _GATHER)
     if len(pieces) == 1 and not any(pieces[0].corner):
         return pieces[0].tensor
-    layout = Layout.contiguous(pieces[0].tensor.layout.dtype, [axis[-1] for axis in cuts])
     return Tiled(layout, [piece for piece in pieces if piece.tensor.layout.extent])

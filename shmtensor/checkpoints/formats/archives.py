@@ -2,17 +2,20 @@
 
 import io
 import struct
+import sys
 import zipfile
 from typing import cast
 
 from shmtensor.checkpoints import files
 from shmtensor.checkpoints.contents import Member, Storage
 from shmtensor.checkpoints.files import Cursor, File, truncated, unreadable
+from shmtensor.sizes import MIB, format_size
 
 DISTCP_CURE = (
     "convert its folder with 'python -m torch.distributed.checkpoint.format_utils "
     "dcp_to_torch FOLDER model.pt'"
 )
+_BEST_RATIO = 1032  # of deflate
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -30,6 +33,15 @@ class Archive:
         if first or file.name.endswith(".distcp"):
             cause = "it is a piece of a .distcp checkpoint, or several archives joined"
             raise unreadable(file.name, cause, DISTCP_CURE)
+        for name, info in self.infos.items():
+            # zipfile expands the other methods without limit, and torch does not read them.
+            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                cause = f"its member {name!r} is compressed by a method other than deflate"
+                raise unreadable(file.name, cause, "unpack it, and zip it again")
+            if info.compress_size > file.size or info.file_size > _BEST_RATIO * info.compress_size:
+                cause = f"its member {name!r} claims {info.file_size:,} bytes, which it cannot hold"
+                raise unreadable(file.name, cause)
+        self._allowance = 8 * MIB + 32 * file.size  # for all that is read whole
 
     def members(self) -> list[Member]:
         return [Member(name, at.file_size, at.compress_size) for name, at in self.infos.items()]
@@ -41,9 +53,17 @@ class Archive:
         stream.seek(position)
         return stream
 
-    def read(self, name: str, limit: int = -1) -> bytes:
+    def head(self, name: str, nbytes: int) -> bytes:
         with self.open(name) as stream:
-            return stream.read(limit)
+            return stream.read(nbytes)
+
+    def read(self, name: str, limit: int = sys.maxsize) -> bytes:
+        nbytes = min(self.infos[name].file_size, limit)
+        self._allowance -= nbytes
+        if self._allowance < 0:
+            cause = f"its member {name!r} is no tensor, yet expands to {format_size(nbytes)}"
+            raise unreadable(self.file.name, cause, "if you trust it, zip it without compression")
+        return self.head(name, nbytes)
 
     def storage(
         self, name: str, start: int = 0, *, big_endian: bool = False, device: str = "cpu"

@@ -1,5 +1,7 @@
 """NumPy's .npy, which is one array, and .npz, which is a zip archive of them."""
 
+import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from shmtensor.frameworks.numpy import dtype_name
 from shmtensor.manifest import Layout
 
 MAGIC = npy.MAGIC_PREFIX
+_MAX_HEADER_BYTES = 16384  # NumPy refuses more than 10,000
 
 
 def read_npy(file: File) -> Checkpoint:
@@ -41,9 +44,9 @@ def read_npz(archive: Archive) -> Checkpoint:
 
 
 def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
-    if archive.read(name, len(MAGIC)) != MAGIC:
+    if not (head := archive.head(name, _MAX_HEADER_BYTES)).startswith(MAGIC):
         return archive.read(name)  # as numpy.load gives it
-    with archive.open(name) as stream:
+    with io.BytesIO(head) as stream:
         shape, fortran, dtype = _header(stream)
         storage = archive.storage(name, stream.tell(), big_endian=not dtype.isnative)
     found = array(dtype, shape, fortran, storage)
@@ -55,7 +58,16 @@ def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
 def _header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     major, _ = npy.read_magic(stream)
     # Version 3 differs from 2 only in the encoding of field names.
-    return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
+    read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    shape, fortran, dtype = read(stream)
+    return shape, fortran, checked(dtype)
+
+
+def checked(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy makes a time type whose unit is zero, and then dies of SIGFPE on comparing it."""
+    if re.search(r"\[0[A-Za-z]", repr(dtype)):
+        raise ValueError(f"the dtype {dtype} counts time in units of zero")
+    return dtype
 
 
 def array(

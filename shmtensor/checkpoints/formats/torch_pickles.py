@@ -1,5 +1,7 @@
 """The tensors in torch's pickles, described without torch and without reading their data."""
 
+import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from shmtensor.checkpoints.formats import pickles
 from shmtensor.checkpoints.formats.archives import Archive
 from shmtensor.checkpoints.formats.pickles import StandIn
 from shmtensor.manifest import Layout
+from shmtensor.sizes import MIB
 
 _STORAGE_DTYPES = {
     "Double": "float64",
@@ -49,9 +52,10 @@ class TorchPickle:
         self._find = storage
         self.storages: dict[str, Storage] = {}
         unpickler = pickles.Unpickler(stream, self._persistent)
-        root = unpickler.load()
-        self.names = list(unpickler.stand_ins)
-        self.tree = pickles.plain(root, _tensor_or_same)
+        start, root = stream.tell(), unpickler.load()
+        self.names, self.calls = list(unpickler.stand_ins), unpickler.calls
+        self.nbytes = stream.tell() - start
+        self.tree = pickles.plain(root, _tensor_or_same, self.nbytes)
 
     def _persistent(self, saved: Any) -> Any:
         if saved[0] == "module":  # a class, saved with its source
@@ -59,9 +63,10 @@ class TorchPickle:
         _, kind, key, device, count, *view = saved
         dtype = _STORAGE_DTYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
         itemsize = dtypes.itemsize(dtype)
-        if key not in self.storages:
-            self.storages[key] = self._find(key, int(count) * itemsize, str(device))
-        return _Typed(self.storages[key], dtype, view[0][1] * itemsize if any(view) else 0)
+        count, offset = _numbers([count, view[0][1] if any(view) else 0])
+        if (key := pickles.text(key)) not in self.storages:
+            self.storages[key] = self._find(key, count * itemsize, pickles.text(device))
+        return _Typed(self.storages[key], dtype, offset * itemsize)
 
 
 def in_archive(archive: Archive, root: str, name: str) -> TorchPickle:
@@ -75,8 +80,7 @@ def in_archive(archive: Archive, root: str, name: str) -> TorchPickle:
             raise unreadable(archive.file.name, f"its member {member!r} is missing or truncated")
         return archive.unchecked_storage(member, big_endian=big_endian, device=device)
 
-    with archive.open(f"{root}/{name}.pkl") as stream:
-        return TorchPickle(stream, storage)
+    return TorchPickle(io.BytesIO(archive.read(f"{root}/{name}.pkl")), storage)
 
 
 def _tensor_or_same(value: Any) -> Any:
@@ -91,6 +95,9 @@ def _tensor_or_same(value: Any) -> Any:
             return _view(typed, dtype.name.removeprefix("torch."), offset, shape, strides, *flags)
         case "_rebuild_qtensor", (typed, offset, shape, strides, scheme, *_):
             layout = Layout(typed.dtype, _numbers(shape), _numbers(strides))
+            # torch allocates its whole shape first. At most four elements fit in a byte.
+            if math.prod(layout.shape) > 4 * typed.storage.nbytes + MIB:
+                raise ValueError(f"a tensor of shape {layout.shape} is larger than its storage")
             integers = Stored(layout, typed.storage, int(offset) * layout.itemsize)
             return Opaque("quantized tensor", _ALONE, {"integers": integers, "scheme": scheme})
         case "_rebuild_sparse_tensor", (_, parts):
@@ -103,7 +110,7 @@ def _tensor_or_same(value: Any) -> Any:
         case name, (inner, *_) if name.startswith(_WRAPPERS) or name in ("Size", "_get_layout"):
             return _tensor_or_same(inner)
         case "device", parts:
-            return ":".join(map(str, parts))
+            return ":".join(map(pickles.text, parts))
     return value
 
 
@@ -120,6 +127,6 @@ def _view(
 
 def _numbers(values: Any) -> tuple[int, ...]:
     numbers = tuple(_tensor_or_same(values))
-    if not all(type(number) is int and number >= 0 for number in numbers):
-        raise ValueError(f"a tensor has the shape, strides or offset {numbers}")
+    if not all(type(number) is int and 0 <= number < 1 << 63 for number in numbers):
+        raise ValueError("a tensor's shape, strides or offset are not counts of elements")
     return numbers

@@ -14,6 +14,7 @@ from shmtensor.checkpoints.contents import Checkpoint, Opaque, Storage, Stored, 
 from shmtensor.checkpoints.files import Cursor, File, truncated
 from shmtensor.checkpoints.formats import pickles, torch_pickles
 from shmtensor.checkpoints.formats.archives import Archive
+from shmtensor.checkpoints.formats.pickles import StandIn
 from shmtensor.checkpoints.formats.torch_pickles import TorchPickle
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -28,12 +29,20 @@ _ALLOWED = (
     "builtins.complex",
     "builtins.bytearray",
 )
+_REBUILDERS = (
+    "_rebuild_tensor",
+    "_rebuild_qtensor",
+    "_rebuild_sparse_",
+    "_rebuild_parameter",
+    "_rebuild_meta_",
+)
+_HARMLESS = ("Size", "device", "_get_layout", "TorchVersion", "Counter", "set", "complex")
 
 
 def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
     described = torch_pickles.in_archive(archive, root, "data")
     tree = described.tree
-    if loading and archive.read(f"{root}/data.pkl", 2) == _PROTOCOL_2:
+    if loading and archive.head(f"{root}/data.pkl", 2) == _PROTOCOL_2:
         tree = _load(archive.file, described)
     return Checkpoint(archive.file.name, "torch.save", tree, archive=archive.members())
 
@@ -47,6 +56,8 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
 
     _magic, _version, _system, described, keys = (TorchPickle(stream, storage) for _ in range(5))
     end = stream.tell()
+    if missing := described.storages.keys() - set(keys.tree):
+        raise files.unreadable(file.name, f"it has no data for the storage {files.some(missing)}")
     for key in keys.tree:
         starts[key] = end + 8  # after its number of elements
         end = starts[key] + described.storages[key].nbytes
@@ -76,9 +87,25 @@ def _needs_torch(tree: Any) -> bool:
     return any(start < stop for (_, stop), (start, _) in pairs)
 
 
+def _only_rebuilds(call: StandIn) -> bool:
+    """weights_only=True also allows such calls as `bytearray(2**40)` and `torch.Tensor(2**40)`."""
+    if call.state is not None:  # which torch would hand to a tensor's `set_`
+        return False
+    match call.name.rpartition(".")[2], call.arguments:
+        case "_rebuild_from_type_v2", (rebuild, *_):
+            return getattr(rebuild, "name", "").rpartition(".")[2].startswith(_REBUILDERS)
+        case "bytearray", (inner,):
+            return isinstance(inner, StandIn) and inner.name == "_codecs.encode"
+        case ("encode", (str(), "latin1")) | ("bytearray", ()):
+            return True
+        case name, _:
+            return name.startswith(_REBUILDERS) or name in _HARMLESS
+    return False
+
+
 def _load(file: File, described: TorchPickle) -> Any:
     allowed = all(name.startswith(_ALLOWED) for name in described.names)
-    if not (allowed and _needs_torch(described.tree)):
+    if not (allowed and all(map(_only_rebuilds, described.calls)) and _needs_torch(described.tree)):
         return described.tree
     import torch
 
@@ -87,5 +114,17 @@ def _load(file: File, described: TorchPickle) -> Any:
         root = torch.load(files.stream(file), map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         return described.tree
+    return pickles.plain(root, _checked, described.nbytes)
+
+
+def _checked(value: Any) -> Any:
+    import torch
+
+    from shmtensor.frameworks.torch import composites
+
+    if isinstance(value, torch.Tensor) and str(value.layout).startswith("torch.sparse"):
+        # A reader would take it on trust, and an index out of range writes outside a tensor.
+        taken = composites.decompose(value)
+        composites.compose_sparse(taken.kind, taken.params, taken.parts, scan=True)
     constants = (torch.dtype, torch.device, torch.layout, torch.qscheme)
-    return pickles.plain(root, lambda value: str(value) if isinstance(value, constants) else value)
+    return str(value) if isinstance(value, constants) else value
