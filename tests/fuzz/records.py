@@ -1,0 +1,149 @@
+"""Damage one stored record, or the number log. Recovery must lose that entry and no other."""
+
+import contextlib
+import logging
+import math
+import os
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+
+import msgpack
+
+from shmtensor import Entry, ShmTensorError, manifest, protocol
+from shmtensor.manifest import Layout, Manifest
+from shmtensor.memory.handles import Handle
+from shmtensord import records, reports
+from shmtensord.manager import Manager
+from shmtensord.model import Key, Peer, Record, Segment, Terms
+from shmtensord.recovery import Recovery
+from shmtensord.segments import SegmentFiles, inode
+from shmtensord.store import Store
+from tests.fuzz import mutate
+from tests.fuzz.runner import check_message
+
+WORDS = [*mutate.TEXTS, "file_system", "file_descriptor", "cuda_ipc", "cpu", "cuda:0", "a" * 24]
+WORDS += ["id of sound"]
+NUMBERS = [[7, "gone", 3], [7, "victim", 5], [7, "sound", 5], [7, "also gone", 9]]
+
+
+class _Log(logging.Handler):
+    def emit(self, record):
+        check_message(record.getMessage())
+
+
+@contextlib.contextmanager
+def target(folder):
+    logging.getLogger("shmtensord").addHandler(_Log())
+    with tempfile.TemporaryDirectory(prefix="fuzz-", dir="/dev/shm") as shm:
+        yield lambda random: attempt(random, Path(shm) / "run")
+
+
+def attempt(random, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    for path in (folder, folder / "state", folder / "shm"):
+        path.mkdir(0o700)
+    (folder / "x.segment").write_bytes(bytes(8))  # which "../x" would reach
+    passed = [("epoch", _memfd(b"now"))]
+    victim = _save(folder, "victim", "1" * 24, passed if random.random() < 0.5 else None)
+    _save(folder, "sound", "0" * 24, None)
+    if random.random() < 0.8:
+        victim.write_bytes(_damaged(random, msgpack.unpackb(victim.read_bytes())))
+        log, kept = b"".join(map(msgpack.packb, [1, *NUMBERS])), NUMBERS
+    else:
+        log, kept = _damaged_log(random)
+    (folder / "state/numbers").write_bytes(log)
+
+    store = Store(1 << 20)
+    with contextlib.closing(SegmentFiles(folder / "shm")) as files:
+        recovery, refusal = Recovery(_open(folder), store, files, Manager()), None
+        try:
+            recovery.recover(passed, 10.0)
+        except ShmTensorError as error:
+            refusal = str(error)
+        if refusal:
+            assert "cannot read the version numbers: it has format" in refusal
+            assert log[0] != 1
+            return False
+        assert all(store.next_number(Key(uid, name)) > number for uid, name, number in kept)
+        recovered = len(store.versions) == 2
+        _serve(store, files, recovery)
+    assert (folder / "x.segment").stat().st_mode & 0o200, "a file outside the folder was touched"
+    assert not victim.exists() or msgpack.unpackb(victim.read_bytes())["format"] != 1
+    return recovered
+
+
+def _open(folder):
+    return Handle(os.open(folder, os.O_RDONLY))
+
+
+def _memfd(data):
+    handle = Handle(os.memfd_create("fuzz"))
+    os.write(handle.fd, data)
+    return handle
+
+
+def _save(folder, name, segment_id, fd_store):
+    """A version as the daemon keeps it. Returns its record's path."""
+    strategy = "file_descriptor" if fd_store else "file_system"
+    contents = Manifest.of_views(0, [Layout.contiguous("int32", [2])])
+    contents.place(0, contents.add_storage(0, 0, 8), 0)
+    terms = Terms(name, strategy, metadata=b"\x81\xa1k\x01", idle_ttl=60.0, owner=7, readers=7)
+    creator, segments = Peer("p", 7, 1, "c", None, "h", (7,)), (Segment(segment_id, 8, strategy),)
+    record = Record(f"id of {name}", terms, creator, 1.0, 5, segments, contents.encode(), 8, 1)
+    if fd_store:
+        fd_store.append(("s0", handle := _memfd(bytes(8))))
+        home, saved = folder / "state", records.Saved(record, True, "now", (inode(handle.fd),))
+    else:
+        home, saved = folder / "shm", records.Saved(record, True)
+        (home / f"{segment_id}.segment").write_bytes(bytes(8))
+    before = set(home.iterdir())
+    records.write(_open(home), saved)
+    return (set(home.iterdir()) - before).pop()
+
+
+def _damaged(random, outer):
+    # Only the structure, as the numbers of an inode would shift a change of bytes from run to run.
+    fields = msgpack.unpackb(outer["body"])
+    if fields["inodes"]:
+        body = msgpack.packb(mutate.value(random, fields, WORDS))
+    elif random.random() < 0.2:
+        return mutate.packed(random, outer)
+    else:
+        body = mutate.packed(random, fields, WORDS)
+    return msgpack.packb(outer | {"body": body, "crc32": zlib.crc32(body)})
+
+
+def _damaged_log(random):
+    """With the lines that must survive."""
+    lines, at = list(map(msgpack.packb, NUMBERS)), random.randrange(len(NUMBERS))
+    if random.random() < 0.2:
+        return mutate.data(random, b"".join([b"\x01", *lines])), []
+    lines[at] = mutate.packed(random, NUMBERS[at])
+    # Lines have no checksum, so one that is cut inside a value can pass, with the next as its end.
+    return b"".join([b"\x01", *lines]), NUMBERS[:at] + NUMBERS[at + 2 :]
+
+
+def _serve(store, files, recovery):
+    """What the daemon goes on to do with each version, to its end."""
+    sound = store.find(Key(7, "sound")).record
+    assert (sound.id, os.pread(files.fd(sound.segments[0]), 9, 0)) == ("id of sound", bytes(8))
+    protocol.encode(reports.stats(store))
+    for version in store.versions.values():
+        record = version.record
+        Entry.from_wire(protocol.decode(protocol.encode(reports.entry(version))))
+        assert all(segment.device == "cpu" for segment in record.segments)
+        assert all(os.fstat(files.fd(each)).st_size >= each.size for each in record.segments)
+        manifest.validate(record.manifest, [segment.size for segment in record.segments])
+    for key in store.last_numbers:
+        msgpack.packb((*key, store.next_number(key)))
+    store.end_grace(math.inf)
+    store.expire(20.0)
+    for key in list(store.current):
+        store.delete(key)
+    recovery.forget()
+    for segment in store.freed:
+        recovery.discard(segment)
+        files.free(segment)
+    assert (store.versions, store.used.total(), len(files)) == ({}, 0, 0)

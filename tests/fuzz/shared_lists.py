@@ -1,0 +1,52 @@
+"""A SharedList's record must decode to views within the list's bytes, or be refused."""
+
+import contextlib
+from pathlib import Path, PurePosixPath
+
+import msgpack
+import numpy as np
+import torch
+
+from shmtensor import dtypes
+from shmtensor.data import records
+from tests.fuzz import bounds, mutate
+from tests.fuzz.runner import may_refuse
+
+WORDS = [*dtypes.ITEMSIZES, "O", "O", "i8,O", "T", "V8", "(2,)i4", "|S3", "<U1", "<M8[ns]", "S0"]
+ITEMS = [
+    (1, "a", {2: None}),
+    1 << 70,
+    1j,
+    Path("a"),
+    PurePosixPath("b"),
+    np.float32(1),
+    np.ones((2, 3)),
+    np.array(["ab"]),
+    torch.ones(2, 3),
+    torch.ones(2).bfloat16(),
+    torch.empty(0, 2),
+    range(3),
+]
+
+
+@contextlib.contextmanager
+def target(folder):
+    encoder = records.Encoder(store=lambda raw: 16, dumps=repr)
+    samples = [msgpack.unpackb(encoder.encode(item, 0)) for item in ITEMS]
+    yield lambda random: attempt(random, random.choice(samples))
+
+
+def attempt(random, sample):
+    payload = mutate.packed(random, msgpack.unpackb(sample.data, strict_map_key=False), WORDS)
+    kind = sample.code if random.random() < 0.9 else random.randrange(12)
+    packed = msgpack.packb(msgpack.ExtType(kind, payload))
+    for _ in range(random.choices([0, 1, 1000], [80, 19, 1])[0]):
+        packed = msgpack.packb(msgpack.ExtType(records.Kind.TUPLE, b"\x91" + packed))
+    if random.random() < 0.1:
+        packed = mutate.data(random, packed)
+    data = np.full(256, 1, np.uint8)
+    with may_refuse():
+        for start, stop in bounds.spans(records.decode(packed, data, random.choice([None, type]))):
+            assert data.ctypes.data <= start <= stop <= data.ctypes.data + len(data)
+        return True
+    return False

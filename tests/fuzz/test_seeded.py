@@ -1,0 +1,21 @@
+"""The same few thousand inputs each time. `python -m tests.fuzz --seconds 300` tries more."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT
+
+INPUTS = {"wire": 150, "manifests": 400, "records": 600, "shared_lists": 2000, "checkpoints": 400}
+
+
+@pytest.mark.parametrize(("target", "inputs"), INPUTS.items())
+def test_bad_input_is_refused_and_costs_nothing_else(target, inputs):
+    command = [sys.executable, "-m", "tests.fuzz", target, "--inputs", str(inputs)]
+    env = os.environ | {"PYTHONHASHSEED": "0"}
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert f"{inputs} inputs" in result.stdout
+    assert " 0 accepted" not in result.stdout, "no input gets past the first check"
