@@ -13,7 +13,7 @@ from benchmarks.peers.roster import OURS, ROSTER
 from shmtensor.sizes import GIB, MIB
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
-_PALETTE = ["#D55E00", "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#CC79A7"]
+_PALETTE = ["#000000", "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#CC79A7"]
 _COLOURS = dict(zip(ROSTER, _PALETTE, strict=True))
 _MARKERS = dict(zip(ROSTER, "osv^Dx", strict=True))
 

@@ -13,6 +13,7 @@ class Job:
     entries: int
     tensors: int  # in each entry
     tensor_bytes: int
+    is_model: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -33,6 +34,8 @@ class Scale:
     max_rounds: int
     # Past `min_rounds`, a contestant stops once its turns at a job have taken this long.
     seconds_per_job: float
+    # Past this, it stops even short of `min_rounds`, and the table says so.
+    most_seconds_per_job: float = 12.0
     # A step that takes longer than this fails as too slow.
     patience: float = 45.0
 
@@ -52,7 +55,7 @@ class Scale:
 
 
 SCALES = {
-    "full": Scale(512 * MIB, 256, 10_000, 400, (1, 2, 4, 8, 16), 4, 3, 15, 3.0),
+    "full": Scale(512 * MIB, 256, 10_000, 400, (1, 2, 4, 8, 16), 2, 3, 15, 2.5),
     "quick": Scale(32 * MIB, 256, 300, 20, (1, 2), 1, 3, 5, 0.5),
     "tiny": Scale(MIB, 4, 10, 2, (1,), 1, 1, 1, 0.0),
 }

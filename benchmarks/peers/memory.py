@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +42,11 @@ def with_workers(
     for team in teams:  # one at a time: six times 16 workers would not fit
         try:
             workers = team.set_workers(max(counts))
-            if group == "workers":
-                _prime(team, len(workers))
+            _prime(team, len(workers))
             idle = _usage(team)
             for job in jobs:
+                if team.name == "ray":
+                    time.sleep(2)  # it frees once a second, and only then reuses the memory
                 _measure(team, job, workers, idle, counts, rows)
             team.set_workers(1)
         except Failure as failure:

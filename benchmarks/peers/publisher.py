@@ -30,6 +30,7 @@ class Publisher:
         self._published: list[Any] = []
         self._source: tensors.Source | None = None
         self._digests: dict[bool, int] = {}
+        gc.freeze()  # as in the workers
 
     def set_workers(self, count: int) -> list[int]:
         """Returns their pids, once they are all ready."""
@@ -40,7 +41,8 @@ class Publisher:
         return [worker.call("pid") for worker in self._workers]
 
     def prepare(self, job: Job) -> None:
-        self._source = None if self._model_folder else tensors.Source(job, self._noise)
+        self._is_model = job.is_model
+        self._source = None if job.is_model else tensors.Source(job, self._noise)
         entries = self._entries()
         self._digests = {whole: tensors.digest(entries, whole=whole) for whole in (False, True)}
 
@@ -62,7 +64,7 @@ class Publisher:
         began = time.perf_counter()
         message = self._contestant.message(self._published)
         sending = time.perf_counter() - began
-        got, read = worker.call("get", message)
+        got, read = worker.call("get", message, self._is_model)
         if worker.call("digest", check_whole) != self._digests[check_whole]:
             raise Failure("wrong values")
         return sending + got, sending + read
@@ -74,7 +76,7 @@ class Publisher:
         self._published = []
 
     def _entries(self) -> tensors.Entries:
-        if self._model_folder:
+        if self._model_folder and self._is_model:
             from benchmarks.peers.model import load_weights
 
             return [load_weights(self._model_folder)]

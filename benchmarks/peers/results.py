@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.peers.roster import OURS
-from shmtensor.sizes import format_size
+from shmtensor.sizes import MIB, format_size
 
 # A figure, or the reason why there is none.
 Cell = float | str
@@ -44,7 +44,7 @@ class Row:
 
     def format(self, figure: float) -> str:
         if self.workers:
-            return format_size(int(figure))
+            return f"{figure / MIB:,.0f} MiB" if figure >= 100 * MIB else format_size(int(figure))
         if figure >= 0.9995:
             return f"{figure:.3g} s"
         return f"{figure * 1000:.3g} ms"

@@ -70,7 +70,7 @@ def _rows_of(group: str, teams: list[Team], scale: Scale) -> list[Row]:
 
 def _rows_of_model(teams: list[Team], folder: Path, scale: Scale) -> list[Row]:
     nbytes = (folder / "weights.safetensors").stat().st_size
-    job = Job(f"distilgpt2 as bf16, {format_size(nbytes)}", 1, 1, nbytes)
+    job = Job(f"distilgpt2 as bf16, {format_size(nbytes)}", 1, 1, nbytes, is_model=True)
     held = memory.with_workers(teams, "model", [job], [scale.model_workers])
     return timing.with_model(teams, job, scale) + held
 

@@ -11,7 +11,6 @@ from benchmarks.peers.results import TOTAL, Row, in_short
 from benchmarks.peers.roster import OURS, ROSTER, version_of
 from shmtensor.sizes import format_size
 
-# Ratios this close to 1 are within what two runs differ by.
 TIE = 0.05
 
 _HEADINGS = {
@@ -24,10 +23,12 @@ _HEADINGS = {
 
 _METHOD = """\
 - **Times** are medians of {scale.min_rounds} to {scale.max_rounds} turns after a warm-up, for the \
-whole job. In a turn, one contestant publishes, one running worker gets and reads, and the data is \
-deleted. Deleting, and carrying a message to the worker, are not timed.
+whole job; n= marks a contestant so slow that it had fewer. \
+In a turn, one contestant publishes, one running worker gets and reads, and the data is \
+deleted. Deleting, and carrying a message to the worker, are not timed. \
+The garbage collector is on, with the objects from start-up frozen.
 - **First read** touches each 4 KiB page once. Ray and Vineyard reuse a store that the worker \
-keeps mapped, so after the warm-up they take no page faults. The **new worker** row is the median \
+keeps mapped, so after the warm-up their reads need few page faults or none. The **new worker** row is the median \
 over workers that have not mapped the data before; there the contestants run one after another.
 - **First forward pass** binds the weights to a model built on the meta device, with the same code \
 for all, and runs 8 tokens on one thread. The conversion to bf16 is not timed.
@@ -36,6 +37,8 @@ the publisher, the server's processes and the workers, once each worker has read
 shared page counts once. Libraries' code, the publisher's source tensors and the kernel's other \
 memory are left out. **Added** is the growth since the same processes were idle. These are single \
 readings.
+- **safetensors** maps a file that it has just written. Whether such a file gets huge pages depends \
+on the filesystem and on how it came into the page cache; with them, its page tables are smaller.
 - **Values are checked** against the publisher's: all of them in the warm-up, and one in each page \
 after each of the other gets. The model's logits are checked against those of a private load."""
 
@@ -52,7 +55,7 @@ def render(rows: Sequence[Row], names: Sequence[str], scale: Scale) -> str:
         _losses(rows),
     ]
     for group, heading in _HEADINGS.items():
-        if lines := [_line(row, names, reasons) for row in rows if row.group == group]:
+        if lines := [_line(row, names, reasons, scale) for row in rows if row.group == group]:
             parts += [f"## {heading}", _table(["Job", "Measure", *titles, "Ratio"], lines)]
     if reasons:
         notes = [f"{number}. {reason}" for number, reason in enumerate(reasons, 1)]
@@ -98,13 +101,15 @@ def _losses(rows: Sequence[Row]) -> str:
     return _table(["Job", "Measure", "shmtensor", "Best peer", "Ratio"], lines)
 
 
-def _line(row: Row, names: Sequence[str], reasons: list[str]) -> list[str]:
+def _line(row: Row, names: Sequence[str], reasons: list[str], scale: Scale) -> list[str]:
     least, cells = min(row.figures().values(), default=0), []
-    for cell in (row.cells[name] for name in names):
-        if isinstance(cell, str):
+    for name in names:
+        if isinstance(cell := row.cells[name], str):
             cells.append(f"{in_short(cell)} ({reasons.index(cell) + 1})")
         else:
             cells.append(f"**{row.format(cell)}**" if cell == least else row.format(cell))
+            if row.group != "workers" and 0 < len(row.samples.get(name, ())) < scale.min_rounds:
+                cells[-1] += f", n={len(row.samples[name])}"
     verdict = ""
     if best := row.best_peer():
         ratio = best[1]

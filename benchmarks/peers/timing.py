@@ -54,10 +54,10 @@ def _take_turns(
             failures[team.name] = str(failure)
 
     for number in range(scale.max_rounds + 1):  # the first is the warm-up
+        budget = scale.seconds_per_job if number > scale.min_rounds else scale.most_seconds_per_job
         shift = number % max(len(teams), 1)  # so that nobody is always first
         for team in [*teams[shift:], *teams[:shift]]:
-            done = number > scale.min_rounds and spent[team.name] > scale.seconds_per_job
-            if done or team.name in failures:
+            if spent[team.name] > budget or team.name in failures:
                 continue
             began = time.monotonic()
             try:

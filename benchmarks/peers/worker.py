@@ -22,16 +22,17 @@ class Worker:
             from benchmarks.peers.model import Skeleton
 
             self._skeleton = Skeleton(model_folder)
+        gc.freeze()  # or collecting between turns would take longer than most turns
 
     def pid(self) -> int:
         return os.getpid()
 
-    def get(self, message: Any) -> tuple[float, float]:
+    def get(self, message: Any, is_model: bool) -> tuple[float, float]:
         """Seconds until it has the tensors, and until it has also used them once."""
         began = time.perf_counter()
         self._held = self._contestant.get(message)
         got = time.perf_counter()
-        if self._skeleton:
+        if self._skeleton and is_model:
             self._skeleton.run(self._held[0])
         else:
             tensors.read_every_page(self._held)

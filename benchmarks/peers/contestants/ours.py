@@ -19,7 +19,10 @@ class Shmtensor(Contestant):
         self._client = shmtensor.connect(self.folder, timeout=60)
 
     def publish(self, entries: Entries) -> list[str]:
-        return [self._client.put(f"entry-{n}", entry).name for n, entry in enumerate(entries)]
+        names = [f"entry-{n}" for n in range(len(entries))]
+        for name, entry in zip(names, entries, strict=True):
+            self._client.put(name, entry)
+        return names
 
     def get(self, message: list[str]) -> Entries:
         return [self._client.get(name) for name in message]
