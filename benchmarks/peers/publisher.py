@@ -25,7 +25,7 @@ class Publisher:
         self._contestant = contestants.load(name, folder)
         self._contestant.serve()
         self._contestant.connect()
-        self._workers: list[contestants.Started] = []
+        self._workers = [self._contestant.start_worker(Worker, *self._worker_arguments)]
         self._holders: list[contestants.Started] = []
         self._published: list[Any] = []
         self._source: tensors.Source | None = None

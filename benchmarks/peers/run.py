@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.peers import arguments, memory, table, timing
 from benchmarks.peers.jobs import GROUPS, SCALES, Job, Scale
 from benchmarks.peers.results import Row
-from benchmarks.peers.teams import Team, launch_together
+from benchmarks.peers.teams import Team, start_together
 from shmtensor.sizes import MIB, format_size
 
 
@@ -31,7 +31,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             for team in teams:
                 stack.callback(team.close)
-            launch_together(teams)
+            start_together(teams)
             yield teams
 
     rows: list[Row] = []

@@ -22,25 +22,28 @@ _HEADINGS = {
 }
 
 _METHOD = """\
-- **Times** are medians of {scale.min_rounds} to {scale.max_rounds} turns after a warm-up, for the \
-whole job; n= marks a contestant so slow that it had fewer. \
-In a turn, one contestant publishes, one running worker gets and reads, and the data is \
-deleted. Deleting, and carrying a message to the worker, are not timed. \
-The garbage collector is on, with the objects from start-up frozen.
+- **Times** are medians of {scale.min_rounds} to {scale.max_rounds} turns after a warm-up, for \
+the whole job; n= marks a contestant so slow that it had fewer. In a turn, one contestant \
+publishes, one running worker gets and reads, and the data is deleted. Deleting, and carrying a \
+message to the worker, are not timed. The garbage collector is on, with the objects from \
+start-up frozen.
 - **First read** touches each 4 KiB page once. Ray and Vineyard reuse a store that the worker \
-keeps mapped, so after the warm-up their reads need few page faults or none. The **new worker** row is the median \
-over workers that have not mapped the data before; there the contestants run one after another.
-- **First forward pass** binds the weights to a model built on the meta device, with the same code \
-for all, and runs 8 tokens on one thread. The conversion to bf16 is not timed.
+keeps mapped, so after the warm-up their reads need few page faults or none. The **new worker** \
+row is the median over workers that have not mapped the data before; there the contestants run \
+one after another.
+- **First forward pass** binds the weights to a model built on the meta device, with the same \
+code for all, and runs 8 tokens on one thread. The conversion to bf16 is not timed.
 - **Total memory** is the anonymous memory, shared memory, mapped data files and page tables of \
 the publisher, the server's processes and the workers, once each worker has read every page. A \
 shared page counts once. Libraries' code, the publisher's source tensors and the kernel's other \
-memory are left out. **Added** is the growth since the same processes were idle. These are single \
-readings.
-- **safetensors** maps a file that it has just written. Whether such a file gets huge pages depends \
-on the filesystem and on how it came into the page cache; with them, its page tables are smaller.
-- **Values are checked** against the publisher's: all of them in the warm-up, and one in each page \
-after each of the other gets. The model's logits are checked against those of a private load."""
+memory are left out. **Added** is the growth since the same processes were idle. These are \
+single readings.
+- **safetensors** maps a file that it has just written. Whether such a file gets huge pages \
+depends on the filesystem and on how it came into the page cache; with them, its page tables are \
+smaller.
+- **Values are checked** against the publisher's: all of them in the warm-up, and one in each \
+page after each of the other gets. The model's logits are checked against those of a private \
+load."""
 
 
 def render(rows: Sequence[Row], names: Sequence[str], scale: Scale) -> str:

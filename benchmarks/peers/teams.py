@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +66,14 @@ class Team:
             shutil.rmtree(self.folder)
 
 
-def launch_together(teams: Iterable[Team]) -> None:
-    """Importing torch is most of a start. A failure shows again when the team is first used."""
+def start_together(teams: Sequence[Team]) -> None:
+    """Wait for all, so that no start overlaps with a turn. A failure shows again at first use."""
     for team in teams:
         with contextlib.suppress(Failure):
             team.launch()
+    for team in teams:
+        with contextlib.suppress(Failure):
+            team.set_workers(1)
 
 
 def require_room(job: Job) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.peers.jobs import Job, Scale
 from benchmarks.peers.processes import Failure
 from benchmarks.peers.results import FORWARD, GET, PUBLISH, READ, Row
-from benchmarks.peers.teams import Team, launch_together, require_room
+from benchmarks.peers.teams import Team, require_room, start_together
 
 
 def at_both_sizes(teams: Sequence[Team], group: str, scale: Scale) -> list[Row]:
@@ -45,8 +45,8 @@ def _take_turns(
     turns: dict[str, list[tuple[float, ...]]] = {team.name: [] for team in teams}
     spent = dict.fromkeys(turns, 0.0)
     teams = [team for team in teams if team.name not in skipped]
-    launch_together(teams)
-    for team in teams:  # all of them first, so that no start overlaps with a turn
+    start_together(teams)
+    for team in teams:
         try:
             team.set_workers(1)
             team.call("prepare", job)
