@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 import secrets
 import select
 import shlex
@@ -21,7 +20,7 @@ from shmtensor.errors import (
     OutOfSpaceError,
     ShmTensorError,
 )
-from shmtensor.memory import handles
+from shmtensor.memory import handles, libc
 from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
 from shmtensord import access
@@ -50,8 +49,8 @@ class Connection:
         self._unread = 0
         # A forked child may keep the socket open, so end-of-file alone can miss a death.
         self.pidfd: Handle | None = None
-        with contextlib.suppress(OSError, AttributeError):  # not on old kernels
-            self.pidfd = Handle(os.pidfd_open(self._pid))
+        with contextlib.suppress(OSError):  # not on old kernels
+            self.pidfd = Handle(libc.pidfd_open(self._pid))
 
     @property
     def fds(self) -> list[int]:

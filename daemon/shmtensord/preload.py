@@ -24,7 +24,7 @@ def start(config: Config) -> subprocess.Popen[bytes] | None:
     if not config.preload:
         return None
     # A file, since a full pipe would block the daemon.
-    with open(os.memfd_create("preload"), "w+b") as job:
+    with open(libc.memfd_create("preload"), "w+b") as job:
         pickle.dump((os.getpid(), config), job)
         job.seek(0)
         return subprocess.Popen(

@@ -118,7 +118,7 @@ def _check(saved: Saved, name: str) -> None:
     """A checksum shows only that it is as it was written, and one bad record would stop all."""
     record = saved.record
     for part in (saved, record, record.terms, record.creator, *record.segments):
-        for field, kind in part.__annotations__.items():
+        for field, kind in type(part).__annotations__.items():
             if not _test_for(kind)(getattr(part, field)):
                 raise ValueError(f"its {field} has the wrong type, or is out of range")
     if not name.startswith(_stem(record)):

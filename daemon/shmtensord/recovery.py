@@ -19,6 +19,7 @@ from dataclasses import replace
 
 from shmtensor import protocol
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
+from shmtensor.memory import libc
 from shmtensor.memory.handles import Handle
 from shmtensord import records
 from shmtensord.manager import Manager
@@ -91,7 +92,7 @@ class Recovery:
     def _take_epoch(self, mark: Handle | None) -> None:
         self.is_first_start = mark is None
         if mark is None:
-            mark = Handle(os.memfd_create("epoch"))
+            mark = Handle(libc.memfd_create("epoch"))
             os.write(mark.fd, protocol.new_id().encode())
             self._manager.store(_EPOCH, mark.fd)
         self._epoch = os.pread(mark.fd, 64, 0).decode()

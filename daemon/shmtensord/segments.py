@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shmtensor import protocol
 from shmtensor.errors import AccessDeniedError, InvalidRequestError, OutOfSpaceError, ShmTensorError
-from shmtensor.memory import Strategy, file_descriptor, file_system
+from shmtensor.memory import Strategy, file_descriptor, file_system, libc
 from shmtensor.memory.handles import Handle
 from shmtensor.sizes import MIB
 from shmtensor.transport import address
@@ -88,13 +88,13 @@ class SegmentFiles:
     def identify(self, handle: Handle, owner: int, strategy: Strategy) -> Segment:
         """The segment for shared memory that a client has sent: one of ours already, or new."""
         try:
-            seals = fcntl.fcntl(handle.fd, fcntl.F_GET_SEALS)  # fails for all but shared memory
+            seals = fcntl.fcntl(handle.fd, libc.F_GET_SEALS)  # fails for all but shared memory
         except OSError:
             raise InvalidRequestError("only shared memory can be adopted") from None
         access = fcntl.fcntl(handle.fd, fcntl.F_GETFL) & os.O_ACCMODE
         size = os.fstat(handle.fd).st_size
         known_owner, known = self._adoptable.get(inode(handle.fd), (owner, None))
-        if seals & fcntl.F_SEAL_WRITE or access != os.O_RDWR or not size or known_owner != owner:
+        if seals & libc.F_SEAL_WRITE or access != os.O_RDWR or not size or known_owner != owner:
             raise InvalidRequestError("only the caller's own writable memory can be adopted")
         return known or Segment(protocol.new_id(), size, strategy)
 

@@ -2,19 +2,19 @@
 
 import errno
 import fcntl
-import os
 import time
 
 from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.memory import libc
 from shmtensor.memory.handles import Handle
 
-_FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-_IMMUTABLE = _FIXED_SIZE | fcntl.F_SEAL_WRITE
+_FIXED_SIZE = libc.F_SEAL_SHRINK | libc.F_SEAL_GROW | libc.F_SEAL_SEAL
+_IMMUTABLE = _FIXED_SIZE | libc.F_SEAL_WRITE
 _SEAL_PATIENCE = 10.0
 
 
 def create(segment_id: str) -> Handle:
-    return Handle(os.memfd_create(f"shmtensor-{segment_id}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    return Handle(libc.memfd_create(f"shmtensor-{segment_id}"))
 
 
 def seal(fd: int, *, writable: bool) -> None:
@@ -22,7 +22,7 @@ def seal(fd: int, *, writable: bool) -> None:
     deadline = time.monotonic() + _SEAL_PATIENCE
     while True:
         try:
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _FIXED_SIZE if writable else _IMMUTABLE)
+            fcntl.fcntl(fd, libc.F_ADD_SEALS, _FIXED_SIZE if writable else _IMMUTABLE)
             return
         except OSError as error:
             if error.errno != errno.EBUSY or time.monotonic() > deadline:
@@ -35,6 +35,6 @@ def seal(fd: int, *, writable: bool) -> None:
 
 def check_sealed(fd: int, *, writable: bool) -> None:
     wanted = _FIXED_SIZE if writable else _IMMUTABLE
-    if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & wanted != wanted:
+    if fcntl.fcntl(fd, libc.F_GET_SEALS) & wanted != wanted:
         against = "resizing" if writable else "writing and resizing"
         raise InvalidRequestError(f"a segment is not sealed against {against}")

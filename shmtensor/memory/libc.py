@@ -1,15 +1,23 @@
-"""The C calls that we need. Python's mmap keeps an fd per mapping and cannot pick an address."""
+"""The C calls that we need.
+
+Python's mmap keeps an fd per mapping and cannot pick an address. A Python that was built against
+an old glibc, as conda's are, knows nothing of memfds, seals or pidfds.
+"""
 
 import ctypes
 import os
 import signal
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int, c_int64, c_long, c_size_t, c_void_p
 
 PROT_NONE = 0
 MAP_FIXED = 0x10
 MAP_NORESERVE = 0x40 if os.uname().machine.startswith("ppc") else 0x4000
 MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
+F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1, 2, 4, 8
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -36,8 +44,19 @@ def die_with_parent() -> None:
 
 
 def mmap(address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
-    result: int = _libc.mmap(address, size, protection, flags, fd, 0)
-    if result == _MAP_FAILED:
+    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), _MAP_FAILED)
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(c_long(_SYS_PIDFD_OPEN), c_long(pid), c_long(0)))
+
+
+def _checked(result: int, failure: int | None = -1) -> int:
+    if result == failure:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result

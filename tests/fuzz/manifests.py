@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shmtensor import dtypes, manifest
+from shmtensor.memory import libc
 from shmtensor_ctl.inspection import report, targets
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse
@@ -82,7 +83,7 @@ def _publish(raw, packed, segment):
     raw.begin(len(segment))
     with open(raw.fds.pop(), "wb", buffering=0) as file:
         file.write(segment)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, SEALS)
+        fcntl.fcntl(file, libc.F_ADD_SEALS, SEALS)
     assert "entry" in raw.commit(packed)
 
 

@@ -13,6 +13,7 @@ import msgpack
 
 from shmtensor import Entry, ShmTensorError, manifest, protocol
 from shmtensor.manifest import Layout, Manifest
+from shmtensor.memory import libc
 from shmtensor.memory.handles import Handle
 from shmtensord import records, reports
 from shmtensord.manager import Manager
@@ -79,7 +80,7 @@ def _open(folder):
 
 
 def _memfd(data):
-    handle = Handle(os.memfd_create("fuzz"))
+    handle = Handle(libc.memfd_create("fuzz"))
     os.write(handle.fd, data)
     return handle
 

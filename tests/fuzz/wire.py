@@ -10,6 +10,7 @@ import psutil
 
 from shmtensor import Entry, errors
 from shmtensor.manifest import Layout, Manifest
+from shmtensor.memory import libc
 from tests.fuzz import mutate
 from tests.fuzz.runner import CPU_SECONDS, check_message
 from tests.fuzz.serving import daemon_in
@@ -149,12 +150,12 @@ def _is_off_limits(frame, on_gpu):
 
 def _prepare(raw, op):
     if op == "adopt":
-        raw.fds.append(fd := os.memfd_create("shm-fuzz"))
+        raw.fds.append(fd := libc.memfd_create("shm-fuzz"))
         os.ftruncate(fd, 16)
         socket.send_fds(raw.side, [msgpack.packb({"id": "fds"})], [fd])
     for fd in raw.fds if op == "commit" else ():
         with contextlib.suppress(OSError):
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+            fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
 
 
 def _check(reply):

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from shmtensor.frameworks.torch import private
+from shmtensor.memory import libc
 
 
 def test_a_storage_over_an_fd_is_shared_and_gives_the_fd_back():
-    fd = os.memfd_create("test")
+    fd = libc.memfd_create("test")
     os.write(fd, b"abcd")
     storage = private.shared_storage(fd, 4)
     handle, offset = private.shared_file(storage)

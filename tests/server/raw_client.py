@@ -1,15 +1,15 @@
 """A client written from `docs/protocol.md` alone."""
 
-import fcntl
 import os
 import socket
 
 import msgpack
 import zmq
 
+from shmtensor.memory import libc
 from tests.harness import PATIENCE
 
-SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+SEALS = libc.F_SEAL_WRITE | libc.F_SEAL_SHRINK | libc.F_SEAL_GROW | libc.F_SEAL_SEAL
 
 
 class RawClient:

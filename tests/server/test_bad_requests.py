@@ -13,6 +13,7 @@ import torch
 
 from shmtensor import InvalidRequestError
 from shmtensor.manifest import Layout
+from shmtensor.memory import libc
 from tests.harness import Daemon
 from tests.server.raw_client import SEALS, RawClient
 
@@ -45,7 +46,7 @@ def test_a_correct_publish_of_a_size_learnt_late_and_a_repeated_commit(raw, clie
     fd = raw.begin(size=4)
     raw.call("resize", version_id=raw.draft, size=16)
     os.pwrite(fd, np.arange(4, dtype=np.int32).tobytes(), 0)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+    fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
     assert raw.commit()["entry"]["version"] == raw.commit()["entry"]["version"]
     assert (client.get("w").tolist(), client.stats().used_bytes) == ([0, 1, 2, 3], 16)
 
@@ -124,7 +125,7 @@ def test_one_client_cannot_end_anothers_lease_or_draft(raw, daemon, client):
 
 
 def test_an_unsealed_memfd(raw):
-    fcntl.fcntl(raw.begin(), fcntl.F_ADD_SEALS, SEALS & ~fcntl.F_SEAL_WRITE)
+    fcntl.fcntl(raw.begin(), libc.F_ADD_SEALS, SEALS & ~libc.F_SEAL_WRITE)
     refused(raw.commit(), "not sealed against writing")
 
 
@@ -133,7 +134,7 @@ def test_a_short_segment(raw, strategy):
     fd = raw.begin(strategy=strategy)
     os.ftruncate(fd, 8)
     if strategy == "file_descriptor":
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+        fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
     refused(raw.commit(), "holds 8 bytes, and 16 were reserved")
 
 
@@ -190,7 +191,7 @@ def layout(dtype="int32", shape=(4,), strides=(1,)):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_manifest(raw, client, changes, cause):
-    fcntl.fcntl(raw.begin(), fcntl.F_ADD_SEALS, SEALS)
+    fcntl.fcntl(raw.begin(), libc.F_ADD_SEALS, SEALS)
     refused(raw.commit(**changes), cause)
     assert client.list() == []
 
@@ -259,7 +260,7 @@ PACKED = {"dtype": "quint4x2", "scale": 1.0, "zero_point": 0}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_reader_refuses_parts_that_do_not_fit_together(raw, client, changes, cause):
-    fcntl.fcntl(raw.begin(), fcntl.F_ADD_SEALS, SEALS)
+    fcntl.fcntl(raw.begin(), libc.F_ADD_SEALS, SEALS)
     raw.commit(**changes)
     with pytest.raises(InvalidRequestError, match=f"tensor is malformed.*{cause}"):
         client.get("w")
@@ -267,7 +268,7 @@ def test_a_reader_refuses_parts_that_do_not_fit_together(raw, client, changes, c
 
 def test_a_reader_can_have_sparse_indices_checked(raw, client):
     os.pwrite(fd := raw.begin(), np.int64(2).tobytes(), 0)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+    fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
     raw.commit(**composite("sparse_coo", COO, INDEX, ONE))
     with torch.sparse.check_sparse_tensor_invariants(), pytest.raises(InvalidRequestError):
         client.get("w")
@@ -276,7 +277,7 @@ def test_a_reader_can_have_sparse_indices_checked(raw, client):
 def test_arrays_get_no_room_for_items_that_they_only_claim(raw, daemon):
     hollow = b"\xdd\x00\x04\x00\x00" * 1000 + bytes(1 << 18)  # 2 GiB of pointers
     raw.begin()
-    fcntl.fcntl(raw.fds[-1], fcntl.F_ADD_SEALS, SEALS)
+    fcntl.fcntl(raw.fds[-1], libc.F_ADD_SEALS, SEALS)
     refused(raw.commit(hollow), "incomplete input")
     peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
     assert int(peak[1]) < 1 << 20  # KiB
