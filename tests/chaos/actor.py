@@ -1,0 +1,115 @@
+"""A process that carries out the run's orders, one at a time, until it is killed or dismissed."""
+
+import faulthandler
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import traceback
+
+import shmtensor
+from tests.chaos import contents, leaks, operations
+from tests.chaos.orders import Outcome
+from tests.chaos.processes import Line
+from tests.chaos.traps import Trap
+from tests.harness import PATIENCE
+
+_MOST_HELD = 6
+
+
+def start(folder, address, seed, seat):
+    """Fork an actor, which dials the run. A fork spares it the seconds of importing torch."""
+    if os.fork() == 0:
+        _to_the_end(folder, lambda: Actor(folder, address, seed).serve(seat))
+
+
+def _to_the_end(folder, work):
+    try:
+        work()
+    except BaseException as error:
+        _complain(folder, error)
+    finally:
+        os._exit(0)
+
+
+def _complain(folder, error):
+    """Of an error that no caller sees. Torch raises a worker's death from a signal handler."""
+    if not str(error).startswith("DataLoader worker (pid"):
+        with (folder / "complaints").open("a") as file:
+            file.write(f"pid {os.getpid()}: {''.join(traceback.format_exception(error))}")
+
+
+class Actor:
+    def __init__(self, folder, address, seed):
+        gc.freeze()  # or each collection walks all of torch
+        self._folder, self._seed = folder, seed
+        with (folder / "actors.log").open("a") as log:
+            os.dup2(log.fileno(), 2)
+        faulthandler.enable(2)
+        faulthandler.register(signal.SIGUSR1, 2)
+        sys.unraisablehook = threading.excepthook = lambda it: _complain(folder, it.exc_value)
+        self.client = shmtensor.connect(address, timeout=2 * PATIENCE)
+        self.followers, self._held, self._forks = {}, [], []
+
+    def serve(self, seat):
+        self._serving = self.client.stats().pid
+        line = Line.dial(self._folder / "run", "ready", seat)
+        self.at_start = leaks.of_this_process()
+        while order := line.receive():
+            line.send(self._carry_out(order))
+            self._forks = [pid for pid in self._forks if not os.waitpid(pid, os.WNOHANG)[0]]
+        self.recheck()
+
+    def _carry_out(self, order):
+        self.random, outcome = random.Random(f"{self._seed} {order.stamp}"), Outcome()
+        trap = order.fault and order.fault.victim != "worker" and self.set_trap(order)
+        try:
+            getattr(operations, order.kind)(self, order, outcome)
+        except Exception as error:
+            outcome.error, outcome.message = type(error).__name__, str(error)
+            outcome.traceback = traceback.format_exc()
+        if trap:
+            trap.remove()
+            outcome.steps = trap.steps
+        if outcome.error and order.kind == "load":
+            gc.collect()  # the iterator, whose dead worker torch would raise again in a later order
+        before, self._serving = self._serving, self.client.stats().pid
+        outcome.crashed = before != self._serving
+        return outcome
+
+    def set_trap(self, order):
+        return Trap(order.step, lambda: self._spring(order))
+
+    def _spring(self, order):
+        line = Line.dial(self._folder / "run", "trapped", order.stamp)
+        answer = line.receive()
+        line.close()
+        if answer == "fork":
+            if pid := os.fork():
+                self._forks.append(pid)
+            else:  # it never returns to the operation, like the child of another thread
+                self._forks = []
+                _to_the_end(self._folder, lambda: self.serve(None))
+
+    def hold(self, tensors):
+        """Verify tensors, and keep them across later orders. Gives their stamps."""
+        if len(self._held) >= _MOST_HELD:
+            self._verify(*self._held.pop(self.random.randrange(_MOST_HELD)))
+        self._held.append((tensors, stamps := contents.verify(tensors)))
+        return stamps
+
+    def recheck(self):
+        for tensors, stamps in self._held:
+            self._verify(tensors, stamps)
+
+    def let_go(self):
+        self.recheck()
+        self._held.clear()
+        self.followers.clear()
+
+    @staticmethod
+    def _verify(tensors, stamps):
+        now = contents.verify(tensors)
+        assert now == stamps, f"held tensors changed from {stamps} to {now}"

@@ -1,0 +1,38 @@
+"""What is published: tensors that carry their own checksum, and the stamp of their order."""
+
+import zlib
+
+import numpy as np
+import torch
+
+_LENGTHS = [3, 100, 512, 5000, 40_000, 300_000]  # the last takes a huge page
+_WEIGHTS = [4, 4, 4, 4, 2, 1]
+
+
+def _checksum(key, words):
+    return zlib.crc32(words[1:], zlib.crc32(key.encode()))
+
+
+def part(key, stamp, length):
+    """int64s: the checksum, the stamp, and noise."""
+    words = np.random.default_rng(stamp).integers(1 << 62, size=length)
+    words[1] = stamp
+    words[0] = _checksum(key, words)
+    return torch.from_numpy(words).clone()
+
+
+def tree(keys, stamp, random):
+    return {key: part(key, stamp, random.choices(_LENGTHS, _WEIGHTS)[0]) for key in keys}
+
+
+def verify(tensors):
+    """Read every byte. Gives each part's stamp."""
+    stamps = {}
+    for key, tensor in (tensors if isinstance(tensors, dict) else {"only": tensors}).items():
+        if key != "scratch":
+            words = np.asarray(tensor)
+            assert words[0] == _checksum(key, words), (
+                f"wrong bytes in {key!r}, of {words.nbytes} bytes and stamped {words[1]}"
+            )
+            stamps[key] = int(words[1])
+    return stamps

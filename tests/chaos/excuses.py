@@ -1,0 +1,44 @@
+"""The errors that the docs allow, and when. Any other fails the run."""
+
+from tests.chaos.orders import DELETED
+
+# Seconds for which a restarted daemon waits for the holders of a version.
+_GRACE, _GRACE_IF_CURRENT = 5, 1
+_PEER_GONE = {"ConnectionRefusedError", "ConnectionResetError", "BrokenPipeError", "EOFError"}
+
+LEFT_NOTHING = {"a crash before the commit", "if_version did not match"}
+
+
+def excuse(order, outcome, since_crash, dead):
+    """Why the order may have failed as it did, or None.
+
+    `since_crash(time)` is the age of the first crash after that time, or 0.
+    """
+    kind, error, message = order.kind, outcome.error, outcome.message
+    if kind == "load":
+        if order.worker_killed and error == "RuntimeError" and "DataLoader worker" in message:
+            return "its worker was killed"
+        if "daemon was restarted" in message and since_crash(order.began) > _GRACE:
+            return "a holder came back too late"
+    elif kind == "receive":
+        gone = error in _PEER_GONE if order.parcel.copied else error == "NotFoundError"
+        if gone and order.parcel.sender in dead:
+            return "the sender has exited"
+        if error == "NotFoundError" and since_crash(order.parcel.sent) > _GRACE_IF_CURRENT:
+            return "a holder came back too late"
+    elif error == "VersionConflictError" and outcome.if_version is not None:
+        return "if_version did not match"
+    elif error == "NotFoundError" and (outcome.sightings or outcome.built):  # asked for again
+        if outcome.crashed and since_crash(order.began) > _GRACE_IF_CURRENT:
+            return "a holder came back too late"
+    elif error == "NotFoundError" and order.family in DELETED and kind != "get_or_create":
+        return "no such name" if "no entry named" in message else None
+    elif error == "DaemonUnavailableError" and outcome.crashed:
+        if kind in ("delete", "watch"):  # a step of `watch` raises once its `wait` is over
+            return "a crash"
+        if outcome.built or (
+            kind in ("put", "create", "share", "update") and not outcome.sightings
+        ):
+            in_doubt = "during the commit" in message
+            return "a crash in the commit" if in_doubt else "a crash before the commit"
+    return None

@@ -1,0 +1,80 @@
+"""Bytes, leases, fds, mappings, threads and files must all return to their starting values."""
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import time
+from collections import Counter
+from multiprocessing import resource_sharer
+from pathlib import Path
+
+from tests.harness import PATIENCE
+
+
+def _settle(what, excess):
+    deadline = time.monotonic() + PATIENCE / 2  # well before this would count as a hang
+    while found := excess():
+        assert time.monotonic() < deadline, f"{what}: {found}"
+        time.sleep(0.02)
+
+
+def _difference(now, at_start):
+    return {key: now[key] - at_start[key] for key in now | at_start if now[key] != at_start[key]}
+
+
+def _of_process(pid):
+    found = Counter()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            target = os.readlink(link).removesuffix(" (deleted)")
+            found["fd of " + re.sub(r":\[\d+\]", "", target)] += 1
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if match := re.search(r"(/memfd:|/dev/shm/)\S+", line):
+            found["mapping of " + match[0]] += 1
+    return found
+
+
+def of_this_process():
+    return _of_process("self") + Counter(threads=len(sys._current_frames()))
+
+
+def check_actor(client, at_start, order):
+    """An actor that has let go keeps only what it has sent and no one has received."""
+
+    def leases():
+        gc.collect()
+        return [
+            f"pid {holder.pid} holds {entry.name} version {entry.version} ({entry.state})"
+            for entry in client.list(all=True)
+            for holder in entry.holders
+            if holder.pid in order.dead
+            or (holder.pid == os.getpid() and (entry.name, entry.version) not in order.unclaimed)
+        ]
+
+    def own():
+        client.stats()  # it had a connection at the start
+        return _difference(of_this_process(), at_start)
+
+    _settle("leaked leases", leases)
+    if not order.unclaimed:  # or a copy that torch is to hand over may still be waiting
+        resource_sharer.stop()
+        _settle("leaked in an actor", own)
+
+
+def of_daemon(daemon, client):
+    stats, found = client.stats(), Counter()
+    for who, pid in [("supervisor", daemon.process.pid), ("server", stats.pid)]:
+        found.update({f"{who}'s {key}": count for key, count in _of_process(pid).items()})
+    # The folder of `file_system` is opened on first use.
+    del found[f"server's fd of {next(daemon.shm_dir.iterdir(), None)}"]
+    files = [*daemon.files(), *daemon.address.rglob("*")]
+    found.update(f"file {path}" for path in files)
+    found.update(f"{each.state} {each.name} {each.version}" for each in client.list(all=True))
+    found.update(bytes=stats.used_bytes, leases=stats.num_leases)
+    return found
+
+
+def check_daemon(daemon, client, at_start):
+    _settle("leaked in the daemon", lambda: _difference(of_daemon(daemon, client), at_start))

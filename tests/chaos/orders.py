@@ -1,0 +1,104 @@
+"""What the run tells an actor to do, and what it hears back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tests.harness import STRATEGIES
+
+SEATS = ["publisher"] * 2 + ["reader"] * 2 + ["updater"] * 3 + ["loader"] * 2
+UPDATED_KEYS = [f"seat{seat}" for seat, role in enumerate(SEATS) if role == "updater"]
+
+# A name is a family and a strategy, such as "kept/file_system".
+LASTING, DELETED = ["kept", "updated", "shared"], ["churned", "built"]
+NAMES = [f"{family}/{strategy}" for family in LASTING + DELETED for strategy in STRATEGIES]
+FAMILIES = {
+    "put": ["kept", "churned"],
+    "create": ["kept", "churned"],
+    "share": ["shared"],
+    "get_or_create": ["built"],
+    "update": ["updated"],
+    "delete": DELETED,
+    "follow": LASTING,
+    "watch": LASTING,
+}
+PUBLISHING = ["put", "create", "share", "get_or_create", "update"]
+
+# The weight of each kind of order. A "child" is what a fork in mid-operation leaves.
+ROLES = {
+    "publisher": {"put": 8, "create": 5, "share": 4, "get_or_create": 5, "delete": 4}
+    | {"send": 2, "recheck": 2, "audit": 1},
+    "reader": {"get": 5, "lease": 5, "follow": 4, "watch": 2, "get_or_create": 3}
+    | {"send": 3, "receive": 6, "recheck": 4, "audit": 1},
+    "updater": {"update": 16, "lease": 3, "follow": 3, "receive": 2, "recheck": 2, "audit": 1},
+    "loader": {"load": 5, "get": 1, "recheck": 2, "audit": 1},
+    "child": {"recheck": 3, "lease": 2, "follow": 2, "put": 1},
+}
+
+
+class Fault(NamedTuple):
+    action: str  # "kill", "stop" or "fork"
+    victim: str  # a role, "worker" or "daemon"
+
+
+class Sighting(NamedTuple):
+    """What one call showed of a version. None is what it did not show."""
+
+    version: int | None = None
+    stamp: int | None = None  # of the order that published it
+    parts: dict[str, int] | None = None  # the stamp of each tensor
+
+
+@dataclass
+class Parcel:
+    """Tensors on their way through torch.multiprocessing."""
+
+    data: bytes
+    name: str
+    sighting: Sighting
+    sender: int
+    sent: float
+    copied: bool
+
+
+@dataclass
+class Order:
+    stamp: int  # unique and rising
+    kind: str
+    name: str
+    seat: int | None = None
+    floor: int = 0  # the name was known to have reached this version
+    began: float = 0
+    fault: Fault | None = None
+    step: int = 0  # of the library's, at which the fault strikes
+    worker_killed: bool = False
+    parcel: Parcel | None = None  # to receive
+    unclaimed: list[tuple[str, int]] = field(default_factory=list)  # for an audit: sent versions
+    dead: list[int] = field(default_factory=list)  # for an audit: pids
+
+    @property
+    def family(self):
+        return self.name.partition("/")[0]
+
+    @property
+    def strategy(self):
+        return self.name.partition("/")[2]
+
+    @property
+    def fingerprint(self):
+        return self.stamp % 3 == 0
+
+    def __str__(self):
+        return f"order {self.stamp} ({self.kind} {self.name})"
+
+
+@dataclass
+class Outcome:
+    sightings: list[Sighting] = field(default_factory=list)
+    if_version: int | None = None
+    built: bool = False
+    parcel: Parcel | None = None
+    error: str | None = None  # its class
+    message: str = ""
+    traceback: str = ""
+    crashed: bool = False  # another process serves than before the order
+    steps: int = 0

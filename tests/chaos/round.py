@@ -1,0 +1,218 @@
+"""One round: actors work under faults until the counts are reached, are audited, and leave."""
+
+import select
+import signal
+import time
+from dataclasses import dataclass
+
+from tests.chaos import actor as actors
+from tests.chaos import excuses
+from tests.chaos.orders import DELETED, FAMILIES, LASTING, ROLES, SEATS, Fault, Order
+from tests.chaos.processes import Line, Process
+from tests.harness import PATIENCE, STRATEGIES
+
+_KILLED = ["publisher", "daemon", "updater", "reader", "worker", "daemon"]
+_KILLED += ["publisher", "updater", "loader"]
+_STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader"]
+_FORKED = ["publisher", "reader", "updater", "loader"]
+_ORDERS_OF_A_CHILD = 6
+_STEPS_OF_A_WORKER = 1500  # about what its share of an epoch takes
+
+
+@dataclass(eq=False)
+class Member:
+    process: Process
+    line: Line
+    seat: int | None  # a child has none
+    order: Order | None = None
+    num_orders: int = 0
+    audited: bool = False
+
+    @property
+    def role(self):
+        return "child" if self.seat is None else SEATS[self.seat]
+
+
+def _deal(kills, random):
+    faults = [
+        Fault(action, victims[index % len(victims)])
+        for action, victims, count in [
+            ("kill", _KILLED, kills),
+            ("stop", _STOPPED, kills // 2),
+            ("fork", _FORKED, kills // 3),
+        ]
+        for index in range(count)
+    ]
+    random.shuffle(faults)
+    return faults
+
+
+class Round:
+    def __init__(self, run, operations, kills):
+        self._run, self._random, self._operations = run, run.random, operations
+        self._later = _deal(kills, run.random)
+        self._num_faults, self._due = len(self._later), []
+        self._done = 0
+        self._members, self._dead = [], []
+        self._expected = {}  # actors that have yet to dial: a seat, or a fork's stamp, and since
+        self._stopped = []  # each process, with when it goes on
+        self._parcels, self._unclaimed = [], []
+
+    def play(self):
+        for seat in range(len(SEATS)):
+            self._start(seat)
+        while self._members or self._expected or self._stopped or self._run.crashes.under_way:
+            for member in [member for member in self._members if not member.order]:
+                self._instruct(member)
+            lines = {member.line: member for member in self._members}
+            ready, _, _ = select.select([self._run.listener, *lines], [], [], 0.01)
+            for line in ready:
+                if line is self._run.listener:
+                    self._answer(Line(line.accept()[0]))
+                elif lines[line] in self._members:
+                    self._hear(lines[line])
+            self._tick()
+
+    def _start(self, seat):
+        self._expected[seat] = time.monotonic()
+        actors.start(self._run.folder, self._run.daemon.address, self._run.seed, seat)
+
+    def _remove(self, member):
+        self._members.remove(member)
+        self._dead.append(member.process.pid)
+        member.line.send(None)  # later actors have inherited our end, so closing it says nothing
+        member.line.close()
+
+    def _tick(self):
+        now = time.monotonic()
+        if moment := self._run.crashes.poll():
+            self._run.counts["kills"][f"daemon, {moment}"] += 1
+        for process, until in self._stopped:
+            if now >= until:
+                process.signal(signal.SIGCONT)
+        self._stopped = [(process, until) for process, until in self._stopped if now < until]
+        for member in self._members:
+            what = f"pid {member.process.pid}, in {member.order}"
+            assert not member.process.is_dead(), f"{what}, has died by itself"
+            if member.order and now > member.order.began + PATIENCE:
+                member.process.signal(signal.SIGUSR1)  # which logs its stacks
+                time.sleep(1)
+                raise AssertionError(f"{what}, hangs")
+        assert now < min(self._expected.values(), default=now) + PATIENCE, "a new actor hangs"
+        self._run.check_logs()
+
+    # Orders
+
+    def _is_over(self):
+        armed = any(member.order and member.order.fault for member in self._members)
+        return self._done >= self._operations and not (self._later or self._due or armed)
+
+    def _instruct(self, member):
+        if member.audited or (member.role == "child" and member.num_orders >= _ORDERS_OF_A_CHILD):
+            self._remove(member)
+            return
+        while len(self._later) * self._operations > self._num_faults * max(
+            self._operations - self._done, 0
+        ):
+            self._due.append(self._later.pop())
+        if member.role != "child" and self._is_over():
+            member.audited = True
+            order = self._order(member, "audit")
+        else:
+            weights = ROLES[member.role]
+            kinds = [kind for kind in weights if kind != "receive" or self._parcels]
+            order = self._order(member, *self._random.choices(kinds, map(weights.get, kinds)))
+            self._arm(member, order)
+        member.order, member.num_orders = order, member.num_orders + 1
+        member.line.send(order)
+
+    def _order(self, member, kind):
+        family = self._random.choice(FAMILIES.get(kind, LASTING + DELETED))
+        order = self._run.order(kind, f"{family}/{self._random.choice(STRATEGIES)}", member.seat)
+        if kind == "receive":
+            order.parcel = self._parcels.pop(0)
+            order.name = order.parcel.name
+        elif kind == "audit":
+            sent = [parcel for parcel in self._unclaimed if parcel.sender == member.process.pid]
+            order.unclaimed = [(parcel.name, parcel.sighting.version) for parcel in sent]
+            order.dead = self._dead[-20:]
+        return order
+
+    def _hear(self, member):
+        order, outcome, run = member.order, member.line.receive(), self._run
+        assert outcome, f"pid {member.process.pid}, in {order}, has died by itself"
+        member.order = None
+        run.ledger.note(order, outcome)
+        if order.fault:  # the order had fewer steps than that
+            self._due.append(order.fault)
+            run.steps[order.kind].append(outcome.steps)
+        if outcome.error:
+            why = excuses.excuse(order, outcome, run.crashes.since, self._dead)
+            assert why, f"pid {member.process.pid}, in {order}:\n{outcome.traceback}"
+            run.counts["allowed errors"][f"{order.kind}: {why}"] += 1
+            if why in excuses.LEFT_NOTHING:
+                run.ledger.refuse(order)
+            return
+        self._done += 1
+        run.counts["operations"][order.kind] += 1
+        if order.parcel:
+            self._unclaimed.remove(order.parcel)
+        if parcel := outcome.parcel:
+            assert outcome.crashed or not parcel.copied, f"{order} sent a copy, with no crash"
+            self._parcels.append(parcel)
+            self._unclaimed.append(parcel)
+
+    # Faults
+
+    def _arm(self, member, order):
+        if order.kind in ("audit", "recheck") or member.role == "child":
+            return
+        victims = [member.role, "worker" if order.kind == "load" else None, "daemon"]
+        if fault := next((fault for fault in self._due if fault.victim in victims), None):
+            self._due.remove(fault)
+            in_worker = fault.victim == "worker"
+            steps = _STEPS_OF_A_WORKER if in_worker else max(self._run.steps[order.kind] or [2000])
+            order.fault, order.step = fault, self._random.randint(1, max(steps, 1))
+
+    def _answer(self, line):
+        if caller := line.answer():
+            process, (news, number) = caller
+            if news == "ready":
+                forks = [key for key in self._expected if isinstance(key, str)]
+                del self._expected[forks[0] if number is None else number]
+                self._members.append(Member(process, line, number))
+                return
+            trapped = [each for each in self._members if each.order and each.order.stamp == number]
+            line.send(self._strike(*trapped, process) if trapped else None)
+        line.close()
+
+    def _strike(self, member, process):
+        """`process`, the member or its worker, waits in mid-operation. Gives what it is to do."""
+        order, counts = member.order, self._run.counts
+        fault, order.fault = order.fault, None
+        action, victim = fault
+        if victim == "daemon":
+            process = self._run.crashes.serving()
+            # A crash would wipe out the leaked lease that an audit is waiting on.
+            if not process or any(m.order and m.order.kind == "audit" for m in self._members):
+                self._due.append(fault)
+                return None
+        where = victim if victim == "daemon" else f"{victim} in {order.kind}"
+        if action == "fork":
+            self._expected[str(order)] = time.monotonic()
+            counts["forks"][where] += 1
+        elif action == "stop":
+            process.signal(signal.SIGSTOP)
+            self._stopped.append((process, time.monotonic() + self._random.uniform(0, 0.4)))
+            counts["stops"][where] += 1
+        elif victim == "daemon":
+            self._run.crashes.begin(process)
+        else:
+            process.signal(signal.SIGKILL)
+            counts["kills"][where] += 1
+            if victim == "worker":
+                order.worker_killed = True
+            else:
+                self._remove(member)
+                self._start(member.seat)
+        return action

@@ -1,0 +1,23 @@
+"""A short chaos run. For a long one: python -m tests.chaos --operations 10000 --kills 500"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+from tests.harness import ROOT
+
+
+def test_no_wrong_byte_lost_update_hang_or_leak_under_kills_stops_forks_and_crashes():
+    flags = ["--seed", "1", "--operations", "700", "--kills", "36"]
+    run = subprocess.Popen([sys.executable, "-m", "tests.chaos", *flags], cwd=ROOT, process_group=0)
+    try:
+        os.waitid(
+            os.P_PID, run.pid, os.WEXITED | os.WNOWAIT
+        )  # unreaped, so its group is still ours
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(run.pid, signal.SIGKILL)
+        status = run.wait()
+    assert status == 0

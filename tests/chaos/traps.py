@@ -1,0 +1,26 @@
+"""Halt an operation at its nth step, so that faults land all over the library's code."""
+
+import os
+import sys
+
+import shmtensor
+
+_LIBRARY = os.path.dirname(shmtensor.__file__) + os.sep
+
+
+class Trap:
+    """A step is a call or a return in this thread, in the library or from it to C."""
+
+    def __init__(self, step, spring):
+        self._step, self._spring, self._pid = step, spring, os.getpid()
+        self.steps = 0
+        sys.setprofile(self._count)
+
+    def _count(self, frame, event, argument):
+        if frame.f_code.co_filename.startswith(_LIBRARY):
+            self.steps += 1
+            if self.steps == self._step and os.getpid() == self._pid:
+                self._spring()
+
+    def remove(self):
+        sys.setprofile(None)
