@@ -326,8 +326,11 @@ class Operations:
 
     def _claim(self, request: Request) -> Message:
         version = self._store.find_by_id(request.peer, request.need("version_id", str))
-        transfer = version.leases.get(request.optional("transfer", str) or "")
+        transfer_id = request.optional("transfer", str)
+        transfer = version.leases.get(transfer_id or "")
         reply = self._lease(request, version, request.optional("segment", int))
+        if transfer_id:  # also one that its sender has yet to register again
+            self._host.recovery.claims.add(version.record.id, transfer_id)
         if transfer and transfer.transfer:
             self._store.release(transfer.peer, transfer.id, time.time())
             self._host.notify(transfer.peer, {"event": "claimed", "lease": transfer.id})
@@ -339,8 +342,12 @@ class Operations:
         """Leases that a client held before a restart. Any on a lost version is passed over."""
         for fields in map(Fields, request.list_of("leases", dict)):
             with contextlib.suppress(ShmTensorError):
-                version = self._store.find_by_id(request.peer, fields.need("version_id", str))
+                version_id = fields.need("version_id", str)
                 lease_id, transfer = fields.need("id", str), bool(fields.optional("transfer", bool))
+                if transfer and self._host.recovery.claims.has(version_id, lease_id):
+                    self._host.notify(request.peer, {"event": "claimed", "lease": lease_id})
+                    continue
+                version = self._store.find_by_id(request.peer, version_id)
                 self._store.acquire(request.peer, lease_id, version, time.time(), transfer=transfer)
         return {}
 

@@ -22,6 +22,7 @@ from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensor.memory import libc
 from shmtensor.memory.handles import Handle
 from shmtensord import records
+from shmtensord.claims import Claims
 from shmtensord.manager import Manager
 from shmtensord.model import Record, Segment
 from shmtensord.records import NumberLog, OtherFormatError, Saved
@@ -50,6 +51,7 @@ class Recovery:
         self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
         fcntl.flock(self._state.fd, fcntl.LOCK_SH)  # which keeps systemd-tmpfiles from ageing it
         self._numbers = NumberLog(self._state)
+        self.claims = Claims(self._state)
         self._names: dict[str, str] = {}  # in the fd store, by segment id
         self._unused_names: list[str] = []
         self._epoch = ""
@@ -187,6 +189,7 @@ class Recovery:
                 records.remove_file(self._state, name)
         if forget_numbers:
             self._numbers.remove()
+            self.claims.remove()
 
     def _folder_of(self, record: Record) -> Handle:
         return self._files.folder() if _is_durable(record) else self._state

@@ -89,6 +89,29 @@ def test_a_crash_ends_drafts_and_carries_waits_over(daemon, client, run):
     daemon.wait_until_empty()  # the holder that never came back has lost its claim
 
 
+@pytest.mark.parametrize("steps", ["crash claim", "claim crash", "crash claim crash"])
+def test_a_transfer_claimed_around_a_crash_is_not_taken_again(daemon, client, run, steps):
+    client.put("w", np.ones(1))
+    code = """
+        import pickle
+        parcel = pickle.dumps(client.lease("w", framework="numpy"))
+        client.connection.channel._on_event = lambda event: None  # as if lost in the crash
+        say(parcel.hex()); pause()
+        client.connection.channel.join()
+        say(client.info("w").num_leases); pause()
+    """
+    sender = run(daemon, code)
+    parcel = bytes.fromhex(sender.hear())
+    for step in steps.split():
+        if step == "crash":
+            daemon.crash()
+        else:
+            assert pickle.loads(parcel).tensors == 1
+    assert client.info("w").num_leases == 0
+    sender.resume()
+    assert sender.hear() == "0"
+
+
 @pytest.mark.both_strategies
 def test_a_call_cut_off_completes_once_or_raises(daemon, client):
     done = threading.Event()
