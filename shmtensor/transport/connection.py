@@ -190,7 +190,7 @@ class Connection:
         """Register leases again. No one waits for the answer: later requests follow it in order."""
         if holds:
             leases = [
-                {"id": hold.id, "version_id": hold.version_id, "transfer": hold.id in _unclaimed}
+                {"id": hold.id, "version_id": hold.version_id, "transfer": hold.is_transfer}
                 for hold in holds
             ]
             request = {"op": "resume", "id": protocol.new_id(), "leases": leases}
@@ -215,7 +215,7 @@ class Hold(Finalized):
     """One lease. It ends when this object dies, so hang it on whatever uses the memory."""
 
     lost: str | None = None
-    ended = False
+    ended = is_transfer = False
     _before_transfer: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, connection: Connection, version_id: str = "") -> None:
@@ -244,6 +244,7 @@ class Hold(Finalized):
         for finish_writes in self._before_transfer:
             finish_writes()
         hold = Hold(self.connection, self.version_id)
+        hold.is_transfer = True  # already, since a crash may follow the reply at once
         self.connection.call("transfer", {"version_id": self.version_id}, hold=hold, patience=0)
         _unclaimed[hold.id] = hold
         return Ticket(self.connection, self.version_id, hold.id)

@@ -112,6 +112,24 @@ def test_a_transfer_claimed_around_a_crash_is_not_taken_again(daemon, client, ru
     assert sender.hear() == "0"
 
 
+def test_a_transfer_granted_just_before_a_crash_ends_when_it_is_claimed(
+    daemon, client, monkeypatch
+):
+    client.put("w", np.ones(1))
+    lease, call = client.lease("w"), client.connection.call
+
+    def call_and_crash(*arguments, **options):
+        monkeypatch.undo()
+        answer = call(*arguments, **options)
+        daemon.crash()
+        wait_until(lambda: client.info("w").num_leases == 2)
+        return answer
+
+    monkeypatch.setattr(client.connection, "call", call_and_crash)
+    assert pickle.loads(pickle.dumps(lease)).tensors == 1
+    assert client.info("w").num_leases == 1
+
+
 @pytest.mark.both_strategies
 def test_a_call_cut_off_completes_once_or_raises(daemon, client):
     done = threading.Event()
