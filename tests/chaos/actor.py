@@ -56,7 +56,7 @@ class Actor:
     def serve(self, seat):
         self._serving = self.client.stats().pid
         line = Line.dial(self._folder / "run", "ready", seat)
-        self.at_start = leaks.of_this_process()
+        self.at_start = leaks.start_of_actor(self.client)
         while order := line.receive():
             line.send(self._carry_out(order))
             self._forks = [pid for pid in self._forks if not os.waitpid(pid, os.WNOHANG)[0]]

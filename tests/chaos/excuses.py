@@ -21,7 +21,7 @@ def excuse(order, outcome, since_crash, dead):
         if "daemon was restarted" in message and since_crash(order.began) > _GRACE:
             return "a holder came back too late"
     elif kind == "receive":
-        gone = error in _PEER_GONE if order.parcel.copied else error == "NotFoundError"
+        gone = error == "NotFoundError" or (order.parcel.copied and error in _PEER_GONE)
         if gone and order.parcel.sender in dead:
             return "the sender has exited"
         if error == "NotFoundError" and since_crash(order.parcel.sent) > _GRACE_IF_CURRENT:

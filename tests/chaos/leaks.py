@@ -10,7 +10,7 @@ from collections import Counter
 from multiprocessing import resource_sharer
 from pathlib import Path
 
-from tests.harness import PATIENCE
+from tests.harness import PATIENCE, wait_until
 
 
 def _settle(what, excess):
@@ -18,10 +18,6 @@ def _settle(what, excess):
     while found := excess():
         assert time.monotonic() < deadline, f"{what}: {found}"
         time.sleep(0.02)
-
-
-def _difference(now, at_start):
-    return {key: now[key] - at_start[key] for key in now | at_start if now[key] != at_start[key]}
 
 
 def _of_process(pid):
@@ -36,8 +32,16 @@ def _of_process(pid):
     return found
 
 
-def of_this_process():
+def _of_this_process():
     return _of_process("self") + Counter(threads=len(sys._current_frames()))
+
+
+def start_of_actor(client):
+    """With its connection open, which it is if the same process serves before and after."""
+    while True:
+        serving, found = client.stats().pid, _of_this_process()
+        if client.stats().pid == serving:
+            return found
 
 
 def check_actor(client, at_start, order):
@@ -55,7 +59,7 @@ def check_actor(client, at_start, order):
 
     def own():
         client.stats()  # it had a connection at the start
-        return _difference(of_this_process(), at_start)
+        return _of_this_process() - at_start
 
     _settle("leaked leases", leases)
     if not order.unclaimed:  # or a copy that torch is to hand over may still be waiting
@@ -63,7 +67,7 @@ def check_actor(client, at_start, order):
         _settle("leaked in an actor", own)
 
 
-def of_daemon(daemon, client):
+def _of_daemon(daemon, client):
     stats, found = client.stats(), Counter()
     for who, pid in [("supervisor", daemon.process.pid), ("server", stats.pid)]:
         found.update({f"{who}'s {key}": count for key, count in _of_process(pid).items()})
@@ -76,5 +80,11 @@ def of_daemon(daemon, client):
     return found
 
 
+def start_of_daemon(daemon, client):
+    wait_until(lambda: client.stats().num_connections == 1)
+    wait_until(lambda: _of_daemon(daemon, client)["supervisor's fd of /memfd:epoch"])
+    return _of_daemon(daemon, client)
+
+
 def check_daemon(daemon, client, at_start):
-    _settle("leaked in the daemon", lambda: _difference(of_daemon(daemon, client), at_start))
+    _settle("leaked in the daemon", lambda: _of_daemon(daemon, client) - at_start)

@@ -16,6 +16,8 @@ _KILLED += ["publisher", "updater", "loader"]
 _STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader"]
 _FORKED = ["publisher", "reader", "updater", "loader"]
 _ORDERS_OF_A_CHILD = 6
+_PARCELS_UNDER_WAY = 2  # so that a crash finds some
+_LONG_STOP = 7  # seconds: more than a restarted daemon waits for a holder
 _STEPS_OF_A_WORKER = 1500  # about what its share of an epoch takes
 
 
@@ -79,7 +81,8 @@ class Round:
 
     def _remove(self, member):
         self._members.remove(member)
-        self._dead.append(member.process.pid)
+        if member.role != "child":  # ours to reap, so its pid is not reused in this round
+            self._dead.append(member.process.pid)
         member.line.send(None)  # later actors have inherited our end, so closing it says nothing
         member.line.close()
 
@@ -120,7 +123,8 @@ class Round:
             order = self._order(member, "audit")
         else:
             weights = ROLES[member.role]
-            kinds = [kind for kind in weights if kind != "receive" or self._parcels]
+            ripe = len(self._parcels) > _PARCELS_UNDER_WAY
+            kinds = [kind for kind in weights if kind != "receive" or ripe]
             order = self._order(member, *self._random.choices(kinds, map(weights.get, kinds)))
             self._arm(member, order)
         member.order, member.num_orders = order, member.num_orders + 1
@@ -135,7 +139,7 @@ class Round:
         elif kind == "audit":
             sent = [parcel for parcel in self._unclaimed if parcel.sender == member.process.pid]
             order.unclaimed = [(parcel.name, parcel.sighting.version) for parcel in sent]
-            order.dead = self._dead[-20:]
+            order.dead = self._dead
         return order
 
     def _hear(self, member):
@@ -203,7 +207,9 @@ class Round:
             counts["forks"][where] += 1
         elif action == "stop":
             process.signal(signal.SIGSTOP)
-            self._stopped.append((process, time.monotonic() + self._random.uniform(0, 0.4)))
+            is_long = victim != "daemon" and counts["stops"].total() % 25 == 24
+            seconds = _LONG_STOP if is_long else self._random.uniform(0, 0.4)
+            self._stopped.append((process, time.monotonic() + seconds))
             counts["stops"][where] += 1
         elif victim == "daemon":
             self._run.crashes.begin(process)

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import itertools
-import os
 import random
 import socket
 import tempfile
@@ -53,7 +52,7 @@ class Run:
 
     def _play_rounds(self, operations, kills):
         with self.daemon.connect() as client:
-            at_start = leaks.of_daemon(self.daemon, client)
+            at_start = leaks.start_of_daemon(self.daemon, client)
         for left in range(max(operations // _OPERATIONS_OF_A_ROUND, 1), 0, -1):
             with self.daemon.connect() as client:
                 self._publish_lasting_names(client)
@@ -99,7 +98,7 @@ class Run:
 
     def check_logs(self):
         complaints = self.folder / "complaints"
-        assert not (os.path.exists(complaints) and (text := complaints.read_text())), text
+        assert not (complaints.exists() and (text := complaints.read_text())), text
         log = self.daemon.log()
         for word in ["Traceback", " is lost"]:
             assert word not in log, f"the daemon logged:\n{log[max(log.index(word) - 200, 0) :]}"
