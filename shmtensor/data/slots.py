@@ -34,6 +34,7 @@ _CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
 _MIN_SLOT = 4096
 _RECENT_BATCHES = 32  # the largest of which sets the size of a slot
 _IDLE_BATCHES = 64  # after which a worker gives up an arena that it has not needed
+_MAX_RESTARTS = 8  # in the making of one arena, which might be what crashes the daemon
 
 
 class Address(NamedTuple):
@@ -156,11 +157,12 @@ class Pool:
         alike = sum(arena.count for arena in self._arenas if arena.slot_size >= size)
         try:
             make = partial(_Arena, self._connection, size, max(1, alike // 4, min(8, MIB // size)))
-            try:
-                return make()
-            except DaemonUnavailableError:  # a restart loses an unfinished version
-                self._connection.open(patience=0)
-                return make()
+            for _ in range(_MAX_RESTARTS):
+                try:
+                    return make()
+                except DaemonUnavailableError:  # a restart loses an unfinished version
+                    self._connection.call("stats", {})  # raises, unless a daemon is back
+            return make()
         except OutOfSpaceError as error:
             raise OutOfSpaceError(
                 f"no room for another batch: {error}; or keep fewer batches, clone() the parts "

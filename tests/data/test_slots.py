@@ -246,17 +246,18 @@ def test_a_batch_too_large_for_the_quota_costs_only_itself(start_daemon):
     assert list(map(int, batches)) == [1, 1]
 
 
+@pytest.mark.parametrize("crashes", [1, 3])
 def test_an_epoch_carries_on_through_a_crash_while_a_worker_takes_memory(
-    daemon, client, monkeypatch
+    daemon, client, monkeypatch, crashes
 ):
     seal, crashed = WritableSegment.seal, []
 
-    def crash_once(segment, **options):
-        if not crashed:
-            crashed.append(os.kill(daemon.pid, signal.SIGKILL))
+    def crash_at_first(segment, **options):
+        if len(crashed) < crashes:
+            crashed.append(os.kill(client.stats().pid, signal.SIGKILL))
         seal(segment, **options)
 
-    monkeypatch.setattr(WritableSegment, "seal", crash_once)
+    monkeypatch.setattr(WritableSegment, "seal", crash_at_first)
     loader = DataLoader(Numbered(20), num_workers=1, multiprocessing_context="fork", client=client)
     assert list(map(int, loader)) == list(range(20))
     assert client.stats().pid != daemon.pid
