@@ -15,6 +15,7 @@ _KILLED = ["publisher", "daemon", "updater", "reader", "worker", "daemon"]
 _KILLED += ["publisher", "updater", "loader"]
 _STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader"]
 _FORKED = ["publisher", "reader", "updater", "loader"]
+_CHECKS = ["audit", "recheck"]  # orders that do not count as operations
 _ORDERS_OF_A_CHILD = 6
 _PARCELS_UNDER_WAY = 2  # so that a crash finds some
 _LONG_STOP = 7  # seconds: more than a restarted daemon waits for a holder
@@ -157,8 +158,8 @@ class Round:
             if why in excuses.LEFT_NOTHING:
                 run.ledger.refuse(order)
             return
-        self._done += 1
-        run.counts["operations"][order.kind] += 1
+        self._done += order.kind not in _CHECKS
+        run.counts["checks" if order.kind in _CHECKS else "operations"][order.kind] += 1
         if order.parcel:
             self._unclaimed.remove(order.parcel)
         if parcel := outcome.parcel:
@@ -169,7 +170,7 @@ class Round:
     # Faults
 
     def _arm(self, member, order):
-        if order.kind in ("audit", "recheck") or member.role == "child":
+        if order.kind in _CHECKS or member.role == "child":
             return
         victims = [member.role, "worker" if order.kind == "load" else None, "daemon"]
         if fault := next((fault for fault in self._due if fault.victim in victims), None):

@@ -26,7 +26,7 @@ _LATE_MODULES = ["publishing", "reading", "updating", "frameworks.torch.sharing"
 class Run:
     def __init__(self, folder, seed):
         self.folder, self.seed, self.random = folder, seed, random.Random(seed)
-        titles = ["operations", "kills", "stops", "forks", "allowed errors"]
+        titles = ["operations", "checks", "kills", "stops", "forks", "allowed errors"]
         self.counts = {title: Counter() for title in titles}
         self.ledger = Ledger()
         self.steps = defaultdict(list)  # that orders of each kind have taken
