@@ -51,7 +51,7 @@ class Ledger:
                 )
         self._check_freshness(versions)
         self._check_updates(parts)
-        self._check_conditions(sorted(stamps))
+        self._check_conditions(stamps)
 
     def _check_origin(self, order, seen):
         """A version is all of what one order published under that name, or updates of that."""
@@ -90,7 +90,9 @@ class Ledger:
                 )
                 latest[name, part] = stamp
 
-    def _check_conditions(self, known):
+    def _check_conditions(self, seen):
+        # A killed publisher's version may have been seen only by the `info` that gave if_version.
+        known = sorted({*seen, *((order.name, wanted) for order, wanted, _ in self._conditional)})
         for order, wanted, version in self._conditional:
             _, before = known[bisect.bisect_left(known, (order.name, version)) - 1]
             assert before == wanted, f"{order} replaced version {before}, with if_version={wanted}"
