@@ -10,6 +10,8 @@ import socket
 
 import psutil
 
+from shmtensor.memory import libc
+
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_MESSAGE = 1 << 17
 
@@ -39,7 +41,7 @@ def children(parent):
     found = []
     for child in psutil.Process(parent).children():
         with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-            process = Process(child.pid, os.pidfd_open(child.pid))
+            process = Process(child.pid, libc.pidfd_open(child.pid))
             # In this order: if it still lives, the pid was its own when its parent was read.
             if psutil.Process(child.pid).ppid() == parent and not process.is_dead():
                 found.append(process)
@@ -75,7 +77,7 @@ class Line:
     def dial(cls, path, *hello):
         line = cls(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         line.socket.connect(str(path))
-        me = Process(os.getpid(), os.pidfd_open(os.getpid()))
+        me = Process(os.getpid(), libc.pidfd_open(os.getpid()))
         socket.send_fds(line.socket, [pickle.dumps((me.pid, hello))], [me.fileno()])
         return line
 
