@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import shmtensor
+from shmtensor.transport.address import is_served
 
 ROOT = Path(__file__).parent.parent
 STRATEGIES = ["file_descriptor", "file_system"]
@@ -75,11 +76,18 @@ class Daemon:
         self._log = self.address.with_suffix(".log")
         self._command = [*prefix, sys.executable, "-m", "shmtensord", "--address", str(address)]
         self._command += ["--shm-dir", str(self.shm_dir), *flags]
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.process.kill()
+            shutil.rmtree(self.shm_dir)
+            raise
 
     def start(self):
         with self._log.open("a") as log:
             self.process = subprocess.Popen(self._command, stderr=log)
+        wait_until(lambda: self.process.poll() is not None or is_served(self.address))
+        assert self.process.poll() is None, self.log()
         with self.connect(timeout=PATIENCE) as client:
             self.pid = client.stats().pid
 

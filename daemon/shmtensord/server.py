@@ -15,14 +15,14 @@ from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidR
 from shmtensor.memory.handles import Handle
 from shmtensor.protocol import Message
 from shmtensor.transport import address
-from shmtensord import preload
+from shmtensord import operations, preload
 from shmtensord.config import Config
 from shmtensord.connections import Connections, for_client
 from shmtensord.keepers import Keepers
 from shmtensord.listeners import Listeners
 from shmtensord.manager import EXIT_CONFIGURATION, EXIT_RESTART, Manager
 from shmtensord.model import Peer
-from shmtensord.operations import Busy, Forwarded, NotYet, Operations
+from shmtensord.operations.host import Busy, Forwarded, NotYet
 from shmtensord.recovery import Recovery
 from shmtensord.request import Fields, Request
 from shmtensord.segments import SegmentFiles
@@ -70,7 +70,6 @@ class Server:
             lambda: len(self.files) + len(self.keepers),
             self._on_drop,
         )
-        self._operations = Operations(self)
         self._metrics: Metrics | None = None
         self._next_metrics = 0.0
         if config.metrics:
@@ -243,7 +242,7 @@ class Server:
     def _attempt(self, waiter: Waiter) -> None:
         request, began = waiter.request, time.monotonic()
         try:
-            reply = self._operations.run(request)
+            reply = operations.run(self, request)
         except Forwarded:
             return
         except Busy:
@@ -259,7 +258,7 @@ class Server:
         self.free_what_ended()  # before the reply, so that no crash can undo a `delete`
         self.notify(request.peer, reply | {"id": request.id})
         if self._metrics:
-            op = self._operations.name_of(request)
+            op = request.op if request.op in operations.BY_NAME else "unknown"
             self._metrics.count(op, reply.get("error"), time.monotonic() - began)
 
     def notify(self, peer: Peer, message: Message) -> None:

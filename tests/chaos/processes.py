@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import pickle
 import select
@@ -13,7 +14,10 @@ import psutil
 from shmtensor.memory import libc
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_SEND_SIGNAL = 424
 _MAX_MESSAGE = 1 << 17
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Process:
@@ -24,8 +28,9 @@ class Process:
         return self._pidfd
 
     def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, number)
+        # conda's Pythons have no signal.pidfd_send_signal.
+        failed = _libc.syscall(_SYS_PIDFD_SEND_SIGNAL, self._pidfd, int(number), None, 0)
+        assert not failed or ctypes.get_errno() == errno.ESRCH
 
     def is_dead(self):
         poller = select.poll()
@@ -50,7 +55,7 @@ def children(parent):
 
 def adopt_orphans():
     """So that what a killed actor leaves behind can be found, and ended."""
-    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    assert _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
 
 def reap():

@@ -9,6 +9,7 @@ import typer.main
 
 import shmtensor
 from shmtensor_ctl import cli
+from shmtensord import operations
 from shmtensord.settings import PRELOAD_KEYS, SETTINGS
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -62,6 +63,7 @@ def surface():
     for name, value in public.items():
         yield from (of_class if inspect.isclass(value) else of_function)(name, value)
     yield from of_command("shmtensor-ctl", typer.main.get_command(cli.app))
+    yield from (f"shmtensord op {op}" for op in operations.BY_NAME)
     yield from (f"shmtensord setting {key}" for key in SETTINGS)
     yield from (f"shmtensord preload {key}" for key in PRELOAD_KEYS)
 
