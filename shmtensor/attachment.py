@@ -25,7 +25,8 @@ class Buffers(dict[int, Buffer]):
         if segment not in self.unmapped:
             raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
         handle, size = self.unmapped.pop(segment)
-        mapping = self.mappings[segment] = Mapping(size, handle.fd, self._mode)
+        mapping = self.mappings[segment] = Mapping(size)
+        mapping.map(handle.fd, self._mode)
         mapping.keep_leased(self._hold, segment)
         buffer = self[segment] = np.asarray(mapping)
         return buffer

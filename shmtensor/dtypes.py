@@ -4,10 +4,10 @@ import re
 
 _BY_SIZE = {
     1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
-    " float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2"
+    " float8_e5m3fnu float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2"
     " int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
     2: "uint16 int16 float16 bfloat16 bits16",
-    4: "uint32 int32 float32 complex32",
+    4: "uint32 int32 float32 complex32 bcomplex32",
     8: "uint64 int64 float64 complex64",
     16: "complex128",
 }

@@ -1,6 +1,5 @@
 """The keyword options of publishing and reading calls. The daemon checks the values it uses."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
@@ -120,6 +119,8 @@ def _packed(metadata: object) -> bytes:
 def _fingerprint_text(fingerprint: object) -> str | None:
     if fingerprint is None or isinstance(fingerprint, str):
         return fingerprint
+    import hashlib  # late, since OpenSSL would add a fifth to the size of the daemon's supervisor
+
     text = _spelt_out(fingerprint)
     return "data:" + (text if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest())
 

@@ -59,6 +59,15 @@ def mapped_file(tensor):
     raise AssertionError("the tensor points at no mapping")
 
 
+def torchscript():
+    """`torch.jit`, for a test that makes a ScriptModule."""
+    import torch
+
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch can no longer make TorchScript")
+    return torch.jit
+
+
 def with_small_tmpfs(folder, size):
     """A command prefix that runs a program with a tmpfs of its own over `folder`."""
     unshare = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])

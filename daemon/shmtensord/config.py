@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import difflib
-import hashlib
 import math
 import os
 import tomllib
@@ -49,6 +48,8 @@ class Config:
     @property
     def shm_folder(self) -> Path:
         """This daemon's own folder under `shm_dir`, the same one after every restart."""
+        import hashlib  # which the supervisor has no need of
+
         digest = hashlib.sha256(os.fsencode(self.address.resolve())).hexdigest()[:16]
         return self.shm_dir / f"shmtensor-{os.geteuid()}-{digest}"
 

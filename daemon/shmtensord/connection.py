@@ -2,7 +2,7 @@
 
 import contextlib
 import fcntl
-import secrets
+import os
 import select
 import shlex
 import socket
@@ -41,7 +41,7 @@ class Connection:
         self._pid, self._uid, self._gid = struct.unpack(
             "iII", credentials
         )  # pid 0: another namespace
-        self.token = secrets.token_hex(16)
+        self.token = os.urandom(16).hex()
         self.peer: Peer | None = None
         self.identity = b""  # of its ZeroMQ socket
         self.inbox: dict[str, list[Handle]] = {}

@@ -1,17 +1,18 @@
 """A batch's way from a worker to the trainer: its tensors in a slot, and the rest as a pickle."""
 
+import errno
 import functools
 import io
 import itertools
 import os
 import pickle
+import select
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -24,6 +25,7 @@ from shmtensor.manifest import NO_STORAGE, Layout
 from shmtensor.memory import libc
 from shmtensor.sizes import KIB
 from shmtensor.transport.connection import Connection
+from shmtensor.uninterrupted import start_thread
 
 _View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
 
@@ -60,7 +62,7 @@ class Sender:
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
         if self._stock_stack is None:
-            _exit_if_dead(self._trainer)
+            start_thread(_exit_with, (self._trainer,))
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
         self._stacked.clear()
@@ -111,14 +113,19 @@ class Sender:
         return _Parcel(self._key, file.getvalue(), tuple(slot.address), views, dropped)
 
 
-def _exit_if_dead(trainer: int) -> None:
-    """torch's watchdog misses a death before its worker has started, which then keeps its slots."""
+def _exit_with(trainer: int) -> None:
+    """Or the worker would keep its slots for ever.
+
+    torch's watchdog misses a death before its worker has started, and any under forkserver.
+    """
     try:
-        dead = psutil.Process(trainer).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        dead = True
-    if dead:
-        os._exit(0)
+        death = select.poll()
+        death.register(libc.pidfd_open(trainer), select.POLLIN)
+        death.poll()
+    except OSError as error:
+        if error.errno != errno.ESRCH:  # before Linux 5.3, or a sandbox forbids it
+            return
+    os._exit(0)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -55,7 +55,8 @@ class Use(Finalized):
 
 
 def _map(handle_fd: int, size: int, hold: Hold) -> Mapping:
-    mapping = Mapping(size, handle_fd, "shared")
+    mapping = Mapping(size)
+    mapping.map(handle_fd, "shared")
     mapping.keep_leased(hold, 0)
     mapping.reused = True
     return mapping

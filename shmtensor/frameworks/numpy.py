@@ -38,8 +38,9 @@ def dtype_named(name: str) -> np.dtype[Any]:
             import ml_dtypes
         except ImportError:
             raise InvalidRequestError(f"NumPy needs 'pip install ml_dtypes' for {name}") from None
-        kind: type[np.generic] = getattr(ml_dtypes, name)
-        return np.dtype(kind)
+        kind: type[np.generic] | None = getattr(ml_dtypes, name, None)
+        if kind:
+            return np.dtype(kind)
     if name in dtypes.ITEMSIZES and name not in dtypes.NUMPY_BUILTIN:
         raise InvalidRequestError(f"NumPy has no {name}; use framework='torch'")
     return np.dtype(name)

@@ -55,20 +55,16 @@ class Mapping(Finalized):
     segment = 0
     reused = False  # its bytes are overwritten once this process lets go, so a handle is no use
 
-    def __init__(self, size: int, fd: int = -1, mode: Mode = "read_only") -> None:
-        """With no `fd`, only reserve the addresses."""
+    def __init__(self, size: int) -> None:
+        """Reserve the addresses first, so that Ctrl-C can orphan nothing but empty ones.
+
+        Huge pages map only where the addresses are aligned like the pages.
+        """
         self.size = size
-        if fd >= 0 and size < HUGE_PAGE:
-            self.address, self.mode = self._mmap(0, size, *_MODES[mode], fd), mode
-            self.finalize_with([partial(libc.munmap, self.address, size)])
-            return
-        # Huge pages map only at addresses that are aligned like the pages.
         slack = HUGE_PAGE if size >= HUGE_PAGE else 0
         base = self._mmap(0, size + slack, libc.PROT_NONE, _ANONYMOUS)
         self.finalize_with([partial(libc.munmap, base, size + slack)])
         self.address = base + (-base % HUGE_PAGE if slack else 0)
-        if fd >= 0:
-            self.map(fd, mode)
 
     def map(self, fd: int, mode: Mode) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""

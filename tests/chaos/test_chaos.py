@@ -16,9 +16,8 @@ def test_no_wrong_byte_lost_update_hang_or_leak_under_kills_stops_forks_and_cras
     flags = ["--seed", "1", "--operations", "500", "--kills", "27"]
     run = subprocess.Popen([sys.executable, "-m", "tests.chaos", *flags], cwd=ROOT, process_group=0)
     try:
-        os.waitid(
-            os.P_PID, run.pid, os.WEXITED | os.WNOWAIT
-        )  # unreaped, so its group is still ours
+        # Unreaped, so that its group is still ours.
+        os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(run.pid, signal.SIGKILL)

@@ -7,6 +7,8 @@ import zipfile
 import torch
 from torch import nn
 
+from tests.harness import torchscript
+
 
 def assert_same(found, expected):
     """Bit for bit, in any key order."""
@@ -62,7 +64,7 @@ class Tied(nn.Module):
 def save_script(path, make, **options):
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
         module = make()
-        torch.jit.save(module, path, **options)
+        torchscript().save(module, path, **options)
     return module
 
 

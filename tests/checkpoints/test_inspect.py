@@ -16,7 +16,7 @@ from shmtensor.checkpoints import sources
 from shmtensor.checkpoints.contents import Request
 from shmtensor_ctl.inspection import report
 from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
-from tests.harness import MIB
+from tests.harness import MIB, torchscript
 
 HOSTILE = "<script>document.title='hacked'</script>\"><img src=x>\x1b[2J[bold]"
 
@@ -137,7 +137,7 @@ def test_no_code_runs_and_no_daemon_or_torch_is_needed(tmp_path):
 
 def test_torchscript_shows_its_archive_constants_code_and_extra_files(daemon, tmp_path):
     def trace():
-        return torch.jit.trace(Tied().eval(), torch.arange(3))
+        return torchscript().trace(Tied().eval(), torch.arange(3))
 
     module = save_script(tmp_path / "a", trace, _extra_files={"notes.txt": "hello"})
     found = described(tmp_path / "a")

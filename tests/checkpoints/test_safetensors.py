@@ -11,7 +11,7 @@ import torch
 from shmtensor import InvalidRequestError, VersionConflictError
 from shmtensor.checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import assert_same, cast, raw_safetensors, save_script, weights
-from tests.harness import MIB, mapped_file
+from tests.harness import MIB, mapped_file, torchscript
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ SAVERS = {
     "safetensors": lambda path: safetensors.torch.save_file(weights(), path),
     "zip": lambda path: torch.save(weights(), path),
     "legacy": lambda path: torch.save(weights(), path, _use_new_zipfile_serialization=False),
-    "script": lambda path: save_script(path, lambda: torch.jit.script(torch.nn.Linear(2, 2))),
+    "script": lambda path: save_script(path, lambda: torchscript().script(torch.nn.Linear(2, 2))),
     "x.npy": lambda path: np.save(path, np.ones(40)),
     "x.npz": lambda path: np.savez(path, a=np.ones(40), b=np.ones(3)),
 }

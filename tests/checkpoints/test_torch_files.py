@@ -3,7 +3,9 @@
 import argparse
 import collections
 import fractions
+import io
 import os
+import pickle
 import threading
 import zipfile
 from pathlib import Path
@@ -15,6 +17,7 @@ from torch import nn
 
 from shmtensor.checkpoints.files import DiskFile
 from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
+from tests.harness import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -28,6 +31,15 @@ def save(request, tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture
+def torch_loads(save):
+    """For what only torch rebuilds, with weights_only=True."""
+    try:
+        torch.load(io.BytesIO(save([]).read_bytes()), weights_only=True)
+    except pickle.UnpicklingError:
+        pytest.skip("this torch no longer loads legacy files safely")
 
 
 class AttributeDict(dict):
@@ -57,7 +69,7 @@ def test_ties_hold(load, save, dtype):
     assert found["head.weight"].data_ptr() == found["embed.weight"].data_ptr()
 
 
-def test_views_and_odd_tensors(load, save):
+def test_views_and_odd_tensors(load, save, torch_loads):
     base = torch.arange(12.0)
     quantized = torch.quantize_per_tensor(base, 0.5, 1, torch.qint8)
     tree = [base, base[2:6], (base * 1j).conj(), torch.eye(3).to_sparse(), quantized]
@@ -163,7 +175,7 @@ def test_a_big_endian_archive(load, tmp_path):
         return np.frombuffer(data, "f4").byteswap().tobytes() if "/data/" in name else data
 
     torch.save(state := {"w": torch.randn(9)}, tmp_path / "a")
-    script = save_script(tmp_path / "b", lambda: torch.jit.script(nn.Linear(2, 3)))
+    script = save_script(tmp_path / "b", lambda: torchscript().script(nn.Linear(2, 3)))
     for path, expected in ((tmp_path / "a", state), (tmp_path / "b", script.state_dict())):
         rezip(path, swap)
         assert_same(load(path), expected)
@@ -185,18 +197,18 @@ def test_a_short_member_is_not_read_past(refusal, tmp_path):
 
 
 SCRIPTS = {
-    "scripted": lambda: torch.jit.script(Tied()),
-    "traced": lambda: torch.jit.trace(Tied().eval(), torch.arange(3)),
-    "shared": lambda: torch.jit.script(nn.Sequential(*[nn.Linear(2, 2)] * 2)),
-    "recurrent": lambda: torch.jit.script(nn.LSTM(3, 4, 2)),
-    "attention": lambda: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16).bfloat16()),
+    "scripted": lambda: torchscript().script(Tied()),
+    "traced": lambda: torchscript().trace(Tied().eval(), torch.arange(3)),
+    "shared": lambda: torchscript().script(nn.Sequential(*[nn.Linear(2, 2)] * 2)),
+    "recurrent": lambda: torchscript().script(nn.LSTM(3, 4, 2)),
+    "attention": lambda: torchscript().script(nn.TransformerEncoderLayer(8, 2, 16).bfloat16()),
 }
 
 
 @pytest.mark.parametrize("kind", SCRIPTS)
 def test_torchscript_gives_its_state_dict(load, tmp_path, kind):
     save_script(tmp_path / "a", SCRIPTS[kind])
-    expected, found = torch.jit.load(tmp_path / "a").state_dict(), load(tmp_path / "a")
+    expected, found = torchscript().load(tmp_path / "a").state_dict(), load(tmp_path / "a")
     assert_same(found, expected)
     assert list(found) == list(expected)
     assert len({at.data_ptr() for at in found.values()}) == len(
@@ -206,10 +218,10 @@ def test_torchscript_gives_its_state_dict(load, tmp_path, kind):
 
 
 def test_torchscript_whose_state_dict_lacks_its_weights_is_refused(refusal, tmp_path):
-    save_script(tmp_path / "a", lambda: torch.jit.freeze(torch.jit.script(Tied().eval())))
+    save_script(tmp_path / "a", lambda: torchscript().freeze(torchscript().script(Tied().eval())))
     assert "frozen" in refusal(tmp_path / "a")
     packed = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
-    save_script(tmp_path / "b", lambda: torch.jit.script(packed))
+    save_script(tmp_path / "b", lambda: torchscript().script(packed))
     assert "0._packed_params._packed_params packs its weights" in refusal(tmp_path / "b")
 
 
@@ -239,14 +251,14 @@ def test_views_of_a_flat_buffer_are_each_read_once(load, save, monkeypatch):
     assert sum(sizes) < 2 * path.stat().st_size
 
 
-def test_a_column_does_not_bring_its_matrix(client, load, save):
+def test_a_column_does_not_bring_its_matrix(client, load, save, torch_loads):
     column = torch.randn(500, 500)[:, 3]
     assert_same(load(save(column)), column)
     assert client.info("model").nbytes == column.nbytes
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_torch_versions_complex_numbers_and_deques(load, save, protocol):
+def test_torch_versions_complex_numbers_and_deques(load, save, protocol, torch_loads):
     tree = [torch.__version__, 1 + 2j, collections.deque([1, 2]), collections.deque([3], 5)]
     found = load(save(tree, pickle_protocol=protocol))
     assert found == [str(torch.__version__), 1 + 2j, [1, 2], [3]]
@@ -254,7 +266,7 @@ def test_torch_versions_complex_numbers_and_deques(load, save, protocol):
 
 
 @pytest.mark.parametrize("beside", [None, torch.eye(2).to_sparse()], ids=["described", "torch"])
-def test_keys_with_the_same_text_keep_their_values(load, save, beside):
+def test_keys_with_the_same_text_keep_their_values(load, save, beside, torch_loads):
     by_parameter = {nn.Parameter(torch.zeros(2)): n for n in range(3)}
     found = load(save([{1.5: "a", "1.5": "b"}, by_parameter, beside]))
     assert found[0] == {"1.5 #0": "a", "1.5": "b"}

@@ -17,6 +17,8 @@ from shmtensor.data import DataLoader
 from shmtensor.memory.fill import WritableSegment
 from tests.harness import MIB, child, is_gone, mapped_file, wait_until, with_small_tmpfs
 
+TWO_FORKS = {"num_workers": 2, "multiprocessing_context": "fork"}  # for what cannot be pickled
+
 
 class Numbered(data.Dataset):
     def __init__(self, length, size=1, on_item=None):
@@ -36,7 +38,7 @@ def test_slots_are_reused_with_no_daemon_call_and_no_copy(daemon, client):
         batch = data.default_collate(samples)
         return batch, mapped_file(batch)
 
-    batches = iter(DataLoader(Numbered(300), num_workers=2, collate_fn=collate, client=client))
+    batches = iter(DataLoader(Numbered(300), collate_fn=collate, client=client, **TWO_FORKS))
     for _ in range(10):
         next(batches)
     psutil.Process(daemon.pid).suspend()
@@ -124,10 +126,12 @@ def test_a_slot_outlives_the_copy_that_pins_it(client, monkeypatch):
     assert len(threads - {threading.main_thread()}) == 1
 
 
+def fail_on_2(index):
+    return 1 / (index - 2)
+
+
 def test_a_workers_exception_surfaces_and_iteration_goes_on(client):
-    batches = iter(
-        DataLoader(Numbered(4, on_item=lambda n: 1 / (n - 2)), num_workers=1, client=client)
-    )
+    batches = iter(DataLoader(Numbered(4, on_item=fail_on_2), num_workers=1, client=client))
     assert [next(batches).item() for _ in range(2)] == [0, 1]
     with pytest.raises(ZeroDivisionError, match="in DataLoader worker process 0"):
         next(batches)
@@ -137,6 +141,7 @@ def test_a_workers_exception_surfaces_and_iteration_goes_on(client):
 def test_a_killed_worker_surfaces(daemon, run):
     code = """
         import torch
+        torch.multiprocessing.set_start_method("fork")
         class Dying(torch.utils.data.IterableDataset):
             def __iter__(self):
                 yield from map(torch.tensor, range(3))
@@ -167,9 +172,11 @@ def test_50_epochs_with_an_early_break_leave_nothing(daemon, client, persistent)
     daemon.wait_until_empty()
 
 
-def test_a_killed_trainer_leaves_nothing(daemon, client, run):
-    code = """
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_killed_trainer_leaves_nothing(daemon, client, run, method):
+    code = f"""
         import torch
+        torch.multiprocessing.set_start_method({method!r})
         batches = iter(shmtensor.data.DataLoader([torch.ones(9)] * 99, num_workers=2))
         batch = next(batches)
         say("training"); pause()
@@ -185,6 +192,7 @@ def test_batches_larger_than_dev_shm(start_daemon, run):
     small = with_small_tmpfs("/dev/shm", "64m")
     code = """
         import torch
+        torch.multiprocessing.set_start_method("fork")
         rows = [torch.ones(10 << 20)] * 8
         for collate_fn in (None, lambda samples: torch.utils.data.default_collate(samples) * 2):
             loader = shmtensor.data.DataLoader(rows, 2, num_workers=2, collate_fn=collate_fn)

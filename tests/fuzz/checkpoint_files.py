@@ -36,7 +36,7 @@ def makers():
         _saved({"w": arrays, "extras": extras}),
         _saved({"w": arrays, "extras": extras, "meta": dense.to("meta")}, pickle_protocol=5),
         _saved(torch.nn.Linear(1, 1)),
-        _script(),
+        *([_script()] if hasattr(torch.jit, "script") else []),
     ]
     found = [safetensors, safetensors, index, ranks, ranks, npy, npz]
     found += [partial(torch_zip, *_members(archive)) for archive in archives]

@@ -307,7 +307,9 @@ def test_ctrl_c_at_any_step_of_connecting_leaves_one_working_channel(daemon, run
             if os.fork() == 0:
                 steps = itertools.count()
 
-                def interrupt(frame, event, _):
+                def interrupt(frame, event, called):
+                    if event == "c_return" and called.__name__ == "__enter__":
+                        return  # but not between taking a lock and its `with` block
                     if event in ("call", "c_return") and next(steps) == chosen:
                         raise KeyboardInterrupt
 

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 import shmtensor
 from shmtensor.errors import InvalidRequestError
-from tests.harness import wait_until
+from tests.harness import torchscript, wait_until
 
 
 def versions(client):
@@ -142,7 +142,9 @@ def test_a_model_that_is_never_idle_says_so(daemon, client, publish):
     assert (serve(follower), follower.error) == (2, None)
 
 
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize(
+    "wrap", [lambda m: torchscript().script(m), lambda m: torch.compile(m, backend="eager")]
+)
 def test_scripted_and_compiled_models_follow(client, wrap):
     client.put("m", {"weight": torch.ones(1, 1)})
     follower = client.follow_module("m", wrap(nn.Linear(1, 1, bias=False)))

@@ -10,7 +10,7 @@ from torch import nn
 
 import shmtensor
 from shmtensor import InvalidRequestError, unshared
-from tests.harness import mapped_file, wait_until
+from tests.harness import mapped_file, torchscript, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -108,8 +108,8 @@ def test_dtype_casts_floats_alone_and_keeps_ties(client):
 
 def loaded_script(net):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(net.eval()), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    torchscript().save(torchscript().script(net.eval()), file)
+    return torchscript().load(io.BytesIO(file.getvalue()))
 
 
 def test_a_loaded_script_module(client, source):
@@ -119,7 +119,7 @@ def test_a_loaded_script_module(client, source):
     client.put_module("again", script)
     assert torch.equal(client.bind("again", Net().eval())(TOKENS), source(TOKENS))
     with pytest.raises(InvalidRequestError, match="frozen"):
-        client.put_module("frozen", torch.jit.freeze(loaded_script(Net())))
+        client.put_module("frozen", torchscript().freeze(loaded_script(Net())))
 
 
 def test_wrappers_add_nothing_to_the_names(client, source, tmp_path):
