@@ -31,7 +31,7 @@ from shmtensor import (
 from shmtensor.draft import Draft
 from shmtensor.manifest import Layout, Manifest
 from shmtensor.memory.fill import WritableSegment
-from shmtensor.transport.connection import Connection
+from shmtensor.transport.connection import Connection, Hold
 from tests.harness import MIB, PATIENCE, is_gone, wait_until
 
 RANK = int(os.environ["RANK"])
@@ -160,7 +160,8 @@ def dead_ranges_stay_behind():
     for got, (segment, offset, size) in zip(client.get("w"), places, strict=True):
         assert np.array_equal(got, content[segment, offset : offset + size])
         assert got.data_ptr() % 64 == offset % 64
-    assert Manifest.decode(client._acquire("w", {}, describe=False)[1].reply["manifest"]).notes
+    call = client.connection.call("get", {"name": "w"}, hold=Hold(client.connection))
+    assert Manifest.decode(call.reply["manifest"]).notes
     if NODE:
         assert len(entry.segments) == 1
         assert entry.bytes_by_device["cpu"] < 3 * MIB + 256
