@@ -25,7 +25,9 @@ def export(client):
 
 def test_the_library_reads_every_dtype_and_view(export, tmp_path):
     raw, grid = torch.arange(48, dtype=torch.uint8).view(2, 24) % 2, torch.randn(4, 6)
-    state = {name: raw.view(getattr(torch, name)) for name in DTYPES.values()} | weights()
+    state = {
+        name: raw.view(getattr(torch, name)) for name in DTYPES.values() if hasattr(torch, name)
+    } | weights()
     state |= {"grid": grid, "tied": grid, "transposed": grid.T, "column": grid[:, 1]}
     state |= {"one": grid[:1, 1], "expanded": grid[0].expand(3, 6), "conj": (grid * 1j).conj()}
     state |= {"neg": state["conj"].imag}

@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint folders, written by real ranks."""
 
+import importlib
 import json
 import shutil
 
@@ -50,6 +51,10 @@ WHOLE = {
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
+    if not hasattr(
+        importlib.import_module("torch.distributed.checkpoint"), "HuggingFaceStorageWriter"
+    ):
+        pytest.skip("this torch cannot write such checkpoints")
     folder = tmp_path_factory.mktemp("ranks")
     torch.save(WHOLE, folder / "whole.pt")
     program = Program(WRITE, {"FOLDER": folder, "GLOO_SOCKET_IFNAME": "lo"})

@@ -22,7 +22,11 @@ def file(tmp_path):
 
 def test_every_dtype_comes_back_as_the_library_loads_it(load, tmp_path):
     raw = torch.arange(48, dtype=torch.uint8).reshape(2, 24) % 2
-    state = {name: raw.clone().view(getattr(torch, name)) for name in DTYPES.values()}
+    state = {
+        name: raw.clone().view(getattr(torch, name))
+        for name in DTYPES.values()
+        if hasattr(torch, name)
+    }
     safetensors.torch.save_file(state | weights(), tmp_path / "all")
     found = load(tmp_path / "all")
     assert_same(found, safetensors.torch.load_file(tmp_path / "all"))

@@ -121,6 +121,10 @@ def test_a_slot_outlives_the_copy_that_pins_it(client, monkeypatch):
         "set_device_index": None,
     }.items():
         monkeypatch.setattr(torch.accelerator, name, lambda *_, result=result, **__: result)
+    if torch.__version__ < "2.7":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     kept = list(DataLoader(Numbered(60, MIB // 4), num_workers=2, pin_memory=True, client=client))
     assert [batch.unique().item() for batch in kept] == list(range(60))
     assert len(threads - {threading.main_thread()}) == 1

@@ -78,6 +78,8 @@ class StandIn:
         # Past torch's 64-byte header, and without taking a count in it.
         size = handle["size"] + 64
         whole = UntypedStorage.from_file("/dev/shm" + handle["memory"].decode(), True, size)
+        whole = torch.empty(0, dtype=torch.uint8).set_(whole)  # see private.shared_storage
+        whole = whole.untyped_storage()
         self._ranges[whole] = index
         return whole[64:size]
 

@@ -79,7 +79,8 @@ def test_file_descriptor_needs_no_room_in_dev_shm(start_daemon, run):
     code = """
         import torch
         client.put("put", torch.ones(32 << 20))
-        client.share("share", torch.ones(32 << 20))
+        from shmtensor.frameworks.torch.private import can_swap_memory
+        client.share("share", torch.ones(32 << 20 if can_swap_memory() else 1))
         say(client.get("put")[-1].item(), client.get("share")[-1].item())
     """
     assert run(start_daemon(prefix=small), code, prefix=small).finish() == "1.0 1.0"

@@ -131,6 +131,7 @@ def test_a_reader_short_of_fds_is_told_so(daemon, client, run):
     assert leases == "0"
 
 
+@pytest.mark.skipif(not private.can_swap_memory(), reason="this torch moves a storage at once")
 def test_a_refusal_leaves_the_tensors_private(start_daemon, strategy, tmp_path):
     client = start_daemon("--max-bytes", "1MiB", "--strategy", strategy).connect()
     tensor = torch.ones(MIB)

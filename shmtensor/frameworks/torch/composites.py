@@ -42,6 +42,7 @@ def _decompose_quantized(tensor: Tensor) -> Composite:
     params: dict[str, Any] = {"dtype": name_of(tensor.dtype)}
     raw = torch.empty(0, dtype=_INTEGERS.get(tensor.dtype, torch.uint8), device="cpu")
     geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    _check_inside(tensor.untyped_storage(), tensor.dtype, *geometry)
     if tensor.dtype in _INTEGERS:
         raw.set_(tensor.untyped_storage(), *geometry)
     else:  # several elements to a byte, so its strides do not say which bytes it uses
@@ -53,6 +54,16 @@ def _decompose_quantized(tensor: Tensor) -> Composite:
     params["axis"] = tensor.q_per_channel_axis()
     parts = [raw, tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
     return Composite("quantized", params, parts)
+
+
+def _check_inside(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: Any, *geometry: tuple[int, ...]
+) -> None:
+    """torch 2.6 does not, for a quantized tensor."""
+    count = Layout("uint8", geometry[0], geometry[1]).extent
+    per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(dtype, 1)
+    if count and not 0 <= offset <= storage.nbytes() // dtype.itemsize + -count // per_byte:
+        raise InvalidRequestError("it is out of the bounds of its storage")
 
 
 def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
@@ -114,6 +125,7 @@ def _compose_quantized(params: dict[str, Any], raw: Tensor, *channels: Tensor) -
     )
     if dtype not in _INTEGERS:  # counted in elements, not bytes
         check_layout(Layout("uint8", shape, strides))
+        _check_inside(raw.untyped_storage(), dtype, raw.storage_offset() + offset, shape, strides)
     if channels:
         scales, zero_points = channels
         count = shape[params["axis"]]

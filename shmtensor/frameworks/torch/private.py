@@ -31,7 +31,11 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
 
 def shared_storage(fd: int, size: int) -> UntypedStorage:
     """A storage that torch itself counts as shared. It keeps its own copy of the fd."""
-    return cast(UntypedStorage, cast(Any, UntypedStorage)._new_shared_fd_cpu(fd, size))
+    storage = cast(Any, UntypedStorage)._new_shared_fd_cpu(fd, size)
+    # torch 2.6 would not keep that Python object, and so its lease, alive with the tensors.
+    holder = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    del storage
+    return holder.untyped_storage()
 
 
 def shared_file(storage: UntypedStorage) -> tuple[Handle, int] | None:

@@ -42,9 +42,10 @@ def share(draft: Draft, value: Any) -> Entry:
     found: dict[object, _Storage] = {}
     for source, path in zip(sources, flat.paths, strict=True):
         if source.layout.extent and source.storage not in found:
-            found[source.storage] = _examine(source.owner.untyped_storage(), path)
+            found[source.storage] = _Storage(source.owner.untyped_storage(), path, None)
+    _refuse_overlaps([item for item in found.values() if not item.storage.is_shared()])
+    found = {key: _examine(item.storage, item.path) for key, item in found.items()}
     to_move = [item for item in found.values() if item.file is None]
-    _refuse_overlaps(to_move)
     to_adopt = [item for item in found.values() if item.file is not None]
 
     manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
