@@ -108,7 +108,7 @@ def test_a_slot_outlives_the_copy_that_pins_it(client, monkeypatch):
     """torch's real pinning thread, with a plain copy in place of the accelerator's."""
     threads = set()
 
-    def pin(tensor):
+    def pin(tensor, *_):
         threads.add(threading.current_thread())
         assert "shmtensor" in mapped_file(tensor)
         return tensor.clone()
