@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from shmtensor.entry import Entry
-from shmtensor.errors import ShmTensorError
+from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.following import Following
 from shmtensor.options import FollowOptions
 from shmtensor.transport.channel import Call
@@ -24,11 +24,16 @@ if TYPE_CHECKING:
 M = TypeVar("M")
 
 
+class _User(NamedTuple):
+    thread: int
+    task: object = None
+
+
 @dataclass(eq=False)
 class _Bound(Generic[M]):
     model: M
     entry: Entry
-    users: list[object] = field(default_factory=list)  # the thread or task of each request
+    users: list[_User] = field(default_factory=list)  # one for each request
 
 
 class _Pending(NamedTuple):
@@ -67,13 +72,13 @@ class ModuleFollower(Following, Generic[M]):
         self._gate = threading.RLock()
         self._waiting: set[Waiter] = set()
         for bound in filter(None, (self._own, self._twin)):
-            bound.users = [user for user in bound.users if user == threading.get_ident()]
+            bound.users = [user for user in bound.users if user.thread == threading.get_ident()]
 
     def current(self) -> "Request[M]":
         """For `with` or `async with`: the model and its entry, on one version until the end."""
         return Request(self)
 
-    async def _enter(self, waiter: Waiter, user: object) -> _Bound[M]:
+    async def _enter(self, waiter: Waiter, user: _User) -> _Bound[M]:
         if self._due is not self._met:
             await waiter.aside(self._catch_up)
         # The running requests may be waiting for this one, so its wait has an end.
@@ -101,7 +106,7 @@ class ModuleFollower(Following, Generic[M]):
             )
         return True
 
-    def _leave(self, bound: _Bound[M], user: object) -> None:
+    def _leave(self, bound: _Bound[M], user: _User) -> None:
         with self._gate:
             bound.users.remove(user)
             self._empty_if_done(bound)
@@ -154,14 +159,16 @@ class ModuleFollower(Following, Generic[M]):
 
 class Request(Generic[M]):
     def __init__(self, follower: ModuleFollower[M]) -> None:
-        self._follower = follower
+        self._follower, self._entered = follower, threading.Lock()
 
-    async def _enter(self, waiter: Waiter, user: object) -> tuple[M, Entry]:
+    async def _enter(self, waiter: Waiter, user: _User) -> tuple[M, Entry]:
+        if not self._entered.acquire(blocking=False):
+            raise InvalidRequestError("call current() again for each 'with'")
         self._bound, self._user = await self._follower._enter(waiter, user), user
         return self._bound.model, self._bound.entry
 
     def __enter__(self) -> tuple[M, Entry]:
-        return finish(self._enter(InThread(), threading.get_ident()))
+        return finish(self._enter(InThread(), _User(threading.get_ident())))
 
     def __exit__(self, *_: object) -> None:
         self._follower._leave(self._bound, self._user)
@@ -169,7 +176,7 @@ class Request(Generic[M]):
     async def __aenter__(self) -> tuple[M, Entry]:
         import asyncio
 
-        return await self._enter(InLoop(), asyncio.current_task())
+        return await self._enter(InLoop(), _User(threading.get_ident(), asyncio.current_task()))
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()

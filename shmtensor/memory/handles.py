@@ -49,6 +49,8 @@ def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
         data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, space, _RECEIVE_FLAGS)
     except BlockingIOError:
         return None
+    except ConnectionResetError:  # reported once, ahead of the packets that came before it
+        return receive(sock, max_fds)
     except ConnectionError:
         return Packet(b"", [])
     received = [Handle(fd) for _, _, fds in ancillary for fd in array("i", fds)]

@@ -199,6 +199,7 @@ class Channel:
         poller.register(bell, select.POLLIN)
         poller.register(side, select.POLLRDHUP)  # its fds are read along with their reply
         muted = False
+        answered: list[Call] = []
         try:
             self._releases.mute(False)
             self._releases.ring()
@@ -209,13 +210,13 @@ class Channel:
                 with self._lock:
                     if side in ready:
                         self._stopping = True
-                    if not ready:
+                    if time.monotonic() - self._last_sent >= _BUSY_MS / 1000:
                         self._streak = 0
                     if muted != (self._streak >= _BUSY_STREAK):
                         self._releases.mute(muted := not muted)
                     if self._releases.ids and not (muted or self._stopping):
                         self._send({"op": "release"})
-                    answered = self._receive_replies()
+                    self._receive_replies(answered)
                 # Last, or the callers would wake only to wait for this thread to give up the GIL.
                 while answered:
                     answered.pop().done()
@@ -223,13 +224,14 @@ class Channel:
             pass
         finally:
             try:
+                for call in answered:
+                    call.done()
                 self._close()
             finally:
                 self._ended = True
                 self._running.release()
 
-    def _receive_replies(self) -> list[Call]:
-        answered = []
+    def _receive_replies(self, answered: list[Call]) -> None:
         while self._readable():
             reply = protocol.decode(self._dealer.recv(_NOBLOCK))
             if "event" in reply:
@@ -246,7 +248,6 @@ class Channel:
             if call := self._calls.pop(reply["id"], None):
                 call.reply = reply
                 answered.append(call)
-        return answered
 
     def _receive_handles(self) -> bool:
         """One packet, if one waits. A reply's packets were sent before it."""

@@ -98,6 +98,13 @@ def test_a_twin_has_hooks_of_its_own_and_goes_with_its_last_request(client, publ
     wait_until(lambda: versions(client) == [3])  # though `twin` is still in scope
 
 
+def test_each_with_needs_a_call_of_current(client, publish):
+    publish(put_stack(1))
+    request = client.follow_module("m", Stack()).current()
+    with request, pytest.raises(InvalidRequestError, match=r"current\(\) again"), request:
+        pass
+
+
 def test_a_cached_parametrization_does_not_reach_a_twin(client):
     def make():
         return parametrize.register_parametrization(nn.Linear(1, 1), "weight", nn.Identity())
