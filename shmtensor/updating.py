@@ -92,10 +92,13 @@ def segments_to_keep(
         > own * MAX_OVERHEAD
     ):
         added += live[kept.pop()]
-    # Then the smallest, as long as each at most doubles the new one, so that a byte moves seldom.
+    # Then up to half, the smallest first, while each at most doubles the new one: a byte moves
+    # seldom, and the next updates have room.
     if len(kept) >= MAX_SEGMENTS:
         kept.sort(key=live.__getitem__, reverse=True)
-        while kept and (len(kept) >= MAX_SEGMENTS or live[kept[-1]] <= added):
+        while len(kept) >= MAX_SEGMENTS or (
+            len(kept) > MAX_SEGMENTS // 2 and live[kept[-1]] <= added
+        ):
             added += live[kept.pop()]
     return kept
 
