@@ -235,6 +235,8 @@ def _count_tensors(node: Node, num_views: int, depth: int) -> int:
             int(digits, 16)
             return 0
         case ("scalar", str(dtype), bytes(raw)) if len(raw) == dtypes.itemsize(dtype):
+            if dtype.startswith("<U"):
+                raw.decode("utf-32-le", "surrogatepass")  # or NumPy would raise a SystemError
             return 0
         case ("composite", str(), dict(params), views) if _is_shallow((*params.values(),), 3):
             _check_integers("composite parts", views, high=num_views)

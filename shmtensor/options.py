@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Self, TypedDict, get_args
 
 from shmtensor import frameworks, protocol
+from shmtensor.digests import sha256
 from shmtensor.errors import InvalidRequestError
 from shmtensor.frameworks import Framework
 from shmtensor.memory import Mode, Strategy
@@ -119,10 +120,8 @@ def _packed(metadata: object) -> bytes:
 def _fingerprint_text(fingerprint: object) -> str | None:
     if fingerprint is None or isinstance(fingerprint, str):
         return fingerprint
-    import hashlib  # late, since OpenSSL would add a fifth to the size of the daemon's supervisor
-
     text = _spelt_out(fingerprint)
-    return "data:" + (text if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest())
+    return "data:" + (text if len(text) < 200 else sha256(text.encode()).hex())
 
 
 def _spelt_out(value: object) -> str:

@@ -6,9 +6,9 @@ is bounded and best effort. It holds digests in a row: one of another format mat
 """
 
 import contextlib
-import hashlib
 import os
 
+from shmtensor.digests import sha256
 from shmtensor.memory.handles import Handle
 
 _NAME = "claims"
@@ -17,7 +17,7 @@ _KEPT = 16_384  # at least; a sender comes back long before so many more are cla
 
 
 def _digest(version_id: str, lease_id: str) -> bytes:
-    return hashlib.sha256(f"{version_id} {lease_id}".encode()).digest()[:_DIGEST_BYTES]
+    return sha256(f"{version_id} {lease_id}".encode())[:_DIGEST_BYTES]
 
 
 class Claims:

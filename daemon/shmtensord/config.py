@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shmtensor import __version__, protocol
+from shmtensor.digests import sha256
 from shmtensor.errors import ShmTensorError
 from shmtensor.memory import Strategy
 from shmtensor.transport import address as addresses
@@ -48,9 +49,7 @@ class Config:
     @property
     def shm_folder(self) -> Path:
         """This daemon's own folder under `shm_dir`, the same one after every restart."""
-        import hashlib  # which the supervisor has no need of
-
-        digest = hashlib.sha256(os.fsencode(self.address.resolve())).hexdigest()[:16]
+        digest = sha256(os.fsencode(self.address.resolve())).hex()[:16]
         return self.shm_dir / f"shmtensor-{os.geteuid()}-{digest}"
 
 

@@ -5,7 +5,6 @@
 
 import contextlib
 import functools
-import hashlib
 import math
 import operator
 import os
@@ -18,6 +17,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgpack
 
 from shmtensor import manifest, protocol
+from shmtensor.digests import sha256
 from shmtensor.memory.handles import Handle
 from shmtensor.transport.address import inside
 from shmtensord.model import Key, Peer, Record, Segment, Terms
@@ -46,7 +46,7 @@ class Saved:
 
 def _stem(record: Record) -> str:
     # A version's id is its publisher's choice, so it is never used as a path.
-    return hashlib.sha256(record.id.encode()).hexdigest()[:24]
+    return sha256(record.id.encode()).hex()[:24]
 
 
 def _write_whole(folder: Handle, partial: str, name: str, data: bytes) -> None:

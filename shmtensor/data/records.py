@@ -125,7 +125,14 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
         return _unpack(packed, data, loads, MAX_DEPTH + 1)
     except _CodecFailure as failure:
         error = failure.args[0]
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as cause:
+    except (
+        ArithmeticError,
+        LookupError,
+        RuntimeError,
+        SystemError,
+        TypeError,
+        ValueError,
+    ) as cause:
         if isinstance(cause, ShmTensorError):
             raise
         error = InvalidRequestError(f"a record is malformed ({cause!r:.200}); build the list again")

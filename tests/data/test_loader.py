@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import random
 
 import numpy as np
@@ -215,4 +216,4 @@ def test_tensors_after_a_long_run_without_any(client):
     items = [*range(100), *map(torch.tensor, range(100)), np.frombuffer(b"read-only", np.uint8)]
     batches = check(client, items, num_workers=1, collate_fn=list)
     assert "shmtensor" in mapped_file(batches[-2][0])
-    assert batches[-1][0].flags.writeable
+    assert batches[-1][0].flags.writeable == (pickle.DEFAULT_PROTOCOL < 5)  # as with torch's

@@ -35,6 +35,8 @@ def test_inference_workers_share_one_copy_of_a_real_model():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(daemon, run, tmp_path, page):
+    if page.name == "frameworks.md" and sys.version_info >= (3, 14):
+        pytest.skip("Paddle has no wheel for it")
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     code = f"os.chdir({str(tmp_path)!r})\n" + "\n".join(blocks) + "\nsay('done')"
     assert "done" in run(daemon, code).finish().splitlines()

@@ -185,6 +185,7 @@ def layout(dtype="int32", shape=(4,), strides=(1,)):
         ({"tree": 1}, "unknown view"),
         ({"tree": ["pickle", b""]}, "malformed node"),
         ({"tree": ["scalar", "int64", b"x"]}, "malformed node"),
+        ({"tree": ["scalar", "<U1", b"\xff" * 4]}, "malformed"),
         ({"tree": ["dict", ["a", "a"], [0, 0]]}, "distinct key"),
         ({"tree": nested(65)}, "more than 64 levels"),
     ],

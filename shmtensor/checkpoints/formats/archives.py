@@ -16,6 +16,7 @@ DISTCP_CURE = (
     "dcp_to_torch FOLDER model.pt'"
 )
 _BEST_RATIO = 1032  # of deflate
+_END_BYTES = 22  # of the record that ends a table of contents
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -25,6 +26,10 @@ class Archive:
         try:
             self._zip = zipfile.ZipFile(files.stream(file))
         except zipfile.BadZipFile:
+            tail = files.read_range(file, max(file.size - _END_BYTES, 0), min(file.size, 4))
+            if tail == b"PK\x05\x06":
+                cause = "it is a corrupt zip archive, or a piece of a .distcp checkpoint"
+                raise unreadable(file.name, cause, f"save it again, or {DISTCP_CURE}") from None
             cause = "it is a truncated or corrupt zip archive, with no table of contents at its end"
             raise unreadable(file.name, cause) from None
         self.infos = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
@@ -50,7 +55,8 @@ class Archive:
         stream = cast(io.BufferedIOBase, self._zip.open(self.infos[name]))
         if not self.infos[name].CRC:  # torch can be told to leave checksums out
             stream._expected_crc = None  # type: ignore[attr-defined]
-        stream.seek(position)
+        while position and (skipped := stream.read(min(position, MIB))):
+            position -= len(skipped)  # from Python 3.12, `seek` turns the checksum off
         return stream
 
     def head(self, name: str, nbytes: int) -> bytes:
