@@ -137,7 +137,7 @@ def test_async_requests_wait_for_a_model_with_no_twin(daemon, client, publish):
     asyncio.run(main())
 
 
-def test_a_model_that_is_never_idle_says_so(daemon, client, publish):
+def test_a_model_that_is_never_idle_says_so(client, publish, caplog):
     publish(put_stack(1))
     follower = client.follow_module("m", closing_over_itself())
     follower._patience = 0.01
@@ -145,7 +145,7 @@ def test_a_model_that_is_never_idle_says_so(daemon, client, publish):
         publish(put_stack(2))
         follower.refresh()
         assert pool.submit(serve, follower).result() == 1
-        assert "has not been idle" in str(follower.error)
+        assert "has not been idle" in caplog.text
     assert (serve(follower), follower.error) == (2, None)
 
 
