@@ -12,7 +12,7 @@ import torch
 
 import shmtensor
 from benchmarks.measure import in_ms, private_daemon, report, state_dict
-from shmtensor.memory import cuda_ipc
+from shmtensor._segments import cuda as cuda_ipc
 from shmtensor.sizes import MIB
 
 

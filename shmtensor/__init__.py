@@ -4,6 +4,7 @@ import importlib
 from contextlib import AbstractContextManager
 from types import ModuleType
 
+from shmtensor import _moved
 from shmtensor.client import Client, connect
 from shmtensor.entry import Entry, Holder, Stats
 from shmtensor.errors import (
@@ -23,6 +24,8 @@ from shmtensor.lease import Lease
 from shmtensor.watching import Watch
 
 __version__ = "0.1.0"
+
+_moved.install()
 
 __all__ = [
     "AccessDeniedError",
@@ -53,14 +56,14 @@ def empty_parameters() -> AbstractContextManager[None]:
 
     Unlike under `torch.device("meta")`, their buffers and other tensors are real.
     """
-    from shmtensor.frameworks.torch import modules
+    from shmtensor._frameworks.torch import modules
 
     return modules.empty_parameters()
 
 
 def unshared(module_or_tree: object) -> list[str]:
     """The names of the tensors that are private copies, and not in a daemon's memory."""
-    from shmtensor import models
+    from shmtensor._models import weights as models
 
     return models.unshared(module_or_tree)
 

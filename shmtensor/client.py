@@ -14,22 +14,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
-from shmtensor import checkpoints, protocol
-from shmtensor import options as opts
-from shmtensor.checkpoints import ExportOptions, FilePath, LoadOptions, Location
+from shmtensor import _checkpoints as checkpoints
+from shmtensor._checkpoints import ExportOptions, FilePath, LoadOptions, Location
+from shmtensor._entries import options as opts
+from shmtensor._entries.options import (
+    FollowOptions,
+    GetOptions,
+    PutAndGetOptions,
+    PutOptions,
+    Viewing,
+)
+from shmtensor._frameworks import Framework
+from shmtensor._session.channel import Call
+from shmtensor._session.connection import Connection, Hold, Settings, connection_to
+from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._wire import address as addresses
+from shmtensor._wire import protocol
+from shmtensor._wire.address import Address
+from shmtensor._wire.protocol import Message
 from shmtensor.entry import Entry, Stats
 from shmtensor.errors import InvalidRequestError
 from shmtensor.following import Follower
 from shmtensor.following_modules import ModuleFollower
-from shmtensor.frameworks import Framework
 from shmtensor.lease import Lease
-from shmtensor.options import FollowOptions, GetOptions, PutAndGetOptions, PutOptions, Viewing
-from shmtensor.protocol import Message
-from shmtensor.transport import address as addresses
-from shmtensor.transport.address import Address
-from shmtensor.transport.channel import Call
-from shmtensor.transport.connection import Connection, Hold, Settings, connection_to
-from shmtensor.transport.waiters import InLoop, InThread, Waiter, finish
 from shmtensor.watching import Watch
 
 M = TypeVar("M")
@@ -72,8 +79,8 @@ class Client:
 
     def put(self, name: str, tree: Any, **options: Unpack[PutOptions]) -> Entry:
         """Publish an immutable snapshot of `tree` as the name's next version."""
-        from shmtensor.draft import Draft
-        from shmtensor.tree import flatten
+        from shmtensor._entries.draft import Draft
+        from shmtensor._tree.nodes import flatten
 
         terms, flat = _terms(name, options), flatten(tree)
         with Draft(self.connection, terms).begin() as draft:
@@ -92,21 +99,21 @@ class Client:
 
         A NumPy dtype gives a NumPy array.
         """
-        from shmtensor import publishing
+        from shmtensor._entries import publish as publishing
 
         return publishing.create(self.connection, _terms(name, options), shape, dtype, framework)
 
     def share(self, name: str, tree_or_module: Any, **options: Unpack[PutOptions]) -> Entry:
         """Move the caller's own tensors into the daemon's memory. All holders see all writes."""
-        from shmtensor.draft import Draft
-        from shmtensor.frameworks.torch import sharing
+        from shmtensor._entries import share as sharing
+        from shmtensor._entries.draft import Draft
 
         with Draft(self.connection, _terms(name, options), writable=True).begin() as draft:
             return sharing.share(draft, tree_or_module)
 
     def get(self, name: str, **options: Unpack[GetOptions]) -> Any:
         """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies."""
-        from shmtensor import reading
+        from shmtensor._frameworks import trees as reading
 
         viewing = Viewing.of(options)
         return reading.attach(*finish(self._acquire(InThread(), name, options)), viewing)[0]
@@ -144,7 +151,7 @@ class Client:
         `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
         and `wait` bounds the wait for a turn.
         """
-        from shmtensor import updating
+        from shmtensor._entries import update as updating
 
         terms = _terms(name, PutOptions(metadata=metadata, if_version=if_version, owner=owner))
         return updating.update(self.connection, terms, changed, dtype, opts.waiting({"wait": wait}))
@@ -189,8 +196,9 @@ class Client:
         If the builder dies or raises, the next caller takes over. A current version with another
         `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
         """
-        from shmtensor import publishing, reading
-        from shmtensor.tree import flatten
+        from shmtensor._entries import publish as publishing
+        from shmtensor._frameworks import trees as reading
+        from shmtensor._tree.nodes import flatten
 
         opts.check(options, PutAndGetOptions)
         viewing = Viewing.of(options)
@@ -216,8 +224,8 @@ class Client:
 
         `dtype` casts the floating ones. `keep_private` leaves out weights that torch has repacked.
         """
-        from shmtensor import models
-        from shmtensor.draft import Draft
+        from shmtensor._entries.draft import Draft
+        from shmtensor._models import weights as models
 
         terms, flat = _terms(name, options), models.flatten(module, dtype, keep_private)
         with Draft(self.connection, terms).begin() as draft:
@@ -227,7 +235,7 @@ class Client:
         self, name: str, module: M, *, keep_private: bool = False, **options: Unpack[GetOptions]
     ) -> M:
         """Point a module's parameters and buffers at the entry's. On a mismatch, change nothing."""
-        from shmtensor import models
+        from shmtensor._models import weights as models
 
         viewing = models.viewing(module, options)
         hold, call = finish(self._acquire(InThread(), name, options))
@@ -249,7 +257,7 @@ class Client:
         With a `skeleton`, which is called under `empty_parameters()`, no other caller loads.
         Without, each calls `build()` in turn, and gives up its private weights before the next.
         """
-        from shmtensor import models
+        from shmtensor._models import weights as models
 
         opts.check(options, PutAndGetOptions)
         return models.get_or_create(

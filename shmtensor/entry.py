@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from shmtensor import protocol
+from shmtensor._wire import protocol
 
 State = Literal["pending", "current", "retired", "unnamed"]
 

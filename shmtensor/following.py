@@ -8,18 +8,14 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import Self
 
-from shmtensor import options
-from shmtensor.errors import (
-    DaemonUnavailableError,
-    InvalidRequestError,
-    OutOfSpaceError,
-)
+from shmtensor._entries import options
+from shmtensor._entries.options import FollowOptions, GetOptions, Viewing
+from shmtensor._os.finalizer import start_thread
+from shmtensor._session.channel import Call
+from shmtensor._session.connection import Connection, Hold
+from shmtensor._session.waiters import InThread, Stopped, finish
+from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
 from shmtensor.lease import Lease
-from shmtensor.options import FollowOptions, GetOptions, Viewing
-from shmtensor.transport.channel import Call
-from shmtensor.transport.connection import Connection, Hold
-from shmtensor.transport.waiters import InThread, Stopped, finish
-from shmtensor.uninterrupted import start_thread
 from shmtensor.watching import Watch
 
 _RETRY_PAUSE = 0.5

@@ -10,16 +10,16 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
+from shmtensor._entries.options import FollowOptions
+from shmtensor._session.channel import Call
+from shmtensor._session.connection import Connection, Hold
+from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.following import Following
-from shmtensor.options import FollowOptions
-from shmtensor.transport.channel import Call
-from shmtensor.transport.connection import Connection, Hold
-from shmtensor.transport.waiters import InLoop, InThread, Waiter, finish
 
 if TYPE_CHECKING:
-    from shmtensor.models import Weights
+    from shmtensor._models.weights import Weights
 
 M = TypeVar("M")
 
@@ -54,8 +54,8 @@ class ModuleFollower(Following, Generic[M]):
     def __init__(
         self, connection: Connection, name: str, model: M, keep_private: bool, given: FollowOptions
     ) -> None:
-        from shmtensor import models
-        from shmtensor.memory import libc
+        from shmtensor._models import weights as models
+        from shmtensor._os import libc
 
         models.check_shareable(model, keep_private)
         self._model, self._viewing = model, models.viewing(model, given)
@@ -113,7 +113,7 @@ class ModuleFollower(Following, Generic[M]):
             self._settle()
 
     def _take(self, hold: Hold, call: Call) -> None:
-        from shmtensor.models import Weights
+        from shmtensor._models.weights import Weights
 
         weights = Weights(self._name, hold, call, self._viewing)
         entry, dtypes = Entry.from_wire(call.reply["entry"]), weights.same_dtypes(self._dtypes)
@@ -149,7 +149,7 @@ class ModuleFollower(Following, Generic[M]):
     def _empty_if_done(self, bound: _Bound[M]) -> None:
         """The variable of a `with` outlives its block, and must not keep an old version."""
         if not bound.users and bound is not self._twin and bound.model is not self._model:
-            from shmtensor.frameworks.torch import twins
+            from shmtensor._frameworks.torch import twins
 
             twins.empty(bound.model)
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from shmtensor import models, publishing
+from shmtensor._entries import publish as publishing
+from shmtensor._entries.draft import Draft
+from shmtensor._entries.options import PutAndGetOptions, Viewing
+from shmtensor._frameworks.torch import casting, modules
+from shmtensor._models import weights as models
+from shmtensor._segments import cuda as cuda_ipc
+from shmtensor._tree.nodes import Flat
 from shmtensor.client import Client, connect
-from shmtensor.draft import Draft
 from shmtensor.errors import InvalidRequestError
-from shmtensor.frameworks.torch import casting, modules
-from shmtensor.memory import cuda_ipc
-from shmtensor.options import PutAndGetOptions, Viewing
-from shmtensor.tree import Flat
 
 try:
     import transformers

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from shmtensor._entries.options import Viewing
+from shmtensor._session.channel import Call
+from shmtensor._session.connection import Hold, Ticket
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
-from shmtensor.options import Viewing
-from shmtensor.transport.channel import Call
-from shmtensor.transport.connection import Hold, Ticket
 
 if TYPE_CHECKING:
-    from shmtensor.memory.mapping import Mapping, Patch
+    from shmtensor._segments.mapping import Mapping, Patch
 
 
 class _Held(NamedTuple):
@@ -22,7 +22,7 @@ class Lease:
     """Keeps one version alive. So does every tensor taken from it, also after `release()`."""
 
     def __init__(self, hold: Hold, call: Call, viewing: Viewing) -> None:
-        from shmtensor import reading
+        from shmtensor._frameworks import trees as reading
 
         tensors, attachment = reading.attach(hold, call, viewing)
         self._held: _Held | None = _Held(tensors, hold, attachment.mappings)

@@ -4,11 +4,12 @@ import logging
 import time
 from typing import Self
 
-from shmtensor import options, protocol
+from shmtensor._entries import options
+from shmtensor._session.connection import Connection
+from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._wire import protocol
 from shmtensor.entry import Entry
 from shmtensor.errors import DaemonUnavailableError
-from shmtensor.transport.connection import Connection
-from shmtensor.transport.waiters import InLoop, InThread, Waiter, finish
 
 _REDIAL_PAUSE = 0.05
 

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_daemon_of_the_user(monkeypatch, tmp_path_factory):
     monkeypatch.delenv("SHMTENSOR_ADDRESS", raising=False)
-    monkeypatch.setattr("shmtensor.transport.address.SYSTEM", tmp_path_factory.mktemp("system"))
+    monkeypatch.setattr("shmtensor._wire.address.SYSTEM", tmp_path_factory.mktemp("system"))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("xdg")))
 
 

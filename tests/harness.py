@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import shmtensor
-from shmtensor.transport.address import is_served
+from shmtensor._wire.address import is_served
 
 ROOT = Path(__file__).parent.parent
 STRATEGIES = ["file_descriptor", "file_system"]

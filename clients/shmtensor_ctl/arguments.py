@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import shmtensor
-from shmtensor.transport import address as addresses
-from shmtensor.transport.connection import Connection, Settings, connection_to
+from shmtensor._session.connection import Connection, Settings, connection_to
+from shmtensor._wire import address as addresses
 from shmtensor_ctl.output import is_mine
 
 _PATIENCE = 1.0  # for a daemon that is just starting

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import shmtensor
-from shmtensor.checkpoints import LoadOptions
-from shmtensor.memory import Strategy
+from shmtensor._checkpoints import LoadOptions
+from shmtensor._segments import Strategy
 from shmtensor.sizes import format_size, parse_size
 from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
 from shmtensor_ctl.output import print_json, printable
@@ -64,7 +64,7 @@ def load(
     json: Json = False,
 ) -> None:
     """Publish a checkpoint."""
-    from shmtensor.checkpoints import loading
+    from shmtensor._checkpoints import loader as loading
 
     options = LoadOptions(
         dtype=dtype,
@@ -130,7 +130,7 @@ def inspect(
     revision: Revision = None,
 ) -> None:
     """Show what an entry or a checkpoint holds, without reading its data or running its code."""
-    from shmtensor.checkpoints.contents import Request
+    from shmtensor._checkpoints.contents import Request
     from shmtensor_ctl.inspection import page, report, targets, text
 
     if json and html:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import shmtensor
-from shmtensor.transport import address as addresses
+from shmtensor._wire import address as addresses
 from shmtensor_ctl import checkpoints, pruning, reports
 from shmtensor_ctl.arguments import (
     Daemon,

@@ -12,12 +12,13 @@ from typing import Literal
 
 import psutil
 
-from shmtensor import ShmTensorError, Stats, protocol
-from shmtensor.memory import file_descriptor, headroom
-from shmtensor.memory.fill import WritableSegment
-from shmtensor.memory.mapping import HUGE_PAGE
+from shmtensor import ShmTensorError, Stats
+from shmtensor._os import headroom
+from shmtensor._segments import file_descriptor
+from shmtensor._segments.host import WritableSegment
+from shmtensor._segments.mapping import HUGE_PAGE
+from shmtensor._wire import address, protocol
 from shmtensor.sizes import GIB, MIB, format_size
-from shmtensor.transport import address
 from shmtensor_ctl import logind, smaps
 from shmtensor_ctl.arguments import Daemon
 
@@ -28,7 +29,7 @@ _CUDA_PATIENCE = 120
 _CUDA_PROBE = """
 import sys
 from shmtensor import DeviceError
-from shmtensor.memory.cuda_ipc import Cuda
+from shmtensor._segments.cuda import Cuda
 try:
     print(", ".join(Cuda().visible()))
 except DeviceError as error:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from shmtensor.accounts import user_name
+from shmtensor._os.accounts import user_name
 
 _FOLDERS = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")
 _FIRST_ORDINARY_UID = 1000

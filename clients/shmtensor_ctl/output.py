@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shmtensor import Entry
-from shmtensor.accounts import user_name
+from shmtensor._os.accounts import user_name
 
 _PIPE_WIDTH = 100_000  # never wrap for grep
 

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from shmtensor._wire import address
 from shmtensor.errors import ShmTensorError
 from shmtensor.sizes import format_size
-from shmtensor.transport import address
-from shmtensord import config as configuration
-from shmtensord import manager
-from shmtensord.config import Config
-from shmtensord.listeners import Listeners
-from shmtensord.supervisor import Supervisor
+from shmtensord.net.listeners import Listeners
+from shmtensord.service import config as configuration
+from shmtensord.service import manager
+from shmtensord.service.config import Config
+from shmtensord.service.supervisor import Supervisor
 
 log = logging.getLogger("shmtensord")
 
@@ -47,7 +47,7 @@ def _start() -> int:
 
 
 def _serve(config: Config) -> int:
-    from shmtensord.server import Server  # which the supervisor has no need of
+    from shmtensord.service.server import Server  # which the supervisor has no need of
 
     passed = manager.take_passed_fds()
     listeners = Listeners(config.address, config.users, passed)

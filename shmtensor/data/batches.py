@@ -16,16 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from shmtensor import packing, protocol, tree
+from shmtensor._frameworks.torch import private, tensors
+from shmtensor._os import libc
+from shmtensor._os.finalizer import start_thread
+from shmtensor._session.connection import Connection
+from shmtensor._tree import nodes as tree
+from shmtensor._tree import plan as packing
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import NO_STORAGE, Layout
+from shmtensor._wire import protocol
 from shmtensor.data import slots
 from shmtensor.errors import NotFoundError
-from shmtensor.frameworks.torch import private, tensors
-from shmtensor.leaves import Buffer
-from shmtensor.manifest import NO_STORAGE, Layout
-from shmtensor.memory import libc
 from shmtensor.sizes import KIB
-from shmtensor.transport.connection import Connection
-from shmtensor.uninterrupted import start_thread
 
 _View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
 

@@ -10,11 +10,12 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from shmtensor import dtypes, frameworks
+from shmtensor import _frameworks as frameworks
+from shmtensor._frameworks import numpy as numpy_adapter
+from shmtensor._tree import dtypes
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import MAX_DEPTH, Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
-from shmtensor.frameworks import numpy as numpy_adapter
-from shmtensor.leaves import Buffer
-from shmtensor.manifest import MAX_DEPTH, Layout
 
 _AS_THEY_ARE = frozenset([type(None), bool, float, str, bytes])
 _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
@@ -111,7 +112,7 @@ class Encoder:
             dense = np.ascontiguousarray(value, numpy_adapter.dtype_named(dtype))
             raw = dense.reshape(-1).view(np.uint8)
         elif hasattr(value, "untyped_storage"):
-            from shmtensor.frameworks.torch import tensors
+            from shmtensor._frameworks.torch import tensors
 
             kind, (dtype, raw) = Kind.TENSOR, tensors.dense_bytes(value)
         else:

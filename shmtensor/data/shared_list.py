@@ -11,17 +11,18 @@ from typing import Any, Protocol, Self, Unpack, cast, overload
 
 import numpy as np
 
-from shmtensor import options as opts
-from shmtensor import protocol, publishing
+from shmtensor._entries import options as opts
+from shmtensor._entries import publish as publishing
+from shmtensor._entries.draft import Draft, Stream
+from shmtensor._entries.options import PutAndGetOptions, PutOptions, Viewing
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._wire import protocol
 from shmtensor.client import Client, connect
 from shmtensor.data import records
-from shmtensor.draft import Draft, Stream
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
 from shmtensor.lease import Lease
-from shmtensor.leaves import Buffer
-from shmtensor.manifest import Layout, Manifest
-from shmtensor.options import PutAndGetOptions, PutOptions, Viewing
 
 FORMAT = 1
 _AS_ARRAYS = Viewing(framework="numpy")

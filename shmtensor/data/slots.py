@@ -19,16 +19,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmtensor import options
-from shmtensor.draft import Draft
+from shmtensor._entries import options
+from shmtensor._entries.draft import Draft
+from shmtensor._os.finalizer import Finalized
+from shmtensor._segments.mapping import HUGE_PAGE, Mapping, array_interface
+from shmtensor._session.connection import Connection, Hold, Ticket
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._tree.plan import aligned
 from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
-from shmtensor.leaves import Buffer
-from shmtensor.manifest import Layout, Manifest
-from shmtensor.memory.mapping import HUGE_PAGE, Mapping, array_interface
-from shmtensor.packing import aligned
 from shmtensor.sizes import MIB
-from shmtensor.transport.connection import Connection, Hold, Ticket
-from shmtensor.uninterrupted import Finalized
 
 _CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
 _MIN_SLOT = 4096

@@ -7,13 +7,17 @@ import itertools
 import torch.distributed as dist
 from torch import Tensor
 
-from shmtensor import options, protocol
-from shmtensor.attachment import Attachment
+from shmtensor._entries import options
+from shmtensor._entries.draft import Draft
+from shmtensor._segments.attachment import Attachment
+from shmtensor._session.connection import Hold
+from shmtensor._tree.manifest import Manifest
+from shmtensor._wire import protocol
+from shmtensor._wire.protocol import Message
 from shmtensor.client import Client, connect
 from shmtensor.distributed import chunks
 from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.distributed.ranks import Ranks
-from shmtensor.draft import Draft
 from shmtensor.entry import Entry
 from shmtensor.errors import (
     DaemonUnavailableError,
@@ -21,9 +25,6 @@ from shmtensor.errors import (
     InvalidRequestError,
     ShmTensorError,
 )
-from shmtensor.manifest import Manifest
-from shmtensor.protocol import Message
-from shmtensor.transport.connection import Hold
 
 __all__ = ["broadcast"]
 

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shmtensor._segments.host import STEP, WritableSegment
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import Manifest
+from shmtensor._tree.plan import ALIGNMENT, aligned
 from shmtensor.distributed.links import Receiver, Sender
-from shmtensor.leaves import Buffer
-from shmtensor.manifest import Manifest
-from shmtensor.memory.fill import STEP, WritableSegment
-from shmtensor.packing import ALIGNMENT, aligned
 
 _CHUNK = STEP  # so that a chunk's pages are all allocated at once
 _AHEAD = 2  # chunks asked for and not yet awaited, so that the connection never idles

@@ -12,10 +12,10 @@ import msgpack
 import torch
 import torch.distributed as dist
 
-from shmtensor import protocol
+from shmtensor._wire import protocol
+from shmtensor._wire.protocol import Message
 from shmtensor.distributed.links import Receiver, Sender
 from shmtensor.errors import BY_NAME, InvalidRequestError, ShmTensorError
-from shmtensor.protocol import Message
 
 
 class Ranks:

@@ -11,7 +11,7 @@ import socket
 
 import psutil
 
-from shmtensor.memory import libc
+from shmtensor._os import libc
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_SEND_SIGNAL = 424

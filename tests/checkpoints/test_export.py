@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from shmtensor import CheckpointError, InvalidRequestError
-from shmtensor.checkpoints.formats.safetensors import DTYPES
+from shmtensor._checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import assert_same, weights
 
 

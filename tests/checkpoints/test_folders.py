@@ -151,7 +151,7 @@ def silent_hub(monkeypatch, tmp_path):
         endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("shmtensor.checkpoints.hub._PATIENCE", 0.2)
+        monkeypatch.setattr("shmtensor._checkpoints.hub._PATIENCE", 0.2)
         monkeypatch.chdir(tmp_path)
         yield server
 

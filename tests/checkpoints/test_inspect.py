@@ -12,8 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from shmtensor.checkpoints import sources
-from shmtensor.checkpoints.contents import Request
+from shmtensor._checkpoints import sources
+from shmtensor._checkpoints.contents import Request
 from shmtensor_ctl.inspection import report
 from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
 from tests.harness import MIB, torchscript

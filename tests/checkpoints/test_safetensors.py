@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from shmtensor import InvalidRequestError, VersionConflictError
-from shmtensor.checkpoints.formats.safetensors import DTYPES
+from shmtensor._checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import assert_same, cast, raw_safetensors, save_script, weights
 from tests.harness import MIB, mapped_file, torchscript
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from shmtensor.checkpoints.files import DiskFile
+from shmtensor._checkpoints.files import DiskFile
 from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
 from tests.harness import torchscript
 

@@ -13,8 +13,8 @@ import torch
 from torch.utils import data
 
 from shmtensor import OutOfSpaceError
+from shmtensor._segments.host import WritableSegment
 from shmtensor.data import DataLoader
-from shmtensor.memory.fill import WritableSegment
 from tests.harness import MIB, child, is_gone, mapped_file, wait_until, with_small_tmpfs
 
 TWO_FORKS = {"num_workers": 2, "multiprocessing_context": "fork"}  # for what cannot be pickled

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from shmtensor.checkpoints.contents import children
-from shmtensor.memory.mapping import find
+from shmtensor._checkpoints.contents import children
+from shmtensor._segments.mapping import find
 
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _SMALL = 1 << 16

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import torch
 
-from shmtensor.checkpoints.formats.safetensors import DTYPES
+from shmtensor._checkpoints.formats.safetensors import DTYPES
 from tests.checkpoints.samples import Tied, raw_safetensors, weights
 from tests.fuzz import mutate, pickles
 

@@ -6,8 +6,8 @@ import shutil
 
 import torch
 
-from shmtensor.checkpoints import sources
-from shmtensor.checkpoints.contents import Request
+from shmtensor._checkpoints import sources
+from shmtensor._checkpoints.contents import Request
 from shmtensor_ctl.inspection import report
 from tests.fuzz import bounds, checkpoint_files
 from tests.fuzz.runner import may_refuse

@@ -9,8 +9,8 @@ import msgpack
 import numpy as np
 import torch
 
-from shmtensor import dtypes, manifest
-from shmtensor.memory import libc
+from shmtensor._os import libc
+from shmtensor._tree import dtypes, manifest
 from shmtensor_ctl.inspection import report, targets
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse

@@ -11,16 +11,19 @@ from pathlib import Path
 
 import msgpack
 
-from shmtensor import Entry, ShmTensorError, manifest, protocol
-from shmtensor.manifest import Layout, Manifest
-from shmtensor.memory import libc
-from shmtensor.memory.handles import Handle
-from shmtensord import records, reports
-from shmtensord.manager import Manager
-from shmtensord.model import Key, Peer, Record, Segment, Terms
-from shmtensord.recovery import Recovery
-from shmtensord.segments import SegmentFiles, inode
-from shmtensord.store import Store
+from shmtensor import Entry, ShmTensorError
+from shmtensor._os import libc
+from shmtensor._os.handles import Handle
+from shmtensor._tree import manifest
+from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._wire import protocol
+from shmtensord.backends.files import SegmentFiles, inode
+from shmtensord.recovery import records
+from shmtensord.recovery.recovery import Recovery
+from shmtensord.service.manager import Manager
+from shmtensord.state import reports
+from shmtensord.state.model import Key, Peer, Record, Segment, Terms
+from shmtensord.state.store import Store
 from tests.fuzz import mutate
 from tests.fuzz.runner import check_message
 

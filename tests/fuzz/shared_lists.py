@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 import torch
 
-from shmtensor import dtypes
+from shmtensor._tree import dtypes
 from shmtensor.data import records
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse

@@ -9,8 +9,8 @@ import msgpack
 import psutil
 
 from shmtensor import Entry, errors
-from shmtensor.manifest import Layout, Manifest
-from shmtensor.memory import libc
+from shmtensor._os import libc
+from shmtensor._tree.manifest import Layout, Manifest
 from tests.fuzz import mutate
 from tests.fuzz.runner import CPU_SECONDS, check_message
 from tests.fuzz.serving import daemon_in

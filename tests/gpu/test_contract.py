@@ -20,8 +20,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import shmtensor
 from shmtensor import DeviceError, InvalidRequestError, NotFoundError, OutOfSpaceError
-from shmtensor.frameworks.torch import storages
-from shmtensor.memory import cuda_ipc
+from shmtensor._frameworks.torch import storages
+from shmtensor._segments import cuda as cuda_ipc
 from tests.harness import MIB, ROOT, is_gone, wait_until
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.device_count(), reason="this machine has no CUDA GPU")
@@ -64,7 +64,7 @@ def keepers(daemon):
     found = []
     for child in psutil.Process(daemon.pid).children():
         with contextlib.suppress(psutil.Error):
-            found += [child] if "shmtensord.keeper" in child.cmdline() else []
+            found += [child] if "shmtensord.backends.keeper" in child.cmdline() else []
     return found
 
 
@@ -228,7 +228,7 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     client.put("w", torch.ones(1), device="cuda:0")
     code = """
-        from shmtensor.memory import cuda_ipc
+        from shmtensor._segments import cuda as cuda_ipc
         def attempt():
             try:
                 say(cuda_ipc.backend().index_of(client.get("w")))

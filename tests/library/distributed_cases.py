@@ -26,12 +26,12 @@ from shmtensor import (
     NotFoundError,
     OutOfSpaceError,
     ShmTensorError,
-    options,
 )
-from shmtensor.draft import Draft
-from shmtensor.manifest import Layout, Manifest
-from shmtensor.memory.fill import WritableSegment
-from shmtensor.transport.connection import Connection, Hold
+from shmtensor._entries import options
+from shmtensor._entries.draft import Draft
+from shmtensor._segments.host import WritableSegment
+from shmtensor._session.connection import Connection, Hold
+from shmtensor._tree.manifest import Layout, Manifest
 from tests.harness import MIB, PATIENCE, is_gone, wait_until
 
 RANK = int(os.environ["RANK"])

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shmtensor
-from shmtensor.draft import Draft
+from shmtensor._entries.draft import Draft
 from tests.harness import MIB, PATIENCE, ROOT
 
 CASES = Path(__file__).with_name("distributed_cases.py")

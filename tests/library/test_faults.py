@@ -101,7 +101,7 @@ HALFWAY = {
             say("halfway"); pause()
     """,
     "put": """
-        from shmtensor.memory.fill import WritableSegment
+        from shmtensor._segments.host import WritableSegment
         WritableSegment.seal = lambda self: (say("halfway"), pause())
         client.put("w", np.ones(1 << 23, np.uint8))
     """,

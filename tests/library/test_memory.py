@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from shmtensor import OutOfSpaceError
-from shmtensor.memory import headroom
+from shmtensor._os import headroom
 from shmtensor.sizes import format_size, parse_size
 from tests.harness import MIB, wait_until, with_small_tmpfs
 
@@ -69,8 +69,8 @@ def test_a_full_tmpfs(start_daemon, run, looks_first):
     )
     code = TRY_TO_FILL.format(size=32 * MIB)
     if not looks_first:
-        code = "    shmtensor.memory.file_system.require_room = lambda *_: None" + code
-        code = "    import shmtensor.memory.file_system\n" + code
+        code = "    shmtensor._segments.file_system.require_room = lambda *_: None" + code
+        code = "    import shmtensor._segments.file_system\n" + code
     check_refusals(run(daemon, code).finish(), r".* more is needed.*tmpfs has .* free of 16.0 MiB")
 
 
@@ -79,7 +79,7 @@ def test_file_descriptor_needs_no_room_in_dev_shm(start_daemon, run):
     code = """
         import torch
         client.put("put", torch.ones(32 << 20))
-        from shmtensor.frameworks.torch.private import can_swap_memory
+        from shmtensor._frameworks.torch.private import can_swap_memory
         client.share("share", torch.ones(32 << 20 if can_swap_memory() else 1))
         say(client.get("put")[-1].item(), client.get("share")[-1].item())
     """

@@ -257,7 +257,7 @@ def test_with_a_skeleton_only_the_first_caller_loads(client):
 def test_without_a_skeleton_8_workers_never_hold_8_copies(daemon, client, run):
     code = """
         import torch
-        from shmtensor import models
+        from shmtensor._models import weights as models
 
         def private_mib():
             with open("/proc/self/status") as status:

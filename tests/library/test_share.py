@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shmtensor import InvalidRequestError, OutOfSpaceError
-from shmtensor.frameworks.torch import private
+from shmtensor._frameworks.torch import private
 from tests.harness import MIB, STRATEGIES
 
 pytestmark = pytest.mark.both_strategies

@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 
-from shmtensor.frameworks.torch import private
-from shmtensor.memory import libc
+from shmtensor._frameworks.torch import private
+from shmtensor._os import libc
 
 
 def test_a_storage_over_an_fd_is_shared_and_gives_the_fd_back():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shmtensor
-from shmtensor import updating
+from shmtensor._entries import update as updating
 from shmtensor.errors import InvalidRequestError
 from tests.harness import MIB, mapped_file, wait_until
 
@@ -222,7 +222,7 @@ def test_a_put_during_an_update_is_not_lost(client, if_version):
 def test_a_killed_updater_leaves_nothing_and_gives_up_its_turn(daemon, client, run):
     client.put("w", blocks(2))
     code = """
-        from shmtensor.draft import Draft
+        from shmtensor._entries.draft import Draft
         Draft.commit = lambda *_, **__: (say("filled"), pause())
         client.update("w", {"w0": np.ones(1 << 20, np.uint8)})
     """

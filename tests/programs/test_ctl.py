@@ -168,7 +168,9 @@ def test_a_bare_wait_waits_for_the_preload(start_daemon, tmp_path):
     np.save(tmp_path / "w.npy", np.ones(3))
     (tmp_path / "config.toml").write_text('[[preload]]\nname = "w"\nsource = "w.npy"')
     os.mkfifo(gate := tmp_path / "gate")
-    hold_up = f"import sys\nif 'shmtensord.preload' in sys.orig_argv: open({str(gate)!r}).read()"
+    hold_up = (
+        f"import sys\nif 'shmtensord.service.preload' in sys.orig_argv: open({str(gate)!r}).read()"
+    )
     (tmp_path / "sitecustomize.py").write_text(hold_up)
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     daemon = start_daemon(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shmtensor.memory import headroom
+from shmtensor._os import headroom
 from shmtensor_ctl import doctor
 from tests.harness import MIB, stop, with_small_tmpfs
 

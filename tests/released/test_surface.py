@@ -9,8 +9,8 @@ import typer.main
 
 import shmtensor
 from shmtensor_ctl import cli
-from shmtensord import operations
-from shmtensord.settings import PRELOAD_KEYS, SETTINGS
+from shmtensord.net import handlers as operations
+from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS
 
 PINNED = Path(__file__).with_name("surface.txt")
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__")

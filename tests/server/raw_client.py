@@ -6,7 +6,7 @@ import socket
 import msgpack
 import zmq
 
-from shmtensor.memory import libc
+from shmtensor._os import libc
 from tests.harness import PATIENCE
 
 SEALS = libc.F_SEAL_WRITE | libc.F_SEAL_SHRINK | libc.F_SEAL_GROW | libc.F_SEAL_SEAL

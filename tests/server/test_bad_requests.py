@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from shmtensor import InvalidRequestError
-from shmtensor.manifest import Layout
-from shmtensor.memory import libc
+from shmtensor._os import libc
+from shmtensor._tree.manifest import Layout
 from tests.harness import Daemon
 from tests.server.raw_client import SEALS, RawClient
 

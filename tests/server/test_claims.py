@@ -1,11 +1,11 @@
 import os
 
-from shmtensor.memory.handles import Handle
-from shmtensord.claims import Claims
+from shmtensor._os.handles import Handle
+from shmtensord.recovery.claims import Claims
 
 
 def test_the_latest_claims_outlive_a_restart_in_a_file_of_bounded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("shmtensord.claims._KEPT", 4)
+    monkeypatch.setattr("shmtensord.recovery.claims._KEPT", 4)
     folder = Handle(os.open(tmp_path, os.O_RDONLY))
     for number in range(30):
         Claims(folder).add("version", str(number))

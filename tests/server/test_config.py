@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from shmtensor.checkpoints import LoadOptions
+from shmtensor._checkpoints import LoadOptions
+from shmtensor._os import headroom
 from shmtensor.errors import ShmTensorError
-from shmtensor.memory import headroom
-from shmtensord.config import Config, Preload, load
-from shmtensord.settings import PRELOAD_KEYS, SETTINGS
+from shmtensord.service.config import Config, Preload, load
+from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS
 from tests.harness import MIB, ROOT
 
 EXAMPLE = ROOT / "daemon/shmtensord.toml"

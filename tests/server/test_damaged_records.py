@@ -6,9 +6,9 @@ import zlib
 import msgpack
 import numpy as np
 
-from shmtensor.memory.handles import Handle
-from shmtensord.model import Key
-from shmtensord.records import NumberLog
+from shmtensor._os.handles import Handle
+from shmtensord.recovery.records import NumberLog
+from shmtensord.state.model import Key
 
 DAMAGE = {
     "text for a number": lambda record: record.update(number="1"),

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from safetensors.numpy import save_file
 
-from shmtensord import config, preload
+from shmtensord.service import config, preload
 from tests.harness import PATIENCE, is_gone, wait_until
 
 TABLES = """
@@ -97,7 +97,7 @@ def test_the_child_cannot_speak_for_the_daemon(file, tmp_path, monkeypatch):
 
 def test_the_child_dies_with_the_serving_process(file, tmp_path, run):
     code = f"""
-        from shmtensord import config, preload
+        from shmtensord.service import config, preload
         say(preload.start(config.load(["--config", "{file}", "--address", "{tmp_path}/none"])).pid)
         pause()
     """

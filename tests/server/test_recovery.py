@@ -17,17 +17,12 @@ import psutil
 import pytest
 import torch
 
-from shmtensor import (
-    AccessDeniedError,
-    DaemonUnavailableError,
-    NotFoundError,
-    OutOfSpaceError,
-    protocol,
-)
+from shmtensor import AccessDeniedError, DaemonUnavailableError, NotFoundError, OutOfSpaceError
+from shmtensor._tree.manifest import Summary
+from shmtensor._wire import protocol
 from shmtensor.data import SharedList
-from shmtensor.manifest import Summary
-from shmtensord.model import Peer, Segment, Terms
-from shmtensord.store import Store
+from shmtensord.state.model import Peer, Segment, Terms
+from shmtensord.state.store import Store
 from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
 
 

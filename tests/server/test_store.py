@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shmtensor import ShmTensorError
-from shmtensor.manifest import Summary
-from shmtensord import reports
-from shmtensord.model import Key, Peer, Segment, Terms
-from shmtensord.store import Store
+from shmtensor._tree.manifest import Summary
+from shmtensord.state import reports
+from shmtensord.state.model import Key, Peer, Segment, Terms
+from shmtensord.state.store import Store
 
 QUOTA = 10
 PEERS = [Peer(f"peer{n}", n // 2, n, "", None, "") for n in range(3)]

@@ -133,7 +133,7 @@ def test_what_readers_cannot_be_given(client):
 
 
 def test_a_client_finds_the_systems_daemon_unless_it_has_its_own(daemon, start_daemon, monkeypatch):
-    monkeypatch.setattr("shmtensor.transport.address.SYSTEM", daemon.address)
+    monkeypatch.setattr("shmtensor._wire.address.SYSTEM", daemon.address)
     assert shmtensor.connect().stats().pid == daemon.pid
     own = start_daemon(address=Path(os.environ["XDG_RUNTIME_DIR"], "shmtensor"))
     assert shmtensor.connect().stats().pid == own.pid

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmtensor.checkpoints.contents import (
+from shmtensor._checkpoints.contents import (
     Checkpoint,
     Opaque,
     Storage,
@@ -14,7 +14,7 @@ from shmtensor.checkpoints.contents import (
     children,
     dotted,
 )
-from shmtensor.tree import Path
+from shmtensor._tree.nodes import Path
 
 _MAX_VALUE = 200
 _MAX_KEY_LEVELS = 16

@@ -4,12 +4,13 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError, tree
-from shmtensor.checkpoints import hub, sources
-from shmtensor.checkpoints.contents import Checkpoint, Opaque, Request, Storage, Stored
-from shmtensor.manifest import NO_STORAGE, Manifest
-from shmtensor.options import selection
-from shmtensor.transport.connection import Connection, Hold
+from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError
+from shmtensor._checkpoints import hub, sources
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, Request, Storage, Stored
+from shmtensor._entries.options import selection
+from shmtensor._session.connection import Connection, Hold
+from shmtensor._tree import nodes as tree
+from shmtensor._tree.manifest import NO_STORAGE, Manifest
 from shmtensor_ctl.arguments import Daemon
 
 

@@ -5,7 +5,7 @@ from paddle import nn
 
 import shmtensor
 from shmtensor import InvalidRequestError
-from shmtensor.frameworks.paddle import bind, named_tensors
+from shmtensor._frameworks.paddle import bind, named_tensors
 from tests.library.frameworks import samples
 from tests.library.frameworks.samples import DTYPES, MATRIX, WIDE_DTYPES, contents, shapes_of
 

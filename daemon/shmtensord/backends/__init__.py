@@ -1,0 +1,1 @@
+"""One back end for each kind of memory."""

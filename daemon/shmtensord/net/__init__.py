@@ -1,0 +1,1 @@
+"""The sockets, the loop that serves them, and one handler for each command."""

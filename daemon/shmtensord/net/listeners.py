@@ -1,0 +1,90 @@
+"""A runtime folder, its lock and its listening sockets: made here, or passed by the manager."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+from pathlib import Path
+from typing import Literal
+
+from shmtensor._os.handles import Handle
+from shmtensor._wire import address
+from shmtensor.errors import ShmTensorError
+
+NOTIFY_SOCKET = "notify.sock"
+_SOCKETS = {address.REQUEST_SOCKET: socket.SOCK_STREAM, address.SIDE_SOCKET: socket.SOCK_SEQPACKET}
+
+Users = int | Literal["everyone"] | None
+
+
+class Listeners:
+    """Only the holder of the folder's lock may have them. Their modes decide who may connect."""
+
+    def __init__(self, path: Path, users: Users, passed: list[tuple[str, Handle]]) -> None:
+        named = dict(passed)
+        self.supervised = "lock" in named  # by our own supervisor, which ends when we do
+        self.folder = named.get("folder") or address.open_folder(path, create=True)
+        self._lock = named.get("lock") or self._take_lock(path)
+        given = [
+            socket.socket(fileno=os.dup(handle.fd))
+            for _, handle in passed
+            if stat.S_ISSOCK(os.fstat(handle.fd).st_mode)
+        ]
+        by_kind = {sock.type: sock for sock in given}
+        if given and set(by_kind) != set(_SOCKETS.values()):
+            raise ShmTensorError(
+                f"socket activation needs ListenStream= for {address.REQUEST_SOCKET} "
+                f"and ListenSequentialPacket= for {address.SIDE_SOCKET}"
+            )
+        self._activated = bool(given) and ("activated" in named or not self.supervised)
+        if not given:
+            if users is not None:
+                os.fchmod(self.folder.fd, 0o755)
+            for name, kind in _SOCKETS.items():
+                by_kind[kind] = self.bind(name, kind, users)
+                by_kind[kind].listen(socket.SOMAXCONN)
+        self.requests, self.side = (by_kind[kind] for kind in _SOCKETS.values())
+        self.requests.setblocking(False)
+        self.side.setblocking(False)
+
+    def _take_lock(self, path: Path) -> Handle:
+        lock = Handle(os.open("lock", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self.folder.fd))
+        try:
+            fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ShmTensorError(f"another daemon already serves {path}") from None
+        return lock
+
+    def bind(self, name: str, kind: socket.SocketKind, users: Users) -> socket.socket:
+        self._unlink(name)  # a daemon that was killed leaves its sockets behind
+        sock = socket.socket(socket.AF_UNIX, kind)
+        sock.bind(address.inside(self.folder, name))
+        if isinstance(users, int):
+            os.chown(name, -1, users, dir_fd=self.folder.fd)
+        mode = 0o600 if users is None else 0o666 if users == "everyone" else 0o660
+        os.chmod(name, mode, dir_fd=self.folder.fd)
+        sock.setblocking(False)
+        return sock
+
+    def fds(self) -> dict[str, int]:
+        """By the names under which a supervisor passes them on."""
+        side = "activated" if self._activated else "side"
+        sockets = {"requests": self.requests.fileno(), side: self.side.fileno()}
+        return {"folder": self.folder.fd, "lock": self._lock.fd, **sockets}
+
+    def are_reachable(self) -> bool:
+        """False once the folder is removed, as logind does to a user's at logout."""
+        return all(os.path.exists(address.inside(self.folder, name)) for name in _SOCKETS)
+
+    def _unlink(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self.folder.fd)
+
+    def close(self) -> None:
+        """Leave the folder to the next daemon. Activated sockets are systemd's, and stay."""
+        if self._lock.fd >= 0:
+            for name in [NOTIFY_SOCKET, *([] if self._activated else _SOCKETS)]:
+                self._unlink(name)
+            fcntl.flock(self._lock.fd, fcntl.LOCK_UN)  # for the supervisor's copy too
+            self._lock.close()

@@ -1,0 +1,129 @@
+"""One client's side socket: who it is, whether it lives, and the fds that pass to and from it."""
+
+import contextlib
+import fcntl
+import os
+import select
+import shlex
+import socket
+import struct
+import termios
+import time
+from array import array
+from collections.abc import Sequence
+
+import psutil
+
+from shmtensor._os import handles, libc
+from shmtensor._os.handles import Handle
+from shmtensor._wire import protocol
+from shmtensor._wire.protocol import Message
+from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
+from shmtensord.net.request import Fields
+from shmtensord.state import access
+from shmtensord.state.model import Peer
+
+# Unread fds count against the sender's limit, so a client that stopped reading could block all.
+_MAX_UNREAD = 64
+_MAX_COMMAND = 500
+_SO_PEERGROUPS = 59
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self._pid, self._uid, self._gid = struct.unpack(
+            "iII", credentials
+        )  # pid 0: another namespace
+        self.token = os.urandom(16).hex()
+        self.peer: Peer | None = None
+        self.identity = b""  # of its ZeroMQ socket
+        self.inbox: dict[str, list[Handle]] = {}
+        self.opened = time.monotonic()
+        self._unread = 0
+        # A forked child may keep the socket open, so end-of-file alone can miss a death.
+        self.pidfd: Handle | None = None
+        with contextlib.suppress(OSError):  # not on old kernels
+            self.pidfd = Handle(libc.pidfd_open(self._pid))
+
+    @property
+    def fds(self) -> list[int]:
+        return [self.socket.fileno()] + ([self.pidfd.fd] if self.pidfd else [])
+
+    def has_died(self) -> bool:
+        """Asked again, as an fd's number may have passed to a new connection since the poll."""
+        poller = select.poll()
+        if self.pidfd:
+            poller.register(self.pidfd.fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def greet(self, hello: Message, admin_group: int | None) -> Peer:
+        if (version := Fields(hello).need("protocol", int)) != protocol.VERSION:
+            raise InvalidRequestError(
+                f"the client speaks protocol {version} and the daemon speaks protocol "
+                f"{protocol.VERSION}; restart the daemon from the client's shmtensor"
+            )
+        fields = Fields(hello)
+        groups = (self._gid, *self._other_groups())
+        self.peer = Peer(
+            groups=groups,
+            admin=access.is_admin(self._uid, groups, admin_group),
+            id=protocol.new_id(),
+            uid=self._uid,
+            pid=self._pid or None,
+            command=_command(self._pid),
+            label=fields.optional("label", str),
+            hostname=fields.optional("hostname", str) or "",
+        )
+        self._say({"protocol": protocol.VERSION, "token": self.token, "clock": time.monotonic()})
+        return self.peer
+
+    def _other_groups(self) -> Sequence[int]:
+        try:
+            return array("I", self.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+        except OSError:  # more than the 256 that Python lets us ask for
+            return ()
+
+    def refuse(self, error: ShmTensorError) -> None:
+        self._say(protocol.encode_error(error))
+
+    def _say(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # it has hung up, which the loop will see
+            self.socket.send(protocol.encode(message), socket.MSG_NOSIGNAL)
+
+    def keep(self, request_id: str, received: list[Handle]) -> None:
+        """Hold fds for the request that follows them. Those past the limit are closed."""
+        if received and sum(map(len, self.inbox.values())) < protocol.MAX_SEGMENTS:
+            self.inbox.setdefault(request_id, []).extend(received)
+
+    def is_congested(self) -> bool:
+        if self._unread >= _MAX_UNREAD:
+            queued = fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
+            self._unread = self._unread if any(queued) else 0
+        return self._unread >= _MAX_UNREAD
+
+    def send_handles(self, request_id: str, fds: Sequence[int]) -> None:
+        self._unread += len(fds)
+        try:
+            handles.send(self.socket, request_id, fds)
+        except OSError as error:
+            raise OutOfSpaceError(
+                f"the daemon cannot pass {len(fds)} fds ({error.strerror}); "
+                "try again, or raise its 'ulimit -n'"
+            ) from None
+
+    def close(self) -> None:
+        self.socket.close()
+        self.inbox.clear()
+        if self.pidfd:
+            self.pidfd.close()
+
+
+def _command(pid: int) -> str:
+    try:
+        text = shlex.join(psutil.Process(pid).cmdline()) if pid else ""
+    except (psutil.Error, OSError):
+        return ""
+    return text[:_MAX_COMMAND].encode(errors="replace").decode()

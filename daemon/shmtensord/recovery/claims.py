@@ -1,0 +1,55 @@
+"""The transfer leases that were claimed lately, kept across restarts.
+
+A sender that has not heard of a claim registers its lease again after a restart, and would then
+keep the version until it exits. A claim that is missing here costs no more than that, so the file
+is bounded and best effort. It holds digests in a row: one of another format matches nothing.
+"""
+
+import contextlib
+import os
+
+from shmtensor._os.digests import sha256
+from shmtensor._os.handles import Handle
+
+_NAME = "claims"
+_DIGEST_BYTES = 12
+_KEPT = 16_384  # at least; a sender comes back long before so many more are claimed
+
+
+def _digest(version_id: str, lease_id: str) -> bytes:
+    return sha256(f"{version_id} {lease_id}".encode())[:_DIGEST_BYTES]
+
+
+class Claims:
+    def __init__(self, folder: Handle) -> None:
+        self._folder, self._file, data = folder, None, b""
+        with contextlib.suppress(OSError):
+            self._file = Handle(os.open(_NAME, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder.fd))
+            data = os.pread(self._file.fd, 2 * _KEPT * _DIGEST_BYTES, 0)
+        starts = range(0, len(data) - _DIGEST_BYTES + 1, _DIGEST_BYTES)
+        self._digests = dict.fromkeys(data[start : start + _DIGEST_BYTES] for start in starts)
+
+    def has(self, version_id: str, lease_id: str) -> bool:
+        return _digest(version_id, lease_id) in self._digests
+
+    def add(self, version_id: str, lease_id: str) -> None:
+        if (digest := _digest(version_id, lease_id)) in self._digests:
+            return
+        if len(self._digests) >= 2 * _KEPT:
+            self._digests = dict.fromkeys(list(self._digests)[-_KEPT:])
+            self._write(b"".join(self._digests), 0)
+        self._write(digest, len(self._digests) * _DIGEST_BYTES)
+        self._digests[digest] = None
+
+    def _write(self, data: bytes, offset: int) -> None:
+        try:
+            if self._file:
+                os.pwrite(self._file.fd, data, offset)
+                if not offset:
+                    os.ftruncate(self._file.fd, len(data))
+        except OSError:
+            return
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_NAME, dir_fd=self._folder.fd)

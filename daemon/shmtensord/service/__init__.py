@@ -1,0 +1,1 @@
+"""The daemon as a program: settings, supervision, systemd, metrics and preloading."""

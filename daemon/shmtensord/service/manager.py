@@ -1,0 +1,73 @@
+"""The serving process's side of systemd's protocol, which our own supervisor speaks too.
+
+The manager passes fds at each start (`LISTEN_FDS`), and takes notices and more fds to keep for the
+next start (`NOTIFY_SOCKET`).
+"""
+
+import contextlib
+import os
+import socket
+import time
+from array import array
+
+from shmtensor._os.handles import Handle
+from shmtensor.errors import OutOfSpaceError
+
+FIRST_FD = 3
+EXIT_RESTART = 75
+EXIT_CONFIGURATION = 78  # after which the units do not restart
+MAX_STORED = 20_000  # their names come back in one environment variable, of at most 128 KiB
+
+
+def has_fd_store() -> bool:
+    return "NOTIFY_SOCKET" in os.environ and os.environ.get("FDSTORE", "0").strip("0").isdecimal()
+
+
+def take_passed_fds() -> list[tuple[str, Handle]]:
+    pid, count, names = (os.environ.pop(f"LISTEN_{key}", "") for key in ("PID", "FDS", "FDNAMES"))
+    if pid != str(os.getpid()):
+        return []
+    named, fds = dict(enumerate(names.split(":"), FIRST_FD)), range(FIRST_FD, FIRST_FD + int(count))
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return [(named.get(fd, ""), Handle(fd)) for fd in fds]
+
+
+class Manager:
+    """Takes its variables out of the environment, so that no child speaks in our name."""
+
+    def __init__(self) -> None:
+        self.capacity = min(int(os.environ["FDSTORE"]), MAX_STORED) if has_fd_store() else 0
+        self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
+        self._last_ping = 0.0
+        self._socket: socket.socket | None = None
+        if path := os.environ.pop("NOTIFY_SOCKET", ""):
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._socket.settimeout(10)
+            self._socket.connect("\0" + path[1:] if path.startswith("@") else path)
+
+    def tell(self, notice: str) -> None:
+        with contextlib.suppress(OSError):
+            if self._socket:
+                self._socket.send(notice.encode())
+
+    def ping(self) -> None:
+        if (
+            self._watchdog_seconds
+            and time.monotonic() > self._last_ping + self._watchdog_seconds / 4
+        ):
+            self._last_ping = time.monotonic()
+            self.tell("WATCHDOG=1")
+
+    def store(self, name: str, fd: int) -> None:
+        assert self._socket
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [fd]))
+        try:
+            self._socket.sendmsg([f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [rights])
+        except OSError as error:
+            raise OutOfSpaceError(
+                f"the daemon's fd store did not take a segment: {error}"
+            ) from None
+
+    def discard(self, name: str) -> None:
+        self.tell(f"FDSTOREREMOVE=1\nFDNAME={name}")

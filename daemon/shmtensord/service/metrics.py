@@ -1,0 +1,84 @@
+"""Prometheus metrics. The loop copies numbers in, so the HTTP thread never touches the store.
+
+No label holds a name: there may be any number of them, and the port has no access control.
+"""
+
+from collections import Counter as Tally
+from typing import get_args
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from shmtensor.entry import State
+from shmtensor.errors import ShmTensorError
+from shmtensord.state import reports
+from shmtensord.state.store import Store
+
+_TOTALS = {
+    "max_bytes": "The quota for host memory.",
+    "retired_bytes": "Memory that only deleted or replaced versions use.",
+    "pending_bytes": "Memory reserved for versions that are being published.",
+    "num_entries": "Names that have a current version.",
+    "num_leases": "Leases, on versions in any state.",
+    "num_connections": "Connected clients.",
+}
+_BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)
+
+
+class Metrics:
+    def __init__(self, host: str, port: int) -> None:
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(f"shmtensor_{name}", help, labels, registry=registry)
+
+        self._totals = {key: gauge(key.removeprefix("num_"), help) for key, help in _TOTALS.items()}
+        self._used = gauge("used_bytes", "Memory in use, each segment once.", "device")
+        self._saved = gauge("saved_bytes", "What a private copy for each holder would add.")
+        self._versions = gauge("versions", "Versions, by state.", "state")
+        self._errors = Counter(
+            "shmtensor_errors", "Refused or failed requests.", ["op", "error"], registry=registry
+        )
+        self._seconds = Histogram(
+            "shmtensor_request_seconds",
+            "The time that requests took in the daemon.",
+            ["op"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        try:
+            self._server, _ = prometheus_client.start_http_server(port, host, registry)
+        except (OSError, OverflowError, UnicodeError) as error:
+            raise ShmTensorError(
+                f"cannot serve metrics on {host}:{port}: {error}; choose another with --metrics"
+            ) from error
+
+    def update(self, store: Store, num_connections: int) -> None:
+        totals = reports.stats(store) | {"num_connections": num_connections}
+        for key, gauge in self._totals.items():
+            gauge.set(totals[key])
+        for device in {"cpu", *store.used}:
+            self._used.labels(device).set(store.used[device])
+        states = Tally(version.state for version in store.versions.values())
+        for state in get_args(State):
+            self._versions.labels(state).set(states[state])
+        self._saved.set(_saved_bytes(store))
+
+    def count(self, op: str, error: str | None, seconds: float) -> None:
+        self._seconds.labels(op).observe(seconds)
+        if error:
+            self._errors.labels(op, error).inc()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+def _saved_bytes(store: Store) -> int:
+    """A process counts once, though it may have several connections."""
+    saved = 0
+    for version in store.versions.values():
+        processes = {lease.peer.pid or lease.peer.id for lease in version.leases.values()}
+        saved += version.record.nbytes * max(len(processes) - 1, 0)
+    return saved

@@ -1,0 +1,70 @@
+"""Load the configured checkpoints, in a child that is an ordinary client.
+
+Reading a checkpoint takes NumPy or torch, and may take minutes: neither belongs in the daemon.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from typing import Any
+
+import shmtensor
+from shmtensor._os import libc
+from shmtensor._session import launch
+from shmtensor.sizes import format_size
+from shmtensord.service.config import Config, Preload
+
+_TIMEOUT = 60
+
+
+def start(config: Config) -> subprocess.Popen[bytes] | None:
+    """The child exits with 0 once every name is there. None if there is nothing to load."""
+    if not config.preload:
+        return None
+    # A file, since a full pipe would block the daemon.
+    with open(libc.memfd_create("preload"), "w+b") as job:
+        pickle.dump((os.getpid(), config), job)
+        job.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "shmtensord.service.preload"],
+            stdin=job,
+            env=launch.child_environment(),
+            process_group=0,  # the terminal's Ctrl-C is for the daemon, which then ends this child
+        )
+
+
+def _main() -> int:
+    libc.die_with_parent()  # the next serving process starts a child of its own
+    parent, config = pickle.load(sys.stdin.buffer)
+    if os.getppid() != parent:
+        return 1
+    status = 0
+    with shmtensor.connect(config.address, timeout=_TIMEOUT, label="preload") as client:
+        for preload in config.preload:
+            try:
+                _load(client, preload)
+            except (shmtensor.ShmTensorError, OSError) as error:
+                _say(f"cannot preload {preload.name!r}: {error}")
+                status = 1
+    return status
+
+
+def _load(client: shmtensor.Client, preload: Preload) -> None:
+    # Asked first, so that a recovered entry does not need its source.
+    with contextlib.suppress(shmtensor.NotFoundError):
+        client.info(preload.name, owner=preload.options.get("owner"))
+        return
+    options: dict[str, Any] = preload.options | {"if_version": 0, "progress": False}
+    with contextlib.suppress(shmtensor.VersionConflictError):  # a client has just published it
+        entry = client.put_checkpoint(preload.name, preload.source, **options)
+        _say(f"preloaded {preload.name!r} ({format_size(entry.nbytes)}) from {preload.source}")
+
+
+def _say(text: str) -> None:
+    print(f"shmtensord: {text}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

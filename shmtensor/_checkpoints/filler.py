@@ -1,0 +1,97 @@
+"""Read stored tensors straight into a segment. Only a cast or a column slice needs a buffer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from shmtensor._checkpoints.contents import Piece, Stored, Stream, Tiled
+from shmtensor._checkpoints.files import blaming
+from shmtensor._tree import dtypes
+from shmtensor._tree.leaves import Buffer, Deferred
+from shmtensor._tree.manifest import Layout
+from shmtensor._tree.plan import ALIGNMENT
+from shmtensor.sizes import MIB
+
+_CHUNK = 2 * MIB  # small enough to be still in cache when it is cast
+
+
+@dataclass(frozen=True)
+class Filler:
+    """Fills tensors as `dtype`, and tells `advance` of the bytes written."""
+
+    dtype: str
+    advance: Callable[[int], None]
+
+    def deferred(self, tensor: Stored | Tiled) -> Deferred:
+        layout = tensor.layout._replace(dtype=self.dtype)
+        if isinstance(tensor, Tiled):
+            return Deferred(layout, partial(self._tiles, tensor))
+        fill = partial(self._part, tensor)
+        # A zip member must be read in order, and a part must not end inside an element.
+        divisible = tensor.storage.seekable and ALIGNMENT % layout.itemsize == 0
+        return Deferred(layout, fill, fill_part=fill if divisible else None)
+
+    def _part(self, tensor: Stored, buffer: Buffer, start: int = 0) -> None:
+        with _open(tensor, start // dtypes.itemsize(self.dtype)) as stream:
+            self._pour(stream, tensor, buffer)
+
+    def _tiles(self, tensor: Tiled, buffer: Buffer) -> None:
+        whole = buffer.view(f"u{dtypes.itemsize(self.dtype)}").reshape(tensor.layout.shape)
+        for piece in tensor.pieces:
+            with _open(piece.tensor, 0) as stream:
+                for block in _blocks(whole[_region(piece)]):
+                    target = block if block.flags.c_contiguous else np.empty_like(block, order="C")
+                    self._pour(stream, piece.tensor, target.reshape(-1).view(np.uint8))
+                    if target is not block:
+                        block[...] = target
+
+    def _pour(self, stream: Stream, tensor: Stored, target: Buffer) -> None:
+        """Fill `target` with the stream's next elements."""
+        old, new = tensor.layout.itemsize, dtypes.itemsize(self.dtype)
+        casting = self.dtype != tensor.layout.dtype
+        count = max(_CHUNK // old, 1)
+        scratch = np.empty(min(count, len(target) // new) * old, np.uint8) if casting else None
+        for start in range(0, len(target), count * new):
+            out = target[start : start + count * new]
+            raw = out if scratch is None else scratch[: len(out) // new * old]
+            with blaming(tensor.storage.file):
+                if stream.readinto(raw.data) != len(raw):
+                    raise EOFError("a tensor's data ends early")
+            if tensor.storage.big_endian:
+                raw.view(f"u{_word_size(tensor.layout)}").byteswap(inplace=True)
+            if casting:
+                from shmtensor._frameworks.torch.casting import cast_bytes
+
+                cast_bytes(raw, tensor.layout.dtype, out, self.dtype)
+            self.advance(len(out))
+
+
+def _open(tensor: Stored, element: int) -> Stream:
+    assert tensor.storage.open
+    with blaming(tensor.storage.file):
+        return tensor.storage.open(tensor.offset + element * tensor.layout.itemsize)
+
+
+def _region(piece: Piece) -> tuple[slice, ...]:
+    spans = zip(piece.corner, piece.tensor.layout.shape, strict=True)
+    return tuple(slice(low, low + length) for low, length in spans)
+
+
+def _blocks(region: Buffer) -> Iterator[Buffer]:
+    """A region in row-major order, in parts that are contiguous or else small."""
+    if region.flags.c_contiguous or region.nbytes <= _CHUNK:
+        yield region
+    elif rows := _CHUNK // region[0].nbytes:
+        yield from (region[first : first + rows] for first in range(0, len(region), rows))
+    else:
+        for row in region:
+            yield from _blocks(row)
+
+
+def _word_size(layout: Layout) -> int:
+    """The bytes that the other byte order reverses as one."""
+    if layout.dtype.startswith("<U"):
+        return 4
+    return layout.itemsize // 2 if layout.dtype.startswith("complex") else layout.itemsize

@@ -1,0 +1,250 @@
+"""Read a pickle without importing or calling anything that it names.
+
+Each name becomes a stand-in class that only records what the pickle does to it. `plain` then turns
+the stand-ins that it recognises into data, and the rest into `Opaque` nodes.
+"""
+
+import _compat_pickle
+import operator
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from shmtensor._checkpoints.contents import Opaque, Storage, Stored
+from shmtensor._checkpoints.files import Cursor, MemoryFile
+from shmtensor._checkpoints.formats import numpy as numpy_files
+from shmtensor._tree.manifest import MAX_DEPTH
+
+UNSAFE_CURE = (
+    "that is unsafe to unpickle, and weights_only=True refuses it, so pick the weights with "
+    "subtree=, or, if you trust the file, load it yourself and save its state_dict()"
+)
+_DICT_CLASSES = {"OrderedDict", "defaultdict", "AttributeDict", "AttrDict", "EasyDict"}
+_MAX_REPEATS = 500_000  # a tree spells out each value that a pickle only refers to again
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+class StandIn:
+    name: ClassVar[str]
+    calls: ClassVar[list["StandIn"]]
+    arguments: tuple[Any, ...]
+    items: dict[Any, Any]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> Self:
+        self = super().__new__(cls)
+        self.arguments, self.items = arguments, {}
+        cls.calls.append(self)
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self.items[len(self.items)] = value
+
+
+class _DictStandIn(StandIn):
+    def __new__(cls, *arguments: Any) -> Any:
+        # An OrderedDict takes attributes, as a state dict needs. Python 2 passed items as a list.
+        return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
+
+
+class Unpickler(pickle._Unpickler):
+    """Not the C one, which allocates gigabytes for one damaged memo index."""
+
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+    memo: dict[int, Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, stream: Any, persistent: Callable[[Any], Any]) -> None:
+        super().__init__(stream, encoding="utf-8", errors="backslashreplace")
+        self._persistent = persistent
+        self.stand_ins: dict[str, type[StandIn]] = {}
+        self.calls: list[StandIn] = []
+        self._nests: dict[int, tuple[int, int, object]] = {}  # by id: depth, size, and the tuple
+
+    def find_class(self, module: str, name: str) -> type[StandIn]:
+        python_3 = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+        full_name = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), python_3))
+        if full_name not in self.stand_ins:
+            base = _DictStandIn if name in _DICT_CLASSES else StandIn
+            self.stand_ins[full_name] = type(
+                "StandIn", (base,), {"name": full_name, "calls": self.calls}
+            )
+        return self.stand_ins[full_name]
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._persistent(key)
+
+    def _load_bytearray(self) -> None:
+        """Python's own zeroes the length that is claimed, before it reads."""
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    def _load_tuple(self, load: Callable[[Any], None]) -> None:
+        """Hashing a tuple follows every path through it, on the C stack and with no limit."""
+        load(self)
+        made = self.stack[-1]
+        if inner := [self._nests.get(id(at), (1, len(at))) for at in made if type(at) is tuple]:
+            depth, size = 1 + max(at[0] for at in inner), len(made) + sum(at[1] for at in inner)
+            if depth > 2 * MAX_DEPTH or size > _MAX_REPEATS + 100 * len(self.memo):
+                raise ValueError(f"its tuples nest {depth} levels deep, to {size:,} values")
+            self._nests[id(made)] = depth, size, made
+
+    dispatch[pickle.BYTEARRAY8[0]] = _load_bytearray
+    for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[_code] = partial(_load_tuple, load=dispatch[_code])
+
+
+def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
+    """What a pickle of `nbytes` gave, as a tree. `special` sees each value first, to replace it."""
+    allowance = _MAX_REPEATS + 2 * nbytes
+    ancestors: set[int] = set()
+    opened: set[StandIn] = set()
+
+    def convert(original: Any) -> Any:
+        nonlocal allowance
+        allowance -= 1 + (len(original) // 64 if type(original) in (str, bytes, bytearray) else 0)
+        if allowance < 0:
+            raise ValueError(
+                f"its {nbytes:,} bytes repeat their parts to over {_MAX_REPEATS:,} values"
+            )
+        if id(original) in ancestors or len(ancestors) > 2 * MAX_DEPTH:
+            return Opaque("container of itself", "pick the weights with subtree=")
+        ancestors.add(id(original))
+        result = converted(special(original))
+        ancestors.remove(id(original))
+        return result
+
+    def converted(value: Any) -> Any:
+        match value:
+            case Opaque():
+                return Opaque(value.kind, value.cure, as_dict(value))
+            case StandIn():
+                meaning = _meaning(value, convert)
+                # Objects may form any graph, whose paths are too many to spell out. TorchScript's
+                # modules cannot, and a shared one is in the state dict under each of its names.
+                if isinstance(meaning, Opaque) and not value.name.startswith("__torch__."):
+                    if value in opened:
+                        return Opaque(meaning.kind, meaning.cure)
+                    opened.add(value)
+                return converted(special(meaning))
+            case type() if issubclass(value, StandIn):
+                is_constant = value.name.startswith("torch.")
+                return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
+            case dict():
+                return as_dict(value)
+            case list():
+                return [convert(item) for item in value]
+            case tuple():
+                return tuple([convert(item) for item in value])
+            case set() | frozenset():
+                return [convert(item) for item in sorted(value, key=repr)]
+            case bytearray():
+                return bytes(value)
+            case complex() if not isinstance(value, np.generic):
+                return np.complex128(value)
+        return value
+
+    def as_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, item in value.items():
+            new = as_key(key)
+            while new in result or (new is not key and new in value):
+                new = f"{new} #{len(result)}"
+            result[new] = convert(item)
+        return result
+
+    def as_key(key: Any) -> Any:
+        if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
+            return key.name
+        result = convert(key)
+        if isinstance(result, Stored) or hasattr(result, "untyped_storage"):
+            return "tensor"  # as in an optimizer's `state`
+        result = result.item() if isinstance(result, np.generic) else result
+        return result if type(result) in (str, int) else repr(result)
+
+    return convert(root)
+
+
+def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
+    """The data behind the harmless objects that people save beside their weights."""
+    module, _, name = call.name.rpartition(".")
+    match module.partition(".")[0], name, call.arguments:
+        case ("argparse", "Namespace", ()) | ("types", "SimpleNamespace", ()):
+            return call.state or {}
+        case "pathlib", _, parts if name.endswith("Path"):
+            return str((PureWindowsPath if "Windows" in name else PurePosixPath)(*parts))
+        case "_codecs", "encode", (str(letters), "latin1"):
+            return letters.encode("latin1")
+        case "builtins", "bytes" | "bytearray", ():
+            return b""
+        case "builtins", "set" | "frozenset", (list(items),):
+            return set(items)
+        case "builtins", "bytearray", (StandIn() | bytes() as data,):
+            return data
+        case "collections", "Counter", (dict(counts),):
+            return counts
+        case "builtins", "complex", (float(real), float(imaginary)):
+            return complex(real, imaginary)
+        case "collections", "deque", () | ((), _):
+            return list(call.items.values())
+        case "torch", "TorchVersion", (str(version),):
+            return version
+        case "numpy", "dtype", _:
+            return str(_numpy_dtype(call))
+        case "numpy", "scalar", (dtype, data) if isinstance(raw := convert(data), bytes):
+            return np.ndarray((), _numpy_dtype(dtype), raw)[()]
+        case "numpy", "_reconstruct", _:
+            _, shape, dtype, fortran, data = call.state
+            return _numpy_array(shape, dtype, fortran, convert(data))
+        case "numpy", "_frombuffer", (data, dtype, shape, "C" | "F" as order):
+            return _numpy_array(shape, dtype, order == "F", convert(data))
+    return Opaque(call.name, UNSAFE_CURE, _parts(call))
+
+
+def text(value: Any) -> str:
+    """Unlike `str`, it never prints a container, whose shared parts could make that endless."""
+    if type(value) not in (str, int):
+        raise ValueError(f"it has a {type(value).__name__} in place of a name")
+    return str(value)
+
+
+def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(text(call.arguments[0])).newbyteorder(call.state[1])
+    if dtype.kind in "Mm":
+        unit, count = call.state[-1][1][:2]
+        unit = unit.arguments[0] if isinstance(unit, StandIn) else unit.decode()
+        dtype = np.dtype(f"{dtype.str}[{int(count)}{text(unit)}]")
+    # Never make pointers from a file's bytes.
+    return np.dtype("V1") if dtype.hasobject else numpy_files.checked(dtype)
+
+
+def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, raw: Any) -> Any:
+    if not isinstance(raw, bytes):
+        return Opaque("NumPy array of Python objects", UNSAFE_CURE)
+    dtype, file = _numpy_dtype(pickled_dtype), MemoryFile(raw, "a pickled array")
+    storage = Storage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
+    found = numpy_files.array(dtype, [*map(operator.index, shape)], fortran, storage)
+    if isinstance(found, Stored) and found.layout.extent != file.size:
+        raise ValueError(f"an array of shape {shape} has {file.size} bytes")
+    return found
+
+
+def _parts(call: StandIn) -> dict[Any, Any]:
+    state = call.state
+    if isinstance(state, dict) and all(isinstance(state.get(key), dict) for key in _MODULE_PARTS):
+        return {name: item for key in _MODULE_PARTS for name, item in state[key].items()}
+    parts = dict(enumerate(call.arguments)) | call.items
+    if isinstance(state, dict):
+        return parts | state
+    return parts if state is None else parts | {"__state__": state}

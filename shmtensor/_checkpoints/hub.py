@@ -1,0 +1,95 @@
+"""Hugging Face model ids, fetched into huggingface_hub's own cache."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from shmtensor._checkpoints import folders, ranks, shards
+from shmtensor._checkpoints.contents import Request
+from shmtensor._checkpoints.files import DiskFile, unreadable
+from shmtensor.errors import CheckpointError
+
+SCHEME = "hf://"
+_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (*folders.SUFFIXES, "json", "gguf", "onnx", "distcp", "zip", "tar", "pkl", "jit")
+_DOWNLOADS = 8
+_PATIENCE = 4.0  # for the first answer, since the id may be only a mistyped path
+
+
+def may_be_id(text: str) -> bool:
+    """Whether text that names no file could be a model id, and not a mistake in a path."""
+    first, _, _ = text.partition("/")
+    is_file_name = text.lower().endswith(tuple(f".{suffix}" for suffix in _FILE_SUFFIXES))
+    return bool(_ID.fullmatch(text)) and not is_file_name and not Path(first).exists()
+
+
+def cached(model_id: str, revision: str | None) -> Path | None:
+    """The model's folder in the cache, which may hold only some of its files."""
+    try:
+        from huggingface_hub import constants
+    except ImportError:
+        return None
+    home = Path(constants.HF_HUB_CACHE, f"models--{model_id.replace('/', '--')}")
+    reference = home / "refs" / (commit := revision or "main")
+    folder = home / "snapshots" / (reference.read_text().strip() if reference.is_file() else commit)
+    return folder if folder.is_dir() else None
+
+
+class Download(NamedTuple):
+    folder: Path
+    listing: list[str] | None  # all the model's files, unless the hub could not be asked
+    warnings: list[str]
+
+
+def download(model_id: str, request: Request) -> Download:
+    """Fetch the chosen weights alone."""
+    try:
+        import huggingface_hub as hub
+    except ImportError:
+        cause = "there is no such file or folder, and a model id needs huggingface_hub"
+        raise unreadable(
+            model_id, cause, "check the path, or pip install 'shmtensor[hf]'"
+        ) from None
+    try:
+        info = hub.HfApi().model_info(model_id, revision=request.revision, timeout=_PATIENCE)
+    except Exception as error:  # its HTTP library, and so its errors, differ between releases
+        if folder := cached(model_id, request.revision):
+            warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
+            return Download(folder, None, [] if hub.constants.HF_HUB_OFFLINE else [warning])
+        raise _failed(
+            model_id, "there is no such file or folder, and as a model id", error
+        ) from None
+
+    def fetch(names: list[str]) -> Path:
+        """Not `snapshot_download`, which draws a bar even into a log."""
+        one = partial(hub.hf_hub_download, model_id, revision=request.revision)
+        try:
+            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                first, *_ = pool.map(one, names)
+        except Exception as error:
+            raise _failed(model_id, "its download failed, and", error) from error
+        return Path(str(first)).parents[names[0].count("/")]
+
+    listing = [sibling.rfilename for sibling in info.siblings or ()]
+    if pieces := ranks.files_among(listing):
+        return Download(fetch(pieces), listing, [])
+    chosen = folders.choose(model_id, listing, request)
+    paths = [Path(at, name) for at, names in chosen.items() for name in names]
+    folder = fetch([*map(str, paths), *{folders.PIPELINE_INDEX}.intersection(listing)])
+    for index in (path for path in paths if path.suffix == ".json"):
+        names = set(shards.weight_map(DiskFile(folder / index)).values())
+        fetch([str(index.parent / name) for name in sorted(names)])
+    return Download(folder, listing, [])
+
+
+def _reason(error: Exception) -> str:
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"HTTP status {status}"
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
+
+
+def _failed(model_id: str, what: str, error: Exception) -> CheckpointError:
+    cure = "check the spelling, the revision and the network, and 'hf auth login' if it is private"
+    return unreadable(model_id, f"{what} the hub gave {_reason(error)}", cure)

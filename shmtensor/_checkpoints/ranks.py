@@ -1,0 +1,113 @@
+"""torch.distributed.checkpoint's safetensors layout, where each rank writes pieces of tensors."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from shmtensor._checkpoints import shards
+from shmtensor._checkpoints.contents import (
+    Checkpoint,
+    Opaque,
+    Piece,
+    Stored,
+    Tiled,
+    require_possible,
+)
+from shmtensor._checkpoints.files import DiskFile, blaming, some, unreadable
+from shmtensor._checkpoints.formats import detection
+from shmtensor._tree.manifest import Layout
+
+SHARDING = "DCP_SHARDING_INFO"
+_NAME = re.compile(r"(?:sharded/)?shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
+_GATHER = "gather every rank's files, from one save, in one folder"
+
+
+def files_among(names: Iterable[str]) -> list[str]:
+    """Even beside torch's own consolidation of them, which turns 0-d tensors into zeros."""
+    found = sorted(filter(_NAME.fullmatch, names))
+    return [name for name in found if "/" not in name] or found
+
+
+def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint:
+    count = _count_ranks(folder, names, expected)
+    parts = [detection.read(DiskFile(folder / name), loading=False) for name in names]
+    ranks = f"{count} rank{'s' * (count > 1)}"
+    whole = shards.combined(folder, f"torch.distributed.checkpoint, {ranks}", parts)
+    whole.metadata = {key: text for key, text in whole.metadata.items() if "DCP_" not in key}
+    pieces: dict[str, list[Piece]] = {}
+    for part in parts:
+        for key, piece in pieces_of(part).items():
+            pieces.setdefault(key, []).append(piece)
+    with blaming(folder):
+        whole.tree = {key: _join(folder, key, found) for key, found in pieces.items()}
+    if expected is None:
+        whole.warnings.append(
+            f"found {ranks} in {folder}; the files cannot show a missing last rank, "
+            "so give num_ranks to check"
+        )
+    return whole
+
+
+def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> int:
+    numbers = [tuple(map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match]
+    count, totals = max(rank for rank, _, _ in numbers), {total for _, _, total in numbers}
+    if len(totals) > 1:
+        raise unreadable(folder, "its files come from different saves", _GATHER)
+    if expected is not None and count != expected:
+        raise unreadable(folder, f"found {count} ranks, not the {expected} expected", _GATHER)
+    (total,), present = totals, set(numbers)
+    for rank in range(1, count + 1):
+        for part in range(1, total + 1):
+            if (rank, part, total) not in present:
+                name = f"shard-{rank:05}-model-{part:05}-of-{total:05}.safetensors"
+                # torch writes no file for a rank with nothing to add, but a lost one looks alike.
+                idle = "if that rank wrote none, add one with safetensors.torch.save_file({}, path)"
+                raise unreadable(folder, f"the shard {name} is missing", f"{_GATHER}; {idle}")
+    return count
+
+
+def pieces_of(part: Checkpoint) -> dict[str, Piece]:
+    if part.tree and SHARDING not in part.metadata:
+        raise unreadable(part.source, f"it has no {SHARDING} to place its pieces", _GATHER)
+    pieces = {}
+    with blaming(part.source):
+        sharding = json.loads(part.metadata.get(SHARDING, "{}"))
+        for key, tensor in part.tree.items():
+            if isinstance(tensor, Opaque):
+                raise unreadable(part.source, f"{key!r} is a {tensor.kind}", tensor.cure)
+            shape = tensor.layout.shape
+            corner = tuple(sharding[key]["saved_offsets"] or [0] * len(shape))
+            if len(corner) != len(shape) or not all(type(n) is int and n >= 0 for n in corner):
+                raise ValueError(f"{key!r} of shape {shape} has the offsets {corner}")
+            pieces[key] = Piece(corner, tensor)
+    return pieces
+
+
+def _join(folder: Path, key: str, pieces: list[Piece]) -> Stored | Tiled:
+    kinds = {(piece.tensor.layout.dtype, len(piece.corner)) for piece in pieces}
+    if len(kinds) > 1:
+        cause = f"the pieces of {key!r} differ in dtype or dimensions: {some(sorted(kinds))}"
+        raise unreadable(folder, cause, _GATHER)
+    boxes = [
+        [(low, low + length) for low, length in zip(corner, tensor.layout.shape, strict=True)]
+        for corner, tensor in pieces
+    ]
+    # Cutting each axis wherever a piece begins or ends leaves a small grid of cells to count.
+    cuts = [sorted({0}.union(*spans)) for spans in zip(*boxes, strict=True)]
+    layout = Layout.contiguous(pieces[0].tensor.layout.dtype, [axis[-1] for axis in cuts])
+    require_possible(layout)
+    # First, since two pieces that lie apart in 30 dimensions would make 2**30 cells.
+    if layout.extent > sum(piece.tensor.layout.extent for piece in pieces):
+        cause = f"the pieces of {key!r} leave a gap, so a shard is missing"
+        raise unreadable(folder, cause, _GATHER)
+    covers = np.zeros([len(axis) - 1 for axis in cuts], np.int32)
+    for box in boxes:
+        covers[tuple(slice(*map(at.index, span)) for at, span in zip(cuts, box, strict=True))] += 1
+    if (covers != 1).any():  # with enough elements, a gap means an overlap elsewhere
+        raise unreadable(folder, f"the pieces of {key!r} overlap", _GATHER)
+    if len(pieces) == 1 and not any(pieces[0].corner):
+        return pieces[0].tensor
+    return Tiled(layout, [piece for piece in pieces if piece.tensor.layout.extent])

@@ -1,0 +1,91 @@
+"""A state dict spread over several files, each holding whole tensors, and the index of them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from shmtensor._checkpoints.contents import Checkpoint, Member
+from shmtensor._checkpoints.files import DiskFile, File, blaming, read_range, some, unreadable
+from shmtensor._checkpoints.formats import detection, safetensors
+
+FETCH_ALL = "download or copy the whole checkpoint again"
+
+
+def is_json(file: File) -> bool:
+    with blaming(file.name):
+        head = read_range(file, 0, 512)
+    text = head.decode(json.detect_encoding(head), errors="ignore")
+    return text.lstrip().startswith("{") and not safetensors.matches(head)
+
+
+def weight_map(index: File) -> dict[str, str]:
+    """The file that holds each key."""
+    with blaming(index.name):
+        text = read_range(index, 0, safetensors.MAX_HEADER_BYTES)
+        try:
+            found = json.loads(text, object_pairs_hook=safetensors.unique_keys).get("weight_map")
+        except ValueError as error:
+            raise unreadable(index.name, f"it is not valid JSON ({error})") from None
+    if not (found and isinstance(found, dict)):
+        cause = "it is JSON, but not an index with a 'weight_map'"
+        raise unreadable(index.name, cause, "give the weights' file or their folder")
+    for name in found.values():
+        # Judged by its text: the files of a cached model are links to elsewhere.
+        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            cause = f"it names {name!r}, which is not a file in its folder"
+            raise unreadable(index.name, cause, "correct its 'weight_map'")
+    return found
+
+
+def read_index(path: Path, loading: bool) -> Checkpoint:
+    index = DiskFile(path)
+    homes = weight_map(index)
+    shards = _read_all(path, path.parent, sorted(set(homes.values())), loading)
+    for key, name in homes.items():
+        if key not in shards[name].tree:
+            cause = f"it lacks {key!r}, which {path.name} says is there"
+            raise unreadable(shards[name].source, cause, FETCH_ALL)
+    for name, shard in shards.items():  # the index decides between two copies
+        shard.tree = {key: leaf for key, leaf in shard.tree.items() if homes.get(key, name) == name}
+    whole = _merge(path, list(shards.values()))
+    whole.files.insert(0, Member(index.name, index.size, index.size))
+    return whole
+
+
+def read_numbered(folder: Path, names: Sequence[str], loading: bool) -> Checkpoint:
+    """Shards with no index, whose names say how many there are."""
+    return _merge(folder, list(_read_all(folder, folder, names, loading).values()))
+
+
+def _read_all(
+    source: Path, folder: Path, names: Sequence[str], loading: bool
+) -> dict[str, Checkpoint]:
+    if missing := [name for name in names if not (folder / name).exists()]:
+        cause = f"{len(missing)} of its {len(names)} shards missing: {some(missing)}"
+        raise unreadable(source, f"it has {cause}", FETCH_ALL)
+    # All are seen before any is read, so that an export over them cannot mix two versions.
+    opened = {name: DiskFile(folder / name) for name in names}
+    shards = {name: detection.read(file, loading) for name, file in opened.items()}
+    for shard in shards.values():
+        if type(shard.tree) is not dict:
+            raise unreadable(shard.source, "it is a shard, but holds no state dict", FETCH_ALL)
+    return shards
+
+
+def _merge(source: Path, shards: Sequence[Checkpoint]) -> Checkpoint:
+    whole = combined(source, f"{shards[0].format}, {len(shards)} shards", shards)
+    for shard in shards:
+        if repeated := whole.tree.keys() & shard.tree.keys():
+            raise unreadable(shard.source, f"another shard has {some(repeated)} too", FETCH_ALL)
+        whole.tree |= shard.tree
+    return whole
+
+
+def combined(source: Path, format: str, parts: Iterable[Checkpoint]) -> Checkpoint:
+    """The files and metadata of all the parts, with an empty tree."""
+    whole = Checkpoint(str(source), format, {})
+    for part in parts:
+        whole.files += part.files
+        whole.metadata |= part.metadata
+        whole.warnings += part.warnings
+    return whole

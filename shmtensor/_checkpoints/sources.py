@@ -1,0 +1,109 @@
+"""From what the user names, a file, a folder, a model id or bytes, to its `Checkpoint`."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from shmtensor._checkpoints import folders, hub, ranks, shards
+from shmtensor._checkpoints.contents import Checkpoint, Request
+from shmtensor._checkpoints.files import DiskFile, MemoryFile, blaming, some, unreadable
+from shmtensor._checkpoints.formats import detection
+from shmtensor._checkpoints.formats.archives import DISTCP_CURE
+from shmtensor._checkpoints.options import Location
+from shmtensor.errors import InvalidRequestError
+
+
+def read(source: Location, request: Request) -> Checkpoint:
+    if isinstance(source, bytes | bytearray | memoryview):
+        _refuse_options("bytes", request, "variant", "revision", "num_ranks")
+        return _whole(detection.read(MemoryFile(source), request.loading), request)
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise InvalidRequestError(
+            f"a checkpoint is a path, a model id or a file's bytes, not {source!r:.80}"
+        )
+    path = Path(os.path.expanduser(source))
+    if os.path.lexists(path):
+        _refuse_options(path, request, "revision")
+        with blaming(path):
+            return read_folder(path, request) if path.is_dir() else _read_file(path, request)
+    if not (isinstance(source, str) and (source.startswith(hub.SCHEME) or hub.may_be_id(source))):
+        cure = f"check the path, or write a model id as {hub.SCHEME}owner/name"
+        raise unreadable(path, "there is no such file or folder", cure)
+    folder, names, warnings = hub.download(source.removeprefix(hub.SCHEME), request)
+    checkpoint = read_folder(folder, request, names)
+    checkpoint.source = source
+    checkpoint.warnings += warnings
+    return checkpoint
+
+
+def _refuse_options(source: object, request: Request, *names: str) -> None:
+    for name in names:
+        if getattr(request, name) is not None:
+            raise unreadable(source, f"{name} does not apply to it", "leave that option out")
+
+
+def _read_file(path: Path, request: Request) -> Checkpoint:
+    _refuse_options(path, request, "variant", "num_ranks")
+    checkpoint = _read_weights(path, request)
+    siblings = ranks.files_among(os.listdir(path.parent)) if ranks.files_among([path.name]) else []
+    return _whole(checkpoint, request, has_siblings=len(siblings) > 1)
+
+
+def _whole(checkpoint: Checkpoint, request: Request, *, has_siblings: bool = False) -> Checkpoint:
+    """Refuse to load one rank's file, which would pass for a checkpoint of smaller tensors."""
+    if request.loading and ranks.SHARDING in checkpoint.metadata:
+        pieces = ranks.pieces_of(checkpoint) if len(checkpoint.files) == 1 else {}
+        if has_siblings or any(any(piece.corner) for piece in pieces.values()):
+            cause = "it is one rank's piece of a distributed checkpoint"
+            raise unreadable(checkpoint.source, cause, "give the folder with every rank's files")
+        del checkpoint.metadata[ranks.SHARDING]
+    return checkpoint
+
+
+def _read_weights(path: Path, request: Request) -> Checkpoint:
+    file = DiskFile(path)
+    if shards.is_json(file):
+        return shards.read_index(path, request.loading)
+    return detection.read(file, request.loading)
+
+
+def read_folder(folder: Path, request: Request, names: list[str] | None = None) -> Checkpoint:
+    """`names` lists a hub's files, of which the folder has only those that `request` chooses."""
+    if names is None:
+        with blaming(folder):  # unlike glob, listdir reports a folder that cannot be read
+            names = os.listdir(folder) + [
+                f"{at.parent.name}/{at.name}" for at in folder.glob("*/*")
+            ]
+    if pieces := ranks.files_among(names):
+        _refuse_options(folder, request, "variant")
+        return ranks.read(folder, pieces, request.num_ranks)
+    if any(name.endswith(".distcp") for name in names if "/" not in name):
+        cause = "it is in torch.distributed.checkpoint's .distcp format"
+        raise unreadable(folder, cause, DISTCP_CURE)
+    _refuse_options(folder, request, "num_ranks")
+
+    parts = {}
+    for component, files in folders.choose(folder, names, request).items():
+        if len(files) == 1:
+            part = _read_weights(folder / component / files[0], request)
+        else:
+            part = shards.read_numbered(folder / component, files, request.loading)
+        parts[component] = _whole(part, request)
+    if "" in parts:
+        if extra := folders.extra_modules(names):
+            parts[""].warnings.append(f"{folder} has more weights in {some(extra)}; load each too")
+        return parts[""]
+    pipeline = shards.combined(folder, "diffusers pipeline", parts.values())
+    pipeline.tree = {component: part.tree for component, part in parts.items()}
+    if request.component not in parts and (absent := _models_of(folder) - parts.keys()):
+        pipeline.warnings.append(f"{folder} has no weights for {some(sorted(absent))}")
+    return pipeline
+
+
+def _models_of(pipeline: Path) -> set[str]:
+    """The components that should have weights, going by their classes' names."""
+    with blaming(index := pipeline / folders.PIPELINE_INDEX):
+        classes = json.loads(index.read_bytes()).items()
+    weightless = re.compile("None|Tokenizer|Scheduler|Processor|Extractor")
+    return {key for key, kind in classes if type(kind) is list and not weightless.search(str(kind))}

@@ -1,0 +1,59 @@
+"""The options that pick part of a checkpoint's tree, and rename its keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shmtensor._checkpoints.contents import children
+from shmtensor._checkpoints.files import some, unreadable
+from shmtensor._entries.options import Key
+
+# torch wraps inner modules in these too, and no model has a part of such a name.
+_INNER_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+
+
+def subtree(source: str, tree: Any, steps: Sequence[Key]) -> Any:
+    for step in steps:
+        tree = _descend(source, tree, str(step))
+    return tree
+
+
+def _descend(source: str, node: Any, step: str) -> Any:
+    """A dot may separate levels of the tree, or the parts of a state dict's key."""
+    inside = {str(key): child for key, child in children(node) or ()}
+    if step in inside:
+        return inside[step]
+    prefix = step.removesuffix(".") + "."
+    if found := {k.removeprefix(prefix): v for k, v in inside.items() if k.startswith(prefix)}:
+        return found
+    for key, child in inside.items():
+        if step.startswith(f"{key}."):
+            return _descend(source, child, step.removeprefix(f"{key}."))
+    choices = some(dict.fromkeys(key.partition(".")[0] for key in inside), limit=12)
+    cure = f"choose from {choices}" if choices else "that part of it has no keys"
+    raise unreadable(source, f"it has no subtree {step!r}", cure)
+
+
+def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(strip_prefixes(source, item, prefixes) for item in node)
+    if type(node) is not dict:
+        return node
+    origins: dict[Any, Any] = {}
+    for key in node:
+        new = _stripped(key, prefixes) if isinstance(key, str) else key
+        if (other := origins.setdefault(new, key)) != key:
+            cause = f"stripping prefixes would turn both {other!r} and {key!r} into {new!r}"
+            raise unreadable(source, cause, "pick one of them with subtree")
+    return {new: strip_prefixes(source, node[key], prefixes) for new, key in origins.items()}
+
+
+def _stripped(key: str, prefixes: Sequence[str]) -> str:
+    """Each prefix goes once, in any order: in 'model.model.norm', the second is the model's own."""
+    unused = [prefix + "." * prefix[-1].isalnum() for prefix in prefixes if prefix]
+    for wrapper in _INNER_WRAPPERS:
+        while wrapper in unused and f".{wrapper}" in f".{key}":
+            key = f".{key}".replace(f".{wrapper}", ".")[1:]
+    while prefix := next((prefix for prefix in unused if key.startswith(prefix)), None):
+        key = key.removeprefix(prefix)
+        unused.remove(prefix)
+    return key

@@ -1,0 +1,118 @@
+"""`share`: put the caller's own storages under the daemon's ownership, a segment each."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from shmtensor._entries.draft import Draft
+from shmtensor._frameworks.torch import modules, private, storages
+from shmtensor._os import handles
+from shmtensor._os.handles import Handle
+from shmtensor._segments.host import Copy
+from shmtensor._tree.leaves import Leaf, Source
+from shmtensor._tree.manifest import Manifest
+from shmtensor._tree.nodes import Path, flatten, format_path
+from shmtensor.entry import Entry
+from shmtensor.errors import DeviceError, InvalidRequestError
+
+
+@dataclass
+class _Storage:
+    storage: UntypedStorage
+    path: Path
+    file: Handle | None  # of one that is shared already
+    offset: int = 0
+    index: int = 0
+
+
+def share(draft: Draft, value: Any) -> Entry:
+    draft.require_host("share()")
+    if isinstance(value, torch.nn.Module):
+        if packed := modules.repacked(value):
+            raise InvalidRequestError(
+                f"cannot share {packed[0]}: torch keeps it in a private form; "
+                "share a dict of the module's other tensors"
+            )
+        value = modules.named_tensors(value)
+    flat = flatten(value)
+    sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
+    found: dict[object, _Storage] = {}
+    for source, path in zip(sources, flat.paths, strict=True):
+        if source.layout.extent and source.storage not in found:
+            found[source.storage] = _Storage(source.owner.untyped_storage(), path, None)
+    _refuse_overlaps([item for item in found.values() if not item.storage.is_shared()])
+    found = {key: _examine(item.storage, item.path) for key, item in found.items()}
+    to_move = [item for item in found.values() if item.file is None]
+    to_adopt = [item for item in found.values() if item.file is not None]
+
+    manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
+    for index, item in enumerate(to_move + to_adopt):
+        item.index = manifest.add_storage(index, item.offset, item.storage.nbytes())
+    for view, source in enumerate(sources):
+        if source.layout.extent:
+            item = found[source.storage]
+            offset = source.owner.storage_offset() * source.layout.itemsize
+            manifest.place(view, item.index, offset)
+
+    replacements = []
+    segments = draft.allocate([item.storage.nbytes() for item in to_move])
+    for item, segment in zip(to_move, segments, strict=True):
+        segment.fill([Copy(0, item.storage.data_ptr(), segment.size)])
+        segment.seal(writable=True)
+        replacements.append(storages.over_file(segment.handle.fd, segment.size))
+        segment.close()
+    draft.adopt([item.file for item in to_adopt if item.file])
+    entry = draft.commit(manifest, keep=bool(found))
+
+    # Only now, so that a failure leaves the caller's tensors as they were.
+    for item, replacement in zip(to_move, replacements, strict=True):
+        private.swap_memory(item.storage, replacement)
+    for item in found.values():
+        storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))
+    return entry
+
+
+def _refuse_overlaps(items: list[_Storage]) -> None:
+    ordered = sorted(items, key=lambda item: item.storage.data_ptr())
+    for first, second in itertools.pairwise(ordered):
+        if first.storage.data_ptr() + first.storage.nbytes() > second.storage.data_ptr():
+            raise InvalidRequestError(
+                f"cannot share {format_path(first.path)} and {format_path(second.path)}: they are "
+                "separate storages over the same memory; make them views of one tensor"
+            )
+
+
+def _torch_source(leaf: Leaf, path: Path) -> Source:
+    if isinstance(leaf, Source) and isinstance(leaf.owner, torch.Tensor):
+        if leaf.device != "cpu":
+            raise DeviceError(
+                f"cannot share {format_path(path)}: memory on a GPU cannot change owner; "
+                "publish it with put(), and use the tensors that get() gives"
+            )
+        return leaf
+    raise InvalidRequestError(
+        f"cannot share {format_path(path)}: only a torch tensor can be moved in place; "
+        "publish it with put(), or share torch.from_numpy(array) and use its .numpy()"
+    )
+
+
+def _examine(storage: UntypedStorage, path: Path) -> _Storage:
+    if not storage.is_shared():
+        if private.can_swap_memory():
+            return _Storage(storage, path, None)
+        private.move_to_unnamed_file(storage)  # an older torch moves a storage only to /dev/shm
+    try:
+        file = private.shared_file(storage)
+    except FileNotFoundError:
+        file = None
+    except OSError:
+        raise handles.out_of_fds("this process") from None
+    if file is None:
+        raise InvalidRequestError(
+            f"cannot share {format_path(path)}: it maps a file that cannot be handed over; "
+            "share a clone() of it"
+        )
+    return _Storage(storage, path, *file)

@@ -1,0 +1,68 @@
+"""One thin adapter module per framework, each imported when its tensors are first met."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+
+from shmtensor.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from shmtensor._segments.attachment import Attachment
+    from shmtensor._tree.leaves import Composite, Leaf
+    from shmtensor._tree.manifest import Layout, Manifest
+
+Framework = Literal["torch", "numpy", "paddle", "jax"]
+
+_TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "paddle": "Tensor", "jax": "Array"}
+_EXTRAS = ("paddle", "jax")
+
+
+class ViewError(InvalidRequestError):
+    """A refusal that a layout alone does not show, for the caller to name by its path."""
+
+    def __init__(self, view: int, message: str) -> None:
+        super().__init__(message)
+        self.view = view
+
+
+class Adapter(Protocol):
+    def describe(self, tensor: Any) -> "Leaf | Composite":
+        """Where a tensor's bytes are. Raises with the cause and the cure if it cannot be shared."""
+
+    def check(self, layout: "Layout") -> None:
+        """Raise with the cause and the cure if the framework cannot view this without a copy."""
+
+    def rebuild(
+        self, manifest: "Manifest", views: Sequence[int], attachment: "Attachment"
+    ) -> list[Any]:
+        """A zero-copy tensor for each of `views`, whose layouts passed `check`; or `ViewError`."""
+
+    def compose(self, kind: str, params: dict[str, Any], parts: list[Any]) -> Any:
+        """Join the parts of a composite."""
+
+
+@functools.cache
+def adapter(framework: str) -> Adapter:
+    if framework not in _TENSOR_CLASSES:
+        raise InvalidRequestError(
+            f"unknown framework {framework!r}; choose from {', '.join(_TENSOR_CLASSES)}"
+        )
+    try:
+        return cast(Adapter, importlib.import_module(f"{__name__}.{framework}"))
+    except ModuleNotFoundError as error:
+        if framework not in _EXTRAS:
+            raise
+        raise InvalidRequestError(
+            f"framework={framework!r} needs \"pip install 'shmtensor[{framework}]'\": {error}"
+        ) from error
+
+
+def adapter_of(value: object) -> Adapter | None:
+    """The adapter for a tensor, or None for any other value."""
+    for framework, name in _TENSOR_CLASSES.items():
+        # A framework that is not imported can have made no tensor.
+        if isinstance(value, getattr(sys.modules.get(framework), name, ())):
+            return adapter(framework)
+    return None

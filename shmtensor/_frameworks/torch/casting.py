@@ -1,0 +1,58 @@
+"""Cast floating tensors on their way into a segment, with no copy in between."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shmtensor._frameworks.torch.tensors import DTYPES, dtype_name
+from shmtensor._segments import cuda_ipc as devices
+from shmtensor._tree import nodes as tree
+from shmtensor._tree.leaves import Buffer, Deferred, Source
+from shmtensor._tree.manifest import Layout
+from shmtensor.errors import InvalidRequestError
+
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
+
+
+def floating_dtype(dtype: object) -> torch.dtype:
+    """From a torch or NumPy dtype, or a name such as 'bfloat16' or 'bf16'."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    found = DTYPES.get(_ALIASES.get(name, name))
+    if found is None or not is_castable(found):
+        raise InvalidRequestError(f"dtype must be a floating type such as bfloat16, not {dtype!r}")
+    return found
+
+
+def is_castable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and "float4" not in str(dtype)  # which packs two to a byte
+
+
+def cast_floats(flat: tree.Flat, dtype: torch.dtype) -> None:
+    """Ties hold, and so does the order of dimensions. Sparse and quantized tensors are left."""
+    for view in {node for _, node in tree.walk(flat.root) if type(node) is int}:
+        leaf = flat.leaves[view]
+        tensor = leaf.owner if isinstance(leaf, Source) else None
+        if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
+            assert isinstance(leaf, Source)
+            devices.wait_for(leaf)
+            flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
+
+
+def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
+    torch.from_numpy(target).view(DTYPES[new]).copy_(torch.from_numpy(source).view(DTYPES[old]))
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
+    strides = torch.empty_like(tensor, device="meta").stride()
+
+    def fill(buffer: Buffer) -> None:
+        torch.from_numpy(buffer).view(dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+    return Deferred(Layout(dtype_name(dtype), tuple(tensor.shape), strides), fill)

@@ -1,0 +1,180 @@
+"""Send our tensors through torch.multiprocessing as handles.
+
+Left alone, torch would copy the whole storage into memory of its own and repoint the sender.
+Pages that the sender has changed privately travel with the handle, as a patch.
+"""
+
+import contextlib
+import os
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd, ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
+
+from shmtensor._frameworks.torch import composites, private, storages, tensors
+from shmtensor._frameworks.torch.storages import Place
+from shmtensor._os.handles import Handle
+from shmtensor._segments import Mode
+from shmtensor._segments import cuda_ipc as devices
+from shmtensor._segments.attachment import Attachment
+from shmtensor._segments.mapping import Mapping, Patch
+from shmtensor._session.connection import Ticket
+from shmtensor._tree.manifest import Layout
+from shmtensor.errors import DaemonUnavailableError, DeviceError, NotFoundError
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A segment on its way. It arrives as a storage if it is shared, else as an attachment."""
+
+    ticket: Ticket
+    place: Place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_segment, (self.ticket, self.place.segment, self.place.mode)
+
+
+# A pickler's memo keeps these alive while it runs, so one message takes one lease per segment.
+_in_this_pickle: weakref.WeakValueDictionary[object, _Segment] = weakref.WeakValueDictionary()
+
+
+def _send_segment(place: Place) -> _Segment | None:
+    key = (threading.get_ident(), place.hold.id, place.segment)
+    if (segment := _in_this_pickle.get(key)) is None:
+        # A queue pickles in a thread of its own, where an error would only drop the message.
+        with contextlib.suppress(DaemonUnavailableError, NotFoundError):
+            segment = _in_this_pickle[key] = _Segment(place.hold.transfer(), place)
+    return segment
+
+
+# What has arrived before, so that a stream of views costs one mapping and not one each.
+_shared: weakref.WeakValueDictionary[object, UntypedStorage] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDictionary()
+
+
+def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
+    hold, call = ticket.claim(segment)
+    attachment = Attachment(hold, mode).take_segments(call, segment)
+    if device := attachment.devices.get(segment):
+        opened = devices.open_segment(hold, segment, device)
+        return storages.over_gpu(opened, hold, segment, 0, call.reply["sizes"][0])
+    if mode != "shared":
+        return attachment
+    key = (os.getpid(), ticket.version_id, segment)
+    storage = _shared.get(key)
+    if storage is None or storages.locate(storage) is None:
+        storage = _shared[key] = storages.over_segment(attachment, segment)
+    return storage
+
+
+def _reduce_storage(storage: UntypedStorage) -> Any:
+    if (place := storages.locate(storage)) is None:
+        return reductions.reduce_storage(storage)
+    if place.mapping and place.mapping.reused:
+        return _reduce_copy(storage)
+    if segment := _send_segment(place):
+        patch = (
+            place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
+        )
+        span = (place.segment, place.offset, storage.nbytes())
+        return _rebuild_storage, (segment, *span, patch, place.hold.id)
+    if place.gpu_use:
+        raise DeviceError("cannot send a tensor whose memory on the GPU is gone")
+    if storage.is_shared() and (file := private.shared_file(storage)):
+        handle, offset = file
+        return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
+    warnings.warn(
+        "sending a copy of a tensor, since its daemon or its version is gone",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return _reduce_copy(storage)
+
+
+def _rebuild_storage(
+    source: Attachment | UntypedStorage,
+    segment: int,
+    offset: int,
+    nbytes: int,
+    patch: Patch,
+    origin: str = "",
+) -> UntypedStorage:
+    """Tensors from one `origin`, the sender's lease, alias here as there while both are clean."""
+    if isinstance(source, Attachment):
+        key = (os.getpid(), origin, segment)
+        known = None if patch else _mappings.get(key)
+        if known and not known.private_changes(offset, nbytes):
+            return storages.over_range(np.asarray(known), offset, nbytes)
+        storage = storages.over_range(source.buffers[segment], offset, nbytes)
+        source.mappings[segment].apply(patch)
+        _mappings[key] = source.mappings[segment]
+        return storage
+    if nbytes == source.nbytes():
+        return source
+    part: UntypedStorage = source[offset : offset + nbytes]
+    if place := storages.locate(source):
+        storages.tag(part, place._replace(offset=offset))
+    return part
+
+
+def _rebuild_from_file(fd: Any, offset: int, nbytes: int) -> UntypedStorage:
+    handle = Handle(fd.detach())
+    return _rebuild_storage(storages.over_file(handle.fd, offset + nbytes), 0, offset, nbytes, [])
+
+
+def _reduce_copy(storage: UntypedStorage) -> Any:
+    copy = storage.clone()
+    # A new process inherits the copy's fd only after the pickling, so it must stay open till then.
+    if (launch := get_spawning_popen()) is not None:
+        vars(launch).setdefault("_shmtensor_copies", []).append(copy)
+    return _same, (copy,)
+
+
+def _same(storage: UntypedStorage) -> UntypedStorage:
+    return storage
+
+
+def _reduce_tensor(tensor: Tensor) -> Any:
+    strided = (
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+    place = storages.locate(tensor.untyped_storage()) if strided else None
+    if place is None or (tensor.requires_grad and not tensor.is_leaf):  # which torch refuses
+        return reductions.reduce_tensor(tensor)
+    # torch's own reducer would drop the quantizer, and the conj and neg flags.
+    if tensor.is_quantized:
+        composite = composites.decompose(tensor)
+        return composites.compose, (composite.kind, composite.params, composite.parts)
+    storage: UntypedStorage | _Segment = tensor.untyped_storage()
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    reused = place.mapping and place.mapping.reused
+    if place.mode == "shared" and not reused and (segment := _send_segment(place)):
+        storage, offset = segment, offset + place.offset
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    layout = tensors.layout_of(tensor)
+    return _rebuild_tensor, (storage, offset, layout, is_parameter, tensor.requires_grad)
+
+
+def _rebuild_tensor(
+    storage: UntypedStorage, offset: int, layout: Layout, is_parameter: bool, requires_grad: bool
+) -> Tensor:
+    tensor = tensors.over_storage(storage, offset, layout)
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def register() -> None:
+    ForkingPickler.register(UntypedStorage, _reduce_storage)
+    ForkingPickler.register(Tensor, _reduce_tensor)
+    ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)

@@ -1,0 +1,77 @@
+"""torch storages over a segment, and the way back from a storage to its lease."""
+
+from typing import NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from shmtensor._frameworks.torch import private
+from shmtensor._os import handles
+from shmtensor._segments import Mode
+from shmtensor._segments.attachment import Attachment
+from shmtensor._segments.cuda_ipc import Opened
+from shmtensor._segments.mapping import Mapping, find
+from shmtensor._session.connection import Hold
+from shmtensor._tree.leaves import Buffer
+
+_TAG = "_shmtensor"
+
+
+class Place(NamedTuple):
+    """Where a storage lies in a leased version."""
+
+    hold: Hold
+    segment: int
+    offset: int
+    mapping: Mapping | None = None  # None if torch maps the segment itself
+    gpu_use: object = None
+
+    @property
+    def mode(self) -> Mode:
+        return self.mapping.mode if self.mapping else "shared"
+
+
+def tag(storage: UntypedStorage, place: Place) -> None:
+    """Make a lease last as long as the storage: torch keeps a storage's Python object alive."""
+    setattr(storage, _TAG, (storage.data_ptr(), place))
+
+
+def locate(storage: UntypedStorage) -> Place | None:
+    """None for a storage that is not in the daemon's memory."""
+    if storage.device.type not in ("cpu", "cuda"):
+        return None
+    address: int = storage.data_ptr()
+    place: Place | None
+    tagged_address, place = getattr(storage, _TAG, (None, None))
+    if address == tagged_address:  # `resize_` and `share_memory_` move a storage
+        return place
+    if not storage.resizable() and (found := find(address)) and found.hold:
+        return Place(found.hold, found.segment, address - found.address, found)
+    return None
+
+
+def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
+    return torch.from_numpy(buffer[offset : offset + nbytes]).untyped_storage()
+
+
+def over_gpu(opened: Opened, hold: Hold, segment: int, offset: int, nbytes: int) -> UntypedStorage:
+    storage = private.borrow(opened.storage, offset, nbytes)
+    tag(storage, Place(hold, segment, offset, gpu_use=opened))
+    return storage
+
+
+def over_file(fd: int, size: int) -> UntypedStorage:
+    try:
+        return private.shared_storage(fd, size)
+    except RuntimeError as error:
+        if "duplicate" in str(error) or "Too many open files" in str(error):
+            raise handles.out_of_fds("this process") from None
+        raise
+
+
+def over_segment(attachment: Attachment, segment: int) -> UntypedStorage:
+    """A storage with `is_shared()`. A slice would lose that, so it spans the whole segment."""
+    handle, size = attachment.buffers.unmapped.pop(segment)
+    storage = over_file(handle.fd, size)
+    tag(storage, Place(attachment.hold, segment, 0))
+    return storage

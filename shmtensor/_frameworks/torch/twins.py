@@ -1,0 +1,82 @@
+"""A second set of module objects for a model, which can be bound to other weights.
+
+Unlike `copy.deepcopy`, a twin shares other objects with its model: configs, hooks and the like.
+"""
+
+import gc
+from collections import OrderedDict
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from shmtensor._frameworks.torch import modules, private
+
+_MAX_SEARCHED = 200_000  # objects; a hook can lead to a whole application
+
+
+def twin_of(model: Any) -> Any:
+    """None if a twin could end up running some of the model's own weights."""
+    own = modules.submodules(model).values()
+    copies: dict[int, Any] = {}
+    for slot in modules.slots(model).values():
+        alias = slot.tensor.detach()
+        copies[id(slot.tensor)] = (
+            modules.parameter_like(slot.tensor, alias) if slot.is_parameter else alias
+        )
+    forbidden = {*copies, *map(id, own)}
+    try:
+        twin = _copy(model, copies)
+    except (_Opaque, RuntimeError):  # a dict that changes meanwhile, or that contains itself
+        return None
+    return None if _reaches(twin, forbidden) else twin
+
+
+def empty(twin: Any) -> None:
+    for module in modules.submodules(twin).values():
+        vars(module).clear()
+
+
+class _Opaque(Exception):
+    """torch keeps references to this module that we cannot see."""
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, nn.Module):
+        if (
+            isinstance(value, torch.jit.ScriptModule)
+            or private.wrapped_module(value) is not None
+            or parametrize.is_parametrized(value)  # its class caches by the first module's id
+        ):
+            raise _Opaque
+        twin = copies[id(value)] = object.__new__(type(value))
+        vars(twin).update(_copy(vars(value), copies))
+        return twin
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _copy(item, copies)) for key, item in value.items())
+    if type(value) in (list, tuple, set):
+        return type(value)(_copy(item, copies) for item in value)
+    return value
+
+
+def _reaches(start: object, forbidden: set[int]) -> bool:
+    """Through attributes, bound methods, closures, and the globals that a function names."""
+    seen: dict[int, object] = {}
+    queue = [start]
+    while queue:
+        if id(item := queue.pop()) in forbidden or len(seen) > _MAX_SEARCHED:
+            return True
+        if id(item) in seen or isinstance(item, type | ModuleType | Tensor | CodeType | str):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, FunctionType):
+            named = (item.__globals__.get(name) for name in item.__code__.co_names)
+            queue += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+            queue += [each for each in named if isinstance(each, nn.Module | Tensor)]
+        else:
+            queue += gc.get_referents(item)
+    return False

@@ -1,0 +1,1 @@
+"""What the operating system provides: libc, fds, threads, accounts and memory limits."""

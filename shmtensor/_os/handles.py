@@ -1,0 +1,65 @@
+"""File descriptors of segments, and their passage over a Unix socket."""
+
+import os
+import resource
+import socket
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from shmtensor._os.finalizer import Finalized
+from shmtensor._wire import protocol
+from shmtensor.errors import OutOfSpaceError
+
+_MAX_FDS = 253  # the kernel's limit for one message
+_MAX_PACKET_BYTES = 4096
+_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
+
+
+class Handle(Finalized):
+    """Owns an fd, so that an error or an interrupt at any point still closes it."""
+
+    def __init__(self, fd: int) -> None:
+        self.finalize_with([partial(os.close, fd)])
+        self.fd = fd
+
+    def close(self) -> None:
+        self.fd = -1
+        self.finalize()
+
+
+class Packet(NamedTuple):
+    data: bytes  # empty at end-of-file
+    handles: list[Handle]  # fewer than were sent, if this process is out of fds
+
+
+def send(sock: socket.socket, request_id: str, fds: Sequence[int]) -> None:
+    data = protocol.encode({"id": request_id})
+    for start in range(0, len(fds), _MAX_FDS):
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds[start : start + _MAX_FDS]))
+        sock.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
+
+
+def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
+    """The next packet of a non-blocking socket, or None if none waits."""
+    space = socket.CMSG_LEN(4 * max(0, min(max_fds, _MAX_FDS)))
+    try:
+        # socket.recv_fds would drop MSG_CMSG_CLOEXEC.
+        data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, space, _RECEIVE_FLAGS)
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:  # reported once, ahead of the packets that came before it
+        return receive(sock, max_fds)
+    except ConnectionError:
+        return Packet(b"", [])
+    received = [Handle(fd) for _, _, fds in ancillary for fd in array("i", fds)]
+    return Packet(data, received)
+
+
+def out_of_fds(who: str) -> OutOfSpaceError:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return OutOfSpaceError(
+        f"{who} is out of file descriptors (its limit is {limit}); raise 'ulimit -n', or publish "
+        "with put(), which takes one fd for a whole tree where share() takes one per storage"
+    )

@@ -1,0 +1,53 @@
+"""Start a daemon on demand."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from shmtensor._wire import address
+from shmtensor.errors import DaemonUnavailableError
+
+IDLE_SECONDS = 10
+_START_SECONDS = 60
+_OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "LISTEN_", "WATCHDOG_")
+
+
+def child_environment() -> dict[str, str]:
+    """Without what a service manager means for this process alone."""
+    return {key: value for key, value in os.environ.items() if not key.startswith(_OF_A_SERVICE)}
+
+
+def start_daemon(path: Path) -> None:
+    """Start one, unless another process is doing so or has just done so."""
+    folder = address.open_folder(path, create=True)
+    with open(address.inside(folder, "daemon.log"), "ab") as log:
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        try:
+            if not address.is_served(path):
+                _run(path)
+        finally:
+            fcntl.flock(log, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+
+
+def _run(path: Path) -> None:
+    command = [sys.executable, "-P", "-m", "shmtensord", "--address", os.fspath(path), "--detach"]
+    try:
+        result = subprocess.run(
+            [*command, "--exit-when-idle", str(IDLE_SECONDS)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            env=child_environment(),
+            timeout=_START_SECONDS,
+            start_new_session=True,  # the terminal's Ctrl-C is not meant for the daemon
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DaemonUnavailableError(f"cannot start a daemon in {path}: {error}") from None
+    # A daemon on its way out may still have the folder: the caller tries again.
+    if result.returncode and "already serves" not in result.stderr:
+        raise DaemonUnavailableError(f"cannot start a daemon in {path}: {result.stderr.strip()}")

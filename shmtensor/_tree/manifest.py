@@ -1,0 +1,248 @@
+"""A manifest: a tree of tensor views over storages, each a range of a segment.
+
+The daemon calls `validate` once, at commit. Readers then `decode` the same bytes and trust them.
+
+A tree node is a view's index, or one of:
+
+    ["dict", keys, nodes]   ["list", nodes]   ["tuple", nodes]
+    ["value", None | bool | int | float | str | bytes]
+    ["int", hex]                         an int past 64 bits
+    ["scalar", dtype, bytes]             a NumPy scalar
+    ["composite", kind, params, views]   a sparse or quantized tensor
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import msgpack
+
+from shmtensor._tree import dtypes
+from shmtensor.errors import InvalidRequestError
+from shmtensor.sizes import MIB, format_size
+
+FORMAT = 1
+MAX_BYTES = 32 * MIB
+MAX_DEPTH = 64
+MAX_DIMENSIONS = 64
+NO_STORAGE = -1  # of a view on the host with no elements
+
+Node = Any
+
+
+class Layout(NamedTuple):
+    """How a view reads its bytes. Strides count elements."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    conj: bool = False
+    neg: bool = False
+
+    @classmethod
+    def contiguous(cls, dtype: str, shape: Sequence[int]) -> Self:
+        strides, step = [], 1
+        for length in reversed(shape):
+            strides.append(step)
+            step *= max(length, 1)
+        return cls(dtype, tuple(shape), tuple(reversed(strides)))
+
+    @property
+    def itemsize(self) -> int:
+        return dtypes.itemsize(self.dtype)
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        itemsize = self.itemsize
+        return tuple([stride * itemsize for stride in self.strides])
+
+    @property
+    def extent(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+        return (last + 1) * self.itemsize
+
+
+@dataclass
+class Manifest:
+    """Storages and views are held as columns, which decode many times faster than rows."""
+
+    tree: Node = None
+    layouts: list[Layout] = field(default_factory=list)
+    storage_segments: list[int] = field(default_factory=list)
+    storage_offsets: list[int] = field(default_factory=list)
+    storage_sizes: list[int] = field(default_factory=list)
+    view_layouts: list[int] = field(default_factory=list)
+    view_storages: list[int] = field(default_factory=list)
+    view_offsets: list[int] = field(default_factory=list)  # bytes into the storage
+    notes: dict[str, str] = field(default_factory=dict)  # for rebuilding a model around the tree
+
+    @classmethod
+    def of_views(cls, tree: Node, layouts: Sequence[Layout]) -> Self:
+        """A manifest whose views have yet to be given their storages."""
+        table: dict[Layout, int] = {}
+        indexes = [table.setdefault(layout, len(table)) for layout in layouts]
+        return cls(
+            tree,
+            list(table),
+            view_layouts=indexes,
+            view_storages=[NO_STORAGE] * len(layouts),
+            view_offsets=[0] * len(layouts),
+        )
+
+    def add_storage(self, segment: int, offset: int, nbytes: int) -> int:
+        self.storage_segments.append(segment)
+        self.storage_offsets.append(offset)
+        self.storage_sizes.append(nbytes)
+        return len(self.storage_sizes) - 1
+
+    def place(self, view: int, storage: int, offset: int) -> None:
+        self.view_storages[view] = storage
+        self.view_offsets[view] = offset
+
+    def encode(self) -> bytes:
+        packed: bytes = msgpack.packb({"format": FORMAT, **vars(self)})
+        _check_size(packed)
+        return packed
+
+    @classmethod
+    def decode(cls, packed: bytes) -> Self:
+        fields = msgpack.unpackb(packed, use_list=False)
+        if (found := operator.index(fields.pop("format"))) != FORMAT:
+            raise InvalidRequestError(
+                f"the manifest has format {found}, and this shmtensor reads format {FORMAT}"
+            )
+        fields["layouts"] = [Layout(*layout) for layout in fields["layouts"]]
+        return cls(**fields)
+
+
+class Summary(NamedTuple):
+    nbytes: int
+    num_tensors: int
+
+
+def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
+    """Check that every view stays inside its storage, and every storage inside its segment."""
+    _check_size(packed)
+    try:
+        manifest = Manifest.decode(packed)
+        _check_storages(manifest, segment_sizes)
+        _check_views(manifest)
+        if not all(type(text) is str for text in manifest.notes.values()):
+            raise InvalidRequestError("the manifest's notes must be strings")
+        num_tensors = _count_tensors(manifest.tree, len(manifest.view_layouts), MAX_DEPTH)
+    except InvalidRequestError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, MemoryError) as error:
+        raise InvalidRequestError(f"the manifest is malformed: {error!r:.200}") from None
+    return Summary(sum(manifest.storage_sizes), num_tensors)
+
+
+def _check_size(packed: bytes) -> None:
+    if len(packed) > MAX_BYTES:
+        raise InvalidRequestError(
+            f"the manifest takes {format_size(len(packed))}, over the limit of "
+            f"{format_size(MAX_BYTES)}; store large str or bytes values as uint8 tensors, "
+            "or split the tree over several names"
+        )
+
+
+def _check_integers(what: str, values: Sequence[Any], low: int = 0, high: int = 1 << 63) -> None:
+    if type(values) is not tuple or not set(map(type, values)) <= {int}:
+        raise InvalidRequestError(f"the manifest's {what} must be an array of integers")
+    if values and not (low <= min(values) and max(values) < high):
+        raise InvalidRequestError(f"the manifest's {what} must be from {low} to {high - 1}")
+
+
+def _check_storages(manifest: Manifest, segment_sizes: Sequence[int]) -> None:
+    _check_integers("storage_segments", manifest.storage_segments, high=len(segment_sizes))
+    _check_integers("storage_offsets", manifest.storage_offsets)
+    _check_integers("storage_sizes", manifest.storage_sizes, low=1)
+    for segment, offset, size in zip(
+        manifest.storage_segments, manifest.storage_offsets, manifest.storage_sizes, strict=True
+    ):
+        if offset + size > segment_sizes[segment]:
+            raise InvalidRequestError(
+                f"a storage is out of bounds: it ends at byte {offset + size} "
+                f"of a segment of {segment_sizes[segment]}"
+            )
+
+
+def check_layout(layout: Layout) -> None:
+    _check_integers("shapes", layout.shape)
+    _check_integers("strides", layout.strides)
+    if not len(layout.shape) == len(layout.strides) <= MAX_DIMENSIONS:
+        raise InvalidRequestError(
+            f"a view needs one stride per dimension, and at most {MAX_DIMENSIONS} dimensions"
+        )
+    if type(layout.conj) is not bool or type(layout.neg) is not bool:
+        raise InvalidRequestError("a view's conj and neg must be booleans")
+    try:
+        nbytes = math.prod(filter(None, layout.shape)) * layout.itemsize
+    except KeyError:
+        raise InvalidRequestError(f"unknown dtype {layout.dtype!r:.40}") from None
+    if max((nbytes, *layout.byte_strides)) >= 1 << 63:
+        raise InvalidRequestError(f"a view of shape {layout.shape} overflows 64 bits")
+
+
+def _check_views(manifest: Manifest) -> None:
+    starts, sizes = manifest.storage_offsets, manifest.storage_sizes
+    _check_integers("view_layouts", manifest.view_layouts, high=len(manifest.layouts))
+    _check_integers("view_storages", manifest.view_storages, NO_STORAGE, len(sizes))
+    _check_integers("view_offsets", manifest.view_offsets)
+    for layout in manifest.layouts:
+        check_layout(layout)
+    needs = [(layout.extent, dtypes.ITEMSIZES.get(layout.dtype, 1)) for layout in manifest.layouts]
+    for index, storage, offset in zip(
+        manifest.view_layouts, manifest.view_storages, manifest.view_offsets, strict=True
+    ):
+        extent, alignment = needs[index]
+        size = 0 if storage == NO_STORAGE else sizes[storage]
+        if offset + extent > size:
+            raise InvalidRequestError(
+                f"a view of shape {manifest.layouts[index].shape} is out of bounds: "
+                f"it takes {extent} bytes from byte {offset} of a storage of {size}"
+            )
+        if size and (offset % alignment or starts[storage] % alignment):
+            raise InvalidRequestError(
+                f"a {manifest.layouts[index].dtype} view is not aligned to {alignment} bytes"
+            )
+
+
+def _is_shallow(value: object, depth: int) -> bool:
+    if type(value) is tuple:
+        return depth > 0 and all(_is_shallow(item, depth - 1) for item in value)
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _count_tensors(node: Node, num_views: int, depth: int) -> int:
+    """Check a tree's nodes, and count its tensors."""
+    if type(node) is int and 0 <= node < num_views:
+        return 1
+    match node:
+        case ("dict", tuple(keys), tuple(children)) if set(map(type, keys)) <= {str, int}:
+            if not len(keys) == len(set(keys)) == len(children):
+                raise InvalidRequestError("a dict node needs one distinct key per child")
+        case ("list" | "tuple", tuple(children)):
+            pass
+        case ("value", None | int() | float() | str() | bytes()):
+            return 0
+        case ("int", str(digits)):
+            int(digits, 16)
+            return 0
+        case ("scalar", str(dtype), bytes(raw)) if len(raw) == dtypes.itemsize(dtype):
+            if dtype.startswith("<U"):
+                raw.decode("utf-32-le", "surrogatepass")  # or NumPy would raise a SystemError
+            return 0
+        case ("composite", str(), dict(params), views) if _is_shallow((*params.values(),), 3):
+            _check_integers("composite parts", views, high=num_views)
+            return 1
+        case _:
+            raise InvalidRequestError("the manifest's tree has a malformed node or an unknown view")
+    if depth == 0:
+        raise InvalidRequestError(f"the tree is more than {MAX_DEPTH} levels deep")
+    return sum([_count_tensors(child, num_views, depth - 1) for child in children])

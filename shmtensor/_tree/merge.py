@@ -1,0 +1,195 @@
+"""Merge changes into a manifest's tree, and find the bytes that the rest of it still uses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shmtensor._tree import dtypes
+from shmtensor._tree import nodes as tree
+from shmtensor._tree import plan as packing
+from shmtensor._tree.leaves import Source
+from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest, Node
+from shmtensor._tree.nodes import Flat, Path, format_path, views_of
+from shmtensor.errors import InvalidRequestError
+
+_CONTAINERS = ("dict", "list", "tuple")
+
+
+class Piece(NamedTuple):
+    """A range of an old segment, which becomes a storage of the new version."""
+
+    segment: int
+    offset: int
+    size: int
+    views: list[int]
+
+
+class _Span(NamedTuple):
+    start: int  # in its segment
+    layout: Layout
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.layout.extent
+
+    def may_overlap(self, other: "_Span") -> bool:
+        # Never read, so any addresses but null will do.
+        return packing.may_overlap(*(Source(s.layout, s.start + 64, None) for s in (self, other)))
+
+
+class _Change(NamedTuple):
+    node: Node
+    value: Any
+    path: Path
+
+
+class Merge:
+    """`flat` has the changed tensors. They are the first views, and the unchanged ones follow."""
+
+    def __init__(self, old: Manifest, changed: Any) -> None:
+        if type(old.tree) is not int and old.tree[0] == "dict" and not isinstance(changed, Mapping):
+            raise InvalidRequestError(
+                f"the entry is a dict, so its changes must be one, not {type(changed).__name__}"
+            )
+        self._old, self.flat = old, Flat(notes=old.notes)
+        self._replaced: dict[tuple[int, ...], _Change] = {}  # by the old tensor's views
+        self._unchanged: dict[int, int] = {}  # each old view's new index
+        self._places: dict[int, tuple[int, int]] = {}
+        self._changes: list[Node] = []
+        self._tree = self._finish(self._merge(old.tree, changed, ()))
+        self.flat.root = ("list", self._changes)
+        self.pieces = list(self._pieces())
+
+    # The tree
+
+    def _merge(self, node: Node, value: Any, path: Path) -> Node:
+        kind = None if type(node) is int else node[0]
+        if kind == "dict" and isinstance(value, Mapping):
+            children = dict(zip(node[1], node[2], strict=True))
+            for key, item in value.items():
+                if type(key) in (str, int) and key in children:
+                    children[key] = self._merge(children[key], item, (*path, key))
+                else:
+                    children[key] = self._add(tree.node_of({key: item}, path, self.flat)[2][0])
+            return ("dict", list(children), list(children.values()))
+        if kind in ("list", "tuple"):
+            items = list(node[1])
+            if isinstance(value, list | tuple) and len(value) == len(items):
+                value = dict(enumerate(value))
+            if isinstance(value, Mapping):
+                for index, item in value.items():
+                    if type(index) is not int or not -len(items) <= index < len(items):
+                        raise InvalidRequestError(
+                            f"cannot update {format_path((*path, index))}: that {kind} has "
+                            f"{len(items)} items; pass a whole one to change its length"
+                        )
+                    items[index] = self._merge(items[index], item, (*path, index))
+                return (kind, items)
+        return self._replace(tuple(views_of(node)), value, path)
+
+    def _replace(self, views: tuple[int, ...], value: Any, path: Path) -> Node:
+        if tied := self._replaced.get(views):
+            first, second = tree.flatten(tied.value).leaves, tree.flatten(value).leaves
+            if tied.value is value or (
+                len(first) == len(second) and all(map(packing.have_same_values, first, second))
+            ):
+                return ("new", tied.node)
+            if second:
+                raise InvalidRequestError(
+                    f"{format_path(tied.path)} and {format_path(path)} are tied, and were given "
+                    "different values; pass just one of them, or untie them with put()"
+                )
+        node = tree.node_of(value, path, self.flat)
+        if views and views_of(node):
+            self._replaced[views] = _Change(node, value, path)
+        return self._add(node)
+
+    def _add(self, node: Node) -> Node:
+        self._changes.append(node)
+        return ("new", node)
+
+    def _finish(self, node: Node) -> Node:
+        """Renumber the old views, and carry each change over to the tensors tied to it."""
+        if type(node) is int:
+            change = self._replaced.get((node,))
+            return change.node if change else self._keep(node)
+        if node[0] in _CONTAINERS:
+            return (*node[:-1], list(map(self._finish, node[-1])))
+        if node[0] == "composite":
+            change = self._replaced.get(node[-1])
+            return change.node if change else (*node[:-1], list(map(self._keep, node[-1])))
+        return node[1] if node[0] == "new" else node
+
+    def _keep(self, view: int) -> int:
+        return self._unchanged.setdefault(view, len(self.flat.leaves) + len(self._unchanged))
+
+    # The bytes
+
+    def _pieces(self) -> Iterator[Piece]:
+        old, unchanged = self._old, self._unchanged
+        living: dict[int, list[int]] = {}
+        dead: dict[int, list[int]] = {}
+        for view, storage in enumerate(old.view_storages):
+            (living if view in unchanged else dead).setdefault(storage, []).append(view)
+        living.pop(NO_STORAGE, None)
+        replaced = {view: change for views, change in self._replaced.items() for view in views}
+        for storage, views in living.items():
+            segment, offset = old.storage_segments[storage], old.storage_offsets[storage]
+            if storage not in dead:
+                yield Piece(segment, offset, old.storage_sizes[storage], views)
+                continue
+            runs = list(self._runs(segment, views))
+            for view in replaced.keys() & dead[storage]:
+                self._refuse_overlap(view, replaced[view], runs)
+            yield from runs
+
+    def _span(self, view: int) -> _Span:
+        old = self._old
+        start = old.storage_offsets[old.view_storages[view]] + old.view_offsets[view]
+        return _Span(start, old.layouts[old.view_layouts[view]])
+
+    def _runs(self, segment: int, views: Sequence[int]) -> Iterator[Piece]:
+        """What is left of a storage, cut at its gaps."""
+        spans = {view: self._span(view) for view in views}
+        widest = max(dtypes.ITEMSIZES.get(span.layout.dtype, 1) for span in spans.values())
+        start = stop = 0
+        run: list[int] = []
+        for view, span in sorted(spans.items(), key=lambda item: item[1].start):
+            if run and span.start > stop:
+                yield Piece(segment, start, stop - start, run)
+                run = []
+            if not run:
+                start = span.start - span.start % widest
+            run.append(view)
+            stop = max(stop, span.stop)
+        yield Piece(segment, start, stop - start, run)
+
+    def _refuse_overlap(self, view: int, change: _Change, runs: Sequence[Piece]) -> None:
+        gone = self._span(view)
+        near = (run for run in runs if gone.start - run.size < run.offset < gone.stop)
+        for other in (other for run in near for other in run.views):
+            if gone.may_overlap(self._span(other)):
+                path = next(at for at, node in tree.walk(self._old.tree) if other in views_of(node))
+                raise InvalidRequestError(
+                    f"cannot update {format_path(change.path)} alone: {format_path(path)} is "
+                    "another view of the same memory; pass both"
+                )
+
+    # The new manifest
+
+    def place(self, piece: Piece, storage: int) -> None:
+        old = self._old
+        for view in piece.views:
+            offset = old.storage_offsets[old.view_storages[view]] + old.view_offsets[view]
+            self._places[view] = (storage, offset - piece.offset)
+
+    def complete(self, manifest: Manifest) -> Manifest:
+        """Add the tree and the unchanged views to the manifest of the changed ones."""
+        old, table = self._old, {layout: index for index, layout in enumerate(manifest.layouts)}
+        layouts = [old.view_layouts[view] for view in self._unchanged]
+        renumbered = {n: table.setdefault(old.layouts[n], len(table)) for n in set(layouts)}
+        places = [self._places.get(view, (NO_STORAGE, 0)) for view in self._unchanged]
+        manifest.view_layouts += [renumbered[layout] for layout in layouts]
+        manifest.view_storages += [storage for storage, _ in places]
+        manifest.view_offsets += [offset for _, offset in places]
+        manifest.tree, manifest.layouts = self._tree, list(table)
+        return manifest

@@ -1,0 +1,148 @@
+"""Between nested Python containers and a manifest's tree of nodes."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shmtensor import _frameworks as frameworks
+from shmtensor._frameworks import numpy as numpy_adapter
+from shmtensor._tree.leaves import Composite, Deferred, Leaf, Source
+from shmtensor._tree.manifest import MAX_DEPTH, Node
+from shmtensor.errors import InvalidRequestError, ShmTensorError
+
+Path = tuple[str | int, ...]
+
+
+def format_path(path: Path) -> str:
+    return "tree" + "".join(f"[{step!r}]" for step in path)
+
+
+@dataclass
+class Flat:
+    """A tree taken apart. Its nodes index `leaves`, where tied tensors appear once."""
+
+    root: Node = None
+    leaves: list[Leaf] = field(default_factory=list)
+    paths: list[Path] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
+    _indexes: dict[Hashable, int] = field(default_factory=dict)
+
+    def add(self, leaf: Leaf, path: Path) -> int:
+        identity: Hashable = leaf
+        if isinstance(leaf, Source):
+            # Empty tensors all have the same address, which says nothing about ties.
+            place = id(leaf.owner) if 0 in leaf.layout.shape else leaf.address
+            identity = (place, leaf.layout, leaf.storage)
+        index = self._indexes.setdefault(identity, len(self.leaves))
+        if index == len(self.leaves):
+            self.leaves.append(leaf)
+            self.paths.append(path)
+        return index
+
+
+def flatten(tree: Any) -> Flat:
+    """Raises, naming the place in the tree, if any part of it cannot be shared."""
+    flat = Flat()
+    flat.root = node_of(tree, (), flat)
+    return flat
+
+
+def node_of(value: Any, path: Path, flat: Flat) -> Node:
+    """The node for the value at `path`, whose tensors are added to `flat`."""
+    if isinstance(value, Mapping | list | tuple):
+        return _container_node(value, path, flat)
+    try:
+        adapter = frameworks.adapter_of(value)
+        leaf = adapter.describe(value) if adapter else value
+        if not isinstance(leaf, Source | Deferred | Composite):
+            return _value_node(value)
+    except ShmTensorError as error:
+        raise type(error)(f"cannot publish {format_path(path)}: {error}") from None
+    if isinstance(leaf, Composite):
+        parts = [node_of(part, path, flat) for part in leaf.parts]
+        return ("composite", leaf.kind, leaf.params, parts)
+    return flat.add(leaf, path)
+
+
+def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: Flat) -> Node:
+    if len(path) == MAX_DEPTH:
+        raise InvalidRequestError(
+            f"cannot publish {format_path(path[:4])}...: "
+            f"the tree is more than {MAX_DEPTH} levels deep, or contains itself"
+        )
+    if not isinstance(value, Mapping):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return (kind, [node_of(item, (*path, index), flat) for index, item in enumerate(value)])
+    for key in value:
+        if not (_is_text(key) or _is_int64(key)):
+            raise InvalidRequestError(
+                f"cannot publish {format_path(path)}: its key {key!r:.80} "
+                "is neither Unicode text nor a 64-bit int"
+            )
+    return ("dict", list(value), [node_of(item, (*path, key), flat) for key, item in value.items()])
+
+
+def _is_text(value: object) -> bool:
+    # A lone surrogate has no UTF-8 form.
+    return type(value) is str and value == value.encode(errors="replace").decode()
+
+
+def _is_int64(value: object) -> bool:
+    return type(value) is int and -(1 << 63) <= value < 1 << 63
+
+
+def _value_node(value: object) -> Node:
+    if isinstance(value, np.generic):
+        array = np.asarray(value)
+        return ("scalar", numpy_adapter.dtype_name(array.dtype), array.tobytes())
+    if value is None or type(value) in (bool, float, bytes) or _is_text(value) or _is_int64(value):
+        return ("value", value)
+    if type(value) is int:
+        return ("int", hex(value))
+    if type(value) is str:
+        raise InvalidRequestError("it is not valid Unicode text; store it as bytes")
+    raise InvalidRequestError(
+        f"its type is {type(value).__qualname__}, and a tree holds only tensors, arrays, dicts, "
+        "lists, tuples, None, bool, int, float, str, bytes and NumPy scalars; "
+        "convert it, or leave it out"
+    )
+
+
+def unflatten(
+    node: Node, views: Sequence[Any] | Mapping[int, Any], compose: Callable[..., Any]
+) -> Any:
+    """The tree that `node` describes. `compose(kind, params, parts)` joins composites."""
+    if type(node) is int:
+        return views[node]
+    kind = node[0]
+    if kind == "value":
+        return node[1]
+    if kind == "int":
+        return int(node[1], 16)
+    if kind == "scalar":
+        return np.frombuffer(node[2], numpy_adapter.dtype_named(node[1]))[0]
+    items = [views[n] if type(n) is int else unflatten(n, views, compose) for n in node[-1]]
+    if kind == "dict":
+        return dict(zip(node[1], items, strict=True))
+    if kind == "composite":
+        return compose(node[1], node[2], items)
+    return items if kind == "list" else tuple(items)
+
+
+def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Each node that is not a dict, list or tuple, in order, with its place."""
+    if type(node) is int or node[0] not in ("dict", "list", "tuple"):
+        yield path, node
+        return
+    steps = node[1] if node[0] == "dict" else range(len(node[1]))
+    for step, child in zip(steps, node[-1], strict=True):
+        yield from walk(child, (*path, step))
+
+
+def views_of(node: Node) -> Sequence[int]:
+    """The views behind one of the nodes that `walk` yields."""
+    if type(node) is int:
+        return (node,)
+    return node[3] if node[0] == "composite" else ()

@@ -1,0 +1,1 @@
+"""What the library and the daemon say to each other, defined once. See docs/protocol.md."""

@@ -1,9 +1,0 @@
-"""torch's tensors. Importing this also teaches torch.multiprocessing to send ours as handles."""
-
-from shmtensor.frameworks.torch import reducers
-from shmtensor.frameworks.torch.composites import compose
-from shmtensor.frameworks.torch.tensors import check, describe, over_buffer, rebuild
-
-__all__ = ["check", "compose", "describe", "over_buffer", "rebuild"]
-
-reducers.register()
