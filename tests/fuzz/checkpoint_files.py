@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from shmtensor._checkpoints.formats.safetensors import DTYPES
-from tests.checkpoints.samples import Tied, raw_safetensors, weights
 from tests.fuzz import mutate, pickles
+from tests.library.checkpoints.samples import Tied, raw_safetensors, weights
 
 WORDS = [*DTYPES, "F6_E2M3", "\ud800", "a.safetensors", "b.safetensors", ".", 1 << 70, 10**4000]
 NUMPY_WORDS = ["<f4", ">i2", "|b1", "O", "<U3", "|S0", "V4", ">M8[s]", ">c8", "(2,)i4", "<f16"]

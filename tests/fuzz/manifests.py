@@ -12,10 +12,10 @@ import torch
 from shmtensor._os import libc
 from shmtensor._tree import dtypes, manifest
 from shmtensor_ctl.inspection import report, targets
+from tests.daemon.raw_client import SEALS, RawClient
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse
 from tests.fuzz.serving import daemon_in
-from tests.server.raw_client import SEALS, RawClient
 
 WORDS = [*dtypes.ITEMSIZES, "|S3", "<U1", "<U99999999", "<M8[ns]", "<m8[0s]", "<M8[999999999D]"]
 WORDS += ["dict", "list", "tuple", "value", "int", "scalar", "composite", "new", "O", "nn"]

@@ -11,11 +11,11 @@ import psutil
 from shmtensor import Entry, errors
 from shmtensor._os import libc
 from shmtensor._tree.manifest import Layout, Manifest
+from tests.daemon.raw_client import SEALS, RawClient
 from tests.fuzz import mutate
 from tests.fuzz.runner import CPU_SECONDS, check_message
 from tests.fuzz.serving import daemon_in
 from tests.harness import PATIENCE, wait_until
-from tests.server.raw_client import SEALS, RawClient
 
 GPU = "cuda:GPU-" + "0" * 36
 GREETING = {"protocol": 1, "label": "fuzz", "hostname": "here"}

@@ -1,4 +1,4 @@
-"""The cases here are run by test_frameworks.py. They share a daemon, to save time."""
+"""The cases here are run by test_optional.py. They share a daemon, to save time."""
 
 import gc
 import sys

@@ -15,8 +15,16 @@ import torch
 from shmtensor._checkpoints import sources
 from shmtensor._checkpoints.contents import Request
 from shmtensor_ctl.inspection import report
-from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
 from tests.harness import MIB, torchscript
+from tests.library.checkpoints.samples import (
+    Calls,
+    Tied,
+    assert_same,
+    cast,
+    rezip,
+    save_script,
+    weights,
+)
 
 HOSTILE = "<script>document.title='hacked'</script>\"><img src=x>\x1b[2J[bold]"
 

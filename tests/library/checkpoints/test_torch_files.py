@@ -16,8 +16,16 @@ import torch
 from torch import nn
 
 from shmtensor._checkpoints.files import DiskFile
-from tests.checkpoints.samples import Calls, Tied, assert_same, cast, rezip, save_script, weights
 from tests.harness import torchscript
+from tests.library.checkpoints.samples import (
+    Calls,
+    Tied,
+    assert_same,
+    cast,
+    rezip,
+    save_script,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -10,8 +10,14 @@ import torch
 
 from shmtensor import InvalidRequestError, VersionConflictError
 from shmtensor._checkpoints.formats.safetensors import DTYPES
-from tests.checkpoints.samples import assert_same, cast, raw_safetensors, save_script, weights
 from tests.harness import MIB, mapped_file, torchscript
+from tests.library.checkpoints.samples import (
+    assert_same,
+    cast,
+    raw_safetensors,
+    save_script,
+    weights,
+)
 
 
 @pytest.fixture

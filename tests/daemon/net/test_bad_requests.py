@@ -14,8 +14,8 @@ import torch
 from shmtensor import InvalidRequestError
 from shmtensor._os import libc
 from shmtensor._tree.manifest import Layout
+from tests.daemon.raw_client import SEALS, RawClient
 from tests.harness import Daemon
-from tests.server.raw_client import SEALS, RawClient
 
 
 @pytest.fixture(scope="module")

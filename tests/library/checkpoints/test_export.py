@@ -11,7 +11,7 @@ import torch
 
 from shmtensor import CheckpointError, InvalidRequestError
 from shmtensor._checkpoints.formats.safetensors import DTYPES
-from tests.checkpoints.samples import assert_same, weights
+from tests.library.checkpoints.samples import assert_same, weights
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import shmtensor
 from shmtensor._entries.draft import Draft
 from tests.harness import MIB, PATIENCE, ROOT
 
-CASES = Path(__file__).with_name("distributed_cases.py")
+CASES = Path(__file__).with_name("cases.py")
 
 
 def test_every_case_under_torchrun(start_daemon, tmp_path, monkeypatch):

@@ -6,8 +6,14 @@ from paddle import nn
 import shmtensor
 from shmtensor import InvalidRequestError
 from shmtensor._frameworks.paddle import bind, named_tensors
-from tests.library.frameworks import samples
-from tests.library.frameworks.samples import DTYPES, MATRIX, WIDE_DTYPES, contents, shapes_of
+from tests.library.frameworks.optional import samples
+from tests.library.frameworks.optional.samples import (
+    DTYPES,
+    MATRIX,
+    WIDE_DTYPES,
+    contents,
+    shapes_of,
+)
 
 VIEWS = {
     "transposed": lambda matrix: matrix.T,

@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 
 from shmtensor import InvalidRequestError
-from tests.library.frameworks import samples
-from tests.library.frameworks.samples import DTYPES, MATRIX, WIDE_DTYPES, contents, shapes_of
+from tests.library.frameworks.optional import samples
+from tests.library.frameworks.optional.samples import (
+    DTYPES,
+    MATRIX,
+    WIDE_DTYPES,
+    contents,
+    shapes_of,
+)
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tests.daemon.service.service_manager import ALICE, BOB, DAEMON, SERVICE, TEAM, ServiceManager
 from tests.harness import ROOT, wait_until
-from tests.server.service_manager import ALICE, BOB, DAEMON, SERVICE, TEAM, ServiceManager
 
 SCOPES = ["user", "system"]
 

@@ -8,8 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.checkpoints.samples import assert_same, cast
 from tests.harness import Program
+from tests.library.checkpoints.samples import assert_same, cast
 
 WRITE = """
     import warnings

@@ -12,7 +12,7 @@ NO_PADDLE = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Paddle has n
 
 @pytest.mark.parametrize("framework", [pytest.param("paddle", marks=NO_PADDLE), "jax"])
 def test_the_real_framework(framework):
-    cases = f"tests/library/frameworks/{framework}_cases.py"
+    cases = f"tests/library/frameworks/optional/{framework}_cases.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.checkpoints.samples import Calls, raw_safetensors, rezip
 from tests.harness import MIB
+from tests.library.checkpoints.samples import Calls, raw_safetensors, rezip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

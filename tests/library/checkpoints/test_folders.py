@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.checkpoints.samples import assert_same, weights
+from tests.library.checkpoints.samples import assert_same, weights
 
 INDEX = "model.safetensors.index.json"
 SHARD = "model-{}-of-00002.safetensors"
