@@ -51,7 +51,7 @@ def serve(model_id: str, address: str | None) -> None:
 
 
 @dataclass
-class Pool:
+class WorkerPool:
     pids: list[int]
     answers: list[str]
 
@@ -75,7 +75,7 @@ def started(*arguments: str, **options: Any) -> Iterator["subprocess.Popen[str]"
 
 
 @contextlib.contextmanager
-def pool(count: int, *flags: str) -> Iterator[Pool]:
+def pool(count: int, *flags: str) -> Iterator[WorkerPool]:
     """Workers that have each answered one prompt, and are waiting for the next."""
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -90,7 +90,7 @@ def pool(count: int, *flags: str) -> Iterator[Pool]:
             if not (line := worker.stdout.readline()):
                 sys.exit(f"worker {worker.pid} failed")
             answers.append(json.loads(line))
-        yield Pool([worker.pid for worker in workers], answers)
+        yield WorkerPool([worker.pid for worker in workers], answers)
 
 
 def compare(model_id: str, count: int) -> None:
@@ -105,7 +105,7 @@ def compare(model_id: str, count: int) -> None:
         print("\n$ shmtensor-ctl list", flush=True)
         ctl = [sys.executable, "-m", "shmtensor_ctl", "--address", address, "list"]
         subprocess.run(ctl, check=True)
-        with_daemon = shared.memory() + Pool([daemon.pid], []).memory()
+        with_daemon = shared.memory() + WorkerPool([daemon.pid], []).memory()
     with pool(count, "--model", model_id) as private:
         alone = private.memory()
     print(f"\nMemory of {count} workers (anonymous and shared pages, each counted once):")

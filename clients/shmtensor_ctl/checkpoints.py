@@ -64,7 +64,7 @@ def load(
     json: Json = False,
 ) -> None:
     """Publish a checkpoint."""
-    from shmtensor._checkpoints import loader as loading
+    from shmtensor._checkpoints import loader
 
     options = LoadOptions(
         dtype=dtype,
@@ -84,7 +84,7 @@ def load(
     )
     daemon = daemon_of(context)
     client = shmtensor.connect(daemon.address, timeout=daemon.timeout, label="shmtensor-ctl")
-    entry, checkpoint = loading.load(client, name, source, options)
+    entry, checkpoint = loader.load(client, name, source, options)
     for warning in checkpoint.warnings:
         print(f"shmtensor-ctl: {printable(warning)}", file=sys.stderr)
     if json:
@@ -130,7 +130,7 @@ def inspect(
     revision: Revision = None,
 ) -> None:
     """Show what an entry or a checkpoint holds, without reading its data or running its code."""
-    from shmtensor._checkpoints.contents import Request
+    from shmtensor._checkpoints.contents import ReadRequest
     from shmtensor_ctl.inspection import page, report, targets, text
 
     if json and html:
@@ -138,7 +138,7 @@ def inspect(
     if entry or version:
         checkpoint = targets.entry(daemon_of(context).connection(), target, version)
     else:
-        request = Request(variant=variant, revision=revision)
+        request = ReadRequest(variant=variant, revision=revision)
         checkpoint = targets.find(daemon_of(context), target, request)
     found = report.of(checkpoint)
     if json:

@@ -12,7 +12,7 @@ import typer
 
 import shmtensor
 from shmtensor._wire import address as addresses
-from shmtensor_ctl import checkpoints, pruning, reports
+from shmtensor_ctl import checkpoints, idle_entries, reports
 from shmtensor_ctl.arguments import (
     Daemon,
     Json,
@@ -196,7 +196,9 @@ def prune(
     if owner and all_users:
         raise typer.BadParameter("choose one of --owner and --all-users")
     client = daemon_of(context).client()
-    gone = pruning.prune(client, pattern, idle, owner=owner, all_users=all_users, dry_run=dry_run)
+    gone = idle_entries.prune(
+        client, pattern, idle, owner=owner, all_users=all_users, dry_run=dry_run
+    )
     if json:
         print_json([asdict(entry) for entry in gone])
     else:

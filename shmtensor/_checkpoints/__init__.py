@@ -19,9 +19,9 @@ __all__ = ["ExportOptions", "FilePath", "LoadOptions", "Location", "export", "lo
 
 def load(client: Client, name: str, source: Location, **options: Unpack[LoadOptions]) -> Entry:
     """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes."""
-    from shmtensor._checkpoints import loader as loading
+    from shmtensor._checkpoints import loader
 
-    entry, checkpoint = loading.load(client, name, source, options)
+    entry, checkpoint = loader.load(client, name, source, options)
     for warning in checkpoint.warnings:
         logging.getLogger("shmtensor.checkpoints").warning(warning)
     return entry
@@ -31,6 +31,6 @@ def export(
     client: Client, name: str, path: FilePath | None = None, **options: Unpack[ExportOptions]
 ) -> bytes | None:
     """Write an entry as safetensors. With no `path`, return the bytes."""
-    from shmtensor._checkpoints import exporter as exporting
+    from shmtensor._checkpoints import exporter
 
-    return exporting.export(client, name, path, options)
+    return exporter.export(client, name, path, options)

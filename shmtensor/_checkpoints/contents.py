@@ -16,7 +16,7 @@ Stream = io.RawIOBase | io.BufferedIOBase
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Storage:
+class SavedStorage:
     """A run of bytes. `open(offset)` gives a stream that begins that far into it."""
 
     file: str
@@ -32,7 +32,7 @@ class Stored:
     """A tensor that views a storage from the byte `offset`. Equal ones are tied."""
 
     layout: Layout
-    storage: Storage
+    storage: SavedStorage
     offset: int = 0
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ def require_possible(layout: Layout) -> None:
         raise ValueError(f"a tensor's layout is impossible: {error}") from None
 
 
-class Piece(NamedTuple):
+class RankPiece(NamedTuple):
     corner: tuple[int, ...]
     tensor: Stored
 
@@ -56,7 +56,7 @@ class Tiled:
     """A tensor that several contiguous pieces cover exactly."""
 
     layout: Layout
-    pieces: list[Piece]
+    pieces: list[RankPiece]
 
 
 class Opaque(dict[Any, Any]):
@@ -97,7 +97,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """How to read a source. Without `loading`, no tensor data is touched."""
 
     loading: bool = False

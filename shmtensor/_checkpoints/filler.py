@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from shmtensor._checkpoints.contents import Piece, Stored, Stream, Tiled
+from shmtensor._checkpoints.contents import RankPiece, Stored, Stream, Tiled
 from shmtensor._checkpoints.files import blaming
 from shmtensor._tree import dtypes
 from shmtensor._tree.leaves import Buffer, Deferred
@@ -74,7 +74,7 @@ def _open(tensor: Stored, element: int) -> Stream:
         return tensor.storage.open(tensor.offset + element * tensor.layout.itemsize)
 
 
-def _region(piece: Piece) -> tuple[slice, ...]:
+def _region(piece: RankPiece) -> tuple[slice, ...]:
     spans = zip(piece.corner, piece.tensor.layout.shape, strict=True)
     return tuple(slice(low, low + length) for low, length in spans)
 

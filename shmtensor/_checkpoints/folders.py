@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from shmtensor._checkpoints.contents import Request
+from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor._checkpoints.files import some, unreadable
 
 PIPELINE_INDEX = "model_index.json"
@@ -27,7 +27,7 @@ class _Family(NamedTuple):
     variant: str | None
 
 
-def choose(source: object, names: Collection[str], request: Request) -> dict[str, list[str]]:
+def choose(source: object, names: Collection[str], request: ReadRequest) -> dict[str, list[str]]:
     """The files of each component, by its subfolder. That is '' unless this is a pipeline.
 
     They are one whole file, or an index, or else every shard that their names call for.

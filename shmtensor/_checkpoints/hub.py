@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shmtensor._checkpoints import folders, ranks, shards
-from shmtensor._checkpoints.contents import Request
+from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor._checkpoints.files import DiskFile, unreadable
 from shmtensor.errors import CheckpointError
 
@@ -43,28 +43,31 @@ class Download(NamedTuple):
     warnings: list[str]
 
 
-def download(model_id: str, request: Request) -> Download:
+def download(model_id: str, request: ReadRequest) -> Download:
     """Fetch the chosen weights alone."""
     try:
-        import huggingface_hub as hub
+        import huggingface_hub
     except ImportError:
         cause = "there is no such file or folder, and a model id needs huggingface_hub"
         raise unreadable(
             model_id, cause, "check the path, or pip install 'shmtensor[hf]'"
         ) from None
     try:
-        info = hub.HfApi().model_info(model_id, revision=request.revision, timeout=_PATIENCE)
+        info = huggingface_hub.HfApi().model_info(
+            model_id, revision=request.revision, timeout=_PATIENCE
+        )
     except Exception as error:  # its HTTP library, and so its errors, differ between releases
         if folder := cached(model_id, request.revision):
             warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
-            return Download(folder, None, [] if hub.constants.HF_HUB_OFFLINE else [warning])
+            offline = huggingface_hub.constants.HF_HUB_OFFLINE
+            return Download(folder, None, [] if offline else [warning])
         raise _failed(
             model_id, "there is no such file or folder, and as a model id", error
         ) from None
 
     def fetch(names: list[str]) -> Path:
         """Not `snapshot_download`, which draws a bar even into a log."""
-        one = partial(hub.hf_hub_download, model_id, revision=request.revision)
+        one = partial(huggingface_hub.hf_hub_download, model_id, revision=request.revision)
         try:
             with ThreadPoolExecutor(_DOWNLOADS) as pool:
                 first, *_ = pool.map(one, names)

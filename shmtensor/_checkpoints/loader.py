@@ -4,9 +4,8 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
-from shmtensor._checkpoints import sources
-from shmtensor._checkpoints import subtrees as selecting
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, Request, Stored, Tiled
+from shmtensor._checkpoints import sources, subtrees
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, Stored, Tiled
 from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.filler import Filler
 from shmtensor._checkpoints.options import LoadOptions, Location
@@ -27,7 +26,7 @@ def load(
     opts.check(options, LoadOptions)
     protocol.check_name(name)
     dtype, steps = _dtype_name(options.get("dtype")), _several(options.get("subtree"))
-    request = Request(
+    request = ReadRequest(
         loading=True,
         variant=options.get("variant"),
         revision=options.get("revision"),
@@ -35,9 +34,9 @@ def load(
         component=steps[0] if steps else None,
     )
     checkpoint = sources.read(source, request)
-    tree = selecting.subtree(checkpoint.source, checkpoint.tree, steps)
+    tree = subtrees.subtree(checkpoint.source, checkpoint.tree, steps)
     if prefixes := _several(options.get("strip_prefix")):
-        tree = selecting.strip_prefixes(checkpoint.source, tree, prefixes)
+        tree = subtrees.strip_prefixes(checkpoint.source, tree, prefixes)
 
     put_options = {key: at for key, at in options.items() if key in PutOptions.__annotations__}
     if put_options.get("metadata") is None:

@@ -11,13 +11,13 @@ from shmtensor._checkpoints import shards
 from shmtensor._checkpoints.contents import (
     Checkpoint,
     Opaque,
-    Piece,
+    RankPiece,
     Stored,
     Tiled,
     require_possible,
 )
 from shmtensor._checkpoints.files import DiskFile, blaming, some, unreadable
-from shmtensor._checkpoints.formats import detection
+from shmtensor._checkpoints.formats import signatures
 from shmtensor._tree.manifest import Layout
 
 SHARDING = "DCP_SHARDING_INFO"
@@ -33,11 +33,11 @@ def files_among(names: Iterable[str]) -> list[str]:
 
 def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint:
     count = _count_ranks(folder, names, expected)
-    parts = [detection.read(DiskFile(folder / name), loading=False) for name in names]
+    parts = [signatures.read(DiskFile(folder / name), loading=False) for name in names]
     ranks = f"{count} rank{'s' * (count > 1)}"
     whole = shards.combined(folder, f"torch.distributed.checkpoint, {ranks}", parts)
     whole.metadata = {key: text for key, text in whole.metadata.items() if "DCP_" not in key}
-    pieces: dict[str, list[Piece]] = {}
+    pieces: dict[str, list[RankPiece]] = {}
     for part in parts:
         for key, piece in pieces_of(part).items():
             pieces.setdefault(key, []).append(piece)
@@ -69,7 +69,7 @@ def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> in
     return count
 
 
-def pieces_of(part: Checkpoint) -> dict[str, Piece]:
+def pieces_of(part: Checkpoint) -> dict[str, RankPiece]:
     if part.tree and SHARDING not in part.metadata:
         raise unreadable(part.source, f"it has no {SHARDING} to place its pieces", _GATHER)
     pieces = {}
@@ -82,11 +82,11 @@ def pieces_of(part: Checkpoint) -> dict[str, Piece]:
             corner = tuple(sharding[key]["saved_offsets"] or [0] * len(shape))
             if len(corner) != len(shape) or not all(type(n) is int and n >= 0 for n in corner):
                 raise ValueError(f"{key!r} of shape {shape} has the offsets {corner}")
-            pieces[key] = Piece(corner, tensor)
+            pieces[key] = RankPiece(corner, tensor)
     return pieces
 
 
-def _join(folder: Path, key: str, pieces: list[Piece]) -> Stored | Tiled:
+def _join(folder: Path, key: str, pieces: list[RankPiece]) -> Stored | Tiled:
     kinds = {(piece.tensor.layout.dtype, len(piece.corner)) for piece in pieces}
     if len(kinds) > 1:
         cause = f"the pieces of {key!r} differ in dtype or dimensions: {some(sorted(kinds))}"

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from shmtensor._checkpoints.contents import Checkpoint, Member
 from shmtensor._checkpoints.files import DiskFile, File, blaming, read_range, some, unreadable
-from shmtensor._checkpoints.formats import detection, safetensors
+from shmtensor._checkpoints.formats import safetensors, signatures
 
 FETCH_ALL = "download or copy the whole checkpoint again"
 
@@ -65,7 +65,7 @@ def _read_all(
         raise unreadable(source, f"it has {cause}", FETCH_ALL)
     # All are seen before any is read, so that an export over them cannot mix two versions.
     opened = {name: DiskFile(folder / name) for name in names}
-    shards = {name: detection.read(file, loading) for name, file in opened.items()}
+    shards = {name: signatures.read(file, loading) for name, file in opened.items()}
     for shard in shards.values():
         if type(shard.tree) is not dict:
             raise unreadable(shard.source, "it is a shard, but holds no state dict", FETCH_ALL)

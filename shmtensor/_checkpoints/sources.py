@@ -6,18 +6,18 @@ import re
 from pathlib import Path
 
 from shmtensor._checkpoints import folders, hub, ranks, shards
-from shmtensor._checkpoints.contents import Checkpoint, Request
+from shmtensor._checkpoints.contents import Checkpoint, ReadRequest
 from shmtensor._checkpoints.files import DiskFile, MemoryFile, blaming, some, unreadable
-from shmtensor._checkpoints.formats import detection
+from shmtensor._checkpoints.formats import signatures
 from shmtensor._checkpoints.formats.archives import DISTCP_CURE
 from shmtensor._checkpoints.options import Location
 from shmtensor.errors import InvalidRequestError
 
 
-def read(source: Location, request: Request) -> Checkpoint:
+def read(source: Location, request: ReadRequest) -> Checkpoint:
     if isinstance(source, bytes | bytearray | memoryview):
         _refuse_options("bytes", request, "variant", "revision", "num_ranks")
-        return _whole(detection.read(MemoryFile(source), request.loading), request)
+        return _whole(signatures.read(MemoryFile(source), request.loading), request)
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InvalidRequestError(
             f"a checkpoint is a path, a model id or a file's bytes, not {source!r:.80}"
@@ -37,20 +37,22 @@ def read(source: Location, request: Request) -> Checkpoint:
     return checkpoint
 
 
-def _refuse_options(source: object, request: Request, *names: str) -> None:
+def _refuse_options(source: object, request: ReadRequest, *names: str) -> None:
     for name in names:
         if getattr(request, name) is not None:
             raise unreadable(source, f"{name} does not apply to it", "leave that option out")
 
 
-def _read_file(path: Path, request: Request) -> Checkpoint:
+def _read_file(path: Path, request: ReadRequest) -> Checkpoint:
     _refuse_options(path, request, "variant", "num_ranks")
     checkpoint = _read_weights(path, request)
     siblings = ranks.files_among(os.listdir(path.parent)) if ranks.files_among([path.name]) else []
     return _whole(checkpoint, request, has_siblings=len(siblings) > 1)
 
 
-def _whole(checkpoint: Checkpoint, request: Request, *, has_siblings: bool = False) -> Checkpoint:
+def _whole(
+    checkpoint: Checkpoint, request: ReadRequest, *, has_siblings: bool = False
+) -> Checkpoint:
     """Refuse to load one rank's file, which would pass for a checkpoint of smaller tensors."""
     if request.loading and ranks.SHARDING in checkpoint.metadata:
         pieces = ranks.pieces_of(checkpoint) if len(checkpoint.files) == 1 else {}
@@ -61,14 +63,14 @@ def _whole(checkpoint: Checkpoint, request: Request, *, has_siblings: bool = Fal
     return checkpoint
 
 
-def _read_weights(path: Path, request: Request) -> Checkpoint:
+def _read_weights(path: Path, request: ReadRequest) -> Checkpoint:
     file = DiskFile(path)
     if shards.is_json(file):
         return shards.read_index(path, request.loading)
-    return detection.read(file, request.loading)
+    return signatures.read(file, request.loading)
 
 
-def read_folder(folder: Path, request: Request, names: list[str] | None = None) -> Checkpoint:
+def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = None) -> Checkpoint:
     """`names` lists a hub's files, of which the folder has only those that `request` chooses."""
     if names is None:
         with blaming(folder):  # unlike glob, listdir reports a folder that cannot be read

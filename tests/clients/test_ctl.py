@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shmtensor import Entry, __version__
-from shmtensor_ctl import pruning
+from shmtensor_ctl import idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
 
@@ -138,7 +138,7 @@ def test_prune_spares_an_entry_leased_since_it_looked(client):
     client.put("a", None)
     client.put("b", np.ones(1))
     wait_until(lambda: client.stats().num_leases == 0)
-    gone = pruning.prune(client, "*", 0.0, owner=None, all_users=False, dry_run=False)
+    gone = idle_entries.prune(client, "*", 0.0, owner=None, all_users=False, dry_run=False)
     assert next(gone).name == "a"
     with client.lease("b", framework="numpy"):
         assert list(gone) == []

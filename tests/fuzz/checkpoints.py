@@ -7,7 +7,7 @@ import shutil
 import torch
 
 from shmtensor._checkpoints import sources
-from shmtensor._checkpoints.contents import Request
+from shmtensor._checkpoints.contents import ReadRequest as Request
 from shmtensor_ctl.inspection import report
 from tests.fuzz import bounds, checkpoint_files
 from tests.fuzz.runner import may_refuse

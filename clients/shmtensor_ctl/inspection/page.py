@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shmtensor import CheckpointError
 from shmtensor.sizes import format_size
-from shmtensor_ctl.inspection import wording
+from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
 from shmtensor_ctl.output import printable
 
@@ -53,15 +53,15 @@ def write(report: Report, path: Path) -> None:
 
 
 def render(report: Report) -> str:
-    roots = [*wording.top_level(report.tree), *filter(None, [report.constants])]
+    roots = [*cells.top_level(report.tree), *filter(None, [report.constants])]
     sections = {
         "Where the bytes are": _picture(report, roots),
-        "Memory": _table(wording.memory(report)),
+        "Memory": _table(cells.memory(report)),
         "Tree": _tree(report, report.tree),
         "Constants": _tree(report, report.constants) if report.constants else "",
-        "Metadata": _table(wording.metadata(report)),
-        "Files": _table(wording.files(report.files)),
-        "Archive": _table(wording.files(report.archive)),
+        "Metadata": _table(cells.metadata(report)),
+        "Files": _table(cells.files(report.files)),
+        "Archive": _table(cells.files(report.archive)),
         "Code": _texts(report.code),
         "Extra files": _texts(report.extra_files),
     }
@@ -72,7 +72,7 @@ def render(report: Report) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             '<meta name="viewport" content="width=device-width">',
             f"<title>{_text(report.source)}</title><style>{_STYLE}</style></head><body>",
-            f"<h1>{_text(report.source)}</h1>{_table(wording.summary(report))}",
+            f"<h1>{_text(report.source)}</h1>{_table(cells.summary(report))}",
             *(f"<h2>{title}</h2>\n{body}" for title, body in sections.items() if body),
             "</body></html>\n",
         ]
@@ -84,12 +84,12 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _table(table: wording.Table) -> str:
+def _table(table: cells.Table) -> str:
     headers, rows = table
     styles = [' class="number"' * header.startswith(">") for header in headers or ("", "")]
 
-    def line(tag: str, cells: Iterable[str]) -> str:
-        pairs = zip(styles, cells, strict=True)
+    def line(tag: str, texts: Iterable[str]) -> str:
+        pairs = zip(styles, texts, strict=True)
         return f"<tr>{''.join(f'<{tag}{at}>{_text(cell)}</{tag}>' for at, cell in pairs)}</tr>\n"
 
     head = line("th", [header.lstrip(">") for header in headers]) if headers else ""
@@ -118,7 +118,7 @@ def _picture(report: Report, roots: list[Node]) -> str:
         parts = []
         for index, node in enumerate(wide):
             own_hue = (hue + index * 47 // max(level, 1)) % 360
-            size = f"{format_size(node.nbytes)}, {wording.share(node.nbytes, report)}"
+            size = f"{format_size(node.nbytes)}, {cells.share(node.nbytes, report)}"
             below = boxes(node.children, f"{path}{node.name}.".lstrip("."), level + 1, own_hue)
             parts.append(
                 f'<div class="box" style="flex-grow: {node.nbytes}; --hue: {own_hue}">'
@@ -133,21 +133,21 @@ def _picture(report: Report, roots: list[Node]) -> str:
 
 def _tree(report: Report, root: Node) -> str:
     def row(node: Node, level: int) -> str:
-        cells = (
-            f'<span style="--level: {level}">{_text(wording.name(node))}</span>'
-            f'<span class="number">{wording.size(node)}</span>'
-            f'<span class="bar" style="width: {wording.share(node.nbytes, report)}"></span>'
-            + "".join(f"<span>{_text(cell)}</span>" for cell in wording.details(node))
+        spans = (
+            f'<span style="--level: {level}">{_text(cells.name(node))}</span>'
+            f'<span class="number">{cells.size(node)}</span>'
+            f'<span class="bar" style="width: {cells.share(node.nbytes, report)}"></span>'
+            + "".join(f"<span>{_text(cell)}</span>" for cell in cells.details(node))
         )
         if not node.children:
-            return f'<div class="row">{cells}</div>\n'
+            return f'<div class="row">{spans}</div>\n'
         inside = "".join(row(child, level + 1) for child in node.children)
         state = " open" * (level < _OPEN_LEVELS)
-        return f'<details{state}><summary class="row">{cells}</summary>\n{inside}</details>\n'
+        return f'<details{state}><summary class="row">{spans}</summary>\n{inside}</details>\n'
 
     head = "".join(
         f'<span class="number">{name[1:]}</span>' if name[:1] == ">" else f"<span>{name}</span>"
-        for name in wording.NODE_HEADERS
+        for name in cells.NODE_HEADERS
     )
-    rows = "".join(row(node, 0) for node in wording.top_level(root))
+    rows = "".join(row(node, 0) for node in cells.top_level(root))
     return f'<div class="row head">{head}</div>\n{rows}'

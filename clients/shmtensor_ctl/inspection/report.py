@@ -8,7 +8,7 @@ from typing import Any
 from shmtensor._checkpoints.contents import (
     Checkpoint,
     Opaque,
-    Storage,
+    SavedStorage,
     Stored,
     Tiled,
     children,
@@ -54,7 +54,7 @@ class Memory:
 
 
 @dataclass
-class File:
+class FileSize:
     name: str
     nbytes: int
     stored_bytes: int
@@ -72,8 +72,8 @@ class Report:
     tensors: list[Tensor]
     tree: Node
     constants: Node | None
-    files: list[File]
-    archive: list[File]
+    files: list[FileSize]
+    archive: list[FileSize]
     code: dict[str, str]
     extra_files: dict[str, str]
 
@@ -94,8 +94,8 @@ def of(checkpoint: Checkpoint) -> Report:
         tensors=tally.tensors,
         tree=tree,
         constants=constants if constants and constants.children else None,
-        files=[File(*member) for member in checkpoint.files],
-        archive=[File(*member) for member in checkpoint.archive],
+        files=[FileSize(*member) for member in checkpoint.files],
+        archive=[FileSize(*member) for member in checkpoint.archive],
         code=script.code if script else {},
         extra_files=script.extra_files if script else {},
     )
@@ -105,13 +105,13 @@ class _Tally:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.memory: dict[tuple[str, str], Memory] = {}
-        self._numbers: dict[Storage, int] = {}
-        self._counted: Counter[Storage] = Counter()
+        self._numbers: dict[SavedStorage, int] = {}
+        self._counted: Counter[SavedStorage] = Counter()
         self._first_names: dict[Stored, str] = {}
 
     def node(self, name: str, value: Any, path: Path) -> Node:
         if isinstance(value, Tiled):
-            value = Stored(value.layout, Storage("", value.layout.extent))
+            value = Stored(value.layout, SavedStorage("", value.layout.extent))
         if isinstance(value, Stored):
             return self._tensor(name, value, dotted(path))
         if (pairs := children(value)) is None:

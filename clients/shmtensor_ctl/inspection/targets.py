@@ -6,15 +6,15 @@ from typing import Any
 
 from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError
 from shmtensor._checkpoints import hub, sources
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, Request, Storage, Stored
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, SavedStorage, Stored
 from shmtensor._entries.options import selection
 from shmtensor._session.connection import Connection, Hold
-from shmtensor._tree import nodes as tree
+from shmtensor._tree import nodes
 from shmtensor._tree.manifest import NO_STORAGE, Manifest
 from shmtensor_ctl.arguments import Daemon
 
 
-def find(daemon: Daemon, target: str, request: Request) -> Checkpoint:
+def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
     """A mistyped name never starts a download: only 'hf://' does."""
     if os.path.lexists(os.path.expanduser(target)) or target.startswith(hub.SCHEME):
         return sources.read(target, request)
@@ -34,20 +34,20 @@ def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
     hold.end()
     found, manifest = Entry.from_wire(reply["entry"]), Manifest.decode(reply["manifest"])
     storages = {
-        index: Storage(name, nbytes, device=reply["devices"][manifest.storage_segments[index]])
+        index: SavedStorage(name, nbytes, device=reply["devices"][manifest.storage_segments[index]])
         for index, nbytes in enumerate(manifest.storage_sizes)
     }
     views = [
         Stored(
             manifest.layouts[layout],
-            Storage(name, 0) if storage == NO_STORAGE else storages[storage],
+            SavedStorage(name, 0) if storage == NO_STORAGE else storages[storage],
             offset,
         )
         for layout, storage, offset in zip(
             manifest.view_layouts, manifest.view_storages, manifest.view_offsets, strict=True
         )
     ]
-    contents = tree.unflatten(manifest.tree, views, _composite)
+    contents = nodes.unflatten(manifest.tree, views, _composite)
     format = f"live entry, version {found.version}, {found.strategy}"
     return Checkpoint(name, format, contents, metadata=found.metadata)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
-from shmtensor_ctl.inspection import wording
+from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
 from shmtensor_ctl.output import printable
 
@@ -15,15 +15,15 @@ _MAX_CELL = 400
 
 
 def show(report: Report, depth: int | None) -> None:
-    _section("", wording.summary(report))
-    _section("Metadata", wording.metadata(report))
-    _section("Memory", wording.memory(report))
+    _section("", cells.summary(report))
+    _section("Metadata", cells.metadata(report))
+    _section("Memory", cells.memory(report))
     for title, root in (("Tree", report.tree), ("Constants", report.constants)):
         if root:
-            rows = _rows(report, wording.top_level(root), 0, depth)
-            _section(title, (wording.NODE_HEADERS, list(rows)))
-    _section("Files", wording.files(report.files if len(report.files) > 1 else []))
-    _section("Archive", wording.files(report.archive))
+            rows = _rows(report, cells.top_level(root), 0, depth)
+            _section(title, (cells.NODE_HEADERS, list(rows)))
+    _section("Files", cells.files(report.files if len(report.files) > 1 else []))
+    _section("Archive", cells.files(report.archive))
     for title, texts in (("Code", report.code), ("Extra file", report.extra_files)):
         for name, text in texts.items():
             print(f"\n{title}: {printable(name)}")
@@ -35,8 +35,8 @@ def _rows(
     report: Report, nodes: list[Node], level: int, depth: int | None
 ) -> Iterator[Sequence[str]]:
     for node in nodes:
-        name = "  " * level + wording.name(node)
-        yield name, wording.size(node), _bar(node.nbytes, report), *wording.details(node)
+        name = "  " * level + cells.name(node)
+        yield name, cells.size(node), _bar(node.nbytes, report), *cells.details(node)
         if level + 1 != depth:
             yield from _rows(report, node.children, level + 1, depth)
 
@@ -48,7 +48,7 @@ def _bar(nbytes: int, report: Report) -> str:
     return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
-def _section(title: str, table: wording.Table) -> None:
+def _section(title: str, table: cells.Table) -> None:
     """Not a Rich table, which takes seconds over ten thousand rows and folds the tree's lines."""
     headers, rows = table
     if not rows:
@@ -61,8 +61,8 @@ def _section(title: str, table: wording.Table) -> None:
         print(f"\n{title}")
     for line in lines:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = zip(line, gaps, numeric, strict=True)
-        text = "  ".join(gap + cell if right else cell + gap for cell, gap, right in cells)
+        padded = zip(line, gaps, numeric, strict=True)
+        text = "  ".join(gap + cell if right else cell + gap for cell, gap, right in padded)
         print(("  " if title else "") + text.rstrip())
 
 

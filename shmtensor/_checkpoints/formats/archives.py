@@ -7,7 +7,7 @@ import zipfile
 from typing import cast
 
 from shmtensor._checkpoints import files
-from shmtensor._checkpoints.contents import Member, Storage
+from shmtensor._checkpoints.contents import Member, SavedStorage
 from shmtensor._checkpoints.files import Cursor, File, truncated, unreadable
 from shmtensor.sizes import MIB, format_size
 
@@ -73,9 +73,9 @@ class Archive:
 
     def storage(
         self, name: str, start: int = 0, *, big_endian: bool = False, device: str = "cpu"
-    ) -> Storage:
+    ) -> SavedStorage:
         """A member's bytes from `start` on."""
-        return Storage(
+        return SavedStorage(
             self.file.name,
             self.infos[name].file_size - start,
             lambda offset: self.open(name, start + offset),
@@ -84,7 +84,7 @@ class Archive:
             seekable=False,
         )
 
-    def unchecked_storage(self, name: str, *, big_endian: bool, device: str) -> Storage:
+    def unchecked_storage(self, name: str, *, big_endian: bool, device: str) -> SavedStorage:
         """As torch reads a member, with no checksum, so that a read may begin anywhere in it."""
         info, file = self.infos[name], self.file
         if info.compress_type != zipfile.ZIP_STORED:
@@ -96,6 +96,6 @@ class Archive:
         start = info.header_offset + len(header) + name_size + extra_size
         if start + info.file_size > file.size:
             raise truncated(file, start + info.file_size)
-        return Storage(
+        return SavedStorage(
             file.name, info.file_size, lambda at: Cursor(file, start + at), big_endian, device
         )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shmtensor._checkpoints import files
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, Storage, Stored
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, SavedStorage, Stored
 from shmtensor._checkpoints.files import Cursor, File, truncated, unreadable
 from shmtensor._checkpoints.formats.archives import Archive
 from shmtensor._frameworks.numpy import dtype_name
@@ -24,7 +24,7 @@ def read_npy(file: File) -> Checkpoint:
     stream = files.stream(file)
     shape, fortran, dtype = _header(stream)
     start = stream.tell()
-    storage = Storage(
+    storage = SavedStorage(
         file.name, file.size - start, lambda at: Cursor(file, start + at), not dtype.isnative
     )
     found = array(dtype, shape, fortran, storage)
@@ -71,7 +71,7 @@ def checked(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def array(
-    dtype: np.dtype[Any], shape: Sequence[int], fortran: bool, storage: Storage
+    dtype: np.dtype[Any], shape: Sequence[int], fortran: bool, storage: SavedStorage
 ) -> Stored | Opaque:
     if dtype.hasobject:
         cure = "reading that would run a pickle, so save plain arrays"

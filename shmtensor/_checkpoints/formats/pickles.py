@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from shmtensor._checkpoints.contents import Opaque, Storage, Stored
+from shmtensor._checkpoints.contents import Opaque, SavedStorage, Stored
 from shmtensor._checkpoints.files import Cursor, MemoryFile
 from shmtensor._checkpoints.formats import numpy as numpy_files
 from shmtensor._tree.manifest import MAX_DEPTH
@@ -58,7 +58,7 @@ class _DictStandIn(StandIn):
         return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
 
 
-class Unpickler(pickle._Unpickler):
+class InertUnpickler(pickle._Unpickler):
     """Not the C one, which allocates gigabytes for one damaged memo index."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
@@ -233,7 +233,7 @@ def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, 
     if not isinstance(raw, bytes):
         return Opaque("NumPy array of Python objects", UNSAFE_CURE)
     dtype, file = _numpy_dtype(pickled_dtype), MemoryFile(raw, "a pickled array")
-    storage = Storage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
+    storage = SavedStorage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
     found = numpy_files.array(dtype, [*map(operator.index, shape)], fortran, storage)
     if isinstance(found, Stored) and found.layout.extent != file.size:
         raise ValueError(f"an array of shape {shape} has {file.size} bytes")

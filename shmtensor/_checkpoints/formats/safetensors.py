@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, Storage, Stored
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, SavedStorage, Stored
 from shmtensor._checkpoints.files import Cursor, File, read_range, truncated, unreadable
 from shmtensor._tree.manifest import Layout
 
@@ -92,7 +92,7 @@ def _tensor(file: File, key: str, fields: Any, start: int, nbytes: int) -> Store
         return Opaque(kind, "no framework can view that, so save it as U8 or a wider dtype")
     if code == "F4":
         shape = [*shape[:-1], shape[-1] // 2]
-    storage = Storage(file.name, nbytes, lambda offset: Cursor(file, start + offset))
+    storage = SavedStorage(file.name, nbytes, lambda offset: Cursor(file, start + offset))
     return Stored(Layout.contiguous(DTYPES[code], shape), storage)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shmtensor._checkpoints.contents import Opaque, Storage, Stored
+from shmtensor._checkpoints.contents import Opaque, SavedStorage, Stored
 from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.formats import pickles
 from shmtensor._checkpoints.formats.archives import Archive
@@ -37,7 +37,7 @@ _WRAPPERS = ("_rebuild_parameter", "build_", "restore_type_tag")
 
 @dataclass(frozen=True)
 class _Typed:
-    storage: Storage
+    storage: SavedStorage
     dtype: str
     offset: int = 0
 
@@ -48,10 +48,10 @@ class _Typed:
 class TorchPickle:
     """One pickle. `storage(key, nbytes, device)` says where each of its storages lies."""
 
-    def __init__(self, stream: Any, storage: Callable[[str, int, str], Storage]) -> None:
+    def __init__(self, stream: Any, storage: Callable[[str, int, str], SavedStorage]) -> None:
         self._find = storage
-        self.storages: dict[str, Storage] = {}
-        unpickler = pickles.Unpickler(stream, self._persistent)
+        self.storages: dict[str, SavedStorage] = {}
+        unpickler = pickles.InertUnpickler(stream, self._persistent)
         start, root = stream.tell(), unpickler.load()
         self.names, self.calls = list(unpickler.stand_ins), unpickler.calls
         self.nbytes = stream.tell() - start
@@ -74,7 +74,7 @@ def in_archive(archive: Archive, root: str, name: str) -> TorchPickle:
     order = f"{root}/byteorder"
     big_endian = order in archive.infos and archive.read(order) == b"big"
 
-    def storage(key: str, nbytes: int, device: str) -> Storage:
+    def storage(key: str, nbytes: int, device: str) -> SavedStorage:
         member = f"{root}/{name}/{key}"
         if member not in archive.infos or archive.infos[member].file_size < nbytes:
             raise unreadable(archive.file.name, f"its member {member!r} is missing or truncated")
@@ -104,7 +104,7 @@ def _tensor_or_same(value: Any) -> Any:
             return Opaque("sparse tensor", _ALONE, enumerate(parts))
         case "_rebuild_meta_tensor_no_storage", (dtype, shape, strides, _):
             layout = Layout(dtype.name.removeprefix("torch."), _numbers(shape), _numbers(strides))
-            return Stored(layout, Storage("", 0, device="meta"))
+            return Stored(layout, SavedStorage("", 0, device="meta"))
         case "_rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
             return _tensor_or_same(rebuild(*arguments))
         case name, (inner, *_) if name.startswith(_WRAPPERS) or name in ("Size", "_get_layout"):

@@ -10,7 +10,7 @@ import pickle
 from typing import Any
 
 from shmtensor._checkpoints import files
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, Storage, Stored, children
+from shmtensor._checkpoints.contents import Checkpoint, Opaque, SavedStorage, Stored, children
 from shmtensor._checkpoints.files import Cursor, File, truncated
 from shmtensor._checkpoints.formats import pickles, torch_pickles
 from shmtensor._checkpoints.formats.archives import Archive
@@ -51,8 +51,10 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
     stream = files.stream(file)
     starts: dict[str, int] = {}
 
-    def storage(key: str, nbytes: int, device: str) -> Storage:
-        return Storage(file.name, nbytes, lambda at: Cursor(file, starts[key] + at), device=device)
+    def storage(key: str, nbytes: int, device: str) -> SavedStorage:
+        return SavedStorage(
+            file.name, nbytes, lambda at: Cursor(file, starts[key] + at), device=device
+        )
 
     _magic, _version, _system, described, keys = (TorchPickle(stream, storage) for _ in range(5))
     end = stream.tell()
@@ -71,7 +73,7 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
 
 def _needs_torch(tree: Any) -> bool:
     """For sparse and quantized tensors, and for views that overlap or have gaps."""
-    spans: dict[Storage, list[tuple[int, int]]] = {}
+    spans: dict[SavedStorage, list[tuple[int, int]]] = {}
     seen: set[Stored] = set()
     pending = [tree]
     while pending:

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from shmtensor._checkpoints import sources
-from shmtensor._checkpoints.contents import Request
+from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor_ctl.inspection import report
 from tests.harness import MIB, torchscript
 from tests.library.checkpoints.samples import (
@@ -30,7 +30,7 @@ HOSTILE = "<script>document.title='hacked'</script>\"><img src=x>\x1b[2J[bold]"
 
 
 def described(source):
-    return report.of(sources.read(source, Request()))
+    return report.of(sources.read(source, ReadRequest()))
 
 
 def facts(found):

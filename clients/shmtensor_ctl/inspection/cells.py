@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from shmtensor.sizes import format_size
-from shmtensor_ctl.inspection.report import File, Node, Report
+from shmtensor_ctl.inspection.report import FileSize, Node, Report
 from shmtensor_ctl.output import to_json
 
 Table = tuple[Sequence[str] | None, list[Sequence[str]]]  # as `print_table` takes them
@@ -41,7 +41,7 @@ def memory(report: Report) -> Table:
     ]
 
 
-def files(found: list[File]) -> Table:
+def files(found: list[FileSize]) -> Table:
     return ("NAME", ">SIZE", ">STORED"), [
         (file.name, format_size(file.nbytes), format_size(file.stored_bytes)) for file in found
     ]
