@@ -129,7 +129,7 @@ def inspect(
     variant: Variant = None,
     revision: Revision = None,
 ) -> None:
-    """Show what an entry or a checkpoint holds, without reading its data or running its code."""
+    """Show what an entry or a checkpoint holds. It reads no data and runs no code."""
     from shmtensor._checkpoints.contents import ReadRequest
     from shmtensor_ctl.inspection import page, report, targets, text
 

@@ -29,6 +29,8 @@ app = typer.Typer(
     help="Look at a shmtensor daemon, and manage its entries.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    # Plain help. In typer's Rich layout every flag is followed by "<bool>", as if it took a value.
+    rich_markup_mode=None,
 )
 
 

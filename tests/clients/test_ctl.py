@@ -8,9 +8,11 @@ import sys
 
 import numpy as np
 import pytest
+import typer.main
+from typer.testing import CliRunner
 
 from shmtensor import Entry, __version__
-from shmtensor_ctl import idle_entries
+from shmtensor_ctl import cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
 
@@ -115,6 +117,14 @@ def test_shutdown_returns_once_the_folder_is_free_and_reading_starts_no_daemon(d
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "no daemon is running" in result.stderr
     assert os.listdir(os.environ["XDG_RUNTIME_DIR"]) == []
+
+
+@pytest.mark.parametrize("command", ["", *typer.main.get_command(cli.app).commands])
+def test_help_shows_no_value_beside_a_flag(command):
+    result = CliRunner().invoke(cli.app, [*command.split(), "--help"])
+    assert result.exit_code == 0
+    assert "--help Show this message" in " ".join(result.output.split())
+    assert "bool" not in result.output.lower()
 
 
 def test_wrong_usage_exits_with_2(daemon):
