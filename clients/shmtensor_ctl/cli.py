@@ -1,9 +1,10 @@
 """The commands. Exit status: 0 done, 1 failed (with one line on stderr), 2 wrong usage."""
 
 import contextlib
+import glob
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -162,23 +163,45 @@ app.command()(checkpoints.inspect)
 def rm(
     context: typer.Context,
     names: Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=complete_name)],
+    globs: Annotated[
+        bool, typer.Option("--glob", help="Take each NAME as a glob, such as 'tmp/*'.")
+    ] = False,
     owner: Owner = None,
 ) -> None:
     """Delete entries, and say who still holds their memory."""
     client, missing = daemon_of(context).client(), []
+    if globs:
+        matches = {pattern: list(_names_matching(client, pattern, owner)) for pattern in names}
+        whose = "yours" if owner is None else f"user {owner}"
+        missing = [f"no entry of {whose} matches {each!r}" for each in matches if not matches[each]]
+        names = [name for found in matches.values() for name in found]
     for name in dict.fromkeys(names):
         try:
             deleted = client.delete(name, owner=owner)
         except shmtensor.NotFoundError as error:
-            missing.append(str(error))
+            if not globs:  # a match that someone else has just deleted is gone, as was wanted
+                hint = "; to delete every entry that matches it, add --glob"
+                missing.append(f"{error}{hint if glob.escape(name) != name else ''}")
             continue
-        older = [entry for entry in client.list(all=True) if entry.name == name]
+        older = client.list(glob.escape(name), all=True)
         held = [
             entry for entry in older if (entry.owner, entry.state) == (deleted.owner, "retired")
         ]
         reports.deleted(deleted, held)
     if missing:
         raise shmtensor.NotFoundError("; ".join(missing))
+
+
+def _names_matching(client: shmtensor.Client, pattern: str, owner: str | None) -> Iterator[str]:
+    """The names that match among the entries of `owner`, or else of the caller.
+
+    A listing includes other users' entries, and only the daemon knows which user a name or a uid
+    means. So the daemon is asked, for each listed name, whether this owner has such an entry.
+    """
+    for name in dict.fromkeys(entry.name for entry in client.list(pattern) if entry.name):
+        with contextlib.suppress(shmtensor.NotFoundError):
+            client.info(name, owner=owner)
+            yield name
 
 
 @app.command()

@@ -11,7 +11,7 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from shmtensor import Entry, __version__
+from shmtensor import Client, Entry, __version__
 from shmtensor_ctl import cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
@@ -91,6 +91,52 @@ def test_rm_says_who_still_holds_the_memory(daemon, client, holder):
     assert result.stdout.endswith("Deleted free (version 1, 0 B).\n")
     assert (result.returncode, client.list()) == (1, [])
     assert result.stderr == "shmtensor-ctl: there is no entry named 'missing'\n"
+
+
+def test_rm_glob_deletes_the_matches_of_one_owner(daemon, client, holder):
+    for name in ("tmp/a", "tmp/b/[c]", "kept"):
+        client.put(name, None)
+    for name in ("tmp/a", "tmp/theirs"):
+        client.put(name, None, owner=61001)
+    output = daemon.ctl("rm", "--glob", "tmp/*", "tmp/?", "llm/*").stdout
+    assert output.count("Deleted") == 3
+    assert f"still held by:\n  pid {holder.pid}" in output
+    assert [entry.name for entry in client.list()] == ["kept", "tmp/a", "tmp/theirs"]
+    daemon.ctl("rm", "--glob", "*", "--owner", "61001")
+    assert [entry.name for entry in client.list()] == ["kept"]
+
+
+def test_rm_glob_fails_for_a_pattern_that_matches_nothing(daemon, client):
+    client.put("mine", None)
+    client.put("tmp/theirs", None, owner=61001)
+    result = daemon.ctl("rm", "--glob", "tmp/*", "m*", check=False)
+    assert result.returncode == 1
+    assert result.stderr == "shmtensor-ctl: no entry of yours matches 'tmp/*'\n"
+    assert [entry.name for entry in client.list()] == ["tmp/theirs"]
+
+
+def test_rm_glob_accepts_that_a_match_has_vanished(daemon, client, monkeypatch):
+    client.put("tmp/a", None)
+    delete = Client.delete
+
+    def delete_too_late(self, name, **options):
+        delete(client, name)
+        return delete(self, name, **options)
+
+    monkeypatch.setattr(Client, "delete", delete_too_late)
+    result = CliRunner().invoke(cli.app, ["--address", str(daemon.address), "rm", "--glob", "t*"])
+    assert (result.exit_code, result.output, client.list()) == (0, "", [])
+
+
+def test_rm_takes_a_name_literally_without_glob(daemon, client):
+    client.put("tmp/*", None)
+    client.put("tmp/a", None)
+    daemon.ctl("rm", "tmp/*")
+    result = daemon.ctl("rm", "tmp/*", check=False)
+    assert result.returncode == 1
+    assert "no entry named 'tmp/*'" in result.stderr
+    assert "add --glob" in result.stderr
+    assert [entry.name for entry in client.list()] == ["tmp/a"]
 
 
 def test_wait(daemon, client):
