@@ -24,7 +24,10 @@ from shmtensor_ctl.arguments import (
     daemon_of,
     parse_age,
 )
+from shmtensor_ctl.doctor import examine
 from shmtensor_ctl.output import print_json, printable, show
+from shmtensor_ctl.top import frame, watch
+from shmtensor_ctl.usage import Usage
 
 app = typer.Typer(
     help="Look at a shmtensor daemon, and manage its entries.",
@@ -122,9 +125,6 @@ def top(
     json: Json = False,
 ) -> None:
     """Watch entries, holders and memory, live."""
-    from shmtensor_ctl.top import frame, watch
-    from shmtensor_ctl.usage import Usage
-
     client = daemon_of(context).client()
     if json:
         print_json(Usage.of(client).as_json())
@@ -142,9 +142,7 @@ def doctor(
     ] = Path("/dev/shm"),
     json: Json = False,
 ) -> None:
-    """Check the daemon and the machine, and say how to fix what is wrong."""
-    from shmtensor_ctl.doctor import examine
-
+    """Check the daemon and the machine, and say how to fix problems."""
     found = dict(examine(daemon_of(context), shm_dir))
     if json:
         print_json([{"check": check} | asdict(finding) for check, finding in found.items()])

@@ -19,7 +19,7 @@ from shmtensor._segments.host import WritableSegment
 from shmtensor._segments.mapping import HUGE_PAGE
 from shmtensor._wire import address, protocol
 from shmtensor.sizes import GIB, MIB, format_size
-from shmtensor_ctl import logind, smaps
+from shmtensor_ctl import logind
 from shmtensor_ctl.arguments import Daemon
 
 _CLIENT_FDS = 1024
@@ -150,16 +150,16 @@ def memory() -> Finding:
 
 def huge_pages() -> Finding:
     """Allocate one as a publisher does. No setting tells whether that works."""
-    segment_id = protocol.new_id()
+    before = _huge_kib_mapped()
     try:
-        handle = file_descriptor.create(segment_id)
+        handle = file_descriptor.create(protocol.new_id())
         os.ftruncate(handle.fd, HUGE_PAGE)
         segment = WritableSegment(handle, HUGE_PAGE, "file_descriptor")
         segment.fill()
     except (OSError, ShmTensorError) as error:
         fix = "free some memory, and check that no seccomp filter forbids memfd_create"
         return Finding("failure", f"shared memory cannot be allocated: {error}", fix)
-    if smaps.by_segment("self", "ShmemPmdMapped").get(segment_id):
+    if _huge_kib_mapped() > before:
         return Finding("ok", f"a trial segment got a page of {format_size(HUGE_PAGE)}")
     return Finding(
         "warning",
@@ -167,6 +167,16 @@ def huge_pages() -> Finding:
         "use Linux 6.1 or later, with no 'deny' in /sys/kernel/mm/transparent_hugepage/"
         "shmem_enabled; if memory is fragmented, write 1 to /proc/sys/vm/compact_memory",
     )
+
+
+def _huge_kib_mapped() -> int:
+    """How much shared memory this process maps with huge pages, which psutil does not report."""
+    try:
+        rollup = Path("/proc/self/smaps_rollup").read_text()
+    except OSError:
+        return 0
+    match = re.search(r"ShmemPmdMapped: +(\d+)", rollup)
+    return int(match[1]) if match else 0
 
 
 def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from shmtensor import Entry, Holder, Stats
 from shmtensor.sizes import format_size
+from shmtensor_ctl.doctor import Finding
 from shmtensor_ctl.output import (
     Row,
     ago,
@@ -19,9 +19,6 @@ from shmtensor_ctl.output import (
     table,
     to_json,
 )
-
-if TYPE_CHECKING:
-    from shmtensor_ctl.doctor import Finding
 
 _MAX_PIDS = 4
 _MAX_COMMAND = 80
@@ -124,7 +121,7 @@ def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
     print(f"{len(sizes)} in all, of {format_size(sum(sizes))}." if sizes else "Nothing to prune.")
 
 
-def findings(found: dict[str, "Finding"]) -> None:
+def findings(found: dict[str, Finding]) -> None:
     rows: list[tuple[object, ...]] = []
     for check, finding in found.items():
         rows.append((check, Text(finding.status, _COLORS[finding.status]), finding.detail))

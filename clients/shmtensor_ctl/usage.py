@@ -1,10 +1,15 @@
 """One look at the daemon, with what only /proc knows: the pages that holders have dirtied."""
 
+import re
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import psutil
+
 from shmtensor import Client, Entry, Holder, Stats
-from shmtensor_ctl import smaps
+
+_SEGMENT = re.compile(r"memfd:shmtensor-(\w+)|/(\w+)\.segment\b")
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,7 @@ class Usage:
     def of(cls, client: Client) -> "Usage":
         stats, entries = client.stats(), client.list(all=True)
         pids = {holder.pid for entry in entries for holder in entry.holders if holder.pid}
-        return cls(stats, entries, {pid: smaps.by_segment(pid, "Anonymous") for pid in pids})
+        return cls(stats, entries, {pid: copied_by(pid) for pid in pids})
 
     def dirtied(self, entry: Entry, holder: Holder) -> int | None:
         """None where no mapping is seen: it may be hidden, or the pid another namespace's."""
@@ -47,6 +52,19 @@ class Usage:
         ]
         totals = {"saved_bytes": self.total_saved, "dirtied_bytes": self.total_dirtied}
         return asdict(self.stats) | totals | {"entries": entries}
+
+
+def copied_by(pid: int) -> dict[str, int]:
+    """The bytes of each segment that a process has copied by writing to them, by segment id."""
+    try:
+        mappings = psutil.Process(pid).memory_maps()
+    except (psutil.Error, OSError):  # another user's process, or one that has just exited
+        return {}
+    copied: Counter[str] = Counter()
+    for mapping in mappings:
+        if match := _SEGMENT.search(mapping.path):
+            copied[match[1] or match[2]] += mapping.anonymous
+    return copied
 
 
 def saved(entry: Entry) -> int:

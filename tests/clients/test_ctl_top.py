@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from shmtensor_ctl import reports, smaps, top
-from shmtensor_ctl.usage import Usage
+from shmtensor_ctl import reports, top
+from shmtensor_ctl.usage import Usage, copied_by
 from tests.harness import MIB, PATIENCE
 
 WORKER = "w = client.get('w', framework='numpy'); w[:{}] = 2; w.sum(); say('held'); pause()"
@@ -43,12 +43,18 @@ def test_a_holder_out_of_sight_goes_by_label_and_hostname(client, capsys):
     entry = client.put("[red]w", None)
     holder = replace(entry.creator, pid=None, label="web\x1b[2J", hostname="pod-7")
     entry = replace(entry, holders=[holder])
-    assert smaps.by_segment(2**22 + 1, "Anonymous") == {}  # above any pid
     Console(width=200).print(top.frame(Usage(client.stats(), [entry], {}), "run"))
     reports.entries([entry], with_state=False)
     output = capsys.readouterr().out
     for text in ("[red]w", "unknown", r"[web\x1b[2J] on pod-7", r"web\x1b[2J@pod-7"):
         assert text in output
+
+
+def test_a_holder_that_has_exited_has_copied_nothing():
+    with subprocess.Popen(["true"]) as process:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert copied_by(process.pid) == {}  # a zombie
+    assert copied_by(2**22 + 1) == {}  # above any pid
 
 
 def test_a_short_terminal_keeps_both_tables(client, capsys):
