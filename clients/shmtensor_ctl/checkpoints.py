@@ -2,8 +2,9 @@
 
 import sys
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -13,6 +14,13 @@ from shmtensor._segments import Strategy
 from shmtensor.sizes import format_size, parse_size
 from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
 from shmtensor_ctl.output import print_json, printable
+
+
+class StrategyChoice(StrEnum):
+    """The values of `Strategy`, as an enum because typer 0.16 does not understand `Literal`."""
+
+    FILE_DESCRIPTOR = "file_descriptor"
+    FILE_SYSTEM = "file_system"
 
 
 def _option(metavar: str, help: str, **settings: Any) -> Any:
@@ -49,7 +57,9 @@ def load(
     revision: Revision = None,
     num_ranks: Annotated[int | None, _option("N", "How many ranks saved it.", min=1)] = None,
     metadata: Metadata = None,
-    strategy: Annotated[Strategy | None, typer.Option(help="Not the daemon's default.")] = None,
+    strategy: Annotated[
+        StrategyChoice | None, typer.Option(help="Not the daemon's default.")
+    ] = None,
     if_version: Annotated[
         int | None, _option("N", "Only over this version; 0 for only if absent.", min=0)
     ] = None,
@@ -76,7 +86,7 @@ def load(
         num_ranks=num_ranks,
         progress=progress,
         metadata=_pairs(metadata),
-        strategy=strategy,
+        strategy=cast(Strategy, strategy.value) if strategy else None,
         if_version=if_version,
         idle_ttl=idle_ttl,
         evictable=evictable,

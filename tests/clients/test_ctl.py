@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from shmtensor import Client, Entry, __version__
+from shmtensor._segments import Strategy
 from shmtensor_ctl import cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
@@ -171,6 +173,13 @@ def test_help_shows_no_value_beside_a_flag(command):
     assert result.exit_code == 0
     assert "--help Show this message" in " ".join(result.output.split())
     assert "bool" not in result.output.lower()
+
+
+@pytest.mark.parametrize("strategy", get_args(Strategy))
+def test_load_takes_every_strategy(daemon, client, tmp_path, strategy):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    daemon.ctl("load", "w", tmp_path / "w.npy", "--strategy", strategy)
+    assert client.info("w").strategy == strategy
 
 
 def test_wrong_usage_exits_with_2(daemon):
