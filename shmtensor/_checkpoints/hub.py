@@ -28,13 +28,16 @@ def may_be_id(text: str) -> bool:
 def cached(model_id: str, revision: str | None) -> Path | None:
     """The model's folder in the cache, which may hold only some of its files."""
     try:
-        from huggingface_hub import constants
-    except ImportError:
+        from huggingface_hub import snapshot_download
+
+        # It refuses a cached copy that lacks any of the files asked for, and we download only the
+        # chosen weights. Asking for no files at all makes it accept whatever is there.
+        folder = snapshot_download(
+            model_id, revision=revision or None, local_files_only=True, allow_patterns=[]
+        )
+    except (ImportError, OSError, ValueError):  # not installed, not cached, or not a valid id
         return None
-    home = Path(constants.HF_HUB_CACHE, f"models--{model_id.replace('/', '--')}")
-    reference = home / "refs" / (commit := revision or "main")
-    folder = home / "snapshots" / (reference.read_text().strip() if reference.is_file() else commit)
-    return folder if folder.is_dir() else None
+    return Path(folder)
 
 
 class Download(NamedTuple):

@@ -12,10 +12,20 @@ FETCH_ALL = "download or copy the whole checkpoint again"
 
 
 def is_json(file: File) -> bool:
+    """Whether to read the file as an index, which may have any name.
+
+    A file in a known format, or one larger than any index, is ruled out without reading it whole.
+    """
     with blaming(file.name):
-        head = read_range(file, 0, 512)
-    text = head.decode(json.detect_encoding(head), errors="ignore")
-    return text.lstrip().startswith("{") and not safetensors.matches(head)
+        if not 0 < file.size <= safetensors.MAX_HEADER_BYTES or signatures.is_known(file):
+            return False
+        try:
+            return isinstance(json.loads(read_range(file, 0, file.size)), dict)
+        # A damaged index counts too, so that `weight_map` can say where the damage is.
+        except json.JSONDecodeError as error:
+            return error.doc.lstrip().startswith("{")
+        except UnicodeDecodeError:
+            return file.name.endswith(".json")
 
 
 def weight_map(index: File) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import json
 import math
 import os
 import tomllib
@@ -89,7 +90,7 @@ def _read(path: Path) -> str:
     except OSError as error:
         raise ValueError(f"cannot read it: {error.strerror}") from None
     # Notepad may begin with a byte order mark, and PowerShell's `>` writes UTF-16.
-    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    return data.decode(json.detect_encoding(data))
 
 
 def _preloads(tables: Any, folder: Path) -> tuple[Preload, ...]:

@@ -24,6 +24,12 @@ _OTHERS = {
 }
 
 
+def is_known(file: File) -> bool:
+    """Whether its first bytes are those of a format that `read` reads, or refuses by name."""
+    head = read_range(file, 0, 512)
+    return safetensors.matches(head) or head.lstrip().startswith((numpy.MAGIC, b"PK", *_OTHERS))
+
+
 def read(file: File, loading: bool) -> Checkpoint:
     with blaming(file.name):
         checkpoint = _read(file, read_range(file, 0, 512), loading)

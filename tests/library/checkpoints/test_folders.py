@@ -16,6 +16,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from shmtensor._checkpoints import shards
+from shmtensor._checkpoints.files import DiskFile
 from tests.library.checkpoints.samples import assert_same, weights
 
 INDEX = "model.safetensors.index.json"
@@ -113,6 +115,16 @@ def test_an_index_saved_on_windows(load, tmp_path, encoding):
     text = json.dumps({"weight_map": save_sharded(tmp_path, weights())}, indent=2)
     (tmp_path / INDEX).write_text("\n" + text, encoding, newline="\r\n")
     assert_same(load(tmp_path), weights())
+    assert_same(load((tmp_path / INDEX).rename(tmp_path / "any name")), weights())
+
+
+def test_weights_are_not_read_whole_to_tell_them_from_an_index(tmp_path, monkeypatch):
+    save(tmp_path / "a.safetensors", weights())
+    save(tmp_path / "a.pt", weights())
+    with open(tmp_path / "huge.onnx", "wb") as sparse:
+        sparse.truncate(2**30)
+    monkeypatch.delattr(shards, "read_range")
+    assert not any(shards.is_json(DiskFile(path)) for path in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("index", [INDEX, None])
@@ -133,6 +145,8 @@ def test_a_wrong_index_is_refused(refusal, tmp_path):
         assert cause in refusal(tmp_path)
     (tmp_path / INDEX).write_text('{"weight_map": {')
     assert f"{INDEX}: it is not valid JSON" in refusal(tmp_path)
+    (tmp_path / INDEX).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{INDEX}: it is a Git LFS pointer" in refusal(tmp_path)
 
 
 @pytest.mark.timeout(900)  # the first run downloads the model
@@ -167,13 +181,22 @@ def test_a_mistyped_path_does_not_wait_for_the_network(refusal, silent_hub, tmp_
     assert time.monotonic() - began < 5
 
 
-def test_a_cached_model_loads_while_the_hub_is_down(load, silent_hub, tmp_path, caplog):
-    home = tmp_path / "cache/models--owner--name"
-    save(home / "snapshots/abc/model.safetensors", weights())
+@pytest.mark.parametrize("revision", [None, "main", "a" * 40])
+def test_a_partly_cached_model_loads_while_the_hub_is_down(
+    load, refusal, silent_hub, tmp_path, caplog, revision
+):
+    home, commit = tmp_path / "cache/models--owner--name", "a" * 40
+    save(home / f"snapshots/{commit}/model.safetensors", weights())
     (home / "refs").mkdir()
-    (home / "refs/main").write_text("abc")
-    assert_same(load("owner/name"), weights())
+    (home / "refs/main").write_text(commit)
+    # huggingface_hub's record of all the model's files, by which it sees that one is missing.
+    files = {name: {"size": 1, "blob_id": commit} for name in ("model.safetensors", "tf_model.h5")}
+    (home / "trees").mkdir()
+    (home / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    assert_same(load("owner/name", revision=revision), weights())
     assert "using the cached copy of owner/name" in caplog.text
+    assert "as a model id" in refusal("owner/name", revision="other")
+    assert "as a model id" in refusal("hf://not/an/id")
 
 
 class Hub(http.server.SimpleHTTPRequestHandler):
