@@ -18,7 +18,7 @@ import shmtensor
 from shmtensor.data import DataLoader, SharedList
 
 WIDTH, CLASSES = 256, 10
-AN_HOUR = 3600  # after which the daemon drops data that no job holds
+AN_HOUR = 3600  # the daemon deletes the data once no job has held it for this long
 
 
 def make_features(rows: int) -> Any:
@@ -37,7 +37,11 @@ def make_records(rows: int) -> Iterator[dict[str, Any]]:
 
 
 class Samples(Dataset[tuple[Any, int]]):
-    """Pickles in a few hundred bytes, so it costs the same under fork, spawn and forkserver."""
+    """A dataset whose records and features are in shared memory.
+
+    Its pickle only refers to that memory and takes a few hundred bytes, so starting a worker costs
+    as little under spawn and forkserver as under fork.
+    """
 
     def __init__(self, client: shmtensor.Client, rows: int) -> None:
         self.records = SharedList.get_or_create(
@@ -45,7 +49,8 @@ class Samples(Dataset[tuple[Any, int]]):
         )
         name = f"example/features/{rows}"
         client.get_or_create(name, lambda: make_features(rows), idle_ttl=AN_HOUR)
-        self.features = client.lease(name, framework="numpy")  # a bare array would pickle its bytes
+        # Keep the lease and not the array: pickling an array for a worker would copy all its bytes.
+        self.features = client.lease(name, framework="numpy")
 
     def __len__(self) -> int:
         return len(self.records)

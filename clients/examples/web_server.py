@@ -22,7 +22,11 @@ MODEL = os.environ.get("MODEL", "distilbert/distilgpt2")
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-    """Runs in each worker. All start at once; one loads, and the others attach."""
+    """Get the model, as each worker starts.
+
+    The workers all start at once. One of them loads the model into shared memory, and the others
+    wait for it and use the same copy.
+    """
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = shmtensor.hf.from_pretrained(AutoModelForCausalLM, MODEL, dtype="bfloat16")

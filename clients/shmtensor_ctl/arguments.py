@@ -12,7 +12,7 @@ from shmtensor._session.connection import Connection, Settings, connection_to
 from shmtensor._wire import address as addresses
 from shmtensor_ctl.output import is_mine
 
-_PATIENCE = 1.0  # for a daemon that is just starting
+_PATIENCE = 1.0  # seconds to keep trying to connect, in case the daemon is just starting
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -31,7 +31,7 @@ class Daemon:
         return connection
 
     def client(self, patience: float = _PATIENCE) -> shmtensor.Client:
-        """Never starts a daemon."""
+        """A client of the running daemon. Unlike `shmtensor.connect`, this never starts one."""
         return shmtensor.Client(self.connection(patience))
 
 
@@ -41,14 +41,22 @@ def daemon_of(context: typer.Context) -> Daemon:
 
 
 def parse_age(text: str) -> float:
-    """The unit is required, since whoever meant '12h' by '12' would lose entries."""
+    """A duration such as '12h', in seconds.
+
+    The unit is required. If a bare '12' meant seconds, someone who meant hours would prune entries
+    that they wanted to keep.
+    """
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd])", text.strip()):
         return float(match[1]) * _SECONDS_IN[match[2]]
     raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 10m, 12h or 7d")
 
 
 def complete_name(context: typer.Context, incomplete: str) -> list[str]:
-    """Only names that need no quoting, since a shell evaluates what this prints."""
+    """The caller's entry names, for shell completion.
+
+    The shell evaluates what this prints, so a name such as '$(date)' could run a command. Only
+    names that need no quoting are offered.
+    """
     try:
         entries = Daemon(context.find_root().params.get("address"), 1).client(patience=0).list()
     except shmtensor.ShmTensorError:

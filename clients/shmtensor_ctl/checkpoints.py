@@ -1,4 +1,8 @@
-"""The commands for checkpoints. They import their work late, since it needs NumPy."""
+"""The commands for checkpoints: load, export and inspect.
+
+The code that reads checkpoints needs NumPy. It is imported inside the commands that use it, so that
+every other command starts without NumPy.
+"""
 
 import sys
 from dataclasses import asdict

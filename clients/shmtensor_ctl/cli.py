@@ -262,7 +262,9 @@ def shutdown(context: typer.Context) -> None:
     channel = connection.open()
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
         connection.call("shutdown", {})
-    channel.join(daemon.timeout)  # it hangs up last of all, when its folder is free again
+    # Closing its connections is the last thing that the daemon does. Once ours is closed, a new
+    # daemon can start in the same folder.
+    channel.join(daemon.timeout)
     if not channel.closed:
         raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
     print("The daemon has stopped.")

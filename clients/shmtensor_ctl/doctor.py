@@ -91,7 +91,10 @@ def permissions(path: Path) -> Finding:
 
 
 def tmpfs(folder: Path) -> Finding:
-    """Never a failure, since the default strategy does without."""
+    """Check the folder in which the file_system strategy keeps its segments.
+
+    A problem here is only a warning, because the default strategy does not use the folder.
+    """
     elsewhere = "give the daemon a tmpfs with --shm-dir; only the file_system strategy needs one"
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
         return Finding("warning", "it is not a folder that you can write to", elsewhere)
@@ -132,12 +135,17 @@ def _fd_limit_of(pid: int) -> int | None:
     except OSError:
         return None
     match = re.search(rb"Max open files +(\d+)", limits)
-    # From another PID namespace, the number may be some other process's.
+    # If the daemon runs in another PID namespace, its pid may belong to an unrelated process here,
+    # so the limit counts only if the command line is the daemon's.
     return int(match[1]) if match and b"shmtensord" in command else None
 
 
 def memory() -> Finding:
-    """It is the publisher that is charged, so this process's limits are the ones that matter."""
+    """Check how much more memory this process may use.
+
+    The kernel charges shared memory to the process that publishes it, and not to the daemon. So it
+    is this process's limits that matter.
+    """
     where, total, free = min(headroom.limits(), key=lambda limit: limit.free)
     detail = f"{where} has {format_size(free)} free of {format_size(total)}"
     fix = "free some with 'shmtensor-ctl prune', or raise MemoryMax= or the container's limit"
@@ -149,7 +157,10 @@ def memory() -> Finding:
 
 
 def huge_pages() -> Finding:
-    """Allocate one as a publisher does. No setting tells whether that works."""
+    """Check for huge pages by allocating a segment of one, in the way that a publisher does.
+
+    Trying is the only way to know, since no kernel setting tells whether it will work.
+    """
     before = _huge_kib_mapped()
     try:
         handle = file_descriptor.create(protocol.new_id())
@@ -190,8 +201,13 @@ def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:
 
 
 def cuda(devices: Path = Path("/dev")) -> Finding:
-    """In a child, since torch takes seconds to import, and a broken driver can hang or crash it."""
-    if not any(os.path.exists(devices / name) for name in ("nvidiactl", "dxg")):  # dxg is WSL's
+    """Check that torch can use a GPU.
+
+    The check runs in a child process, because torch takes seconds to import, and a broken driver
+    can hang or crash the process that uses it.
+    """
+    # Under WSL, the GPU's device file is /dev/dxg.
+    if not any(os.path.exists(devices / name) for name in ("nvidiactl", "dxg")):
         fix = "for entries on a GPU, install NVIDIA's driver, or give the container --gpus"
         return Finding("skipped", "there is no GPU driver", fix)
     fix = "check 'nvidia-smi', CUDA_VISIBLE_DEVICES, and that torch is a CUDA build"

@@ -1,4 +1,4 @@
-"""Deleting the entries that no one has used for a while."""
+"""The entries that no one has used for a while, which `shmtensor-ctl prune` deletes."""
 
 import contextlib
 import time
@@ -15,7 +15,9 @@ def prune(
     def is_idle(entry: Entry) -> bool:
         return not entry.num_leases and time.time() - entry.last_used >= idle
 
-    # Names are looked up again, since only the daemon knows which user a name or uid means.
+    # The listing includes other users' entries, and only the daemon knows which user a name or a
+    # uid means. So each name goes back to the daemon with the owner that was asked for, and is
+    # skipped if that owner has no such entry.
     listed = filter(is_idle, client.list(pattern))
     targets = [(entry.name, entry.owner if all_users else owner) for entry in listed if entry.name]
     for name, whose in dict.fromkeys(targets):

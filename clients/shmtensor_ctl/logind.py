@@ -22,7 +22,11 @@ def why_files_stay(uid: int, root: Path) -> str | None:
 
 
 def _removes_ipc(root: Path) -> bool:
-    """A file hides its namesakes in earlier folders, and drop-ins apply in order of name."""
+    """Read the RemoveIPC setting by systemd's rules.
+
+    Of several files with the same name, only the one in the latest of `_FOLDERS` counts. The main
+    file is read first and then the drop-in files in order of name, and the last setting wins.
+    """
     main = {file.name: file for each in _FOLDERS for file in (root / each).glob("logind.conf")}
     drop_ins = {
         file.name: file for each in _FOLDERS for file in (root / each).glob("logind.conf.d/*.conf")
@@ -31,6 +35,7 @@ def _removes_ipc(root: Path) -> bool:
     for file in [*main.values(), *(drop_ins[name] for name in sorted(drop_ins))]:
         with contextlib.suppress(OSError):
             settings += _SETTING.findall(file.read_text(errors="replace"))
-    # The stock file shows this build's default as a comment, which any real setting outranks.
+    # The logind.conf that a distribution ships shows its default as a commented-out line. Such
+    # lines are sorted first, so that one is used only if there is no real setting.
     _, value = sorted(settings, key=lambda setting: not setting[0])[-1]
     return value.lower() in ("1", "y", "yes", "t", "true", "on")

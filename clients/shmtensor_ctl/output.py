@@ -1,4 +1,8 @@
-"""Printing. Names, labels and metadata come from other processes, so they are only ever text."""
+"""Tables, JSON and text for the terminal.
+
+Names, labels and metadata come from other processes. They are always printed as plain text, so that
+they cannot act as Rich markup or as a terminal's escape sequences.
+"""
 
 import json
 import os
@@ -14,13 +18,13 @@ from rich.text import Text
 from shmtensor import Entry
 from shmtensor._os.accounts import user_name
 
-_PIPE_WIDTH = 100_000  # never wrap for grep
+_PIPE_WIDTH = 100_000  # so wide that no row wraps in a pipe, where grep needs whole lines
 
 Row = dict[str, object]
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on."""
+    """Escape control characters, which a terminal would obey and not show."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -41,7 +45,7 @@ def table(rows: Sequence[Row], *, one_line: bool = False) -> Table:
 
 
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """With no headers, rows are pairs."""
+    """Print a table. Without `headers`, it has two columns: a label and a value."""
     show(_table(headers, rows, one_line=False))
 
 

@@ -111,7 +111,7 @@ def deleted(gone: Entry, still_held: list[Entry]) -> None:
 
 
 def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
-    """Each is printed as it goes, so that an error part of the way hides nothing."""
+    """Print each entry as soon as it is deleted, so that a later error does not hide it."""
     verb, sizes = "Would delete" if dry_run else "Deleted", []
     for each in gone:
         sizes.append(each.nbytes)
@@ -149,7 +149,7 @@ def _name(found: Entry) -> str:
 
 
 def devices(nbytes: dict[str, int]) -> str:
-    """A GPU goes by the start of its UUID, as 'nvidia-smi -L' shows it."""
+    """The bytes on each device. A GPU is named by the start of its UUID in 'nvidia-smi -L'."""
     return ", ".join(f"{device[:17]} {format_size(size)}" for device, size in nbytes.items())
 
 
@@ -160,7 +160,10 @@ def _pids(holders: list[Holder]) -> str | None:
 
 
 def _command(holder: Holder) -> str:
-    """The command without its program's folder; for another PID namespace, where it runs."""
+    """A holder's command line, without the folder of its program.
+
+    For a holder in another PID namespace, which has no pid here, this is its hostname instead.
+    """
     program, space, arguments = holder.command.partition(" ")
     text = os.path.basename(program) + space + arguments if holder.pid else f"on {holder.hostname}"
     return text if len(text) <= _MAX_COMMAND else text[: _MAX_COMMAND - 3] + "..."

@@ -22,7 +22,9 @@ from shmtensor_ctl import reports
 from shmtensor_ctl.output import Row, ago, is_mine, printable, table
 from shmtensor_ctl.usage import Usage, saved
 
-_FIXED_LINES = 9  # the summary, two headers, the gaps and the key
+# The lines that are not rows of a table: the summary, the two tables' headers, the blank lines
+# between them, and "q quits".
+_FIXED_LINES = 9
 _TROUBLE = "yellow"
 
 
@@ -46,7 +48,11 @@ def watch(client: Client, interval: float) -> None:
 
 
 def frame(usage: Usage, path: Path, height: int = sys.maxsize) -> RenderableType:
-    """What wastes memory comes first, so that a short terminal still shows it."""
+    """One screen of the view, at most `height` lines tall.
+
+    Rows that waste memory (retired versions, and holders with dirtied pages) are sorted first, so
+    that they are still shown when a short terminal cuts the tables.
+    """
     with_owner = not all(map(is_mine, usage.entries))
     versions, holders = _versions(usage, with_owner), _holders(usage, with_owner)
     room = max(height - _FIXED_LINES, 4)
@@ -130,7 +136,10 @@ def _dirtied(nbytes: int | None) -> Text:
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[Callable[[float], bytes]]:
-    """A function that waits so many seconds for a key, which needs no Enter and is not echoed."""
+    """Gives a function that waits up to some seconds for a key press, and returns the key.
+
+    Meanwhile the terminal is set to pass each key on without Enter, and not to echo it.
+    """
 
     def wait_for_key(seconds: float) -> bytes:
         if not os.isatty(0):

@@ -1,4 +1,8 @@
-"""One look at the daemon, with what only /proc knows: the pages that holders have dirtied."""
+"""The figures that `top` shows: the daemon's state, and the pages that holders have dirtied.
+
+A holder that writes to a shared tensor gets a private copy of each page that it touches. The daemon
+cannot see those copies, so they are read from /proc.
+"""
 
 import re
 from collections import Counter
@@ -25,7 +29,11 @@ class Usage:
         return cls(stats, entries, {pid: copied_by(pid) for pid in pids})
 
     def dirtied(self, entry: Entry, holder: Holder) -> int | None:
-        """None where no mapping is seen: it may be hidden, or the pid another namespace's."""
+        """The bytes of the entry that the holder has copied by writing to them.
+
+        None if no mapping of the entry can be seen, as when the holder is another user's process or
+        runs in another PID namespace.
+        """
         copied = self.copied[holder.pid] if holder.pid else {}
         sizes = [copied[segment] for segment in set(entry.segments) if segment in copied]
         return sum(sizes) if sizes else None
@@ -68,6 +76,6 @@ def copied_by(pid: int) -> dict[str, int]:
 
 
 def saved(entry: Entry) -> int:
-    """What a private copy for each holding process would add to the one that they share."""
+    """How much more memory it would take if each holding process had its own copy."""
     processes = {holder.pid or holder for holder in entry.holders}
     return entry.nbytes * max(len(processes) - 1, 0)

@@ -17,7 +17,11 @@ Stream = io.RawIOBase | io.BufferedIOBase
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SavedStorage:
-    """A run of bytes. `open(offset)` gives a stream that begins that far into it."""
+    """The bytes that one or more tensors view, and how to read them.
+
+    `open(offset)` gives a stream that begins that many bytes in. It is None if there is no data to
+    read, as for a meta tensor.
+    """
 
     file: str
     nbytes: int
@@ -29,7 +33,10 @@ class SavedStorage:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A tensor that views a storage from the byte `offset`. Equal ones are tied."""
+    """A tensor that views a storage, starting `offset` bytes into it.
+
+    Two of these that compare equal are tied: they are one tensor under two names.
+    """
 
     layout: Layout
     storage: SavedStorage
@@ -42,11 +49,15 @@ class Stored:
 def require_possible(layout: Layout) -> None:
     try:
         check_layout(layout)
-    except InvalidRequestError as error:  # the fault is the file's, not the caller's
+    except InvalidRequestError as error:
+        # That error would blame the caller, but the layout came from a file. `files.blaming` turns
+        # a ValueError into an error that names the file.
         raise ValueError(f"a tensor's layout is impossible: {error}") from None
 
 
 class RankPiece(NamedTuple):
+    """The part of a tensor that one rank saved. `corner` is where it begins in the whole."""
+
     corner: tuple[int, ...]
     tensor: Stored
 
@@ -60,7 +71,11 @@ class Tiled:
 
 
 class Opaque(dict[Any, Any]):
-    """An object that no tree can hold, as a dict of whatever can be seen inside it."""
+    """An object that cannot be published, as a dict of whatever can be seen inside it.
+
+    `inspect` shows these parts. Loading refuses the object, with an error that says what it is
+    (`kind`) and what the user can do about it (`cure`).
+    """
 
     def __init__(self, kind: str, cure: str = "", parts: Any = ()) -> None:
         super().__init__(parts)
@@ -104,7 +119,7 @@ class ReadRequest:
     variant: str | None = None
     revision: str | None = None
     num_ranks: int | None = None
-    component: object = None  # of a pipeline, if only that one is wanted
+    component: object = None  # the one component of a diffusers pipeline to read, if not all
 
 
 def children(node: Any) -> Any:

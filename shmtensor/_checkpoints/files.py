@@ -24,14 +24,18 @@ def truncated(file: "File", needed: int) -> CheckpointError:
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
-    """The first few, for a message."""
+    """List the first few names for an error message, and say how many more there are."""
     texts = [repr(name) for name in names]
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if texts[limit:] else "")
 
 
 @contextlib.contextmanager
 def blaming(name: object) -> Iterator[None]:
-    """Parsers raise every kind of exception on a damaged file. Callers get one."""
+    """Turn any exception into a `CheckpointError` that names the file.
+
+    Parsers raise all kinds of exceptions on a damaged file, and callers should have to catch only
+    one.
+    """
     try:
         yield
     except ShmTensorError:
@@ -55,7 +59,11 @@ class File(Protocol):
 
 
 class DiskFile:
-    """Opened anew for each read, so that a thousand shards need no thousand fds."""
+    """A file on disk.
+
+    It is opened again for each read and not kept open, so that a checkpoint of a thousand shards
+    does not need a thousand file descriptors.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -66,7 +74,7 @@ class DiskFile:
         self.size, self._identity = status.st_size, _identity(status)
 
     def read_into(self, buffer: memoryview, position: int) -> None:
-        """Raises afterwards unless the file is still the one that was first seen."""
+        """Fill `buffer`, then raise if the file has changed or been replaced since `__init__`."""
         fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         try:
             while buffer and (count := os.preadv(fd, [buffer], position)):
@@ -122,7 +130,11 @@ class _Buffered(io.BufferedReader):
         self._size = file.size
 
     def read(self, size: int | None = -1) -> bytes:
-        """Python would first allocate all that a damaged length asks for."""
+        """Never ask for more bytes than the file has.
+
+        Python allocates the whole size before it reads, and a length taken from a damaged file can
+        be enormous.
+        """
         return super().read(size and min(size, self._size))
 
 
@@ -131,5 +143,5 @@ def stream(file: File) -> io.BufferedReader:
 
 
 def read_range(file: File, position: int, nbytes: int) -> bytes:
-    """Fewer bytes if the file ends first."""
+    """Read `nbytes` from `position`, or fewer if the file ends first."""
     return Cursor(file, position).read(min(nbytes, file.size))

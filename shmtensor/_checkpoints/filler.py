@@ -1,4 +1,8 @@
-"""Read stored tensors straight into a segment. Only a cast or a column slice needs a buffer."""
+"""Read stored tensors straight into a segment.
+
+A temporary buffer is needed only to cast to another dtype, or for a rank's piece that is not
+contiguous within the whole tensor, such as a range of columns.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,12 +18,12 @@ from shmtensor._tree.manifest import Layout
 from shmtensor._tree.plan import ALIGNMENT
 from shmtensor.sizes import MIB
 
-_CHUNK = 2 * MIB  # small enough to be still in cache when it is cast
+_CHUNK = 2 * MIB  # small enough that bytes just read are still in the CPU's cache for the cast
 
 
 @dataclass(frozen=True)
 class Filler:
-    """Fills tensors as `dtype`, and tells `advance` of the bytes written."""
+    """Writes tensors as `dtype`, and calls `advance` with the size of each chunk written."""
 
     dtype: str
     advance: Callable[[int], None]
@@ -29,7 +33,10 @@ class Filler:
         if isinstance(tensor, Tiled):
             return Deferred(layout, partial(self._tiles, tensor))
         fill = partial(self._part, tensor)
-        # A zip member must be read in order, and a part must not end inside an element.
+        # A large tensor may be filled in parts, by several threads. That needs a storage that can
+        # be read from any position, which a compressed or checksummed zip member cannot. Parts are
+        # cut at multiples of ALIGNMENT, so the element size must divide it, or a cut could split an
+        # element.
         divisible = tensor.storage.seekable and ALIGNMENT % layout.itemsize == 0
         return Deferred(layout, fill, fill_part=fill if divisible else None)
 
@@ -62,6 +69,7 @@ class Filler:
             if tensor.storage.big_endian:
                 raw.view(f"u{_word_size(tensor.layout)}").byteswap(inplace=True)
             if casting:
+                # Imported here because it needs torch, and a load without a cast does not.
                 from shmtensor._frameworks.torch.casting import cast_bytes
 
                 cast_bytes(raw, tensor.layout.dtype, out, self.dtype)
@@ -80,7 +88,11 @@ def _region(piece: RankPiece) -> tuple[slice, ...]:
 
 
 def _blocks(region: Buffer) -> Iterator[Buffer]:
-    """A region in row-major order, in parts that are contiguous or else small."""
+    """Split a region into blocks, in the order that the file stores its elements.
+
+    Each block is either contiguous, and can be read in place, or small enough to go through a
+    buffer.
+    """
     if region.flags.c_contiguous or region.nbytes <= _CHUNK:
         yield region
     elif rows := _CHUNK // region[0].nbytes:
@@ -91,7 +103,11 @@ def _blocks(region: Buffer) -> Iterator[Buffer]:
 
 
 def _word_size(layout: Layout) -> int:
-    """The bytes that the other byte order reverses as one."""
+    """The size of the units whose bytes are reversed to convert from big-endian.
+
+    That is one element, except that each character of a string, and each half of a complex number,
+    is reversed separately.
+    """
     if layout.dtype.startswith("<U"):
         return 4
     return layout.itemsize // 2 if layout.dtype.startswith("complex") else layout.itemsize

@@ -1,4 +1,8 @@
-"""Which of a folder's files are the checkpoint. Only names are used, so a hub's listing will do."""
+"""Which of a folder's files are the checkpoint.
+
+The choice goes by file names alone, so it also works on the hub's listing of a model, before
+anything is downloaded.
+"""
 
 import re
 from collections.abc import Collection, Iterable
@@ -28,9 +32,11 @@ class _Family(NamedTuple):
 
 
 def choose(source: object, names: Collection[str], request: ReadRequest) -> dict[str, list[str]]:
-    """The files of each component, by its subfolder. That is '' unless this is a pipeline.
+    """The files to read for each component, keyed by the component's subfolder.
 
-    They are one whole file, or an index, or else every shard that their names call for.
+    Only a diffusers pipeline has components. Any other folder gives a single key, ''. Each list is
+    one whole file, or one index, or else all the shards that names such as '00001-of-00003' imply,
+    whether or not they are there.
     """
     folders: dict[str, list[str]] = {}
     for folder, _, name in (name.rpartition("/") for name in sorted(names)):
@@ -84,7 +90,7 @@ def _best(where: object, families: dict[_Family, list[re.Match[str]]]) -> list[s
         standard or families,
         key=lambda key: (_STEMS.index(key.stem) if standard else 0, SUFFIXES.index(key.suffix)),
     )
-    # transformers prefers a whole file to an index too.
+    # If there is both a whole file and an index, take the whole file, as transformers does.
     for match in sorted(families[best], key=lambda match: bool(match["index"])):
         if not match["number"]:
             return [match.string]

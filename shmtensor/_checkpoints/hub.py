@@ -1,4 +1,7 @@
-"""Hugging Face model ids, fetched into huggingface_hub's own cache."""
+"""Hugging Face model ids, fetched into huggingface_hub's own cache.
+
+huggingface_hub is optional and slow to import, so it is imported only where it is used.
+"""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +18,9 @@ SCHEME = "hf://"
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (*folders.SUFFIXES, "json", "gguf", "onnx", "distcp", "zip", "tar", "pkl", "jit")
 _DOWNLOADS = 8
-_PATIENCE = 4.0  # for the first answer, since the id may be only a mistyped path
+# Seconds to wait for the hub's first answer. This is short because what looks like a model id may
+# be only a mistyped path, and that error should come quickly.
+_PATIENCE = 4.0
 
 
 def may_be_id(text: str) -> bool:
@@ -47,7 +52,7 @@ class Download(NamedTuple):
 
 
 def download(model_id: str, request: ReadRequest) -> Download:
-    """Fetch the chosen weights alone."""
+    """Download only the weight files that `request` chooses, and none of the model's others."""
     try:
         import huggingface_hub
     except ImportError:
@@ -59,7 +64,9 @@ def download(model_id: str, request: ReadRequest) -> Download:
         info = huggingface_hub.HfApi().model_info(
             model_id, revision=request.revision, timeout=_PATIENCE
         )
-    except Exception as error:  # its HTTP library, and so its errors, differ between releases
+    except Exception as error:
+        # Releases of huggingface_hub use different HTTP libraries, whose errors have no narrower
+        # base class in common.
         if folder := cached(model_id, request.revision):
             warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
             offline = huggingface_hub.constants.HF_HUB_OFFLINE
@@ -69,7 +76,10 @@ def download(model_id: str, request: ReadRequest) -> Download:
         ) from None
 
     def fetch(names: list[str]) -> Path:
-        """Not `snapshot_download`, which draws a bar even into a log."""
+        """Download these files, and return the model's folder in the cache.
+
+        `snapshot_download` could do this, but it draws a progress bar even when stderr is a log.
+        """
         one = partial(huggingface_hub.hf_hub_download, model_id, revision=request.revision)
         try:
             with ThreadPoolExecutor(_DOWNLOADS) as pool:

@@ -10,11 +10,15 @@ from shmtensor._checkpoints.options import Progress
 if TYPE_CHECKING:
     import rich.progress
 
-_LONG = 0.5  # seconds, before which a bar would only flicker
+_LONG = 0.5  # seconds before the bar appears, since for a shorter load it would only flicker
 
 
 class Meter:
-    """A context manager. Add to `total` first; then any thread may `advance`."""
+    """Counts the bytes loaded, and reports them.
+
+    Use it as a context manager, which stops the bar at the end. Add every tensor's size to `total`
+    before the first call to `advance`, which any thread may make.
+    """
 
     def __init__(self, label: str, progress: Progress) -> None:
         self.total = self._done = 0
@@ -35,6 +39,7 @@ class Meter:
                 self._bar.update(self._bar.task_ids[0], completed=self._done)
 
     def _start_bar(self) -> "rich.progress.Progress":
+        # Imported here because Rich is slow to import, and most loads show no bar.
         from rich import console, progress
 
         bar = progress.Progress(

@@ -26,7 +26,11 @@ _GATHER = "gather every rank's files, from one save, in one folder"
 
 
 def files_among(names: Iterable[str]) -> list[str]:
-    """Even beside torch's own consolidation of them, which turns 0-d tensors into zeros."""
+    """The names that are ranks' files, preferring those at the top to those under 'sharded/'.
+
+    They are used even if the folder also has the consolidated file that torch makes from them,
+    because in that file torch has turned 0-d tensors into zeros.
+    """
     found = sorted(filter(_NAME.fullmatch, names))
     return [name for name in found if "/" not in name] or found
 
@@ -63,7 +67,8 @@ def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> in
         for part in range(1, total + 1):
             if (rank, part, total) not in present:
                 name = f"shard-{rank:05}-model-{part:05}-of-{total:05}.safetensors"
-                # torch writes no file for a rank with nothing to add, but a lost one looks alike.
+                # torch writes no file for a rank that has nothing to save. That cannot be told
+                # apart from a lost file, so the error says what to do in either case.
                 idle = "if that rank wrote none, add one with safetensors.torch.save_file({}, path)"
                 raise unreadable(folder, f"the shard {name} is missing", f"{_GATHER}; {idle}")
     return count
@@ -95,18 +100,23 @@ def _join(folder: Path, key: str, pieces: list[RankPiece]) -> Stored | Tiled:
         [(low, low + length) for low, length in zip(corner, tensor.layout.shape, strict=True)]
         for corner, tensor in pieces
     ]
-    # Cutting each axis wherever a piece begins or ends leaves a small grid of cells to count.
+    # The pieces must cover the tensor exactly once. To check that without visiting every element,
+    # cut each axis wherever a piece begins or ends. That gives a small grid of cells, and we count
+    # how many pieces cover each cell.
     cuts = [sorted({0}.union(*spans)) for spans in zip(*boxes, strict=True)]
     layout = Layout.contiguous(pieces[0].tensor.layout.dtype, [axis[-1] for axis in cuts])
     require_possible(layout)
-    # First, since two pieces that lie apart in 30 dimensions would make 2**30 cells.
+    # Compare the sizes before making the grid, because a bad file could make it huge: two pieces
+    # that lie apart in 30 dimensions would give 2**30 cells.
     if layout.extent > sum(piece.tensor.layout.extent for piece in pieces):
         cause = f"the pieces of {key!r} leave a gap, so a shard is missing"
         raise unreadable(folder, cause, _GATHER)
     covers = np.zeros([len(axis) - 1 for axis in cuts], np.int32)
     for box in boxes:
         covers[tuple(slice(*map(at.index, span)) for at, span in zip(cuts, box, strict=True))] += 1
-    if (covers != 1).any():  # with enough elements, a gap means an overlap elsewhere
+    # The pieces have enough elements to fill the tensor, as checked above. So even a cell that none
+    # covers means that two of them overlap somewhere else.
+    if (covers != 1).any():
         raise unreadable(folder, f"the pieces of {key!r} overlap", _GATHER)
     if len(pieces) == 1 and not any(pieces[0].corner):
         return pieces[0].tensor

@@ -40,7 +40,8 @@ def weight_map(index: File) -> dict[str, str]:
         cause = "it is JSON, but not an index with a 'weight_map'"
         raise unreadable(index.name, cause, "give the weights' file or their folder")
     for name in found.values():
-        # Judged by its text: the files of a cached model are links to elsewhere.
+        # Check the name as written, without resolving links. In Hugging Face's cache every file is
+        # a link to somewhere outside its folder, and those must load.
         if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
             cause = f"it names {name!r}, which is not a file in its folder"
             raise unreadable(index.name, cause, "correct its 'weight_map'")
@@ -55,7 +56,8 @@ def read_index(path: Path, loading: bool) -> Checkpoint:
         if key not in shards[name].tree:
             cause = f"it lacks {key!r}, which {path.name} says is there"
             raise unreadable(shards[name].source, cause, FETCH_ALL)
-    for name, shard in shards.items():  # the index decides between two copies
+    # If two shards hold the same key, keep the copy in the shard that the index names.
+    for name, shard in shards.items():
         shard.tree = {key: leaf for key, leaf in shard.tree.items() if homes.get(key, name) == name}
     whole = _merge(path, list(shards.values()))
     whole.files.insert(0, Member(index.name, index.size, index.size))
@@ -73,7 +75,9 @@ def _read_all(
     if missing := [name for name in names if not (folder / name).exists()]:
         cause = f"{len(missing)} of its {len(names)} shards missing: {some(missing)}"
         raise unreadable(source, f"it has {cause}", FETCH_ALL)
-    # All are seen before any is read, so that an export over them cannot mix two versions.
+    # A DiskFile notes its file's identity when it is made, and refuses to read one that has changed
+    # since. Making them all first means that an export which replaces the shards meanwhile causes
+    # an error, and not a mix of two versions.
     opened = {name: DiskFile(folder / name) for name in names}
     shards = {name: signatures.read(file, loading) for name, file in opened.items()}
     for shard in shards.values():

@@ -1,4 +1,4 @@
-"""From what the user names, a file, a folder, a model id or bytes, to its `Checkpoint`."""
+"""Turn what the user names (a file, a folder, a model id or bytes) into a `Checkpoint`."""
 
 import json
 import os
@@ -71,7 +71,11 @@ def _read_weights(path: Path, request: ReadRequest) -> Checkpoint:
 
 
 def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = None) -> Checkpoint:
-    """`names` lists a hub's files, of which the folder has only those that `request` chooses."""
+    """Read the checkpoint in a folder.
+
+    For a downloaded model, `names` lists all its files on the hub. The folder holds only those that
+    `request` chose, so the same choice has to be made from the full list.
+    """
     if names is None:
         with blaming(folder):  # unlike glob, listdir reports a folder that cannot be read
             names = os.listdir(folder) + [

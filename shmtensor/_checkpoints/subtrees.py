@@ -7,7 +7,9 @@ from shmtensor._checkpoints.contents import children
 from shmtensor._checkpoints.files import some, unreadable
 from shmtensor._entries.options import Key
 
-# torch wraps inner modules in these too, and no model has a part of such a name.
+# torch.compile, activation checkpointing and FSDP can wrap inner modules as well as the whole
+# model, so these prefixes also occur in the middle of keys. No model gives such a name to a part of
+# its own, so it is safe to remove them wherever they occur.
 _INNER_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 
 
@@ -48,7 +50,11 @@ def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
 
 
 def _stripped(key: str, prefixes: Sequence[str]) -> str:
-    """Each prefix goes once, in any order: in 'model.model.norm', the second is the model's own."""
+    """Take the prefixes off the front of a key, in whatever order they occur.
+
+    Each is removed only once. In 'model.model.norm', the first 'model.' comes from a wrapper, and
+    the second is part of the model's own key.
+    """
     unused = [prefix + "." * prefix[-1].isalnum() for prefix in prefixes if prefix]
     for wrapper in _INNER_WRAPPERS:
         while wrapper in unused and f".{wrapper}" in f".{key}":

@@ -7,7 +7,9 @@ from shmtensor.sizes import format_size
 from shmtensor_ctl.inspection.report import FileSize, Node, Report
 from shmtensor_ctl.output import to_json
 
-Table = tuple[Sequence[str] | None, list[Sequence[str]]]  # as `print_table` takes them
+# The headers, if there are any, and the rows. A header that starts with '>' is for a column of
+# numbers, which is aligned to the right.
+Table = tuple[Sequence[str] | None, list[Sequence[str]]]
 
 _BOILERPLATE = re.compile(r"__torch__\.|___torch_mangle_\d+\.|torch\.nn\.modules\.\w+\.")
 
@@ -52,7 +54,7 @@ def share(nbytes: int, report: Report) -> str:
 
 
 def name(node: Node) -> str:
-    """A tensor goes by its whole key, so that a search finds it."""
+    """A node's label. A tensor shows its whole dotted key, so that a search finds it."""
     return (node.tensor.name if node.tensor else node.name) or "(root)"
 
 

@@ -11,7 +11,9 @@ from shmtensor_ctl.inspection.report import Node, Report
 from shmtensor_ctl.output import printable
 
 _PICTURE_LEVELS = 5
-_THINNEST = 0.002  # of the whole; thinner boxes are drawn as one
+# Nodes with less than this share of all the bytes are too thin to draw, and are merged into one
+# box.
+_THINNEST = 0.002
 _OPEN_LEVELS = 2
 
 _STYLE = """
@@ -80,7 +82,7 @@ def render(report: Report) -> str:
 
 
 def _text(text: str) -> str:
-    """Every string from a file or an entry passes through here."""
+    """Escape text for HTML. Every string from a file or an entry must pass through here."""
     return html.escape(printable(text))
 
 

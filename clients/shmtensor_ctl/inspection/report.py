@@ -35,7 +35,11 @@ class Tensor:
 
 @dataclass
 class Node:
-    """`nbytes` counts each byte once, for the first tensor that views it."""
+    """A tensor, a plain value or a container in the tree.
+
+    When several tensors view the same bytes, only the first counts them in its `nbytes`, so that
+    the sizes add up to the memory that is really used.
+    """
 
     name: str
     nbytes: int = 0
@@ -161,7 +165,8 @@ def _shortened(value: object) -> str:
 def _branch(name: str, nodes: list[Node], kind: str | None = None, level: int = 0) -> Node:
     nested = list(_as_modules(nodes, level)) if level < _MAX_KEY_LEVELS else nodes
     if all(node.name.isdecimal() and len(node.name) < 20 for node in nested):
-        nested.sort(key=lambda node: int(node.name))  # files sort layer 10 before layer 2
+        # Files sort their keys as text, which puts layer 10 before layer 2.
+        nested.sort(key=lambda node: int(node.name))
     return Node(name, sum(node.nbytes for node in nodes), kind, children=nested)
 
 

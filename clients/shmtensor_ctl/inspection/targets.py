@@ -15,7 +15,11 @@ from shmtensor_ctl.arguments import Daemon
 
 
 def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
-    """A mistyped name never starts a download: only 'hf://' does."""
+    """Look for `target` as a file, then as a live entry, then as a model in the hub's cache.
+
+    A model is downloaded only if the target begins with 'hf://', so that a mistyped name never
+    starts a download.
+    """
     if os.path.lexists(os.path.expanduser(target)) or target.startswith(hub.SCHEME):
         return sources.read(target, request)
     try:
@@ -27,7 +31,7 @@ def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
 
 
 def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
-    """From its manifest alone. No segment is mapped."""
+    """Describe a live entry from its manifest alone, without mapping any of its segments."""
     hold = Hold(connection)
     fields = selection(name, {"version": version}) | {"describe": True}
     reply = connection.call("get", fields, hold=hold).reply

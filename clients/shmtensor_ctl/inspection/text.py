@@ -10,7 +10,8 @@ from shmtensor_ctl.inspection.report import Node, Report
 from shmtensor_ctl.output import printable
 
 _BAR = 10
-_MAX_PADDING = 90  # one long name must not push every row aside
+# A column is padded to at most this width, so that one long name does not widen every row.
+_MAX_PADDING = 90
 _MAX_CELL = 400
 
 
@@ -49,7 +50,11 @@ def _bar(nbytes: int, report: Report) -> str:
 
 
 def _section(title: str, table: cells.Table) -> None:
-    """Not a Rich table, which takes seconds over ten thousand rows and folds the tree's lines."""
+    """Print a table under a title.
+
+    The columns are aligned by hand, because a Rich table takes seconds to lay out ten thousand
+    rows, and wraps long lines, which spoils the tree's indentation.
+    """
     headers, rows = table
     if not rows:
         return

@@ -1,4 +1,4 @@
-"""The zip archives under .npz files, torch.save files and TorchScript."""
+"""Zip archives, which .npz files, torch.save files and TorchScript files all are."""
 
 import io
 import struct
@@ -15,8 +15,8 @@ DISTCP_CURE = (
     "convert its folder with 'python -m torch.distributed.checkpoint.format_utils "
     "dcp_to_torch FOLDER model.pt'"
 )
-_BEST_RATIO = 1032  # of deflate
-_END_BYTES = 22  # of the record that ends a table of contents
+_BEST_RATIO = 1032  # deflate cannot compress data to less than 1/1032 of its size
+_END_BYTES = 22  # the size of the record that ends a zip archive's table of contents
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -46,17 +46,23 @@ class Archive:
             if info.compress_size > file.size or info.file_size > _BEST_RATIO * info.compress_size:
                 cause = f"its member {name!r} claims {info.file_size:,} bytes, which it cannot hold"
                 raise unreadable(file.name, cause)
-        self._allowance = 8 * MIB + 32 * file.size  # for all that is read whole
+        # Members other than tensors are read whole into memory. This limits their total size, so
+        # that a small file cannot expand to fill the memory.
+        self._allowance = 8 * MIB + 32 * file.size
 
     def members(self) -> list[Member]:
         return [Member(name, at.file_size, at.compress_size) for name, at in self.infos.items()]
 
     def open(self, name: str, position: int = 0) -> io.BufferedIOBase:
         stream = cast(io.BufferedIOBase, self._zip.open(self.infos[name]))
-        if not self.infos[name].CRC:  # torch can be told to leave checksums out
+        # torch can be told to save without checksums. It then writes zero, which zipfile would take
+        # for a wrong checksum.
+        if not self.infos[name].CRC:
             stream._expected_crc = None  # type: ignore[attr-defined]
         while position and (skipped := stream.read(min(position, MIB))):
-            position -= len(skipped)  # from Python 3.12, `seek` turns the checksum off
+            position -= len(
+                skipped
+            )  # read to skip, since from Python 3.12 `seek` stops the CRC check
         return stream
 
     def head(self, name: str, nbytes: int) -> bytes:
@@ -85,7 +91,11 @@ class Archive:
         )
 
     def unchecked_storage(self, name: str, *, big_endian: bool, device: str) -> SavedStorage:
-        """As torch reads a member, with no checksum, so that a read may begin anywhere in it."""
+        """A member's bytes, read straight from the file unless they are compressed.
+
+        This skips the checksum, as torch itself does. In return a read can begin anywhere in the
+        member, so that several threads can share the work.
+        """
         info, file = self.infos[name], self.file
         if info.compress_type != zipfile.ZIP_STORED:
             return self.storage(name, big_endian=big_endian, device=device)

@@ -17,7 +17,7 @@ from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError
 
 MAGIC = npy.MAGIC_PREFIX
-_MAX_HEADER_BYTES = 16384  # NumPy refuses more than 10,000
+_MAX_HEADER_BYTES = 16384  # enough for any header, since NumPy refuses those over 10,000 bytes
 
 
 def read_npy(file: File) -> Checkpoint:
@@ -57,14 +57,18 @@ def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
 
 def _header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     major, _ = npy.read_magic(stream)
-    # Version 3 differs from 2 only in the encoding of field names.
+    # The reader for version 2 serves for version 3 too. They differ only in how the field names of
+    # a record are encoded, and records are refused anyway.
     read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, fortran, dtype = read(stream)
     return shape, fortran, checked(dtype)
 
 
 def checked(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """NumPy makes a time type whose unit is zero, and then dies of SIGFPE on comparing it."""
+    """Refuse a datetime or timedelta dtype whose unit is zero, such as 'M8[0s]'.
+
+    NumPy accepts one from a file, but comparing it then kills the process with SIGFPE.
+    """
     if re.search(r"\[0[A-Za-z]", repr(dtype)):
         raise ValueError(f"the dtype {dtype} counts time in units of zero")
     return dtype

@@ -25,7 +25,9 @@ UNSAFE_CURE = (
     "subtree=, or, if you trust the file, load it yourself and save its state_dict()"
 )
 _DICT_CLASSES = {"OrderedDict", "defaultdict", "AttributeDict", "AttrDict", "EasyDict"}
-_MAX_REPEATS = 500_000  # a tree spells out each value that a pickle only refers to again
+# A pickle stores a shared value once and refers to it again, but our tree holds a copy for each
+# reference. This limits the copies, so that a tiny file cannot expand without end.
+_MAX_REPEATS = 500_000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -54,12 +56,17 @@ class StandIn:
 
 class _DictStandIn(StandIn):
     def __new__(cls, *arguments: Any) -> Any:
-        # An OrderedDict takes attributes, as a state dict needs. Python 2 passed items as a list.
+        # A saved state dict has a `_metadata` attribute, which an OrderedDict accepts and a plain
+        # dict does not. Pickles from Python 2 pass the items to the constructor, as a list.
         return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
 
 
 class InertUnpickler(pickle._Unpickler):
-    """Not the C one, which allocates gigabytes for one damaged memo index."""
+    """An unpickler that makes a `StandIn` for every class or function that the pickle names.
+
+    It extends the unpickler written in Python. The one written in C allocates gigabytes if a single
+    index into its memo is damaged.
+    """
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -71,7 +78,9 @@ class InertUnpickler(pickle._Unpickler):
         self._persistent = persistent
         self.stand_ins: dict[str, type[StandIn]] = {}
         self.calls: list[StandIn] = []
-        self._nests: dict[int, tuple[int, int, object]] = {}  # by id: depth, size, and the tuple
+        # For each tuple that contains tuples, by its id: how deep it nests, how many values it
+        # expands to, and the tuple itself, which is kept so that its id is not reused.
+        self._nests: dict[int, tuple[int, int, object]] = {}
 
     def find_class(self, module: str, name: str) -> type[StandIn]:
         python_3 = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
@@ -87,11 +96,19 @@ class InertUnpickler(pickle._Unpickler):
         return self._persistent(key)
 
     def _load_bytearray(self) -> None:
-        """Python's own zeroes the length that is claimed, before it reads."""
+        """Read a bytearray, allocating no more than the file holds.
+
+        Python's own version first allocates the length that the pickle claims, which in a damaged
+        file can be enormous.
+        """
         self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
     def _load_tuple(self, load: Callable[[Any], None]) -> None:
-        """Hashing a tuple follows every path through it, on the C stack and with no limit."""
+        """Build a tuple with `load`, and refuse it if it nests too deeply or expands too far.
+
+        A tuple used as a dict key is hashed, and hashing recurses through all its nested tuples
+        with no limit. A crafted one could overflow the C stack, or take forever.
+        """
         load(self)
         made = self.stack[-1]
         if inner := [self._nests.get(id(at), (1, len(at))) for at in made if type(at) is tuple]:
@@ -106,7 +123,11 @@ class InertUnpickler(pickle._Unpickler):
 
 
 def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
-    """What a pickle of `nbytes` gave, as a tree. `special` sees each value first, to replace it."""
+    """Convert an unpickled object into a tree of plain containers and leaves.
+
+    `special` is called on each value first, and may return a replacement. `nbytes` is the size of
+    the pickle, which limits how large the tree may grow.
+    """
     allowance = _MAX_REPEATS + 2 * nbytes
     ancestors: set[int] = set()
     opened: set[StandIn] = set()
@@ -131,8 +152,10 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
                 return Opaque(value.kind, value.cure, as_dict(value))
             case StandIn():
                 meaning = _meaning(value, convert)
-                # Objects may form any graph, whose paths are too many to spell out. TorchScript's
-                # modules cannot, and a shared one is in the state dict under each of its names.
+                # Objects can refer to each other in any pattern, and following every path could
+                # take forever. So an object's contents are shown only the first time that it is
+                # met. TorchScript's modules are the exception: they form no cycles, and a shared
+                # module must appear in the state dict under each of its names.
                 if isinstance(meaning, Opaque) and not value.name.startswith("__torch__."):
                     if value in opened:
                         return Opaque(meaning.kind, meaning.cure)
@@ -165,11 +188,12 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
         return result
 
     def as_key(key: Any) -> Any:
-        if isinstance(key, type) and issubclass(key, StandIn):  # as old Lightning keys callbacks
+        # Old versions of Lightning use a callback's class as the key for its state.
+        if isinstance(key, type) and issubclass(key, StandIn):
             return key.name
         result = convert(key)
         if isinstance(result, Stored) or hasattr(result, "untyped_storage"):
-            return "tensor"  # as in an optimizer's `state`
+            return "tensor"  # an optimizer's `state` has tensors as its keys
         result = result.item() if isinstance(result, np.generic) else result
         return result if type(result) in (str, int) else repr(result)
 
@@ -213,7 +237,11 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
 
 
 def text(value: Any) -> str:
-    """Unlike `str`, it never prints a container, whose shared parts could make that endless."""
+    """A name from the pickle as text. It must be a str or an int.
+
+    Calling `str` on anything else is unsafe: a container that refers to the same parts many times
+    over could take forever to print.
+    """
     if type(value) not in (str, int):
         raise ValueError(f"it has a {type(value).__name__} in place of a name")
     return str(value)
@@ -225,7 +253,8 @@ def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
         unit, count = call.state[-1][1][:2]
         unit = unit.arguments[0] if isinstance(unit, StandIn) else unit.decode()
         dtype = np.dtype(f"{dtype.str}[{int(count)}{text(unit)}]")
-    # Never make pointers from a file's bytes.
+    # An array of objects holds pointers, which must never be made from a file's bytes. Raw bytes
+    # ("V1") stand in for such a dtype.
     return np.dtype("V1") if dtype.hasobject else numpy_files.checked(dtype)
 
 

@@ -1,6 +1,7 @@
-"""safetensors: a length, a JSON header, and data that the tensors tile exactly.
+"""The safetensors format: a length, a JSON header, and then the tensors' data with no gaps.
 
-The safetensors library neither tells where a tensor's bytes are, nor writes them as a stream.
+We do not use the safetensors library, because it neither tells where in the file a tensor's bytes
+are, nor writes a file as a stream.
 """
 
 import json
@@ -63,7 +64,10 @@ def read(file: File) -> Checkpoint:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would silently keep the last value of a repeated key."""
+    """A hook for `json.loads` that refuses a key which is given two different values.
+
+    Without it, `json` would silently keep the last one.
+    """
     found: dict[str, Any] = {}
     for key, value in pairs:
         if (first := found.setdefault(key, value)) is not value and first != value:

@@ -1,4 +1,7 @@
-"""Recognise a file by its content, since suffixes lie and cached files have none."""
+"""The first bytes by which each file format is recognised.
+
+A suffix cannot be trusted to match the content, and the files in Hugging Face's cache have none.
+"""
 
 from shmtensor._checkpoints.contents import Checkpoint, Member
 from shmtensor._checkpoints.files import FETCH_AGAIN, File, blaming, read_range, unreadable

@@ -95,7 +95,8 @@ def _tensor_or_same(value: Any) -> Any:
             return _view(typed, dtype.name.removeprefix("torch."), offset, shape, strides, *flags)
         case "_rebuild_qtensor", (typed, offset, shape, strides, scheme, *_):
             layout = Layout(typed.dtype, _numbers(shape), _numbers(strides))
-            # torch allocates its whole shape first. At most four elements fit in a byte.
+            # To rebuild a quantized tensor, torch first allocates its whole shape, so a damaged
+            # shape must be refused here. The densest dtype packs four elements into a byte.
             if math.prod(layout.shape) > 4 * typed.storage.nbytes + MIB:
                 raise ValueError(f"a tensor of shape {layout.shape} is larger than its storage")
             integers = Stored(layout, typed.storage, int(offset) * layout.itemsize)

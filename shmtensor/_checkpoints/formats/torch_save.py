@@ -1,7 +1,8 @@
-"""torch.save files: zip archives, and the legacy run of pickles followed by raw storages.
+"""torch.save files: zip archives, and the legacy format of pickles followed by raw storages.
 
-Most are loaded from their description, for which nothing in them is imported or run. torch, with
-`weights_only=True`, loads those that hold what only it can rebuild.
+Most files are loaded without torch: we read from the pickle where each tensor's bytes are, and
+import or run nothing that it names. A file that holds something only torch can rebuild, such as a
+sparse tensor, is loaded by `torch.load` with `weights_only=True`.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from shmtensor._checkpoints.formats.torch_pickles import TorchPickle
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
-_PROTOCOL_2 = b"\x80\x02"  # the only one that weights_only=True reads
+_PROTOCOL_2 = b"\x80\x02"  # the start of a protocol 2 pickle, the only kind weights_only=True reads
 _ALLOWED = (
     "torch.",
     "collections.OrderedDict",
@@ -61,7 +62,7 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
     if missing := described.storages.keys() - set(keys.tree):
         raise files.unreadable(file.name, f"it has no data for the storage {files.some(missing)}")
     for key in keys.tree:
-        starts[key] = end + 8  # after its number of elements
+        starts[key] = end + 8  # the data follows an 8-byte count of its elements
         end = starts[key] + described.storages[key].nbytes
     if end > file.size:
         raise truncated(file, end)
@@ -72,7 +73,10 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
 
 
 def _needs_torch(tree: Any) -> bool:
-    """For sparse and quantized tensors, and for views that overlap or have gaps."""
+    """Whether the tree holds something that only torch can rebuild faithfully.
+
+    That means a sparse or quantized tensor, or views of a storage that overlap or have gaps.
+    """
     spans: dict[SavedStorage, list[tuple[int, int]]] = {}
     seen: set[Stored] = set()
     pending = [tree]
@@ -90,8 +94,13 @@ def _needs_torch(tree: Any) -> bool:
 
 
 def _only_rebuilds(call: StandIn) -> bool:
-    """weights_only=True also allows such calls as `bytearray(2**40)` and `torch.Tensor(2**40)`."""
-    if call.state is not None:  # which torch would hand to a tensor's `set_`
+    """Whether a call in the pickle only rebuilds a value from data that the file holds.
+
+    `weights_only=True` is not enough of a check, because it also allows calls that allocate any
+    amount of memory, such as `bytearray(2**40)` and `torch.Tensor(2**40)`.
+    """
+    # torch would pass this state to a tensor's `set_`, which can resize its storage.
+    if call.state is not None:
         return False
     match call.name.rpartition(".")[2], call.arguments:
         case "_rebuild_from_type_v2", (rebuild, *_):
@@ -112,7 +121,8 @@ def _load(file: File, described: TorchPickle) -> Any:
     import torch
 
     try:
-        # Never mapped: a trainer that saves over the file would change the values, or cause SIGBUS.
+        # The file is read and not mapped. If it were mapped, a trainer that saved over it would
+        # change the values under us, or kill this process with SIGBUS.
         root = torch.load(files.stream(file), map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         return described.tree
@@ -125,7 +135,8 @@ def _checked(value: Any) -> Any:
     from shmtensor._frameworks.torch import composites
 
     if isinstance(value, torch.Tensor) and str(value.layout).startswith("torch.sparse"):
-        # A reader would take it on trust, and an index out of range writes outside a tensor.
+        # Check the indices now. Readers of the entry use them without checking, and an index that
+        # is out of range would make torch write outside a tensor's memory.
         taken = composites.decompose(value)
         composites.compose_sparse(taken.kind, taken.params, taken.parts, scan=True)
     constants = (torch.dtype, torch.device, torch.layout, torch.qscheme)

@@ -15,7 +15,8 @@ _MODULE = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\])?", re.M
 )
 
-# For each module class, the attributes in its state dict. None in archives too old to say.
+# For each module class, the names of the attributes that belong in its state dict. This is None for
+# an archive so old that its code does not list the buffers.
 _Classes = dict[str, list[str] | None]
 
 
