@@ -27,8 +27,8 @@ def main() -> int:
         namespace = []
         print(f"Cannot enter a network namespace, which Ray needs: {failure}", file=sys.stderr)
     (options.output / "logs").mkdir(parents=True, exist_ok=True)
-    for earlier in [*options.output.glob("logs/*.log"), options.output / "peers.svg"]:
-        earlier.unlink(missing_ok=True)
+    for earlier in options.output.glob("logs/*.log"):
+        earlier.unlink()
 
     for number in _SIGNALS:
         signal.signal(number, _leave)

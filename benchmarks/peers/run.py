@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers import arguments, memory, table, timing
+from benchmarks.peers import arguments, chart, memory, table, timing
 from benchmarks.peers.jobs import GROUPS, SCALES, Job, Scale
 from benchmarks.peers.results import Row
 from benchmarks.peers.teams import Team, start_together
@@ -42,6 +41,7 @@ def main() -> None:
         rows.extend(more)
         (output / "peers.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
         (output / "peers.md").write_text(table.render(rows, options.only, scale))
+        (output / "peers.svg").write_text(chart.render(rows, options.only))
         print(f"{time.monotonic() - began:4.0f} s  {group}: done", flush=True)
 
     if groups := [group for group in GROUPS if group in options.rows and group != "model"]:
@@ -52,14 +52,7 @@ def main() -> None:
         with new_teams(with_model=True) as teams:
             record("model", _rows_of_model(teams, scratch / "model", scale))
 
-    print(f"Wrote {output / 'peers.md'}")
-    if importlib.util.find_spec("matplotlib"):
-        from benchmarks.peers import chart
-
-        chart.draw(rows, options.only, output / "peers.svg")
-        print(f"Wrote {output / 'peers.svg'}")
-    else:
-        print("There is no chart, since matplotlib is not installed: it is in the 'peers' extra.")
+    print(f"Wrote {output / 'peers.md'} and {output / 'peers.svg'}")
 
 
 def _rows_of(group: str, teams: list[Team], scale: Scale) -> list[Row]:

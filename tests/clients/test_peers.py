@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 from tests.harness import ROOT
 
@@ -26,4 +27,6 @@ def test_the_comparison_fills_every_cell_and_leaves_nothing_behind(tmp_path_fact
         if row["measure"] == "memory added" and row["tenfold"]:  # one copy of 10 MiB
             assert all(8 << 20 < cell < 16 << 20 for cell in row["cells"].values()), row
     assert "| 20 entries of 128 KiB | get + first read |" in (output / "peers.md").read_text()
+    labels = {element.text for element in ElementTree.parse(output / "peers.svg").iter()}
+    assert {"2 entries of 128 KiB", "get + first read", "memory added, 1 worker"} <= labels
     assert not list(temporary.iterdir())
