@@ -8,20 +8,19 @@ import sys
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
 import shmtensor
 from shmtensor._checkpoints import LoadOptions
-from shmtensor._segments import Strategy
 from shmtensor.sizes import format_size, parse_size
 from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
 from shmtensor_ctl.output import print_json, printable
 
 
 class StrategyChoice(StrEnum):
-    """The values of `Strategy`, as an enum because typer 0.16 does not understand `Literal`."""
+    """The strategies, as an enum because typer 0.16 does not understand `Literal`."""
 
     FILE_DESCRIPTOR = "file_descriptor"
     FILE_SYSTEM = "file_system"
@@ -90,7 +89,7 @@ def load(
         num_ranks=num_ranks,
         progress=progress,
         metadata=_pairs(metadata),
-        strategy=cast(Strategy, strategy.value) if strategy else None,
+        strategy=strategy.value if strategy else None,
         if_version=if_version,
         idle_ttl=idle_ttl,
         evictable=evictable,
