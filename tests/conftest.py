@@ -1,13 +1,19 @@
 import contextlib
+import gc
 import itertools
 
 import pytest
 from hypothesis import settings
 
 from tests.harness import STRATEGIES, Daemon, Program
+from tests.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk torch and transformers, in forked children too
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +47,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("strategy", STRATEGIES)
 
 
+@pytest.fixture(scope="session")
+def launcher():
+    with contextlib.closing(Launcher()) as launcher:
+        yield launcher
+
+
 @pytest.fixture
-def daemon(start_daemon, strategy):
-    return start_daemon("--strategy", strategy)
+def daemon(start_daemon, strategy, launcher):
+    """A fork, which is quick. `start_daemon` runs the command itself."""
+    return start_daemon("--strategy", strategy, launcher=launcher)
 
 
 @pytest.fixture

@@ -79,12 +79,15 @@ def with_small_tmpfs(folder, size):
 
 
 class Daemon:
-    def __init__(self, address, *flags, prefix=()):
+    """The `shmtensord` command, or with a `launcher`, a fork that skips Python's start."""
+
+    def __init__(self, address, *flags, prefix=(), launcher=None):
         self.address = Path(address)
         self.shm_dir = Path(tempfile.mkdtemp(prefix="test-", dir="/dev/shm"))
         self._log = self.address.with_suffix(".log")
-        self._command = [*prefix, sys.executable, "-m", "shmtensord", "--address", str(address)]
-        self._command += ["--shm-dir", str(self.shm_dir), *flags]
+        self._flags = ["--address", str(address), "--shm-dir", str(self.shm_dir), *flags]
+        self._command = [*prefix, sys.executable, "-m", "shmtensord", *self._flags]
+        self._launcher = launcher
         try:
             self.start()
         except BaseException:
@@ -94,7 +97,10 @@ class Daemon:
 
     def start(self):
         with self._log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stderr=log)
+            if self._launcher:
+                self.process = self._launcher.start(self._flags, self._log)
+            else:
+                self.process = subprocess.Popen(self._command, stderr=log)
         wait_until(lambda: self.process.poll() is not None or is_served(self.address))
         assert self.process.poll() is None, self.log()
         with self.connect(timeout=PATIENCE) as client:
@@ -155,9 +161,16 @@ class Daemon:
         if self.process.poll() is None:
             for serving in psutil.Process(self.process.pid).children():
                 serving.resume()
-            self.stop()
+            self.process.terminate()
+            wait_until(self._has_exited)
+            assert self.process.returncode == 0
         shutil.rmtree(self.shm_dir)
         assert "Traceback" not in self.log()
+
+    def _has_exited(self):
+        # An idle daemon acts on a signal at its next tick, unless a caller wakes it sooner.
+        is_served(self.address)
+        return self.process.poll() is not None
 
 
 class Program:

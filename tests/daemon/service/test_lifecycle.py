@@ -16,6 +16,12 @@ from shmtensor import OutOfSpaceError
 from tests.harness import MIB, PATIENCE, stop, wait_until
 
 
+@pytest.fixture
+def daemon(start_daemon, strategy):
+    """The command itself, since a fork has another size and does not start the same way."""
+    return start_daemon("--strategy", strategy)
+
+
 def shmtensord(*arguments):
     command = [sys.executable, "-m", "shmtensord", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
