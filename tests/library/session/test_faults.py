@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from shmtensor import DaemonUnavailableError, NotFoundError
-from tests.harness import MIB, is_gone, stop, wait_until
+from tests.harness import MIB, PATIENCE, is_gone, stop, wait_until
 
 pytestmark = pytest.mark.both_strategies
 
@@ -262,39 +262,61 @@ def test_forking_while_other_threads_use_the_client(daemon, run):
 
 
 def test_a_reader_never_sees_two_versions_at_once(client):
+    """A read is overtaken if the version that it was given is replaced before it returns."""
     client.put("w", [torch.zeros(1000), torch.zeros(1000)])
-    done = threading.Event()
+    published, overtaken, done = 0, 0, threading.Event()
 
     def publish():
-        for step in range(200):
-            client.put("w", [torch.full((1000,), step), torch.full((1000,), step)])
+        nonlocal published
+        while not done.is_set():
+            client.put("w", [torch.full((1000,), published + 1) for _ in range(2)])
+            published += 1
 
     with ThreadPoolExecutor() as pool:
-        publisher = pool.submit(publish)
-        publisher.add_done_callback(lambda _: done.set())
-        while not done.is_set():
-            assert len(torch.cat(client.get("w")).unique()) == 1
+        publisher, deadline = pool.submit(publish), time.monotonic() + PATIENCE
+        try:
+            while (published < 200 or overtaken < 10) and not publisher.done():
+                assert time.monotonic() < deadline, f"{overtaken} reads were overtaken"
+                tensors = client.get("w")
+                newest = published
+                steps = torch.cat(tensors).unique().tolist()
+                assert len(steps) == 1
+                overtaken += steps[0] < newest
+        finally:
+            done.set()
         publisher.result()
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="on one core, one thread copies")
 def test_ctrl_c_during_a_threaded_copy(daemon, run):
+    """An interrupt is a hit if it comes while an extra thread runs, and `put` raises it."""
     code = """
         import random, signal
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        client.stats()  # by its answer, the threads that always run have begun
+        threads_at_rest = len(sys._current_frames())
+        def interrupt(*_):
+            raise KeyboardInterrupt(len(sys._current_frames()) > threads_at_rest)
+        signal.signal(signal.SIGALRM, interrupt)
         sys.unraisablehook = lambda _: None
         big = np.ones(32 << 20, np.uint8)
         client.put("w", big)
         began = time.monotonic(); client.put("w", big); usual = time.monotonic() - began
-        for attempt in range(150):
+        attempts, hits, deadline = 0, 0, time.monotonic() + 60
+        while attempts < 150 or (hits < 20 and time.monotonic() < deadline):
+            attempts += 1
             try:
+                began = time.monotonic()
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(0.3, 1) * usual)
                 client.put("w", big)
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                pass
-        say(client.get("w", framework="numpy").all())
+                usual = time.monotonic() - began  # it came too late, so aim the next one better
+            except KeyboardInterrupt as interrupted:
+                hits += interrupted.args[0]
+        say(hits, client.get("w", framework="numpy").all())
     """
-    assert run(daemon, code).finish() == "True"
+    hits, whole = run(daemon, code).finish().split()
+    assert int(hits) >= 20
+    assert whole == "True"
 
 
 def test_ctrl_c_at_any_step_of_connecting_leaves_one_working_channel(daemon, run):
