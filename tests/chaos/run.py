@@ -1,7 +1,6 @@
 """A whole run: one daemon, and rounds after each of which it must be as it was at the start."""
 
 import gc
-import importlib
 import itertools
 import random
 import socket
@@ -19,8 +18,6 @@ from tests.chaos.round import Round
 from tests.harness import Daemon
 
 _OPERATIONS_OF_A_ROUND = 1000
-# What the library imports on first use. A fork in mid-import would find half a module.
-_LATE_MODULES = ["publishing", "reading", "updating", "frameworks.torch.sharing"]
 
 
 class Run:
@@ -34,8 +31,6 @@ class Run:
 
     def play(self, operations, kills):
         """Takes over this process: it adopts orphans, and ends all of its descendants."""
-        for module in _LATE_MODULES:
-            importlib.import_module(f"shmtensor.{module}")
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         tempfile.tempdir = str(self.folder)  # for what multiprocessing leaves when it is killed
         processes.adopt_orphans()
@@ -51,6 +46,7 @@ class Run:
             self.daemon.close()
 
     def _play_rounds(self, operations, kills):
+        self._load_the_library()
         with self.daemon.connect() as client:
             at_start = leaks.start_of_daemon(self.daemon, client)
         for left in range(max(operations // _OPERATIONS_OF_A_ROUND, 1), 0, -1):
@@ -68,6 +64,16 @@ class Run:
             assert deaths == len(self.crashes), f"{deaths} crashes, of {len(self.crashes)} caused"
             assert self.daemon.process.poll() is None, "the supervisor has ended"
             processes.reap()
+
+    def _load_the_library(self):
+        """It imports its parts on first use, and a fork in mid-import would find half a module."""
+        with self.daemon.connect() as client:
+            client.get_or_create("first use", lambda: {"a": torch.ones(1)})
+            client.update("first use", {"a": torch.ones(1)})
+            client.get("first use", framework="numpy")
+            client.share("first use", torch.ones(1))
+            client.delete("first use")
+        self.daemon.wait_until_empty()
 
     def order(self, kind, name, seat=None):
         floor = self.ledger.floors[name]
