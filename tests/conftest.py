@@ -1,19 +1,36 @@
 import contextlib
 import gc
 import itertools
+import os
 
 import pytest
 from hypothesis import settings
 
-from tests.harness import STRATEGIES, Daemon, Program
+from tests.harness import ROOT, STRATEGIES, Daemon, Program
 from tests.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every collection would walk torch and transformers, in forked children too
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking the frameworks that the test files import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_imports():
+    """Do the same in the processes that the tests start, through startup/sitecustomize.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/startup"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)
