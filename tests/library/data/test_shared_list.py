@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from shmtensor import InvalidRequestError, OutOfSpaceError
 from shmtensor.data import SharedList
 from tests.harness import MIB, PATIENCE, START_METHODS, mapped_file, wait_until
+from tests.library.data.reader import three_epochs
 
 hashables = st.recursive(
     st.none()
@@ -143,17 +144,6 @@ def test_unrelated_jobs_build_it_once_per_fingerprint_without_holding_it(daemon,
     assert (list(rebuilt), rebuilt.entry.version) == (["a", "b"], 2)
     with pytest.raises(InvalidRequestError, match="not a SharedList"):
         SharedList.get_or_create("go", list, client=client)
-
-
-def private_kib():
-    with open("/proc/self/smaps_rollup") as rollup:
-        return next(int(line.split()[1]) for line in rollup if line.startswith("Anonymous"))
-
-
-def three_epochs(shared, worker, results):
-    before = private_kib()
-    total = sum(shared[n]["label"] for _ in range(3) for n in range(worker, len(shared), 4))
-    results.put((private_kib() - before, total))
 
 
 def test_workers_reading_500_000_dicts_do_not_grow(client):
