@@ -190,6 +190,7 @@ def test_a_killed_trainer_leaves_nothing(daemon, client, run, method):
     assert client.stats().used_bytes > 0
     os.kill(trainer.pid, signal.SIGKILL)
     daemon.wait_until_empty()
+    trainer.process.stdout.read()  # until multiprocessing has removed its semaphores and exited
 
 
 def test_batches_larger_than_dev_shm(start_daemon, run):
