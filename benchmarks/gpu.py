@@ -12,14 +12,14 @@ import torch
 
 import shmtensor
 from benchmarks.measure import in_ms, private_daemon, report, state_dict
-from shmtensor._segments import cuda as cuda_ipc
+from shmtensor._segments import cuda
 from shmtensor.sizes import MIB
 
 
 def worker(client: shmtensor.Client, path: str, pipe: Connection) -> None:
-    backend = cuda_ipc.backend()
+    backend = cuda.runtime()
     backend.visible()
-    device = "cuda:0" if isinstance(backend, cuda_ipc.Cuda) else "cpu"
+    device = "cuda:0" if isinstance(backend, cuda.Cuda) else "cpu"
     torch.zeros(1, device=device)  # a worker's CUDA context is the same either way
     pipe.send(None)
     while way := pipe.recv():
@@ -40,9 +40,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--mib", type=int, default=1024, help="the size of the weights")
     arguments = parser.parse_args()
-    backend, context = cuda_ipc.backend(), multiprocessing.get_context("spawn")
+    backend, context = cuda.runtime(), multiprocessing.get_context("spawn")
     name = backend.visible()[0]
-    print(torch.cuda.get_device_name(0) if isinstance(backend, cuda_ipc.Cuda) else "no GPU", name)
+    print(torch.cuda.get_device_name(0) if isinstance(backend, cuda.Cuda) else "no GPU", name)
 
     with private_daemon() as client, tempfile.NamedTemporaryFile() as file:
         tensors = state_dict(300, arguments.mib * MIB, torch.bfloat16)

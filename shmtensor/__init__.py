@@ -1,12 +1,9 @@
 """One copy of your tensors in shared memory, for every process on the machine."""
 
 import importlib
-from contextlib import AbstractContextManager
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from shmtensor import _moved
-from shmtensor.client import Client, connect
-from shmtensor.entry import Entry, Holder, Stats
 from shmtensor.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -18,14 +15,8 @@ from shmtensor.errors import (
     ShmTensorError,
     VersionConflictError,
 )
-from shmtensor.following import Follower
-from shmtensor.following_modules import ModuleFollower
-from shmtensor.lease import Lease
-from shmtensor.watching import Watch
 
 __version__ = "0.1.0"
-
-_moved.install()
 
 __all__ = [
     "AccessDeniedError",
@@ -50,25 +41,43 @@ __all__ = [
     "unshared",
 ]
 
+# The other names are imported on first use. The daemon imports this package too, and must stay
+# small, and three of the submodules import a framework.
+_HOMES = {
+    "client": ["Client", "connect", "empty_parameters", "unshared"],
+    "entry": ["Entry", "Holder", "Stats"],
+    "following": ["Follower"],
+    "following_modules": ["ModuleFollower"],
+    "lease": ["Lease"],
+    "watching": ["Watch"],
+    "data": [],
+    "distributed": [],
+    "hf": [],
+    "sizes": [],
+}
 
-def empty_parameters() -> AbstractContextManager[None]:
-    """Modules that this thread builds inside get their parameters on the meta device.
+if TYPE_CHECKING:
+    from shmtensor import data as data
+    from shmtensor import distributed as distributed
+    from shmtensor import hf as hf
+    from shmtensor.client import Client, connect, empty_parameters, unshared
+    from shmtensor.entry import Entry, Holder, Stats
+    from shmtensor.following import Follower
+    from shmtensor.following_modules import ModuleFollower
+    from shmtensor.lease import Lease
+    from shmtensor.watching import Watch
+else:
 
-    Unlike under `torch.device("meta")`, their buffers and other tensors are real.
-    """
-    from shmtensor._frameworks.torch import modules
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(__getattr__(module), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-    return modules.empty_parameters()
-
-
-def unshared(module_or_tree: object) -> list[str]:
-    """The names of the tensors that are private copies, and not in a daemon's memory."""
-    from shmtensor._models import weights as models
-
-    return models.unshared(module_or_tree)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("data", "distributed", "hf"):  # these import a framework, so they load on first use
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+_moved.install()

@@ -10,10 +10,12 @@ from types import ModuleType
 
 # For each old module, the names that pickles took from it, and the module that has each now.
 _HOMES = {
-    "transport.connection": dict.fromkeys(
-        ["_unpickle", "Settings", "Ticket"], "_session.connection"
-    ),
-    "options": {"Viewing": "_entries.options"},
+    "transport.connection": {
+        "_unpickle": "_session.connection",
+        "Settings": "_session.dialer",
+        "Ticket": "_session.holds",
+    },
+    "options": {"Viewing": "_frameworks.trees"},
     "manifest": {"Layout": "_tree.manifest"},
     "models": {"_LossCheck": "_models.weights"},
     "frameworks.torch.composites": {"compose": "_frameworks.torch.composites"},

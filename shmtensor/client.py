@@ -1,37 +1,31 @@
-"""`connect`, and the `Client` that it returns.
+"""`connect`, and the `Client` that it returns: the calls, their options and what they mean.
 
-The calls that touch tensors import their modules late: those need NumPy, and the daemon and the
-CLI, which import this package too, do not.
+The work behind each call is in `_entries`, `_models` or `_checkpoints`. The few imports inside
+functions keep torch and NumPy out of programs that only list or delete entries.
 """
 
 from __future__ import annotations
 
 import builtins
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
-from shmtensor import _checkpoints as checkpoints
-from shmtensor._checkpoints import ExportOptions, FilePath, LoadOptions, Location
-from shmtensor._entries import options as opts
-from shmtensor._entries.options import (
-    FollowOptions,
-    GetOptions,
-    PutAndGetOptions,
-    PutOptions,
-    Viewing,
-)
-from shmtensor._frameworks import Framework
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold, Settings, connection_to
-from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._checkpoints.options import FilePath, LoadOptions, Location, Progress
+from shmtensor._entries import publish, read, update
+from shmtensor._entries.terms import Metadata, terms_of
+from shmtensor._frameworks import Framework, trees
+from shmtensor._frameworks.trees import Key, Viewing
+from shmtensor._models import private_copies, weights
+from shmtensor._segments.mapping import Mode
+from shmtensor._session.connection import Connection, connection_to
+from shmtensor._session.dialer import Settings
 from shmtensor._wire import address as addresses
-from shmtensor._wire import protocol
 from shmtensor._wire.address import Address
-from shmtensor._wire.protocol import Message
+from shmtensor._wire.commands import Delete, Get, GetStats, Info, ListEntries
+from shmtensor._wire.limits import Strategy, check_name
 from shmtensor.entry import Entry, Stats
 from shmtensor.errors import InvalidRequestError
 from shmtensor.following import Follower
@@ -59,7 +53,7 @@ def connect(
     if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise InvalidRequestError(f"timeout is a positive number of seconds, not {timeout!r}")
     if label is not None:
-        protocol.check_name(label)
+        check_name(label)
     path = addresses.given(address)
     connection = connection_to(
         Settings(path or (addresses.default() if start else addresses.find()), timeout, label)
@@ -70,21 +64,71 @@ def connect(
     return Client(connection)
 
 
+def empty_parameters() -> AbstractContextManager[None]:
+    """Modules that this thread builds inside get their parameters on the meta device.
+
+    Unlike under `torch.device("meta")`, their buffers and other tensors are real.
+    """
+    from shmtensor._frameworks.torch import modules
+
+    return modules.empty_parameters()
+
+
+def unshared(module_or_tree: object) -> list[str]:
+    """The names of the tensors that are private copies, and not in a daemon's memory."""
+    return private_copies.unshared(module_or_tree)
+
+
 class Client:
     """Thread-safe, usable after a fork, and picklable. Get one from `connect`."""
 
+    address: Path  # the daemon's runtime folder
+
     def __init__(self, connection: Connection) -> None:
         self._connection: Connection | None = connection
-        self.address: Path = connection.settings.path
+        self.address = connection.settings.path
 
-    def put(self, name: str, tree: Any, **options: Unpack[PutOptions]) -> Entry:
-        """Publish an immutable snapshot of `tree` as the name's next version."""
-        from shmtensor._entries.draft import Draft
-        from shmtensor._tree.nodes import flatten
+    # Publishing
 
-        terms, flat = _terms(name, options), flatten(tree)
-        with Draft(self.connection, terms).begin() as draft:
-            return draft.write(flat)
+    def put(
+        self,
+        name: str,
+        tree: Any,
+        *,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+    ) -> Entry:
+        """Publish an immutable snapshot of `tree` as the name's next version.
+
+        Args:
+            tree: Tensors, arrays and plain values, nested in dicts, lists and tuples.
+            metadata: A dict of plain data, shown in the `Entry`.
+            strategy: "file_descriptor" or "file_system". By default, the daemon's.
+            device: "cuda:N" or "cpu" moves the whole tree there. By default nothing moves.
+            if_version: Publish only if this is the current version; 0 means only if absent.
+            idle_ttl: Delete the entry after this many seconds with no lease.
+            evictable: While it has no lease, the entry may be deleted to make room for another.
+            readers: A group, or "everyone", that may read the entry too.
+            owner: For an admin: the user whose name this is.
+        """
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        return publish.put(self.connection, terms, trees.flatten(tree))
 
     def create(
         self,
@@ -93,54 +137,72 @@ class Client:
         dtype: Any,
         *,
         framework: Framework | None = None,
-        **options: Unpack[PutOptions],
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
     ) -> AbstractContextManager[Any]:
         """A context manager: fill a zeroed tensor in place, and a clean exit publishes it.
 
-        A NumPy dtype gives a NumPy array.
+        Unless `framework` says otherwise, a NumPy dtype gives a NumPy array. The other options are
+        those of `put`.
         """
-        from shmtensor._entries import publish as publishing
-
-        return publishing.create(self.connection, _terms(name, options), shape, dtype, framework)
-
-    def share(self, name: str, tree_or_module: Any, **options: Unpack[PutOptions]) -> Entry:
-        """Move the caller's own tensors into the daemon's memory. All holders see all writes."""
-        from shmtensor._entries import share as sharing
-        from shmtensor._entries.draft import Draft
-
-        with Draft(self.connection, _terms(name, options), writable=True).begin() as draft:
-            return sharing.share(draft, tree_or_module)
-
-    def get(self, name: str, **options: Unpack[GetOptions]) -> Any:
-        """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies."""
-        from shmtensor._frameworks import trees as reading
-
-        viewing = Viewing.of(options)
-        return reading.attach(*finish(self._acquire(InThread(), name, options)), viewing)[0]
-
-    def lease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
-        """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
-        viewing = Viewing.of(options)
-        return Lease(*finish(self._acquire(InThread(), name, options, describe=True)), viewing)
-
-    async def aget(self, name: str, **options: Unpack[GetOptions]) -> Any:
-        """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
-        return (await self.alease(name, **options)).tensors
-
-    async def alease(self, name: str, **options: Unpack[GetOptions]) -> Lease:
-        """As `lease`, without blocking the event loop."""
-        waiter = InLoop()
-        viewing = await waiter.aside(lambda: Viewing.of(options))  # which imports the framework
-        return await waiter.aside(
-            partial(Lease, *await self._acquire(waiter, name, options, describe=True), viewing)
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
         )
+        return publish.create(self.connection, terms, shape, dtype, framework)
+
+    def share(
+        self,
+        name: str,
+        tree_or_module: Any,
+        *,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+    ) -> Entry:
+        """Move the caller's own tensors into the daemon's memory. All holders see all writes.
+
+        The options are those of `put`.
+        """
+        from shmtensor._entries import share
+
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        return share.share(self.connection, terms, tree_or_module)
 
     def update(
         self,
         name: str,
         changed: Any,
         *,
-        metadata: Mapping[str, Any] | None = None,
+        metadata: Metadata | None = None,
         if_version: int | None = None,
         dtype: Any = None,
         wait: float | None = None,
@@ -149,12 +211,144 @@ class Client:
         """Publish the next version: the current one with `changed` merged in, sharing the rest.
 
         `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
-        and `wait` bounds the wait for a turn.
+        and `wait` bounds the wait for a turn. The other options are those of `put`.
         """
-        from shmtensor._entries import update as updating
+        terms = terms_of(check_name(name), metadata, if_version=if_version, owner=owner)
+        return update.update(self.connection, terms, changed, dtype, wait)
 
-        terms = _terms(name, PutOptions(metadata=metadata, if_version=if_version, owner=owner))
-        return updating.update(self.connection, terms, changed, dtype, opts.waiting({"wait": wait}))
+    # Reading
+
+    def get(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Any:
+        """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies.
+
+        Args:
+            version: That version, instead of the current one. A retired one exists while held.
+            min_version: That version or a later one.
+            wait: Seconds to wait for the entry or the version to appear; None is forever.
+            owner: The user, by name or uid, whose name this is. By default, the caller.
+            keys: Only these top-level keys of a dict, in this order.
+            framework: "torch", "numpy", "paddle" or "jax".
+            mode: What a write to a tensor does. With "copy_on_write", it changes only this
+                process's copy. With "read_only", it is an error, and in torch a segfault. With
+                "shared", every holder sees it: that is for entries from `share` or on a GPU, and
+                is their default. For all others the default is "copy_on_write".
+        """
+        command = Get(name, owner, version, min_version)
+        return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode))
+
+    def lease(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Lease:
+        """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
+        command = Get(name, owner, version, min_version, describe=True)
+        return read.lease(self.connection, command, wait, Viewing.of(keys, framework, mode))
+
+    async def aget(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Any:
+        """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
+        command = Get(name, owner, version, min_version, describe=True)
+        viewing = Viewing.of(keys, framework, mode)
+        return (await read.lease_in_loop(self.connection, command, wait, viewing)).tensors
+
+    async def alease(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Lease:
+        """As `lease`, without blocking the event loop."""
+        command = Get(name, owner, version, min_version, describe=True)
+        viewing = Viewing.of(keys, framework, mode)
+        return await read.lease_in_loop(self.connection, command, wait, viewing)
+
+    def get_or_create(
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        fingerprint: object = None,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Any:
+        """As `get`, but one caller first publishes `build()` while the others wait.
+
+        If the builder dies or raises, the next caller takes over. A current version with another
+        `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
+        The other options are those of `put` and `get`, but `version` must stay None.
+        """
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        viewing = Viewing.of(keys, framework, mode)
+        viewing.check()
+        leased = publish.get_or_build(
+            self.connection,
+            terms,
+            lambda draft: draft.write(trees.flatten(build()), keep=True),
+            fingerprint,
+            version,
+            min_version,
+            wait,
+        )
+        return trees.view(leased, viewing)[0]
+
+    # Keeping up with a name
 
     def watch(
         self,
@@ -168,48 +362,48 @@ class Client:
 
         A slow watcher skips to the newest. `wait` bounds each step.
         """
-        options = GetOptions(min_version=min_version, wait=wait, owner=owner)
-        return Watch(self.connection, name, options)
+        return Watch(self.connection, Info(name, owner, min_version=min_version), wait)
 
-    def follow(self, name: str, **options: Unpack[FollowOptions]) -> Follower:
-        """Keep the newest version at hand: `current()` leases it with no round trip."""
-        opts.check(options, FollowOptions)
-        return Follower(self.connection, name, options)
-
-    def follow_module(
-        self, name: str, module: M, *, keep_private: bool = False, **options: Unpack[FollowOptions]
-    ) -> ModuleFollower[M]:
-        """Bind a module to each new version: `with follower.current() as (model, entry)`."""
-        opts.check(options, FollowOptions)
-        return ModuleFollower(self.connection, name, module, keep_private, options)
-
-    def get_or_create(
+    def follow(
         self,
         name: str,
-        build: Callable[[], Any],
         *,
-        fingerprint: object = None,
-        **options: Unpack[PutAndGetOptions],
-    ) -> Any:
-        """As `get`, but one caller first publishes `build()` while the others wait.
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> Follower:
+        """Keep the newest version at hand: `current()` leases it with no round trip.
 
-        If the builder dies or raises, the next caller takes over. A current version with another
-        `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
+        The options are those of `get`. `min_version` and `wait` apply to the first version.
         """
-        from shmtensor._entries import publish as publishing
-        from shmtensor._frameworks import trees as reading
-        from shmtensor._tree.nodes import flatten
+        first = Info(name, owner, min_version=min_version)
+        return Follower(self.connection, first, wait, Viewing.of(keys, framework, mode))
 
-        opts.check(options, PutAndGetOptions)
-        viewing = Viewing.of(options)
-        hold, call = publishing.get_or_build(
-            self.connection,
-            name,
-            lambda draft: draft.write(flatten(build()), keep=True),
-            fingerprint,
-            options,
-        )
-        return reading.attach(hold, call, viewing)[0]
+    def follow_module(
+        self,
+        name: str,
+        module: M,
+        *,
+        keep_private: bool = False,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework | None = None,
+        mode: Mode | None = None,
+    ) -> ModuleFollower[M]:
+        """Bind a module to each new version: `with follower.current() as (model, entry)`.
+
+        The options are those of `bind`. `min_version` and `wait` apply to the first version.
+        """
+        first = Info(name, owner, min_version=min_version)
+        viewing = weights.viewing(module, keys, framework, mode)
+        return ModuleFollower(self.connection, first, wait, viewing, module, keep_private)
+
+    # Whole models
 
     def put_module(
         self,
@@ -218,28 +412,55 @@ class Client:
         *,
         dtype: Any = None,
         keep_private: bool = False,
-        **options: Unpack[PutOptions],
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
     ) -> Entry:
         """Publish all parameters and buffers of a module, or of a dict of modules, ties kept.
 
         `dtype` casts the floating ones. `keep_private` leaves out weights that torch has repacked.
+        The other options are those of `put`.
         """
-        from shmtensor._entries.draft import Draft
-        from shmtensor._models import weights as models
-
-        terms, flat = _terms(name, options), models.flatten(module, dtype, keep_private)
-        with Draft(self.connection, terms).begin() as draft:
-            return draft.write(flat)
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        return publish.put(self.connection, terms, weights.flatten(module, dtype, keep_private))
 
     def bind(
-        self, name: str, module: M, *, keep_private: bool = False, **options: Unpack[GetOptions]
+        self,
+        name: str,
+        module: M,
+        *,
+        keep_private: bool = False,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework | None = None,
+        mode: Mode | None = None,
     ) -> M:
-        """Point a module's parameters and buffers at the entry's. On a mismatch, change nothing."""
-        from shmtensor._models import weights as models
+        """Point a module's parameters and buffers at the entry's. On a mismatch, change nothing.
 
-        viewing = models.viewing(module, options)
-        hold, call = finish(self._acquire(InThread(), name, options))
-        return models.bind(name, module, hold, call, viewing, keep_private)
+        `keep_private` lets the module keep its own copy of weights that torch has repacked. The
+        other options are those of `get`, but a module is bound whole and in its own framework.
+        """
+        viewing = weights.viewing(module, keys, framework, mode)
+        leased = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
+        return weights.bind(name, module, leased, viewing, keep_private)
 
     def get_or_create_module(
         self,
@@ -250,29 +471,117 @@ class Client:
         fingerprint: object = None,
         dtype: Any = None,
         keep_private: bool = False,
-        **options: Unpack[PutAndGetOptions],
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework | None = None,
+        mode: Mode | None = None,
     ) -> M:
         """A torch model bound to the one shared copy, which the first caller's `build()` provides.
 
         With a `skeleton`, which is called under `empty_parameters()`, no other caller loads.
         Without, each calls `build()` in turn, and gives up its private weights before the next.
+        The other options are those of `get_or_create`, `put_module` and `bind`.
         """
-        from shmtensor._models import weights as models
-
-        opts.check(options, PutAndGetOptions)
-        return models.get_or_create(
-            self.connection, name, build, skeleton, fingerprint, dtype, keep_private, options
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        recipe = weights.Recipe(build, skeleton, fingerprint, dtype, keep_private)
+        viewing = weights.viewing(None, keys, framework, mode)
+        return weights.get_or_create(
+            self.connection, terms, recipe, viewing, version, min_version, wait
         )
 
-    def put_checkpoint(self, name: str, source: Location, **options: Unpack[LoadOptions]) -> Entry:
-        """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes."""
-        return checkpoints.load(self, name, source, **options)
+    # Checkpoints
+
+    def put_checkpoint(
+        self,
+        name: str,
+        source: Location,
+        *,
+        dtype: object = None,
+        subtree: Key | Sequence[Key] | None = None,
+        strip_prefix: str | Sequence[str] | None = None,
+        variant: str | None = None,
+        revision: str | None = None,
+        num_ranks: int | None = None,
+        progress: Progress = None,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+    ) -> Entry:
+        """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes.
+
+        Args:
+            dtype: Cast the floating tensors to this.
+            subtree: Load only the part under this key, or under this path of keys.
+            strip_prefix: Take this prefix, or each of these, off the keys.
+            variant: Which files of a folder to load, such as "fp16".
+            revision: A model id's branch, tag or commit.
+            num_ranks: How many ranks saved a distributed checkpoint.
+            progress: Whether to show a bar, or a function that takes (bytes done, total).
+
+        The other options are those of `put`.
+        """
+        from shmtensor._checkpoints import loader
+
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
+        return loader.put_checkpoint(self.connection, terms, source, options)
 
     def export(
-        self, name: str, path: FilePath | None = None, **options: Unpack[ExportOptions]
+        self,
+        name: str,
+        path: FilePath | None = None,
+        *,
+        max_shard_size: int | str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        version: int | None = None,
+        owner: str | int | None = None,
     ) -> bytes | None:
-        """Write an entry as safetensors. With no `path`, return the bytes."""
-        return checkpoints.export(self, name, path, **options)
+        """Write an entry as safetensors. With no `path`, return the bytes.
+
+        With `max_shard_size`, such as "5GB", write shards and an index. `metadata` is added to the
+        entry's own. `version` and `owner` are as for `get`.
+        """
+        from shmtensor._checkpoints import exporter
+
+        command = Get(name, owner, version, describe=True)
+        return exporter.export(self.connection, command, path, max_shard_size, metadata or {})
+
+    # Managing
 
     def info(
         self,
@@ -283,20 +592,18 @@ class Client:
         wait: float | None = 0,
         owner: str | int | None = None,
     ) -> Entry:
-        """Describe a version without taking a lease on it."""
-        options = GetOptions(version=version, min_version=min_version, wait=wait, owner=owner)
-        call = self.connection.call(
-            "info", opts.selection(name, options), wait=opts.waiting(options)
-        )
-        return Entry.from_wire(call.reply["entry"])
+        """Describe a version without taking a lease on it. The options are those of `get`."""
+        command = Info(name, owner, version, min_version)
+        return self.connection.call(command, wait=wait).reply.entry.unpacked()
 
     def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
         """Entries whose names match a glob. `all` adds retired, pending and unnamed versions."""
-        reply = self.connection.call("list", {"pattern": pattern, "all": bool(all)}).reply
-        return [Entry.from_wire(fields) for fields in reply["entries"]]
+        listing = self.connection.call(ListEntries(pattern, bool(all))).reply
+        return [entry.unpacked() for entry in listing.entries]
 
     def stats(self) -> Stats:
-        return Stats(**self.connection.call("stats", {}).reply["stats"])
+        """The daemon's totals."""
+        return self.connection.call(GetStats()).reply.stats
 
     def delete(
         self, name: str, *, owner: str | int | None = None, if_idle: float | None = None
@@ -305,13 +612,13 @@ class Client:
 
         With `if_idle`, only an entry that has had no lease for that many seconds is deleted.
         """
-        fields = {"name": name, "owner": owner, "if_idle": if_idle}
-        return Entry.from_wire(self.connection.call("delete", fields).reply["entry"])
+        return self.connection.call(Delete(name, owner, if_idle)).reply.entry.unpacked()
 
     def close(self) -> None:
         """Give up this client. Tensors and leases from it stay valid, and keep their leases."""
         connection, self._connection = self._connection, None
         if connection and (channel := connection.channel):
+            # If nothing else uses the connection, it hangs up now. Wait for its sockets to close.
             still_used = weakref.ref(connection)
             del connection
             if not still_used():
@@ -324,14 +631,6 @@ class Client:
             raise InvalidRequestError("this client is closed; call shmtensor.connect() again")
         return connection
 
-    async def _acquire(
-        self, waiter: Waiter, name: str, options: GetOptions, *, describe: bool = False
-    ) -> tuple[Hold, Call]:
-        opts.check(options, GetOptions)
-        hold, fields = Hold(self.connection), opts.selection(name, options) | {"describe": describe}
-        wait = opts.waiting(options)
-        return hold, await hold.connection.request(waiter, "get", fields, hold=hold, wait=wait)
-
     def __enter__(self) -> Self:
         return self
 
@@ -343,8 +642,3 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client of {self.address}{'' if self._connection else ', closed'}>"
-
-
-def _terms(name: str, options: PutOptions) -> Message:
-    opts.check(options, PutOptions)
-    return opts.terms(protocol.check_name(name), options)

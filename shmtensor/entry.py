@@ -1,9 +1,7 @@
 """What the daemon reports: entries, their holders, and totals. Times are Unix seconds."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
-
-from shmtensor._wire import protocol
+from typing import Any, Literal
 
 State = Literal["pending", "current", "retired", "unnamed"]
 
@@ -45,15 +43,6 @@ class Entry:
     readers: str | None
     segments: list[str]
     bytes_by_device: dict[str, int]
-
-    @classmethod
-    def from_wire(cls, fields: protocol.Message) -> Self:
-        nested: protocol.Message = {
-            "holders": [Holder(**holder) for holder in fields["holders"]],
-            "creator": Holder(**fields["creator"]),
-            "metadata": protocol.decode_metadata(fields["metadata"]),
-        }
-        return cls(**fields | nested)
 
 
 @dataclass(frozen=True)

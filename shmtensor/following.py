@@ -2,86 +2,95 @@
 
 import contextlib
 import logging
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Self
 
-from shmtensor._entries import options
-from shmtensor._entries.options import FollowOptions, GetOptions, Viewing
-from shmtensor._os.finalizer import start_thread
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold
+from shmtensor._entries import draft, read
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._os.threads import start_thread
+from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._session import forks
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
 from shmtensor._session.waiters import InThread, Stopped, finish
+from shmtensor._wire.commands import Get, Info
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
 from shmtensor.lease import Lease
 from shmtensor.watching import Watch
 
 _RETRY_PAUSE = 0.5
 
-_followers: set["weakref.ref[Following]"] = set()
-
 
 class Following(ABC):
-    """What the two kinds of follower share. A version that cannot be taken leaves the last."""
+    """What the two kinds of follower share. If a version cannot be taken, the last one stays.
+
+    Normally a background thread takes each new version, and `current` makes no request. But there
+    are times when `current` must ask the daemon itself: after a fork, which the thread does not
+    survive, and after this process has published a version, which it expects to see at once.
+
+    Each such event puts a new token in `_due`. Catching up copies the token that it saw at its
+    start to `_met`, so the follower is behind while the two differ. A boolean would not do: an
+    event that came in the middle of catching up would be forgotten when the flag was cleared.
+    """
 
     error: Exception | None = None  # why the newest version is not the one in use
-    _waiter: InThread | None = None
+    _waiter: InThread | None = None  # the background thread's, while that runs
 
-    def __init__(self, connection: Connection, name: str, given: FollowOptions) -> None:
+    def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
+        """`first` says which version to wait for before this returns."""
         self._connection: Connection | None = connection
-        self._address, self._name, self._owner = connection.settings.path, name, given.get("owner")
+        self._address, self._name, self._owner = connection.settings.path, first.name, first.owner
         self._reset()
-        _followers.add(weakref.ref(self, _followers.discard))
+        _followers.add(self)
         self._met = self._due
-        self.refresh(min_version=given.get("min_version"), wait=given.get("wait", 0))
+        self.refresh(min_version=first.min_version, wait=wait)
 
     def _reset(self) -> None:
-        """A forked child needs a lock, a thread and a lease of its own."""
+        """At first, and again in a forked child, which needs its own lock, thread and lease."""
         self._taking, self._waiter = threading.RLock(), None
         self._version_id: str | None = None
-        self._due = object()  # while this is not `_met`, `current` must ask the daemon itself
+        self._due = object()
 
     @abstractmethod
-    def _take(self, hold: Hold, call: Call) -> None:
-        """Put the version that `call` leased to use, or raise and change nothing."""
+    def _take(self, leased: Leased) -> None:
+        """Put this version to use, or raise and change nothing."""
 
     @abstractmethod
     def _let_go(self) -> None: ...
 
     def refresh(self, *, min_version: int | None = None, wait: float | None = 0) -> None:
-        """Take the newest version now, without waiting to be told of it."""
-        self._refresh(GetOptions(owner=self._owner, min_version=min_version, wait=wait), None)
+        """Take the newest version now, waiting up to `wait` seconds for `min_version`."""
+        self._refresh(min_version, wait, patience=None)
 
-    def _refresh(self, wanted: GetOptions, patience: float | None) -> None:
-        connection, fields = self._open(), options.selection(self._name, wanted)
-        # Outside the lock, so that earlier versions are still taken meanwhile.
-        call = connection.call("info", fields, wait=options.waiting(wanted), patience=patience)
+    def _refresh(self, min_version: int | None, wait: float | None, patience: float | None) -> None:
+        wanted = (self._name, self._owner, None, min_version)
+        # We wait outside the lock, so that the background thread can still take earlier versions.
+        newest = self._open().call(Info(*wanted), wait=wait, patience=patience).reply
         with self._taking:
-            if call.reply["version_id"] != self._version_id:
-                hold = Hold(self._open())
+            if newest.version_id != self._version_id:
+                leased = read.acquire(self._open(), Get(*wanted, describe=True), patience=patience)
                 try:
-                    fields["describe"] = True
-                    self._take(hold, connection.call("get", fields, hold=hold, patience=patience))
+                    self._take(leased)
                 except BaseException:
-                    hold.end()
+                    leased.hold.end()
                     raise
-                self._version_id = hold.version_id
+                self._version_id = leased.hold.version_id
             self.error = None
             self._keep_watching()
 
     def _keep_watching(self) -> None:
         if self._waiter is None and self._connection:
-            given = GetOptions(owner=self._owner, min_version=0)
-            watch = Watch(self._connection, self._name, given, self._version_id)
-            self._waiter = InThread()
-            start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
+            command = Info(self._name, self._owner, min_version=0, after=self._version_id)
+            watch, self._waiter = Watch(self._connection, command, None), InThread()
+            start_thread(_keep_up, (weakref.ref(self), watch, command, self._waiter))
 
     def _try_refresh(self) -> bool:
-        """False if it is worth trying again."""
+        """Returns False if it failed for a reason that may pass, so that a retry makes sense."""
         try:
-            self._refresh(GetOptions(owner=self._owner), patience=0)
+            self._refresh(None, 0, patience=0)
         except Exception as error:
             self._report(error)
             return not isinstance(error, DaemonUnavailableError | OutOfSpaceError)
@@ -92,7 +101,7 @@ class Following(ABC):
             logging.getLogger("shmtensor").error(
                 "shmtensor: keeping the last version of %r: %s", self._name, str(error)
             )
-        # Its frames would keep this follower, and the refused version's memory, alive.
+        # The traceback's frames would keep this follower, and the refused version's memory, alive.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         self.error = error
 
@@ -130,9 +139,12 @@ class Following(ABC):
 class Follower(Following):
     """Holds the newest version of a name. Get one from `Client.follow`."""
 
-    def __init__(self, connection: Connection, name: str, given: FollowOptions) -> None:
-        self._viewing = Viewing.of(given)
-        super().__init__(connection, name, given)
+    def __init__(
+        self, connection: Connection, first: Info, wait: float | None, viewing: Viewing
+    ) -> None:
+        viewing.check()
+        self._viewing = viewing
+        super().__init__(connection, first, wait)
 
     def current(self) -> Lease:
         """A lease of the caller's own. It keeps its version, whatever is published later."""
@@ -140,18 +152,24 @@ class Follower(Following):
             self._catch_up()
         return self._lease.copy()
 
-    def _take(self, hold: Hold, call: Call) -> None:
-        self._lease = Lease(hold, call, self._viewing)
+    def _take(self, leased: Leased) -> None:
+        self._lease = Lease(leased, self._viewing)
 
     def _let_go(self) -> None:
         self._lease.release()
 
 
-def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) -> None:
-    """Holds the follower only while at work, so that dropping a follower ends this thread."""
+def _keep_up(
+    reference: weakref.ref[Following], watch: Watch, command: Info, waiter: InThread
+) -> None:
+    """The background thread. `command` is the request that `watch` repeats.
+
+    While it waits, it refers to the follower only weakly, so a follower that the user drops is
+    collected, and its `__del__` stops this thread.
+    """
     with contextlib.suppress(Stopped):
         while True:
-            seen, failure = watch.seen, None
+            seen, failure = command.after, None
             try:
                 finish(watch.next(waiter))
             except Exception as error:
@@ -163,24 +181,23 @@ def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) 
             done = not failure and follower._try_refresh()
             del follower
             if not done:
-                watch.seen = seen
+                command.after = seen  # so that the watch reports the same version again
                 finish(waiter.wait(_RETRY_PAUSE))
 
 
-def _alive() -> list[Following]:
-    return [follower for reference in _followers.copy() if (follower := reference())]
+_followers: WeakRegistry[Following] = WeakRegistry()
 
 
-def note_published(connection: Connection, name: str | None) -> None:
-    """A process that publishes a version finds it in its own followers at once."""
-    for follower in _alive():
-        if (follower._address, follower._name) == (connection.settings.path, name):
+def _after_commit(address: Path, name: str | None) -> None:
+    for follower in _followers:
+        if (follower._address, follower._name) == (address, name):
             follower._due = object()
 
 
-def _after_fork() -> None:
-    for follower in _alive():
+draft.commit_listeners.append(_after_commit)
+
+
+@forks.in_child
+def _reset_followers() -> None:
+    for follower in _followers:
         follower._reset()
-
-
-os.register_at_fork(after_in_child=_after_fork)

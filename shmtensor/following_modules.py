@@ -1,25 +1,28 @@
 """A model that moves to each new version, while every request runs on one whole version.
 
-An idle model is bound in place. A model in use is left alone until its last request ends, and
-meanwhile new requests get a twin that is bound to the new version. Where there can be no twin,
-they wait for the model instead.
+If no request is using the model when a version arrives, it is bound to that version in place.
+Otherwise it is left alone until its last request ends. Meanwhile, new requests get a *twin*: a
+second set of module objects, bound to the new version. If a model cannot have a twin, new requests
+wait for it to become idle instead.
 """
 
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from shmtensor._entries.options import FollowOptions
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._models import weights as models
+from shmtensor._models.weights import Weights
+from shmtensor._os import libc
+from shmtensor._os.late_imports import asyncio
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._wire.commands import Info
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.following import Following
-
-if TYPE_CHECKING:
-    from shmtensor._models.weights import Weights
 
 M = TypeVar("M")
 
@@ -39,7 +42,7 @@ class _Bound(Generic[M]):
 class _Pending(NamedTuple):
     """A version that the user's own model has yet to be bound to."""
 
-    weights: "Weights"
+    weights: Weights
     entry: Entry
     since: float
 
@@ -52,19 +55,22 @@ class ModuleFollower(Following, Generic[M]):
     """Get one from `Client.follow_module`."""
 
     def __init__(
-        self, connection: Connection, name: str, model: M, keep_private: bool, given: FollowOptions
+        self,
+        connection: Connection,
+        first: Info,
+        wait: float | None,
+        viewing: Viewing,
+        model: M,
+        keep_private: bool,
     ) -> None:
-        from shmtensor._models import weights as models
-        from shmtensor._os import libc
-
         models.check_shareable(model, keep_private)
-        self._model, self._viewing = model, models.viewing(model, given)
+        self._model, self._viewing = model, viewing
         self._patience = connection.settings.timeout
         self._own: _Bound[M] | None = None
         self._twin: _Bound[M] | None = None
         self._pending: _Pending | None = None
         self._dtypes: dict[str, object] = {}
-        super().__init__(connection, name, given)
+        super().__init__(connection, first, wait)
         libc.return_free_memory()
 
     def _reset(self) -> None:
@@ -81,7 +87,8 @@ class ModuleFollower(Following, Generic[M]):
     async def _enter(self, waiter: Waiter, user: _User) -> _Bound[M]:
         if self._due is not self._met:
             await waiter.aside(self._catch_up)
-        # The running requests may be waiting for this one, so its wait has an end.
+        # The requests that are running may themselves be waiting for this one, which would be a
+        # deadlock. So after the client's timeout, this one goes ahead on the old version.
         deadline = time.monotonic() + self._patience
         while True:
             with self._gate:
@@ -112,11 +119,9 @@ class ModuleFollower(Following, Generic[M]):
             self._empty_if_done(bound)
             self._settle()
 
-    def _take(self, hold: Hold, call: Call) -> None:
-        from shmtensor._models.weights import Weights
-
-        weights = Weights(self._name, hold, call, self._viewing)
-        entry, dtypes = Entry.from_wire(call.reply["entry"]), weights.same_dtypes(self._dtypes)
+    def _take(self, leased: Leased) -> None:
+        weights = Weights(self._name, leased, self._viewing)
+        entry, dtypes = leased.entry(), weights.same_dtypes(self._dtypes)
         with self._gate:
             twin, earlier = None, self._pending
             if self._own and self._own.users and (twin := weights.bind_twin(self._model)) is None:
@@ -132,6 +137,7 @@ class ModuleFollower(Following, Generic[M]):
             self._dtypes = dtypes
 
     def _settle(self) -> None:
+        """If a version is pending and the user's own model is idle, bind it, and drop the twin."""
         if (pending := self._pending) and not (self._own and self._own.users):
             pending.weights.bind(self._model)  # if Ctrl-C cuts this short, it is done again
             self._own, self._pending = _Bound(self._model, pending.entry), None
@@ -147,7 +153,10 @@ class ModuleFollower(Following, Generic[M]):
             self._waiting.pop().wake()
 
     def _empty_if_done(self, bound: _Bound[M]) -> None:
-        """The variable of a `with` outlives its block, and must not keep an old version."""
+        """Take the tensors out of a twin that will serve no more requests.
+
+        The variable of a `with` statement outlives its block, and would keep the old version.
+        """
         if not bound.users and bound is not self._twin and bound.model is not self._model:
             from shmtensor._frameworks.torch import twins
 
@@ -174,8 +183,6 @@ class Request(Generic[M]):
         self._follower._leave(self._bound, self._user)
 
     async def __aenter__(self) -> tuple[M, Entry]:
-        import asyncio
-
         return await self._enter(InLoop(), _User(threading.get_ident(), asyncio.current_task()))
 
     async def __aexit__(self, *_: object) -> None:

@@ -6,16 +6,17 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 
-from shmtensor._entries import publish as publishing
 from shmtensor._entries.draft import Draft
-from shmtensor._entries.options import PutAndGetOptions, Viewing
+from shmtensor._entries.publish import get_or_build
+from shmtensor._entries.terms import device_name, terms_of
 from shmtensor._frameworks.torch import casting, modules
+from shmtensor._frameworks.trees import Viewing
 from shmtensor._models import weights as models
-from shmtensor._segments import cuda as cuda_ipc
+from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.nodes import Flat
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
@@ -27,6 +28,8 @@ except ImportError as error:
     raise ImportError("shmtensor.hf needs transformers: install the 'hf' extra") from error
 
 __all__ = ["from_pretrained"]
+
+M = TypeVar("M", bound=torch.nn.Module)
 
 IDLE_TTL = 3600.0
 
@@ -75,6 +78,22 @@ _REFUSED = {
 }
 
 
+@overload
+def from_pretrained(
+    model_class: type[M],
+    model_id_or_path: str | os.PathLike[str],
+    *,
+    client: Client | None = None,
+    **kwargs: Any,
+) -> M: ...
+@overload  # an Auto class, which picks the model's class from its config
+def from_pretrained(
+    model_class: type[object],
+    model_id_or_path: str | os.PathLike[str],
+    *,
+    client: Client | None = None,
+    **kwargs: Any,
+) -> Any: ...
 def from_pretrained(
     model_class: Any,
     model_id_or_path: str | os.PathLike[str],
@@ -84,6 +103,7 @@ def from_pretrained(
 ) -> Any:
     """As `model_class.from_pretrained`. The first caller loads, and every caller shares.
 
+    `kwargs` are those of transformers, and `device`. `client` is by default `shmtensor.connect()`.
     The entry is a cache: it is evictable, and goes after an hour with no holder.
     """
     source, arguments = os.fspath(model_id_or_path), _checked(kwargs)
@@ -98,7 +118,7 @@ def from_pretrained(
         # Pinned, so that the weights are those of the commit that the fingerprint names.
         origin, revision = source, _commit_of(source, subfolder, hub)
         hub["revision"] = revision
-    gpu = {} if str(device) in ("None", "cpu") else {"device": cuda_ipc.name_of(device)}
+    gpu = {"device": place} if is_gpu(place := device_name(device)) else {}
     name = _name(origin, model_class, arguments | gpu)
 
     def load(draft: Draft) -> None:
@@ -107,16 +127,13 @@ def from_pretrained(
         draft.write(_describe(loaded), keep=True)
 
     fingerprint = revision if loading.get("use_safetensors") is not False else f"{revision} .bin"
-    options = PutAndGetOptions(
-        device=device, evictable=True, idle_ttl=IDLE_TTL, metadata={"source": origin}
-    )
-    connection = (client or connect()).connection
-    hold, call = publishing.get_or_build(connection, name, load, fingerprint, options)
-    notes = models.notes_of(call)
+    terms = terms_of(name, {"source": origin}, device=device, evictable=True, idle_ttl=IDLE_TTL)
+    leased = get_or_build((client or connect()).connection, terms, load, fingerprint)
+    notes = models.notes_of(leased)
     model = models.from_skeleton(
         lambda: _skeleton(model_class, source, notes, hub, arguments, own), notes
     )
-    models.bind(name, model, hold, call, Viewing(), keep_private=False)
+    models.bind(name, model, leased, Viewing(), keep_private=False)
     if "use_kernels" in notes:
         model.set_use_kernels(True)
     return model
@@ -154,7 +171,8 @@ def _state_of(folder: Path) -> str:
     """Changes whenever a file that a model loads from does."""
     folders, states = {folder}, []
     for listing in [*folder.glob("config.json"), *folder.glob("*.index*.json")]:
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # the load says
+        # If the file is broken, transformers will say so when it loads it.
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
             fields = json.loads(listing.read_bytes())
             named = [
                 *fields.get("weight_map", {}).values(),

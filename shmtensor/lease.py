@@ -1,36 +1,34 @@
 """A version's tensors and its entry, as one object that can be released or pickled."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from shmtensor._entries.options import Viewing
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Hold, Ticket
+from shmtensor._frameworks import trees
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._segments.mapping import Mapping, Patch
+from shmtensor._session.holds import Hold, Leased, Ticket
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from shmtensor._segments.mapping import Mapping, Patch
 
 
 class _Held(NamedTuple):
     tensors: Any
     hold: Hold
-    mappings: dict[int, "Mapping"]
+    mappings: dict[int, Mapping]
 
 
 class Lease:
     """Keeps one version alive. So does every tensor taken from it, also after `release()`."""
 
-    def __init__(self, hold: Hold, call: Call, viewing: Viewing) -> None:
-        from shmtensor._frameworks import trees as reading
+    entry: Entry  # the version, as it was described when the lease was taken
 
-        tensors, attachment = reading.attach(hold, call, viewing)
-        self._held: _Held | None = _Held(tensors, hold, attachment.mappings)
-        self._viewing = viewing
-        self.entry = Entry.from_wire(call.reply["entry"])
+    def __init__(self, leased: Leased, viewing: Viewing) -> None:
+        tensors, attachment = trees.view(leased, viewing)
+        self._held: _Held | None = _Held(tensors, leased.hold, attachment.mappings)
+        self._viewing, self.entry = viewing, leased.entry()
 
     @property
     def tensors(self) -> Any:
+        """The version's tree, as `Client.get` returns it."""
         return self._unreleased().tensors
 
     def release(self) -> None:
@@ -65,8 +63,8 @@ class Lease:
         return f"<Lease on {self.entry.name!r} version {self.entry.version}{state}>"
 
 
-def _unpickle(ticket: Ticket, viewing: Viewing, patches: dict[int, "Patch"]) -> Lease:
-    lease = Lease(*ticket.claim(), viewing)
+def _unpickle(ticket: Ticket, viewing: Viewing, patches: dict[int, Patch]) -> Lease:
+    lease = Lease(ticket.claim(), viewing)
     for index, mapping in lease._unreleased().mappings.items():
         mapping.apply(patches[index])
     return lease

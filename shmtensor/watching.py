@@ -4,10 +4,10 @@ import logging
 import time
 from typing import Self
 
-from shmtensor._entries import options
 from shmtensor._session.connection import Connection
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
-from shmtensor._wire import protocol
+from shmtensor._wire.commands import Info
+from shmtensor._wire.limits import check_wait
 from shmtensor.entry import Entry
 from shmtensor.errors import DaemonUnavailableError
 
@@ -21,38 +21,34 @@ class Watch:
     nothing queues up behind a slow watcher, which gets the newest version when it next asks.
     """
 
-    def __init__(
-        self, connection: Connection, name: str, given: options.GetOptions, seen: str | None = None
-    ) -> None:
-        self._connection, self._wait = connection, options.waiting(given, default=None)
-        self._fields = options.selection(protocol.check_name(name), given)
-        # By id, since a daemon that has lost its runtime folder numbers versions from 1 again.
-        self.seen = seen
-        # The time stands in for a first request, which would block an event loop.
-        self._since = time.time() if given.get("min_version") is None else 0
+    def __init__(self, connection: Connection, command: Info, wait: float | None) -> None:
+        # Each step asks for a version other than the last, by id. Numbers would not do, since a
+        # daemon that has lost its runtime folder numbers versions from 1 again.
+        self._connection, self._command, self._wait = connection, command, check_wait(wait)
+        # With no `min_version`, the version that is current now must be skipped. Asking which one
+        # that is would block an event loop, so we note the time, and skip what is older.
+        self._since = time.time() if command.min_version is None else 0
 
     async def next(self, waiter: Waiter) -> Entry:
-        began, warned = time.monotonic(), False
+        began, warned, command = time.monotonic(), False, self._command
         while True:
             left = self._wait and max(self._wait - (time.monotonic() - began), 0)
             try:
-                call = await self._connection.request(
-                    waiter, "info", self._fields | {"after": self.seen}, wait=left, patience=0
-                )
+                reply, _ = await self._connection.request(waiter, command, wait=left, patience=0)
             except DaemonUnavailableError as error:
                 if left == 0:
                     raise
                 if not warned:
                     logging.getLogger("shmtensor").warning(
-                        "shmtensor: still watching %r, though %s", self._fields["name"], error
+                        "shmtensor: still watching %r, though %s", command.name, error
                     )
                 warned = True
                 await waiter.wait(_REDIAL_PAUSE)
                 continue
-            entry, since = Entry.from_wire(call.reply["entry"]), self._since
-            self.seen, self._since, self._fields["min_version"] = call.reply["version_id"], 0, None
-            if entry.created >= since:
-                return entry
+            since = self._since
+            command.after, command.min_version, self._since = reply.version_id, None, 0
+            if reply.entry.created >= since:
+                return reply.entry.unpacked()
 
     def __iter__(self) -> Self:
         return self

@@ -161,16 +161,9 @@ class Daemon:
         if self.process.poll() is None:
             for serving in psutil.Process(self.process.pid).children():
                 serving.resume()
-            self.process.terminate()
-            wait_until(self._has_exited)
-            assert self.process.returncode == 0
+            self.stop()
         shutil.rmtree(self.shm_dir)
         assert "Traceback" not in self.log()
-
-    def _has_exited(self):
-        # An idle daemon acts on a signal at its next tick, unless a caller wakes it sooner.
-        is_served(self.address)
-        return self.process.poll() is not None
 
 
 class Program:

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 import shmtensor
-from shmtensor._session.connection import Connection, Settings, connection_to
+from shmtensor._session.connection import Connection, connection_to
+from shmtensor._session.dialer import Settings
 from shmtensor._wire import address as addresses
 from shmtensor_ctl.output import is_mine
 

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 import typer
 
 import shmtensor
-from shmtensor._checkpoints import LoadOptions
+from shmtensor._checkpoints.options import LoadOptions
+from shmtensor._entries.terms import terms_of
 from shmtensor.sizes import format_size, parse_size
 from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
 from shmtensor_ctl.output import print_json, printable
@@ -79,25 +80,12 @@ def load(
     """Publish a checkpoint."""
     from shmtensor._checkpoints import loader
 
-    options = LoadOptions(
-        dtype=dtype,
-        device=device,
-        subtree=subtree,
-        strip_prefix=strip_prefix,
-        variant=variant,
-        revision=revision,
-        num_ranks=num_ranks,
-        progress=progress,
-        metadata=_pairs(metadata),
-        strategy=strategy.value if strategy else None,
-        if_version=if_version,
-        idle_ttl=idle_ttl,
-        evictable=evictable,
-        readers=readers,
-    )
+    options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
+    kind: Any = strategy.value if strategy else None
+    terms = terms_of(name, _pairs(metadata), kind, device, if_version, idle_ttl, evictable, readers)
     daemon = daemon_of(context)
     client = shmtensor.connect(daemon.address, timeout=daemon.timeout, label="shmtensor-ctl")
-    entry, checkpoint = loader.load(client, name, source, options)
+    entry, checkpoint = loader.load(client.connection, terms, source, options)
     for warning in checkpoint.warnings:
         print(f"shmtensor-ctl: {printable(warning)}", file=sys.stderr)
     if json:

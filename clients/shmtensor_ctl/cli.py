@@ -13,6 +13,7 @@ import typer
 
 import shmtensor
 from shmtensor._wire import address as addresses
+from shmtensor._wire.commands import Shutdown
 from shmtensor_ctl import checkpoints, idle_entries, reports
 from shmtensor_ctl.arguments import (
     Daemon,
@@ -129,7 +130,7 @@ def top(
     if json:
         print_json(Usage.of(client).as_json())
     elif once or not sys.stdout.isatty():
-        show(frame(Usage.of(client), client.connection.settings.path))
+        show(frame(Usage.of(client), client.address))
     else:
         watch(client, interval)
 
@@ -261,7 +262,7 @@ def shutdown(context: typer.Context) -> None:
     connection = daemon.connection()
     channel = connection.open()
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
-        connection.call("shutdown", {})
+        connection.call(Shutdown())
     # Closing its connections is the last thing that the daemon does. Once ours is closed, a new
     # daemon can start in the same folder.
     channel.join(daemon.timeout)
@@ -277,7 +278,7 @@ def restart(context: typer.Context) -> None:
     client = daemon.client()
     old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
-        client.connection.call("shutdown", {"restart": True})
+        client.connection.call(Shutdown(restart=True))
     new = _await_stats(client, lambda now: now.pid != old, deadline, "has not restarted")
     print(f"The daemon has restarted, with pid {new.pid}.")
 

@@ -13,11 +13,11 @@ from typing import Literal
 import psutil
 
 from shmtensor import ShmTensorError, Stats
-from shmtensor._os import headroom
-from shmtensor._segments import file_descriptor
-from shmtensor._segments.host import WritableSegment
+from shmtensor._os import headroom, libc
+from shmtensor._os.handles import Handle
+from shmtensor._segments.host import HostWriter
 from shmtensor._segments.mapping import HUGE_PAGE
-from shmtensor._wire import address, protocol
+from shmtensor._wire import address
 from shmtensor.sizes import GIB, MIB, format_size
 from shmtensor_ctl import logind
 from shmtensor_ctl.arguments import Daemon
@@ -163,9 +163,9 @@ def huge_pages() -> Finding:
     """
     before = _huge_kib_mapped()
     try:
-        handle = file_descriptor.create(protocol.new_id())
+        handle = Handle(libc.memfd_create("shmtensor-doctor"))
         os.ftruncate(handle.fd, HUGE_PAGE)
-        segment = WritableSegment(handle, HUGE_PAGE, "file_descriptor")
+        segment = HostWriter(handle, HUGE_PAGE)
         segment.fill()
     except (OSError, ShmTensorError) as error:
         fix = "free some memory, and check that no seccomp filter forbids memfd_create"

@@ -29,7 +29,7 @@ _TROUBLE = "yellow"
 
 
 def watch(client: Client, interval: float) -> None:
-    console, path = Console(), client.connection.settings.path
+    console, path = Console(), client.address
     with (
         contextlib.suppress(KeyboardInterrupt),
         _keyboard() as wait_for_key,

@@ -10,10 +10,9 @@ from functools import partial
 from shmtensor._wire import address
 from shmtensor.errors import ShmTensorError
 from shmtensor.sizes import format_size
-from shmtensord.net.listeners import Listeners
-from shmtensord.service import config as configuration
+from shmtensord.net.listeners import FolderTakenError, Listeners
 from shmtensord.service import manager
-from shmtensord.service.config import Config
+from shmtensord.service.config import Config, load
 from shmtensord.service.supervisor import Supervisor
 
 log = logging.getLogger("shmtensord")
@@ -32,13 +31,20 @@ def _reporting_errors(work: Callable[[], int]) -> int:
 
 
 def _start() -> int:
-    config = configuration.load(sys.argv[1:])
+    config = load(sys.argv[1:])
     _log_to_stderr(config.log_level)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.umask(0o077)
-    if manager.has_fd_store():
-        return _serve(config)
+    try:
+        return _serve(config) if manager.has_fd_store() else _supervise(config)
+    except FolderTakenError:
+        if config.unless_running:
+            return 0
+        raise
+
+
+def _supervise(config: Config) -> int:
     listeners = Listeners(config.address, config.users, manager.take_passed_fds())
     if config.detach:
         _detach(address.inside(listeners.folder, "daemon.log"))
@@ -47,7 +53,8 @@ def _start() -> int:
 
 
 def _serve(config: Config) -> int:
-    from shmtensord.service.server import Server  # which the supervisor has no need of
+    # Imported here, so that the supervisor stays small: it needs neither ZeroMQ nor msgspec.
+    from shmtensord.service.server import Server
 
     passed = manager.take_passed_fds()
     listeners = Listeners(config.address, config.users, passed)
@@ -77,7 +84,7 @@ def _log_to_stderr(level: str) -> None:
 
 
 def _detach(log_path: str) -> None:
-    """It keeps its working directory, against which a restart reads the same flags."""
+    """Go into the background. The working directory stays, since flags may be relative to it."""
     if os.fork():
         os._exit(0)
     os.setsid()

@@ -16,10 +16,12 @@ import torch
 
 from shmtensor._checkpoints.contents import dotted, leaves
 from shmtensor._checkpoints.formats import safetensors
-from shmtensor._checkpoints.options import ExportOptions, FilePath
-from shmtensor._entries import options as opts
+from shmtensor._checkpoints.options import FilePath
+from shmtensor._entries import read
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._session.connection import Connection
 from shmtensor._tree.manifest import Layout
-from shmtensor.client import Client
+from shmtensor._wire.commands import Get
 from shmtensor.errors import CheckpointError, InvalidRequestError
 from shmtensor.sizes import parse_size
 
@@ -30,15 +32,19 @@ Writers = dict[str, Callable[[BinaryIO], object]]  # by file name, the one that 
 
 
 def export(
-    client: Client, name: str, path: FilePath | None, options: ExportOptions
+    connection: Connection,
+    command: Get,
+    path: FilePath | None,
+    max_shard_size: int | str | None,
+    given: Mapping[str, str],
 ) -> bytes | None:
-    opts.check(options, ExportOptions)
-    limit, given = _shard_limit(options.get("max_shard_size")), options.get("metadata") or {}
+    """`given` is the caller's own metadata, which goes over the entry's."""
+    name, limit = command.name, _shard_limit(max_shard_size)
     if not all(isinstance(text, str) for pair in given.items() for text in pair):
         raise InvalidRequestError(f"safetensors metadata maps str to str, unlike {given!r:.80}")
     if path is None and limit:
         raise InvalidRequestError("max_shard_size needs a path: shards cannot be returned as bytes")
-    with client.lease(name, version=options.get("version"), owner=options.get("owner")) as lease:
+    with read.lease(connection, command, 0, Viewing()) as lease:
         tensors, values = _flatten(name, lease.tensors)
         inherited = {str(key): _text(value) for key, value in lease.entry.metadata.items()}
         metadata = inherited | values | {"format": "pt"} | dict(given)

@@ -13,9 +13,9 @@ import numpy as np
 from shmtensor._checkpoints.contents import RankPiece, Stored, Stream, Tiled
 from shmtensor._checkpoints.files import blaming
 from shmtensor._tree import dtypes
+from shmtensor._tree.devices import ALIGNMENT
 from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.manifest import Layout
-from shmtensor._tree.plan import ALIGNMENT
 from shmtensor.sizes import MIB
 
 _CHUNK = 2 * MIB  # small enough that bytes just read are still in the CPU's cache for the cast

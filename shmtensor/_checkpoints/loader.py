@@ -1,8 +1,9 @@
 """Publish a checkpoint: describe it, pick and rename, then `put` leaves that read themselves."""
 
+import logging
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from shmtensor._checkpoints import sources, subtrees
 from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, Stored, Tiled
@@ -10,44 +11,47 @@ from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.filler import Filler
 from shmtensor._checkpoints.options import LoadOptions, Location
 from shmtensor._checkpoints.progress import Meter
-from shmtensor._entries import options as opts
-from shmtensor._entries.options import PutOptions
+from shmtensor._entries import publish
+from shmtensor._frameworks.trees import flatten
+from shmtensor._session.connection import Connection
 from shmtensor._tree.leaves import Buffer, Deferred
-from shmtensor._tree.nodes import Path, flatten, format_path
-from shmtensor._wire import protocol
-from shmtensor.client import Client
+from shmtensor._tree.nodes import Flat, Path, format_path
+from shmtensor._wire import metadata
+from shmtensor._wire.commands import Begin
+from shmtensor._wire.limits import MAX_METADATA_BYTES
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
 
 
+def put_checkpoint(
+    connection: Connection, terms: Begin, source: Location, options: LoadOptions
+) -> Entry:
+    entry, checkpoint = load(connection, terms, source, options)
+    for warning in checkpoint.warnings:
+        logging.getLogger("shmtensor.checkpoints").warning(warning)
+    return entry
+
+
 def load(
-    client: Client, name: str, source: Location, options: LoadOptions
+    connection: Connection, terms: Begin, source: Location, options: LoadOptions
 ) -> tuple[Entry, Checkpoint]:
-    opts.check(options, LoadOptions)
-    protocol.check_name(name)
-    dtype, steps = _dtype_name(options.get("dtype")), _several(options.get("subtree"))
+    dtype, steps = _dtype_name(options.dtype), _several(options.subtree)
     request = ReadRequest(
         loading=True,
-        variant=options.get("variant"),
-        revision=options.get("revision"),
-        num_ranks=options.get("num_ranks"),
+        variant=options.variant,
+        revision=options.revision,
+        num_ranks=options.num_ranks,
         component=steps[0] if steps else None,
     )
     checkpoint = sources.read(source, request)
     tree = subtrees.subtree(checkpoint.source, checkpoint.tree, steps)
-    if prefixes := _several(options.get("strip_prefix")):
+    if prefixes := _several(options.strip_prefix):
         tree = subtrees.strip_prefixes(checkpoint.source, tree, prefixes)
 
-    put_options = {key: at for key, at in options.items() if key in PutOptions.__annotations__}
-    if put_options.get("metadata") is None:
-        put_options["metadata"] = _what_fits(checkpoint.metadata)
-    with Meter(name, options.get("progress")) as meter:
+    terms.metadata = terms.metadata or metadata.pack(_what_fits(checkpoint.metadata))
+    with Meter(str(terms.name), options.progress) as meter:
         tree = _Preparer(checkpoint.source, dtype, meter).prepare(tree, ())
-        try:
-            return client.put(name, tree, **cast(PutOptions, put_options)), checkpoint
-        except InvalidRequestError:
-            _check_tree(checkpoint.source, tree)
-            raise
+        return publish.put(connection, terms, _flatten(checkpoint.source, tree)), checkpoint
 
 
 def _several(value: Any) -> Sequence[Any]:
@@ -62,30 +66,33 @@ def _dtype_name(dtype: object) -> str | None:
     return tensors.dtype_name(casting.floating_dtype(dtype))
 
 
-def _what_fits(metadata: dict[str, Any]) -> dict[str, str]:
-    """Trainers leave whole images in a file's metadata, which is no reason to refuse it."""
+def _what_fits(found: dict[str, Any]) -> dict[str, str]:
+    """A file's metadata, without its largest values if it would be over the limit.
+
+    Some trainers store whole images there, which is no reason to refuse the file.
+    """
     sizes = {
         key: len(ascii(key)) + len(ascii(text)) + 8
-        for key, text in metadata.items()
+        for key, text in found.items()
         if isinstance(text, str) and (key + text).encode(errors="replace").decode() == key + text
     }
-    excess = sum(sizes.values()) - protocol.MAX_METADATA_BYTES // 2
+    excess = sum(sizes.values()) - MAX_METADATA_BYTES // 2
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if excess > 0:
             excess -= sizes.pop(key)
-    return {key: metadata[key] for key in sizes}
+    return {key: found[key] for key in sizes}
 
 
-def _check_tree(source: str, tree: Any) -> None:
-    """Tell a fault in the file from one in the caller's options."""
+def _flatten(source: str, tree: Any) -> Flat:
+    """If the tree holds something that cannot be shared, the fault is the file's."""
     try:
-        flatten(tree)
+        return flatten(tree)
     except InvalidRequestError as error:
         raise unreadable(source, str(error), "or pick the weights with subtree=") from None
 
 
 class _Preparer:
-    """Turns tensors into leaves that cast themselves and report progress. Ties hold."""
+    """Turns tensors into leaves that cast themselves and report progress. Tied ones stay tied."""
 
     def __init__(self, source: str, dtype: str | None, meter: Meter) -> None:
         self._source, self._dtype, self._meter = source, dtype, meter
@@ -117,7 +124,7 @@ class _Preparer:
         from shmtensor._frameworks.torch import casting, tensors
 
         old = tensors.dtype_name(tensor.dtype)
-        if self._cast(old) == old:  # left to the packer, which keeps overlapping views so
+        if self._cast(old) == old:  # an ordinary copy keeps overlapping views overlapping
             return None
         leaf = casting.cast(tensor.detach(), tensors.DTYPES[self._cast(old)])
 

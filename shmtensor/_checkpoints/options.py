@@ -1,17 +1,19 @@
-"""The keyword options of `put_checkpoint` and `export`."""
+"""The arguments of `put_checkpoint`. The client imports this module alone, as it needs no NumPy."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from shmtensor._entries.options import Key, PutOptions
+from shmtensor._frameworks.trees import Key
 
 FilePath = str | os.PathLike[str]
 Location = FilePath | bytes | bytearray | memoryview  # a path, a model id, or a file's contents
 Progress = bool | Callable[[int, int], object] | None  # a function takes (bytes done, total)
 
 
-class LoadOptions(PutOptions, total=False):
+class LoadOptions(NamedTuple):
+    """What to take from a checkpoint, and how. `Client.put_checkpoint` explains each."""
+
     dtype: object
     subtree: Key | Sequence[Key] | None
     strip_prefix: str | Sequence[str] | None
@@ -19,10 +21,3 @@ class LoadOptions(PutOptions, total=False):
     revision: str | None
     num_ranks: int | None
     progress: Progress
-
-
-class ExportOptions(TypedDict, total=False):
-    max_shard_size: int | str | None
-    metadata: Mapping[str, str] | None
-    version: int | None
-    owner: str | int | None

@@ -21,11 +21,8 @@ def is_json(file: File) -> bool:
             return False
         try:
             return isinstance(json.loads(read_range(file, 0, file.size)), dict)
-        # A damaged index counts too, so that `weight_map` can say where the damage is.
-        except json.JSONDecodeError as error:
-            return error.doc.lstrip().startswith("{")
-        except UnicodeDecodeError:
-            return file.name.endswith(".json")
+        except ValueError:  # a damaged index counts too, so that `weight_map` can say what is wrong
+            return file.name.lower().endswith(".json")
 
 
 def weight_map(index: File) -> dict[str, str]:

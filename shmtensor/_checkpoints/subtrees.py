@@ -5,7 +5,7 @@ from typing import Any
 
 from shmtensor._checkpoints.contents import children
 from shmtensor._checkpoints.files import some, unreadable
-from shmtensor._entries.options import Key
+from shmtensor._frameworks.trees import Key
 
 # torch.compile, activation checkpointing and FSDP can wrap inner modules as well as the whole
 # model, so these prefixes also occur in the middle of keys. No model gives such a name to a part of

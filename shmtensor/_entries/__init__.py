@@ -1,1 +1,1 @@
-"""Reading, publishing and updating an entry. Each can be read from top to bottom in one file."""
+"""Reading, publishing and updating an entry: the steps behind the client's calls."""

@@ -1,211 +1,150 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
-import bisect
-import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self, cast
 
-import numpy as np
-
-from shmtensor import following
 from shmtensor._os.handles import Handle
-from shmtensor._segments.host import Copy, WritableSegment, in_parallel
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold, Ticket
-from shmtensor._tree import plan as packing
+from shmtensor._segments import backends
+from shmtensor._segments.backends import NewSegment, SegmentWriter
+from shmtensor._segments.host import HostWriter
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Hold, Leased, Ticket
+from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
-from shmtensor._wire.protocol import Message
+from shmtensor._tree.plan import Plans
+from shmtensor._wire import codec, commands
 from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError
-from shmtensor.sizes import MIB
 
-if TYPE_CHECKING:
-    from shmtensor._segments.cuda_ipc import Opened
+# Each of these is called after every commit, with the daemon's address and the entry's name.
+commit_listeners: list[Callable[[Path, str | None], None]] = []
 
 
 class Draft:
     """A context manager: leaving it without a commit aborts the version.
 
-    The publisher holds a lease on its pending version, so its death aborts that too.
+    The publisher holds a lease on its pending version, so the publisher's death aborts it too.
     """
 
-    def __init__(self, connection: Connection, terms: Message, *, writable: bool = False) -> None:
-        self._connection = connection
-        self._terms: Message = terms | {"writable": writable}
-        self._segments: list[WritableSegment] = []
-        self._on_gpus = 0
-        self._opened: weakref.WeakSet[Opened] = weakref.WeakSet()
+    def __init__(self, connection: Connection, terms: commands.Begin) -> None:
+        self._connection, self.terms = connection, terms
+        self._writers: list[SegmentWriter] = []
         self._committed = False
         self.hold = Hold(connection)
         self.hold.version_id = self.hold.id
-
-    def begin(self) -> Self:
-        self._connection.call("begin", self._terms, hold=self.hold)
-        return self
-
-    def begin_unless_current(self, fields: Message, wait: float | None) -> Call | None:
-        """Begin, as the name's only builder; or else lease what another has built, as `hold`."""
-        call = self._connection.call(
-            "get_or_begin", self._terms | fields, hold=self.hold, wait=wait
-        )
-        return call if "manifest" in call.reply else None
-
-    def revise(self, wait: float | None) -> Call:
-        """Begin, as the name's only builder, on its current version's terms. The reply names it."""
-        return self._connection.call("revise", self._terms, hold=self.hold, wait=wait)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for segment in self._segments:
-            segment.close()
-        if not self._committed and not self._opened:  # memory open on a GPU ends it on closing
+        for writer in self._writers:
+            writer.close()
+        # If the user still has a tensor on a GPU, the lease must last until that tensor dies.
+        if not self._committed and not any(writer.is_open for writer in self._writers):
             self.hold.end()
-        if isinstance(error, OutOfSpaceError) and (name := self._terms["name"]):
-            error.args = (f"cannot publish {name!r}: {error}",)
+        if isinstance(error, OutOfSpaceError) and self.terms.name:
+            error.args = (f"cannot publish {self.terms.name!r}: {error}",)
 
-    def allocate(self, sizes: Sequence[int]) -> list[WritableSegment]:
-        """Add new segments, reserving their quota. They have no pages until they are filled."""
+    # The three ways to begin
+
+    def begin(self, *, writable: bool = False) -> Self:
+        self.terms.writable = writable
+        self._connection.call(self.terms, hold=self.hold)
+        return self
+
+    def begin_unless_current(self, min_version: int | None, wait: float | None) -> Leased | None:
+        """Lease the name's current version if it fits the terms. Else begin, and return None.
+
+        Only one caller at a time may begin this way. The others wait, for up to `wait` seconds.
+        """
+        terms = codec.fields_of(self.terms)
+        command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
+        leased = Leased(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
+        return leased if leased.grant.manifest else None
+
+    def begin_revision(self, wait: float | None) -> Ticket:
+        """Begin on the terms of the current version, and return a ticket for that version.
+
+        Only one caller at a time may begin this way. The others wait, for up to `wait` seconds.
+        """
+        terms = self.terms
+        assert terms.name
+        command = commands.Revise(terms.name, terms.owner, terms.metadata, terms.if_version)
+        revision = self._connection.call(command, hold=self.hold, wait=wait).reply
+        return Ticket(self._connection, revision.base)
+
+    # Segments
+
+    def allocate(self, sizes: Sequence[int]) -> list[HostWriter]:
+        """Add new segments in host memory, reserving their quota."""
+        return cast(list[HostWriter], self.allocate_on(HOST, sizes))
+
+    def allocate_on(self, device: str, sizes: Sequence[int]) -> list[SegmentWriter]:
         if not sizes:
             return []
-        call = self._connection.call("allocate", {"version_id": self.hold.id, "sizes": sizes})
-        for handle, size in zip(call.handles, sizes, strict=True):
-            self._segments.append(WritableSegment(handle, size, call.reply["strategy"]))
-        return self._segments[-len(sizes) :]
+        reply, handles = self._connection.call(commands.Allocate(self.hold.id, [*sizes], device))
+        backend, files = backends.of_kind(reply.strategy), iter(handles)
+        for size in sizes:
+            new = NewSegment(self.hold, len(self._writers), size, device, next(files, None))
+            self._writers.append(backend.writer(new))
+        return self._writers[-len(sizes) :]
 
-    def grow(self, size: int) -> None:
+    def grow(self, last: HostWriter, size: int) -> None:
         """Enlarge the last segment, for a version whose size is learnt on the way."""
-        self._connection.call("resize", {"version_id": self.hold.id, "size": size})
-        self._segments[-1].grow(size)
-
-    def require_host(self, what: str) -> None:
-        if self._terms.get("device") not in (None, "cpu"):
-            raise DeviceError(f"{what} is for host memory; publish to a GPU with put()")
+        self._connection.call(commands.Resize(self.hold.id, size))
+        last.grow(size)
 
     def adopt(self, files: Sequence[Handle]) -> None:
         """Add shared memory that exists already."""
         if files:
-            fields = {"version_id": self.hold.id, "count": len(files)}
-            self._connection.call("adopt", fields, fds=[file.fd for file in files])
+            fds = [file.fd for file in files]
+            self._connection.call(commands.Adopt(self.hold.id, len(fds)), fds=fds)
 
-    def allocate_on(self, device: str, size: int) -> "Opened":
-        """Add a new segment on a GPU, which its keeper allocates."""
-        from shmtensor._segments import cuda_ipc as devices
+    def fill(self, plans: Plans) -> None:
+        """Add a new segment for each plan, and carry the plan out."""
+        for device, plan in plans.items():
+            (writer,) = self.allocate_on(device, [plan.size])
+            writer.write(plan)
 
-        fields = {"version_id": self.hold.id, "sizes": [size], "device": device}
-        self._connection.call("allocate", fields)
-        self._on_gpus += 1
-        opened = devices.open_segment(self.hold, len(self._segments) + self._on_gpus - 1, device)
-        self._opened.add(opened)
-        return opened
+    def require_host(self, what: str) -> None:
+        if is_gpu(self.terms.device):
+            raise DeviceError(f"{what} is for host memory; publish to a GPU with put()")
+
+    # Finishing
 
     def write(self, flat: Flat, *, keep: bool = False) -> Entry:
         """Pack a tree into one segment per device, and commit it."""
-        plans = packing.Plans(flat, self._terms.get("device"))
+        plans = Plans(flat, self.terms.device)
         self.fill(plans)
         return self.commit(plans.manifest, keep=keep)
 
-    def fill(self, plans: packing.Plans) -> None:
-        """Add a new segment for each plan, and carry the plan out."""
-        for device, plan in plans.items():
-            if device == "cpu":
-                _fill(plan, *self.allocate([plan.size]))
-            else:
-                from shmtensor._segments import cuda_ipc as devices
-
-                devices.fill(plan, self.allocate_on(device, plan.size))
-
     def commit(
-        self, manifest: Manifest, *, keep: bool = False, reuse: Message | None = None
+        self,
+        manifest: Manifest,
+        *,
+        keep: bool = False,
+        base: str | None = None,
+        reused: list[int] | None = None,
     ) -> Entry:
         """With `keep`, `hold` goes on as an ordinary lease on the new version.
 
-        A revision may `reuse` some `segments` of its `base`, which then follow its own.
+        The version also gets the segments numbered `reused` of the version whose id is `base`. In
+        the manifest, they come after its own.
         """
-        fields = {"version_id": self.hold.id, "manifest": manifest.encode(), "keep": keep}
-        fields |= reuse or {}
-        reply = self._connection.call("commit", fields).reply
+        command = commands.Commit(self.hold.id, manifest.encode(), keep, base, reused)
+        entry = self._connection.call(command).reply.entry
         self._committed = True
-        following.note_published(self._connection, self._terms["name"])
+        for listener in commit_listeners:
+            listener(self._connection.settings.path, self.terms.name)
         if not keep:
             self.hold.end()
-        return Entry.from_wire(reply["entry"])
+        return entry.unpacked()
 
-    def lease(self) -> tuple[Hold, Call]:
-        """Turn a commit with `keep` into a reader's lease: by id, as the name may have moved on."""
+    def lease(self) -> Leased:
+        """After a commit with `keep`: a reader's lease on that version, even if it is replaced."""
         try:
             return Ticket(self._connection, self.hold.id).claim()
         finally:
             self.hold.end()
-
-
-def _fill(plan: packing.Plan, segment: WritableSegment) -> None:
-    buffer = np.asarray(segment.mapping)
-    whole = [(offset, leaf) for offset, leaf in plan.deferred if not leaf.fill_part]
-    parted = [
-        (at, at + leaf.layout.extent, leaf.fill_part)
-        for at, leaf in plan.deferred
-        if leaf.fill_part
-    ]
-    stops = [stop for _, stop, _ in parted]
-
-    def fill_parts(low: int, high: int) -> None:
-        for index in range(bisect.bisect_right(stops, low), len(parted)):
-            start, stop, fill_part = parted[index]
-            if start >= high:
-                break
-            fill_part(buffer[max(start, low) : min(stop, high)], max(low - start, 0))
-
-    def fill_whole(index: int) -> None:
-        offset, leaf = whole[index]
-        leaf.fill(buffer[offset : offset + leaf.layout.extent])
-
-    segment.fill(plan.copies, then=fill_parts)
-    in_parallel(fill_whole, range(len(whole)))
-    if plan.device_copies:
-        from shmtensor._segments import cuda_ipc as devices
-
-        devices.copy_from_device(plan, buffer)
-    segment.seal()
-
-
-class Stream:
-    """Appends bytes to a new segment of a draft, which grows to exactly their size."""
-
-    _STEP = 4 * MIB  # whole huge pages
-
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._segment: WritableSegment | None = None
-        self._written = 0
-        self._pending = bytearray()
-
-    def write(self, data: bytes | memoryview, alignment: int = 1) -> int:
-        """Returns the offset at which `data` begins."""
-        if alignment > 1:
-            self._pending += bytes(-len(self._pending) % alignment)
-        offset, taken = self._written + len(self._pending), 0
-        while len(data) - taken >= (room := self._STEP - len(self._pending)):
-            self._pending += data[taken : taken + room]
-            taken += room
-            self._flush()
-        self._pending += data[taken:]
-        return offset
-
-    def seal(self) -> None:
-        if self._pending:
-            self._flush()
-        if self._segment:
-            self._segment.seal()
-
-    def _flush(self) -> None:
-        size = self._written + len(self._pending)
-        if self._segment:
-            self._draft.grow(size)
-        else:
-            (self._segment,) = self._draft.allocate([size])
-        source = np.frombuffer(self._pending, np.uint8)
-        self._segment.fill([Copy(self._written, source.ctypes.data, source.size)], self._written)
-        self._written, self._pending = size, bytearray()

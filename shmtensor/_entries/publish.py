@@ -1,4 +1,4 @@
-"""The two ways to publish that run the caller's own code: `create` and `get_or_create`."""
+"""Publishing a version: from a tree, from a tensor filled in place, or by one caller for all."""
 
 import contextlib
 import math
@@ -9,28 +9,34 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries import options
 from shmtensor._entries.draft import Draft
+from shmtensor._entries.terms import fingerprint_text
 from shmtensor._frameworks import Framework
-from shmtensor._frameworks import numpy as numpy_adapter
+from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
 from shmtensor._tree import dtypes
+from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._tree.nodes import Flat
+from shmtensor._wire.commands import Begin
+from shmtensor._wire.limits import check_name, new_id
+from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, InvalidRequestError
+
+
+def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
+    with Draft(connection, terms).begin() as draft:
+        return draft.write(flat)
 
 
 @contextlib.contextmanager
 def create(
     connection: Connection,
-    terms: Message,
+    terms: Begin,
     shape: int | Sequence[int],
     dtype: Any,
     framework: Framework | None,
@@ -38,58 +44,41 @@ def create(
     if framework == "jax":
         raise InvalidRequestError("a JAX array cannot be filled in place; use framework='numpy'")
     name, usual_framework = _dtype_name(dtype)
-    adapter = frameworks.adapter(framework or usual_framework)
-    layout = Layout.contiguous(name, _shape(shape))
+    framework, device = framework or usual_framework, terms.device or HOST
+    adapter, layout = frameworks.adapter(framework), Layout.contiguous(name, _shape(shape))
     adapter.check(layout)
+    if is_gpu(device) and framework != "torch":
+        raise DeviceError("only a torch tensor can be created on a GPU; pass a torch dtype")
     manifest = Manifest.of_views(0, [layout])
     with Draft(connection, terms).begin() as draft:
         attachment = Attachment(draft.hold, "copy_on_write")
-        if terms["device"] not in (None, "cpu"):
-            if (framework or usual_framework) != "torch":
-                raise DeviceError("only a torch tensor can be created on a GPU; pass a torch dtype")
-            yield from _create_on_gpu(draft, terms["device"], manifest)
-            return
-        if not layout.extent:
+        if not (layout.extent or is_gpu(device)):  # an empty host tensor needs no segment
             yield adapter.rebuild(manifest, [0], attachment)[0]
             draft.commit(manifest)
             return
-        manifest.place(0, manifest.add_storage(0, 0, layout.extent), 0)
-        (segment,) = draft.allocate([layout.extent])
-        segment.fill()
-        segment.exposed = True
-        attachment.buffers[0] = np.asarray(segment.mapping)
+        size = layout.extent or 1
+        manifest.place(0, manifest.add_storage(0, 0, size), 0)
+        (writer,) = draft.allocate_on(device, [size])
+        attachment.add(0, device, writer.expose())
         (tensor,) = adapter.rebuild(manifest, [0], attachment)
+        place = _place_of(tensor)
         yield tensor
-        now = adapter.describe(tensor)
-        if not (
-            isinstance(now, Source)
-            and (now.address, now.layout) == (segment.mapping.address, layout)
-            and segment.mapping.mode == "shared"
-        ):
+        if _place_of(tensor) != place or not writer.is_open:
             raise InvalidRequestError(
-                f"cannot publish {terms['name']!r}: its tensor was reshaped, or left the shared "
+                f"cannot publish {terms.name!r}: its tensor was reshaped, or left the shared "
                 "memory, while it was being filled; set_(), .data =, share_memory_() and passing "
                 "it to another process all do that. Fill it in place, as with copy_()"
             )
-        segment.seal()
+        writer.seal()
         draft.commit(manifest, keep=True)
-        segment.mapping.keep_leased(draft.hold, 0)
+        # Only now is the tensor part of an entry. Until then it could not be sent as a handle.
+        for number, mapping in attachment.mappings.items():
+            mapping.keep_leased(draft.hold, number)
 
 
-def _create_on_gpu(draft: Draft, device: str, manifest: Manifest) -> Iterator[Any]:
-    from shmtensor._frameworks.torch import storages, tensors
-
-    (layout,) = manifest.layouts
-    size = layout.extent or 1
-    manifest.place(0, manifest.add_storage(0, 0, size), 0)
-    opened = draft.allocate_on(device, size)
-    tensor = tensors.over_storage(storages.over_gpu(opened, draft.hold, 0, 0, size), 0, layout)
-    address = tensor.data_ptr()
-    yield tensor
-    if (tensor.data_ptr(), tensors.layout_of(tensor)) != (address, layout):
-        raise InvalidRequestError("the tensor was reshaped or replaced; fill it in place")
-    opened.synchronize()
-    draft.commit(manifest, keep=True)
+def _place_of(tensor: Any) -> tuple[int, Layout] | None:
+    leaf = frameworks.describe(tensor)
+    return (leaf.address, leaf.layout) if isinstance(leaf, Source) else None
 
 
 def _shape(shape: Any) -> list[int]:
@@ -109,16 +98,56 @@ def _dtype_name(dtype: Any) -> tuple[str, Framework]:
     if isinstance(dtype, str) and dtype in dtypes.ITEMSIZES:
         return dtype, "torch"
     try:
-        return numpy_adapter.dtype_name(np.dtype("object" if dtype is None else dtype)), "numpy"
+        return dtypes.name_of_numpy(np.dtype("object" if dtype is None else dtype)), "numpy"
     except (TypeError, InvalidRequestError):
         raise InvalidRequestError(f"cannot create a tensor of dtype {dtype!r}") from None
+
+
+def get_or_build(
+    connection: Connection,
+    terms: Begin,
+    build: Callable[[Draft], object],
+    fingerprint: object,
+    version: int | None = None,
+    min_version: int | None = None,
+    wait: float | None = None,
+) -> Leased:
+    """Lease the name's current version. If there is none that fits, one caller builds it.
+
+    That caller's `build` gets a draft that has begun, and must commit it with `keep`.
+    """
+    if version is not None:
+        raise InvalidRequestError(
+            "a given version= cannot be built; ask for it with get() or bind()"
+        )
+    terms.fingerprint = fingerprint_text(fingerprint)
+    draft = Draft(connection, terms)
+    with not_reentered(connection, terms.name):
+        if leased := draft.begin_unless_current(min_version, wait):
+            return leased
+        with draft:
+            build(draft)
+    return draft.lease()
+
+
+@contextlib.contextmanager
+def one_at_a_time(connection: Connection, name: str | None, wait: float | None) -> Iterator[None]:
+    """A lock for the whole machine, which is released even if its holder is killed.
+
+    The daemon lets one caller at a time build a name. So this begins a build of a name of its own,
+    with a fingerprint that nothing can match, and never commits it.
+    """
+    terms = Begin(f"{check_name(name)[:240]} (loading)", fingerprint=new_id())
+    with not_reentered(connection, terms.name), Draft(connection, terms) as draft:
+        draft.begin_unless_current(None, wait)
+        yield
 
 
 _building: set[object] = set()
 
 
 @contextlib.contextmanager
-def not_reentered(connection: Connection, name: str) -> Iterator[None]:
+def not_reentered(connection: Connection, name: str | None) -> Iterator[None]:
     key = (os.getpid(), threading.get_ident(), connection.settings.path, name)
     if key in _building:
         raise InvalidRequestError(
@@ -129,37 +158,3 @@ def not_reentered(connection: Connection, name: str) -> Iterator[None]:
         yield
     finally:
         _building.discard(key)
-
-
-def get_or_build(
-    connection: Connection,
-    name: str,
-    publish: Callable[[Draft], object],
-    fingerprint: object,
-    given: options.PutAndGetOptions,
-) -> tuple[Hold, Call]:
-    """Lease the name's current version, unless this caller is to `publish` it, with `keep`."""
-    if given.get("version") is not None:
-        raise InvalidRequestError(
-            "a given version= cannot be built; ask for it with get() or bind()"
-        )
-    draft = Draft(connection, options.terms(protocol.check_name(name), given, fingerprint))
-    fields = options.selection(name, given) | {"describe": True}
-    with not_reentered(connection, name):
-        if call := draft.begin_unless_current(fields, options.waiting(given, default=None)):
-            return draft.hold, call
-        with draft:
-            publish(draft)
-    return draft.lease()
-
-
-@contextlib.contextmanager
-def one_at_a_time(connection: Connection, name: str, wait: float | None) -> Iterator[None]:
-    """A lock for the whole machine, which a death releases: a build that never commits."""
-    name = f"{protocol.check_name(name)[:240]} (loading)"
-    with (
-        not_reentered(connection, name),
-        Draft(connection, options.terms(name, {}, fingerprint=protocol.new_id())) as draft,
-    ):
-        draft.begin_unless_current({}, wait)
-        yield

@@ -9,26 +9,35 @@ from torch import UntypedStorage
 
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks.torch import modules, private, storages
+from shmtensor._frameworks.trees import flatten
 from shmtensor._os import handles
 from shmtensor._os.handles import Handle
-from shmtensor._segments.host import Copy
+from shmtensor._session.connection import Connection
+from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.leaves import Leaf, Source
 from shmtensor._tree.manifest import Manifest
-from shmtensor._tree.nodes import Path, flatten, format_path
+from shmtensor._tree.nodes import Path, format_path
+from shmtensor._tree.plan import Copy
+from shmtensor._wire.commands import Begin
 from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 
 @dataclass
-class _Storage:
+class _UserStorage:
     storage: UntypedStorage
     path: Path
-    file: Handle | None  # of one that is shared already
+    file: Handle | None  # if it is in shared memory already, the file behind that
     offset: int = 0
     index: int = 0
 
 
-def share(draft: Draft, value: Any) -> Entry:
+def share(connection: Connection, terms: Begin, value: Any) -> Entry:
+    with Draft(connection, terms).begin(writable=True) as draft:
+        return _share(draft, value)
+
+
+def _share(draft: Draft, value: Any) -> Entry:
     draft.require_host("share()")
     if isinstance(value, torch.nn.Module):
         if packed := modules.repacked(value):
@@ -39,10 +48,10 @@ def share(draft: Draft, value: Any) -> Entry:
         value = modules.named_tensors(value)
     flat = flatten(value)
     sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
-    found: dict[object, _Storage] = {}
+    found: dict[object, _UserStorage] = {}
     for source, path in zip(sources, flat.paths, strict=True):
         if source.layout.extent and source.storage not in found:
-            found[source.storage] = _Storage(source.owner.untyped_storage(), path, None)
+            found[source.storage] = _UserStorage(source.owner.untyped_storage(), path, None)
     _refuse_overlaps([item for item in found.values() if not item.storage.is_shared()])
     found = {key: _examine(item.storage, item.path) for key, item in found.items()}
     to_move = [item for item in found.values() if item.file is None]
@@ -67,7 +76,7 @@ def share(draft: Draft, value: Any) -> Entry:
     draft.adopt([item.file for item in to_adopt if item.file])
     entry = draft.commit(manifest, keep=bool(found))
 
-    # Only now, so that a failure leaves the caller's tensors as they were.
+    # The caller's tensors change only after the commit, so a failure leaves them as they were.
     for item, replacement in zip(to_move, replacements, strict=True):
         private.swap_memory(item.storage, replacement)
     for item in found.values():
@@ -75,7 +84,7 @@ def share(draft: Draft, value: Any) -> Entry:
     return entry
 
 
-def _refuse_overlaps(items: list[_Storage]) -> None:
+def _refuse_overlaps(items: list[_UserStorage]) -> None:
     ordered = sorted(items, key=lambda item: item.storage.data_ptr())
     for first, second in itertools.pairwise(ordered):
         if first.storage.data_ptr() + first.storage.nbytes() > second.storage.data_ptr():
@@ -87,7 +96,7 @@ def _refuse_overlaps(items: list[_Storage]) -> None:
 
 def _torch_source(leaf: Leaf, path: Path) -> Source:
     if isinstance(leaf, Source) and isinstance(leaf.owner, torch.Tensor):
-        if leaf.device != "cpu":
+        if is_gpu(leaf.device):
             raise DeviceError(
                 f"cannot share {format_path(path)}: memory on a GPU cannot change owner; "
                 "publish it with put(), and use the tensors that get() gives"
@@ -99,10 +108,10 @@ def _torch_source(leaf: Leaf, path: Path) -> Source:
     )
 
 
-def _examine(storage: UntypedStorage, path: Path) -> _Storage:
+def _examine(storage: UntypedStorage, path: Path) -> _UserStorage:
     if not storage.is_shared():
         if private.can_swap_memory():
-            return _Storage(storage, path, None)
+            return _UserStorage(storage, path, None)
         private.move_to_unnamed_file(storage)  # an older torch moves a storage only to /dev/shm
     try:
         file = private.shared_file(storage)
@@ -115,4 +124,4 @@ def _examine(storage: UntypedStorage, path: Path) -> _Storage:
             f"cannot share {format_path(path)}: it maps a file that cannot be handed over; "
             "share a clone() of it"
         )
-    return _Storage(storage, path, *file)
+    return _UserStorage(storage, path, *file)

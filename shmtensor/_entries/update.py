@@ -4,78 +4,94 @@ A sealed segment cannot be trimmed, so replaced tensors stay in it as dead bytes
 what still lives in a segment to its own new one when the dead bytes, or the segments, grow many.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shmtensor._entries import publish as publishing
+from shmtensor import _frameworks as frameworks
 from shmtensor._entries.draft import Draft
+from shmtensor._entries.publish import not_reentered
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.host import Copy
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold, Ticket
-from shmtensor._tree import plan as packing
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
+from shmtensor._tree.devices import HOST, alignment_on, segment_size
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.merge import Merge, Piece
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._tree.plan import Copy, Plan, Plans
+from shmtensor._wire.commands import Begin
 from shmtensor.entry import Entry
 from shmtensor.errors import NotFoundError, VersionConflictError
 
-MAX_OVERHEAD = 1.5  # an entry's segments, over its own size
+MAX_OVERHEAD = 1.5  # an entry's segments may take this many times the size of its tensors
 MAX_SEGMENTS = 32  # on each device
 
 
 def update(
-    connection: Connection, terms: Message, changed: Any, dtype: object, wait: float | None
+    connection: Connection, terms: Begin, changed: Any, dtype: object, wait: float | None
 ) -> Entry:
-    with publishing.not_reentered(connection, terms["name"]):
+    with not_reentered(connection, terms.name):
         while True:
             with Draft(connection, terms) as draft:
-                base = Ticket(connection, draft.revise(wait).reply["base"])
+                base = draft.begin_revision(wait)
+                # Updates wait for each other, but a `put` waits for no one. If one has replaced
+                # our base meanwhile, we start again from the new version.
                 try:
-                    return _write(draft, *base.claim(), changed, dtype)
-                except NotFoundError:  # a `put` takes no turn, and one has come in between
+                    return _write(draft, base.claim(), changed, dtype)
+                except NotFoundError:
                     continue
                 except VersionConflictError:
-                    if terms["if_version"] is not None:
+                    if terms.if_version is not None:
                         raise
 
 
-def _write(draft: Draft, hold: Hold, call: Call, changed: Any, dtype: object) -> Entry:
-    base = _Base(hold, call)
+def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
+    base = Attachment.of(leased, "read_only")  # a segment is opened only if bytes move out of it
     try:
-        sizes, devices = call.reply["sizes"], call.reply["devices"]
-        merge = Merge(Manifest.decode(call.reply["manifest"]), changed)
+        sizes, devices = leased.grant.sizes, leased.grant.devices
+        merge = Merge(Manifest.decode(leased.grant.manifest), changed, frameworks.describe)
         if dtype is not None:
             from shmtensor._frameworks.torch import casting
 
             casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
-        plans = packing.Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
+        plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         kept = []
         for device in dict.fromkeys(devices):
             pieces = [piece for piece in merge.pieces if devices[piece.segment] == device]
             kept += _worth_keeping(pieces, sizes, plans.get(device), device)
+        source_of = functools.cache(base.as_source)
         for piece in merge.pieces:
             if piece.segment not in kept:
-                merge.place(piece, base.move(piece, plans[devices[piece.segment]]))
+                merge.place(
+                    piece, _move(piece, source_of(piece.segment), plans[devices[piece.segment]])
+                )
         indexes = {segment: index for index, segment in enumerate(kept, len(plans))}
         for piece in merge.pieces:
             if (index := indexes.get(piece.segment)) is not None:
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
         draft.fill(plans)
-        reuse = {"base": hold.version_id, "segments": kept}
-        return draft.commit(merge.complete(plans.manifest), reuse=reuse)
+        return draft.commit(merge.complete(plans.manifest), base=base.hold.version_id, reused=kept)
     finally:
-        base.close()
+        # Let go now, even if a traceback keeps this frame. But memory that is open on a GPU needs
+        # its lease, which then ends when that memory is closed.
+        base.buffers.unmapped.clear()
+        if not base.opened:
+            base.hold.end()
+
+
+def _move(piece: Piece, source: Source, plan: Plan) -> int:
+    """Plan to copy a piece from its old segment into the new one. Returns its new storage."""
+    offset = plan.claim(piece.size)
+    plan.add_copy(Copy(offset, source.address + piece.offset, piece.size), source)
+    return plan.manifest.add_storage(plan.segment, offset, piece.size)
 
 
 def _worth_keeping(
-    pieces: Sequence[Piece], sizes: Sequence[int], plan: packing.Plan | None, device: str
+    pieces: Sequence[Piece], sizes: Sequence[int], plan: Plan | None, device: str
 ) -> list[int]:
     live: Counter[int] = Counter()
-    alignment = packing.alignment_on(device)
+    alignment = alignment_on(device)
     for piece in pieces:
         live[piece.segment] += piece.size + -piece.size % alignment
     added = plan.size if plan else 0
@@ -84,18 +100,23 @@ def _worth_keeping(
 
 
 def segments_to_keep(
-    live: Mapping[int, int], sizes: Sequence[int], added: int, own: int, device: str = "cpu"
+    live: Mapping[int, int], sizes: Sequence[int], added: int, own: int, device: str = HOST
 ) -> list[int]:
-    """Of the segments that have `live` bytes, beside a new one of `added` for `own` in all."""
-    # The emptiest go first. They are a third dead at least, which bounds the copying.
+    """The old segments that the new version should share. The rest have their bytes moved.
+
+    `live` is how many bytes of each old segment are still in use, and `sizes` is how large each
+    is. The new segment has `added` bytes so far, and the version's tensors take `own` in all.
+    """
+    # While the segments waste too much, give up the emptiest. At least a third of such a segment
+    # is dead, so we never copy more than twice the bytes that we free.
     kept = sorted(live, key=lambda segment: live[segment] / sizes[segment], reverse=True)
     while kept and (
-        protocol.segment_size(added, device) + sum(sizes[segment] for segment in kept)
-        > own * MAX_OVERHEAD
+        segment_size(added, device) + sum(sizes[segment] for segment in kept) > own * MAX_OVERHEAD
     ):
         added += live[kept.pop()]
-    # Then up to half, the smallest first, while each at most doubles the new one: a byte moves
-    # seldom, and the next updates have room.
+    # If there are too many segments, give up the smallest. We go on down to half the limit, so
+    # that the next updates have room, but only while each is no larger than the new segment is by
+    # then. A byte that moves thus lands in a segment twice as large, and so it moves seldom.
     if len(kept) >= MAX_SEGMENTS:
         kept.sort(key=live.__getitem__, reverse=True)
         while len(kept) >= MAX_SEGMENTS or (
@@ -103,37 +124,3 @@ def segments_to_keep(
         ):
             added += live[kept.pop()]
     return kept
-
-
-class _Base:
-    """The version being updated. A segment is opened only if something moves out of it."""
-
-    def __init__(self, hold: Hold, call: Call) -> None:
-        self._attachment = Attachment(hold, "read_only").take_segments(call)
-        self._on_gpus: dict[int, Source] = {}
-        self._opened: list[object] = []
-
-    def move(self, piece: Piece, plan: packing.Plan) -> int:
-        """Plan a copy into the new segment. Returns the storage there."""
-        offset, segment = plan.claim(piece.size), piece.segment
-        if segment in self._attachment.devices:
-            source = self._on_gpus.get(segment) or self._open_on_gpu(segment)
-            copy = Copy(offset, source.address + piece.offset, piece.size)
-            plan.device_copies.append((copy, source))
-        else:
-            address = self._attachment.buffers[segment].ctypes.data
-            plan.copies.append(Copy(offset, address + piece.offset, piece.size))
-        return plan.manifest.add_storage(plan.segment, offset, piece.size)
-
-    def _open_on_gpu(self, segment: int) -> Source:
-        from shmtensor._segments import cuda_ipc as devices
-
-        device = self._attachment.devices[segment]
-        self._opened.append(opened := devices.open_segment(self._attachment.hold, segment, device))
-        return self._on_gpus.setdefault(segment, devices.as_source(opened, device))
-
-    def close(self) -> None:
-        """Even if a traceback keeps this object. Memory open on a GPU ends the lease on closing."""
-        self._attachment.buffers.unmapped.clear()
-        if not self._opened:
-            self._attachment.hold.end()

@@ -4,14 +4,12 @@ import functools
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast
 
+from shmtensor._segments.attachment import Attachment
+from shmtensor._tree.leaves import Composite, Leaf
+from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from shmtensor._segments.attachment import Attachment
-    from shmtensor._tree.leaves import Composite, Leaf
-    from shmtensor._tree.manifest import Layout, Manifest
 
 Framework = Literal["torch", "numpy", "paddle", "jax"]
 
@@ -20,7 +18,7 @@ _EXTRAS = ("paddle", "jax")
 
 
 class ViewError(InvalidRequestError):
-    """A refusal that a layout alone does not show, for the caller to name by its path."""
+    """An adapter cannot rebuild this one view. The caller adds the view's place in the tree."""
 
     def __init__(self, view: int, message: str) -> None:
         super().__init__(message)
@@ -28,14 +26,14 @@ class ViewError(InvalidRequestError):
 
 
 class Adapter(Protocol):
-    def describe(self, tensor: Any) -> "Leaf | Composite":
+    def describe(self, tensor: Any) -> Leaf | Composite:
         """Where a tensor's bytes are. Raises with the cause and the cure if it cannot be shared."""
 
-    def check(self, layout: "Layout") -> None:
+    def check(self, layout: Layout) -> None:
         """Raise with the cause and the cure if the framework cannot view this without a copy."""
 
     def rebuild(
-        self, manifest: "Manifest", views: Sequence[int], attachment: "Attachment"
+        self, manifest: Manifest, views: Sequence[int], attachment: Attachment
     ) -> list[Any]:
         """A zero-copy tensor for each of `views`, whose layouts passed `check`; or `ViewError`."""
 
@@ -66,3 +64,9 @@ def adapter_of(value: object) -> Adapter | None:
         if isinstance(value, getattr(sys.modules.get(framework), name, ())):
             return adapter(framework)
     return None
+
+
+def describe(value: object) -> object:
+    """Where a tensor's bytes are. Any other value is returned as it is."""
+    found = adapter_of(value)
+    return found.describe(value) if found else value

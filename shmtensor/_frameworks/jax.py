@@ -15,7 +15,7 @@ from shmtensor.errors import DeviceError, InvalidRequestError
 
 __all__ = ["check", "compose", "describe", "rebuild"]
 
-_DTYPES = dtypes.NUMPY_BUILTIN | set(filter(numpy.is_ml_dtype, dtypes.ITEMSIZES))
+_DTYPES = dtypes.NUMPY_BUILTIN | set(filter(dtypes.is_ml_dtype, dtypes.ITEMSIZES))
 
 
 def describe(array: jax.Array) -> Leaf:
@@ -37,7 +37,7 @@ def check(layout: Layout) -> None:
     if layout.dtype not in _DTYPES:
         raise InvalidRequestError(f"JAX has no {layout.dtype}; {numpy.elsewhere(layout.dtype)}")
     numpy.refuse_lazy(layout)
-    dtype = numpy.dtype_named(layout.dtype)
+    dtype = dtypes.as_numpy(layout.dtype)
     if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
         raise InvalidRequestError(
             f"JAX would narrow its {dtype} to {narrowed}; "

@@ -1,6 +1,5 @@
 """NumPy arrays. bfloat16 and the fp8 kinds come from the ml_dtypes package."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,57 +13,26 @@ from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
 from shmtensor.errors import InvalidRequestError
 
 
-def is_ml_dtype(name: str) -> bool:
-    return name in dtypes.ITEMSIZES and name.startswith(("bfloat16", "float8"))
-
-
-@functools.lru_cache(256)
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    if dtype.name in dtypes.NUMPY_BUILTIN or is_ml_dtype(dtype.name):
-        return dtype.name
-    name = dtype.newbyteorder("<").str if dtype.kind in "SUMm" else ""
-    try:
-        dtypes.itemsize(name)
-    except KeyError:
-        cure = "publish a dict of its fields" if dtype.names else "convert it with astype()"
-        raise InvalidRequestError(f"its dtype, {dtype}, cannot be shared; {cure}") from None
-    return name
-
-
-@functools.lru_cache(256)
-def dtype_named(name: str) -> np.dtype[Any]:
-    if is_ml_dtype(name):
-        try:
-            import ml_dtypes
-        except ImportError:
-            raise InvalidRequestError(f"NumPy needs 'pip install ml_dtypes' for {name}") from None
-        kind: type[np.generic] | None = getattr(ml_dtypes, name, None)
-        if kind:
-            return np.dtype(kind)
-    if name in dtypes.ITEMSIZES and name not in dtypes.NUMPY_BUILTIN:
-        raise InvalidRequestError(f"NumPy has no {name}; use framework='torch'")
-    return np.dtype(name)
-
-
 def describe(array: NDArray[Any]) -> Leaf:
     if type(array) not in (np.ndarray, np.memmap):
         raise InvalidRequestError(
             f"it is a {type(array).__name__}, and would come back as a plain array; "
             "convert it with np.asarray()"
         )
-    name, itemsize = dtype_name(array.dtype), array.itemsize
+    name, itemsize = dtypes.name_of_numpy(array.dtype), array.itemsize
     if array.dtype.isnative and all(step >= 0 and step % itemsize == 0 for step in array.strides):
         strides = tuple([step // itemsize for step in array.strides])
         return Source(Layout(name, array.shape, strides), array.ctypes.data, array)
-    # Reversed, a field of records, or of the other byte order: a manifest has no such views.
+    # The array is reversed, is one field of an array of records, or has the other byte order. A
+    # manifest cannot describe such a view, so its values are copied into a contiguous one.
     return Deferred(
         Layout.contiguous(name, array.shape),
-        lambda buffer: np.copyto(np.ndarray(array.shape, dtype_named(name), buffer), array),
+        lambda buffer: np.copyto(np.ndarray(array.shape, dtypes.as_numpy(name), buffer), array),
     )
 
 
 def check(layout: Layout) -> None:
-    dtype_named(layout.dtype)
+    dtypes.as_numpy(layout.dtype)
     refuse_lazy(layout)
 
 
@@ -86,7 +54,7 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     arrays = []
     for view in views:
         layout = manifest.layouts[manifest.view_layouts[view]]
-        dtype, storage = dtype_named(layout.dtype), manifest.view_storages[view]
+        dtype, storage = dtypes.as_numpy(layout.dtype), manifest.view_storages[view]
         if storage == NO_STORAGE:
             array = np.empty(layout.shape, dtype)
         else:

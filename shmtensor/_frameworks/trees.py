@@ -1,49 +1,79 @@
-"""From the daemon's answer to a tree of zero-copy tensors."""
+"""Between a user's tree of tensors and an entry: `flatten` on the way in, `view` on the way out."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self, get_args
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries.options import Key, Viewing
-from shmtensor._segments import Mode
+from shmtensor._frameworks import Framework
 from shmtensor._segments.attachment import Attachment
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Hold
-from shmtensor._tree import nodes as tree
+from shmtensor._segments.mapping import Mode
+from shmtensor._session.holds import Leased
+from shmtensor._tree import nodes
+from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest, Node
-from shmtensor._wire.protocol import Message
+from shmtensor._wire.replies import Grant
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
+Key = str | int
 
-def attach(hold: Hold, call: Call, viewing: Viewing) -> tuple[Any, Attachment]:
-    """The tensors of the version that `call` leased. If that fails, the lease ends at once."""
-    reply = call.reply
+_MODES = get_args(Mode)
+
+
+def flatten(tree: Any) -> nodes.Flat:
+    """Take apart a tree whose tensors may be of any framework."""
+    return nodes.flatten(tree, frameworks.describe)
+
+
+class Viewing(NamedTuple):
+    """The options of `get` that shape the tensors, and that the daemon never sees."""
+
+    keys: tuple[Key, ...] | None = None
+    framework: Framework = "torch"
+    mode: Mode | None = None
+
+    @classmethod
+    def of(cls, keys: Iterable[Key] | None, framework: Framework, mode: Mode | None) -> Self:
+        if keys is not None:
+            keys = (keys,) if isinstance(keys, str | int) else tuple(keys)
+        return cls(keys, framework, mode)
+
+    def check(self) -> None:
+        """Refuse a bad option before any lease is taken. This imports the framework."""
+        if self.mode is not None and self.mode not in _MODES:
+            raise InvalidRequestError(
+                f"unknown mode {self.mode!r}; choose from {', '.join(_MODES)}"
+            )
+        frameworks.adapter(self.framework)
+
+
+def view(leased: Leased, viewing: Viewing) -> tuple[Any, Attachment]:
+    """The leased version as a tree of zero-copy tensors. If that fails, the lease ends at once."""
     unmapped: dict[int, Any] = {}
     try:
-        attachment = Attachment(hold, _host_mode(viewing.mode, reply)).take_segments(call)
+        attachment = Attachment.of(leased, _host_mode(viewing.mode, leased.grant))
         unmapped = attachment.buffers.unmapped
-        return _rebuild(Manifest.decode(reply["manifest"]), attachment, viewing), attachment
+        return _rebuild(Manifest.decode(leased.grant.manifest), attachment, viewing), attachment
     except BaseException:
-        hold.end()
+        leased.hold.end()
         raise
-    finally:
-        call.handles.clear()
+    finally:  # close the fds that no tensor needed, even if a traceback keeps this frame
+        leased.handles.clear()
         unmapped.clear()
 
 
-def _host_mode(asked: Mode | None, reply: Message) -> Mode:
-    if reply["handles"] < len(reply["sizes"]):
+def _host_mode(asked: Mode | None, grant: Grant) -> Mode:
+    if any(map(is_gpu, grant.devices)):
         if asked not in (None, "shared"):
             raise InvalidRequestError(
                 f"mode={asked!r} cannot be had on a GPU, whose memory every holder can write; "
                 "omit mode=, and clone() what you mean to change"
             )
         return "copy_on_write"
-    if asked == "shared" and not reply["writable"]:
+    if asked == "shared" and not grant.writable:
         raise InvalidRequestError(
             "mode='shared' needs an entry made by share(); this one is an immutable snapshot"
         )
-    return asked or ("shared" if reply["writable"] else "copy_on_write")
+    return asked or ("shared" if grant.writable else "copy_on_write")
 
 
 def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
@@ -55,11 +85,11 @@ def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> An
                 adapter.check(layout)
             built: Any = adapter.rebuild(manifest, range(len(manifest.view_layouts)), attachment)
         else:
-            views = list({view for _, node in tree.walk(root) for view in tree.views_of(node)})
+            views = list({view for _, node in nodes.walk(root) for view in nodes.views_of(node)})
             for index in {manifest.view_layouts[view] for view in views}:
                 adapter.check(manifest.layouts[index])
             built = dict(zip(views, adapter.rebuild(manifest, views, attachment), strict=True))
-        return tree.unflatten(root, built, adapter.compose)
+        return nodes.unflatten(root, built, adapter.compose)
     except InvalidRequestError as error:
         raise _naming_the_tensor(error, manifest, root, viewing.framework) from None
 
@@ -67,18 +97,21 @@ def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> An
 def _naming_the_tensor(
     error: InvalidRequestError, manifest: Manifest, root: Node, framework: str
 ) -> InvalidRequestError:
-    """Paths are too slow to carry along, so look for the culprit only after a refusal."""
+    """The same error, with the place in the tree of the tensor that caused it.
+
+    Tracking each tensor's place would slow every `get`, so we search only once one has failed.
+    """
     adapter = frameworks.adapter(framework)
-    for path, node in tree.walk(root):
+    for path, node in nodes.walk(root):
         try:
             if type(node) is not int and node[0] == "composite" and framework != "torch":
                 adapter.compose(node[1], node[2], [])
-            for view in tree.views_of(node):
+            for view in nodes.views_of(node):
                 if isinstance(error, frameworks.ViewError) and error.view == view:
                     raise error
                 adapter.check(manifest.layouts[manifest.view_layouts[view]])
         except InvalidRequestError as cause:
-            return InvalidRequestError(f"cannot get {tree.format_path(path)}: {cause}")
+            return InvalidRequestError(f"cannot get {nodes.format_path(path)}: {cause}")
     return error
 
 

@@ -4,36 +4,34 @@ import contextlib
 import json
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries import options
-from shmtensor._entries import publish as publishing
+from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
-from shmtensor._entries.options import PutAndGetOptions, Viewing
-from shmtensor._frameworks import trees as reading
+from shmtensor._frameworks import Framework, trees
+from shmtensor._frameworks.trees import Viewing
 from shmtensor._os import libc
-from shmtensor._segments import mapping
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Connection, Hold
-from shmtensor._tree import nodes as tree
-from shmtensor._tree.leaves import Composite, Source
+from shmtensor._segments.mapping import Mode
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Hold, Leased
 from shmtensor._tree.manifest import Manifest
+from shmtensor._tree.nodes import Flat
+from shmtensor._wire.commands import Begin
+from shmtensor._wire.limits import check_name
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 M = TypeVar("M")
 
 
-def framework_of(model: object) -> frameworks.Framework:
+def framework_of(model: object) -> Framework:
     layer = getattr(sys.modules.get("paddle.nn"), "Layer", ())
     return "paddle" if isinstance(model, layer) else "torch"
 
 
-def _binder(model: object) -> Any:
+def binder_of(model: object) -> Any:
     """The module that has `named_tensors`, `match` and `bind` for this kind of model."""
     if framework_of(model) == "paddle":
         return frameworks.adapter("paddle")
@@ -44,14 +42,14 @@ def _binder(model: object) -> Any:
 
 def check_shareable(model: Any, keep_private: bool) -> None:
     if framework_of(model) == "torch" and not keep_private:
-        _binder(model).refuse_repacked(model)
+        binder_of(model).refuse_repacked(model)
 
 
-def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
+def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
     check_shareable(model, keep_private)
-    flat = tree.flatten(_binder(model).named_tensors(model))
+    flat = trees.flatten(binder_of(model).named_tensors(model))
     if framework_of(model) == "torch":
-        flat.notes["habits"] = json.dumps(_binder(model).habits(model))
+        flat.notes["habits"] = json.dumps(binder_of(model).habits(model))
     if dtype is not None:
         if framework_of(model) != "torch":
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
@@ -61,22 +59,25 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> tree.Flat:
     return flat
 
 
-def viewing(model: object, given: options.FollowOptions) -> Viewing:
+def viewing(model: object, keys: object, framework: Framework | None, mode: Mode | None) -> Viewing:
+    """The options of `get`, checked for use with this model."""
     own = framework_of(model)
-    if given.get("keys") is not None or given.get("framework", own) != own:
+    if keys is not None or framework not in (None, own):
         raise InvalidRequestError(
             "a module is bound whole and in its own framework; omit keys= and framework="
         )
-    return Viewing.of({"mode": given.get("mode"), "framework": own})
+    view = Viewing(None, own, mode)
+    view.check()
+    return view
 
 
 class Weights:
     """A version's tensors, ready for a model. If any step fails, the lease ends at once."""
 
-    def __init__(self, name: str, hold: Hold, call: Call, view: Viewing) -> None:
-        self._name, self._hold, self._view = name, hold, view
+    def __init__(self, name: str, leased: Leased, view: Viewing) -> None:
+        self._name, self._hold, self._view = name, leased.hold, view
         with self._binding():
-            self._tensors, attachment = reading.attach(hold, call, view)
+            self._tensors, attachment = trees.view(leased, view)
             self._on_gpu = bool(attachment.devices)
             if not isinstance(self._tensors, dict) or not all(
                 map(frameworks.adapter_of, self._tensors.values())
@@ -86,7 +87,10 @@ class Weights:
                 )
 
     def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
-        """Its dtypes, unless one differs from an `earlier` version's, which would fail requests."""
+        """The dtype of each tensor. Raises if one differs from that in an `earlier` version.
+
+        A server's inputs would no longer match the weights, and all its requests would fail.
+        """
         dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
         with self._binding():
             for name, dtype in dtypes.items():
@@ -99,13 +103,13 @@ class Weights:
     def check(self, model: Any) -> None:
         """Raise what `bind` would."""
         with self._binding():
-            _binder(model).match(model, self._tensors)
+            binder_of(model).match(model, self._tensors)
 
     def bind(self, model: M) -> M:
         with self._binding():
-            _binder(model).bind(model, self._tensors)
+            binder_of(model).bind(model, self._tensors)
             if self._on_gpu:
-                _binder(model).before_each_forward(model, _LossCheck(self._hold))
+                binder_of(model).before_each_forward(model, _LossCheck(self._hold))
         return model
 
     def bind_twin(self, model: M) -> M | None:
@@ -128,9 +132,8 @@ class Weights:
             raise type(error)(f"cannot bind {self._name!r}: {error}") from None
 
 
-def bind(name: str, model: M, hold: Hold, call: Call, view: Viewing, keep_private: bool) -> M:
-    """Bind `model` to the version that `call` leased."""
-    weights = Weights(name, hold, call, view)
+def bind(name: str, model: M, leased: Leased, view: Viewing, keep_private: bool) -> M:
+    weights = Weights(name, leased, view)
     with weights._binding():
         check_shareable(model, keep_private)
     weights.bind(model)
@@ -161,8 +164,8 @@ def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
     return torch.inference_mode(False)
 
 
-def notes_of(call: Call) -> dict[str, str]:
-    return Manifest.decode(call.reply["manifest"]).notes
+def notes_of(leased: Leased) -> dict[str, str]:
+    return Manifest.decode(leased.grant.manifest).notes
 
 
 def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
@@ -184,25 +187,35 @@ def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
     return model
 
 
+class Recipe(NamedTuple, Generic[M]):
+    """The arguments of `Client.get_or_create_module` that say how the model is made."""
+
+    build: Callable[[], M]
+    skeleton: Callable[[], M] | None
+    fingerprint: object
+    dtype: object
+    keep_private: bool
+
+
 def get_or_create(
     connection: Connection,
-    name: str,
-    build: Callable[[], M],
-    skeleton: Callable[[], M] | None,
-    fingerprint: object,
-    dtype: object,
-    keep_private: bool,
-    given: PutAndGetOptions,
+    terms: Begin,
+    recipe: Recipe[M],
+    view: Viewing,
+    version: int | None,
+    min_version: int | None,
+    wait: float | None,
 ) -> M:
     from shmtensor._frameworks.torch import casting, modules
 
+    build, skeleton, fingerprint, dtype, keep_private = recipe
     if skeleton and keep_private:
         raise InvalidRequestError(
             "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
         )
     if dtype is not None:
         fingerprint = (fingerprint, str(casting.floating_dtype(dtype)))
-    view = viewing(None, given)
+    name = check_name(terms.name)
     loaded: list[M] = []
 
     def load() -> Any:
@@ -213,55 +226,17 @@ def get_or_create(
                 raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
         return loaded[0]
 
-    def publish(draft: Draft) -> None:
+    def write(draft: Draft) -> None:
         if skeleton:
             modules.refuse_extra_state(load())
         draft.write(flatten(load(), dtype, keep_private), keep=True)
 
     with contextlib.ExitStack() as stack:
         if skeleton is None:
-            wait = options.waiting(given, default=None)
-            stack.enter_context(publishing.one_at_a_time(connection, name, wait))
+            stack.enter_context(publish.one_at_a_time(connection, name, wait))
             load()
-        hold, call = publishing.get_or_build(connection, name, publish, fingerprint, given)
-        model: M = from_skeleton(skeleton, notes_of(call)) if skeleton and not loaded else load()
-        return bind(name, model, hold, call, view, keep_private)
-
-
-def unshared(value: Any, prefix: str = "") -> list[str]:
-    if not prefix and isinstance(value, Iterator | ValuesView):
-        value = list(value)
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
-    if framework_of(value) == "paddle":
-        return unshared(_binder(value).named_tensors(value), prefix)
-    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        packed = [prefix + name for name in _binder(value).repacked(value)]
-        return unshared(_binder(value).named_tensors(value), prefix) + packed
-    if not prefix and frameworks.adapter_of(value) is None:
-        raise InvalidRequestError(
-            f"cannot look inside a {type(value).__name__}; pass its modules, such as a "
-            "pipeline's .model or .components"
+        leased = publish.get_or_build(
+            connection, terms, write, fingerprint, version, min_version, wait
         )
-    return [] if _is_shared(value) else [prefix.removesuffix(".")]
-
-
-def _is_shared(value: Any) -> bool:
-    """Anything that is not a tensor, or has no bytes, is no private copy either."""
-    if (adapter := frameworks.adapter_of(value)) is None:
-        return True
-    try:
-        leaf = adapter.describe(value)
-    except ShmTensorError:
-        return False
-    if isinstance(leaf, Composite):
-        return all(map(_is_shared, leaf.parts))
-    if not leaf.layout.extent:
-        return True
-    if hasattr(value, "untyped_storage"):
-        from shmtensor._frameworks.torch import storages
-
-        return storages.locate(value.untyped_storage()) is not None
-    address = leaf.address if isinstance(leaf, Source) else np.asarray(value).ctypes.data
-    return mapping.find(address) is not None
+        model: M = from_skeleton(skeleton, notes_of(leased)) if skeleton and not loaded else load()
+        return bind(name, model, leased, view, keep_private)

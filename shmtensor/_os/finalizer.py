@@ -1,11 +1,11 @@
-"""Clean-up, and the start of a thread, that Ctrl-C cannot cut short.
+"""Clean-up that Ctrl-C cannot cut short.
 
-Python handles signals only between bytecodes, so these run none. An interrupt that lands in a
-`__del__` written in Python is dropped, along with the rest of the method. One that lands in
-`threading.Thread.start` can come out as a RuntimeError, or leave the new thread stuck on a lock.
+Python raises KeyboardInterrupt only between two bytecodes. If that happens inside a `__del__` that
+is written in Python, the interrupt is swallowed and the rest of the method never runs, so an fd or
+a lease would leak. `Finalized` avoids this by running no bytecode at all: its clean-up is a chain
+of functions that are written in C.
 """
 
-import _thread
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,15 +13,16 @@ from functools import partial
 
 Step = Callable[[], object]
 
-start_thread = _thread.start_new_thread  # it does not keep the process alive
-
 
 class Finalized:
-    """Runs its steps once: at `finalize()`, or else when it dies."""
+    """Runs its clean-up steps once: when `finalize()` is called, or else when the object dies."""
 
-    finalize: Step = tuple
+    finalize: Step = tuple  # a C function that does nothing, until there are steps
+    # Python looks up `__del__`, gets `self.finalize` from this property, and calls that.
     __del__ = property(operator.attrgetter("finalize"))
 
     def finalize_with(self, steps: Iterable[Step]) -> None:
         """Each step must be a C function, or a `partial` of one."""
+        # A deque of length 0 runs an iterator to its end. The iterator calls each step, and is
+        # empty afterwards, which is why a second `finalize()` does nothing.
         self.finalize = partial(deque, map(operator.call, steps), 0)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import NamedTuple
 
 from shmtensor._os.finalizer import Finalized
-from shmtensor._wire import protocol
 from shmtensor.errors import OutOfSpaceError
 
 _MAX_FDS = 253  # the kernel's limit for one message
@@ -34,8 +33,8 @@ class Packet(NamedTuple):
     handles: list[Handle]  # fewer than were sent, if this process is out of fds
 
 
-def send(sock: socket.socket, request_id: str, fds: Sequence[int]) -> None:
-    data = protocol.encode({"id": request_id})
+def send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> None:
+    """Send the fds in as many packets as they need. Each packet carries `data`."""
     for start in range(0, len(fds), _MAX_FDS):
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds[start : start + _MAX_FDS]))
         sock.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
@@ -49,7 +48,8 @@ def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
         data, ancillary, _, _ = sock.recvmsg(_MAX_PACKET_BYTES, space, _RECEIVE_FLAGS)
     except BlockingIOError:
         return None
-    except ConnectionResetError:  # reported once, ahead of the packets that came before it
+    except ConnectionResetError:
+        # Linux reports this once, ahead of packets that arrived earlier and can still be read.
         return receive(sock, max_fds)
     except ConnectionError:
         return Packet(b"", [])

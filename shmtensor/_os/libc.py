@@ -1,4 +1,4 @@
-"""The C calls that we need.
+"""The C calls that we need, because Python's own versions will not do.
 
 Python's mmap keeps an fd per mapping and cannot pick an address. A Python that was built against
 an old glibc, as conda's are, knows nothing of memfds, seals or pidfds.
@@ -16,6 +16,8 @@ MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
 F_ADD_SEALS, F_GET_SEALS = 1033, 1034
 F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1, 2, 4, 8
+FIXED_SIZE_SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL
+IMMUTABLE_SEALS = FIXED_SIZE_SEALS | F_SEAL_WRITE
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
@@ -34,7 +36,10 @@ read = ctypes.string_at
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, which is most of a model's tensors."""
+    """Give freed memory back to the kernel.
+
+    glibc holds on to freed blocks of up to 32 MiB, and most of a model's tensors are that small.
+    """
     if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
 

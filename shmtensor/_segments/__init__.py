@@ -1,6 +1,5 @@
-"""Segments of shared memory: allocate, fill, seal, map and pass them."""
+"""Segments of shared memory, as a client writes and reads them.
 
-from typing import Literal
-
-Strategy = Literal["file_descriptor", "file_system"]
-Mode = Literal["copy_on_write", "read_only", "shared"]
+Each kind of memory has one module here, with the kind's name: `file_descriptor`, `file_system` and
+`cuda_ipc`. `backends` says what such a module provides.
+"""

@@ -1,24 +1,28 @@
-"""The segments of one lease, each mapped when a tensor first needs it."""
+"""A reader's side of the segments of one lease. Each is opened when a tensor first needs it."""
 
 from typing import Self
 
-import numpy as np
-
 from shmtensor._os.handles import Handle
-from shmtensor._segments import Mode
-from shmtensor._segments.mapping import Mapping
-from shmtensor._session.channel import Call
-from shmtensor._session.connection import Hold
-from shmtensor._tree.leaves import Buffer
+from shmtensor._os.late_imports import np
+from shmtensor._segments import backends
+from shmtensor._segments.backends import DeviceMemory
+from shmtensor._segments.mapping import Mapping, Mode
+from shmtensor._session.holds import Hold, Leased
+from shmtensor._tree.devices import HOST
+from shmtensor._tree.leaves import Buffer, Source
+from shmtensor._tree.manifest import Layout
 from shmtensor.errors import DeviceError
 
 
 class Buffers(dict[int, Buffer]):
-    """The bytes of each host segment. A dict, because `get` looks one up for every tensor."""
+    """The bytes of each host segment, by its number. A segment is mapped on its first lookup.
+
+    It is a dict so that later lookups run in C: a `get` makes one for every tensor.
+    """
 
     def __init__(self, hold: Hold, mode: Mode) -> None:
         self._hold, self._mode = hold, mode
-        self.unmapped: dict[int, tuple[Handle, int]] = {}
+        self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size
         self.mappings: dict[int, Mapping] = {}
 
     def __missing__(self, segment: int) -> Buffer:
@@ -33,20 +37,44 @@ class Buffers(dict[int, Buffer]):
 
 
 class Attachment:
-    """Tensors refer to their mapping and not to this, so the handles close once they are built."""
+    """Needed only while tensors are being built. They refer to their memory, and not to this."""
 
     def __init__(self, hold: Hold, mode: Mode) -> None:
         self.hold, self.mode = hold, mode
         self.buffers = Buffers(hold, mode)
         self.mappings = self.buffers.mappings
         self.devices: dict[int, str] = {}  # of the segments that are on a GPU
+        self.opened: dict[int, DeviceMemory] = {}  # those of them that have been opened
 
-    def take_segments(self, call: Call, first: int = 0) -> Self:
-        call.handles.reverse()
-        segments = zip(call.reply["sizes"], call.reply["devices"], strict=True)
-        for index, (size, device) in enumerate(segments, first):
-            if device == "cpu":
-                self.buffers.unmapped[index] = (call.handles.pop(), size)
+    @classmethod
+    def of(cls, leased: Leased, mode: Mode, first: int = 0) -> Self:
+        """Takes the handles out of `leased`. `first` is the number of its first segment."""
+        hold, grant, handles = leased
+        attachment = cls(hold, mode)
+        handles.reverse()
+        for index, (size, device) in enumerate(zip(grant.sizes, grant.devices, strict=True), first):
+            if device == HOST:
+                attachment.buffers.unmapped[index] = (handles.pop(), size)
             else:
-                self.devices[index] = device
-        return self
+                attachment.devices[index] = device
+        return attachment
+
+    def add(self, segment: int, device: str, memory: Mapping | DeviceMemory) -> None:
+        """Add a segment that is open already."""
+        if isinstance(memory, Mapping):
+            self.mappings[segment], self.buffers[segment] = memory, np.asarray(memory)
+        else:
+            self.devices[segment], self.opened[segment] = device, memory
+
+    def on_device(self, segment: int) -> DeviceMemory:
+        if segment not in self.opened:
+            device = self.devices[segment]
+            self.opened[segment] = backends.of_gpus().open_segment(self.hold, segment, device)
+        return self.opened[segment]
+
+    def as_source(self, segment: int) -> Source:
+        """All of a segment's bytes, wherever they are, to copy from while this object lives."""
+        if segment in self.devices:
+            return self.on_device(segment).as_source()
+        buffer = self.buffers[segment]
+        return Source(Layout.contiguous("uint8", buffer.shape), buffer.ctypes.data, buffer)

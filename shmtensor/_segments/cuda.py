@@ -1,4 +1,4 @@
-"""The `cuda_ipc` strategy. Every call that needs a GPU is here, in `Cuda`.
+"""Every call that needs a GPU is here, in `Cuda`. That includes torch's private calls for IPC.
 
 On the wire a GPU is `cuda:GPU-<uuid>`, since its index differs from process to process.
 """
@@ -11,14 +11,13 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, UntypedStorage
 
-from shmtensor._wire.protocol import Message
 from shmtensor.errors import DeviceError
 
 # Names a module whose `BACKEND` takes the place of `Cuda`, so that tests can run with no GPU.
 VARIABLE = "SHMTENSOR_DEVICE_BACKEND"
 
 
-class Backend(Protocol):
+class GpuRuntime(Protocol):
     def visible(self) -> list[str]:
         """The GPUs of this process, in the order of their indexes."""
 
@@ -30,14 +29,18 @@ class Backend(Protocol):
     def allocate(self, nbytes: int) -> UntypedStorage:
         """Zeroed memory on the keeper's one GPU. Raises torch.OutOfMemoryError."""
 
-    def export(self, storage: UntypedStorage) -> tuple[Message, object]:
+    def export(self, storage: UntypedStorage) -> tuple[dict[str, Any], object]:
         """A handle for one holder, and the counter that keeps the memory for it."""
 
     def return_counter(self, counter: Any) -> None: ...
     def collect(self) -> None: ...
 
-    def open(self, handle: Message, index: int) -> UntypedStorage:
-        """Must never touch the counter: the keeper alone returns it, so it does so exactly once."""
+    def open(self, handle: dict[str, Any], index: int) -> UntypedStorage:
+        """Open an exported handle without touching its counter.
+
+        Only the keeper returns a counter. That way it is returned exactly once, even if the holder
+        is killed.
+        """
 
 
 class Cuda:
@@ -72,8 +75,9 @@ class Cuda:
     def allocate(self, nbytes: int) -> UntypedStorage:
         return torch.zeros(nbytes, dtype=torch.uint8, device="cuda:0").untyped_storage()
 
-    def export(self, storage: UntypedStorage) -> tuple[Message, object]:
-        # Of a slice: each export wraps its storage in one more layer, until that storage dies.
+    def export(self, storage: UntypedStorage) -> tuple[dict[str, Any], object]:
+        # Each export wraps the exported storage in one more layer, which lasts as long as that
+        # storage. Exporting a throwaway slice keeps the layers from piling up on the real one.
         part = storage[0 : storage.nbytes()]
         _, memory, size, offset, file, slot, _, _ = part._share_cuda_()
         return {"memory": memory, "size": size, "offset": offset}, (part, file, slot)
@@ -86,17 +90,17 @@ class Cuda:
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
 
-    def open(self, handle: Message, index: int) -> UntypedStorage:
-        # torch passes over a counter file that does not exist. The keeper has synchronised, so
-        # there is no event to wait for.
+    def open(self, handle: dict[str, Any], index: int) -> UntypedStorage:
+        # Given the name of a counter file that does not exist, torch leaves all counters alone.
+        # There is no CUDA event to wait for either, since the keeper has synchronised.
         memory = (handle["memory"], handle["size"], handle["offset"])
         return UntypedStorage._new_shared_cuda(index, *memory, b"/shmtensor-none", 0, b"", False)
 
 
 @functools.cache
-def backend() -> Backend:
+def runtime() -> GpuRuntime:
     if module := os.environ.get(VARIABLE):
-        return cast(Backend, importlib.import_module(module).BACKEND)
+        return cast(GpuRuntime, importlib.import_module(module).BACKEND)
     return Cuda()
 
 
@@ -105,8 +109,8 @@ def name_of(device: object) -> str:
     kind, _, number = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
     if kind != "cuda" or not (number.isdecimal() or not number):
         raise DeviceError(f"cannot publish to {device!r}; a device is 'cpu', 'cuda' or 'cuda:N'")
-    visible = backend().visible()
-    if (index := int(number) if number else backend().current()) >= len(visible):
+    visible = runtime().visible()
+    if (index := int(number) if number else runtime().current()) >= len(visible):
         raise DeviceError(
             f"there is no {device}: this process sees {len(visible)} GPUs; "
             "check CUDA_VISIBLE_DEVICES"
@@ -115,7 +119,7 @@ def name_of(device: object) -> str:
 
 
 def index_of(name: str) -> int:
-    if name not in (visible := backend().visible()):
+    if name not in (visible := runtime().visible()):
         raise DeviceError(
             f"the entry is on a GPU that this process cannot see; add {name.removeprefix('cuda:')} "
             f"to CUDA_VISIBLE_DEVICES, which is {os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')!r}"

@@ -1,42 +1,72 @@
-"""A publisher's side of a segment: give it pages, copy into them, and seal it."""
+"""Writing a segment in host memory: give it pages, and copy into them. Both strategies use this."""
 
 import bisect
-import errno
 import os
-import threading
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from shmtensor._os import headroom, libc
-from shmtensor._os.finalizer import start_thread
 from shmtensor._os.handles import Handle
-from shmtensor._segments import Strategy, file_descriptor, file_system
+from shmtensor._os.late_imports import np
+from shmtensor._os.threads import in_parallel
+from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.mapping import HUGE_PAGE, Mapping
+from shmtensor._session import forks
+from shmtensor._tree.plan import Copy, Plan
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import MIB, format_size
 
 STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
-_RECHECK = 256 * MIB  # other publishers may be taking the same headroom
-_MAX_THREADS = 8
+_RECHECK = 256 * MIB  # check the free memory this often, since other publishers may be taking it
 
 
-class Copy(NamedTuple):
-    offset: int
-    address: int
-    nbytes: int
+class HostWriter(SegmentWriter):
+    """A new segment, mapped for writing. It has no pages until it is filled."""
 
-
-class WritableSegment:
-    """A new segment, mapped for writing. With `exposed`, the user holds a tensor over it."""
-
-    def __init__(self, handle: Handle, size: int, strategy: Strategy) -> None:
-        self.handle, self.size, self.strategy = handle, size, strategy
-        self.exposed = False
+    def __init__(self, handle: Handle, size: int) -> None:
+        self.handle, self.size = handle, size
+        self._exposed = False
         self.mapping = Mapping(size)
-        _unsealed.add(self)  # before the shared mapping exists, so that no fork can miss it
-        self.mapping.map(handle.fd, "shared")
+        _writers.add(self)  # before the shared mapping exists, so that no fork can miss it
+        self.mapping.map(self.handle.fd, "shared")
+
+    @classmethod
+    def of(cls, new: NewSegment) -> Self:
+        assert new.handle
+        return cls(new.handle, new.size)
+
+    def write(self, plan: Plan) -> None:
+        buffer = np.asarray(self.mapping)
+        whole = [(offset, leaf) for offset, leaf in plan.deferred if not leaf.fill_part]
+        in_parts = [
+            (offset, offset + leaf.layout.extent, leaf.fill_part)
+            for offset, leaf in plan.deferred
+            if leaf.fill_part
+        ]
+        stops = [stop for _, stop, _ in in_parts]
+
+        def fill_parts(low: int, high: int) -> None:
+            for index in range(bisect.bisect_right(stops, low), len(in_parts)):
+                start, stop, fill_part = in_parts[index]
+                if start >= high:
+                    break
+                fill_part(buffer[max(start, low) : min(stop, high)], max(low - start, 0))
+
+        def fill_whole(index: int) -> None:
+            offset, leaf = whole[index]
+            leaf.fill(buffer[offset : offset + leaf.layout.extent])
+
+        self.fill(plan.copies, then=fill_parts)
+        in_parallel(fill_whole, range(len(whole)))
+        for (offset, address, nbytes), source in plan.device_copies:
+            source.read_into(buffer[offset : offset + nbytes], address)
+        self.seal()
+
+    def expose(self) -> Mapping:
+        self.fill()
+        self._exposed = True
+        return self.mapping
 
     def fill(
         self,
@@ -46,11 +76,11 @@ class WritableSegment:
     ) -> None:
         """Allocate every page from `start` on, and make `copies`, which are in order of offset.
 
-        `then` is called with each range, just allocated. Afterwards no write can raise SIGBUS.
+        The work goes in steps, on several threads, and `then(low, high)` is called at the end of
+        each. A write to a page that the kernel cannot provide would kill the process with SIGBUS.
+        Once this has returned, that cannot happen.
         """
-        file_system.require_room(self.handle.fd, self.size - start)
-        if self.size - start >= MIB:  # less fits in the margin, and asking takes longer
-            headroom.require(self.size - start)
+        self._require_room(self.size - start)
         offsets = [copy.offset for copy in copies]
         base = self.mapping.address
 
@@ -70,10 +100,36 @@ class WritableSegment:
         in_parallel(step, range(start, self.size, STEP))
 
     def grow(self, size: int) -> None:
-        """After the daemon has resized the file. The new part has no pages until it is filled."""
+        """Call this after the daemon has resized the file. The new part has yet to be filled."""
         self.mapping.clear()
         self.size, self.mapping = size, Mapping(size)
         self.mapping.map(self.handle.fd, "shared")
+
+    def seal(self, *, writable: bool = False) -> None:
+        """From now on, a write to the exposed memory changes only this process's own copy.
+
+        If the segment is `writable`, those who map it later may still change its bytes.
+        """
+        self.mapping.map(self.handle.fd, "copy_on_write")
+
+    @property
+    def is_open(self) -> bool:
+        return self.handle.fd >= 0 and self.mapping.mode == "shared"
+
+    def close(self) -> None:
+        """An exposed tensor keeps its values, as private memory."""
+        if self.handle.fd >= 0:
+            if not self._exposed:
+                self.mapping.clear()
+            elif self.is_open:
+                self.mapping.map(self.handle.fd, "copy_on_write")
+            self.handle.close()
+
+    def _require_room(self, nbytes: int) -> None:
+        # Less than this fits in the margin that `headroom` keeps, and asking would take longer
+        # than the copy.
+        if nbytes >= MIB:
+            headroom.require(nbytes)
 
     def _allocate(self, low: int, high: int) -> None:
         fd, address = self.handle.fd, self.mapping.address + low
@@ -85,76 +141,22 @@ class WritableSegment:
                 os.pwrite(fd, b"\0", offset)
             if huge:
                 libc.madvise(address, huge, libc.MADV_COLLAPSE)
-            # Both calls are best effort, and this one reports a full tmpfs.
+            # The two madvise calls only make things faster, and may fail silently. This call is
+            # the one that makes sure of the pages, or raises.
             os.posix_fallocate(fd, low, high - low)
             libc.madvise(address, high - low, libc.MADV_POPULATE_WRITE)
         except OSError as error:
-            if error.errno == errno.ENOSPC and self.strategy == "file_system":
-                raise file_system.full(fd, self.size - low) from None
-            raise OutOfSpaceError(
-                f"cannot allocate {format_size(self.size - low)} more: {error.strerror}"
-            ) from None
+            raise self._allocation_failed(error, self.size - low) from None
 
-    def seal(self, *, writable: bool = False) -> None:
-        """Stop writing. Whoever still uses the mapping now has it copy-on-write."""
-        self.mapping.map(self.handle.fd, "copy_on_write")
-        if self.strategy == "file_descriptor":
-            file_descriptor.seal(self.handle.fd, writable=writable)
-
-    def close(self) -> None:
-        """Let go of the segment, but for a tensor that the user holds, which becomes private."""
-        if self.handle.fd >= 0:
-            if not self.exposed:
-                self.mapping.clear()
-            elif self.mapping.mode == "shared":
-                self.mapping.map(self.handle.fd, "copy_on_write")
-            self.handle.close()
+    def _allocation_failed(self, error: OSError, nbytes: int) -> OutOfSpaceError:
+        return OutOfSpaceError(f"cannot allocate {format_size(nbytes)} more: {error.strerror}")
 
 
-_unsealed: "weakref.WeakSet[WritableSegment]" = weakref.WeakSet()
+_writers: WeakRegistry[HostWriter] = WeakRegistry()
 
 
-def _close_in_child() -> None:
+@forks.in_child
+def _close_writers() -> None:
     """A forked child must not write to its parent's draft, block its seal or pin its memory."""
-    for segment in list(_unsealed):
-        segment.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
-
-
-def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
-    """Call `work` on each item, on several cores. No call outlasts this one, even on Ctrl-C."""
-    queue = deque(items)
-    failures: list[BaseException] = []
-
-    def drain(busy: threading.Lock) -> None:
-        try:
-            with busy:
-                while True:
-                    try:
-                        item = queue.popleft()
-                    except IndexError:
-                        return
-                    work(item)
-        except BaseException as error:
-            queue.clear()
-            failures.append(error)
-
-    count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue))
-    helpers = [threading.Lock() for _ in range(count - 1)]
-    try:
-        for busy in helpers:
-            start_thread(drain, (busy,))
-        drain(threading.Lock())
-    finally:
-        # The caller goes on to unmap and close what a helper may still be writing to.
-        while helpers:
-            try:
-                queue.clear()
-                with helpers[-1]:
-                    helpers.pop()
-            except BaseException as interrupt:
-                failures.append(interrupt)
-    if failures:
-        raise failures.pop(0)
+    for writer in _writers:
+        writer.close()

@@ -1,24 +1,21 @@
 """A segment mapped into this process, for as long as any tensor points into it."""
 
 import mmap
-import os
-import weakref
 from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from shmtensor._os import libc
 from shmtensor._os.finalizer import Finalized
-from shmtensor._segments import Mode
+from shmtensor._os.memory import array_interface, private_pages
+from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._session.holds import Hold
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import MIB, format_size
 
-if TYPE_CHECKING:
-    from shmtensor._session.connection import Hold
-    from shmtensor._tree.leaves import Buffer
+Mode = Literal["copy_on_write", "read_only", "shared"]
+Patch = list[tuple[int, bytes]]  # bytes to write, each at an offset in a mapping
 
 HUGE_PAGE = 2 * MIB
-_MAX_PIECE = 256 * MIB  # of a patch: ctypes reads less than 2 GiB at a time
 
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PRIVATE = mmap.MAP_PRIVATE | libc.MAP_NORESERVE
@@ -29,21 +26,6 @@ _MODES = {
     "shared": (_READ_WRITE, mmap.MAP_SHARED),
 }
 
-_leased: set["weakref.ref[Mapping]"] = set()
-
-Patch = list[tuple[int, bytes]]
-
-
-def array_interface(address: int, nbytes: int) -> dict[str, Any]:
-    return {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
-
-
-def bytes_at(address: int, nbytes: int) -> "Buffer":
-    """This process's memory as an array, which keeps nothing alive."""
-    import numpy as np
-
-    return np.asarray(SimpleNamespace(__array_interface__=array_interface(address, nbytes)))
-
 
 class Mapping(Finalized):
     """A range of addresses. `np.asarray(mapping)` gives its bytes and keeps it alive.
@@ -52,16 +34,20 @@ class Mapping(Finalized):
     """
 
     mode: Mode = "read_only"
-    hold: "Hold | None" = None
+    hold: Hold | None = None
     segment = 0
-    reused = False  # its bytes are overwritten once this process lets go, so a handle is no use
+    # True for a DataLoader's slots. Their bytes are overwritten once this process lets go, so a
+    # tensor in one must be sent to another process as a copy, and not as a handle.
+    reused = False
 
     def __init__(self, size: int) -> None:
-        """Reserve the addresses first, so that Ctrl-C can orphan nothing but empty ones.
+        """Reserve empty addresses. `map` then puts a segment there.
 
-        Huge pages map only where the addresses are aligned like the pages.
+        With two steps, the finalizer is in place before any segment is mapped, so an interrupt
+        can leak only addresses and never memory.
         """
         self.size = size
+        # The kernel maps huge pages only at aligned addresses, so take enough to align the start.
         slack = HUGE_PAGE if size >= HUGE_PAGE else 0
         base = self._mmap(0, size + slack, libc.PROT_NONE, _ANONYMOUS)
         self.finalize_with([partial(libc.munmap, base, size + slack)])
@@ -74,13 +60,16 @@ class Mapping(Finalized):
         self.mode = mode
 
     def clear(self) -> None:
-        """Let go of the segment. The addresses read as zeros, for a traceback that prints them."""
+        """Let go of the segment, but keep the addresses readable, as zeros.
+
+        A debugger or a test runner that prints a leftover array would otherwise crash.
+        """
         self._mmap(self.address, self.size, mmap.PROT_READ, _ANONYMOUS | libc.MAP_FIXED)
 
-    def keep_leased(self, hold: "Hold", segment: int) -> None:
+    def keep_leased(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold, self.segment = hold, segment
-        _leased.add(weakref.ref(self, _leased.discard))
+        _leased.add(self)
 
     def _mmap(self, address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
         try:
@@ -100,7 +89,7 @@ class Mapping(Finalized):
         if self.mode != "copy_on_write":
             return []
         patch, stop = [], offset + nbytes
-        for first, last in _private_pages(self.address + offset, nbytes):
+        for first, last in private_pages(self.address + offset, nbytes):
             start = max(first - self.address, offset)
             length = min(last - self.address, stop) - start
             patch.append((start, libc.read(self.address + start, length)))
@@ -111,29 +100,9 @@ class Mapping(Finalized):
             libc.memmove(self.address + offset, data, len(data))
 
 
+_leased: WeakRegistry[Mapping] = WeakRegistry()
+
+
 def find(address: int) -> Mapping | None:
     """The leased mapping that contains an address."""
-    for reference in _leased.copy():  # other threads and finalizers change it
-        if (mapping := reference()) and 0 <= address - mapping.address < mapping.size:
-            return mapping
-    return None
-
-
-def _private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
-    """Address ranges that are no longer the file's pages; all of them if /proc will not say."""
-    import numpy as np
-
-    first, last = address // mmap.PAGESIZE, -(-(address + nbytes) // mmap.PAGESIZE)
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-            words = os.pread(pagemap.fileno(), 8 * (last - first), 8 * first)
-        flags = np.frombuffer(words, np.uint64, last - first) >> np.uint64(61)
-        private = (flags != 0) & (flags & 1 == 0)  # present (4) or swapped (2), and not file (1)
-    except (OSError, ValueError):
-        private = np.ones(last - first, bool)
-    edges = np.flatnonzero(np.diff(private, prepend=False, append=False)) + first
-    return [
-        (start, min(start + _MAX_PIECE, stop))
-        for begin, stop in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist()
-        for start in range(begin, stop, _MAX_PIECE)
-    ]
+    return next((each for each in _leased if 0 <= address - each.address < each.size), None)

@@ -12,19 +12,27 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import zmq
 
 from shmtensor._os import handles
-from shmtensor._os.finalizer import start_thread
 from shmtensor._os.handles import Handle
+from shmtensor._os.threads import start_thread
 from shmtensor._session.releases import Releases
-from shmtensor._wire import address, protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._wire import address, codec, greeting
+from shmtensor._wire.commands import RELEASE, Command, Envelope
+from shmtensor._wire.greeting import Hello, Labelled, Welcome
+from shmtensor._wire.limits import MAX_MESSAGE_BYTES
+from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError
 from shmtensor.sizes import format_size
 
-_EVENTS, _POLLIN, _NOBLOCK = 15, 1, 1  # ZeroMQ's, which its ABI fixes
-# After this many requests in a row, each this soon after the last, a release waits that long for
-# the next request to carry it. A message of its own would add a third to the cost of a `get`.
+# As plain ints, since pyzmq's enums are slow to compare and combine.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+# A release normally goes out at once, in a message of its own, which adds a third to the cost of a
+# `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
+# as busy after 16 requests in a row that each came within 1 ms of the last.
 _BUSY_STREAK, _BUSY_MS = 16, 1
 
 
@@ -36,8 +44,10 @@ class CutOff(DaemonUnavailableError):
 class Call:
     """A request under way. The channel's thread fills it in, then calls `done`."""
 
+    id: str
     done: Callable[[], object]
-    reply: Message = field(default_factory=dict)
+    header: Reply | None = None  # the fields that all replies have
+    frame: bytes = b""  # the whole reply, for the caller to decode
     handles: list[Handle] = field(default_factory=list)
     cut_off: bool = False
 
@@ -49,57 +59,60 @@ class Channel:
         label: str | None,
         timeout: float,
         releases: Releases,
-        on_event: Callable[[Message], None],
+        on_event: Callable[[Event], None],
+        on_close: Callable[[], None],
     ) -> None:
         """Raises OSError if no daemon answers."""
         self.path = path
-        self.closed = self.resumed = False
-        self._on_event = on_event
+        self.closed = False
+        self.resumed = False  # whether the dialer has taken this process's leases again on it
+        self._on_event, self._on_close = on_event, on_close
         self._lock = threading.Lock()
         self._calls: dict[str, Call] = {}
         self._releases = releases
         self._stopping = False
         self._streak, self._last_sent = 0, 0.0
         self._reader: int | None = None  # its thread's id
-        self._first_reader = threading.Lock()
-        self._running = threading.Lock()
+        self._first_reader = threading.Lock()  # a second thread from `start` finds it taken
+        self._running = threading.Lock()  # held until the thread has closed the sockets
         self._running.acquire()
         self._started = self._ended = False
         self._folder = address.open_folder(path, as_guest=True)
         self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            # Read first: a pause before the answer must not make every request look late.
+            # Our clock is read before the daemon's. If it were read after, any pause in between
+            # would shift all deadlines earlier, and the daemon would refuse requests as too late.
             before = time.monotonic()
             welcome = self._greet(label, timeout)
-            self._token: str = welcome["token"]
-            self._clock_offset: float = welcome["clock"] - before
+            self._token, self._features = welcome.token, welcome.features
+            self._clock_offset = welcome.clock - before
             self._open_dealer()
         except BaseException:
             self._side.close()
             raise
 
     def start(self) -> None:
-        """Apart from `__init__`, and safe to repeat, so that Ctrl-C cannot orphan a thread."""
+        """Start the reading thread. Calling this twice is harmless.
+
+        It is not part of `__init__`: an interrupt there would leave a thread that no one can stop.
+        """
         if not self._started:
             start_thread(self._run, ())
             self._started = True
 
-    def _greet(self, label: str | None, timeout: float) -> Message:
-        hello = {"protocol": protocol.VERSION, "label": label, "hostname": socket.gethostname()}
+    def _greet(self, label: str | None, timeout: float) -> Welcome:
+        features = frozenset([greeting.IGNORES_UNKNOWN_FIELDS])
+        hello = Hello(greeting.PROTOCOL, label, socket.gethostname(), features)
         self._side.settimeout(timeout)
         self._side.connect(address.inside(self._folder, address.SIDE_SOCKET))
-        self._side.send(protocol.encode(hello), socket.MSG_NOSIGNAL)
-        if not (data := self._side.recv(4096)):
+        self._side.send(codec.encode(hello), socket.MSG_NOSIGNAL)
+        if not (data := self._side.recv(1 << 16)):
             raise ConnectionResetError("the daemon hung up")
         self._side.setblocking(False)
-        welcome = protocol.decode(data)
-        protocol.raise_if_error(welcome)
-        return welcome
+        codec.decode(data, Reply).raise_if_error()
+        return codec.decode(data, Welcome)
 
     def _open_dealer(self) -> None:
-        import zmq  # late, since the daemon's supervisor imports this package and must stay small
-
-        self._would_block = zmq.Again
         try:
             # A context of our own: one inherited through a fork would hang.
             self._context = zmq.Context()
@@ -111,29 +124,47 @@ class Channel:
         self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
         self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
 
-    def submit(self, request: Message, call: Call, timeout: float, fds: Sequence[int] = ()) -> None:
-        """Send a request that the daemon must not begin later than `timeout` from now."""
+    def require(self, feature: str) -> None:
+        """Raise unless the daemon listed this feature in its greeting."""
+        if feature not in self._features:
+            raise InvalidRequestError(
+                f"the daemon at {self.path} is older than this client, and lacks {feature!r}; it "
+                "needs upgrading: install this shmtensor for it, and run 'shmtensor-ctl restart'"
+            )
+
+    def submit(
+        self,
+        command: Command[Any],
+        call: Call,
+        timeout: float,
+        wait: float | None = 0,
+        fds: Sequence[int] = (),
+    ) -> None:
+        """Send a command that the daemon must not begin later than `timeout` + `wait` from now."""
+        self.require(command.op)
         now = time.monotonic()
+        expires = now + timeout + self._clock_offset
         with self._lock:
             if self.closed:
                 raise self.gone()
             self._streak = self._streak + 1 if now - self._last_sent < _BUSY_MS / 1000 else 0
             self._last_sent = now
-            self._calls[request["id"]] = call
+            self._calls[call.id] = call
             try:
                 if fds:
-                    self._send_handles(request["id"], fds, timeout)
-                request["expires"] = now + timeout + self._clock_offset
-                self._send(request)
+                    self._send_handles(call.id, fds, timeout)
+                envelope = Envelope(self._token, command.op, call.id, wait, expires)
+                self._send(envelope, codec.fields_of(command))
             finally:
-                # ZeroMQ's fd is edge-triggered, and a send can swallow a reply's edge.
+                # ZeroMQ's fd signals only that the socket's state has changed, and our send may
+                # have used up the signal for a reply. If so, wake the reading thread ourselves.
                 if self._readable():
                     self._releases.ring()
 
     def _send_handles(self, request_id: str, fds: Sequence[int], timeout: float) -> None:
         self._side.settimeout(timeout)
         try:
-            handles.send(self._side, request_id, fds)
+            handles.send(self._side, codec.encode(Labelled(request_id)), fds)
         except (ConnectionError, TimeoutError):
             raise self.gone() from None
         except OSError:
@@ -141,23 +172,22 @@ class Channel:
         finally:
             self._side.setblocking(False)
 
-    def _send(self, request: Message) -> None:
-        # Releases ride ahead of the request, so a call sees the effect of every earlier `del`.
-        # They leave the queue only once sent; the daemon ignores a repeat.
-        releases = request["release"] = list(self._releases.ids.copy())
-        request["token"] = self._token
-        frame = protocol.encode(request)
-        if len(frame) > protocol.MAX_MESSAGE_BYTES:  # ZeroMQ would hang up without a word
+    def _send(self, envelope: Envelope, fields: dict[str, Any]) -> None:
+        # Every message carries the releases that are due, so a call sees the effect of every
+        # earlier `del`. They leave the queue only once sent, and the daemon ignores a repeat.
+        envelope.release = list(self._releases.ids.copy())
+        frame = codec.encode(fields | codec.fields_of(envelope))
+        if len(frame) > MAX_MESSAGE_BYTES:  # ZeroMQ would hang up without a word
             raise InvalidRequestError(
                 f"the request takes {format_size(len(frame))}, "
-                f"over the limit of {format_size(protocol.MAX_MESSAGE_BYTES)}"
+                f"over the limit of {format_size(MAX_MESSAGE_BYTES)}"
             )
         try:
             self._dealer.send(frame, _NOBLOCK)
-        except self._would_block:
+        except zmq.Again:
             self.stop()
             raise self.gone() from None
-        for _ in releases:
+        for _ in envelope.release:
             self._releases.ids.popleft()
 
     def cancel(self, request_id: str) -> None:
@@ -173,7 +203,7 @@ class Channel:
     def join(self, timeout: float = -1) -> None:
         """Wait until the channel has closed its sockets."""
         if self._ended or not self._started or self._reader == threading.get_ident():
-            return  # a collection may run in any thread
+            return  # garbage collection can make the reading thread itself close a client
         if self._running.acquire(timeout=timeout):
             self._running.release()
 
@@ -189,6 +219,7 @@ class Channel:
         return bool(self._dealer.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _run(self) -> None:
+        """The reading thread: it delivers replies, and sends the releases that no request took."""
         if not self._first_reader.acquire(blocking=False):
             return
         self._reader = threading.get_ident()
@@ -196,7 +227,7 @@ class Channel:
         side, bell = self._side.fileno(), self._releases.bell
         poller.register(self._dealer.fileno(), select.POLLIN)
         poller.register(bell, select.POLLIN)
-        poller.register(side, select.POLLRDHUP)  # its fds are read along with their reply
+        poller.register(side, select.POLLRDHUP)  # only for the hang-up; fds come with replies
         muted = False
         answered: list[Call] = []
         try:
@@ -214,9 +245,10 @@ class Channel:
                     if muted != (self._streak >= _BUSY_STREAK):
                         self._releases.mute(muted := not muted)
                     if self._releases.ids and not (muted or self._stopping):
-                        self._send({"op": "release"})
+                        self._send(Envelope(self._token, RELEASE), {})
                     self._receive_replies(answered)
-                # Last, or the callers would wake only to wait for this thread to give up the GIL.
+                # Wake the callers last. Woken earlier, they would only wait for us to give up
+                # the GIL.
                 while answered:
                     answered.pop().done()
         except DaemonUnavailableError:
@@ -232,20 +264,23 @@ class Channel:
 
     def _receive_replies(self, answered: list[Call]) -> None:
         while self._readable():
-            reply = protocol.decode(self._dealer.recv(_NOBLOCK))
-            if "event" in reply:
-                self._on_event(reply)
+            frame = self._dealer.recv(_NOBLOCK)
+            header = codec.decode(frame, Reply)
+            if header.id is None:
+                self._on_event(codec.decode(frame, Event))
                 continue
-            call, expected = self._calls.get(reply["id"]), reply.get("handles", 0)
-            # Also those that no one wants now: the daemon sends no more while many are unread.
-            while call is None or "error" in reply or len(call.handles) < expected:
+            call, expected = self._calls.get(header.id), header.handles or 0
+            # The fds of a cancelled or failed request must be read too, and are closed at once.
+            # The daemon stops sending fds to a client that leaves many of them unread.
+            while call is None or header.error or len(call.handles) < expected:
                 if not self._receive_handles():
                     break
-            if call and len(call.handles) < expected:
-                call.handles.clear()
-                reply |= protocol.encode_error(handles.out_of_fds("this process"))
-            if call := self._calls.pop(reply["id"], None):
-                call.reply = reply
+            if call := self._calls.pop(header.id, None):
+                if len(call.handles) < expected:
+                    call.handles.clear()
+                    header = Reply.of_error(handles.out_of_fds("this process"))
+                call.frame = frame
+                call.header = header  # last, since this is what the caller waits for
                 answered.append(call)
 
     def _receive_handles(self) -> bool:
@@ -253,7 +288,7 @@ class Channel:
         packet = handles.receive(self._side)
         if not (packet and packet.data):
             return False
-        if call := self._calls.get(protocol.decode(packet.data)["id"]):
+        if call := self._calls.get(codec.decode(packet.data, Labelled).id):
             call.handles += packet.handles
         return True
 
@@ -264,8 +299,8 @@ class Channel:
                 call.cut_off = True
                 call.done()
             self._calls.clear()
-            self._side.shutdown(socket.SHUT_RDWR)  # reaches the daemon past any inherited copy
+            self._side.shutdown(socket.SHUT_RDWR)  # hangs up even if a forked child has a copy
             self._side.close()
             self._context.destroy(linger=0)
             self._folder.close()
-        self._on_event({"event": "closed", "releases": self._releases})
+        self._on_close()

@@ -15,7 +15,7 @@ _OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "LISTEN_", "WATCHDOG_")
 
 
 def child_environment() -> dict[str, str]:
-    """Without what a service manager means for this process alone."""
+    """Our environment, without the variables that systemd set for this process alone."""
     return {key: value for key, value in os.environ.items() if not key.startswith(_OF_A_SERVICE)}
 
 
@@ -31,14 +31,18 @@ def start_daemon(path: Path) -> None:
             if not address.is_served(path):
                 _run(path)
         finally:
-            fcntl.flock(log, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+            # Closing the file would not unlock it if a child, forked meanwhile, has it open too.
+            fcntl.flock(log, fcntl.LOCK_UN)
 
 
 def _run(path: Path) -> None:
     command = [sys.executable, "-P", "-m", "shmtensord", "--address", os.fspath(path), "--detach"]
+    # The daemon that had the folder may still be on its way out. Then ours exits quietly, and the
+    # caller tries again.
+    command += ["--unless-running", "--exit-when-idle", str(IDLE_SECONDS)]
     try:
         result = subprocess.run(
-            [*command, "--exit-when-idle", str(IDLE_SECONDS)],
+            command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -48,6 +52,5 @@ def _run(path: Path) -> None:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DaemonUnavailableError(f"cannot start a daemon in {path}: {error}") from None
-    # A daemon on its way out may still have the folder: the caller tries again.
-    if result.returncode and "already serves" not in result.stderr:
+    if result.returncode:
         raise DaemonUnavailableError(f"cannot start a daemon in {path}: {result.stderr.strip()}")

@@ -10,22 +10,30 @@ from shmtensor._os.finalizer import Finalized, Step
 
 
 class Releases(Finalized):
-    """Takes no lock and makes no request: a finalizer can run anywhere, even inside a call."""
+    """The ids of ended leases, and a bell (an eventfd) that wakes the channel's thread.
+
+    Adding an id takes no lock and makes no request, because the garbage collector can end a lease
+    at any moment, even in a thread that is in the middle of a request.
+    """
 
     def __init__(self) -> None:
         self.ids: deque[str] = deque()
         self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._ring: list[Step] = [partial(os.eventfd_write, self.bell, 1)]
         self._on_end = self._ring.copy()
-        # In a cycle this may be finalized before a lease, which must then not ring a stale fd.
+        # The garbage collector may finalize this object before a lease that refers to it. The
+        # lists are emptied first, so that the lease does not write to a closed or reused fd.
         self.finalize_with([self._ring.clear, self._on_end.clear, partial(os.close, self.bell)])
 
     def steps(self, lease_id: str) -> Iterator[Step]:
-        """What ends a lease. Whoever keeps the steps must keep this object too."""
+        """The steps that end a lease, for its finalizer. The lease must keep this object alive."""
         return itertools.chain([partial(self.ids.append, lease_id)], self._on_end)
 
     def mute(self, muted: bool) -> None:
-        """Leases then end without ringing. Look at `ids` after unmuting, not before."""
+        """While muted, a lease that ends only adds its id, and does not ring the bell.
+
+        Check `ids` after unmuting. Checked before, it could miss a lease that ends in between.
+        """
         self._on_end[:] = () if muted else self._ring
 
     def add(self, lease_id: str) -> None:

@@ -1,7 +1,8 @@
 """How a caller waits: by blocking its thread, or by yielding to its event loop.
 
-Whatever waits is written once, as a coroutine that takes a waiter. Under `InThread` it never
-suspends, so `finish` runs it to its end with no event loop.
+Code that waits is written only once, as a coroutine that takes a waiter. `InLoop` makes it an
+ordinary coroutine. `InThread` blocks instead of suspending, so `finish` can run the same coroutine
+from start to end as a plain function call, with no event loop.
 """
 
 import contextlib
@@ -10,6 +11,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
+
+from shmtensor._os.late_imports import asyncio
 
 T = TypeVar("T")
 
@@ -20,10 +23,10 @@ class Waiter(Protocol):
         """Ends one `wait`, from any thread."""
 
     async def wait(self, seconds: float | None) -> bool:
-        """False if the time ran out."""
+        """Wait for `wake`, forever if `seconds` is None. Returns False if the time ran out."""
 
     async def aside(self, work: Callable[[], T]) -> T:
-        """Do something that may block."""
+        """Call something that may block: in an event loop, on another thread."""
 
 
 class Stopped(BaseException):
@@ -53,10 +56,7 @@ class InThread:
 
 class InLoop:
     def __init__(self) -> None:
-        import asyncio  # late, since it is slow to import, and whoever gets here has done so
-
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
-        self._timeout = asyncio.timeout
 
     def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
@@ -64,7 +64,7 @@ class InLoop:
 
     async def wait(self, seconds: float | None) -> bool:
         try:
-            async with self._timeout(seconds):
+            async with asyncio.timeout(seconds):
                 await self._woken.wait()
         except TimeoutError:
             return False

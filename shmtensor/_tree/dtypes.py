@@ -1,6 +1,13 @@
 """Element types, by the names that manifests give them (which are torch's)."""
 
+from __future__ import annotations
+
+import functools
 import re
+from typing import Any
+
+from shmtensor._os.late_imports import np
+from shmtensor.errors import InvalidRequestError
 
 _BY_SIZE = {
     1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
@@ -33,3 +40,35 @@ def itemsize(dtype: str) -> int:
     if _TIME.fullmatch(dtype):
         return 8
     raise KeyError(dtype)
+
+
+def is_ml_dtype(name: str) -> bool:
+    return name in ITEMSIZES and name.startswith(("bfloat16", "float8"))
+
+
+@functools.lru_cache(256)
+def name_of_numpy(dtype: np.dtype[Any]) -> str:
+    if dtype.name in NUMPY_BUILTIN or is_ml_dtype(dtype.name):
+        return dtype.name
+    name = dtype.newbyteorder("<").str if dtype.kind in "SUMm" else ""
+    try:
+        itemsize(name)
+    except KeyError:
+        cure = "publish a dict of its fields" if dtype.names else "convert it with astype()"
+        raise InvalidRequestError(f"its dtype, {dtype}, cannot be shared; {cure}") from None
+    return name
+
+
+@functools.lru_cache(256)
+def as_numpy(name: str) -> np.dtype[Any]:
+    if is_ml_dtype(name):
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise InvalidRequestError(f"NumPy needs 'pip install ml_dtypes' for {name}") from None
+        kind: type[np.generic] | None = getattr(ml_dtypes, name, None)
+        if kind:
+            return np.dtype(kind)
+    if name in ITEMSIZES and name not in NUMPY_BUILTIN:
+        raise InvalidRequestError(f"NumPy has no {name}; use framework='torch'")
+    return np.dtype(name)

@@ -1,15 +1,18 @@
-"""The forms in which a tree's tensors reach the packer, whatever their framework."""
+"""The forms that a tree's tensors take on their way into a segment, whatever their framework."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
+from shmtensor._os import libc
+from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Layout
 
-Buffer = NDArray[np.uint8]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Buffer: TypeAlias = "NDArray[np.uint8]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +23,11 @@ class Source:
     address: int
     owner: Any
     storage: Hashable | None = None  # sources with one storage come back with one storage
-    device: str = "cpu"
+    device: str = HOST
+
+    def read_into(self, target: Buffer, address: int) -> None:
+        """Fill `target` with the bytes at `address`. A device's back end overrides this."""
+        libc.memmove(target.ctypes.data, address, target.size)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,8 +39,9 @@ class Deferred:
 
     layout: Layout
     fill: Callable[[Buffer], object]
-    device: str = "cpu"  # where it belongs, unless the publisher names a device
-    # Faster, on pages still in cache: fills a part that begins a multiple of 64 bytes in.
+    device: str = HOST  # where it belongs, unless the publisher names a device
+    # If given, `fill_part(buffer, offset)` is used instead, on each range just after its pages were
+    # allocated, while they are still in the CPU's cache. The offset is a multiple of 64.
     fill_part: Callable[[Buffer, int], object] | None = None
 
 
@@ -47,3 +55,6 @@ class Composite:
 
 
 Leaf = Source | Deferred
+
+# Says where a tensor's bytes are, and returns any other value as it is. The frameworks provide it.
+Describe = Callable[[Any], object]

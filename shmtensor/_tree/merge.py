@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shmtensor._tree import dtypes
-from shmtensor._tree import nodes as tree
-from shmtensor._tree import plan as packing
-from shmtensor._tree.leaves import Source
+from shmtensor._tree import dtypes, nodes, plan
+from shmtensor._tree.leaves import Describe, Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest, Node
 from shmtensor._tree.nodes import Flat, Path, format_path, views_of
 from shmtensor.errors import InvalidRequestError
@@ -32,8 +30,8 @@ class _Span(NamedTuple):
         return self.start + self.layout.extent
 
     def may_overlap(self, other: "_Span") -> bool:
-        # Never read, so any addresses but null will do.
-        return packing.may_overlap(*(Source(s.layout, s.start + 64, None) for s in (self, other)))
+        # Only the addresses are compared, so offsets will do. They are shifted to avoid null.
+        return plan.may_overlap(*(Source(s.layout, s.start + 64, None) for s in (self, other)))
 
 
 class _Change(NamedTuple):
@@ -43,14 +41,19 @@ class _Change(NamedTuple):
 
 
 class Merge:
-    """`flat` has the changed tensors. They are the first views, and the unchanged ones follow."""
+    """An old manifest with changes merged in.
 
-    def __init__(self, old: Manifest, changed: Any) -> None:
+    `flat` has the changed tensors, which become the first views of the new manifest. The unchanged
+    ones follow them, and `pieces` lists the bytes that they need. Tell `place` where each piece
+    ends up, and then call `complete`.
+    """
+
+    def __init__(self, old: Manifest, changed: Any, describe: Describe) -> None:
         if type(old.tree) is not int and old.tree[0] == "dict" and not isinstance(changed, Mapping):
             raise InvalidRequestError(
                 f"the entry is a dict, so its changes must be one, not {type(changed).__name__}"
             )
-        self._old, self.flat = old, Flat(notes=old.notes)
+        self._old, self.flat = old, Flat(describe, notes=old.notes)
         self._replaced: dict[tuple[int, ...], _Change] = {}  # by the old tensor's views
         self._unchanged: dict[int, int] = {}  # each old view's new index
         self._places: dict[int, tuple[int, int]] = {}
@@ -69,7 +72,7 @@ class Merge:
                 if type(key) in (str, int) and key in children:
                     children[key] = self._merge(children[key], item, (*path, key))
                 else:
-                    children[key] = self._add(tree.node_of({key: item}, path, self.flat)[2][0])
+                    children[key] = self._add(nodes.node_of({key: item}, path, self.flat)[2][0])
             return ("dict", list(children), list(children.values()))
         if kind in ("list", "tuple"):
             items = list(node[1])
@@ -88,9 +91,11 @@ class Merge:
 
     def _replace(self, views: tuple[int, ...], value: Any, path: Path) -> Node:
         if tied := self._replaced.get(views):
-            first, second = tree.flatten(tied.value).leaves, tree.flatten(value).leaves
+            first, second = (
+                nodes.flatten(each, self.flat.describe).leaves for each in (tied.value, value)
+            )
             if tied.value is value or (
-                len(first) == len(second) and all(map(packing.have_same_values, first, second))
+                len(first) == len(second) and all(map(plan.have_same_values, first, second))
             ):
                 return ("new", tied.node)
             if second:
@@ -98,7 +103,7 @@ class Merge:
                     f"{format_path(tied.path)} and {format_path(path)} are tied, and were given "
                     "different values; pass just one of them, or untie them with put()"
                 )
-        node = tree.node_of(value, path, self.flat)
+        node = nodes.node_of(value, path, self.flat)
         if views and views_of(node):
             self._replaced[views] = _Change(node, value, path)
         return self._add(node)
@@ -168,7 +173,9 @@ class Merge:
         near = (run for run in runs if gone.start - run.size < run.offset < gone.stop)
         for other in (other for run in near for other in run.views):
             if gone.may_overlap(self._span(other)):
-                path = next(at for at, node in tree.walk(self._old.tree) if other in views_of(node))
+                path = next(
+                    at for at, node in nodes.walk(self._old.tree) if other in views_of(node)
+                )
                 raise InvalidRequestError(
                     f"cannot update {format_path(change.path)} alone: {format_path(path)} is "
                     "another view of the same memory; pass both"

@@ -4,11 +4,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from shmtensor import _frameworks as frameworks
-from shmtensor._frameworks import numpy as numpy_adapter
-from shmtensor._tree.leaves import Composite, Deferred, Leaf, Source
+from shmtensor._os.late_imports import np
+from shmtensor._tree import dtypes
+from shmtensor._tree.leaves import Composite, Deferred, Describe, Leaf, Source
 from shmtensor._tree.manifest import MAX_DEPTH, Node
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
@@ -23,6 +21,7 @@ def format_path(path: Path) -> str:
 class Flat:
     """A tree taken apart. Its nodes index `leaves`, where tied tensors appear once."""
 
+    describe: Describe
     root: Node = None
     leaves: list[Leaf] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
@@ -42,9 +41,9 @@ class Flat:
         return index
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: Any, describe: Describe) -> Flat:
     """Raises, naming the place in the tree, if any part of it cannot be shared."""
-    flat = Flat()
+    flat = Flat(describe)
     flat.root = node_of(tree, (), flat)
     return flat
 
@@ -54,8 +53,7 @@ def node_of(value: Any, path: Path, flat: Flat) -> Node:
     if isinstance(value, Mapping | list | tuple):
         return _container_node(value, path, flat)
     try:
-        adapter = frameworks.adapter_of(value)
-        leaf = adapter.describe(value) if adapter else value
+        leaf = flat.describe(value)
         if not isinstance(leaf, Source | Deferred | Composite):
             return _value_node(value)
     except ShmTensorError as error:
@@ -96,7 +94,7 @@ def _is_int64(value: object) -> bool:
 def _value_node(value: object) -> Node:
     if isinstance(value, np.generic):
         array = np.asarray(value)
-        return ("scalar", numpy_adapter.dtype_name(array.dtype), array.tobytes())
+        return ("scalar", dtypes.name_of_numpy(array.dtype), array.tobytes())
     if value is None or type(value) in (bool, float, bytes) or _is_text(value) or _is_int64(value):
         return ("value", value)
     if type(value) is int:
@@ -122,7 +120,7 @@ def unflatten(
     if kind == "int":
         return int(node[1], 16)
     if kind == "scalar":
-        return np.frombuffer(node[2], numpy_adapter.dtype_named(node[1]))[0]
+        return np.frombuffer(node[2], dtypes.as_numpy(node[1]))[0]
     items = [views[n] if type(n) is int else unflatten(n, views, compose) for n in node[-1]]
     if kind == "dict":
         return dict(zip(node[1], items, strict=True))

@@ -1,39 +1,38 @@
 """Lay a tree's tensors out in one segment per device.
 
-Views that overlap are copied together as a *run*, so they still alias afterwards. Only the runs
-of a storage are kept, not the gaps between them. A run that is mostly gaps itself, such as a
-matrix's column, is gathered instead.
+Tensors whose memory overlaps, such as a matrix and one of its rows, form a *run*: one range of
+bytes that is copied as a whole, so that they still overlap for the reader. The bytes of a storage
+that no run covers are left out. If a run uses few of its own bytes, as one column of a matrix
+does, its elements are *gathered* instead: copied next to each other, with new strides.
 """
+
+from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from shmtensor._segments.host import Copy
-from shmtensor._segments.mapping import bytes_at
+from shmtensor._os.late_imports import np
+from shmtensor._os.memory import bytes_at
 from shmtensor._tree import dtypes
+from shmtensor._tree.devices import ALIGNMENT, alignment_on, is_gpu
 from shmtensor._tree.leaves import Buffer, Deferred, Leaf, Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat, format_path, views_of, walk
 from shmtensor.errors import DeviceError
 
-ALIGNMENT = 64
-_ON_A_GPU = 512  # as torch aligns there; cuBLAS picks its kernels by alignment
 _SPARE_BYTES = 4096  # gaps this small are never worth a change of strides
 _MAX_COMPARED = 256  # views of one run that are tested, pair by pair, for common elements
 
 
-def aligned(offset: int) -> int:
-    return offset + -offset % ALIGNMENT
+class Copy(NamedTuple):
+    """Copy `nbytes` from `address` in this process to `offset` in the new segment."""
 
-
-def alignment_on(device: str) -> int:
-    return ALIGNMENT if device == "cpu" else _ON_A_GPU
+    offset: int
+    address: int
+    nbytes: int
 
 
 @dataclass
@@ -55,9 +54,22 @@ class Plan:
         return sum(size for segment, size in storages if segment == self.segment)
 
     def claim(self, nbytes: int) -> int:
+        """Make room for this many more bytes. Returns their offset."""
         offset = self.size + -self.size % self.alignment
         self.size = offset + nbytes
         return offset
+
+    def add_alone(self, view: int, nbytes: int) -> int:
+        """Give a view a new storage of its own. Returns its offset."""
+        offset = self.claim(nbytes)
+        self.manifest.place(view, self.manifest.add_storage(self.segment, offset, nbytes), 0)
+        return offset
+
+    def add_copy(self, copy: Copy, source: Source) -> None:
+        if is_gpu(source.device):
+            self.device_copies.append((copy, source))
+        else:
+            self.copies.append(copy)
 
 
 @dataclass(slots=True)
@@ -72,13 +84,14 @@ class _Run:
 
 
 class Plans(dict[str, Plan]):
-    """A segment on `device`, or else on each device that has tensors. They share one manifest.
+    """The plan for each device. With `device`, all goes there; else each tensor stays on its own.
 
-    Plans hold bare addresses: keep `flat` alive until they have been carried out.
+    The plans share one manifest. They hold bare addresses, so keep `flat` alive until they have
+    been carried out.
     """
 
     def __init__(self, flat: Flat, device: str | None) -> None:
-        if device not in (None, "cpu"):
+        if is_gpu(device):
             _check_fit_for_gpu(flat)
         leaves = dict(enumerate(flat.leaves))
         sources = {
@@ -86,6 +99,8 @@ class Plans(dict[str, Plan]):
             for view, leaf in leaves.items()
             if isinstance(leaf, Source) and 0 not in leaf.layout.shape
         }
+        # Runs that come from one storage go into one storage again. A source that names no
+        # storage, such as a NumPy array, gets a new key, and so a storage to itself.
         storages: dict[Hashable, list[_Run]] = {}
         for run in _runs(sources):
             if _is_misaligned(run) or _is_mostly_gaps(run):
@@ -96,18 +111,19 @@ class Plans(dict[str, Plan]):
 
         manifest = Manifest.of_views(flat.root, [leaf.layout for leaf in leaves.values()])
         self.manifest, manifest.notes = manifest, flat.notes
-        # In the tree's order, which is the order in which a model reads its weights.
+        # Storages are placed in the tree's order, which is the order in which a model reads them.
         for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
             _place_storage(self[device or runs[0].first.device], runs)
         for view, leaf in leaves.items():
-            empty, place = 0 in leaf.layout.shape, device or leaf.device
-            # An empty tensor on a GPU needs a storage there, to say which GPU.
-            if place != "cpu" if empty else isinstance(leaf, Deferred):
-                plan, nbytes = self[place], leaf.layout.extent or 1
-                offset = plan.claim(nbytes)
-                manifest.place(view, manifest.add_storage(plan.segment, offset, nbytes), 0)
-                if isinstance(leaf, Deferred) and not empty:
-                    plan.deferred.append((offset, leaf))
+            place = device or leaf.device
+            if 0 in leaf.layout.shape:
+                # An empty tensor has no bytes, and on the host it gets no storage. On a GPU it
+                # gets a storage of one byte, because only a storage can say which GPU it is on.
+                if is_gpu(place):
+                    self[place].add_alone(view, 1)
+            elif isinstance(leaf, Deferred):
+                offset = self[place].add_alone(view, leaf.layout.extent)
+                self[place].deferred.append((offset, leaf))
 
     def __missing__(self, device: str) -> Plan:
         return self.setdefault(device, Plan(self.manifest, len(self), alignment_on(device)))
@@ -124,7 +140,7 @@ def _check_fit_for_gpu(flat: Flat) -> None:
 
 
 def may_overlap(first: Source, second: Source) -> bool:
-    """By their addresses alone. Where that would take long to tell, they may."""
+    """Whether they have an element in common. If that would take long to work out, say yes."""
     return np.may_share_memory(_raw_elements(first), _raw_elements(second), max_work=1000)  # type: ignore[arg-type]
 
 
@@ -138,6 +154,7 @@ def have_same_values(first: Leaf, second: Leaf) -> bool:
 
 
 def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
+    """Group the sources that overlap, or that touch within one storage."""
     run, storage = None, None
     for view, source in sorted(sources.items(), key=lambda item: item[1].address):
         start, stop = source.address, source.address + source.layout.extent
@@ -183,24 +200,22 @@ def _distinct_shape(layout: Layout) -> tuple[int, ...]:
     return tuple(n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True))
 
 
-def _elements(layout: Layout, buffer: Buffer) -> NDArray[Any]:
+def _elements(layout: Layout, buffer: Buffer) -> np.ndarray[Any, Any]:
     itemsize = layout.itemsize
     dtype = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
     return np.ndarray(_distinct_shape(layout), dtype, buffer, 0, layout.byte_strides)
 
 
-def _raw_elements(source: Source) -> NDArray[Any]:
+def _raw_elements(source: Source) -> np.ndarray[Any, Any]:
     """For a source on a GPU, these may be compared by address but never read."""
     return _elements(source.layout, bytes_at(source.address, source.layout.extent))
 
 
-def _host_elements(source: Source) -> NDArray[Any]:
-    if source.device == "cpu":
+def _host_elements(source: Source) -> np.ndarray[Any, Any]:
+    if not is_gpu(source.device):
         return _raw_elements(source)
-    from shmtensor._segments import cuda_ipc as devices
-
-    raw = devices.raw(source, source.address, source.layout.extent)
-    return _elements(source.layout, raw.cpu().numpy())
+    source.read_into(staged := np.empty(source.layout.extent, np.uint8), source.address)
+    return _elements(source.layout, staged)
 
 
 def _gathered(source: Source) -> Deferred:
@@ -222,10 +237,7 @@ def _place_storage(result: Plan, runs: list[_Run]) -> None:
     for run in runs:
         padding, nbytes = _padding(run), run.stop - run.start
         offset = result.claim(padding + nbytes) + padding
-        if run.first.device == "cpu":
-            result.copies.append(Copy(offset, run.start, nbytes))
-        else:
-            result.device_copies.append((Copy(offset, run.start, nbytes), run.first))
+        result.add_copy(Copy(offset, run.start, nbytes), run.first)
         for view, source in run.views.items():
             result.manifest.place(view, storage, offset - base + source.address - run.start)
     result.manifest.add_storage(result.segment, base, result.size - base)

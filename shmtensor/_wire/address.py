@@ -53,7 +53,8 @@ def is_served(path: Path) -> bool:
 def open_folder(path: Path, *, create: bool = False, as_guest: bool = False) -> Handle:
     """Open a folder that no other user controls. Raises FileNotFoundError if there is none.
 
-    A guest also accepts one that its owner has opened to others, where no stranger could plant it.
+    With `as_guest`, a client also accepts the folder of another user's daemon, if that user has
+    opened it to others, and if it lies where a stranger could not have created it.
     """
     try:
         if create and not os.path.lexists(path):

@@ -17,14 +17,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private, tensors
+from shmtensor._frameworks.trees import flatten
 from shmtensor._os import libc
-from shmtensor._os.finalizer import start_thread
+from shmtensor._os.threads import start_thread
 from shmtensor._session.connection import Connection
-from shmtensor._tree import nodes as tree
-from shmtensor._tree import plan as packing
+from shmtensor._tree.devices import HOST, aligned
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import NO_STORAGE, Layout
-from shmtensor._wire import protocol
+from shmtensor._tree.nodes import Flat
+from shmtensor._tree.plan import Plan, Plans
+from shmtensor._wire.limits import new_id
 from shmtensor.data import slots
 from shmtensor.errors import NotFoundError
 from shmtensor.sizes import KIB
@@ -39,7 +41,7 @@ _receivers: weakref.WeakValueDictionary[str, slots.Receiver] = weakref.WeakValue
 
 def open_route(connection: Connection, collate_fn: Callable[..., Any]) -> tuple["Sender", object]:
     """A `collate_fn` for the workers, and an object to keep for as long as they send."""
-    key = protocol.new_id()
+    key = new_id()
     receiver = _receivers[key] = slots.Receiver(connection)
     return Sender(connection, key, collate_fn), receiver
 
@@ -59,7 +61,8 @@ class Sender:
         self._stock_stack: Callable[..., Any] | None = None
 
     def __call__(self, samples: Any) -> Any:
-        # Looking for tensors costs a pickle. A long run without any leaves most batches to torch.
+        # To find a batch's tensors we must pickle it, which is wasted if it has none. So after a
+        # long run of batches without tensors, we only look at one now and then.
         self._without_tensors += 1
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
@@ -83,7 +86,7 @@ class Sender:
         if type(first) is not Tensor or not first.numel():
             return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
         layout, nbytes = _stacked_layout(first.dtype, len(samples), first.shape)
-        offset = packing.aligned(self._used)
+        offset = aligned(self._used)
         self._used = offset + nbytes
         if self._slot and self._used <= self._slot.address.size:
             out = tensors.over_buffer(self._slot.buffer, offset, layout)
@@ -94,7 +97,7 @@ class Sender:
 
     def _wrap(self, batch: Any) -> Any:
         file = io.BytesIO()
-        pickler = _Pickler(file)
+        pickler = _BatchPickler(file)
         pickler.dump(batch)
         found, slot = pickler.tensors, self._slot
         if not found:
@@ -103,7 +106,7 @@ class Sender:
         if not slot or (placed := _place(found, slot, self._used)) is None:
             # Large enough for this batch, and for the next one like it to be collated in place.
             others = [tensor for tensor in found if tensor.data_ptr() not in self._stacked]
-            needed = max(_plan(found)[1].size, packing.aligned(self._used) + _plan(others)[1].size)
+            needed = max(_plan(found)[1].size, aligned(self._used) + _plan(others)[1].size)
             slot = self._pool.take(needed)
             placed = _place(found, slot, 0)
             assert placed
@@ -116,9 +119,10 @@ class Sender:
 
 
 def _exit_with(trainer: int) -> None:
-    """Or the worker would keep its slots for ever.
+    """End this worker when the trainer dies. Otherwise it would keep its slots for ever.
 
-    torch's watchdog misses a death before its worker has started, and any under forkserver.
+    torch has a watchdog for this, but it misses a death that comes before the worker has started,
+    and every death under the forkserver start method.
     """
     try:
         death = select.poll()
@@ -144,9 +148,9 @@ def _stacked_layout(dtype: torch.dtype, count: int, shape: torch.Size) -> tuple[
     return layout, layout.extent
 
 
-def _plan(found: list[Tensor]) -> tuple[tree.Flat, packing.Plan]:
-    flat = tree.flatten(found)
-    return flat, packing.Plans(flat, "cpu")["cpu"]
+def _plan(found: list[Tensor]) -> tuple[Flat, Plan]:
+    flat = flatten(found)
+    return flat, Plans(flat, HOST)[HOST]
 
 
 def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View], int] | None:
@@ -156,7 +160,7 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
     if not outside:
         return views, used
-    (flat, plan), start = _plan([found[index] for index in outside]), packing.aligned(used)
+    (flat, plan), start = _plan([found[index] for index in outside]), aligned(used)
     if start + plan.size > size:
         return None
     for offset, address, nbytes in plan.copies:
@@ -172,11 +176,11 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View
 
 
 def _tensor_at(index: int) -> Tensor:
-    """Stands for a tensor in the pickle. `_Unpickler` puts the real lookup in its place."""
+    """Stands for a tensor in the pickle. `_BatchUnpickler` puts the real lookup in its place."""
     raise pickle.UnpicklingError("only its own DataLoader can unpickle a batch")
 
 
-class _Pickler(ForkingPickler):
+class _BatchPickler(ForkingPickler):
     """Takes every host tensor out, from however deep in whatever object."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -198,7 +202,7 @@ def _storage_of(tensor: Tensor) -> UntypedStorage:
     return tensor.untyped_storage()
 
 
-class _Unpickler(pickle.Unpickler):
+class _BatchUnpickler(pickle.Unpickler):
     tensors: list[Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -224,7 +228,7 @@ def _unwrap(
     views: Sequence[_View],
     dropped: Sequence[str],
 ) -> Any:
-    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler = _BatchUnpickler(io.BytesIO(pickled))
     # The receiver is gone only while its iterator is shutting down, and takes no more batches.
     if (receiver := _receivers.get(key)) is None:
         return None
@@ -251,7 +255,10 @@ def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]
 
 
 def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:
-    """The smallest tensors that alias no other, so that keeping the labels keeps no images."""
+    """Which tensors to copy out of the slot: the smallest ones that overlap no other.
+
+    A trainer often keeps a batch's labels. If they were views, that would keep the whole slot.
+    """
     if slot_size < _LARGE_SLOT:
         return set()
     spans = sorted((offset, offset + layout.extent, n) for n, (offset, layout) in enumerate(views))

@@ -92,7 +92,7 @@ class Encoder:
         try:
             if isinstance(value, np.generic):
                 scalar = np.asarray(value)
-                return Kind.SCALAR, (numpy_adapter.dtype_name(scalar.dtype), scalar.tobytes())
+                return Kind.SCALAR, (dtypes.name_of_numpy(scalar.dtype), scalar.tobytes())
             if frameworks.adapter_of(value):
                 return self._tensor(value)
             cause = f"its type is {kind.__qualname__}; convert it to plain data"
@@ -109,7 +109,7 @@ class Encoder:
     def _tensor(self, value: Any) -> tuple[Kind, object]:
         if isinstance(value, np.ndarray):
             kind, dtype = Kind.ARRAY, numpy_adapter.describe(value).layout.dtype
-            dense = np.ascontiguousarray(value, numpy_adapter.dtype_named(dtype))
+            dense = np.ascontiguousarray(value, dtypes.as_numpy(dtype))
             raw = dense.reshape(-1).view(np.uint8)
         elif hasattr(value, "untyped_storage"):
             from shmtensor._frameworks.torch import tensors
@@ -168,7 +168,7 @@ def _extended(kind: int, value: Any, data: Buffer, loads: Callable[[Any], Any] |
         case Kind.ARRAY:
             dtype, shape, offset = value
             _check_view(dtype, shape, offset, data)
-            return np.ndarray(shape, numpy_adapter.dtype_named(dtype), data, offset)
+            return np.ndarray(shape, dtypes.as_numpy(dtype), data, offset)
         case Kind.TENSOR:
             dtype, shape, offset = value
             _check_view(dtype, shape, offset, data)
@@ -180,7 +180,7 @@ def _extended(kind: int, value: Any, data: Buffer, loads: Callable[[Any], Any] |
             return PurePosixPath(value)
         case Kind.SCALAR:
             dtypes.itemsize(value[0])  # refuses what no manifest could name
-            return np.frombuffer(value[1], numpy_adapter.dtype_named(value[0]))[0]
+            return np.frombuffer(value[1], dtypes.as_numpy(value[0]))[0]
         case Kind.INT:
             return int(value, 16)
         case Kind.COMPLEX:

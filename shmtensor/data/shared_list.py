@@ -7,22 +7,25 @@ This one is bytes: the records, one after another, and then where each starts an
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, Self, Unpack, cast, overload
+from typing import Any, Protocol, Self, TypeVar, overload
 
 import numpy as np
 
-from shmtensor._entries import options as opts
-from shmtensor._entries import publish as publishing
-from shmtensor._entries.draft import Draft, Stream
-from shmtensor._entries.options import PutAndGetOptions, PutOptions, Viewing
+from shmtensor._entries.draft import Draft
+from shmtensor._entries.publish import get_or_build
+from shmtensor._entries.terms import Metadata, terms_of
+from shmtensor._frameworks.trees import Viewing
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._wire import protocol
+from shmtensor._wire.limits import Strategy, check_name
 from shmtensor.client import Client, connect
 from shmtensor.data import records
+from shmtensor.data.stream import SegmentStream
 from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
 from shmtensor.lease import Lease
+
+T = TypeVar("T")
 
 FORMAT = 1
 _AS_ARRAYS = Viewing(framework="numpy")
@@ -36,49 +39,72 @@ class Codec(Protocol):
     def loads(self, data: Any, /) -> Any: ...
 
 
-class SharedList(Sequence[Any]):
+class SharedList(Sequence[T]):
     """An immutable sequence of records, packed once and decoded on access.
 
-    It pickles as a small handle. Without a `name`, it goes away with its last holder.
+    It pickles as a small handle. Without a `name`, it goes away with its last holder. The options
+    from `metadata` on are those of `Client.put`.
     """
 
     def __init__(
         self,
-        items: Iterable[Any],
+        items: Iterable[T],
         *,
         name: str | None = None,
         client: Client | None = None,
         codec: Codec | None = None,
-        **options: Unpack[PutOptions],
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
     ) -> None:
-        opts.check(options, PutOptions)
-        terms = opts.terms(None if name is None else protocol.check_name(name), options)
+        terms = terms_of(
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+        )
         with Draft((client or connect()).connection, terms).begin() as draft:
             _write(draft, items, codec)
-        self.__setstate__((Lease(*draft.lease(), _AS_ARRAYS), codec and codec.loads))
+        self.__setstate__((Lease(draft.lease(), _AS_ARRAYS), codec and codec.loads))
 
     @classmethod
     def get_or_create(
         cls,
         name: str,
-        build: Callable[[], Iterable[Any]],
+        build: Callable[[], Iterable[T]],
         *,
         fingerprint: object = None,
         client: Client | None = None,
         codec: Codec | None = None,
-        **options: Unpack[PutOptions],
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
     ) -> Self:
         """One process packs `build()` while the others wait. Another `fingerprint` rebuilds it."""
-        opts.check(options, PutOptions)
-        hold, call = publishing.get_or_build(
-            (client or connect()).connection,
-            name,
-            lambda draft: _write(draft, build(), codec),
-            fingerprint,
-            cast(PutAndGetOptions, options),
+        terms = terms_of(
+            check_name(name),
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+        )
+        connection = (client or connect()).connection
+        leased = get_or_build(
+            connection, terms, lambda draft: _write(draft, build(), codec), fingerprint
         )
         shared = cls.__new__(cls)
-        shared.__setstate__((Lease(hold, call, _AS_ARRAYS), codec and codec.loads))
+        shared.__setstate__((Lease(leased, _AS_ARRAYS), codec and codec.loads))
         return shared
 
     def __getstate__(self) -> tuple[Lease, Any]:
@@ -102,9 +128,9 @@ class SharedList(Sequence[Any]):
         return len(self._bounds) // 2
 
     @overload
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int) -> T: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
@@ -115,8 +141,8 @@ class SharedList(Sequence[Any]):
             raise IndexError(f"index {index} is out of range for {len(self)} records") from None
         return records.decode(self._bytes[start:stop], self._data, self._loads)
 
-    def __iter__(self) -> Iterator[Any]:
-        # Sequence's own would take an IndexError from a codec for the end.
+    def __iter__(self) -> Iterator[T]:
+        # The inherited method would mistake an IndexError from a codec for the end of the list.
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
@@ -126,7 +152,7 @@ class SharedList(Sequence[Any]):
 
 def _write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
     draft.require_host("a SharedList")
-    stream, bounds = Stream(draft), array("q")
+    stream, bounds = SegmentStream(draft), array("q")
 
     def store(raw: Buffer) -> int:
         return stream.write(raw.data, alignment=64 if raw.nbytes >= 1024 else 16)

@@ -8,8 +8,6 @@ with flags, through which the two sides take turns without a message:
 - The trainer sets RETIRED if it forks with a view alive, since the child keeps that view too.
 """
 
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -19,14 +17,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmtensor._entries import options
 from shmtensor._entries.draft import Draft
+from shmtensor._entries.terms import terms_of
 from shmtensor._os.finalizer import Finalized
-from shmtensor._segments.mapping import HUGE_PAGE, Mapping, array_interface
-from shmtensor._session.connection import Connection, Hold, Ticket
+from shmtensor._os.memory import array_interface
+from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._segments.mapping import HUGE_PAGE, Mapping
+from shmtensor._session import forks
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Hold, Ticket
+from shmtensor._tree.devices import aligned
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._tree.plan import aligned
+from shmtensor._wire.commands import GetStats
 from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
 from shmtensor.sizes import MIB
 
@@ -34,7 +37,7 @@ _CLAIMED, _RETIRED, _BUSY = 0, 1, 2  # offsets of the flags
 _MIN_SLOT = 4096
 _RECENT_BATCHES = 32  # the largest of which sets the size of a slot
 _IDLE_BATCHES = 64  # after which a worker gives up an arena that it has not needed
-_MAX_RESTARTS = 8  # in the making of one arena, which might be what crashes the daemon
+_MAX_RESTARTS = 8  # of the daemon while we make one arena; our request may be what crashes it
 
 
 class Address(NamedTuple):
@@ -73,8 +76,8 @@ class _Arena:
         size += -size % HUGE_PAGE if size > 8 * HUGE_PAGE else 0
         metadata = {"purpose": "DataLoader batches", "slots": count}
         # Never `file_system`: /dev/shm is often tiny in a container.
-        terms = options.terms(None, {"strategy": "file_descriptor", "metadata": metadata})
-        with Draft(connection, terms, writable=True).begin() as draft:
+        terms = terms_of(None, metadata, "file_descriptor")
+        with Draft(connection, terms).begin(writable=True) as draft:
             (segment,) = draft.allocate([size])
             segment.fill()
             segment.seal(writable=True)
@@ -94,7 +97,8 @@ class _Arena:
         busy, slot = self.busy(), -1
         while (slot := busy.find(0, slot + 1)) >= 0:
             if slot not in self.uses:
-                # Only now: the trainer retires an arena before any child can clear a busy byte.
+                # Read the flag after the busy bytes. The trainer sets it before it forks, so if a
+                # child of the trainer cleared this byte, we are sure to see the flag.
                 return None if self.flags[_RETIRED] else slot
         return None
 
@@ -123,8 +127,8 @@ class Pool:
     def take(self, nbytes: int) -> Slot:
         """A free slot of at least this size. It stays free unless it is handed over."""
         self._clock += 1
-        # In eighths of a power of two, so that batches which grow a little still fit.
         size = max(nbytes, *self._recent, _MIN_SLOT)
+        # Round up, by at most an eighth, so that a slightly larger batch fits the same slots.
         size += -size % (1 << (size.bit_length() - 4))
         for arena in [arena for arena in self._arenas if self._is_spent(arena, size)]:
             self._arenas.remove(arena)
@@ -136,7 +140,10 @@ class Pool:
         return self._open(self._arenas[-1], 0)
 
     def take_like_the_last(self) -> Slot | None:
-        """A guess, made before the batch exists, so a lack of room is not yet an error."""
+        """A slot as large as recent batches needed, or None if there were none or there is no room.
+
+        The batch does not exist yet and may need less, so a lack of room is not yet an error.
+        """
         try:
             return self.take(0) if self._recent else None
         except OutOfSpaceError:
@@ -153,7 +160,8 @@ class Pool:
         return self._clock - arena.last_used > _IDLE_BATCHES and 1 not in arena.busy()
 
     def _new_arena(self, size: int) -> _Arena:
-        # Each is a quarter of all so far, so n batches kept cost about log(n) fds and mappings.
+        # A new arena has a quarter as many slots as all the others together. So a trainer that
+        # keeps n batches needs only about log(n) fds and mappings.
         alike = sum(arena.count for arena in self._arenas if arena.slot_size >= size)
         try:
             make = partial(_Arena, self._connection, size, max(1, alike // 4, min(8, MIB // size)))
@@ -161,7 +169,7 @@ class Pool:
                 try:
                     return make()
                 except DaemonUnavailableError:  # a restart loses an unfinished version
-                    self._connection.call("stats", {})  # raises, unless a daemon is back
+                    self._connection.call(GetStats())  # raises, unless a daemon is back
             return make()
         except OutOfSpaceError as error:
             raise OutOfSpaceError(
@@ -189,33 +197,29 @@ class Receiver:
         for arena in dropped:
             self._mappings.pop(arena, None)
         if (mapping := self._mappings.get(address.arena)) is None:
-            hold, call = Ticket(self._connection, address.arena).claim(0)
-            mapping = _map(call.handles[0].fd, call.reply["sizes"][0], hold)
+            hold, grant, handles = Ticket(self._connection, address.arena).claim(0)
+            mapping = _map(handles[0].fd, grant.sizes[0], hold)
             self._mappings[address.arena] = mapping
         flags, use = _flags(mapping), Use(mapping, address)
         flags[_CLAIMED] = 1
-        with _no_fork:
-            _in_use.add(weakref.ref(use, _in_use.discard))
+        with forks.postponed:
+            _in_use.add(use)
             use.finalize_with([partial(flags.__setitem__, _BUSY + address.slot, 0)])
         return np.asarray(use)
 
 
-_receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
-_in_use: set[weakref.ref[Use]] = set()
-_no_fork = threading.RLock()
+_receivers: WeakRegistry[Receiver] = WeakRegistry()
+_in_use: WeakRegistry[Use] = WeakRegistry()
 
 
-def _before_fork() -> None:
-    _no_fork.acquire()
-    for reference in _in_use.copy():
-        if use := reference():
-            _flags(use.mapping)[_RETIRED] = 1
+@forks.before
+def _retire_arenas_in_use() -> None:
+    for use in _in_use:
+        _flags(use.mapping)[_RETIRED] = 1
 
 
-def _in_child() -> None:
-    _no_fork.release()
-    for receiver in list(_receivers):  # or the child would pin every arena, unseen
+@forks.in_child
+def _unmap_arenas() -> None:
+    """Otherwise the child would keep every arena's memory, with no lease to show for it."""
+    for receiver in _receivers:
         receiver._mappings.clear()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_in_child)

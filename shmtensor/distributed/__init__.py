@@ -7,17 +7,19 @@ import itertools
 import torch.distributed as dist
 from torch import Tensor
 
-from shmtensor._entries import options
+from shmtensor._entries import read
 from shmtensor._entries.draft import Draft
 from shmtensor._segments.attachment import Attachment
-from shmtensor._session.connection import Hold
+from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._wire import codec
+from shmtensor._wire.commands import Begin, Get
+from shmtensor._wire.limits import check_name, new_id
+from shmtensor._wire.replies import PackedEntry
 from shmtensor.client import Client, connect
 from shmtensor.distributed import chunks
-from shmtensor.distributed.links import Receiver, Sender
-from shmtensor.distributed.ranks import Ranks
+from shmtensor.distributed.links import Inbound, Outbound
+from shmtensor.distributed.ranks import Message, Ranks
 from shmtensor.entry import Entry
 from shmtensor.errors import (
     DaemonUnavailableError,
@@ -29,7 +31,7 @@ from shmtensor.errors import (
 __all__ = ["broadcast"]
 
 _MARKER = ".broadcast/"
-_CARRIED = ("metadata", "fingerprint", "idle_ttl", "evictable")
+_CARRIED = ("metadata", "fingerprint", "idle_ttl", "evictable")  # the terms that the copies get
 
 
 def broadcast(
@@ -60,7 +62,7 @@ class _Broadcast:
     ) -> None:
         self._name, self._src, self._ranks, self._given = name, src, ranks, client
         self._stack = stack
-        self._marker = _MARKER + protocol.new_id()
+        self._marker = _MARKER + new_id()
         self._chunks: dict[int, Tensor] = {}
         stack.callback(self._chunks.clear)  # or a traceback would keep the source mapped
 
@@ -78,53 +80,57 @@ class _Broadcast:
             error.args = (f"{error}; other nodes may have committed, so broadcast it again",)
             raise
         entry = (entries | {src: offer["entry"]})[leaders[ranks.own]]
-        return Entry.from_wire(entry | {"metadata": offer["entry"]["metadata"]})
+        entry |= {"metadata": offer["entry"]["metadata"]}
+        return codec.decode(codec.encode(entry), PackedEntry).unpacked()
 
     def _join(self) -> Message:
-        protocol.check_name(self._name)
+        check_name(self._name)
         if type(self._src) is not int or self._src not in self._ranks.all:
             raise InvalidRequestError(
                 f"src is the global rank of one of the group, {self._ranks.all}, not {self._src!r}"
             )
         self._client = self._given or self._stack.enter_context(connect())
-        # Ranks that see each other's pending version share a daemon. Hostnames, paths, pids and
-        # uids cannot tell that: containers change them all.
-        self._begin(options.terms(self._marker, {}))
+        # To learn which ranks share a daemon, each begins a version with a unique name, its
+        # marker, and later looks for the others' markers. Comparing hostnames, paths, pids or uids
+        # would not work, since containers change them all.
+        self._begin(Begin(self._marker))
         offer = self._offer() if self._ranks.own == self._src else None
         return {"name": self._name, "src": self._src, "marker": self._marker, "offer": offer}
 
-    def _begin(self, terms: Message) -> Draft:
+    def _begin(self, terms: Begin) -> Draft:
         draft = Draft(self._client.connection, terms)
-        # Shown no error, or it would put its own name before that of another rank.
+        # The draft is not shown the error that ends the broadcast. It would add "cannot publish
+        # <its name>" to an error that may have come from another rank.
         self._stack.callback(draft.__exit__, None, None, None)
         return draft.begin()
 
     def _offer(self) -> Message:
-        hold = Hold(self._client.connection)
-        self._stack.callback(hold.end)
-        call = hold.connection.call("get", {"name": self._name, "describe": True}, hold=hold)
-        self._stack.callback(call.handles.clear)
-        if set(call.reply["devices"]) - {"cpu"}:
+        leased = read.acquire(self._client.connection, Get(self._name, describe=True))
+        self._stack.callback(leased.hold.end)
+        self._stack.callback(leased.handles.clear)
+        grant = leased.grant
+        if any(map(is_gpu, grant.devices)):
             raise DeviceError(
                 "the entry is on a GPU; publish it with device='cpu', broadcast that, "
                 "and publish it to a GPU on each node"
             )
-        if call.reply["writable"]:
+        if grant.writable:
             raise InvalidRequestError(
                 "the entry was made by share(), and other nodes could not see writes to it; "
                 "broadcast a snapshot made by put()"
             )
-        manifest = Manifest.decode(call.reply["manifest"])
-        segments = Attachment(hold, "read_only").take_segments(call).buffers
+        manifest = Manifest.decode(grant.manifest)
+        segments = Attachment.of(leased, "read_only").buffers
         self._chunks |= chunks.compact(manifest, segments)
+        assert grant.entry
         return {
-            "entry": call.reply["entry"],
+            "entry": dataclasses.asdict(grant.entry),
             "manifest": manifest.encode(),
             "chunks": [(offset, len(chunk)) for offset, chunk in self._chunks.items()],
         }
 
     def _markers_here(self) -> set[str | None]:
-        """Those of this daemon and this user."""
+        """The markers of the ranks that have the same daemon and the same user as this one."""
         owners = {each.name: each.owner for each in self._client.list(f"{_MARKER}*", all=True)}
         if self._marker not in owners:
             raise DaemonUnavailableError(f"the daemon at {self._client.address} restarted")
@@ -138,7 +144,7 @@ class _Broadcast:
         if self._ranks.own == leader != self._src:
             offer = calls[self._src]["offer"]
             self._manifest = Manifest.decode(offer["manifest"])
-            terms = options.terms(self._name, {}) | {key: offer["entry"][key] for key in _CARRIED}
+            terms = Begin(self._name, **{key: offer["entry"][key] for key in _CARRIED})
             self._draft = self._begin(terms)
             self._segments = self._draft.allocate([sum(last) for last in offer["chunks"][-1:]])
         return leader
@@ -146,17 +152,17 @@ class _Broadcast:
     def _transfer(self, chain: list[int], offer: Message) -> None:
         own, group = self._ranks.own, self._ranks.group
         after = dict(itertools.pairwise(chain)).get(own)
-        sender = None if after is None else Sender(group, after)
+        sender = None if after is None else Outbound(group, after)
         if self._chunks and sender:
             chunks.send(self._chunks.values(), sender)
         elif own in chain[1:]:
-            receiver = Receiver(group, chain[chain.index(own) - 1])
+            receiver = Inbound(group, chain[chain.index(own) - 1])
             for segment in self._segments:
                 chunks.receive(segment, offer["chunks"], receiver, sender)
             self._markers_here()  # a daemon that lost the draft must be found before any commit
 
     def _commit(self) -> Message:
-        # All ranks have the metadata already, and it may be large.
+        # The metadata is left out, since all ranks have it already and it may be large.
         return dataclasses.asdict(self._draft.commit(self._manifest)) | {"metadata": None}
 
 

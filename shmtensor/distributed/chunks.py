@@ -14,18 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shmtensor._segments.host import STEP, WritableSegment
+from shmtensor._segments.host import STEP, HostWriter
+from shmtensor._tree.devices import ALIGNMENT, aligned
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Manifest
-from shmtensor._tree.plan import ALIGNMENT, aligned
-from shmtensor.distributed.links import Receiver, Sender
+from shmtensor.distributed.links import Inbound, Outbound
 
 _CHUNK = STEP  # so that a chunk's pages are all allocated at once
 _AHEAD = 2  # chunks asked for and not yet awaited, so that the connection never idles
 
 
 @dataclass
-class _Span:
+class _Stretch:
+    """Storages that lie next to each other in an old segment."""
+
     segment: int
     start: int
     stop: int
@@ -34,14 +36,14 @@ class _Span:
 
 def compact(manifest: Manifest, segments: Mapping[int, Buffer]) -> dict[int, Tensor]:
     """Move the manifest's storages into one new segment. Returns its chunks, in order of offset."""
-    spans: list[_Span] = []
+    spans: list[_Stretch] = []
     places = zip(manifest.storage_segments, manifest.storage_offsets, strict=True)
     offsets = list(manifest.storage_offsets)
     for index, (segment, start) in sorted(enumerate(places), key=lambda item: item[1]):
         last = spans[-1] if spans else None
         if not last or segment != last.segment or start - last.stop >= ALIGNMENT:
             size = last.stop + last.shift if last else 0
-            spans.append(last := _Span(segment, start, start, aligned(size - start)))
+            spans.append(last := _Stretch(segment, start, start, aligned(size - start)))
         last.stop = max(last.stop, start + manifest.storage_sizes[index])
         offsets[index] = start + last.shift
     manifest.storage_segments, manifest.storage_offsets = [0] * len(offsets), offsets
@@ -56,17 +58,17 @@ def compact(manifest: Manifest, segments: Mapping[int, Buffer]) -> dict[int, Ten
     return chunks
 
 
-def send(chunks: Iterable[Tensor], sender: Sender) -> None:
+def send(chunks: Iterable[Tensor], sender: Outbound) -> None:
     for tag, chunk in enumerate(chunks, 1):
         sender.send(chunk, tag)
     sender.close()
 
 
 def receive(
-    segment: WritableSegment,
+    segment: HostWriter,
     chunks: Sequence[Sequence[int]],
-    receiver: Receiver,
-    sender: Sender | None,
+    receiver: Inbound,
+    sender: Outbound | None,
 ) -> None:
     """Fill and seal a segment. `chunks` are pairs of offset and size."""
     buffer = torch.from_numpy(np.asarray(segment.mapping))

@@ -45,7 +45,7 @@ class _Link:
             raise ShmTensorError(self._failure)
 
 
-class Sender(_Link):
+class Outbound(_Link):
     def __init__(self, group: dist.ProcessGroup | None, rank: int) -> None:
         super().__init__(group, rank)
         self._works: list[Any] = []
@@ -60,7 +60,7 @@ class Sender(_Link):
         self._check()
 
 
-class Receiver(_Link):
+class Inbound(_Link):
     def receive(self, data: Tensor, tag: int = 0) -> Callable[[], None]:
         """Returns what waits for it. Threads may call this at once, with different tags."""
         work = self._start(dist.irecv, data, tag)

@@ -12,10 +12,10 @@ import msgpack
 import torch
 import torch.distributed as dist
 
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
-from shmtensor.distributed.links import Receiver, Sender
+from shmtensor.distributed.links import Inbound, Outbound
 from shmtensor.errors import BY_NAME, InvalidRequestError, ShmTensorError
+
+Message = dict[str, Any]  # plain data, which msgpack can carry
 
 
 class Ranks:
@@ -69,7 +69,7 @@ class Ranks:
         return outcomes
 
     def _tell(self, rank: int, packed: bytes) -> None:
-        with contextlib.closing(Sender(self.group, rank)) as sender:
+        with contextlib.closing(Outbound(self.group, rank)) as sender:
             for part in (len(packed).to_bytes(8), packed):
                 sender.send(torch.frombuffer(bytearray(part), dtype=torch.uint8))
 
@@ -80,11 +80,11 @@ class Ranks:
                 wait()
             return buffer
 
-        with contextlib.closing(Receiver(self.group, rank)) as receiver:
+        with contextlib.closing(Inbound(self.group, rank)) as receiver:
             packed = read(int.from_bytes(read(8)))
         return msgpack.unpackb(packed)
 
 
 def _failure(error: Exception) -> Message:
     known = error if isinstance(error, ShmTensorError) else ShmTensorError(repr(error))
-    return protocol.encode_error(known)
+    return {"error": type(known).__name__, "message": str(known)}

@@ -13,7 +13,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from shmtensor import Client, Entry, __version__
-from shmtensor._segments import Strategy
+from shmtensor._wire.limits import Strategy
 from shmtensor_ctl import cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 

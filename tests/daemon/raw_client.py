@@ -13,12 +13,12 @@ SEALS = libc.F_SEAL_WRITE | libc.F_SEAL_SHRINK | libc.F_SEAL_GROW | libc.F_SEAL_
 
 
 class RawClient:
-    def __init__(self, folder, protocol=1):
+    def __init__(self, folder, protocol=1, **greeting):
         self.folder = os.open(folder, os.O_RDONLY)
         self.side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.side.settimeout(PATIENCE)
         self.side.connect(f"/proc/self/fd/{self.folder}/handles.sock")
-        self.side.send(msgpack.packb({"protocol": protocol}))
+        self.side.send(msgpack.packb({"protocol": protocol, **greeting}))
         self.welcome = msgpack.unpackb(self.side.recv(4096))
         self.context = zmq.Context()
         self.dealer = self.context.socket(zmq.DEALER)
@@ -42,7 +42,7 @@ class RawClient:
         self.call("allocate", version_id=self.draft, sizes=[size])
         return self.fds[-1]
 
-    def commit(self, packed=None, **changes):
+    def commit(self, packed=None, reuse=None, **changes):
         manifest = {
             "format": 1,
             "tree": 0,
@@ -55,7 +55,7 @@ class RawClient:
             "view_offsets": [0],
         }
         packed = packed or msgpack.packb(manifest | changes)
-        return self.call("commit", version_id=self.draft, manifest=packed)
+        return self.call("commit", version_id=self.draft, manifest=packed, **reuse or {})
 
     def close(self):
         self.side.close()

@@ -7,7 +7,7 @@ import shutil
 import torch
 
 from shmtensor._checkpoints import sources
-from shmtensor._checkpoints.contents import ReadRequest as Request
+from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor_ctl.inspection import report
 from tests.fuzz import bounds, checkpoint_files
 from tests.fuzz.runner import may_refuse
@@ -31,7 +31,7 @@ def attempt(random, make, folder, client):
     source = random.choice([folder, folder, data if len(files) == 1 else folder / name])
     options = random.choice([{}, {}, {"dtype": "float16"}, {"subtree": "w", "strip_prefix": "a."}])
     with may_refuse():
-        report.of(sources.read(source, Request()))
+        report.of(sources.read(source, ReadRequest()))
     with may_refuse():
         client.put_checkpoint("w", source, progress=False, **options)
         with may_refuse():

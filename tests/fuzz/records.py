@@ -11,15 +11,18 @@ from pathlib import Path
 
 import msgpack
 
-from shmtensor import Entry, ShmTensorError
+from shmtensor import ShmTensorError
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
 from shmtensor._tree import manifest
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._wire import protocol
-from shmtensord.backends.files import SegmentFiles, inode
+from shmtensor._wire import codec
+from shmtensor._wire.replies import PackedEntry
+from shmtensord.backends.open_files import inode
+from shmtensord.backends.registry import Backends
 from shmtensord.recovery import records
-from shmtensord.recovery.recovery import Recovery
+from shmtensord.recovery.fd_store import FdStore
+from shmtensord.recovery.journal import Journal
 from shmtensord.service.manager import Manager
 from shmtensord.state import reports
 from shmtensord.state.model import Key, Peer, Record, Segment, Terms
@@ -60,10 +63,10 @@ def attempt(random, folder):
     (folder / "state/numbers").write_bytes(log)
 
     store = Store(1 << 20)
-    with contextlib.closing(SegmentFiles(folder / "shm")) as files:
-        recovery, refusal = Recovery(_open(folder), store, files, Manager()), None
+    with contextlib.closing(Backends(folder / "shm", None, None)) as backends:
+        journal, refusal = Journal(_open(folder), store, backends, FdStore(Manager(), passed)), None
         try:
-            recovery.recover(passed, 10.0)
+            journal.recover(10.0)
         except ShmTensorError as error:
             refusal = str(error)
         if refusal:
@@ -72,7 +75,7 @@ def attempt(random, folder):
             return False
         assert all(store.next_number(Key(uid, name)) > number for uid, name, number in kept)
         recovered = len(store.versions) == 2
-        _serve(store, files, recovery)
+        _serve(store, backends, journal)
     assert (folder / "x.segment").stat().st_mode & 0o200, "a file outside the folder was touched"
     assert not victim.exists() or msgpack.unpackb(victim.read_bytes())["format"] != 1
     return recovered
@@ -129,16 +132,20 @@ def _damaged_log(random):
     return b"".join([b"\x01", *lines]), NUMBERS[:at] + NUMBERS[at + 2 :]
 
 
-def _serve(store, files, recovery):
+def _serve(store, backends, journal):
     """What the daemon goes on to do with each version, to its end."""
+
+    def fd(segment):
+        return backends.of(segment).fd(segment)
+
     sound = store.find(Key(7, "sound")).record
-    assert (sound.id, os.pread(files.fd(sound.segments[0]), 9, 0)) == ("id of sound", bytes(8))
-    protocol.encode(reports.stats(store))
+    assert (sound.id, os.pread(fd(sound.segments[0]), 9, 0)) == ("id of sound", bytes(8))
+    codec.encode(reports.stats(store, 1, 0, True))
     for version in store.versions.values():
         record = version.record
-        Entry.from_wire(protocol.decode(protocol.encode(reports.entry(version))))
+        codec.decode(codec.encode(reports.entry(version)), PackedEntry).unpacked()
         assert all(segment.device == "cpu" for segment in record.segments)
-        assert all(os.fstat(files.fd(each)).st_size >= each.size for each in record.segments)
+        assert all(os.fstat(fd(each)).st_size >= each.size for each in record.segments)
         manifest.validate(record.manifest, [segment.size for segment in record.segments])
     for key in store.last_numbers:
         msgpack.packb((*key, store.next_number(key)))
@@ -146,8 +153,8 @@ def _serve(store, files, recovery):
     store.expire(20.0)
     for key in list(store.current):
         store.delete(key)
-    recovery.forget()
+    journal.follow_store()
     for segment in store.freed:
-        recovery.discard(segment)
-        files.free(segment)
-    assert (store.versions, store.used.total(), len(files)) == ({}, 0, 0)
+        journal.fd_store.discard(segment)
+        backends.of(segment).free(segment)
+    assert (store.versions, store.used.total(), backends.num_fds) == ({}, 0, 0)

@@ -8,9 +8,11 @@ import socket
 import msgpack
 import psutil
 
-from shmtensor import Entry, errors
+from shmtensor import errors
 from shmtensor._os import libc
 from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._wire import codec
+from shmtensor._wire.replies import PackedEntry
 from tests.daemon.raw_client import SEALS, RawClient
 from tests.fuzz import mutate
 from tests.fuzz.runner import CPU_SECONDS, check_message
@@ -18,7 +20,12 @@ from tests.fuzz.serving import daemon_in
 from tests.harness import PATIENCE, wait_until
 
 GPU = "cuda:GPU-" + "0" * 36
-GREETING = {"protocol": 1, "label": "fuzz", "hostname": "here"}
+GREETING = {
+    "protocol": 1,
+    "label": "fuzz",
+    "hostname": "here",
+    "features": ["ignores_unknown_fields"],
+}
 TERMS = {"name": "w", "strategy": "file_descriptor", "writable": False, "fingerprint": "f"}
 TERMS |= {"metadata": msgpack.packb({"k": [1, {2: "x"}]}), "if_version": None, "idle_ttl": 1e6}
 TERMS |= {"evictable": True, "device": None, "readers": None, "owner": None}
@@ -163,7 +170,7 @@ def _check(reply):
         assert reply["error"] in errors.BY_NAME, reply
         check_message(reply["message"])
     for entry in filter(None, [reply.get("entry"), *reply.get("entries", ())]):
-        Entry.from_wire(entry)
+        codec.decode(msgpack.packb(entry), PackedEntry).unpacked()
     return "error" not in reply
 
 

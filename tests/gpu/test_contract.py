@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import shmtensor
 from shmtensor import DeviceError, InvalidRequestError, NotFoundError, OutOfSpaceError
 from shmtensor._frameworks.torch import storages
-from shmtensor._segments import cuda as cuda_ipc
+from shmtensor._segments import cuda
 from tests.harness import MIB, ROOT, is_gone, wait_until
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.device_count(), reason="this machine has no CUDA GPU")
@@ -30,7 +30,7 @@ SIZE = 24 * MIB
 
 class Gpu:
     def __init__(self, real):
-        self.real, self.backend = real, cuda_ipc.backend()
+        self.real, self.backend = real, cuda.runtime()
         self.name = self.backend.visible()[0]
 
     def holds(self, tensor):
@@ -46,13 +46,13 @@ class Gpu:
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
 def gpu(request, monkeypatch, tmp_path_factory):
     if request.param == "stand-in":
-        monkeypatch.setenv(cuda_ipc.VARIABLE, "tests.gpu.stand_in")
+        monkeypatch.setenv(cuda.VARIABLE, "tests.gpu.stand_in")
         monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path_factory.mktemp("gpus")))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cuda_ipc.backend.cache_clear()
+    cuda.runtime.cache_clear()
     yield Gpu(real=request.param == "cuda")
-    cuda_ipc.backend.cache_clear()
+    cuda.runtime.cache_clear()
 
 
 @pytest.fixture
@@ -165,8 +165,9 @@ def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, cli
     code = f"""
         client.put("w", np.ones({SIZE}, np.uint8), device="cuda")
         w = client.get("w")
-        unopened = client.connection.call("get", {{"name": "w"}}).reply["id"]
-        client.connection.call("export", {{"lease": unopened, "segment": 0}})
+        from shmtensor._wire.commands import Export, Get
+        unopened = client.connection.call(Get("w")).reply.id
+        client.connection.call(Export(unopened, segment=0))
         say(w[-1].item()); pause()
     """
     client.put("anchor", torch.ones(1), device="cuda")
@@ -228,10 +229,10 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     client.put("w", torch.ones(1), device="cuda:0")
     code = """
-        from shmtensor._segments import cuda as cuda_ipc
+        from shmtensor._segments import cuda
         def attempt():
             try:
-                say(cuda_ipc.backend().index_of(client.get("w")))
+                say(cuda.runtime().index_of(client.get("w")))
             except shmtensor.DeviceError as error:
                 say(error)
         attempt()
@@ -300,7 +301,7 @@ def test_queued_work_is_done_before_a_tensor_is_sent_and_its_handle_closed_befor
     pickle.loads(ForkingPickler.dumps(tensor))
     assert len(waits) == 2  # before the send, and when what arrived died
     place = storages.locate(tensor.untyped_storage())
-    memory, closed_first = StorageWeakRef(place.gpu_use.storage), []
+    memory, closed_first = StorageWeakRef(place.gpu_memory.storage), []
     weakref.finalize(place.hold, lambda: closed_first.append(memory.expired()))
     del tensor, place
     assert closed_first == [True]

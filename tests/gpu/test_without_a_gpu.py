@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shmtensor import DeviceError
+from shmtensor._wire.commands import Allocate, Begin, Export
 
 SOME_GPU = "cuda:GPU-00000000-0000-0000-0000-000000000000"
 
@@ -19,9 +20,9 @@ def test_a_publisher_is_told_the_cure(client):
 
 def test_a_keeper_that_cannot_see_the_gpu_says_so_and_leaves(daemon, client):
     connection = client.connection
-    draft = connection.call("begin", {"name": "w"}).reply["id"]
-    connection.call("allocate", {"version_id": draft, "sizes": [1], "device": SOME_GPU})
+    draft = connection.call(Begin("w")).reply.id
+    connection.call(Allocate(draft, [1], SOME_GPU))
     with pytest.raises(DeviceError, match="no GPU can be used"):
-        connection.call("export", {"lease": draft, "segment": 0}, wait=120)
-    connection.releases.add(draft)
+        connection.call(Export(draft, segment=0), wait=120)
+    connection.ledger.releases.add(draft)
     daemon.wait_until_empty()

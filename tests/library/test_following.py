@@ -34,7 +34,7 @@ def test_a_watcher_gets_new_versions_and_a_slow_one_skips(client):
 def test_a_watcher_is_pushed_to_and_asks_nothing_meanwhile(client, monkeypatch):
     channel, sent = client.connection.channel, []
     submit = channel.submit
-    monkeypatch.setattr(channel, "submit", lambda r, *a: (sent.append(r["op"]), submit(r, *a)))
+    monkeypatch.setattr(channel, "submit", lambda r, *a: (sent.append(r.op), submit(r, *a)))
     with ThreadPoolExecutor(1) as pool:
         told = pool.submit(next, client.watch("w"))
         wait_until(lambda: sent)
@@ -100,7 +100,7 @@ def test_a_process_finds_what_it_published_at_once(client):
 def test_follow_takes_options_and_refresh_waits_for_a_version(client, publish):
     with pytest.raises(NotFoundError):
         client.follow("w")
-    with pytest.raises(TypeError, match="unknown option 'version'"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'version'"):
         client.follow("w", version=1)
     with ThreadPoolExecutor(1) as pool:
         started = pool.submit(client.follow, "w", wait=None, keys=["a"], framework="numpy")

@@ -2,19 +2,20 @@
 
 import dataclasses
 import inspect
-import typing
+import pydoc
+import re
 from pathlib import Path
 
 import typer.main
 
 import shmtensor
 from shmtensor_ctl import cli
-from shmtensord.net import handlers as operations
+from shmtensord.net import handlers
 from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS
 
 PINNED = Path(__file__).with_name("surface.txt")
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__")
-INTERNAL = ("Client.connection", "Entry.from_wire", "Watch.next")
+INTERNAL = ("Client.connection", "Watch.next")
 
 
 def of_function(name, function):
@@ -22,12 +23,8 @@ def of_function(name, function):
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}()"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, parameter in enumerate(parameters):
-        if parameter.kind is parameter.VAR_KEYWORD and parameter.name == "options":
-            (options,) = typing.get_args(typing.get_type_hints(function)["options"])
-            yield from (f"{name}({key}=)" for key in options.__annotations__)
-        else:
-            place = f"{position}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
-            yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
+        place = f"{position}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+        yield f"{name}({place}{parameter.replace(annotation=parameter.empty)})"
 
 
 def of_class(name, cls):
@@ -39,6 +36,7 @@ def of_class(name, cls):
         return
     if name.startswith("data."):
         yield from of_function(name, cls.__init__)
+    yield from (f"{name}.{field}" for field in vars(cls).get("__annotations__", ()))
     ours = [each for each in cls.__mro__ if each.__module__.startswith("shmtensor")]
     for member in sorted({member for each in ours for member in vars(each)}):
         label, value = f"{name}.{member}", getattr(cls, member, None)
@@ -63,12 +61,30 @@ def surface():
     for name, value in public.items():
         yield from (of_class if inspect.isclass(value) else of_function)(name, value)
     yield from of_command("shmtensor-ctl", typer.main.get_command(cli.app))
-    yield from (f"shmtensord op {op}" for op in operations.BY_NAME)
+    yield from (f"shmtensord op {op}" for op in handlers.BY_OP)
     yield from (f"shmtensord setting {key}" for key in SETTINGS)
     yield from (f"shmtensord preload {key}" for key in PRELOAD_KEYS)
 
 
 def test_the_public_surface_is_the_pinned_one():
-    now, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    pinned = set(PINNED.read_text().splitlines())
+    # A line such as "Client.get(wait=)" pins an option, and not the spelling of its default.
+    without_default = {line: re.sub(r"=.*\)$", "=)", line) for line in surface()}
+    now = {short if short in pinned else line for line, short in without_default.items()}
     assert sorted(pinned - now) == [], "programs that use these would break"
     assert sorted(now - pinned) == [], f"add these to {PINNED.name}"
+
+
+def test_the_pinned_attributes_are_there(daemon, client):
+    entry = client.put("w", 1)
+    assert (client.address, client.lease("w").entry.created) == (daemon.address, entry.created)
+
+
+def test_help_shows_and_explains_each_option():
+    for method in (shmtensor.Client.get, shmtensor.Client.put):
+        text = pydoc.render_doc(method, renderer=pydoc.plaintext)
+        options = [line for line in PINNED.read_text().splitlines() if line.endswith("=)")]
+        names = re.findall(rf"Client\.{method.__name__}\((\w+)=", " ".join(options))
+        assert len(names) >= 7
+        for name in names:  # once in the signature, and once in the text
+            assert len(re.findall(rf"\b{name}: ", text)) == 2, name

@@ -4,13 +4,14 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from shmtensor import DaemonUnavailableError, Entry, InvalidRequestError, NotFoundError
+from shmtensor import DaemonUnavailableError, InvalidRequestError, NotFoundError
 from shmtensor._checkpoints import hub, sources
 from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, SavedStorage, Stored
-from shmtensor._entries.options import selection
-from shmtensor._session.connection import Connection, Hold
+from shmtensor._entries import read
+from shmtensor._session.connection import Connection
 from shmtensor._tree import nodes
 from shmtensor._tree.manifest import NO_STORAGE, Manifest
+from shmtensor._wire.commands import Get
 from shmtensor_ctl.arguments import Daemon
 
 
@@ -32,13 +33,13 @@ def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
 
 def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
     """Describe a live entry from its manifest alone, without mapping any of its segments."""
-    hold = Hold(connection)
-    fields = selection(name, {"version": version}) | {"describe": True}
-    reply = connection.call("get", fields, hold=hold).reply
-    hold.end()
-    found, manifest = Entry.from_wire(reply["entry"]), Manifest.decode(reply["manifest"])
+    leased = read.acquire(connection, Get(name, version=version, describe=True))
+    leased.hold.end()
+    found, manifest = leased.entry(), Manifest.decode(leased.grant.manifest)
     storages = {
-        index: SavedStorage(name, nbytes, device=reply["devices"][manifest.storage_segments[index]])
+        index: SavedStorage(
+            name, nbytes, device=leased.grant.devices[manifest.storage_segments[index]]
+        )
         for index, nbytes in enumerate(manifest.storage_sizes)
     }
     views = [

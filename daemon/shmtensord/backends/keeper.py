@@ -10,59 +10,61 @@ import sys
 import torch
 from torch import UntypedStorage
 
-from shmtensor._segments import cuda as cuda_ipc
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._segments import cuda
+from shmtensor._wire import codec
 from shmtensor.errors import DeviceError, OutOfSpaceError, ShmTensorError
 from shmtensor.sizes import format_size
+from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 
 class Keeper:
     def __init__(self, device: str) -> None:
-        self._device, self._backend = device, cuda_ipc.backend()
+        self._device, self._runtime = device, cuda.runtime()
         self._storages: dict[str, UntypedStorage] = {}
         self._counters: dict[str, list[object]] = {}  # by lease
 
-    def answer(self, message: Message) -> Message:
+    def answer(self, order: KeeperOrder) -> KeeperAnswer:
         try:
-            match message["op"]:
+            match order.op:
                 case "export":
-                    return self._export(message["segment"], message["size"], message["lease"])
+                    return self._export(order.segment, order.size, order.lease)
                 case "release":
-                    while self._counters.get(message["lease"]):
-                        self._backend.return_counter(self._counters[message["lease"]].pop())
-                    self._counters.pop(message["lease"], None)
-                case "free" if self._storages.pop(message["segment"], None) is not None:
-                    self._backend.collect()
-            return {}
+                    while self._counters.get(order.lease):
+                        self._runtime.return_counter(self._counters[order.lease].pop())
+                    self._counters.pop(order.lease, None)
+                case "free" if self._storages.pop(order.segment, None) is not None:
+                    self._runtime.collect()
+            return KeeperAnswer()
         except ShmTensorError as error:
-            return protocol.encode_error(error)
+            return KeeperAnswer.of_error(error)
         except RuntimeError as error:
             if "out of memory" in str(error):
                 cause = f"{self._device} has no room for a CUDA context; free some of its memory"
-                return protocol.encode_error(OutOfSpaceError(cause))
-            return protocol.encode_error(DeviceError(f"the GPU's keeper failed: {error!s:.2000}"))
+                return KeeperAnswer.of_error(OutOfSpaceError(cause))
+            return KeeperAnswer.of_error(DeviceError(f"the GPU's keeper failed: {error!s:.2000}"))
 
-    def _export(self, segment: str, size: int, lease: str) -> Message:
+    def _export(self, segment: str, size: int, lease: str) -> KeeperAnswer:
         """The first export of a segment is its publisher's, and allocates it."""
         if segment not in self._storages:
-            if self._backend.visible() != [self._device]:
+            if self._runtime.visible() != [self._device]:
                 raise DeviceError(
                     f"the daemon cannot see {self._device}; give it access to that GPU"
                 )
             try:
-                self._storages[segment] = self._backend.allocate(size)
+                self._storages[segment] = self._runtime.allocate(size)
             except torch.OutOfMemoryError:
-                free = self._backend.free_bytes(0)
+                free = self._runtime.free_bytes(0)
                 error = OutOfSpaceError(
                     f"{format_size(size)} is needed, and {self._device} has {format_size(free)} "
                     "free; free some with 'shmtensor-ctl rm', or use a smaller dtype"
                 )
-                return protocol.encode_error(error) | {"shortfall": max(size - free, 1)}
-            self._backend.synchronize(0)
-        handle, counter = self._backend.export(self._storages[segment])
+                answer = KeeperAnswer.of_error(error)
+                answer.shortfall = max(size - free, 1)
+                return answer
+            self._runtime.synchronize(0)
+        handle, counter = self._runtime.export(self._storages[segment])
         self._counters.setdefault(lease, []).append(counter)
-        return {"handle": handle}
+        return KeeperAnswer(handle)
 
 
 def main() -> None:
@@ -71,7 +73,7 @@ def main() -> None:
     with socket.socket(fileno=int(sys.argv[2])) as daemon:
         try:
             while data := daemon.recv(1 << 16):
-                daemon.send(protocol.encode(keeper.answer(protocol.decode(data))))
+                daemon.send(codec.encode(keeper.answer(codec.decode(data, KeeperOrder))))
         except ConnectionError:
             pass
 

@@ -1,64 +1,53 @@
-"""What every operation works with, and the ways in which it may put off its answer."""
+"""All that the handlers work with."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from shmtensor._wire.protocol import Message
-from shmtensor.errors import ShmTensorError
-from shmtensord.backends.cuda_ipc import Keepers
-from shmtensord.backends.files import SegmentFiles
-from shmtensord.net.peers import Connections
-from shmtensord.net.request import Request
-from shmtensord.net.side_socket import Connection
-from shmtensord.recovery.recovery import Recovery
-from shmtensord.service.config import Config
-from shmtensord.state.model import Key, Peer, Segment
+from shmtensor._wire.limits import Strategy
+from shmtensor._wire.replies import Segments
+from shmtensor.entry import Stats
+from shmtensord.backends.registry import Backends
+from shmtensord.net.peers import Peers
+from shmtensord.net.request import Incoming
+from shmtensord.net.router import Router
+from shmtensord.recovery.journal import Journal
+from shmtensord.state import reports
+from shmtensord.state.model import Segment
 from shmtensord.state.store import Store
 
 
 @dataclass
-class NotYet(Exception):
-    """Run the request again when `key` changes; answer `error` once it may wait no longer."""
-
-    key: Key
-    error: ShmTensorError
-
-
-class Busy(Exception):
-    """Run the request again in a moment."""
-
-
-class Forwarded(Exception):
-    """A keeper has the request, and its answer will be the reply."""
-
-
-class Host(Protocol):
-    """What operations need of the server."""
-
-    config: Config
+class Context:
     store: Store
-    files: SegmentFiles
-    keepers: Keepers
-    recovery: Recovery
-    connections: Connections
-    ready: bool
+    backends: Backends
+    journal: Journal
+    peers: Peers
+    router: Router
+    default_strategy: Strategy
+    stop: Callable[[], None]
+    restart: Callable[[], None]
+    ready: bool = False  # true once the checkpoints in the configuration are loaded
 
-    def notify(self, peer: Peer, message: Message) -> None: ...
-    def free_what_ended(self) -> None: ...
-    def stop(self, status: int = 0) -> None: ...
+    def stats(self) -> Stats:
+        return reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)
 
+    def hand_over(self, request: Incoming, segments: Sequence[Segment], reply: Segments) -> None:
+        """Send the client the fds of those segments that have one, and describe all in `reply`."""
+        fds = [fd for each in segments if (fd := self.backends.of(each).fd(each)) is not None]
+        request.side.send_handles(request.id, fds)
+        reply.handles = len(fds)
+        reply.sizes = tuple([segment.size for segment in segments])
+        reply.devices = tuple([segment.device for segment in segments])
 
-def connection_of(host: Host, request: Request) -> Connection:
-    return host.connections.by_peer[request.peer.id]
-
-
-def hand_over(host: Host, request: Request, segments: Sequence[Segment]) -> Message:
-    fds, sizes, devices = [], [], []
-    for segment in segments:
-        sizes.append(segment.size)
-        devices.append(segment.device)
-        if segment.device == "cpu":
-            fds.append(host.files.fd(segment))
-    connection_of(host, request).send_handles(request.id, fds)
-    return {"handles": len(fds), "sizes": sizes, "devices": devices}
+    def free_what_ended(self) -> None:
+        """The store does no I/O, and only lists what has ended. This acts on those lists."""
+        store = self.store
+        if store.retired or store.dropped:
+            self.journal.follow_store()
+        while store.ended:
+            self.backends.release(store.ended.pop())
+        while store.freed:
+            segment = store.freed.pop()
+            self.journal.fd_store.discard(segment)
+            self.backends.of(segment).free(segment)

@@ -18,8 +18,15 @@ _SOCKETS = {address.REQUEST_SOCKET: socket.SOCK_STREAM, address.SIDE_SOCKET: soc
 Users = int | Literal["everyone"] | None
 
 
+class FolderTakenError(ShmTensorError):
+    pass
+
+
 class Listeners:
-    """Only the holder of the folder's lock may have them. Their modes decide who may connect."""
+    """The two sockets, and the lock that keeps a second daemon from taking them.
+
+    The sockets' file modes decide who may connect.
+    """
 
     def __init__(self, path: Path, users: Users, passed: list[tuple[str, Handle]]) -> None:
         named = dict(passed)
@@ -53,7 +60,8 @@ class Listeners:
         try:
             fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ShmTensorError(f"another daemon already serves {path}") from None
+            # Clients of the first release look for the words "already serves" in this message.
+            raise FolderTakenError(f"another daemon already serves {path}") from None
         return lock
 
     def bind(self, name: str, kind: socket.SocketKind, users: Users) -> socket.socket:

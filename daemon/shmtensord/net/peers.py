@@ -8,39 +8,43 @@ import time
 from collections.abc import Callable
 
 from shmtensor._os import handles
-from shmtensor._wire import protocol
+from shmtensor._wire import codec
+from shmtensor._wire.greeting import Hello, Labelled
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
-from shmtensord.net.request import Fields
-from shmtensord.net.side_socket import Connection
-from shmtensord.service.config import Config
+from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
 
 log = logging.getLogger("shmtensord")
 
 _BATCH = 64
 _GREETING_SECONDS = 60
-# libzmq aborts the process if it cannot accept for want of an fd, so the limit is never reached.
+# libzmq aborts the whole process if it has no fd with which to accept a connection. So we count
+# our fds, and refuse clients and segments before the limit is reached.
 _OWN_FDS = 40
-_FDS_FOR_REFUSALS = 16
-_FDS_PER_CONNECTION = 3
+_FDS_FOR_REFUSALS = 16  # to accept a client just long enough to tell it why it is refused
+_FDS_PER_CONNECTION = 3  # its side socket, its pidfd and its ZeroMQ socket
 
 
-class Connections:
+class Peers:
     def __init__(
         self,
-        config: Config,
         listener: socket.socket,
         epoll: select.epoll,
+        *,
+        max_connections: int,
+        admin_group: int | None,
+        features: frozenset[str],
         other_fds: Callable[[], int],
-        on_drop: Callable[[Peer], None],
+        on_hang_up: Callable[[Peer], None],
     ) -> None:
-        self._config, self._listener, self._epoll = config, listener, epoll
-        self._other_fds, self._on_drop = other_fds, on_drop
-        self._by_fd: dict[int, Connection] = {}
-        self.by_token: dict[str, Connection] = {}
-        self.by_peer: dict[str, Connection] = {}
-        self._strangers: set[Connection] = set()  # which have yet to greet
-        self._senders: set[Connection] = set()  # which have ever sent fds
+        self._listener, self._epoll, self._features = listener, epoll, features
+        self._max_connections, self._admin_group = max_connections, admin_group
+        self._other_fds, self._on_hang_up = other_fds, on_hang_up
+        self._by_fd: dict[int, SideSocket] = {}
+        self.by_token: dict[str, SideSocket] = {}
+        self.by_id: dict[str, SideSocket] = {}
+        self._strangers: set[SideSocket] = set()  # which have yet to greet
+        self._senders: set[SideSocket] = set()  # which have ever sent fds
         self.last_seen = time.monotonic()
         # Edge-triggered, so that running out of fds does not make the loop spin.
         epoll.register(listener, select.EPOLLIN | select.EPOLLET)
@@ -50,76 +54,79 @@ class Connections:
 
     def on_ready(self, fd: int) -> bool:
         """False if the fd is not one of ours."""
-        connection = self._by_fd.get(fd)
-        if connection is None and fd != self._listener.fileno():
+        side = self._by_fd.get(fd)
+        if side is None and fd != self._listener.fileno():
             return False
-        if connection and fd == connection.socket.fileno():
-            self.read(connection)
-        elif connection and connection.has_died():
-            self._drop(connection)
-        if not (connection and connection.peer):  # a refusal may have made room for the next
+        if side and fd == side.socket.fileno():
+            self.read(side)
+        elif side and side.has_died():
+            self._drop(side)
+        # The listener is ready, or else a client was just refused, which makes room for the next.
+        if not (side and side.peer):
             self._accept()
         return True
 
     def tick(self, now: float) -> None:
-        for connection in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
-            self._drop(connection)
+        for side in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
+            self._drop(side)
         self._accept()
 
     def _accept(self) -> None:
         while self._free_fds() + _FDS_FOR_REFUSALS >= _FDS_PER_CONNECTION:
             try:
-                connection = Connection(self._listener.accept()[0])
+                side = SideSocket(self._listener.accept()[0])
             except OSError:
                 return
-            self._strangers.add(connection)
-            for fd in connection.fds:
-                self._by_fd[fd] = connection
+            self._strangers.add(side)
+            for fd in side.fds:
+                self._by_fd[fd] = side
                 self._epoll.register(fd, select.EPOLLIN)
 
-    def read(self, connection: Connection) -> None:
+    def read(self, side: SideSocket) -> None:
         try:
             for _ in range(_BATCH):
-                if (packet := handles.receive(connection.socket, self._free_fds())) is None:
+                if (packet := handles.receive(side.socket, self._free_fds())) is None:
                     return
                 if not packet.data:
-                    self._drop(connection)
+                    self._drop(side)
                     return
-                message = protocol.decode(packet.data)
-                if connection.peer:
-                    connection.keep(Fields(message).need("id", str), packet.handles)
-                    self._senders.add(connection)
+                if side.peer:
+                    side.keep(codec.decode(packet.data, Labelled).id, packet.handles)
+                    self._senders.add(side)
                 else:
-                    self._admit(connection)
-                    peer = connection.greet(message, self._config.admin_group)
-                    self.by_token[connection.token] = self.by_peer[peer.id] = connection
+                    hello = codec.decode(packet.data, Hello)
+                    self._admit(side)
+                    peer = side.greet(hello, self._admin_group, self._features)
+                    self.by_token[side.token] = self.by_id[peer.id] = side
         except Exception as error:
-            connection.refuse(for_client(error))
-            self._drop(connection)
+            side.refuse(for_client(error))
+            self._drop(side)
 
-    def _admit(self, connection: Connection) -> None:
-        if len(self.by_peer) >= self._config.max_connections:
+    def _admit(self, side: SideSocket) -> None:
+        if len(self.by_id) >= self._max_connections:
             raise OutOfSpaceError(
-                f"the daemon has {len(self.by_peer)} connections, its limit; raise max_connections"
+                f"the daemon has {len(self.by_id)} connections, its limit; raise max_connections"
             )
+        # Its own fds are counted already. Those of the others who wait to greet must not count
+        # against it, or a burst of clients would all be refused because of each other.
         self.require_fds(-_FDS_PER_CONNECTION * (len(self._strangers) - 1))
-        self._strangers.remove(connection)
+        self._strangers.remove(side)
 
-    def _drop(self, connection: Connection) -> None:
-        for fd in connection.fds:
+    def _drop(self, side: SideSocket) -> None:
+        for fd in side.fds:
             del self._by_fd[fd]
             self._epoll.unregister(fd)
-        connection.close()
-        self._strangers.discard(connection)
-        self._senders.discard(connection)
+        side.close()
+        self._strangers.discard(side)
+        self._senders.discard(side)
         self.last_seen = time.monotonic()
-        if peer := connection.peer:
-            del self.by_token[connection.token], self.by_peer[peer.id]
-            self._on_drop(peer)
+        if peer := side.peer:
+            del self.by_token[side.token], self.by_id[peer.id]
+            self._on_hang_up(peer)
 
     def _free_fds(self) -> int:
         kept = sum(len(fds) for each in self._senders for fds in each.inbox.values())
-        own = _FDS_PER_CONNECTION * (len(self.by_peer) + len(self._strangers)) + kept
+        own = _FDS_PER_CONNECTION * (len(self.by_id) + len(self._strangers)) + kept
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return limit - own - self._other_fds() - _OWN_FDS - _FDS_FOR_REFUSALS
 
@@ -128,8 +135,8 @@ class Connections:
             raise handles.out_of_fds("the daemon")
 
     def close(self) -> None:
-        for connection in set(self._by_fd.values()):
-            connection.close()
+        for side in set(self._by_fd.values()):
+            side.close()
 
 
 def for_client(error: Exception) -> ShmTensorError:

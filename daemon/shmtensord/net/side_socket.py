@@ -16,29 +16,31 @@ import psutil
 
 from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
-from shmtensor._wire import protocol
-from shmtensor._wire.protocol import Message
+from shmtensor._wire import codec, greeting
+from shmtensor._wire.greeting import Hello, Labelled, Welcome
+from shmtensor._wire.limits import MAX_SEGMENTS, new_id
+from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
-from shmtensord.net.request import Fields
 from shmtensord.state import access
 from shmtensord.state.model import Peer
 
-# Unread fds count against the sender's limit, so a client that stopped reading could block all.
+# An fd that was sent and not yet read counts against the sender's limit, which is ours. Without
+# this cap, one client that stopped reading could leave us unable to send fds to anyone.
 _MAX_UNREAD = 64
 _MAX_COMMAND = 500
 _SO_PEERGROUPS = 59
 
 
-class Connection:
+class SideSocket:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.socket = sock
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._pid, self._uid, self._gid = struct.unpack(
-            "iII", credentials
-        )  # pid 0: another namespace
+        # The pid is 0 if the client is in a PID namespace that we cannot see into.
+        self._pid, self._uid, self._gid = struct.unpack("iII", credentials)
         self.token = os.urandom(16).hex()
         self.peer: Peer | None = None
+        self.ignores_unknown_fields = False
         self.identity = b""  # of its ZeroMQ socket
         self.inbox: dict[str, list[Handle]] = {}
         self.opened = time.monotonic()
@@ -53,31 +55,35 @@ class Connection:
         return [self.socket.fileno()] + ([self.pidfd.fd] if self.pidfd else [])
 
     def has_died(self) -> bool:
-        """Asked again, as an fd's number may have passed to a new connection since the poll."""
+        """Ask the pidfd itself.
+
+        The loop's poll is not proof, since its fd may have been closed since then, and the number
+        given to this connection.
+        """
         poller = select.poll()
         if self.pidfd:
             poller.register(self.pidfd.fd, select.POLLIN)
         return bool(poller.poll(0))
 
-    def greet(self, hello: Message, admin_group: int | None) -> Peer:
-        if (version := Fields(hello).need("protocol", int)) != protocol.VERSION:
+    def greet(self, hello: Hello, admin_group: int | None, features: frozenset[str]) -> Peer:
+        if hello.protocol != greeting.PROTOCOL:
             raise InvalidRequestError(
-                f"the client speaks protocol {version} and the daemon speaks protocol "
-                f"{protocol.VERSION}; restart the daemon from the client's shmtensor"
+                f"the client speaks protocol {hello.protocol} and the daemon speaks protocol "
+                f"{greeting.PROTOCOL}; restart the daemon from the client's shmtensor"
             )
-        fields = Fields(hello)
+        self.ignores_unknown_fields = greeting.IGNORES_UNKNOWN_FIELDS in hello.features
         groups = (self._gid, *self._other_groups())
         self.peer = Peer(
             groups=groups,
             admin=access.is_admin(self._uid, groups, admin_group),
-            id=protocol.new_id(),
+            id=new_id(),
             uid=self._uid,
             pid=self._pid or None,
             command=_command(self._pid),
-            label=fields.optional("label", str),
-            hostname=fields.optional("hostname", str) or "",
+            label=hello.label,
+            hostname=hello.hostname or "",
         )
-        self._say({"protocol": protocol.VERSION, "token": self.token, "clock": time.monotonic()})
+        self._say(Welcome(greeting.PROTOCOL, self.token, time.monotonic(), features))
         return self.peer
 
     def _other_groups(self) -> Sequence[int]:
@@ -87,27 +93,30 @@ class Connection:
             return ()
 
     def refuse(self, error: ShmTensorError) -> None:
-        self._say(protocol.encode_error(error))
+        self._say(Reply.of_error(error))
 
-    def _say(self, message: Message) -> None:
+    def _say(self, message: Welcome | Reply) -> None:
         with contextlib.suppress(OSError):  # it has hung up, which the loop will see
-            self.socket.send(protocol.encode(message), socket.MSG_NOSIGNAL)
+            self.socket.send(codec.encode(message), socket.MSG_NOSIGNAL)
 
     def keep(self, request_id: str, received: list[Handle]) -> None:
         """Hold fds for the request that follows them. Those past the limit are closed."""
-        if received and sum(map(len, self.inbox.values())) < protocol.MAX_SEGMENTS:
+        if received and sum(map(len, self.inbox.values())) < MAX_SEGMENTS:
             self.inbox.setdefault(request_id, []).extend(received)
 
     def is_congested(self) -> bool:
+        """Whether the client must read the fds that it was sent before it gets any more."""
         if self._unread >= _MAX_UNREAD:
             queued = fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
             self._unread = self._unread if any(queued) else 0
         return self._unread >= _MAX_UNREAD
 
     def send_handles(self, request_id: str, fds: Sequence[int]) -> None:
+        if not fds:
+            return
         self._unread += len(fds)
         try:
-            handles.send(self.socket, request_id, fds)
+            handles.send(self.socket, codec.encode(Labelled(request_id)), fds)
         except OSError as error:
             raise OutOfSpaceError(
                 f"the daemon cannot pass {len(fds)} fds ({error.strerror}); "

@@ -3,52 +3,56 @@
 import math
 from dataclasses import dataclass
 
-from shmtensord.net.request import Request
+from shmtensord.net.request import Incoming
 from shmtensord.state.model import Key, Peer
 
 
 @dataclass(eq=False)
-class Waiter:
-    request: Request
+class Job:
+    """A request that has yet to be answered."""
+
+    request: Incoming
+    op: str
+    frame: bytes
     until: float  # when its `wait` runs out
     key: Key | None = None  # the name whose change wakes it
     wake_at: float = math.inf
 
 
-class Waiting:
+class WaitList:
     def __init__(self) -> None:
-        self._by_peer: dict[str, dict[str, Waiter]] = {}
-        self._by_key: dict[Key | None, dict[Waiter, None]] = {}  # first come, first served
+        self._by_peer: dict[str, dict[str, Job]] = {}
+        self._by_key: dict[Key | None, dict[Job, None]] = {}  # first come, first served
         self.next_wake = math.inf  # may be too early, but never too late
 
-    def add(self, waiter: Waiter, key: Key | None, wake_at: float) -> None:
-        self.cancel(waiter.request.peer, waiter.request.id)
-        waiter.key, waiter.wake_at = key, wake_at
-        self._by_peer.setdefault(waiter.request.peer.id, {})[waiter.request.id] = waiter
-        self._by_key.setdefault(key, {})[waiter] = None
+    def add(self, job: Job, key: Key | None, wake_at: float) -> None:
+        self.cancel(job.request.peer, job.request.id)
+        job.key, job.wake_at = key, wake_at
+        self._by_peer.setdefault(job.request.peer.id, {})[job.request.id] = job
+        self._by_key.setdefault(key, {})[job] = None
         self.next_wake = min(self.next_wake, wake_at)
 
     def cancel(self, peer: Peer, request_id: str) -> None:
-        if waiter := self._by_peer.get(peer.id, {}).pop(request_id, None):
-            del self._by_key[waiter.key][waiter]
-            if not self._by_key[waiter.key]:
-                del self._by_key[waiter.key]
+        if job := self._by_peer.get(peer.id, {}).pop(request_id, None):
+            del self._by_key[job.key][job]
+            if not self._by_key[job.key]:
+                del self._by_key[job.key]
 
     def disconnect(self, peer: Peer) -> None:
         self._take(list(self._by_peer.get(peer.id, {}).values()))
         self._by_peer.pop(peer.id, None)
 
-    def take_for(self, key: Key) -> list[Waiter]:
+    def take_for(self, key: Key) -> list[Job]:
         return self._take(list(self._by_key.get(key, ())))
 
-    def take_due(self, now: float) -> list[Waiter]:
+    def take_due(self, now: float) -> list[Job]:
         if now < self.next_wake:
             return []
-        everyone = [waiter for waiters in self._by_key.values() for waiter in waiters]
-        self.next_wake = min((w.wake_at for w in everyone if w.wake_at > now), default=math.inf)
-        return self._take([waiter for waiter in everyone if waiter.wake_at <= now])
+        everyone = [job for jobs in self._by_key.values() for job in jobs]
+        self.next_wake = min((j.wake_at for j in everyone if j.wake_at > now), default=math.inf)
+        return self._take([job for job in everyone if job.wake_at <= now])
 
-    def _take(self, waiters: list[Waiter]) -> list[Waiter]:
-        for waiter in waiters:
-            self.cancel(waiter.request.peer, waiter.request.id)
-        return waiters
+    def _take(self, jobs: list[Job]) -> list[Job]:
+        for job in jobs:
+            self.cancel(job.request.peer, job.request.id)
+        return jobs

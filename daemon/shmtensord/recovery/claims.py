@@ -1,14 +1,17 @@
 """The transfer leases that were claimed lately, kept across restarts.
 
-A sender that has not heard of a claim registers its lease again after a restart, and would then
-keep the version until it exits. A claim that is missing here costs no more than that, so the file
-is bounded and best effort. It holds digests in a row: one of another format matches nothing.
+If the daemon crashes between a claim and the event that tells the sender, the sender takes its
+transfer lease again after the restart. No one would claim it a second time, so the version would
+stay until the sender exits. With this file, the daemon can tell the sender instead.
+
+That is all that a missing claim costs, so the file has a fixed maximum size, and errors in writing
+it are ignored. It is just a row of digests, so it needs no format number.
 """
 
 import contextlib
+import hashlib
 import os
 
-from shmtensor._os.digests import sha256
 from shmtensor._os.handles import Handle
 
 _NAME = "claims"
@@ -17,7 +20,7 @@ _KEPT = 16_384  # at least; a sender comes back long before so many more are cla
 
 
 def _digest(version_id: str, lease_id: str) -> bytes:
-    return sha256(f"{version_id} {lease_id}".encode())[:_DIGEST_BYTES]
+    return hashlib.sha256(f"{version_id} {lease_id}".encode()).digest()[:_DIGEST_BYTES]
 
 
 class Claims:

@@ -14,10 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shmtensor import __version__
-from shmtensor._os.digests import sha256
-from shmtensor._segments import Strategy
 from shmtensor._wire import address as addresses
-from shmtensor._wire import protocol
+from shmtensor._wire.limits import Strategy, check_name
 from shmtensor.errors import ShmTensorError
 from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS, size
 
@@ -47,12 +45,7 @@ class Config:
     log_level: str = "INFO"  # as `logging` spells it
     preload: tuple[Preload, ...] = ()
     detach: bool = False
-
-    @property
-    def shm_folder(self) -> Path:
-        """This daemon's own folder under `shm_dir`, the same one after every restart."""
-        digest = sha256(os.fsencode(self.address.resolve())).hex()[:16]
-        return self.shm_dir / f"shmtensor-{os.geteuid()}-{digest}"
+    unless_running: bool = False
 
 
 def load(argv: Sequence[str]) -> Config:
@@ -117,7 +110,7 @@ def _preload(table: dict[str, Any], folder: Path) -> Preload:
             elif key in ("name", "source"):
                 raise ValueError("this key is missing")
     with _blaming("name"):
-        name = protocol.check_name(options.pop("name"))
+        name = check_name(options.pop("name"))
     source = options.pop("source")
     beside = folder / os.path.expanduser(source)
     is_path = source.startswith((".", "~")) or os.path.exists(beside)  # else it may be a model id
@@ -154,6 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         flag = "--" + key.replace("_", "-")
         add(flag, type=_for_argparse(parse), metavar=metavar, help=meaning.replace("%", "%%"))
     add("--detach", action="store_true", help="return once listening, and log to DIR/daemon.log")
+    add("--unless-running", action="store_true", help="succeed if a daemon already serves DIR")
     add("--version", action="version", version=__version__)
     return parser
 

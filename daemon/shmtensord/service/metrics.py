@@ -9,9 +9,9 @@ from typing import get_args
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from shmtensor.entry import State
+from shmtensor._tree.devices import HOST
+from shmtensor.entry import State, Stats
 from shmtensor.errors import ShmTensorError
-from shmtensord.state import reports
 from shmtensord.state.store import Store
 
 _TOTALS = {
@@ -54,11 +54,10 @@ class Metrics:
                 f"cannot serve metrics on {host}:{port}: {error}; choose another with --metrics"
             ) from error
 
-    def update(self, store: Store, num_connections: int) -> None:
-        totals = reports.stats(store) | {"num_connections": num_connections}
+    def update(self, store: Store, stats: Stats) -> None:
         for key, gauge in self._totals.items():
-            gauge.set(totals[key])
-        for device in {"cpu", *store.used}:
+            gauge.set(getattr(stats, key))
+        for device in {HOST, *store.used}:
             self._used.labels(device).set(store.used[device])
         states = Tally(version.state for version in store.versions.values())
         for state in get_args(State):

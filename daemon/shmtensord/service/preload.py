@@ -51,7 +51,7 @@ def _main() -> int:
     return status
 
 
-def _load(client: shmtensor.Client, preload: Preload) -> None:
+def _load(client: "shmtensor.Client", preload: Preload) -> None:
     # Asked first, so that a recovered entry does not need its source.
     with contextlib.suppress(shmtensor.NotFoundError):
         client.info(preload.name, owner=preload.options.get("owner"))

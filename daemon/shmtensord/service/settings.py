@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from shmtensor._os import headroom
-from shmtensor._segments import Strategy
+from shmtensor._wire.limits import Strategy
 from shmtensor.sizes import parse_size
 
 Parser = Callable[[Any], object]

@@ -61,7 +61,7 @@ class Supervisor:
             if not (self._ready or first):
                 time.sleep(1)
             first = False
-        if status < 0:  # or it has tidied up itself
+        if status < 0:  # it was killed, so it could not remove the sockets itself
             self._listeners.close()
         return 0 if self._stopping else abs(status)
 
@@ -91,7 +91,8 @@ class Supervisor:
 
     def _spawn(self, first: bool) -> int:
         supervisor = os.getpid()
-        # Until the child has handlers of its own, which it unblocks them for.
+        # The child starts with our handlers, which would swallow a stop signal. So the signals are
+        # blocked across the fork, and the child unblocks them once it has its own handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         if pid := os.fork():
             signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
@@ -110,7 +111,8 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         named = self._listeners.fds() | {name: handle.fd for name, handle in self._stored.items()}
         names = sorted(named, key=named.__getitem__)
-        # In rising order, so that each moves down onto a number that no later one has.
+        # The fds must be numbered from 3 on, with no gaps. Taken in rising order, each moves down
+        # onto a number that none of the remaining ones has.
         for target, name in enumerate(names, manager.FIRST_FD):
             os.dup2(named[name], target)
             os.set_inheritable(target, True)

@@ -1,8 +1,10 @@
-"""Who may do what. Identity is the kernel's word on the side socket."""
+"""Who may do what. The kernel tells us the user and the groups behind each side socket."""
 
+import contextlib
 import grp
 import os
 import pwd
+from collections.abc import Callable
 
 from shmtensor._os.accounts import group_name, user_name
 from shmtensor.errors import AccessDeniedError, InvalidRequestError
@@ -38,7 +40,8 @@ def require_reader(peer: Peer, record: Record, *, to_see: bool = False) -> None:
         )
 
 
-def require_immutable(terms: Terms) -> None:
+def require_no_readers(terms: Terms) -> None:
+    """For memory that whoever can read could also write: from `share`, or on a GPU."""
     if terms.readers is not None:
         raise InvalidRequestError(
             "readers= is for put() in host memory: other users could write to this entry"
@@ -46,23 +49,23 @@ def require_immutable(terms: Terms) -> None:
 
 
 def uid_of(user: str | int) -> int:
-    try:
-        return int(user) if isinstance(user, int) or user.isdecimal() else pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        raise InvalidRequestError(f"the daemon knows no user {user!r:.80}") from None
+    return _id_of(user, "user", lambda name: pwd.getpwnam(name).pw_uid)
 
 
 def gid_of(group: str | int) -> int:
-    try:
-        if group == "everyone":
-            return EVERYONE
-        return (
-            int(group)
-            if isinstance(group, int) or group.isdecimal()
-            else grp.getgrnam(group).gr_gid
+    if group == "everyone":
+        return EVERYONE
+    return _id_of(group, "group", lambda name: grp.getgrnam(name).gr_gid)
+
+
+def _id_of(account: str | int, kind: str, look_up: Callable[[str], int]) -> int:
+    with contextlib.suppress(KeyError, ValueError):
+        found = (
+            int(account) if isinstance(account, int) or account.isdecimal() else look_up(account)
         )
-    except (KeyError, ValueError):
-        raise InvalidRequestError(f"the daemon knows no group {group!r:.80}") from None
+        if found < 1 << 32:
+            return found
+    raise InvalidRequestError(f"the daemon knows no {kind} {account!r:.80}")
 
 
 def readers_name(gid: int | None) -> str | None:

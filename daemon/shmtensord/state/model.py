@@ -1,9 +1,12 @@
 """The things that the store keeps."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from shmtensor._segments import Strategy
+from shmtensor._tree.devices import HOST
+from shmtensor._wire.commands import Seconds
+from shmtensor._wire.limits import MemoryKind, Strategy
+from shmtensor._wire.metadata import EMPTY
 from shmtensor.entry import State
 
 
@@ -16,7 +19,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Peer:
-    """One connection. Its ids are the kernel's word; `label` and `hostname` its own."""
+    """One connected client. The kernel vouches for its ids. It chose `label` and `hostname`."""
 
     id: str
     uid: int
@@ -32,8 +35,8 @@ class Peer:
 class Segment:
     id: str
     size: int
-    strategy: Strategy | Literal["cuda_ipc"]
-    device: str = "cpu"
+    strategy: MemoryKind
+    device: str = HOST
 
 
 @dataclass(frozen=True)
@@ -43,24 +46,24 @@ class Terms:
     name: str | None
     strategy: Strategy = "file_descriptor"
     writable: bool = False
-    metadata: bytes = b"\x80"
+    metadata: bytes = EMPTY
     fingerprint: str | None = None
     if_version: int | None = None
-    idle_ttl: float | None = None
+    idle_ttl: Seconds | None = None
     evictable: bool = False
     device: str | None = None
-    owner: int | None = None  # if not its creator, who is then an admin
+    owner: int | None = None  # a uid; only an admin may name another than its own
     readers: int | None = None  # a gid, or -1 for everyone
 
 
 @dataclass(frozen=True)
 class Record:
-    """All that there is to know of a version but who holds it. `Store.restore` takes it back."""
+    """Everything about a version except who holds it. This is what is stored for a restart."""
 
     id: str
     terms: Terms
     creator: Peer
-    created: float
+    created: Seconds
     number: int = 0
     segments: tuple[Segment, ...] = ()
     manifest: bytes = b""
@@ -81,11 +84,11 @@ class Version:
     record: Record
     state: State
     last_used: float
-    leases: dict[str, "Lease"] = field(default_factory=dict)
+    leases: dict[str, "ActiveLease"] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class ActiveLease:
     id: str
     peer: Peer
     version: Version

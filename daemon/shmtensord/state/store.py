@@ -18,8 +18,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf
 
+from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Summary
-from shmtensor._wire import protocol
+from shmtensor._wire.limits import MAX_SEGMENTS
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,
@@ -29,27 +30,28 @@ from shmtensor.errors import (
 )
 from shmtensor.sizes import format_size
 from shmtensord.state import access
-from shmtensord.state.model import Key, Lease, Peer, Record, Segment, Terms, Version
+from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version
 
-# Seconds for which a restored version counts as held, while its holders reconnect. A current one
-# gets less, since its grace delays a delete or an eviction that someone is waiting for.
+# After a restart the store knows of no leases, until their holders reconnect. So each restored
+# version counts as held for a *grace* of this many seconds. A current version gets less, since
+# its grace may delay a delete or an eviction that someone is waiting for.
 _GRACE, _GRACE_IF_CURRENT = 5, 1
 
 
 class Store:
     def __init__(self, max_bytes: int, max_entries: float = inf, max_leases: float = inf) -> None:
         self.max_bytes, self._max_entries, self._max_leases = max_bytes, max_entries, max_leases
-        self.used: Counter[str] = Counter()  # bytes by device; the quota is for "cpu"
+        self.used: Counter[str] = Counter()  # bytes by device; the quota is for the host
         self.versions: dict[str, Version] = {}
         self.current: dict[Key, Version] = {}
-        self.leases: dict[str, Lease] = {}
-        self.builders: dict[Key, Version] = {}
+        self.leases: dict[str, ActiveLease] = {}
+        self.builders: dict[Key, Version] = {}  # the draft whose turn it is to build each name
         self.last_numbers: dict[Key, int] = {}
         self._references: Counter[str] = Counter()
         self._leases_of: dict[str, set[str]] = {}
         self._expiring: dict[Key, float] = {}
         self._in_grace: dict[Version, float] = {}
-        # For the store's owner to act on, and to empty.
+        # What has happened lately. The store's owner does the I/O for each item, and removes it.
         self.ended: list[str] = []  # leases
         self.retired: list[Record] = []
         self.dropped: list[Record] = []
@@ -110,7 +112,7 @@ class Store:
                 "delete some, or raise max_entries"
             )
         version = self.versions[version_id] = Version(record, "pending", now)
-        self._add_lease(Lease(version_id, peer, version, now))
+        self._add_lease(ActiveLease(version_id, peer, version, now))
         if as_builder and record.key:
             self.builders[record.key] = version
         return version
@@ -118,27 +120,33 @@ class Store:
     def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
         """New segments reserve their quota. Those that the store has already are shared."""
         total = draft.record.segments + tuple(segments)
-        if len(total) > protocol.MAX_SEGMENTS:
+        if len(total) > MAX_SEGMENTS:
             raise InvalidRequestError(
-                f"a version has at most {protocol.MAX_SEGMENTS} segments, and share() takes one "
+                f"a version has at most {MAX_SEGMENTS} segments, and share() takes one "
                 "per storage; use put(), which takes one for the whole tree"
             )
-        self._make_room(self._new_bytes(segments)["cpu"], draft, segments)
+        self._make_room(self._new_bytes(segments)[HOST], draft, segments)
         self._refer(segments)
         draft.record = replace(draft.record, segments=total)
 
     def reusable(self, draft: Version, base: Version, indexes: Sequence[int]) -> list[Segment]:
-        """Segments are shared only between versions that have one name, readers and strategy."""
+        """The segments of `base` with these indexes, if the draft may lie in them too.
+
+        A reader gets a segment's fd, and with it every byte in the segment. So two versions share
+        one only if the same users may read both, and no one may write to either.
+        """
         new, old = (
-            (r.key, r.terms.readers, r.terms.strategy, r.terms.writable)
+            (r.owner, r.terms.readers, r.terms.strategy, r.terms.writable)
             for r in (draft.record, base.record)
         )
-        if new != old or base.record.terms.writable or base.record.key is None:
-            raise InvalidRequestError("only a revision of a snapshot can reuse its segments")
+        if new != old or base.record.terms.writable:
+            raise InvalidRequestError(
+                "only snapshots with the same owner, readers and strategy can share a segment"
+            )
         if not all(0 <= index < len(base.record.segments) for index in indexes):
             raise InvalidRequestError(f"the version has {len(base.record.segments)} segments")
-        if len(draft.record.segments) + len(indexes) > protocol.MAX_SEGMENTS:
-            raise InvalidRequestError(f"a version has at most {protocol.MAX_SEGMENTS} segments")
+        if len(draft.record.segments) + len(indexes) > MAX_SEGMENTS:
+            raise InvalidRequestError(f"a version has at most {MAX_SEGMENTS} segments")
         return [base.record.segments[index] for index in indexes]
 
     def resize_last_segment(self, draft: Version, size: int) -> Segment:
@@ -228,7 +236,7 @@ class Store:
                     return True
         return False
 
-    def lose(self, device: str, now: float) -> list[Lease]:
+    def lose(self, device: str, now: float) -> list[ActiveLease]:
         """A device's memory is gone, and so is every version that used it. Returns their leases."""
         lost = [
             v for v in self.versions.values() if device in (s.device for s in v.record.segments)
@@ -247,7 +255,7 @@ class Store:
         self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
     ) -> None:
         self._check_new_lease(lease_id, version)
-        self._add_lease(Lease(lease_id, peer, version, now, transfer))
+        self._add_lease(ActiveLease(lease_id, peer, version, now, transfer))
         version.last_used = now
         if self._expiring and version.state == "current" and version.record.key:
             self._expiring.pop(version.record.key, None)
@@ -270,7 +278,7 @@ class Store:
     # The steps that the verbs share
 
     def _check_new_lease(self, new_id: str, version: Version | None = None) -> None:
-        """A publisher's lease has its version's id, also when it is taken again after a restart."""
+        """The id must be new, with one exception: a publisher's lease has the id of its version."""
         if new_id in self.leases or self.versions.get(new_id, version) is not version:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
         if len(self.leases) >= self._max_leases:
@@ -291,7 +299,7 @@ class Store:
     def _is_held(self, version: Version) -> bool:
         return bool(version.leases) or version in self._in_grace
 
-    def _add_lease(self, lease: Lease) -> None:
+    def _add_lease(self, lease: ActiveLease) -> None:
         self.leases[lease.id] = lease.version.leases[lease.id] = lease
         self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
 
@@ -338,8 +346,8 @@ class Store:
                 self.freed.append(segment)
 
     def _make_room(self, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> None:
-        shortfall = self.used["cpu"] + nbytes - self.max_bytes
-        if nbytes > 0 and shortfall > 0 and not self.evict("cpu", shortfall, draft, keep):
+        shortfall = self.used[HOST] + nbytes - self.max_bytes
+        if nbytes > 0 and shortfall > 0 and not self.evict(HOST, shortfall, draft, keep):
             raise OutOfSpaceError(
                 f"{format_size(nbytes)} more is needed, with {format_size(self.used['cpu'])} of "
                 f"{format_size(self.max_bytes)} in use; "

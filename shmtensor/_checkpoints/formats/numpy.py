@@ -12,7 +12,7 @@ from shmtensor._checkpoints import files
 from shmtensor._checkpoints.contents import Checkpoint, Opaque, SavedStorage, Stored
 from shmtensor._checkpoints.files import Cursor, File, truncated, unreadable
 from shmtensor._checkpoints.formats.archives import Archive
-from shmtensor._frameworks.numpy import dtype_name
+from shmtensor._tree.dtypes import name_of_numpy
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError
 
@@ -81,7 +81,7 @@ def array(
         cure = "reading that would run a pickle, so save plain arrays"
         return Opaque("NumPy array of Python objects", cure)
     try:
-        name = dtype_name(dtype)
+        name = name_of_numpy(dtype)
     except InvalidRequestError:
         cure = "save its fields with numpy.savez" if dtype.names else "save it in a plain dtype"
         return Opaque(f"NumPy array of dtype {dtype}", cure)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from shmtensor._frameworks.torch.tensors import DTYPES, dtype_name
-from shmtensor._segments import cuda_ipc as devices
-from shmtensor._tree import nodes as tree
+from shmtensor._segments.cuda_ipc import GpuSource
+from shmtensor._tree import nodes
 from shmtensor._tree.leaves import Buffer, Deferred, Source
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError
@@ -34,14 +34,17 @@ def is_castable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and "float4" not in str(dtype)  # which packs two to a byte
 
 
-def cast_floats(flat: tree.Flat, dtype: torch.dtype) -> None:
-    """Ties hold, and so does the order of dimensions. Sparse and quantized tensors are left."""
-    for view in {node for _, node in tree.walk(flat.root) if type(node) is int}:
+def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
+    """Have each floating tensor cast as it is written. Sparse and quantized ones are not cast.
+
+    Tied tensors stay tied, and each keeps its memory format, such as channels-last.
+    """
+    for view in {node for _, node in nodes.walk(flat.root) if type(node) is int}:
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
         if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
-            assert isinstance(leaf, Source)
-            devices.wait_for(leaf)
+            if isinstance(leaf, GpuSource):
+                leaf.wait()
             flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
 
 

@@ -17,7 +17,7 @@ Model = nn.Module | Mapping[str, Any]
 _MAX_NAMED = 5
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     owner: nn.Module
     attribute: str
     tensor: Tensor
@@ -52,18 +52,18 @@ def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield from _descend(f"{prefix}{name}.", child)
 
 
-def slots(model: Model) -> dict[str, Slot]:
+def slots(model: Model) -> dict[str, TensorSlot]:
     """Unlike `state_dict()`, these include the buffers that are not persistent."""
     return _slots(submodules(model))
 
 
-def _slots(parts: dict[str, nn.Module]) -> dict[str, Slot]:
+def _slots(parts: dict[str, nn.Module]) -> dict[str, TensorSlot]:
     found = {}
     for prefix, module in parts.items():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            found[prefix + name] = Slot(module, name, parameter, True)
+            found[prefix + name] = TensorSlot(module, name, parameter, True)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            found[prefix + name] = Slot(module, name, buffer, False)
+            found[prefix + name] = TensorSlot(module, name, buffer, False)
     return found
 
 
@@ -91,7 +91,7 @@ def refuse_repacked(model: Model) -> None:
 
 def match(
     model: Model, tensors: Mapping[str, Tensor]
-) -> tuple[dict[str, nn.Module], dict[str, Slot]]:
+) -> tuple[dict[str, nn.Module], dict[str, TensorSlot]]:
     """The submodules and their slots, if every slot has a tensor that fits."""
     found = _slots(parts := submodules(model))
     if problems := _mismatches(parts, found, tensors):
@@ -154,7 +154,7 @@ def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
 
 
 def _mismatches(
-    parts: dict[str, nn.Module], found: dict[str, Slot], tensors: Mapping[str, Tensor]
+    parts: dict[str, nn.Module], found: dict[str, TensorSlot], tensors: Mapping[str, Tensor]
 ) -> list[str]:
     problems: dict[str, list[str]] = {
         "the entry lacks {}": [name for name in found if name not in tensors],
@@ -186,7 +186,7 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
     return None
 
 
-def _meta_attributes(parts: dict[str, nn.Module], found: dict[str, Slot]) -> Iterator[str]:
+def _meta_attributes(parts: dict[str, nn.Module], found: dict[str, TensorSlot]) -> Iterator[str]:
     """What is left on meta outside every slot, and would give wrong outputs with no error."""
     registered = {id(slot.tensor) for slot in found.values()}
 

@@ -1,4 +1,8 @@
-"""Every call that we make to a private part of torch. Its tests fail if torch changes one."""
+"""Our calls to private parts of torch. Its tests fail if torch changes one.
+
+The exceptions are the calls for CUDA IPC, in `_segments/cuda.py`, and the method of torch's
+DataLoader that `data/loader.py` overrides.
+"""
 
 import os
 import weakref
@@ -32,7 +36,8 @@ def coo_parts(tensor: Tensor) -> list[Tensor]:
 def shared_storage(fd: int, size: int) -> UntypedStorage:
     """A storage that torch itself counts as shared. It keeps its own copy of the fd."""
     storage = cast(Any, UntypedStorage)._new_shared_fd_cpu(fd, size)
-    # torch 2.6 would not keep that Python object, and so its lease, alive with the tensors.
+    # torch 2.6 lets that Python object die while tensors still use the storage, and the lease that
+    # we attach to it would end early. The object that we get back through a tensor is kept alive.
     holder = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     del storage
     return holder.untyped_storage()
@@ -110,13 +115,16 @@ def remove_pre_hooks(module: nn.Module, kind: type) -> None:
 
 
 def borrow(storage: UntypedStorage, offset: int, nbytes: int) -> UntypedStorage:
-    """Unlike a slice, it does not keep `storage` alive."""
+    """A part of a storage. Unlike a slice, it does not keep `storage` alive."""
     construct = cast(Any, torch._C)._construct_storage_from_data_pointer
     return cast(UntypedStorage, construct(storage.data_ptr() + offset, storage.device, nbytes))
 
 
 def accept_rnn_weights(module: nn.Module) -> None:
-    """Or an RNN's next forward sees new weights, and cuDNN flattens them into a private copy."""
+    """Tell an RNN that its new weights are the ones that it had.
+
+    Otherwise its next forward notices the change, and cuDNN flattens them into a private copy.
+    """
     if isinstance(module, nn.RNNBase):
         weights = module._flat_weights
         module._flat_weight_refs = [None if each is None else weakref.ref(each) for each in weights]

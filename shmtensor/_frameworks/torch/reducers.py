@@ -22,17 +22,15 @@ from torch.multiprocessing import reductions
 from shmtensor._frameworks.torch import composites, private, storages, tensors
 from shmtensor._frameworks.torch.storages import Place
 from shmtensor._os.handles import Handle
-from shmtensor._segments import Mode
-from shmtensor._segments import cuda_ipc as devices
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mapping, Patch
-from shmtensor._session.connection import Ticket
+from shmtensor._segments.mapping import Mapping, Mode, Patch
+from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import DaemonUnavailableError, DeviceError, NotFoundError
 
 
 @dataclass(frozen=True)
-class _Segment:
+class _SentSegment:
     """A segment on its way. It arrives as a storage if it is shared, else as an attachment."""
 
     ticket: Ticket
@@ -43,15 +41,15 @@ class _Segment:
 
 
 # A pickler's memo keeps these alive while it runs, so one message takes one lease per segment.
-_in_this_pickle: weakref.WeakValueDictionary[object, _Segment] = weakref.WeakValueDictionary()
+_in_this_pickle: weakref.WeakValueDictionary[object, _SentSegment] = weakref.WeakValueDictionary()
 
 
-def _send_segment(place: Place) -> _Segment | None:
+def _send_segment(place: Place) -> _SentSegment | None:
     key = (threading.get_ident(), place.hold.id, place.segment)
     if (segment := _in_this_pickle.get(key)) is None:
         # A queue pickles in a thread of its own, where an error would only drop the message.
         with contextlib.suppress(DaemonUnavailableError, NotFoundError):
-            segment = _in_this_pickle[key] = _Segment(place.hold.transfer(), place)
+            segment = _in_this_pickle[key] = _SentSegment(place.hold.transfer(), place)
     return segment
 
 
@@ -61,11 +59,10 @@ _mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDicti
 
 
 def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
-    hold, call = ticket.claim(segment)
-    attachment = Attachment(hold, mode).take_segments(call, segment)
-    if device := attachment.devices.get(segment):
-        opened = devices.open_segment(hold, segment, device)
-        return storages.over_gpu(opened, hold, segment, 0, call.reply["sizes"][0])
+    leased = ticket.claim(segment)
+    attachment = Attachment.of(leased, mode, segment)
+    if attachment.devices:
+        return storages.over_gpu(attachment, segment, 0, leased.grant.sizes[0])
     if mode != "shared":
         return attachment
     key = (os.getpid(), ticket.version_id, segment)
@@ -86,7 +83,7 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         )
         span = (place.segment, place.offset, storage.nbytes())
         return _rebuild_storage, (segment, *span, patch, place.hold.id)
-    if place.gpu_use:
+    if place.gpu_memory:
         raise DeviceError("cannot send a tensor whose memory on the GPU is gone")
     if storage.is_shared() and (file := private.shared_file(storage)):
         handle, offset = file
@@ -107,7 +104,11 @@ def _rebuild_storage(
     patch: Patch,
     origin: str = "",
 ) -> UntypedStorage:
-    """Tensors from one `origin`, the sender's lease, alias here as there while both are clean."""
+    """The storage at `offset` of a segment that has arrived, with the sender's changes applied.
+
+    `origin` is the id of the sender's lease. Storages from one origin share a mapping here, as
+    they did there, unless the sender or this process has written to their range.
+    """
     if isinstance(source, Attachment):
         key = (os.getpid(), origin, segment)
         known = None if patch else _mappings.get(key)
@@ -155,7 +156,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     if tensor.is_quantized:
         composite = composites.decompose(tensor)
         return composites.compose, (composite.kind, composite.params, composite.parts)
-    storage: UntypedStorage | _Segment = tensor.untyped_storage()
+    storage: UntypedStorage | _SentSegment = tensor.untyped_storage()
     offset = int(tensor.storage_offset()) * tensor.element_size()
     reused = place.mapping and place.mapping.reused
     if place.mode == "shared" and not reused and (segment := _send_segment(place)):

@@ -7,11 +7,10 @@ from torch import UntypedStorage
 
 from shmtensor._frameworks.torch import private
 from shmtensor._os import handles
-from shmtensor._segments import Mode
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.cuda_ipc import Opened
-from shmtensor._segments.mapping import Mapping, find
-from shmtensor._session.connection import Hold
+from shmtensor._segments.cuda_ipc import GpuMemory
+from shmtensor._segments.mapping import Mapping, Mode, find
+from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Buffer
 
 _TAG = "_shmtensor"
@@ -24,7 +23,7 @@ class Place(NamedTuple):
     segment: int
     offset: int
     mapping: Mapping | None = None  # None if torch maps the segment itself
-    gpu_use: object = None
+    gpu_memory: GpuMemory | None = None  # kept open for as long as the storage lives
 
     @property
     def mode(self) -> Mode:
@@ -32,7 +31,10 @@ class Place(NamedTuple):
 
 
 def tag(storage: UntypedStorage, place: Place) -> None:
-    """Make a lease last as long as the storage: torch keeps a storage's Python object alive."""
+    """Make a lease last as long as the storage.
+
+    An attribute is enough, because torch keeps a storage's Python object alive with the storage.
+    """
     setattr(storage, _TAG, (storage.data_ptr(), place))
 
 
@@ -54,9 +56,11 @@ def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
     return torch.from_numpy(buffer[offset : offset + nbytes]).untyped_storage()
 
 
-def over_gpu(opened: Opened, hold: Hold, segment: int, offset: int, nbytes: int) -> UntypedStorage:
-    storage = private.borrow(opened.storage, offset, nbytes)
-    tag(storage, Place(hold, segment, offset, gpu_use=opened))
+def over_gpu(attachment: Attachment, segment: int, offset: int, nbytes: int) -> UntypedStorage:
+    memory = attachment.on_device(segment)
+    assert isinstance(memory, GpuMemory)
+    storage = private.borrow(memory.storage, offset, nbytes)
+    tag(storage, Place(attachment.hold, segment, offset, gpu_memory=memory))
     return storage
 
 

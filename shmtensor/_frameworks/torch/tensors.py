@@ -1,4 +1,4 @@
-"""Describe torch tensors for the packer, and rebuild them from a manifest."""
+"""Describe torch tensors for publishing, and rebuild them from a manifest."""
 
 import functools
 import operator
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import composites, private, storages
-from shmtensor._segments import cuda as cuda_ipc
-from shmtensor._segments import cuda_ipc as devices
+from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
+from shmtensor._segments.cuda_ipc import GpuSource
 from shmtensor._tree import dtypes
 from shmtensor._tree.leaves import Buffer, Composite, Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
@@ -44,7 +44,7 @@ def describe(tensor: Tensor) -> Source | Composite:
         )
     if tensor.is_meta:
         raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")
-    gpu = cuda_ipc.backend().index_of(tensor)
+    gpu = cuda.runtime().index_of(tensor)
     if gpu is None and not tensor.is_cpu:
         raise DeviceError(f"it is on {tensor.device}; move it with .cpu() first")
     if tensor.is_nested:
@@ -61,8 +61,11 @@ def describe(tensor: Tensor) -> Source | Composite:
         or tensor.storage_offset() * tensor.element_size() + extent > storage.nbytes()
     ):
         raise InvalidRequestError("its storage has been freed or shrunk; gather its values first")
-    device = "cpu" if gpu is None else cuda_ipc.name_of(gpu)
-    return Source(layout, tensor.data_ptr(), tensor, private.identity(storage), device)
+    if gpu is None:
+        return Source(layout, tensor.data_ptr(), tensor, private.identity(storage))
+    return GpuSource(
+        layout, tensor.data_ptr(), tensor, private.identity(storage), cuda.name_of(gpu)
+    )
 
 
 def check(layout: Layout) -> None:
@@ -120,7 +123,6 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     segments, starts = manifest.storage_segments, manifest.storage_offsets
     shared = attachment.mode == "shared"
     opened: dict[int, UntypedStorage] = {}
-    on_gpus: dict[int, devices.Opened] = {}
 
     def with_own_storage(view: int) -> Tensor:
         layout, storage = manifest.layouts[manifest.view_layouts[view]], view_storages[view]
@@ -136,19 +138,14 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
             if segment not in attachment.devices:
                 opened[storage] = storages.over_range(attachment.buffers[segment], start, size)
             else:
-                hold = attachment.hold
-                if segment not in on_gpus:
-                    on_gpus[segment] = devices.open_segment(
-                        hold, segment, attachment.devices[segment]
-                    )
-                opened[storage] = storages.over_gpu(on_gpus[segment], hold, segment, start, size)
+                opened[storage] = storages.over_gpu(attachment, segment, start, size)
         return over_storage(opened[storage], view_offsets[view], layout)
 
     if shared or attachment.devices:
         return [with_own_storage(view) for view in views]
 
     recipes = [_recipe(layout) for layout in manifest.layouts]
-    crowded = {NO_STORAGE}
+    crowded = {NO_STORAGE}  # the storages that do not belong to exactly one view
     if len(used := set(view_storages)) < len(view_storages):
         crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
     if all(recipes) and crowded.isdisjoint(used):
@@ -165,7 +162,11 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
 def _each_alone(
     manifest: Manifest, views: Sequence[int], recipes: list[Any], attachment: Attachment
 ) -> list[Tensor]:
-    """The usual view is alone in its storage. C does the loops: they are most of a large `get`."""
+    """Build the views that have a storage to themselves, which is the usual case.
+
+    This is most of the time of a large `get`, so each loop is a `map` or an `itemgetter`, which
+    runs in C.
+    """
     if not views:
         return []
     of_views = _picker(views)

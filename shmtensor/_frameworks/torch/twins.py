@@ -29,7 +29,10 @@ def twin_of(model: Any) -> Any:
     forbidden = {*copies, *map(id, own)}
     try:
         twin = _copy(model, copies)
-    except (_Opaque, RuntimeError):  # a dict that changes meanwhile, or that contains itself
+    except (
+        _HiddenReferences,
+        RuntimeError,
+    ):  # a dict that changes meanwhile, or that contains itself
         return None
     return None if _reaches(twin, forbidden) else twin
 
@@ -39,7 +42,7 @@ def empty(twin: Any) -> None:
         vars(module).clear()
 
 
-class _Opaque(Exception):
+class _HiddenReferences(Exception):
     """torch keeps references to this module that we cannot see."""
 
 
@@ -52,7 +55,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
             or private.wrapped_module(value) is not None
             or parametrize.is_parametrized(value)  # its class caches by the first module's id
         ):
-            raise _Opaque
+            raise _HiddenReferences
         twin = copies[id(value)] = object.__new__(type(value))
         vars(twin).update(_copy(vars(value), copies))
         return twin

@@ -76,8 +76,9 @@ def test_an_unnamed_version_dies_with_its_last_holder(raw, client):
     [
         ([b""], "not valid msgpack"),
         ([b"\xc1garbage"], "not valid msgpack"),
-        ([b"\x91" * 5000], "not valid msgpack"),
-        ([b"\x81\x90\x00"], "not valid msgpack"),
+        ([b"\x91" * 5000], "must be a map, not array"),
+        ([b"\x81\xa1k" + b"\x91" * 50_000], "not valid msgpack"),
+        ([b"\x81\x90\x00"], "keys must be str"),
         ([msgpack.packb([1])], "must be a map"),
         ([msgpack.packb({})], "no 'token'"),
         ([msgpack.packb({"id": 5})], "id must be str"),
@@ -92,9 +93,11 @@ def test_unknown_operations_tokens_and_fields(raw):
     refused(raw.call("eval"), "unknown operation 'eval'")
     refused(raw.call("stats", token="guess"), "token", "AccessDeniedError")
     refused(raw.call("get", name="w", wait=float("nan")), "wait must be finite")
-    refused(raw.call("stats", release=[1]), "list of str")
+    refused(raw.call("stats", release=[1]), "release[0] must be str")
     refused(raw.call("begin", name="w", metadata=b"\xc1"), "metadata must be")
-    refused(raw.call("commit", version_id="none"), "was lost", "DaemonUnavailableError")
+    refused(
+        raw.call("commit", version_id="none", manifest=b""), "was lost", "DaemonUnavailableError"
+    )
     raw.begin()
     refused(raw.call("begin", id=raw.draft, name="w"), "in use")
     refused(raw.call("allocate", version_id=raw.draft, sizes=[0]), "positive")
@@ -119,7 +122,11 @@ def test_one_client_cannot_end_anothers_lease_or_draft(raw, daemon, client):
     raw.begin()
     other = RawClient(daemon.address)
     other.call("stats", release=[raw.draft])
-    refused(other.call("commit", version_id=raw.draft), "was lost", "DaemonUnavailableError")
+    refused(
+        other.call("commit", version_id=raw.draft, manifest=b""),
+        "was lost",
+        "DaemonUnavailableError",
+    )
     other.close()
     assert client.stats().pending_bytes == 16
 
@@ -204,22 +211,18 @@ def test_a_greeting_nested_too_deep_to_print(raw):
         refused(msgpack.unpackb(side.recv(4096)), "protocol must be int")
 
 
-def test_only_a_revision_reuses_segments(client, raw):
+def test_only_snapshots_with_the_same_readers_share_segments(client, raw):
     first = client.put("w", np.ones(1))
-    base = client.connection.call("get", {"name": "w"}).reply
-    client.connection.releases.add(base["id"])
+    base = raw.call("get", name="w")
 
     def commit(draft, segments):
         fields = {"base": base["version_id"], "manifest": base["manifest"], "segments": segments}
         return raw.call("commit", version_id=draft, **fields)
 
-    for terms in (
-        {"name": "other"},
-        {"name": "w", "readers": "everyone"},
-        {"name": "w", "writable": True},
-    ):
-        draft = raw.call("begin", **terms)["id"]
-        refused(commit(draft, [0]), "only a revision")
+    others = [{"readers": "everyone"}, {"writable": True}, {"strategy": "file_system"}]
+    for terms in others + [{"owner": 12345}] * (os.geteuid() == 0):
+        draft = raw.call("begin", name="w", **terms)["id"]
+        refused(commit(draft, [0]), "only snapshots with the same owner, readers and strategy")
     draft = raw.call("revise", name="w")["id"]
     refused(commit(draft, [1]), "has 1 segments")
     refused(commit(draft, []), "storage_segments")

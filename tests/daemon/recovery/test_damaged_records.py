@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 
 from shmtensor._os.handles import Handle
-from shmtensord.recovery.records import NumberLog
+from shmtensord.recovery.numbers import NumberLog
 from shmtensord.state.model import Key
 
 DAMAGE = {

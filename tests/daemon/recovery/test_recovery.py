@@ -19,7 +19,8 @@ import torch
 
 from shmtensor import AccessDeniedError, DaemonUnavailableError, NotFoundError, OutOfSpaceError
 from shmtensor._tree.manifest import Summary
-from shmtensor._wire import protocol
+from shmtensor._wire import codec
+from shmtensor._wire.replies import Reply
 from shmtensor.data import SharedList
 from shmtensord.state.model import Peer, Segment, Terms
 from shmtensord.state.store import Store
@@ -90,7 +91,8 @@ def test_a_transfer_claimed_around_a_crash_is_not_taken_again(daemon, client, ru
     code = """
         import pickle
         parcel = pickle.dumps(client.lease("w", framework="numpy"))
-        client.connection.channel._on_event = lambda event: None  # as if lost in the crash
+        # As if the event were lost in the crash. The next call, and no thread, reconnects.
+        client.connection.channel._on_event = client.connection.channel._on_close = lambda *_: None
         say(parcel.hex()); pause()
         client.connection.channel.join()
         say(client.info("w").num_leases); pause()
@@ -161,16 +163,16 @@ def test_a_call_cut_off_completes_once_or_raises(daemon, client):
 
 
 def test_a_commit_whose_answer_was_lost_is_not_applied_twice(daemon, client, monkeypatch):
-    decode = protocol.decode
+    decode = codec.decode
 
-    def lose_the_commit(frame):
-        if "entry" not in (reply := decode(frame)):
-            return reply
-        monkeypatch.setattr(protocol, "decode", decode)
+    def lose_the_commit(frame, kind):
+        if "entry" not in decode(frame, dict):
+            return decode(frame, kind)
+        monkeypatch.setattr(codec, "decode", decode)
         os.kill(daemon.pid, signal.SIGKILL)
-        return {"id": "no one's"}
+        return Reply(id="no one's")
 
-    monkeypatch.setattr(protocol, "decode", lose_the_commit)
+    monkeypatch.setattr(codec, "decode", lose_the_commit)
     assert client.put("w", np.ones(1)).version == 1
     assert client.stats().pid != daemon.pid
     assert [(entry.version, entry.num_leases) for entry in client.list(all=True)] == [(1, 0)]

@@ -1,6 +1,7 @@
 """Settings from flags, the environment and a file."""
 
 import dataclasses
+import inspect
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from shmtensor._checkpoints import LoadOptions
+from shmtensor import Client
 from shmtensor._os import headroom
 from shmtensor.errors import ShmTensorError
 from shmtensord.service.config import Config, Preload, load
@@ -151,15 +152,18 @@ def test_the_annotated_file_sets_nothing_and_shows_every_key(load_file):
     assert load(["--config", str(EXAMPLE)]) == Config()
     text = re.sub(r"(?m)^#(?=\S)", "", EXAMPLE.read_text())
     shown = tomllib.loads(text)
-    assert set(shown) == {field.name for field in dataclasses.fields(Config)} - {"detach"}
+    assert set(shown) == {field.name for field in dataclasses.fields(Config)} - {
+        "detach",
+        "unless_running",
+    }
     assert set(shown["preload"][0]) == set(PRELOAD_KEYS)
     examples = {"address": Config().address, "users": None, "admin_group": None, "preload": ()}
     assert dataclasses.replace(load_file(text), **examples) == Config()
 
 
 def test_preload_takes_the_options_of_put_checkpoint():
-    options = LoadOptions.__annotations__.keys() - {"progress", "if_version"}
-    assert set(PRELOAD_KEYS) == {"name", "source", *options}
+    arguments = inspect.signature(Client.put_checkpoint).parameters
+    assert set(PRELOAD_KEYS) == arguments.keys() - {"self", "progress", "if_version"}
 
 
 def test_the_docs_name_every_key():

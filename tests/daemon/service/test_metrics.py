@@ -11,7 +11,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shmtensor import InvalidRequestError, NotFoundError
+from shmtensor import NotFoundError
+from tests.daemon.raw_client import RawClient
 from tests.harness import MIB, PATIENCE, ROOT, wait_until
 
 
@@ -72,8 +73,8 @@ def test_gauges_follow_the_store_and_come_back_after_a_crash(daemon, client, run
 def test_requests_are_counted_and_every_metric_is_documented(client, port):
     with pytest.raises(NotFoundError):
         client.info("missing")
-    with pytest.raises(InvalidRequestError):
-        client.connection.call("frobnicate", {})
+    with contextlib.closing(RawClient(client.address)) as raw:
+        assert raw.call("frobnicate")["error"] == "InvalidRequestError"
     wanted = {
         "shmtensor_request_seconds_count info": 1,
         "shmtensor_errors_total NotFoundError info": 1,

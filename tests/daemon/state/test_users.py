@@ -28,8 +28,9 @@ SHELL = """
         return connect().get(name, framework="numpy", **options).tolist()
     def connect():
         return shmtensor.connect(timeout=60)
+    from shmtensor._wire.commands import Get, Shutdown
     def writes_that_work(name, owner):
-        call = connect().connection.call("get", {{"name": name, "owner": owner}})
+        call = connect().connection.call(Get(name, owner))
         fd, working = call.handles[0].fd, []
         reopened = lambda: os.open(f"/proc/self/fd/{{fd}}", os.O_RDWR)
         writes = [lambda: os.pwrite(fd, b"x", 0), lambda: os.pwrite(reopened(), b"x", 0)]
@@ -108,7 +109,7 @@ def test_only_the_owner_or_an_admin_changes_things(daemon, user):
         f"connect().put('w', np.array([2]), owner={ANN}).version",
         f"connect().get_or_create('new', list, owner={ANN}, framework='numpy')",
         f"connect().delete('w', owner={ANN}).version",
-        "connect().connection.call('shutdown', {'restart': True})",
+        "connect().connection.call(Shutdown(restart=True))",
     ]
     assert [bob(change) for change in changes] == ["AccessDeniedError"] * 4
     assert admin(changes[0]) == "2"

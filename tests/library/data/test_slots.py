@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 from shmtensor import OutOfSpaceError
-from shmtensor._segments.host import WritableSegment
+from shmtensor._segments.file_descriptor import MemfdWriter
 from shmtensor.data import DataLoader
 from tests.harness import MIB, child, is_gone, mapped_file, wait_until, with_small_tmpfs
 
@@ -263,14 +263,14 @@ def test_a_batch_too_large_for_the_quota_costs_only_itself(start_daemon):
 def test_an_epoch_carries_on_through_a_crash_while_a_worker_takes_memory(
     daemon, client, monkeypatch, crashes
 ):
-    seal, crashed = WritableSegment.seal, []
+    seal, crashed = MemfdWriter.seal, []
 
     def crash_at_first(segment, **options):
         if len(crashed) < crashes:
             crashed.append(os.kill(client.stats().pid, signal.SIGKILL))
         seal(segment, **options)
 
-    monkeypatch.setattr(WritableSegment, "seal", crash_at_first)
+    monkeypatch.setattr(MemfdWriter, "seal", crash_at_first)
     loader = DataLoader(Numbered(20), num_workers=1, multiprocessing_context="fork", client=client)
     assert list(map(int, loader)) == list(range(20))
     assert client.stats().pid != daemon.pid

@@ -27,11 +27,13 @@ from shmtensor import (
     OutOfSpaceError,
     ShmTensorError,
 )
-from shmtensor._entries import options
+from shmtensor._entries import read
 from shmtensor._entries.draft import Draft
-from shmtensor._segments.host import WritableSegment
-from shmtensor._session.connection import Connection, Hold
+from shmtensor._segments.host import HostWriter
+from shmtensor._session.connection import Connection
 from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._wire.commands import Begin, Get
+from shmtensor._wire.replies import Grant
 from tests.harness import MIB, PATIENCE, is_gone, wait_until
 
 RANK = int(os.environ["RANK"])
@@ -151,7 +153,7 @@ def dead_ranges_stay_behind():
         manifest.notes = {"config": "{}"}
         for view, place in enumerate(places):
             manifest.place(view, manifest.add_storage(*place), 0)
-        with Draft(client.connection, options.terms("w", {})).begin() as draft:
+        with Draft(client.connection, Begin("w")).begin() as draft:
             for segment, data in zip(draft.allocate([7 * MIB] * 3), content, strict=True):
                 np.asarray(segment.mapping)[:] = data
                 segment.seal()
@@ -160,8 +162,7 @@ def dead_ranges_stay_behind():
     for got, (segment, offset, size) in zip(client.get("w"), places, strict=True):
         assert np.array_equal(got, content[segment, offset : offset + size])
         assert got.data_ptr() % 64 == offset % 64
-    call = client.connection.call("get", {"name": "w"}, hold=Hold(client.connection))
-    assert Manifest.decode(call.reply["manifest"]).notes
+    assert Manifest.decode(read.acquire(client.connection, Get("w")).grant.manifest).notes
     if NODE:
         assert len(entry.segments) == 1
         assert entry.bytes_by_device["cpu"] < 3 * MIB + 256
@@ -238,7 +239,8 @@ def what_cannot_travel_is_refused_with_the_cure():
 
     def as_if_on_a_gpu(*arguments, call=Connection.call, **given):
         answer = call(*arguments, **given)
-        answer.reply["devices"] = ["cuda:GPU-0"]
+        if isinstance(answer.reply, Grant):
+            answer.reply.devices = ("cuda:GPU-0",)
         return answer
 
     with (
@@ -259,14 +261,14 @@ def a_full_quota_on_one_node_raises_on_all():
 
 @case
 def memory_running_out_halfway_down_the_chain_raises_on_all():
-    def allocate(segment, low, high, real=WritableSegment._allocate):
+    def allocate(segment, low, high, real=HostWriter._allocate):
         if low == 4 * MIB:
             raise OutOfSpaceError("no pages")
         real(segment, low, high)
 
     put(weights(15 * MIB))
     with (
-        on_rank(1, patch.object(WritableSegment, "_allocate", allocate)),
+        on_rank(1, patch.object(HostWriter, "_allocate", allocate)),
         pytest.raises(OutOfSpaceError, match=r"rank 1: no pages$"),
     ):
         broadcast()

@@ -69,8 +69,8 @@ def test_a_full_tmpfs(start_daemon, run, looks_first):
     )
     code = TRY_TO_FILL.format(size=32 * MIB)
     if not looks_first:
-        code = "    shmtensor._segments.file_system.require_room = lambda *_: None" + code
-        code = "    import shmtensor._segments.file_system\n" + code
+        code = "    FileWriter._require_room = lambda *_: None" + code
+        code = "    from shmtensor._segments.file_system import FileWriter\n" + code
     check_refusals(run(daemon, code).finish(), r".* more is needed.*tmpfs has .* free of 16.0 MiB")
 
 

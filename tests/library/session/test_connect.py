@@ -46,7 +46,8 @@ def test_racing_processes_start_one_daemon(default_folder, run):
 
 def test_a_started_daemon_stays_for_its_entries_and_exits_when_empty(default_folder, run):
     code = """
-        shmtensor._session.launch.IDLE_SECONDS = 0.5
+        from shmtensor._session import launch
+        launch.IDLE_SECONDS = 0.5
         client = shmtensor.connect(timeout=60)
         client.put("w", 7)
         say(client.stats().pid)

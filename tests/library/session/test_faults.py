@@ -101,8 +101,8 @@ HALFWAY = {
             say("halfway"); pause()
     """,
     "put": """
-        from shmtensor._segments.host import WritableSegment
-        WritableSegment.seal = lambda self: (say("halfway"), pause())
+        from shmtensor._segments.host import HostWriter
+        HostWriter.seal = lambda self: (say("halfway"), pause())
         client.put("w", np.ones(1 << 23, np.uint8))
     """,
 }

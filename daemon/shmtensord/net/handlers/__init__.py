@@ -1,37 +1,41 @@
-"""What each request does. The server calls `run`, and owns the sockets."""
+"""One handler for each command. A handler returns the reply, or raises."""
 
 from collections.abc import Callable
+from typing import Any
 
-from shmtensor._wire.protocol import Message
+from shmtensor._wire import codec, commands
+from shmtensor._wire.commands import Command
+from shmtensor._wire.greeting import SHARED_SEGMENTS
+from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
-from shmtensord.net.context import Host
-from shmtensord.net.handlers import manage as managing
-from shmtensord.net.handlers import publish as publishing
-from shmtensord.net.handlers import read as reading
-from shmtensord.net.request import Request
+from shmtensord.net.context import Context
+from shmtensord.net.handlers import manage, publish, read
+from shmtensord.net.request import Incoming
 
-BY_NAME: dict[str, Callable[[Host, Request], Message]] = {
-    "begin": publishing.begin,
-    "get_or_begin": publishing.get_or_begin,
-    "revise": publishing.revise,
-    "allocate": publishing.allocate,
-    "resize": publishing.resize,
-    "adopt": publishing.adopt,
-    "commit": publishing.commit,
-    "get": reading.get,
-    "export": reading.export,
-    "transfer": reading.transfer,
-    "claim": reading.claim,
-    "resume": reading.resume,
-    "info": managing.info,
-    "list": managing.list_entries,
-    "stats": managing.stats,
-    "delete": managing.delete,
-    "shutdown": managing.shutdown,
+_HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
+    commands.Get: read.get,
+    commands.Export: read.export,
+    commands.Transfer: read.transfer,
+    commands.Claim: read.claim,
+    commands.Resume: read.resume,
+    commands.Begin: publish.begin,
+    commands.GetOrBegin: publish.get_or_begin,
+    commands.Revise: publish.revise,
+    commands.Allocate: publish.allocate,
+    commands.Resize: publish.resize,
+    commands.Adopt: publish.adopt,
+    commands.Commit: publish.commit,
+    commands.Info: manage.info,
+    commands.ListEntries: manage.list_entries,
+    commands.GetStats: manage.stats,
+    commands.Delete: manage.delete,
+    commands.Shutdown: manage.shutdown,
 }
+BY_OP = {command.op: command for command in _HANDLERS}
+FEATURES = frozenset([*BY_OP, SHARED_SEGMENTS])  # what the daemon lists in its greeting
 
 
-def run(host: Host, request: Request) -> Message:
-    if request.op not in BY_NAME:
-        raise InvalidRequestError(f"unknown operation {request.op!r:.80}")
-    return BY_NAME[request.op](host, request)
+def run(context: Context, request: Incoming, op: str, frame: bytes) -> Reply:
+    if (command := BY_OP.get(op)) is None:
+        raise InvalidRequestError(f"unknown operation {op!r:.80}")
+    return _HANDLERS[command](context, request, codec.decode(frame, command))

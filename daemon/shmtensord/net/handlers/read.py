@@ -2,107 +2,114 @@
 
 import contextlib
 import time
+from typing import Any
 
-from shmtensor._wire.protocol import Message
+from shmtensor._wire import commands
+from shmtensor._wire.replies import Event, Grant, Reply
 from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
-from shmtensord.net.context import Busy, Forwarded, Host, NotYet, connection_of, hand_over
-from shmtensord.net.request import Fields, Request
+from shmtensord.net.context import Context
+from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
 from shmtensord.state import access, reports
-from shmtensord.state.model import Version
+from shmtensord.state.model import Segment, Version
 
 
-def find(host: Host, request: Request) -> Version:
-    key = request.key
-    if current := host.store.current.get(key):  # before a refusal can tell its number
+def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
+    version = find(context, request, command)
+    return described(grant(context, request, version), version, command.describe)
+
+
+def find(context: Context, request: Incoming, command: commands.Selection[Any]) -> Version:
+    key = request.key(command)
+    # Access is checked first, since the error for a missing version gives the current one's number.
+    if current := context.store.current.get(key):
         access.require_reader(request.peer, current.record, to_see=True)
     try:
-        return host.store.find(
-            key, request.optional("version", int), request.optional("min_version", int)
-        )
+        return context.store.find(key, command.version, command.min_version)
     except NotFoundError as error:
         raise NotYet(key, error) from None
 
 
-def grant(host: Host, request: Request, version: Version, segment: int | None = None) -> Message:
-    """With `segment`, the reply has that one handle and no manifest."""
+def grant(
+    context: Context, request: Incoming, version: Version, segment: int | None = None
+) -> Grant:
+    """Give the client a lease, and the version's fds. With `segment`, just that segment's."""
     record = version.record
     access.require_reader(request.peer, record)
-    if segment is not None and segment >= len(record.segments):
-        raise InvalidRequestError(f"the version has no segment {segment}")
-    if connection_of(host, request).is_congested():
+    segments = record.segments if segment is None else [_segment_of(version, segment)]
+    if request.side.is_congested():
         raise Busy
-    describe = request.optional("describe", bool)
-    host.store.acquire(request.peer, request.id, version, time.time())
+    context.store.acquire(request.peer, request.id, version, time.time())
+    manifest = record.manifest if segment is None else b""
+    reply = Grant(version_id=record.id, manifest=manifest, writable=record.terms.writable)
     try:
-        if segment is not None:
-            return hand_over(host, request, [record.segments[segment]])
-        return hand_over(host, request, record.segments) | {
-            "version_id": record.id,
-            "manifest": record.manifest,
-            "writable": record.terms.writable,
-            "entry": reports.entry(version) if describe else None,
-        }
+        context.hand_over(request, segments, reply)
     except ShmTensorError:
-        host.store.release(request.peer, request.id, time.time())
+        context.store.release(request.peer, request.id, time.time())
         raise
-
-
-def get(host: Host, request: Request) -> Message:
-    return grant(host, request, find(host, request))
-
-
-def export(host: Host, request: Request) -> Message:
-    """A fresh handle, for one lease, to a segment on a GPU."""
-    lease = host.store.leases.get(request.need("lease", str))
-    if not lease or lease.peer is not request.peer:
-        raise DeviceError("the lease has ended, as it does when a GPU's keeper dies")
-    segments, index = lease.version.record.segments, request.need("segment", int)
-    if index >= len(segments) or segments[index].device == "cpu":
-        raise InvalidRequestError(f"the version has no segment {index} on a GPU")
-    segment = segments[index]
-
-    def answered(answer: Message) -> None:
-        shortfall = answer.pop("shortfall", 0) if lease.id in host.store.leases else 0
-        if shortfall and host.store.evict(segment.device, shortfall, lease.version):
-            host.free_what_ended()
-            host.keepers.export(segment, lease.id, answered)
-        else:
-            host.notify(request.peer, answer | {"id": request.id})
-
-    host.keepers.export(segment, lease.id, answered)
-    raise Forwarded
-
-
-def transfer(host: Host, request: Request) -> Message:
-    version = host.store.find_by_id(request.peer, request.need("version_id", str))
-    host.store.acquire(request.peer, request.id, version, time.time(), transfer=True)
-    return {}
-
-
-def claim(host: Host, request: Request) -> Message:
-    version = host.store.find_by_id(request.peer, request.need("version_id", str))
-    transfer_id = request.optional("transfer", str)
-    transfer = version.leases.get(transfer_id or "")
-    reply = grant(host, request, version, request.optional("segment", int))
-    if transfer_id:  # also one that its sender has yet to register again
-        host.recovery.claims.add(version.record.id, transfer_id)
-    if transfer and transfer.transfer:
-        host.store.release(transfer.peer, transfer.id, time.time())
-        host.notify(transfer.peer, {"event": "claimed", "lease": transfer.id})
-        if reply.get("entry"):
-            reply["entry"] = reports.entry(version)
     return reply
 
 
-def resume(host: Host, request: Request) -> Message:
-    """Leases that a client held before a restart. Any on a lost version is passed over."""
-    for fields in map(Fields, request.list_of("leases", dict)):
+def described(reply: Grant, version: Version, describe: bool | None) -> Grant:
+    reply.entry = reports.entry(version) if describe else None
+    return reply
+
+
+def _segment_of(version: Version, index: int) -> Segment:
+    if index >= len(version.record.segments):
+        raise InvalidRequestError(f"the version has no segment {index}")
+    return version.record.segments[index]
+
+
+def export(context: Context, request: Incoming, command: commands.Export) -> Reply:
+    store = context.store
+    lease = store.leases.get(command.lease)
+    if not lease or lease.peer is not request.peer:
+        raise DeviceError("the lease has ended, as it does when a GPU's keeper dies")
+    segment = _segment_of(lease.version, command.segment)
+    backend = context.backends.of(segment)
+
+    def on_export(reply: Reply, shortfall: int) -> None:
+        """If the device is full, and evicting entries makes room, try again."""
+        still_wanted = lease.id in store.leases
+        if shortfall and still_wanted and store.evict(segment.device, shortfall, lease.version):
+            context.free_what_ended()
+            backend.export(segment, lease.id, on_export)
+        else:
+            reply.id = request.id
+            context.router.tell(request.peer, reply)
+
+    backend.export(segment, lease.id, on_export)
+    raise AnsweredLater
+
+
+def transfer(context: Context, request: Incoming, command: commands.Transfer) -> Reply:
+    version = context.store.find_by_id(request.peer, command.version_id)
+    context.store.acquire(request.peer, request.id, version, time.time(), transfer=True)
+    return Reply()
+
+
+def claim(context: Context, request: Incoming, command: commands.Claim) -> Grant:
+    version = context.store.find_by_id(request.peer, command.version_id)
+    sent = version.leases.get(command.transfer or "")
+    reply = grant(context, request, version, command.segment)
+    # The claim is noted even if we have no such lease: after a restart, its sender may have yet to
+    # take it again, and must then be told that it was claimed.
+    if command.transfer:
+        context.journal.claims.add(version.record.id, command.transfer)
+    if sent and sent.transfer:
+        context.store.release(sent.peer, sent.id, time.time())
+        context.router.tell(sent.peer, Event("claimed", sent.id))
+    return described(reply, version, command.describe)
+
+
+def resume(context: Context, request: Incoming, command: commands.Resume) -> Reply:
+    """A lease that cannot be taken again, as when its version was lost, is passed over."""
+    store, peer = context.store, request.peer
+    for lease in command.leases or ():
+        if lease.transfer and context.journal.claims.has(lease.version_id, lease.id):
+            context.router.tell(peer, Event("claimed", lease.id))
+            continue
         with contextlib.suppress(ShmTensorError):
-            version_id = fields.need("version_id", str)
-            lease_id, transfer = fields.need("id", str), bool(fields.optional("transfer", bool))
-            if transfer and host.recovery.claims.has(version_id, lease_id):
-                host.notify(request.peer, {"event": "claimed", "lease": lease_id})
-                continue
-            version = host.store.find_by_id(request.peer, version_id)
-            host.store.acquire(request.peer, lease_id, version, time.time(), transfer=transfer)
-    return {}
+            version = store.find_by_id(peer, lease.version_id)
+            store.acquire(peer, lease.id, version, time.time(), transfer=bool(lease.transfer))
+    return Reply()

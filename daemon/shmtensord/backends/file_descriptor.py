@@ -1,0 +1,30 @@
+"""The `file_descriptor` strategy: a memfd, which its publisher must seal before the commit."""
+
+import fcntl
+
+from shmtensor._os import libc
+from shmtensor._os.handles import Handle
+from shmtensor.errors import InvalidRequestError
+from shmtensord.backends.base import Lifetime
+from shmtensord.backends.open_files import FileBackend
+from shmtensord.state.model import Segment
+
+
+class MemfdBackend(FileBackend):
+    def lifetime(self, *, writable: bool) -> Lifetime:
+        return Lifetime.FD_STORE
+
+    def _create(self, segment: Segment) -> Handle:
+        return Handle(libc.memfd_create(f"shmtensor-{segment.id}"))
+
+    def check(self, segment: Segment, *, writable: bool) -> None:
+        """Refuse a new segment that could shrink, or change, under its readers."""
+        wanted = libc.FIXED_SIZE_SEALS if writable else libc.IMMUTABLE_SEALS
+        if (
+            self._is_new(segment)
+            and fcntl.fcntl(self.fd(segment), libc.F_GET_SEALS) & wanted != wanted
+        ):
+            against = "resizing" if writable else "writing and resizing"
+            raise InvalidRequestError(f"a segment is not sealed against {against}")
+        # The size is checked after the seals. Before, it could still change between the checks.
+        super().check(segment, writable=writable)

@@ -1,0 +1,59 @@
+"""The daemon's back ends, by the kind of memory that each owns."""
+
+import select
+from collections.abc import Callable
+from pathlib import Path
+
+from shmtensor._tree.devices import is_gpu
+from shmtensor._wire.limits import MemoryKind, Strategy
+from shmtensor.errors import InvalidRequestError
+from shmtensord.backends.base import Backend, Lifetime
+from shmtensord.backends.cuda_ipc import DEVICE, GpuBackend
+from shmtensord.backends.file_descriptor import MemfdBackend
+from shmtensord.backends.file_system import NamedFileBackend
+from shmtensord.backends.open_files import OpenFiles
+from shmtensord.state.model import Record, Segment
+
+
+def kind_for(device: str, strategy: Strategy) -> MemoryKind:
+    """The kind of memory for a new segment on `device`, in a version with this strategy."""
+    if not is_gpu(device):
+        return strategy
+    if not DEVICE.fullmatch(device):
+        raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
+    return "cuda_ipc"
+
+
+class Backends:
+    def __init__(
+        self, shm_folder: Path, epoll: select.epoll, on_device_lost: Callable[[str], None]
+    ) -> None:
+        self.files = OpenFiles()  # those of both host strategies
+        self.named_files = NamedFileBackend(self.files, shm_folder)
+        self.gpus = GpuBackend(epoll, on_device_lost)
+        self._by_kind: dict[MemoryKind, Backend] = {
+            "file_descriptor": MemfdBackend(self.files),
+            "file_system": self.named_files,
+            "cuda_ipc": self.gpus,
+        }
+
+    def of(self, segment: Segment) -> Backend:
+        return self._by_kind[segment.strategy]
+
+    def lifetime(self, record: Record) -> Lifetime:
+        """A version lasts only as long as the shortest-lived of its kinds of memory."""
+        kinds = {record.terms.strategy, *(segment.strategy for segment in record.segments)}
+        return min(self._by_kind[kind].lifetime(writable=record.terms.writable) for kind in kinds)
+
+    @property
+    def num_fds(self) -> int:
+        return len(self.files.handles) + len(self.gpus.keepers)
+
+    def release(self, lease_id: str) -> None:
+        for backend in self._by_kind.values():
+            backend.release(lease_id)
+
+    def close(self) -> None:
+        self.files.close()
+        for backend in self._by_kind.values():
+            backend.close()

@@ -1,0 +1,57 @@
+"""The ZeroMQ socket on which requests arrive, and replies and events leave."""
+
+import os
+
+import zmq
+
+from shmtensor._wire import address, codec
+from shmtensor._wire.limits import MAX_MESSAGE_BYTES
+from shmtensor._wire.replies import Event, Reply
+from shmtensord.net import first_release
+from shmtensord.net.listeners import Listeners
+from shmtensord.net.peers import Peers
+from shmtensord.state.model import Peer
+
+# As plain ints, since pyzmq's enums are slow to compare and combine.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_SNDMORE, _RCVMORE = int(zmq.SNDMORE), int(zmq.RCVMORE)
+
+
+class Router:
+    def __init__(self, listeners: Listeners, peers: Peers) -> None:
+        self._peers, self._context = peers, zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
+        self._socket.sndhwm = 0  # no limit: at its limit, a ROUTER drops replies silently
+        self._socket.set(zmq.USE_FD, os.dup(listeners.requests.fileno()))
+        self._socket.bind(f"ipc://{address.inside(listeners.folder, address.REQUEST_SOCKET)}")
+        self.fd = self._socket.fileno()
+
+    def has_request(self) -> bool:
+        """Ask this before sleeping. The fd signals only a change, not that a request waits."""
+        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def receive(self) -> tuple[bytes, list[bytes]]:
+        """The sender's ZeroMQ identity, and the frames of its message."""
+        identity, frames = self._socket.recv(), [self._socket.recv()]
+        if self._socket.get(_RCVMORE):
+            frames += self._socket.recv_multipart()
+        return identity, frames
+
+    def tell(self, peer: Peer, message: Reply | Event) -> None:
+        """Does nothing if the peer has hung up."""
+        if side := self._peers.by_id.get(peer.id):
+            self.send(side.identity, message, new_fields=side.ignores_unknown_fields)
+
+    def send(self, identity: bytes, message: Reply | Event, *, new_fields: bool = False) -> None:
+        fields = {
+            key: value for key, value in codec.fields_of(message).items() if value is not None
+        }
+        if not new_fields:
+            fields = {key: first_release.without_new_fields(value) for key, value in fields.items()}
+        frame = codec.encode(fields)
+        self._socket.send(identity, _SNDMORE)
+        self._socket.send(frame)
+
+    def close(self) -> None:
+        self._context.destroy(linger=200)

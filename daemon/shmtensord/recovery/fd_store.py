@@ -1,0 +1,87 @@
+"""The segments that the service manager holds open for us, so that they outlive a crash."""
+
+import logging
+import os
+import re
+from typing import Protocol
+
+from shmtensor._os import libc
+from shmtensor._os.handles import Handle
+from shmtensor._wire.limits import new_id
+from shmtensord.backends.open_files import Inode, inode
+from shmtensord.state.model import Segment
+
+_EPOCH = "epoch"
+_STORED_NAME = re.compile(r"s[0-9a-f]{1,4}")
+
+
+class FdHolder(Protocol):
+    """systemd, or our own supervisor."""
+
+    capacity: int
+
+    def store(self, name: str, fd: int) -> None: ...
+    def discard(self, name: str) -> None: ...
+
+
+class FdStore:
+    """A stored fd has a short name that says nothing of its segment, so records go by its inode.
+
+    Inode numbers are reused once the store has been emptied, as by a full stop. So each life of the
+    store has a random *epoch*, which is kept in a small memfd in the store itself, and a record
+    counts only if it has the same epoch.
+    """
+
+    def __init__(self, holder: FdHolder, passed: list[tuple[str, Handle]]) -> None:
+        """`passed` are the named fds that this process was started with."""
+        self._holder, mark = holder, dict(passed).get(_EPOCH)
+        self.is_new = mark is None
+        if mark is None:
+            mark = Handle(libc.memfd_create("epoch"))
+            os.write(mark.fd, new_id().encode())
+            holder.store(_EPOCH, mark.fd)
+        self.epoch = os.pread(mark.fd, 64, 0).decode()
+        self.capacity = holder.capacity
+        self._passed = {
+            inode(h.fd): (name, h) for name, h in passed if _STORED_NAME.fullmatch(name)
+        }
+        self._names: dict[str, str] = {}  # by segment id
+        self._unused_names: list[str] = []
+
+    # At start
+
+    def take_back(self, segments: tuple[Segment, ...], inodes: tuple[Inode, ...]) -> list[Handle]:
+        """The fds of a version's segments: all of them, or none."""
+        if not all(each in self._passed for each in inodes):
+            raise ValueError("its memory is not in the fd store")
+        found = list(zip(segments, (self._passed[each] for each in inodes), strict=True))
+        for segment, (_, handle) in found:
+            if (size := os.fstat(handle.fd).st_size) < segment.size:
+                raise ValueError(f"a segment holds {size} bytes of {segment.size}")
+        self._names |= {segment.id: name for segment, (name, _) in found}
+        return [handle for _, (_, handle) in found]
+
+    def discard_the_rest(self) -> None:
+        in_use = set(self._names.values())
+        if orphans := {name for name, _ in self._passed.values()} - in_use:
+            logging.getLogger("shmtensord").warning(
+                "%d stored segments have no record, and are freed", len(orphans)
+            )
+        for name in orphans:
+            self._holder.discard(name)
+        self._passed.clear()
+        every_name = (f"s{number:x}" for number in reversed(range(self.capacity)))
+        self._unused_names = [name for name in every_name if name not in in_use]
+
+    # While serving
+
+    def add(self, segment: Segment, fd: int) -> Inode:
+        if segment.id not in self._names:
+            self._holder.store(self._unused_names[-1], fd)
+            self._names[segment.id] = self._unused_names.pop()
+        return inode(fd)
+
+    def discard(self, segment: Segment) -> None:
+        if name := self._names.pop(segment.id, None):
+            self._holder.discard(name)
+            self._unused_names.append(name)

@@ -1,0 +1,45 @@
+"""Reading an entry: ask the daemon for a lease, then view the leased memory as tensors."""
+
+from functools import partial
+from typing import Any
+
+from shmtensor._frameworks import trees
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Hold, Leased
+from shmtensor._session.waiters import InLoop
+from shmtensor._wire.commands import Get
+from shmtensor.lease import Lease
+
+
+def acquire(
+    connection: Connection, command: Get, wait: float | None = 0, patience: float | None = None
+) -> Leased:
+    hold = Hold(connection)
+    return Leased(hold, *connection.call(command, hold=hold, wait=wait, patience=patience))
+
+
+def get(connection: Connection, command: Get, wait: float | None, viewing: Viewing) -> Any:
+    viewing.check()
+    tree, _ = trees.view(acquire(connection, command, wait), viewing)
+    return tree
+
+
+def lease(connection: Connection, command: Get, wait: float | None, viewing: Viewing) -> Lease:
+    viewing.check()
+    return Lease(acquire(connection, command, wait), viewing)
+
+
+async def lease_in_loop(
+    connection: Connection, command: Get, wait: float | None, viewing: Viewing
+) -> Lease:
+    """Importing the framework and building the tensors may be slow, so other threads do both."""
+    waiter = InLoop()
+    await waiter.aside(viewing.check)
+
+    async def acquire_in_loop() -> Leased:
+        hold = Hold(connection)
+        return Leased(hold, *await connection.request(waiter, command, hold=hold, wait=wait))
+
+    # The lease is in no variable here, or the traceback of a cancelled task would keep it alive.
+    return await waiter.aside(partial(Lease, await acquire_in_loop(), viewing))

@@ -1,0 +1,51 @@
+"""Find the tensors of a model or a tree that are not in a daemon's memory."""
+
+import sys
+from collections.abc import Iterator, Mapping, ValuesView
+from typing import Any
+
+from shmtensor import _frameworks as frameworks
+from shmtensor._models.weights import binder_of, framework_of
+from shmtensor._os.late_imports import np
+from shmtensor._segments import mapping
+from shmtensor._tree.leaves import Composite, Source
+from shmtensor.errors import InvalidRequestError, ShmTensorError
+
+
+def unshared(value: Any, prefix: str = "") -> list[str]:
+    if not prefix and isinstance(value, Iterator | ValuesView):
+        value = list(value)
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
+    if framework_of(value) == "paddle":
+        return unshared(binder_of(value).named_tensors(value), prefix)
+    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        packed = [prefix + name for name in binder_of(value).repacked(value)]
+        return unshared(binder_of(value).named_tensors(value), prefix) + packed
+    if not prefix and frameworks.adapter_of(value) is None:
+        raise InvalidRequestError(
+            f"cannot look inside a {type(value).__name__}; pass its modules, such as a "
+            "pipeline's .model or .components"
+        )
+    return [] if _is_shared(value) else [prefix.removesuffix(".")]
+
+
+def _is_shared(value: Any) -> bool:
+    """Anything that is not a tensor, or has no bytes, is no private copy either."""
+    if (adapter := frameworks.adapter_of(value)) is None:
+        return True
+    try:
+        leaf = adapter.describe(value)
+    except ShmTensorError:
+        return False
+    if isinstance(leaf, Composite):
+        return all(map(_is_shared, leaf.parts))
+    if not leaf.layout.extent:
+        return True
+    if hasattr(value, "untyped_storage"):
+        from shmtensor._frameworks.torch import storages
+
+        return storages.locate(value.untyped_storage()) is not None
+    address = leaf.address if isinstance(leaf, Source) else np.asarray(value).ctypes.data
+    return mapping.find(address) is not None

@@ -1,0 +1,47 @@
+"""This process's own memory, by address."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from shmtensor._os.late_imports import np
+from shmtensor.sizes import MIB
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_MAX_RANGE = 256 * MIB  # a caller reads each range with ctypes, which takes less than 2 GiB
+
+
+def array_interface(address: int, nbytes: int) -> dict[str, Any]:
+    """An `__array_interface__`, through which NumPy views an object as these bytes."""
+    return {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
+
+
+def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
+    """These bytes as an array. The caller must keep the memory alive while it uses the array."""
+    return np.asarray(SimpleNamespace(__array_interface__=array_interface(address, nbytes)))
+
+
+def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
+    """The start and end of each range of a copy-on-write mapping that has been written to.
+
+    If /proc will not say, the whole of it counts as written.
+    """
+    first, last = address // mmap.PAGESIZE, -(-(address + nbytes) // mmap.PAGESIZE)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            words = os.pread(pagemap.fileno(), 8 * (last - first), 8 * first)
+        flags = np.frombuffer(words, np.uint64, last - first) >> np.uint64(61)
+        private = (flags != 0) & (flags & 1 == 0)  # present (4) or swapped (2), and not file (1)
+    except (OSError, ValueError):
+        private = np.ones(last - first, bool)
+    edges = np.flatnonzero(np.diff(private, prepend=False, append=False)) + first
+    return [
+        (start, min(start + _MAX_RANGE, stop))
+        for begin, stop in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist()
+        for start in range(begin, stop, _MAX_RANGE)
+    ]

@@ -1,0 +1,138 @@
+"""Keeps a channel to a daemon open: at first, after a fork, and after the daemon has restarted."""
+
+import contextlib
+import errno
+import threading
+import time
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from shmtensor._os import handles
+from shmtensor._os.threads import start_thread
+from shmtensor._session import launch
+from shmtensor._session.channel import Channel
+from shmtensor._session.ledger import Ledger
+from shmtensor._session.waiters import InThread, Waiter, finish
+from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, ShmTensorError
+
+# In a forked child, the parent's channels. Collecting one would touch the parent's sockets.
+_inherited: list[Channel] = []
+
+
+class Settings(NamedTuple):
+    """The arguments of `connect`."""
+
+    path: Path
+    timeout: float
+    label: str | None
+
+
+class Dialer:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._reset()
+
+    def _reset(self) -> None:
+        self.channel: Channel | None = None
+        self.ledger = Ledger()
+        self._lock = threading.Lock()
+
+    def reset_after_fork(self) -> None:
+        """The inherited sockets and leases are still the parent's, so the child starts afresh."""
+        if self.channel:
+            self.channel.abandon()
+            _inherited.append(self.channel)
+        self.ledger.releases.abandon()
+        self._reset()
+
+    def open(self, *, patience: float | None = None, start: bool = False) -> Channel:
+        """The live channel, waiting up to `patience` (by default, the timeout) for a daemon.
+
+        Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
+        """
+        return self._live() or finish(self._open(InThread(), patience, start))
+
+    def _live(self) -> Channel | None:
+        channel = self.channel
+        return channel if channel and channel.resumed and not channel.closed else None
+
+    async def _open(self, waiter: Waiter, patience: float | None, start: bool = False) -> Channel:
+        path, timeout, _ = self.settings
+        deadline = time.monotonic() + (timeout if patience is None else patience)
+        pause = 0.002
+        while not (channel := self._live()):
+            left = deadline - time.monotonic()
+            # While another caller is dialling, just wait. In an event loop, each attempt of our
+            # own would tie up one of the executor's few threads.
+            if left <= 0 or not self._lock.locked():
+                dial = partial(self._dial, max(left, 0.05) if patience is None else timeout)
+                if channel := await waiter.aside(dial):
+                    break
+                if time.monotonic() > deadline:
+                    raise DaemonUnavailableError(
+                        f"no daemon is running at {path}; "
+                        f"start one with 'shmtensord --address {path}'"
+                    )
+                if start:
+                    launch.start_daemon(path)
+            await waiter.wait(pause)
+            pause = min(pause * 2, 0.05)
+        return channel
+
+    def _dial(self, seconds: float) -> Channel | None:
+        """One attempt. None if no daemon is there."""
+        (path, _, label), ledger = self.settings, self.ledger
+        try:
+            with self._lock:
+                if self.channel is None or self.channel.closed:
+                    # Weakly, or the channel's thread would keep us alive, and we never hang up.
+                    on_close = partial(_after_close, weakref.ref(self))
+                    self.channel = Channel(
+                        path, label, seconds, ledger.releases, ledger.on_event, on_close
+                    )
+                self.channel.start()
+                if not self.channel.resumed:
+                    ledger.resume(self.channel, ledger.held())
+                    self.channel.resumed = True
+                return self.channel
+        except TimeoutError:
+            raise self._no_answer() from None
+        except PermissionError:
+            raise AccessDeniedError(
+                f"the daemon at {path} is not open to you; its 'users' setting, or its "
+                "sockets' group, says who may connect"
+            ) from None
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise handles.out_of_fds("this process") from None
+        return None
+
+    def _no_answer(self) -> DaemonUnavailableError:
+        path, timeout, _ = self.settings
+        return DaemonUnavailableError(f"the daemon at {path} did not answer within {timeout:g} s")
+
+    def __del__(self) -> None:
+        if self.channel and not self.channel.closed:
+            self.channel.stop()
+
+
+def _after_close(reference: weakref.ref[Dialer]) -> None:
+    if (dialer := reference()) and dialer.ledger.held():
+        dialer.ledger.on_daemon_gone()
+        start_thread(_redial, (reference,))
+
+
+def _redial(reference: weakref.ref[Dialer]) -> None:
+    """Reconnect in the background for as long as there are leases.
+
+    A process that only computes makes no call, and its memory must still count as held.
+    """
+    pause = 0.01
+    while (dialer := reference()) and dialer.ledger.held():
+        with contextlib.suppress(ShmTensorError):
+            dialer.open(patience=0)
+            return
+        del dialer
+        time.sleep(pause := min(pause * 2, 1))

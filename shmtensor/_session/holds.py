@@ -1,0 +1,72 @@
+"""A lease as the library holds it, and how it passes to another process."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shmtensor._os.handles import Handle
+from shmtensor._session.connection import Connection
+from shmtensor._session.ledger import LedgerItem, unclaimed
+from shmtensor._wire import commands
+from shmtensor._wire.replies import Grant
+from shmtensor.entry import Entry
+
+
+class Hold(LedgerItem):
+    """One lease. It ends when this object dies, so whatever uses the memory must refer to it.
+
+    Make the hold first, and pass it to the request that takes the lease. Then no interrupt can
+    leave a lease without an owner.
+    """
+
+    _before_transfer: tuple[Callable[[], None], ...] = ()
+
+    def __init__(self, connection: Connection, version_id: str = "") -> None:
+        super().__init__(connection.ledger, version_id)
+        self.connection = connection
+
+    def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
+        """Mark a lease on GPU memory, which is lost if the daemon or the GPU's keeper dies.
+
+        `before_transfer` must wait until this process's writes to that memory are complete.
+        """
+        self.connection.ledger.on_gpus[self.id] = self
+        self._before_transfer = (*self._before_transfer, before_transfer)
+
+    def transfer(self) -> "Ticket":
+        """Keep the version alive until another process claims it, or this one exits."""
+        for finish_writes in self._before_transfer:
+            finish_writes()
+        hold = Hold(self.connection, self.version_id)
+        # Before the request: if the daemon crashes right after its reply, another thread takes
+        # this lease again, and must take it as a transfer.
+        hold.is_transfer = True
+        self.connection.call(commands.Transfer(self.version_id), hold=hold, patience=0)
+        unclaimed[hold.id] = hold
+        return Ticket(self.connection, self.version_id, hold.id)
+
+
+class Leased(NamedTuple):
+    """A lease that has just been granted, with all that it takes to build the version's tensors."""
+
+    hold: Hold
+    grant: Grant
+    handles: list[Handle]  # one for each segment in host memory
+
+    def entry(self) -> Entry:
+        """Only if the command asked the daemon to `describe` it."""
+        assert self.grant.entry
+        return self.grant.entry.unpacked()
+
+
+class Ticket(NamedTuple):
+    """What a process needs to lease a version by its id. It can be pickled."""
+
+    connection: Connection
+    version_id: str
+    lease_id: str | None = None  # the transfer lease to end, if that is what keeps the version
+
+    def claim(self, segment: int | None = None) -> Leased:
+        """A lease, with the manifest and every handle, or with one segment's handle alone."""
+        hold = Hold(self.connection, self.version_id)
+        command = commands.Claim(self.version_id, self.lease_id, segment, describe=segment is None)
+        return Leased(hold, *self.connection.call(command, hold=hold))

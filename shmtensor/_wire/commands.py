@@ -1,0 +1,229 @@
+"""Every request that a client can make. `Command[R]` is answered with a reply of type R.
+
+The client builds these objects, and the daemon decodes the same classes, so the annotations are
+also the daemon's checks. A request's map holds the fields of an `Envelope` and of one command.
+"""
+
+import functools
+import sys
+from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args
+
+from msgspec import Meta, Struct
+
+from shmtensor._wire import replies
+from shmtensor._wire.limits import check_name
+from shmtensor._wire.replies import Reply
+
+R_co = TypeVar("R_co", bound=Reply, covariant=True)
+
+Text = Annotated[str, Meta(max_length=4096)]
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Account = Text | Count | None  # a user or a group, by name or by number
+
+
+class Envelope(Struct):
+    """The fields that any request may have."""
+
+    token: Text
+    op: Text
+    id: Text | None = None  # it also names the lease or the version that the request begins
+    wait: Seconds | None = 0  # how long the daemon may keep it until it can be granted
+    expires: Seconds | None = None  # the daemon must not begin it after this time plus `wait`
+    release: list[str] | None = None  # leases to end, and waiting requests to cancel, first
+
+
+RELEASE = "release"  # the op of an envelope that has no command in it, and gets no reply
+
+
+class Command(Struct, Generic[R_co]):
+    op: ClassVar[str]
+    # Whether the client may send it again when a crash cut it off. That is safe if it changes
+    # nothing that outlives the crash, or if the daemon can tell a repeat by the version's id.
+    repeatable: ClassVar[bool] = False
+
+
+@functools.cache
+def reply_type(command: type[Command[Any]]) -> Any:
+    """The R in the `Command[R]` that a command derives from."""
+    (base,) = command.__orig_bases__  # type: ignore[attr-defined]
+    return get_args(base)[0]
+
+
+# Reading
+
+
+class ByName(Command[R_co]):
+    """The base of the commands that are about an entry that exists, or is expected to."""
+
+    name: str
+    owner: Account = None  # by default, the caller
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+
+class Selection(ByName[R_co]):
+    """The base of the commands that pick one version of a name: by default, the current one."""
+
+    version: Count | None = None
+    min_version: Count | None = None
+
+
+class Get(Selection[replies.Grant]):
+    """Take a lease on a version."""
+
+    op, repeatable = "get", True
+    describe: bool | None = False
+
+
+class Export(Command[replies.DeviceHandle]):
+    """Get a handle to a leased segment on a GPU. The first one allocates the segment."""
+
+    op = "export"
+    lease: Text
+    segment: Count
+
+
+class Transfer(Command[Reply]):
+    """Take a lease that another process may claim."""
+
+    op, repeatable = "transfer", True
+    version_id: Text
+
+
+class Claim(Command[replies.Grant]):
+    """Take a lease on a version by its id, and end the `transfer` lease that kept it alive."""
+
+    op, repeatable = "claim", True
+    version_id: Text
+    transfer: Text | None = None
+    segment: Count | None = None  # get this segment alone, and no manifest
+    describe: bool | None = False
+
+
+class FormerLease(Struct):
+    id: Text
+    version_id: Text
+    transfer: bool | None = False
+
+
+class Resume(Command[Reply]):
+    """Take again the leases that were held before the daemon restarted."""
+
+    op = "resume"
+    leases: list[FormerLease] | None = None
+
+
+# Publishing
+
+
+class Publication(Command[R_co]):
+    """The base of the commands that begin a version. These fields are the version's terms."""
+
+    name: str | None = None  # None for a version that lives only as long as it is held
+    metadata: bytes | None = None
+    strategy: Text | None = None
+    device: Text | None = None
+    if_version: Count | None = None
+    idle_ttl: Seconds | None = None
+    evictable: bool | None = False
+    readers: Account = None
+    owner: Account = None
+    fingerprint: Text | None = None
+    writable: bool | None = False
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            check_name(self.name)
+
+
+class Begin(Publication[Reply]):
+    """Begin a pending version. The request's id names it, and also the publisher's lease on it."""
+
+    op, repeatable = "begin", True
+
+
+class GetOrBegin(Publication[replies.Grant]):
+    """As `Get` if the current version fits the terms. Else as `Begin`, for one caller at a time.
+
+    The reply has a manifest only in the first case.
+    """
+
+    op, repeatable = "get_or_begin", True
+    min_version: Count | None = None
+    describe: bool | None = False
+
+
+class Revise(ByName[replies.Revision]):
+    """As `Begin`, for one caller at a time, on the terms of the name's current version."""
+
+    op, repeatable = "revise", True
+    metadata: bytes | None = None
+    if_version: Count | None = None
+
+
+class Allocate(Command[replies.Allocation]):
+    """Add new segments to a pending version."""
+
+    op = "allocate"
+    version_id: Text
+    sizes: list[int]
+    device: Text | None = None
+
+
+class Resize(Command[Reply]):
+    """Change the size of a pending version's last segment."""
+
+    op = "resize"
+    version_id: Text
+    size: Count
+
+
+class Adopt(Command[Reply]):
+    """Add the shared memory behind `count` fds, sent just before, to a pending version."""
+
+    op = "adopt"
+    version_id: Text
+    count: Count
+
+
+class Commit(Command[replies.Description]):
+    """Publish a pending version. It may reuse some `segments` of another version, its `base`."""
+
+    op, repeatable = "commit", True
+    version_id: Text
+    manifest: bytes
+    keep: bool | None = False  # the publisher's lease goes on, as an ordinary one
+    base: Text | None = None
+    segments: list[int] | None = None
+
+
+# Managing
+
+
+class Info(Selection[replies.Description]):
+    """Describe a version. With `after`, it must be another than the one with that id."""
+
+    op, repeatable = "info", True
+    after: Text | None = None
+
+
+class ListEntries(Command[replies.Listing]):
+    op, repeatable = "list", True
+    pattern: Text
+    all: bool | None = False
+
+
+class GetStats(Command[replies.Totals]):
+    op, repeatable = "stats", True
+
+
+class Delete(ByName[replies.Description]):
+    op = "delete"
+    if_idle: Seconds | None = None
+
+
+class Shutdown(Command[Reply]):
+    op = "shutdown"
+    restart: bool | None = False

@@ -1,0 +1,40 @@
+"""The names, numbers and sizes that both sides accept.
+
+The daemon's supervisor imports this module, so it must stay free of msgspec and other libraries.
+"""
+
+import math
+import os
+from typing import Literal
+
+from shmtensor.errors import InvalidRequestError
+from shmtensor.sizes import MIB
+
+MAX_MESSAGE_BYTES = 64 * MIB
+MAX_METADATA_BYTES = MIB
+MAX_METADATA_DEPTH = 32
+MAX_NAME_LENGTH = 255
+MAX_SEGMENTS = 8192  # of one version
+
+Strategy = Literal["file_descriptor", "file_system"]  # the kinds of host memory, for users to pick
+MemoryKind = Literal[Strategy, "cuda_ipc"]  # each has a back end in the library and in the daemon
+
+
+def new_id() -> str:
+    """An id for a request, and so for the lease or the version that the request begins."""
+    return os.urandom(12).hex()
+
+
+def check_name(name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+        raise InvalidRequestError(
+            f"a name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
+        )
+    return name
+
+
+def check_wait(wait: float | None) -> float | None:
+    """The `wait` option as the wire takes it: seconds, or None for forever."""
+    if wait is not None and not (isinstance(wait, (int, float)) and wait >= 0):
+        raise InvalidRequestError(f"wait is a number of seconds, or None for forever, not {wait!r}")
+    return None if wait is None or wait == math.inf else float(wait)

@@ -1,0 +1,92 @@
+"""Everything that the daemon sends on the request socket."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from msgspec import Struct
+
+from shmtensor import errors
+from shmtensor._wire import metadata
+from shmtensor._wire.limits import MemoryKind
+from shmtensor.entry import Entry, Stats
+
+
+@dataclass(frozen=True)
+class PackedEntry(Entry):
+    """An `Entry` as it travels. The daemon passes the metadata on without unpacking it."""
+
+    metadata: bytes  # type: ignore[assignment]
+    state: str  # type: ignore[assignment]  # a later daemon may have more states
+
+    def unpacked(self) -> Entry:
+        fields: dict[str, Any] = vars(self) | {"metadata": metadata.unpack(self.metadata)}
+        return Entry(**fields)
+
+
+class Reply(Struct, kw_only=True):
+    """The fields that any reply may have. A command with no result is answered with just these."""
+
+    id: str | None = None  # of the request
+    error: str | None = None  # the name of a class in `shmtensor.errors`
+    message: str | None = None
+    handles: int | None = None  # how many fds were sent ahead of it, on the side socket
+
+    @classmethod
+    def of_error(cls, error: errors.ShmTensorError) -> Self:
+        return cls(error=type(error).__name__, message=str(error))
+
+    def raise_if_error(self) -> None:
+        if self.error:
+            raise errors.BY_NAME.get(self.error, errors.ShmTensorError)(self.message)
+
+
+class Segments(Reply):
+    """The size and the device of each segment. Those in host memory come with an fd each."""
+
+    sizes: tuple[int, ...] = ()
+    devices: tuple[str, ...] = ()
+
+
+class Allocation(Segments):
+    strategy: MemoryKind = "cuda_ipc"  # the first release named the strategy only for host memory
+
+
+class Grant(Segments):
+    """A new lease. It has no manifest if only one segment was asked for."""
+
+    version_id: str = ""
+    manifest: bytes = b""
+    writable: bool = False
+    entry: PackedEntry | None = None  # if the command asked to `describe` it
+
+
+class Revision(Reply):
+    base: str  # the id of the version that is being revised
+
+
+class DeviceHandle(Reply):
+    handle: dict[str, Any] | None = None  # only the device's back end knows what is in it
+
+
+class Description(Reply):
+    entry: PackedEntry
+    version_id: str = ""
+
+
+class Listing(Reply):
+    entries: list[PackedEntry]
+
+
+class Totals(Reply):
+    stats: Stats
+
+
+class Event(Struct):
+    """News of a lease, sent unasked. A client ignores the kinds that it does not know.
+
+    `claimed`: another process has taken over this transfer lease.
+    `lost`: the lease's memory on a GPU is gone.
+    """
+
+    event: str = ""
+    lease: str = ""
