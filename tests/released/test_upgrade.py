@@ -1,13 +1,21 @@
 """Released clients and daemons beside today's, as real processes."""
 
+import contextlib
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from shmtensor import InvalidRequestError
+from shmtensor._wire.commands import Command
+from shmtensor._wire.greeting import IGNORES_UNKNOWN_FIELDS, SHARED_SEGMENTS
+from shmtensor._wire.replies import Reply
+from tests.daemon.raw_client import RawClient
 from tests.harness import ROOT, STRATEGIES, wait_until
+from tests.released.conftest import PACKAGES, Installation
 
 # Every operation of protocol 1 that needs no GPU, through the calls that users make.
 EVERY_CALL = """
@@ -74,6 +82,46 @@ def test_todays_client_works_with_a_released_daemon(start_daemon, run, released)
     assert json.loads(daemon.ctl("top", "--json").stdout)["num_entries"] == 3
 
 
+def test_a_call_that_the_daemon_lacks_says_to_upgrade_it(start_daemon, released):
+    class Later(Command[Reply]):
+        op = "later"
+
+    with start_daemon(prefix=released.prefix).connect() as client:
+        with pytest.raises(InvalidRequestError, match=r"lacks 'later'; it needs upgrading"):
+            client.connection.call(Later())
+        with pytest.raises(InvalidRequestError, match="needs upgrading"):
+            client.connection.open().require(SHARED_SEGMENTS)
+        assert client.put("w", 1).version == 1
+
+
+@pytest.fixture
+def later(tmp_path):
+    """Today's code, with one more field in each report and in every reply."""
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / "checkout" / package)
+    for file, last_lines in {
+        "entry.py": ["    num_leases: int = 1\n", "    bytes_by_device: dict[str, int]\n"],
+        "_wire/replies.py": ["    message: str | None = None\n"],
+    }.items():
+        path = tmp_path / "checkout/shmtensor" / file
+        for line in last_lines:
+            assert line in path.read_text()
+            path.write_text(path.read_text().replace(line, f"{line}    added_later: int = 7\n"))
+    (tmp_path / "site").mkdir()
+    return Installation(tmp_path / "site", tmp_path / "checkout")
+
+
+def test_new_fields_break_no_client(start_daemon, run, later, released, released_checkout):
+    make_every_call(start_daemon(prefix=later.prefix), run, released_checkout, released.env)
+    make_every_call(daemon := start_daemon(prefix=later.prefix), run, ROOT)
+
+    for features, expected in [([], None), ([IGNORES_UNKNOWN_FIELDS], 7)]:
+        with contextlib.closing(RawClient(daemon.address, features=features)) as raw:
+            entry, stats = raw.call("info", name="w")["entry"], raw.call("stats")["stats"]
+        reports = [entry, entry["creator"], stats]
+        assert [report.get("added_later") for report in reports] == [expected] * 3
+
+
 @pytest.mark.parametrize("how", ["restart", "crash"])
 def test_an_upgrade_in_place_keeps_entries_and_readers(start_daemon, run, released, how):
     daemon = start_daemon(prefix=released.prefix)
@@ -99,6 +147,7 @@ def test_an_upgrade_in_place_keeps_entries_and_readers(start_daemon, run, releas
     with daemon.connect() as client:
         daemon.pid = client.stats().pid
         assert (daemon.pid != old_pid, daemon.process.poll()) == (True, None)
+        client.connection.open().require(SHARED_SEGMENTS)  # so it is today's code that serves
         assert client.get("file_system").sum() == 7 << 20
         assert client.info("file_system").metadata == {"k": "file_system"}
         holders = wait_until(lambda: client.info("file_descriptor", version=1).holders)
