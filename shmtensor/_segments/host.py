@@ -58,7 +58,8 @@ class HostWriter(SegmentWriter):
             leaf.fill(buffer[offset : offset + leaf.layout.extent])
 
         self.fill(plan.copies, then=fill_parts)
-        in_parallel(fill_whole, range(len(whole)))
+        if whole:
+            in_parallel(fill_whole, range(len(whole)))
         for (offset, address, nbytes), source in plan.device_copies:
             source.read_into(buffer[offset : offset + nbytes], address)
         self.seal()

@@ -19,8 +19,9 @@ class PackedEntry(Entry):
     state: str  # type: ignore[assignment]  # a later daemon may have more states
 
     def unpacked(self) -> Entry:
-        fields: dict[str, Any] = vars(self) | {"metadata": metadata.unpack(self.metadata)}
-        return Entry(**fields)
+        entry = object.__new__(Entry)  # a frozen dataclass's own `__init__` is ten times slower
+        vars(entry).update(vars(self), metadata=metadata.unpack(self.metadata))
+        return entry
 
 
 class Reply(Struct, kw_only=True):

@@ -60,7 +60,7 @@ class Journal:
             except (FileNotFoundError, ValueError) as error:
                 if self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
-                records.remove(self._folder_of(record), record)
+                self._remove(record)
         # We must start even if the folder is full, so that clients can delete entries.
         with contextlib.suppress(OSError):
             self._numbers.rewrite(self._store.last_numbers)
@@ -72,16 +72,14 @@ class Journal:
 
     def _read_records(self) -> tuple[list[Saved], bool]:
         """The sound records, and whether there is none that we had to leave unread."""
-        found, all_understood, folders = [], True, [self._state]
+        found, all_understood, folders = [], True, {Lifetime.FD_STORE: self._state}
         if self._named_files.has_folder():
-            folders.append(self._named_files.folder())
-        for folder in folders:
+            folders[Lifetime.FILE] = self._named_files.folder()
+        for lifetime, folder in folders.items():
             for name in records.file_names(folder):
                 try:
                     saved = records.read(folder, name)
-                    if not self._is_kept(saved.record):
-                        raise ValueError("it names a segment that no daemon keeps")
-                    if self._is_in_files(saved.record) == (folder is self._state):
+                    if self._backends.lifetime(saved.record) is not lifetime:
                         raise ValueError("its strategy is not that of its folder")
                     found.append(saved)
                 except (OtherFormatError, OSError) as error:
@@ -137,13 +135,13 @@ class Journal:
 
         Call this before freeing their segments, so that no record names a segment that is gone.
         """
-        for changed, follow in (
-            (self._store.retired, records.retire),
-            (self._store.dropped, records.remove),
-        ):
-            while changed:
-                if self._is_kept(record := changed.pop()):
-                    follow(self._folder_of(record), record)
+        retired, dropped = self._store.retired, self._store.dropped
+        while dropped:
+            self._remove(dropped.pop())
+        while retired:
+            record = retired.pop()
+            if record.id in self._store.versions and (folder := self._folder_of(record)):
+                records.retire(folder, record)
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
         if not store_survives:
@@ -153,11 +151,16 @@ class Journal:
             self._numbers.remove()
             self.claims.remove()
 
-    def _is_kept(self, record: Record) -> bool:
-        return self._backends.lifetime(record) is not Lifetime.SERVING_PROCESS
+    def _remove(self, record: Record) -> None:
+        if folder := self._folder_of(record):
+            records.remove(folder, record)
 
     def _is_in_files(self, record: Record) -> bool:
         return self._backends.lifetime(record) is Lifetime.FILE
 
-    def _folder_of(self, record: Record) -> Handle:
-        return self._named_files.folder() if self._is_in_files(record) else self._state
+    def _folder_of(self, record: Record) -> Handle | None:
+        """Where a version's record belongs. None if it has none, as it cannot outlive us."""
+        lifetime = self._backends.lifetime(record)
+        if lifetime is Lifetime.FILE:
+            return self._named_files.folder()
+        return self._state if lifetime is Lifetime.FD_STORE else None

@@ -95,8 +95,9 @@ def retire(folder: Handle, record: Record) -> None:
 
 
 def remove(folder: Handle, record: Record) -> None:
+    stem = _stem(record)
     for suffix in (_CURRENT, _RETIRED):
-        remove_file(folder, _stem(record) + suffix)
+        remove_file(folder, stem + suffix)
 
 
 def file_names(folder: Handle) -> Iterator[str]:
