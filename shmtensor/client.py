@@ -118,15 +118,7 @@ class Client:
             owner: For an admin: the user whose name this is.
         """
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         return publish.put(self.connection, terms, trees.flatten(tree))
 
@@ -152,15 +144,7 @@ class Client:
         those of `put`.
         """
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         return publish.create(self.connection, terms, shape, dtype, framework)
 
@@ -185,15 +169,7 @@ class Client:
         from shmtensor._entries import share
 
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         return share.share(self.connection, terms, tree_or_module)
 
@@ -213,7 +189,7 @@ class Client:
         `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
         and `wait` bounds the wait for a turn. The other options are those of `put`.
         """
-        terms = terms_of(check_name(name), metadata, if_version=if_version, owner=owner)
+        terms = terms_of(name, metadata, if_version=if_version, owner=owner)
         return update.update(self.connection, terms, changed, dtype, wait)
 
     # Reading
@@ -325,15 +301,7 @@ class Client:
         The other options are those of `put` and `get`, but `version` must stay None.
         """
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         viewing = Viewing.of(keys, framework, mode)
         viewing.check()
@@ -427,15 +395,7 @@ class Client:
         The other options are those of `put`.
         """
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         return publish.put(self.connection, terms, weights.flatten(module, dtype, keep_private))
 
@@ -493,15 +453,7 @@ class Client:
         The other options are those of `get_or_create`, `put_module` and `bind`.
         """
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         recipe = weights.Recipe(build, skeleton, fingerprint, dtype, keep_private)
         viewing = weights.viewing(None, keys, framework, mode)
@@ -548,15 +500,7 @@ class Client:
         from shmtensor._checkpoints import loader
 
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
         return loader.put_checkpoint(self.connection, terms, source, options)

@@ -30,6 +30,7 @@ class Following(ABC):
     Normally a background thread takes each new version, and `current` makes no request. But there
     are times when `current` must ask the daemon itself: after a fork, which the thread does not
     survive, and after this process has published a version, which it expects to see at once.
+    `close` takes the same path, so that `current` finds the follower closed, and raises.
 
     Each such event puts a new token in `_due`. Catching up copies the token that it saw at its
     start to `_met`, so the follower is behind while the two differ. A boolean would not do: an
@@ -68,10 +69,14 @@ class Following(ABC):
     def _refresh(self, min_version: int | None, wait: float | None, patience: float | None) -> None:
         wanted = (self._name, self._owner, None, min_version)
         # We wait outside the lock, so that the background thread can still take earlier versions.
-        newest = self._open().call(Info(*wanted), wait=wait, patience=patience).reply
+        newest = (
+            self._connection_unless_closed().call(Info(*wanted), wait=wait, patience=patience).reply
+        )
         with self._taking:
             if newest.version_id != self._version_id:
-                leased = read.acquire(self._open(), Get(*wanted, describe=True), patience=patience)
+                leased = read.acquire(
+                    self._connection_unless_closed(), Get(*wanted, describe=True), patience=patience
+                )
                 try:
                     self._take(leased)
                 except BaseException:
@@ -85,10 +90,10 @@ class Following(ABC):
         if self._waiter is None and self._connection:
             command = Info(self._name, self._owner, min_version=0, after=self._version_id)
             watch, self._waiter = Watch(self._connection, command, None), InThread()
-            start_thread(_keep_up, (weakref.ref(self), watch, command, self._waiter))
+            start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
 
     def _try_refresh(self) -> bool:
-        """Returns False if it failed for a reason that may pass, so that a retry makes sense."""
+        """Returns whether we are done: it worked, or it failed in a way that no retry can cure."""
         try:
             self._refresh(None, 0, patience=0)
         except Exception as error:
@@ -108,12 +113,12 @@ class Following(ABC):
     def _catch_up(self) -> None:
         with self._taking:
             if (due := self._due) is not self._met:
-                self._open()
+                self._connection_unless_closed()
                 self._try_refresh()
                 self._keep_watching()
                 self._met = due
 
-    def _open(self) -> Connection:
+    def _connection_unless_closed(self) -> Connection:
         if (connection := self._connection) is None:
             raise InvalidRequestError(f"the follower of {self._name!r} is closed")
         return connection
@@ -159,17 +164,15 @@ class Follower(Following):
         self._lease.release()
 
 
-def _keep_up(
-    reference: weakref.ref[Following], watch: Watch, command: Info, waiter: InThread
-) -> None:
-    """The background thread. `command` is the request that `watch` repeats.
+def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) -> None:
+    """The background thread.
 
     While it waits, it refers to the follower only weakly, so a follower that the user drops is
     collected, and its `__del__` stops this thread.
     """
     with contextlib.suppress(Stopped):
         while True:
-            seen, failure = command.after, None
+            seen, failure = watch.seen, None
             try:
                 finish(watch.next(waiter))
             except Exception as error:
@@ -181,7 +184,7 @@ def _keep_up(
             done = not failure and follower._try_refresh()
             del follower
             if not done:
-                command.after = seen  # so that the watch reports the same version again
+                watch.seen = seen  # so that the watch reports the same version again
                 finish(waiter.wait(_RETRY_PAUSE))
 
 

@@ -22,15 +22,17 @@ class Watch:
     """
 
     def __init__(self, connection: Connection, command: Info, wait: float | None) -> None:
-        # Each step asks for a version other than the last, by id. Numbers would not do, since a
-        # daemon that has lost its runtime folder numbers versions from 1 again.
         self._connection, self._command, self._wait = connection, command, check_wait(wait)
+        # The id of the last version told of. Its number would not do, since a daemon that has
+        # lost its runtime folder numbers versions from 1 again.
+        self.seen = command.after
         # With no `min_version`, the version that is current now must be skipped. Asking which one
         # that is would block an event loop, so we note the time, and skip what is older.
         self._since = time.time() if command.min_version is None else 0
 
     async def next(self, waiter: Waiter) -> Entry:
         began, warned, command = time.monotonic(), False, self._command
+        command.after = self.seen
         while True:
             left = self._wait and max(self._wait - (time.monotonic() - began), 0)
             try:
@@ -46,7 +48,7 @@ class Watch:
                 await waiter.wait(_REDIAL_PAUSE)
                 continue
             since = self._since
-            command.after, command.min_version, self._since = reply.version_id, None, 0
+            self.seen, command.min_version, self._since = reply.version_id, None, 0
             if reply.entry.created >= since:
                 return reply.entry.unpacked()
 

@@ -67,12 +67,12 @@ def _share(draft: Draft, value: Any) -> Entry:
             manifest.place(view, item.index, offset)
 
     replacements = []
-    segments = draft.allocate([item.storage.nbytes() for item in to_move])
-    for item, segment in zip(to_move, segments, strict=True):
-        segment.fill([Copy(0, item.storage.data_ptr(), segment.size)])
-        segment.seal(writable=True)
-        replacements.append(storages.over_file(segment.handle.fd, segment.size))
-        segment.close()
+    writers = draft.allocate([item.storage.nbytes() for item in to_move])
+    for item, writer in zip(to_move, writers, strict=True):
+        writer.fill([Copy(0, item.storage.data_ptr(), writer.size)])
+        writer.seal(writable=True)
+        replacements.append(storages.over_file(writer.handle.fd, writer.size))
+        writer.close()
     draft.adopt([item.file for item in to_adopt if item.file])
     entry = draft.commit(manifest, keep=bool(found))
 

@@ -1,4 +1,7 @@
-"""From a publisher's options to the command that begins a version. The daemon checks the values."""
+"""A version's *terms* are its name and its put options. A `Begin` command carries them.
+
+The daemon checks their values.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,7 +11,7 @@ from typing import Any
 from shmtensor._segments import backends
 from shmtensor._tree.devices import HOST
 from shmtensor._wire.commands import Account, Begin
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import Strategy, check_name
 from shmtensor._wire.metadata import pack
 from shmtensor.errors import InvalidRequestError
 
@@ -25,10 +28,12 @@ def terms_of(
     evictable: bool = False,
     readers: Account = None,
     owner: Account = None,
+    *,
+    may_be_unnamed: bool = False,
 ) -> Begin:
     """The arguments are the options of `Client.put`, in the same order."""
     return Begin(
-        name=name,
+        name=name if may_be_unnamed else check_name(name),
         metadata=None if metadata is None else pack(metadata),
         strategy=strategy,
         device=device_name(device),

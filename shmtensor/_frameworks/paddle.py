@@ -60,7 +60,8 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
             continue
         buffer = attachment.buffers[manifest.storage_segments[storage]]
         offset = manifest.storage_offsets[storage] + manifest.view_offsets[view]
-        # Not from_dlpack: of two tensors at one address it frees only one, so the lease never ends.
+        # We cannot use from_dlpack. If two tensors have the same address, it frees only one of
+        # them, and the lease would never end.
         raw = Tensor(buffer[offset : offset + layout.extent], paddle.CPUPlace(), zero_copy=True)
         tensors.append(raw.view(dtype).as_strided(layout.shape, layout.strides))
     return tensors
@@ -78,7 +79,7 @@ def named_tensors(layer: Layer) -> dict[str, Tensor]:
 
 
 def match(layer: Layer, tensors: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """Each of the layer's own tensors with the one for it, if all of them fit."""
+    """Pair each of the layer's tensors with its new one. Raises unless all of them fit."""
     targets = named_tensors(layer)
     chosen: dict[int, str] = {}  # by the target's id, so that one name of a tie is enough
     for name, tensor in tensors.items():

@@ -142,7 +142,7 @@ def bind(name: str, model: M, leased: Leased, view: Viewing, keep_private: bool)
 
 
 class _LossCheck:
-    """Makes a model raise once its weights on a GPU are gone. A copy of it checks nothing."""
+    """A hook that raises once a model's GPU weights are gone. In a copied model it does nothing."""
 
     def __init__(self, hold: Hold | None = None) -> None:
         self._hold = hold and weakref.ref(hold)
@@ -156,7 +156,7 @@ class _LossCheck:
 
 
 def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
-    """Tensors made in inference mode could never be used outside it."""
+    """Leave torch's inference mode, since tensors made in it could never be used outside it."""
     if view.framework != "torch":
         return contextlib.nullcontext()
     import torch

@@ -57,7 +57,7 @@ class SegmentWriter(ABC):
     @property
     @abstractmethod
     def is_open(self) -> bool:
-        """Whether writes to the exposed memory still reach the segment."""
+        """Whether a write through an exposed tensor would still reach the segment."""
 
 
 class BackendModule(Protocol):

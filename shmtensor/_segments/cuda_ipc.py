@@ -120,7 +120,7 @@ class GpuWriter(SegmentWriter):
 
     @property
     def is_open(self) -> bool:
-        """Also after `close`, for as long as the user keeps an exposed tensor."""
+        """GPU memory cannot be taken back from a tensor, so this stays true while one lives."""
         return self._still_open() is not None
 
     def close(self) -> None:

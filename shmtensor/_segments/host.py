@@ -109,7 +109,7 @@ class HostWriter(SegmentWriter):
     def seal(self, *, writable: bool = False) -> None:
         """From now on, a write to the exposed memory changes only this process's own copy.
 
-        If the segment is `writable`, those who map it later may still change its bytes.
+        A strategy that can forbid writes overrides this, and does so unless `writable`.
         """
         self.mapping.map(self.handle.fd, "copy_on_write")
 

@@ -15,7 +15,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._session import forks
 from shmtensor._session.channel import Call, Channel, CutOff
 from shmtensor._session.dialer import Dialer, Settings
-from shmtensor._session.ledger import LedgerItem
+from shmtensor._session.ledger import LedgerItem, unclaimed
 from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._wire import codec
 from shmtensor._wire.commands import Command, Commit, reply_type
@@ -65,10 +65,11 @@ class Connection(Dialer):
         for a daemon to be there at all, by default the connection's timeout.
         """
         request_id, wait = hold.id if hold else new_id(), check_wait(wait)
-        began, crashes = time.monotonic(), 0
+        began, crashes, left = time.monotonic(), 0, wait
         while True:
             channel = self._live() or await self._open(waiter, patience)
-            left = wait and max(wait - (time.monotonic() - began), 0) if crashes else wait
+            if crashes and wait:
+                left = max(wait - (time.monotonic() - began), 0)
             try:
                 answer = await self._exchange(waiter, channel, command, request_id, left, fds)
                 break
@@ -131,7 +132,7 @@ _last_unpickled: list[Connection] = []
 
 def connection_to(settings: Settings) -> Connection:
     """This process's one connection with these settings."""
-    with forks.postponed:
+    with forks.lock:  # any other lock could be left held in a forked child
         return _connections.get(settings) or _connections.setdefault(settings, Connection(settings))
 
 
@@ -146,3 +147,5 @@ def _unpickle(settings: Settings) -> Connection:
 def _reset_connections() -> None:
     for connection in list(_connections.values()):
         connection.reset_after_fork()
+    # Last, since these may be all that keeps a connection alive, and it must be reset first.
+    unclaimed.clear()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 Hook = Callable[[], None]
 
-postponed = threading.RLock()  # while a thread holds this lock, no other thread can fork
+lock = threading.RLock()  # while a thread holds this, no other thread can fork
 
 _before: list[Hook] = []
 _in_child: list[Hook] = []
@@ -32,8 +32,14 @@ def _run(*hooks: Callable[[], object]) -> None:
             stack.callback(hook)
 
 
+def _reset_child() -> None:
+    global lock
+    lock = threading.RLock()
+    _run(*_in_child)
+
+
 os.register_at_fork(
-    before=lambda: _run(postponed.acquire, *_before),
-    after_in_parent=postponed.release,
-    after_in_child=lambda: _run(postponed.release, *_in_child),
+    before=lambda: _run(lock.acquire, *_before),
+    after_in_parent=lambda: lock.release(),
+    after_in_child=_reset_child,
 )

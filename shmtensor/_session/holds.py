@@ -29,7 +29,7 @@ class Hold(LedgerItem):
 
         `before_transfer` must wait until this process's writes to that memory are complete.
         """
-        self.connection.ledger.on_gpus[self.id] = self
+        self._ledger.on_gpus[self.id] = self
         self._before_transfer = (*self._before_transfer, before_transfer)
 
     def transfer(self) -> "Ticket":

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from shmtensor._os.finalizer import Finalized
 from shmtensor._os.weak_registry import WeakRegistry
-from shmtensor._session import forks
 from shmtensor._session.channel import Call, Channel
 from shmtensor._session.releases import Releases
 from shmtensor._wire import commands
@@ -43,7 +42,6 @@ class LedgerItem(Finalized):
 # The transfer leases that wait for another process to claim them. Nothing else refers to them, so
 # this keeps them alive, and with them their connection.
 unclaimed: dict[str, LedgerItem] = {}
-forks.in_child(unclaimed.clear)
 
 
 class Ledger:
@@ -64,7 +62,8 @@ class Ledger:
         if not items:
             return
         leases = [commands.FormerLease(it.id, it.version_id, it.is_transfer) for it in items]
-        channel.submit(commands.Resume(leases), Call(new_id(), tuple), threading.TIMEOUT_MAX)
+        unawaited = Call(new_id(), done=lambda: None)
+        channel.submit(commands.Resume(leases), unawaited, threading.TIMEOUT_MAX)
         for item in items:
             # If it ended a moment ago, its release may have overtaken our request. Send it again.
             if item.ended:

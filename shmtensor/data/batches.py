@@ -154,7 +154,10 @@ def _plan(found: list[Tensor]) -> tuple[Flat, Plan]:
 
 
 def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View], int] | None:
-    """Copy in, after `used`, what is not yet in the slot. Gives all views, and the bytes used."""
+    """Copy the tensors that are not yet in the slot into it, after its first `used` bytes.
+
+    Returns where every tensor is, and the bytes now used. None if they do not fit.
+    """
     base, size = slot.base, slot.address.size
     views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
@@ -249,7 +252,8 @@ def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]
             found.append(tensors.over_buffer(buffer[offset:][: layout.extent].copy(), 0, layout))
         else:
             found.append(tensors.over_buffer(buffer, offset, layout))
-            # `share_memory_()` swaps a storage's memory, and would free the slot under a view.
+            # `share_memory_()` gives a storage new memory and drops the old. This reference keeps
+            # the slot in use even then, as a NumPy view may still point into it.
             vars(found[-1].untyped_storage())["_shmtensor_slot"] = buffer
     return found
 

@@ -34,13 +34,13 @@ class Kind(enum.IntEnum):
 
 
 class _Refusal(Exception):
-    """Gathers its path on the way up, so that a good record pays nothing for paths."""
+    """A value cannot be stored. Each container adds its key as the error passes through it."""
 
     path = ""
 
 
 class _CodecFailure(Exception):
-    """Carries a codec's own error past the handler for damage."""
+    """Wraps an error from the user's codec, so that it is not reported as a damaged record."""
 
 
 def _pack(value: object) -> bytes:
@@ -141,7 +141,8 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
 
 
 def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth: int) -> Any:
-    if depth < 0:  # each level takes so much of the C stack that Python's own limit is too late
+    # Each level uses so much of the C stack that we would crash before Python's recursion limit.
+    if depth < 0:
         raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
     return msgpack.unpackb(
         packed,
@@ -154,7 +155,7 @@ def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth
 
 
 def _check_view(dtype: str, shape: list[int], offset: int, data: Buffer) -> None:
-    """NumPy takes a negative offset, and makes pointers of the bytes if the dtype says so."""
+    """Refuse a negative offset or an object dtype, with which NumPy would read wild memory."""
     if min(0, offset, *shape) < 0:
         raise ValueError(f"a view has the shape {shape} and the offset {offset}")
     if (nbytes := math.prod(shape) * dtypes.itemsize(dtype)) and offset + nbytes > len(data):

@@ -17,7 +17,7 @@ from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._wire.limits import Strategy, check_name
+from shmtensor._wire.limits import Strategy
 from shmtensor.client import Client, connect
 from shmtensor.data import records
 from shmtensor.data.stream import SegmentStream
@@ -62,9 +62,8 @@ class SharedList(Sequence[T]):
         readers: str | int | None = None,
         owner: str | int | None = None,
     ) -> None:
-        terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
-        )
+        options = (metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner)
+        terms = terms_of(name, *options, may_be_unnamed=True)
         with Draft((client or connect()).connection, terms).begin() as draft:
             _write(draft, items, codec)
         self.__setstate__((Lease(draft.lease(), _AS_ARRAYS), codec and codec.loads))
@@ -89,15 +88,7 @@ class SharedList(Sequence[T]):
     ) -> Self:
         """One process packs `build()` while the others wait. Another `fingerprint` rebuilds it."""
         terms = terms_of(
-            check_name(name),
-            metadata,
-            strategy,
-            device,
-            if_version,
-            idle_ttl,
-            evictable,
-            readers,
-            owner,
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
         )
         connection = (client or connect()).connection
         leased = get_or_build(

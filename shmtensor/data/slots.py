@@ -76,14 +76,14 @@ class _Arena:
         size += -size % HUGE_PAGE if size > 8 * HUGE_PAGE else 0
         metadata = {"purpose": "DataLoader batches", "slots": count}
         # Never `file_system`: /dev/shm is often tiny in a container.
-        terms = terms_of(None, metadata, "file_descriptor")
+        terms = terms_of(None, metadata, "file_descriptor", may_be_unnamed=True)
         with Draft(connection, terms).begin(writable=True) as draft:
-            (segment,) = draft.allocate([size])
-            segment.fill()
-            segment.seal(writable=True)
+            (writer,) = draft.allocate([size])
+            writer.fill()
+            writer.seal(writable=True)
             manifest = Manifest.of_views(0, [Layout.contiguous("uint8", [size])])
             manifest.place(0, manifest.add_storage(0, 0, size), 0)
-            self.mapping = _map(segment.handle.fd, size, draft.hold)
+            self.mapping = _map(writer.handle.fd, size, draft.hold)
             draft.commit(manifest, keep=True)
         self.id, self.flags = draft.hold.id, _flags(self.mapping)
         self.last_used = 0
@@ -202,7 +202,7 @@ class Receiver:
             self._mappings[address.arena] = mapping
         flags, use = _flags(mapping), Use(mapping, address)
         flags[_CLAIMED] = 1
-        with forks.postponed:
+        with forks.lock:
             _in_use.add(use)
             use.finalize_with([partial(flags.__setitem__, _BUSY + address.slot, 0)])
         return np.asarray(use)

@@ -51,7 +51,7 @@ class Outbound(_Link):
         self._works: list[Any] = []
 
     def send(self, data: Tensor, tag: int = 0) -> None:
-        """Does not wait."""
+        """Start to send. Only `close` waits for it."""
         self._works.extend([self._start(dist.isend, each, tag) for each in (data, _EMPTY)])
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class Outbound(_Link):
 
 class Inbound(_Link):
     def receive(self, data: Tensor, tag: int = 0) -> Callable[[], None]:
-        """Returns what waits for it. Threads may call this at once, with different tags."""
+        """Start to receive, and return a function that waits. Each thread needs its own tag."""
         work = self._start(dist.irecv, data, tag)
         return partial(self._wait, self._start(dist.irecv, _EMPTY, tag), work)
 

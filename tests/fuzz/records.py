@@ -153,7 +153,7 @@ def _serve(store, backends, journal):
     store.expire(20.0)
     for key in list(store.current):
         store.delete(key)
-    journal.follow_store()
+    journal.update_records()
     for segment in store.freed:
         journal.fd_store.discard(segment)
         backends.of(segment).free(segment)

@@ -44,7 +44,7 @@ class Context:
         """The store does no I/O, and only lists what has ended. This acts on those lists."""
         store = self.store
         if store.retired or store.dropped:
-            self.journal.follow_store()
+            self.journal.update_records()
         while store.ended:
             self.backends.release(store.ended.pop())
         while store.freed:

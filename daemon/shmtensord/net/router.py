@@ -47,6 +47,8 @@ class Router:
         fields = {
             key: value for key, value in codec.fields_of(message).items() if value is not None
         }
+        if isinstance(message, Reply):
+            fields["id"] = message.id  # even if it is None, since released clients look it up
         if not new_fields:
             fields = {key: first_release.without_new_fields(value) for key, value in fields.items()}
         frame = codec.encode(fields)

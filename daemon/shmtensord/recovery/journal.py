@@ -107,7 +107,7 @@ class Journal:
         """Refuse segments that the fd store could not take, since it would drop them silently."""
         capacity = self.fd_store.capacity
         in_use = len(self._files.handles) - self._named_files.num_committed + 1  # with the epoch
-        if not self._is_in_files(draft) and in_use + count > capacity:
+        if self._backends.lifetime(draft) is Lifetime.FD_STORE and in_use + count > capacity:
             raise OutOfSpaceError(
                 f"the daemon's fd store is full, at {capacity} segments, so this "
                 "would not survive a crash; delete entries, or raise FileDescriptorStoreMax= and "
@@ -130,7 +130,7 @@ class Journal:
             where = "tmpfs" if lifetime is Lifetime.FILE else "runtime folder"
             raise OutOfSpaceError(f"the daemon cannot write to its {where}: {error}") from None
 
-    def follow_store(self) -> None:
+    def update_records(self) -> None:
         """Rename or remove the records of the versions that the store has retired or dropped.
 
         Call this before freeing their segments, so that no record names a segment that is gone.

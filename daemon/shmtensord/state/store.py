@@ -159,7 +159,7 @@ class Store:
         draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
         return draft.record.segments[-1]
 
-    def finished(
+    def final_record(
         self,
         draft: Version,
         manifest: bytes,

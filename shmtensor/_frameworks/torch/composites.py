@@ -59,7 +59,7 @@ def _decompose_quantized(tensor: Tensor) -> Composite:
 def _check_inside(
     storage: torch.UntypedStorage, dtype: torch.dtype, offset: Any, *geometry: tuple[int, ...]
 ) -> None:
-    """torch 2.6 does not, for a quantized tensor."""
+    """Check that a quantized view stays inside its storage, which torch 2.6 does not do."""
     count = Layout("uint8", geometry[0], geometry[1]).extent
     per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(dtype, 1)
     if count and not 0 <= offset <= storage.nbytes() // dtype.itemsize + -count // per_byte:
@@ -75,7 +75,8 @@ def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
             raise ValueError("a part of it is a lazy conj or neg view")
         if kind == "quantized":
             return _compose_quantized(params, *parts)
-        # Checking the indices' values reads them all, so it is left to torch's own switch.
+        # Checking that the indices are in range would read them all. torch does that if the user
+        # turns on `check_sparse_tensor_invariants`.
         scan = torch.sparse.check_sparse_tensor_invariants.is_enabled()
         return compose_sparse(kind, params, parts, scan=scan)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -103,7 +104,7 @@ def compose_sparse(kind: str, params: dict[str, Any], parts: list[Tensor], *, sc
 def _check_compressed(
     kind: str, shape: tuple[int, ...], starts: Tensor, indices: Tensor, values: Tensor
 ) -> None:
-    """torch checks these shapes only along with every index."""
+    """Check the parts' shapes. torch does so only in a slow check that also reads every index."""
     if starts.dtype != indices.dtype or starts.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"its indices are {starts.dtype} and {indices.dtype}")
     at, count, axis = starts.dim() - 1, indices.shape[-1], int(kind in _BY_COLUMN)

@@ -35,7 +35,7 @@ def submodules(model: Model) -> dict[str, nn.Module]:
 
 
 def _roots(prefix: str, value: object) -> Iterator[tuple[str, nn.Module]]:
-    """Other values are passed over: a pipeline's parts include tokenizers and the like."""
+    """The outermost modules in a value. Other things, such as a tokenizer, are passed over."""
     if isinstance(value, nn.Module):
         yield prefix, value
     elif isinstance(value, Mapping | list | tuple):
@@ -53,7 +53,7 @@ def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def slots(model: Model) -> dict[str, TensorSlot]:
-    """Unlike `state_dict()`, these include the buffers that are not persistent."""
+    """Every parameter and buffer by name, even the buffers that `state_dict()` leaves out."""
     return _slots(submodules(model))
 
 
@@ -108,7 +108,8 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
     for name, slot in found.items():
         tensor, old = tensors[name], slot.tensor
         if slot.is_parameter and id(tensor) not in parameters:
-            # The same object if possible, for optimizers, hooks and compiled code that hold it.
+            # Keep the same Parameter object if possible, since optimizers, hooks and compiled code
+            # may refer to it.
             if id(old) not in reused and _can_repoint(old, tensor):
                 reused.add(id(old))
                 old.data, old.grad = tensor, old.grad if old.dtype == tensor.dtype else None
@@ -187,7 +188,10 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
 
 
 def _meta_attributes(parts: dict[str, nn.Module], found: dict[str, TensorSlot]) -> Iterator[str]:
-    """What is left on meta outside every slot, and would give wrong outputs with no error."""
+    """The plain attributes that hold a tensor on the meta device.
+
+    Binding would leave them without data, and the model could give wrong outputs with no error.
+    """
     registered = {id(slot.tensor) for slot in found.values()}
 
     def is_left(item: object) -> bool:
@@ -206,7 +210,7 @@ def _meta_attributes(parts: dict[str, nn.Module], found: dict[str, TensorSlot]) 
 
 
 def before_each_forward(model: Model, check: Callable[..., None]) -> None:
-    """In place of an earlier check of the same type. A ScriptModule takes no hooks."""
+    """Add a hook, replacing any earlier one of its type. A ScriptModule cannot take hooks."""
     for _, root in _roots("", model):
         if not isinstance(root, torch.jit.ScriptModule):
             private.remove_pre_hooks(root, type(check))
@@ -214,7 +218,7 @@ def before_each_forward(model: Model, check: Callable[..., None]) -> None:
 
 
 def habits(model: Model) -> dict[str, list[str]]:
-    """What a loaded model has and its skeleton may not, besides tensors."""
+    """Which modules are in training mode and which tensors need gradients, for a skeleton."""
     training = [key for key, each in submodules(model).items() if getattr(each, "training", False)]
     learning = [name for name, slot in slots(model).items() if slot.tensor.requires_grad]
     return {"training": training, "requires_grad": learning}
@@ -273,5 +277,6 @@ def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor
     return replacement
 
 
-# Once and for good: adding or removing a hook would break a thread that is running the hooks.
+# The hook stays registered for good, and a thread-local flag turns it on. Adding or removing it
+# each time would break another thread that is running torch's hooks just then.
 nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)  # type: ignore[arg-type]

@@ -40,20 +40,22 @@ class _SentSegment:
         return _receive_segment, (self.ticket, self.place.segment, self.place.mode)
 
 
-# A pickler's memo keeps these alive while it runs, so one message takes one lease per segment.
+# The segments that the running pickler has already sent. Its memo keeps them alive until it is
+# done, so a message with many tensors takes only one transfer lease for each segment.
 _in_this_pickle: weakref.WeakValueDictionary[object, _SentSegment] = weakref.WeakValueDictionary()
 
 
 def _send_segment(place: Place) -> _SentSegment | None:
     key = (threading.get_ident(), place.hold.id, place.segment)
     if (segment := _in_this_pickle.get(key)) is None:
-        # A queue pickles in a thread of its own, where an error would only drop the message.
+        # If no lease can be had, the caller sends a copy. Raising would not help: a queue pickles
+        # in a thread of its own, where an error just drops the message.
         with contextlib.suppress(DaemonUnavailableError, NotFoundError):
             segment = _in_this_pickle[key] = _SentSegment(place.hold.transfer(), place)
     return segment
 
 
-# What has arrived before, so that a stream of views costs one mapping and not one each.
+# The segments that have arrived before, so that many views of one share a single mapping.
 _shared: weakref.WeakValueDictionary[object, UntypedStorage] = weakref.WeakValueDictionary()
 _mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDictionary()
 

@@ -14,11 +14,11 @@ from torch.nn.utils import parametrize
 
 from shmtensor._frameworks.torch import modules, private
 
-_MAX_SEARCHED = 200_000  # objects; a hook can lead to a whole application
+_MAX_SEARCHED = 200_000  # objects; past this we give up, as a hook can lead to a whole application
 
 
 def twin_of(model: Any) -> Any:
-    """None if a twin could end up running some of the model's own weights."""
+    """A twin of the model, or None if a twin might still compute with the model's own weights."""
     own = modules.submodules(model).values()
     copies: dict[int, Any] = {}
     for slot in modules.slots(model).values():
@@ -29,10 +29,8 @@ def twin_of(model: Any) -> Any:
     forbidden = {*copies, *map(id, own)}
     try:
         twin = _copy(model, copies)
-    except (
-        _HiddenReferences,
-        RuntimeError,
-    ):  # a dict that changes meanwhile, or that contains itself
+    # A RuntimeError comes from a dict that contains itself, or that another thread is changing.
+    except (_HiddenReferences, RuntimeError):
         return None
     return None if _reaches(twin, forbidden) else twin
 
@@ -67,7 +65,10 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
 
 
 def _reaches(start: object, forbidden: set[int]) -> bool:
-    """Through attributes, bound methods, closures, and the globals that a function names."""
+    """Whether `start` leads to any of the objects with these ids.
+
+    We look through attributes, bound methods, closures, and the globals that a function names.
+    """
     seen: dict[int, object] = {}
     queue = [start]
     while queue:

@@ -86,7 +86,8 @@ def test_an_unnamed_version_dies_with_its_last_holder(raw, client):
     ],
 )
 def test_garbage_frames(raw, frames, cause):
-    refused(raw.exchange(*frames), cause)
+    refused(reply := raw.exchange(*frames), cause)
+    assert reply["id"] is None  # which released clients look up in every reply
 
 
 def test_unknown_operations_tokens_and_fields(raw):

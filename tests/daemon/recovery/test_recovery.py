@@ -323,7 +323,7 @@ def test_a_held_entry_is_not_evicted_before_its_holder_is_back():
     old, new, peer = Store(10), Store(10), Peer("peer", 0, 1, "", None, "")
     draft = old.begin(peer, "cached", Terms("cached", evictable=True), 0)
     old.add_segments(draft, [Segment("first", 8, "file_descriptor")])
-    new.restore(old.finished(draft, b"", Summary(0, 0), 0), now=100)
+    new.restore(old.final_record(draft, b"", Summary(0, 0), 0), now=100)
     wanted = (
         new.begin(peer, "next", Terms("next"), 100),
         [Segment("second", 8, "file_descriptor")],

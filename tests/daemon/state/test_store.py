@@ -21,7 +21,7 @@ peers, names, picks = st.sampled_from(PEERS), st.sampled_from("ab"), st.integers
 
 
 def commit(store, draft, now=0, reused=()):
-    store.commit(store.finished(draft, b"", Summary(0, 0), now, reused))
+    store.commit(store.final_record(draft, b"", Summary(0, 0), now, reused))
 
 
 class StoreMachine(RuleBasedStateMachine):

@@ -140,7 +140,7 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     for segment in own:
         context.backends.of(segment).check(segment, writable=writable)
     summary = manifest.validate(command.manifest, [segment.size for segment in (*own, *reused)])
-    record = store.finished(draft, command.manifest, summary, now, reused)
+    record = store.final_record(draft, command.manifest, summary, now, reused)
     for segment in own:
         context.backends.of(segment).seal(segment, peer.uid, writable=writable)
     context.journal.keep(record)
