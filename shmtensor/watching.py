@@ -32,8 +32,8 @@ class Watch:
 
     async def next(self, waiter: Waiter) -> Entry:
         began, warned, command = time.monotonic(), False, self._command
-        command.after = self.seen
         while True:
+            command.after = self.seen
             left = self._wait and max(self._wait - (time.monotonic() - began), 0)
             try:
                 reply, _ = await self._connection.request(waiter, command, wait=left, patience=0)

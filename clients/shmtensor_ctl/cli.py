@@ -279,7 +279,7 @@ def restart(context: typer.Context) -> None:
     old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
         client.connection.call(Shutdown(restart=True))
-    new = _await_stats(client, lambda now: now.pid != old, deadline, "has not restarted")
+    new = _await_stats(client, lambda now: now.pid != old, deadline, "has not restarted; see its log")
     print(f"The daemon has restarted, with pid {new.pid}.")
 
 

@@ -1,7 +1,8 @@
 """torch's DataLoader, with batches that travel through reused slots of shared memory."""
 
 import copy
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import torch.utils.data
 
@@ -19,14 +20,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __init__(
         self,
-        dataset: torch.utils.data.Dataset[T_co],
+        dataset: torch.utils.data.Dataset[T_co] | Sequence[T_co],
         *args: Any,
         client: Client | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(client, Client | None):
             raise TypeError(f"client= takes what shmtensor.connect() returns, not {client!r}")
-        super().__init__(dataset, *args, **kwargs)
+        super().__init__(cast(Any, dataset), *args, **kwargs)
         self.client = client
 
     def _get_iterator(self) -> Any:
