@@ -69,8 +69,9 @@ def complete_name(context: typer.Context, incomplete: str) -> list[str]:
 Name = Annotated[
     str, typer.Argument(metavar="NAME", help="The entry's name.", autocompletion=complete_name)
 ]
-Pattern = Annotated[str, typer.Argument(metavar="[PATTERN]", help="A glob for names.")]
+Pattern = Annotated[str, typer.Argument(metavar="PATTERN", help="A glob for names.")]
 Owner = Annotated[
-    str | None, typer.Option(metavar="USER", help="Mean this user's entry: a name or a uid.")
+    str | None,
+    typer.Option(metavar="USER", help="Whose entry it is, by name or uid. Default: yours."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -49,7 +49,7 @@ def load(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A file, a folder or a Hugging Face model id.")
     ],
-    dtype: Annotated[str | None, _option("D", "Cast floating tensors, as to bfloat16.")] = None,
+    dtype: Annotated[str | None, _option("D", "Cast floats to this, such as bfloat16.")] = None,
     device: Annotated[str | None, _option("cuda:N", "Keep it on this GPU.")] = None,
     subtree: Annotated[
         list[str] | None, _option("KEY", "Load this part alone. Repeat it to go deeper.")
@@ -62,7 +62,7 @@ def load(
     num_ranks: Annotated[int | None, _option("N", "How many ranks saved it.", min=1)] = None,
     metadata: Metadata = None,
     strategy: Annotated[
-        StrategyChoice | None, typer.Option(help="Not the daemon's default.")
+        StrategyChoice | None, typer.Option(help="The kind of memory. Default: the daemon's.")
     ] = None,
     if_version: Annotated[
         int | None, _option("N", "Only over this version; 0 for only if absent.", min=0)

@@ -83,7 +83,9 @@ def list_entries(
 def info(
     context: typer.Context,
     name: Name,
-    version: Annotated[int | None, typer.Option(min=1, help="A retired version.")] = None,
+    version: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="A retired version.")
+    ] = None,
     owner: Owner = None,
     json: Json = False,
 ) -> None:
@@ -161,7 +163,10 @@ app.command()(checkpoints.inspect)
 @app.command()
 def rm(
     context: typer.Context,
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", autocompletion=complete_name)],
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME", help="The entries to delete.", autocompletion=complete_name),
+    ],
     globs: Annotated[
         bool, typer.Option("--glob", help="Take each NAME as a glob, such as 'tmp/*'.")
     ] = False,
@@ -233,9 +238,11 @@ def prune(
 def wait(
     context: typer.Context,
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Without one, wait for the daemon.")
+        str | None, typer.Argument(metavar="NAME", help="Without one, wait for the daemon.")
     ] = None,
-    min_version: Annotated[int | None, typer.Option(min=1, help="Wait for this version.")] = None,
+    min_version: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Wait for this version.")
+    ] = None,
     owner: Owner = None,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Fail after this long.")
@@ -279,7 +286,9 @@ def restart(context: typer.Context) -> None:
     old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
         client.connection.call(Shutdown(restart=True))
-    new = _await_stats(client, lambda now: now.pid != old, deadline, "has not restarted; see its log")
+    new = _await_stats(
+        client, lambda now: now.pid != old, deadline, "has not restarted; see its log"
+    )
     print(f"The daemon has restarted, with pid {new.pid}.")
 
 
