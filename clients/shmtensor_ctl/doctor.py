@@ -47,6 +47,7 @@ class Finding:
 def examine(daemon: Daemon, shm_dir: Path) -> Iterator[tuple[str, Finding]]:
     found, stats = socket(daemon)
     yield "socket", found
+    yield "lifetime", lifetime(daemon.path, stats)
     yield "permissions", permissions(daemon.path)
     yield str(shm_dir), tmpfs(shm_dir)
     yield "fd limits", fd_limits(stats)
@@ -69,6 +70,33 @@ def socket(daemon: Daemon) -> tuple[Finding, Stats | None]:
             fix += ", or leave that to shmtensor.connect()"
         return Finding("warning", f"no daemon can be reached at {path}", fix), None
     return Finding("ok", f"the daemon at {path} answers, with pid {stats.pid}"), stats
+
+
+def lifetime(path: Path, stats: Stats | None) -> Finding:
+    """Check whether the daemon ends with whatever started it.
+
+    Going into the background takes a process out of its terminal, but not out of its cgroup.
+    """
+    fix = (
+        "run it on its own before any client starts: with shmtensor's systemd units, with "
+        f"'systemd-run --user shmtensord --address {path}', or in a sidecar container"
+    )
+    if not stats:
+        detail = "no daemon answers, and one that connect() starts dies with its starter's cgroup"
+        return Finding("skipped", detail, fix)
+    if not (command := _proc_file(stats.pid, "cmdline")):
+        fix = "run doctor in the daemon's container, as its user"
+        return Finding("skipped", "the daemon's process cannot be seen from here", fix)
+    # systemd uses the unified hierarchy, which has no name, or on older machines one of its own.
+    paths = re.findall(r"(?m)^\d+:(?:name=systemd)?:(.*)", _proc_file(stats.pid, "cgroup"))
+    cgroup = max(paths, key=len, default="/")
+    if "--detach" not in command.split("\0") or cgroup.endswith("/shmtensord.service"):
+        return Finding("ok", f"the daemon was started on its own, in the cgroup {cgroup}")
+    detail = (
+        f"connect() or --detach started the daemon in its starter's cgroup, {cgroup}, so it dies "
+        "with that service, job, session or container, and only file_system entries outlive it"
+    )
+    return Finding("warning", detail, f"stop it with 'shmtensor-ctl shutdown', and {fix}")
 
 
 def permissions(path: Path) -> Finding:
@@ -128,16 +156,21 @@ def fd_limits(stats: Stats | None) -> Finding:
 
 
 def _fd_limit_of(pid: int) -> int | None:
+    match = re.search(r"Max open files +(\d+)", _proc_file(pid, "limits"))
+    return int(match[1]) if match else None
+
+
+def _proc_file(pid: int, name: str) -> str:
+    """One of the daemon's files in /proc, or nothing if it cannot be read from here."""
     try:
-        command, limits = (
-            Path(f"/proc/{pid}", name).read_bytes() for name in ("cmdline", "limits")
+        command, text = (
+            Path(f"/proc/{pid}", each).read_text(errors="replace") for each in ("cmdline", name)
         )
     except OSError:
-        return None
-    match = re.search(rb"Max open files +(\d+)", limits)
+        return ""
     # If the daemon runs in another PID namespace, its pid may belong to an unrelated process here,
-    # so the limit counts only if the command line is the daemon's.
-    return int(match[1]) if match and b"shmtensord" in command else None
+    # so the file counts only if the command line is the daemon's.
+    return text if "shmtensord" in command else ""
 
 
 def memory() -> Finding:

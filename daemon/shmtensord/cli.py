@@ -7,13 +7,16 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from shmtensor._os.handles import Handle
 from shmtensor._wire import address
 from shmtensor.errors import ShmTensorError
 from shmtensor.sizes import format_size
-from shmtensord.net.listeners import FolderTakenError, Listeners
+from shmtensord.net.listeners import FolderTakenError, Listeners, is_supervised
 from shmtensord.service import manager
-from shmtensord.service.config import Config, load
-from shmtensord.service.supervisor import Supervisor
+from shmtensord.service.config import Config
+from shmtensord.service.credentials import require_true_credentials
+from shmtensord.service.last_good import LastGood
+from shmtensord.service.supervisor import Supervisor, leave_terminal_signals_to_supervisor
 
 log = logging.getLogger("shmtensord")
 
@@ -31,34 +34,49 @@ def _reporting_errors(work: Callable[[], int]) -> int:
 
 
 def _start() -> int:
-    config = load(sys.argv[1:])
+    passed = manager.take_passed_fds()
+    config, complaint = LastGood(passed).choose(sys.argv[1:])
     _log_to_stderr(config.log_level)
+    if complaint:
+        log.error("%s", complaint)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.umask(0o077)
     try:
-        return _serve(config) if manager.has_fd_store() else _supervise(config)
+        return _serve(config, passed) if manager.has_fd_store() else _supervise(config, passed)
     except FolderTakenError:
         if config.unless_running:
             return 0
         raise
 
 
-def _supervise(config: Config) -> int:
-    listeners = Listeners(config.address, config.users, manager.take_passed_fds())
+def _listen(config: Config, passed: list[tuple[str, Handle]]) -> Listeners:
+    if config.users is not None:
+        require_true_credentials()  # before anything is opened to them
+    listeners = Listeners(config.address, config.users, passed)
+    if config.users is None and listeners.may_admit_others():
+        require_true_credentials()
+    return listeners
+
+
+def _supervise(config: Config, passed: list[tuple[str, Handle]]) -> int:
+    listeners = _listen(config, passed)
+    passed.clear()  # the listeners have their own copies
     if config.detach:
         _detach(address.inside(listeners.folder, "daemon.log"))
-    serve = partial(_reporting_errors, partial(_serve, config))
+    serve = partial(_reporting_errors, lambda: _serve(config, manager.take_passed_fds()))
     return Supervisor(listeners, serve, sys.argv[1:]).run()
 
 
-def _serve(config: Config) -> int:
+def _serve(config: Config, passed: list[tuple[str, Handle]]) -> int:
     # Imported here, so that the supervisor stays small: it needs neither ZeroMQ nor msgspec.
     from shmtensord.service.server import Server
 
-    passed = manager.take_passed_fds()
-    listeners = Listeners(config.address, config.users, passed)
-    server = Server(config, manager.Manager(), listeners, passed)
+    if supervised := is_supervised(passed):
+        leave_terminal_signals_to_supervisor()
+    holder = manager.Manager(is_systemd=not supervised)
+    with LastGood(passed).trying(config, holder):
+        server = Server(config, holder, _listen(config, passed), passed)
     passed.clear()  # closes the fds that no version needs
     log.info("serving %s, with a quota of %s", config.address, format_size(config.max_bytes))
     status = server.run()

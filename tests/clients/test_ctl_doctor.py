@@ -1,14 +1,18 @@
 """`shmtensor-ctl doctor`, on a healthy machine and on ones made ill."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
+import shmtensor
 from shmtensor._os import headroom
+from shmtensor._session import launch
 from shmtensor_ctl import doctor
-from tests.harness import MIB, stop, with_small_tmpfs
+from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
 
 
 def examine(address, *flags, prefix=(), timeout=60):
@@ -36,6 +40,19 @@ def test_no_daemon_and_few_fds_are_only_warnings(tmp_path):
     statuses = [found[check]["status"] for check in ("socket", "permissions", "fd limits")]
     assert statuses == ["warning", "ok", "warning"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_daemon_that_connect_started_is_said_to_die_with_its_starter(tmp_path):
+    assert doctor.lifetime(tmp_path, None).status == "skipped"
+    launch.start_daemon(tmp_path)
+    with shmtensor.connect(tmp_path) as client:
+        stats = client.stats()
+    found = doctor.lifetime(tmp_path, stats)
+    os.kill(stats.pid, signal.SIGTERM)
+    wait_until(lambda: is_gone(stats.pid))
+    assert (found.status, "cgroup" in found.detail) == ("warning", True)
+    assert f"systemd-run --user shmtensord --address {tmp_path}" in found.fix
+    assert doctor.lifetime(tmp_path, stats).status == "skipped"
 
 
 def test_a_folder_that_others_can_write_to_is_a_failure(tmp_path):

@@ -22,6 +22,11 @@ class FolderTakenError(ShmTensorError):
     pass
 
 
+def is_supervised(passed: list[tuple[str, Handle]]) -> bool:
+    """Whether these fds are from our own supervisor, which ends when we do, and not systemd."""
+    return any(name == "lock" for name, _ in passed)
+
+
 class Listeners:
     """The two sockets, and the lock that keeps a second daemon from taking them.
 
@@ -30,7 +35,7 @@ class Listeners:
 
     def __init__(self, path: Path, users: Users, passed: list[tuple[str, Handle]]) -> None:
         named = dict(passed)
-        self.supervised = "lock" in named  # by our own supervisor, which ends when we do
+        self.supervised = is_supervised(passed)
         self.folder = named.get("folder") or address.open_folder(path, create=True)
         self._lock = named.get("lock") or self._take_lock(path)
         given = [
@@ -80,6 +85,15 @@ class Listeners:
         side = "activated" if self._activated else "side"
         sockets = {"requests": self.requests.fileno(), side: self.side.fileno()}
         return {"folder": self.folder.fd, "lock": self._lock.fd, **sockets}
+
+    def may_admit_others(self) -> bool:
+        """False if only our own user and root can open the side socket, which every client needs."""
+        try:
+            found = os.stat(address.SIDE_SOCKET, dir_fd=self.folder.fd)
+        except FileNotFoundError:  # a socket unit has put it elsewhere
+            return True
+        others_write = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        return bool(others_write) or found.st_uid not in (0, os.geteuid())
 
     def are_reachable(self) -> bool:
         """False once the folder is removed, as logind does to a user's at logout."""

@@ -17,6 +17,9 @@ FIRST_FD = 3
 EXIT_RESTART = 75
 EXIT_CONFIGURATION = 78  # after which the units do not restart
 MAX_STORED = 20_000  # their names come back in one environment variable, of at most 128 KiB
+# systemd compares each fd that it is given with all those that it has, and does so again at every
+# reload, while it answers no one. The time for that grows with the square of their number.
+MAX_STORED_IN_SYSTEMD = 1024
 
 
 def has_fd_store() -> bool:
@@ -36,8 +39,10 @@ def take_passed_fds() -> list[tuple[str, Handle]]:
 class Manager:
     """Takes its variables out of the environment, so that no child speaks in our name."""
 
-    def __init__(self) -> None:
-        self.capacity = min(int(os.environ["FDSTORE"]), MAX_STORED) if has_fd_store() else 0
+    def __init__(self, *, is_systemd: bool = True) -> None:
+        # One place in the store is for the last good settings.
+        offered = int(os.environ["FDSTORE"]) - 1 if has_fd_store() else 0
+        self.capacity = min(offered, MAX_STORED_IN_SYSTEMD if is_systemd else MAX_STORED)
         self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
         self._last_ping = 0.0
         self._socket: socket.socket | None = None

@@ -4,6 +4,7 @@ It does nothing else, so that nothing a client sends can crash it.
 """
 
 import logging
+import math
 import os
 import resource
 import select
@@ -11,7 +12,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from shmtensor._os import handles, libc
@@ -22,11 +23,45 @@ from shmtensord.service import manager
 log = logging.getLogger("shmtensord")
 
 _SPARE_FDS = 32
+_TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
+
+# A serving process that crashes before it has been ready for _SHORT_LIFE seconds had a short life.
+# After _PROMPT_RESTARTS of those in a row, each restart waits twice as long as the one before.
+_SHORT_LIFE = 2.0
+_PROMPT_RESTARTS = 10
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 4.0  # less than a client's default timeout
 
 
 def stop_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGINT] + ([] if under_nohup else [signal.SIGHUP])
+    """Leaves out those that this process ignores, as it does SIGHUP under nohup."""
+    heeded = [each for each in _TERMINAL_SIGNALS if signal.getsignal(each) != signal.SIG_IGN]
+    return [signal.SIGTERM, *heeded]
+
+
+def leave_terminal_signals_to_supervisor() -> None:
+    """Ignore SIGINT and SIGHUP in a serving process, so that a stray one costs no entries.
+
+    A terminal sends them to the supervisor too, which then stops this process with SIGTERM.
+    """
+    for number in _TERMINAL_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _pauses() -> Iterator[float]:
+    """How long to wait after each crash of a run."""
+    yield from [0.0] * _PROMPT_RESTARTS
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _ending(status: int) -> str:
+    try:
+        return signal.Signals(-status).name if status < 0 else f"status {status}"
+    except ValueError:  # most realtime signals have no name
+        return f"signal {-status}"
 
 
 class Supervisor:
@@ -34,49 +69,69 @@ class Supervisor:
         self._listeners, self._serve, self._argv = listeners, serve, argv
         self._outer = manager.Manager()  # such as a systemd unit with no fd store
         self._notices = listeners.bind(NOTIFY_SOCKET, socket.SOCK_DGRAM, None)
+        self._wake, self._waker = socket.socketpair()
+        # A shell script starts a background job with SIGINT ignored, yet may stop it with one.
+        self._stop_signals = {signal.SIGINT, *stop_signals()}
         self._stored: dict[str, Handle] = {}
-        self._ready = self._stopping = False
+        self._ready_at = math.inf
+        self._has_served = self._stopping = False
 
     def run(self) -> int:
-        wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in stop_signals():
+        for number in self._stop_signals:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        first = True
-        while True:
-            status = self._watch(self._spawn(first), wake)
-            failed_to_start = first and not self._ready and status > 0
-            if (
-                not status
-                or failed_to_start
-                or self._stopping
-                or not self._listeners.are_reachable()
-            ):
-                break
-            if status != manager.EXIT_RESTART:
-                how = signal.Signals(-status).name if status < 0 else f"status {status}"
-                log.error("the serving process ended with %s, and is restarted", how)
-            if not (self._ready or first):
-                time.sleep(1)
-            first = False
-        if status < 0:  # it was killed, so it could not remove the sockets itself
+        status, pauses = self._one_life(first=True), _pauses()
+        while self._should_restart(status):
+            asked = status == manager.EXIT_RESTART
+            if asked or time.monotonic() - self._ready_at >= _SHORT_LIFE:
+                pauses = _pauses()
+            if not asked:
+                self._back_off(status, next(pauses))
+            # Even after a stop signal, since only a serving process can tidy up its files.
+            status = self._one_life(first=False)
+        if status not in (0, manager.EXIT_CONFIGURATION):  # with those, it removed the sockets
             self._listeners.close()
         return 0 if self._stopping else abs(status)
 
-    def _watch(self, pid: int, wake: socket.socket) -> int:
-        self._ready, told = False, False
+    def _should_restart(self, status: int) -> bool:
+        self._has_served |= status == manager.EXIT_RESTART or self._ready_at < math.inf
+        failed_to_start = status > 0 and not self._has_served
+        if not status or failed_to_start or self._stopping:
+            return False
+        return self._listeners.are_reachable()
+
+    def _back_off(self, status: int, pause: float) -> None:
+        when = f" in {pause:g} s, since it keeps crashing" if pause else ""
+        log.error("the serving process ended with %s, and is restarted%s", _ending(status), when)
+        deadline = time.monotonic() + pause
+        while not self._stopping and (left := deadline - time.monotonic()) > 0:
+            self._sleep(left)
+
+    def _one_life(self, first: bool) -> int:
+        """Start a serving process, and return its exit status, or minus the signal that killed it."""
+        self._ready_at, told = math.inf, False
+        try:
+            pid = self._spawn(first)
+        except OSError as error:  # what killed the last one may have left no memory or pids
+            log.error("cannot start a serving process: %s", error)
+            return 1
         while True:
             if self._stopping and not told:
                 os.kill(pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGCONT)  # if it is suspended, it would never act on that
                 told = True
             ended, status = os.waitpid(pid, os.WNOHANG)
             self._read_notices()  # also after its death: it may have stored an fd just before
             if ended:
                 return os.waitstatus_to_exitcode(status)
-            if wake in select.select([wake, self._notices], [], [])[0]:
-                wake.recv(4096)
+            self._sleep(None, self._notices)
+
+    def _sleep(self, seconds: float | None, *sockets: socket.socket) -> None:
+        """Ends early for a signal, or when one of the sockets can be read."""
+        if self._wake in select.select([self._wake, *sockets], [], [], seconds)[0]:
+            self._wake.recv(4096)
 
     def _read_notices(self) -> None:
         while packet := handles.receive(self._notices):
@@ -86,17 +141,21 @@ class Supervisor:
             elif "FDSTOREREMOVE" in fields:
                 self._stored.pop(fields["FDNAME"], None)
             else:
-                self._ready |= "READY" in fields
+                if "READY" in fields:
+                    self._ready_at = time.monotonic()
                 self._outer.tell(packet.data.decode())
 
     def _spawn(self, first: bool) -> int:
         supervisor = os.getpid()
         # The child starts with our handlers, which would swallow a stop signal. So the signals are
         # blocked across the fork, and the child unblocks them once it has its own handlers.
-        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
-        if pid := os.fork():
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-            return pid
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._stop_signals)
+        try:
+            if pid := os.fork():
+                return pid
+        finally:
+            if os.getpid() == supervisor:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, self._stop_signals)
         try:
             libc.die_with_parent()
             if os.getppid() == supervisor:

@@ -90,6 +90,12 @@ class ServiceManager:
         (self.folder / path).write_text(text)
         (self.folder / path).chmod(mode)
 
+    def install_command(self, prelude=""):
+        """Write the `shmtensord` that the units run, with some code ahead of its `main`."""
+        script = f"#!{PYTHON}\n{prelude}\nfrom shmtensord.cli import main\nmain()\n"
+        for folder in ("bin", "home/.local/bin"):
+            self.write(f"{folder}/shmtensord", script, 0o755)
+
     def _install(self):
         self.folder.chmod(0o755)
         for name in ("source", "packages", "systemd/system", "alice"):
@@ -99,9 +105,7 @@ class ServiceManager:
             self.write(f"units/{target}.target", "[Unit]\nDescription=Nothing\n")
         self.write(f"units/{SERVICE}.d/log.conf", "[Service]\nStandardOutput=append:/run/log\n")
         self.write("log", "", 0o666)
-        for folder in ("bin", "home/.local/bin"):
-            script = f"#!{PYTHON}\nfrom shmtensord.cli import main\nmain()\n"
-            self.write(f"{folder}/shmtensord", script, 0o755)
+        self.install_command()
         self.write("etc/shmtensord.toml", (ROOT / "daemon/shmtensord.toml").read_text())
         accounts = f"u root 0\nu alice {ALICE}\nu bob {BOB}\ng shmtensor {DAEMON}\ng team {TEAM}\n"
         accounts += (ROOT / "systemd/shmtensor.sysusers").read_text()

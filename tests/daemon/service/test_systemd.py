@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -9,7 +10,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.daemon.service.service_manager import ALICE, BOB, DAEMON, SERVICE, TEAM, ServiceManager
+from shmtensor._wire import address as addresses
+from shmtensord.service.manager import MAX_STORED_IN_SYSTEMD
+from tests.daemon.service.service_manager import ALICE, BOB, DAEMON, PYTHON, SERVICE, TEAM, ServiceManager
+from tests.daemon.service.test_credentials import REFUSAL, SANDBOX
 from tests.harness import ROOT, wait_until
 
 SCOPES = ["user", "system"]
@@ -99,12 +103,105 @@ def test_a_run_of_crashes_does_not_drop_the_store(systemd, run):
     systemd.boot()
     holder = run(None, HOLDER, prefix=systemd.python_of(ALICE))
     before = holder.hear()
-    systemd.write("etc/shmtensord.toml", "max_bites = 1")
+    systemd.install_command("raise SystemExit('half installed')")
     systemd.signal("KILL")
-    wait_until(lambda: systemd.log().count("unknown key 'max_bites'") > 5)  # the usual limit
-    systemd.write("etc/shmtensord.toml", "")
+    wait_until(lambda: systemd.log().count("half installed") > 5)  # the usual limit
+    systemd.install_command()
     holder.resume()
     assert holder.hear() == before
+
+
+def test_a_broken_file_stops_only_a_first_start(systemd, run):
+    systemd.boot()
+    holder = run(None, HOLDER, prefix=systemd.python_of(ALICE))
+    before = holder.hear()
+    systemd.write("etc/shmtensord.toml", "max_bites = 1")
+    systemd.signal("KILL")
+    holder.resume()
+    assert holder.hear() == before
+    assert "last good settings" in systemd.log()
+    systemd.systemctl("stop", "shmtensord.socket", SERVICE)
+    systemd.systemctl("start", "--no-block", SERVICE)
+    wait_until(lambda: "shmtensord: /run/etc/shmtensord.toml: unknown key" in systemd.log())
+
+
+FILLER = f"""
+client = shmtensor.connect(timeout=60, start=False)
+names = [str(number) for number in range({MAX_STORED_IN_SYSTEMD + 9})]
+for name in names:
+    client.put(name, np.full(9000, int(name)))  # large enough to need an fd of its own
+say("full"); pause()
+assert all(client.get(name, framework="numpy")[-1] == int(name) for name in names)
+"""
+
+
+def test_the_store_is_capped_and_what_was_stored_above_the_cap_stays(systemd, run):
+    systemd.boot()
+    systemd.install_command("import shmtensord.cli as c; c.manager.MAX_STORED_IN_SYSTEMD = 16384")
+    code = """
+client.put("in a file", np.ones(9000), strategy="file_system")
+for name in names[:11]:
+    try:
+        client.put("more", np.ones(9000))
+    except shmtensor.OutOfSpaceError:
+        client.delete(name)
+        while len(client.list(all=True)) > len(client.list()):
+            time.sleep(0.05)
+    else:
+        sys.exit("the cap was passed")
+say(client.put("more", np.ones(9000)).version)
+"""
+    filler = run(None, FILLER + code, prefix=systemd.python_of(ALICE))
+    filler.hear()
+    systemd.install_command()
+    systemd.systemctl("restart", SERVICE)
+    filler.resume()
+    assert filler.finish() == "1"
+
+
+def test_a_unit_with_no_store_gets_a_supervisor_and_no_cap(systemd, run):
+    no_store = "[Service]\nFileDescriptorStoreMax=0\nEnvironment=FDSTORE=0\n"
+    systemd.write(f"units/{SERVICE}.d/no-store.conf", no_store)
+    systemd.boot()
+    filler = run(None, FILLER, prefix=systemd.python_of(ALICE))
+    filler.hear()
+    systemd.ctl("restart")
+    filler.resume()
+    filler.finish()
+
+
+@pytest.mark.parametrize("scope", ["system"])
+def test_sockets_open_to_others_are_refused_where_users_look_alike(systemd):
+    systemd.boot()
+    systemd.install_command(SANDBOX.format(pid="os.getpid()"))
+    systemd.systemctl("start", "--no-block", SERVICE)
+    wait_until(lambda: REFUSAL in systemd.log())
+    assert "serving" not in systemd.log()
+    (systemd.folder / "shmtensor/handles.sock").chmod(0o600)
+    systemd.serving_pid()
+
+
+def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(systemd):
+    def lifetime():
+        found = json.loads(systemd.ctl("--address", "/run/alice/own", "doctor", "--json"))
+        return next(each for each in found if each["check"] == "lifetime")
+
+    def is_served():
+        return addresses.is_served(systemd.folder / "alice/own")
+
+    systemd.boot()
+    code = "import shmtensor, time; shmtensor.connect().put('w', 1); time.sleep(600)"
+    environment = "--setenv=XDG_RUNTIME_DIR=/run/alice", "--setenv=SHMTENSOR_ADDRESS=/run/alice/own"
+    systemd.run("systemd-run", "--user", "--unit=web", *environment, PYTHON, "-c", code)
+    wait_until(is_served)
+    found = lifetime()
+    assert (found["status"], "/web.service" in found["detail"]) == ("warning", True)
+    systemd.systemctl("stop", "web")
+    assert not is_served()
+
+    systemd.run("env", "PATH=/run/bin:/usr/bin", *re.search("'(systemd-run .*)'", found["fix"])[1].split())
+    wait_until(is_served)
+    assert lifetime()["status"] == "ok"
 
 
 def test_shutdown_stops_the_service_until_the_next_client(systemd):
