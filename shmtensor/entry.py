@@ -43,6 +43,7 @@ class Entry:
     readers: str | None
     segments: list[str]
     bytes_by_device: dict[str, int]
+    record_bytes: int = 0  # what its plain values, keys and metadata count against the quota
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
 from shmtensor._wire.commands import Info
 from shmtensor._wire.limits import check_wait
+from shmtensor._wire.replies import Description
 from shmtensor.entry import Entry
 from shmtensor.errors import DaemonUnavailableError
 
@@ -28,7 +29,7 @@ class Watch:
         self.seen = command.after
         # With no `min_version`, the version that is current now must be skipped. Asking which one
         # that is would block an event loop, so we note the time, and skip what is older.
-        self._since = time.time() if command.min_version is None else 0
+        self._since = (time.monotonic(), time.time()) if command.min_version is None else None
 
     async def next(self, waiter: Waiter) -> Entry:
         began, warned, command = time.monotonic(), False, self._command
@@ -48,8 +49,8 @@ class Watch:
                 await waiter.wait(_REDIAL_PAUSE)
                 continue
             since = self._since
-            self.seen, command.min_version, self._since = reply.version_id, None, 0
-            if reply.entry.created >= since:
+            self.seen, command.min_version, self._since = reply.version_id, None, None
+            if since is None or _is_newer(reply, *since, asked=began):
                 return reply.entry.unpacked()
 
     def __iter__(self) -> Self:
@@ -63,3 +64,13 @@ class Watch:
 
     async def __anext__(self) -> Entry:
         return await self.next(InLoop())
+
+
+def _is_newer(reply: Description, monotonic: float, unix: float, asked: float) -> bool:
+    """Whether a version was published after a moment, which is given by both of our clocks."""
+    if reply.published is None or reply.clock is None:  # the first release knew only the wall clock
+        return reply.entry.created >= unix
+    # The daemon's monotonic clock is ours too, unless one of us is in a time namespace.
+    now = time.monotonic()
+    offset = 0 if asked <= reply.clock <= now else reply.clock - now
+    return reply.published - offset >= monotonic

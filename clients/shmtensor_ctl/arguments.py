@@ -11,6 +11,7 @@ import shmtensor
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
 from shmtensor._wire import address as addresses
+from shmtensor._wire.greeting import OPERATOR_LABEL
 from shmtensor_ctl.output import is_mine
 
 _PATIENCE = 1.0  # seconds to keep trying to connect, in case the daemon is just starting
@@ -27,7 +28,7 @@ class Daemon:
         return addresses.given(self.address) or addresses.find()
 
     def connection(self, patience: float = _PATIENCE) -> Connection:
-        connection = connection_to(Settings(self.path, min(self.timeout, 1e6), "shmtensor-ctl"))
+        connection = connection_to(Settings(self.path, min(self.timeout, 1e6), OPERATOR_LABEL))
         connection.open(patience=patience)
         return connection
 

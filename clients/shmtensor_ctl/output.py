@@ -19,6 +19,7 @@ from shmtensor import Entry
 from shmtensor._os.accounts import user_name
 
 _PIPE_WIDTH = 100_000  # so wide that no row wraps in a pipe, where grep needs whole lines
+_MOST_RICH_ROWS = 500  # Rich takes about a millisecond for each
 
 Row = dict[str, object]
 
@@ -44,6 +45,19 @@ def table(rows: Sequence[Row], *, one_line: bool = False) -> Table:
     return _table(list(rows[0]), (list(row.values()) for row in rows), one_line)
 
 
+def print_rows(rows: Sequence[Row]) -> None:
+    """Print a `table`. A very long one is not fitted to the terminal's width."""
+    if len(rows) <= _MOST_RICH_ROWS:
+        show(table(rows))
+        return
+    columns = []
+    for header in rows[0]:
+        cells = [header.lstrip(">"), *(_text(row[header]) for row in rows)]
+        width, pad = max(map(len, cells)), str.rjust if header.startswith(">") else str.ljust
+        columns.append([pad(cell, width) for cell in cells])
+    print("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
+
+
 def print_table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     """Print a table. Without `headers`, it has two columns: a label and a value."""
     show(_table(headers, rows, one_line=False))
@@ -67,8 +81,13 @@ def _table(
     return made
 
 
+def _text(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else printable(text)
+
+
 def _cell(value: object, one_line: bool) -> Text:
-    text = Text(printable("-" if value is None else str(value)), no_wrap=one_line or None)
+    text = Text(_text(value), no_wrap=one_line or None)
     if isinstance(value, Text):
         text.stylize(value.style)
     return text

@@ -13,10 +13,9 @@ from shmtensor_ctl.output import (
     ago,
     duration,
     is_mine,
+    print_rows,
     print_table,
     printable,
-    show,
-    table,
     to_json,
 )
 
@@ -32,7 +31,7 @@ def entries(found: list[Entry], *, with_state: bool) -> None:
         identity(entry, with_owner)
         | ({"STATE": entry.state} if with_state else {})
         | {
-            ">SIZE": format_size(entry.nbytes),
+            ">SIZE": format_size(_size(entry)),
             ">TENSORS": entry.num_tensors,
             ">LEASES": entry.num_leases,
             "STRATEGY": entry.strategy,
@@ -41,7 +40,7 @@ def entries(found: list[Entry], *, with_state: bool) -> None:
         | {"USED": last_used(entry), "HELD BY": _pids(entry.holders)}
         for entry in found
     ]
-    show(table(rows)) if rows else print("No entries.")
+    print_rows(rows) if rows else print("No entries.")
 
 
 def entry(found: Entry) -> None:
@@ -49,6 +48,7 @@ def entry(found: Entry) -> None:
         "name": _name(found),
         "version": f"{found.version} ({found.state})",
         "size": f"{format_size(found.nbytes)} in {found.num_tensors} tensors",
+        "other data": format_size(found.record_bytes) if found.record_bytes else None,
         "memory": f"{found.strategy}, {found.device}, "
         + ("writable" if found.writable else "immutable"),
         "owner": found.owner,
@@ -82,7 +82,7 @@ def leases(found: list[Entry]) -> None:
         for entry in found
         for holder in entry.holders
     ]
-    show(table(rows)) if rows else print("No leases.")
+    print_rows(rows) if rows else print("No leases.")
 
 
 def stats(totals: Stats) -> None:
@@ -103,9 +103,9 @@ def stats(totals: Stats) -> None:
 
 
 def deleted(gone: Entry, still_held: list[Entry]) -> None:
-    print(f"Deleted {gone.name} (version {gone.version}, {format_size(gone.nbytes)}).")
+    print(f"Deleted {gone.name} (version {gone.version}, {format_size(_size(gone))}).")
     for held in still_held:
-        print(f"{format_size(held.nbytes)} of version {held.version} is still held by:")
+        print(f"{format_size(_size(held))} of version {held.version} is still held by:")
         for holder in held.holders:
             print(f"  {printable(_who(holder))}")
 
@@ -114,9 +114,9 @@ def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
     """Print each entry as soon as it is deleted, so that a later error does not hide it."""
     verb, sizes = "Would delete" if dry_run else "Deleted", []
     for each in gone:
-        sizes.append(each.nbytes)
+        sizes.append(_size(each))
         whose = "" if is_mine(each) else f" of {each.owner}"
-        facts = f"{format_size(each.nbytes)}, last used {ago(each.last_used)}"
+        facts = f"{format_size(_size(each))}, last used {ago(each.last_used)}"
         print(printable(f"{verb} {each.name}{whose} (version {each.version}, {facts})."))
     print(f"{len(sizes)} in all, of {format_size(sum(sizes))}." if sizes else "Nothing to prune.")
 
@@ -142,6 +142,10 @@ def last_used(found: Entry) -> str:
 
 def process(holder: Holder) -> str:
     return (f"[{holder.label}] " if holder.label else "") + _command(holder)
+
+
+def _size(found: Entry) -> int:
+    return found.nbytes + found.record_bytes
 
 
 def _name(found: Entry) -> str:

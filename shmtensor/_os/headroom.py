@@ -1,23 +1,40 @@
 """How much more memory this process can take.
 
-Passing a cgroup's limit is an OOM kill, not an error, so a publisher asks first.
+Passing a cgroup's `memory.max` is an OOM kill, not an error. Passing its `memory.high` stalls the
+process, since shared memory cannot be reclaimed without swap. So a publisher asks first.
 """
 
 import functools
+import mmap
+import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import KIB, MIB, format_size
 
 _SPARE = 32 * MIB  # for the rest of the process, and for page tables
 _UNLIMITED = 1 << 62
+_MACHINE = "the machine"
 
-# A cgroup's files for its limit and usage, and the prefix of its hierarchical statistics.
+# Looking takes longer than a small put. So each look that finds room also covers what follows it,
+# up to this many bytes and seconds. `_SPARE` has room for that in 32 processes at once.
+_COVERED_BYTES, _COVERED_SECONDS = MIB, 0.05
+_covered_bytes, _covered_until = 0, 0.0
+
+# A cgroup's files for its limits and usage, and the prefix of its hierarchical statistics.
 _FILES = {
-    "cgroup2": ("memory.max", "memory.current", ""),
-    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "cgroup2": (("memory.max", "memory.high"), "memory.current", ""),
+    "cgroup": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 }
+
+Place = Literal["machine", "cgroup", "tmpfs"]
+
+
+class Shortage(NamedTuple):
+    where: Place
+    nbytes: int  # how many more must be free
+    message: str
 
 
 class Limit(NamedTuple):
@@ -29,29 +46,51 @@ class Limit(NamedTuple):
 def limits(proc: Path = Path("/proc")) -> list[Limit]:
     """The machine's memory, and that of every limited cgroup that this process is in."""
     meminfo = _counters(proc / "meminfo")
-    found = [Limit("the machine", meminfo["MemTotal:"] * KIB, meminfo["MemAvailable:"] * KIB)]
+    found = [Limit(_MACHINE, meminfo["MemTotal:"] * KIB, meminfo["MemAvailable:"] * KIB)]
     for kind, folder in _cgroups(proc):
-        limit_file, usage_file, prefix = _FILES[kind]
+        limit_files, usage_file, prefix = _FILES[kind]
+        total, file = min(((_limit_in(folder / name), name) for name in limit_files))
         try:
-            total = int((folder / limit_file).read_text())
             if total < _UNLIMITED:
                 stat = _counters(folder / "memory.stat")
                 cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
                 used = int((folder / usage_file).read_text()) - cache
-                found.append(Limit(f"the cgroup {folder}", total, max(total - used, 0)))
-        except (OSError, ValueError, KeyError):  # no memory controller here, or the limit is "max"
+                found.append(Limit(f"the cgroup {folder} ({file})", total, max(total - used, 0)))
+        except (OSError, ValueError, KeyError):  # a sandbox may give only some of the files
             continue
     return found
 
 
-def require(nbytes: int) -> None:
+def shortage(nbytes: int) -> Shortage | None:
+    """None if this process may go on to take so many bytes."""
+    global _covered_bytes, _covered_until
+    _covered_bytes -= nbytes + 2 * mmap.PAGESIZE  # for a part of a page, and the kernel's own needs
+    if _covered_bytes >= 0 and time.monotonic() < _covered_until:
+        return None
     tightest = min(limits(), key=lambda limit: limit.free)
-    if nbytes + _SPARE > tightest.free:
-        raise OutOfSpaceError(
-            f"{format_size(nbytes)} more is needed, with {format_size(_SPARE)} to spare, and "
-            f"{tightest.where} has {format_size(tightest.free)} free of "
-            f"{format_size(tightest.total)}; free some memory or raise the limit"
-        )
+    left = tightest.free - _SPARE - nbytes
+    _covered_bytes, _covered_until = min(left, _COVERED_BYTES), time.monotonic() + _COVERED_SECONDS
+    if left >= 0:
+        return None
+    return Shortage(
+        "machine" if tightest.where == _MACHINE else "cgroup",
+        -left,
+        f"{format_size(nbytes)} more is needed, with {format_size(_SPARE)} to spare, and "
+        f"{tightest.where} has {format_size(tightest.free)} free of "
+        f"{format_size(tightest.total)}; free some memory or raise the limit",
+    )
+
+
+def require(nbytes: int) -> None:
+    if short := shortage(nbytes):
+        raise OutOfSpaceError(short.message)
+
+
+def _limit_in(path: Path) -> int:
+    try:
+        return int(path.read_bytes())
+    except (OSError, ValueError):  # there is no memory controller here, or the limit is "max"
+        return _UNLIMITED
 
 
 def _counters(path: Path) -> dict[str, int]:

@@ -3,18 +3,19 @@
 import errno
 import os
 
+from shmtensor._os.headroom import Shortage
 from shmtensor._segments.host import HostWriter
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import format_size
 
 
 class FileWriter(HostWriter):
-    def _require_room(self, nbytes: int) -> None:
+    def _shortage(self, nbytes: int) -> Shortage | None:
         usage = os.fstatvfs(self.handle.fd)
         # A tmpfs with no size limit reports no blocks at all.
-        if usage.f_blocks and usage.f_bavail * usage.f_frsize < nbytes:
-            raise self._tmpfs_is_full(nbytes)
-        super()._require_room(nbytes)
+        if usage.f_blocks and (missing := nbytes - usage.f_bavail * usage.f_frsize) > 0:
+            return Shortage("tmpfs", missing, str(self._tmpfs_is_full(nbytes)))
+        return super()._shortage(nbytes)
 
     def _allocation_failed(self, error: OSError, nbytes: int) -> OutOfSpaceError:
         if error.errno == errno.ENOSPC:

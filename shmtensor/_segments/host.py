@@ -3,6 +3,7 @@
 import bisect
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 from shmtensor._os import headroom, libc
@@ -12,7 +13,9 @@ from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.mapping import HUGE_PAGE, Mapping
+from shmtensor._segments.room import require_room
 from shmtensor._session import forks
+from shmtensor._session.holds import Hold
 from shmtensor._tree.plan import Copy, Plan
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import MIB, format_size
@@ -24,8 +27,8 @@ _RECHECK = 256 * MIB  # check the free memory this often, since other publishers
 class HostWriter(SegmentWriter):
     """A new segment, mapped for writing. It has no pages until it is filled."""
 
-    def __init__(self, handle: Handle, size: int) -> None:
-        self.handle, self.size = handle, size
+    def __init__(self, handle: Handle, size: int, draft: Hold | None = None) -> None:
+        self.handle, self.size, self._draft = handle, size, draft
         self._exposed = False
         self.mapping = Mapping(size)
         _writers.add(self)  # before the shared mapping exists, so that no fork can miss it
@@ -34,7 +37,7 @@ class HostWriter(SegmentWriter):
     @classmethod
     def of(cls, new: NewSegment) -> Self:
         assert new.handle
-        return cls(new.handle, new.size)
+        return cls(new.handle, new.size, new.hold)
 
     def write(self, plan: Plan) -> None:
         buffer = np.asarray(self.mapping)
@@ -125,12 +128,13 @@ class HostWriter(SegmentWriter):
             elif self.is_open:
                 self.mapping.map(self.handle.fd, "copy_on_write")
             self.handle.close()
+            self._draft = None
 
     def _require_room(self, nbytes: int) -> None:
-        # Less than this fits in the margin that `headroom` keeps, and asking would take longer
-        # than the copy.
-        if nbytes >= MIB:
-            headroom.require(nbytes)
+        require_room(partial(self._shortage, nbytes), self._draft)
+
+    def _shortage(self, nbytes: int) -> headroom.Shortage | None:
+        return headroom.shortage(nbytes)
 
     def _allocate(self, low: int, high: int) -> None:
         fd, address = self.handle.fd, self.mapping.address + low

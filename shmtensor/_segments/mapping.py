@@ -1,13 +1,13 @@
 """A segment mapped into this process, for as long as any tensor points into it."""
 
 import mmap
+import weakref
 from functools import partial
 from typing import Any, Literal
 
 from shmtensor._os import libc
-from shmtensor._os.finalizer import Finalized
+from shmtensor._os.finalizer import Finalized, Step
 from shmtensor._os.memory import array_interface, private_pages
-from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session.holds import Hold
 from shmtensor.errors import OutOfSpaceError
 from shmtensor.sizes import MIB, format_size
@@ -50,7 +50,8 @@ class Mapping(Finalized):
         # The kernel maps huge pages only at aligned addresses, so take enough to align the start.
         slack = HUGE_PAGE if size >= HUGE_PAGE else 0
         base = self._mmap(0, size + slack, libc.PROT_NONE, _ANONYMOUS)
-        self.finalize_with([partial(libc.munmap, base, size + slack)])
+        self._clean_up: list[Step] = [partial(libc.munmap, base, size + slack)]
+        self.finalize_with(self._clean_up)
         self.address = base + (-base % HUGE_PAGE if slack else 0)
 
     def map(self, fd: int, mode: Mode) -> None:
@@ -69,7 +70,12 @@ class Mapping(Finalized):
     def keep_leased(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold, self.segment = hold, segment
-        _leased.add(self)
+        step = max(1 << (self.size.bit_length() - 1), mmap.PAGESIZE)
+        _steps.add(step)
+        for mark in range(self.address + -self.address % step, self.address + self.size, step):
+            # A mark must go before the munmap, after which another mapping may have its address.
+            self._clean_up.insert(0, partial(_leased.pop, mark, None))
+            _leased[mark] = weakref.ref(self)
 
     def _mmap(self, address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
         try:
@@ -100,9 +106,20 @@ class Mapping(Finalized):
             libc.memmove(self.address + offset, data, len(data))
 
 
-_leased: WeakRegistry[Mapping] = WeakRegistry()
+# A leased mapping's *step* is its size, rounded down to a power of two. It is filed under each
+# multiple of its step that it contains, which is one or two addresses. So `find` tries just the two
+# nearest multiples for each step in use, however many mappings there are. A sorted list would need
+# a lock, which a finalizer cannot take.
+_leased: dict[int, weakref.ref[Mapping]] = {}
+_steps: set[int] = set()
 
 
 def find(address: int) -> Mapping | None:
     """The leased mapping that contains an address."""
-    return next((each for each in _leased if 0 <= address - each.address < each.size), None)
+    for step in _steps.copy():
+        below = address - address % step
+        for mark in (below, below + step):
+            found = (reference := _leased.get(mark)) and reference()
+            if found and 0 <= address - found.address < found.size:
+                return found
+    return None

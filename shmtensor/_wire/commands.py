@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
+from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
 from shmtensor._wire.limits import check_name
 from shmtensor._wire.replies import Reply
@@ -170,6 +171,15 @@ class Allocate(Command[replies.Allocation]):
     version_id: Text
     sizes: list[int]
     device: Text | None = None
+
+
+class MakeRoom(Command[replies.Room]):
+    """Evict entries for a pending version, at a limit that only its publisher can see."""
+
+    op = "make_room"
+    version_id: Text
+    where: Place
+    size: Count
 
 
 class Resize(Command[Reply]):

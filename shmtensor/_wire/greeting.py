@@ -11,6 +11,9 @@ IGNORES_UNKNOWN_FIELDS = "ignores_unknown_fields"
 # A daemon lists this one if entries of different names may lie in one segment.
 SHARED_SEGMENTS = "shared_segments"
 
+# The label of `shmtensor-ctl`, for which a full daemon still has a few connections.
+OPERATOR_LABEL = "shmtensor-ctl"
+
 # A daemon's features also include the `op` of each command that it has. The first release sent no
 # list, and had these. Never add to them.
 FIRST_FEATURES = frozenset(

@@ -61,6 +61,10 @@ class Grant(Segments):
     entry: PackedEntry | None = None  # if the command asked to `describe` it
 
 
+class Room(Reply):
+    made: bool  # if not, nothing was evicted
+
+
 class Revision(Reply):
     base: str  # the id of the version that is being revised
 
@@ -72,6 +76,9 @@ class DeviceHandle(Reply):
 class Description(Reply):
     entry: PackedEntry
     version_id: str = ""
+    # For `info`, by the daemon's monotonic clock: the time of the commit, and that of this reply.
+    published: float | None = None
+    clock: float | None = None
 
 
 class Listing(Reply):

@@ -1,13 +1,14 @@
 """What the daemon needs from each kind of memory.
 
 A segment's life is: `allocate`, then the publisher fills it, then `check` and `seal` at its commit,
-then any number of readers get its `fd` or an `export`, and at last `free`.
+then any number of readers get its `handle` or an `export`, and at last `free`.
 """
 
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from shmtensor._os.handles import Handle
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.state.model import Segment
@@ -48,7 +49,7 @@ class Backend(ABC):
 
     # A back end hands its memory over in one of two ways, and overrides the methods for that way.
 
-    def fd(self, segment: Segment) -> int | None:
+    def handle(self, segment: Segment) -> Handle | None:
         """The fd that goes to a client along with its lease, if this memory has one."""
         return None
 

@@ -1,4 +1,8 @@
-"""The `file_system` strategy: a named file, in a private folder on tmpfs."""
+"""Segments that are named files in a private folder.
+
+One such folder, on tmpfs, is for the `file_system` strategy. Another, in the runtime folder, holds
+the copies of parked `file_descriptor` segments.
+"""
 
 import contextlib
 import fcntl
@@ -6,11 +10,12 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from shmtensor._os.handles import Handle
 from shmtensor._wire import address
-from shmtensor.errors import AccessDeniedError, InvalidRequestError, ShmTensorError
+from shmtensor.errors import AccessDeniedError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.open_files import FileBackend, OpenFiles
 from shmtensord.state.model import Segment
@@ -36,11 +41,6 @@ class NamedFileBackend(FileBackend):
     def lifetime(self, *, writable: bool) -> Lifetime:
         return Lifetime.FD_STORE if writable else Lifetime.FILE
 
-    @property
-    def num_committed(self) -> int:
-        """How many committed segments have a file, and so need no place in the fd store."""
-        return len(self._named) - len(self._named & self._files.unfinished)
-
     def _create(self, segment: Segment) -> Handle:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         handle = Handle(os.open(segment.id + _SUFFIX, flags, 0o600, dir_fd=self.folder().fd))
@@ -54,6 +54,29 @@ class NamedFileBackend(FileBackend):
             else:
                 self._files.handles[segment.id] = self._open_read_only(segment)
         super().seal(segment, owner, writable=writable)
+
+    def park(self, segment: Segment) -> None:
+        """Close a sealed segment, after copying it here if it lies elsewhere."""
+        if segment.id not in self._named:
+            try:
+                copy, data = self._create(segment), os.pread(self.fd(segment), segment.size, 0)
+                with open(copy.fd, "wb", closefd=False) as file:
+                    file.write(data)
+                os.fchmod(copy.fd, 0o400)
+            except OSError:
+                self._unlink(segment.id)
+                raise
+        self._files.remove(segment)
+
+    def handle(self, segment: Segment) -> Handle:
+        if not segment.parked:
+            return super().handle(segment)
+        try:
+            return self._open_read_only(segment)
+        except FileNotFoundError:
+            raise NotFoundError(
+                "the entry's file was removed from under the daemon; publish it again"
+            ) from None
 
     def free(self, segment: Segment) -> None:
         self._unlink(segment.id)
@@ -105,22 +128,24 @@ class NamedFileBackend(FileBackend):
 
     # After a restart
 
-    def restore(self, segments: tuple[Segment, ...]) -> None:
+    def restore(self, segments: Sequence[Segment]) -> None:
         """Open the files of a version's segments again: all of them, or none."""
         opened = [(segment, self._open_read_only(segment)) for segment in segments]
         for segment, handle in opened:
             if (size := os.fstat(handle.fd).st_size) != segment.size:
                 raise ValueError(f"its file {segment.id} holds {size} bytes of {segment.size}")
         for segment, handle in opened:
-            self._files.add(segment, handle)
+            if not segment.parked:
+                self._files.add(segment, handle)
             self._named.add(segment.id)
 
-    def sweep_orphans(self) -> None:
-        """Remove the segment files that no version has. Files with other names are left alone."""
+    def sweep_orphans(self, wanted: Container[str]) -> None:
+        """Remove the files of all segments but these. Files with other names are left alone."""
         if not self.has_folder():
             return
         for file in list(os.scandir(self.folder().fd)):
             match = _FILE_NAME.fullmatch(file.name)
-            if match and match[1] not in self._named and file.is_file(follow_symlinks=False):
+            if match and match[1] not in wanted and file.is_file(follow_symlinks=False):
+                self._named.discard(match[1])
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(file.name, dir_fd=self.folder().fd)

@@ -85,6 +85,9 @@ class FileBackend(Backend):
         except OSError as error:
             raise OutOfSpaceError(f"the daemon cannot create a segment: {error}") from None
 
+    def handle(self, segment: Segment) -> Handle:
+        return self._files.handles[segment.id]
+
     def fd(self, segment: Segment) -> int:
         return self._files.handles[segment.id].fd
 

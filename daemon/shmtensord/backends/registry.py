@@ -4,7 +4,9 @@ import select
 from collections.abc import Callable
 from pathlib import Path
 
+from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import is_gpu
+from shmtensor._wire.address import inside
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor.errors import InvalidRequestError
 from shmtensord.backends.base import Backend, Lifetime
@@ -26,10 +28,15 @@ def kind_for(device: str, strategy: Strategy) -> MemoryKind:
 
 class Backends:
     def __init__(
-        self, shm_folder: Path, epoll: select.epoll, on_device_lost: Callable[[str], None]
+        self,
+        shm_folder: Path,
+        runtime_folder: Handle,
+        epoll: select.epoll,
+        on_device_lost: Callable[[str], None],
     ) -> None:
         self.files = OpenFiles()  # those of both host strategies
         self.named_files = NamedFileBackend(self.files, shm_folder)
+        self.parked_memfds = NamedFileBackend(self.files, Path(inside(runtime_folder, "parked")))
         self.gpus = GpuBackend(epoll, on_device_lost)
         self._by_kind: dict[MemoryKind, Backend] = {
             "file_descriptor": MemfdBackend(self.files),
@@ -38,7 +45,10 @@ class Backends:
         }
 
     def of(self, segment: Segment) -> Backend:
-        return self._by_kind[segment.strategy]
+        return self.folder_of(segment) if segment.parked else self._by_kind[segment.strategy]
+
+    def folder_of(self, parked: Segment) -> NamedFileBackend:
+        return self.named_files if parked.strategy == "file_system" else self.parked_memfds
 
     def lifetime(self, record: Record) -> Lifetime:
         """A version lasts only as long as the shortest-lived of its kinds of memory."""
@@ -55,5 +65,5 @@ class Backends:
 
     def close(self) -> None:
         self.files.close()
-        for backend in self._by_kind.values():
+        for backend in (*self._by_kind.values(), self.parked_memfds):
             backend.close()

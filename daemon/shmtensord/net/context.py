@@ -13,7 +13,7 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import reports
-from shmtensord.state.model import Segment
+from shmtensord.state.model import Record, Segment
 from shmtensord.state.store import Store
 
 
@@ -34,11 +34,17 @@ class Context:
 
     def hand_over(self, request: Incoming, segments: Sequence[Segment], reply: Segments) -> None:
         """Send the client the fds of those segments that have one, and describe all in `reply`."""
-        fds = [fd for each in segments if (fd := self.backends.of(each).fd(each)) is not None]
-        request.side.send_handles(request.id, fds)
-        reply.handles = len(fds)
+        handles = [handle for each in segments if (handle := self.backends.of(each).handle(each))]
+        request.side.send_handles(request.id, [handle.fd for handle in handles])
+        reply.handles = len(handles)
         reply.sizes = tuple([segment.size for segment in segments])
         reply.devices = tuple([segment.device for segment in segments])
+
+    def evict(self, resource: str, amount: int, draft: Record | None = None) -> bool:
+        """As the store's `evict`, for a caller that needs the room at once."""
+        done = self.store.evict(resource, amount, draft)
+        self.free_what_ended()
+        return done
 
     def free_what_ended(self) -> None:
         """The store does no I/O, and only lists what has ended. This acts on those lists."""

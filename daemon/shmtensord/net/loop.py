@@ -17,6 +17,7 @@ from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.net.wait_list import Job, WaitList
 from shmtensord.state.model import Peer
+from shmtensord.state.store import RoomAfterGraceError
 
 _BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
@@ -49,10 +50,10 @@ class Loop:
 
     def on_hang_up(self, peer: Peer) -> None:
         self._waiting.disconnect(peer)
-        self._store.disconnect(peer, time.time())
+        self._store.disconnect(peer, time.monotonic())
 
     def on_device_lost(self, device: str) -> None:
-        for lease in self._store.lose(device, time.time()):
+        for lease in self._store.lose(device, time.monotonic()):
             self._router.tell(lease.peer, Event("lost", lease.id))
         self._context.free_what_ended()
 
@@ -95,7 +96,7 @@ class Loop:
         for lease_id in ids:
             self._waiting.cancel(peer, lease_id)
             side.inbox.pop(lease_id, None)
-            self._store.release(peer, lease_id, time.time())
+            self._store.release(peer, lease_id, time.monotonic())
         self._apply_changes()
 
     def _attempt(self, job: Job) -> None:
@@ -105,7 +106,7 @@ class Loop:
             reply = handlers.run(self._context, job.request, job.op, job.frame)
         except AnsweredLater:
             return
-        except Busy:
+        except (Busy, RoomAfterGraceError):
             self._waiting.add(job, None, began + _BUSY_PAUSE)
             return
         except NotYet as not_yet:

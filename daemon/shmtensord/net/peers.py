@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from shmtensor._os import handles
 from shmtensor._wire import codec
-from shmtensor._wire.greeting import Hello, Labelled
+from shmtensor._wire.greeting import OPERATOR_LABEL, Hello, Labelled
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
@@ -23,6 +23,10 @@ _GREETING_SECONDS = 60
 _OWN_FDS = 40
 _FDS_FOR_REFUSALS = 16  # to accept a client just long enough to tell it why it is refused
 _FDS_PER_CONNECTION = 3  # its side socket, its pidfd and its ZeroMQ socket
+_MOST_FDS_FOR_READERS = 64 * _FDS_PER_CONNECTION  # which segments leave free
+# `shmtensor-ctl` is the cure for a full daemon, so it may have this many connections past either
+# limit. Their fds come out of those for refusals, and leave enough of them for one at a time.
+_SPARE_CONNECTIONS, _SPARE_CONNECTIONS_OF_ADMINS = 2, 4
 
 
 class Peers:
@@ -35,11 +39,12 @@ class Peers:
         admin_group: int | None,
         features: frozenset[str],
         other_fds: Callable[[], int],
+        evict_fds: Callable[[int], bool],
         on_hang_up: Callable[[Peer], None],
     ) -> None:
         self._listener, self._epoll, self._features = listener, epoll, features
         self._max_connections, self._admin_group = max_connections, admin_group
-        self._other_fds, self._on_hang_up = other_fds, on_hang_up
+        self._other_fds, self._evict_fds, self._on_hang_up = other_fds, evict_fds, on_hang_up
         self._by_fd: dict[int, SideSocket] = {}
         self.by_token: dict[str, SideSocket] = {}
         self.by_id: dict[str, SideSocket] = {}
@@ -95,21 +100,31 @@ class Peers:
                     self._senders.add(side)
                 else:
                     hello = codec.decode(packet.data, Hello)
-                    self._admit(side)
+                    self._admit(side, hello)
                     peer = side.greet(hello, self._admin_group, self._features)
                     self.by_token[side.token] = self.by_id[peer.id] = side
         except Exception as error:
             side.refuse(for_client(error))
             self._drop(side)
 
-    def _admit(self, side: SideSocket) -> None:
-        if len(self.by_id) >= self._max_connections:
+    def _admit(self, side: SideSocket, hello: Hello) -> None:
+        spare = 0
+        if hello.label == OPERATOR_LABEL:
+            is_admin = side.is_admin(self._admin_group)
+            spare = _SPARE_CONNECTIONS_OF_ADMINS if is_admin else _SPARE_CONNECTIONS
+        if len(self.by_id) >= self._max_connections + spare:
             raise OutOfSpaceError(
                 f"the daemon has {len(self.by_id)} connections, its limit; raise max_connections"
             )
         # Its own fds are counted already. Those of the others who wait to greet must not count
         # against it, or a burst of clients would all be refused because of each other.
-        self.require_fds(-_FDS_PER_CONNECTION * (len(self._strangers) - 1))
+        shortfall = -self._free_fds() - _FDS_PER_CONNECTION * (len(self._strangers) - 1 + spare)
+        if shortfall > 0 and not self._evict_fds(shortfall):
+            raise OutOfSpaceError(
+                f"the daemon is out of file descriptors, with {len(self.by_id)} connections and "
+                f"{self._other_fds()} segments open; close some clients, delete entries with "
+                "'shmtensor-ctl rm', or start it with a higher 'ulimit -Hn'"
+            )
         self._strangers.remove(side)
 
     def _drop(self, side: SideSocket) -> None:
@@ -130,9 +145,10 @@ class Peers:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return limit - own - self._other_fds() - _OWN_FDS - _FDS_FOR_REFUSALS
 
-    def require_fds(self, count: int) -> None:
-        if count > self._free_fds():
-            raise handles.out_of_fds("the daemon")
+    def fds_for_segments(self) -> int:
+        """How many more may be opened. Some fds stay free, so that readers can still connect."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return self._free_fds() - min(limit // 16, _MOST_FDS_FOR_READERS)
 
     def close(self) -> None:
         for side in set(self._by_fd.values()):

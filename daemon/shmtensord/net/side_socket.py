@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import select
 import shlex
@@ -40,6 +41,7 @@ class SideSocket:
         self._pid, self._uid, self._gid = struct.unpack("iII", credentials)
         self.token = os.urandom(16).hex()
         self.peer: Peer | None = None
+        self.cgroup = ""
         self.ignores_unknown_fields = False
         self.identity = b""  # of its ZeroMQ socket
         self.inbox: dict[str, list[Handle]] = {}
@@ -72,10 +74,10 @@ class SideSocket:
                 f"{greeting.PROTOCOL}; restart the daemon from the client's shmtensor"
             )
         self.ignores_unknown_fields = greeting.IGNORES_UNKNOWN_FIELDS in hello.features
-        groups = (self._gid, *self._other_groups())
+        self.cgroup = _cgroup(self._pid, hello.hostname or "")
         self.peer = Peer(
-            groups=groups,
-            admin=access.is_admin(self._uid, groups, admin_group),
+            groups=self._groups(),
+            admin=self.is_admin(admin_group),
             id=new_id(),
             uid=self._uid,
             pid=self._pid or None,
@@ -86,11 +88,15 @@ class SideSocket:
         self._say(Welcome(greeting.PROTOCOL, self.token, time.monotonic(), features))
         return self.peer
 
-    def _other_groups(self) -> Sequence[int]:
+    def is_admin(self, admin_group: int | None) -> bool:
+        return access.is_admin(self._uid, self._groups(), admin_group)
+
+    def _groups(self) -> tuple[int, ...]:
         try:
-            return array("I", self.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+            others = self.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
         except OSError:  # more than the 256 that Python lets us ask for
-            return ()
+            others = b""
+        return (self._gid, *array("I", others))
 
     def refuse(self, error: ShmTensorError) -> None:
         self._say(Reply.of_error(error))
@@ -128,6 +134,19 @@ class SideSocket:
         self.inbox.clear()
         if self.pidfd:
             self.pidfd.close()
+
+
+def _cgroup(pid: int, hostname: str) -> str:
+    """A short text that the clients of one cgroup have in common.
+
+    We cannot see the cgroup of a client in another container, so its hostname stands in for that.
+    """
+    try:
+        with open(f"/proc/{pid}/cgroup", "rb") as file:
+            found = file.read()
+    except OSError:
+        found = hostname.encode()
+    return hashlib.sha256(found).hexdigest()[:12]
 
 
 def _command(pid: int) -> str:

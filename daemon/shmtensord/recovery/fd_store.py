@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Sequence
 from typing import Protocol
 
 from shmtensor._os import libc
@@ -50,7 +51,7 @@ class FdStore:
 
     # At start
 
-    def take_back(self, segments: tuple[Segment, ...], inodes: tuple[Inode, ...]) -> list[Handle]:
+    def take_back(self, segments: Sequence[Segment], inodes: tuple[Inode, ...]) -> list[Handle]:
         """The fds of a version's segments: all of them, or none."""
         if not all(each in self._passed for each in inodes):
             raise ValueError("its memory is not in the fd store")

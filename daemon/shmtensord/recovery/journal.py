@@ -8,9 +8,12 @@ a crash at any point, each record is of a whole version, and whatever no record 
 | `put` under `file_system` | named files | beside them | a full stop |
 | any other host memory | the manager's fd store | the runtime folder | a crash or a restart |
 | a GPU | the keeper | none | nothing |
+
+A parked segment takes no place in the fd store. Its file lasts as long as its place would have.
 """
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -22,12 +25,21 @@ from shmtensord.backends.registry import Backends
 from shmtensord.recovery import records
 from shmtensord.recovery.claims import Claims
 from shmtensord.recovery.fd_store import FdStore
-from shmtensord.recovery.numbers import NumberLog
+from shmtensord.recovery.numbers import NumberFile
 from shmtensord.recovery.records import OtherFormatError, Saved
+from shmtensord.state import usage
 from shmtensord.state.model import Record
 from shmtensord.state.store import Store
 
 log = logging.getLogger("shmtensord")
+
+
+class FolderFullError(Exception):
+    """A version cannot be written down until `shortfall` more bytes of a resource are free."""
+
+    def __init__(self, resource: str, shortfall: int, message: str) -> None:
+        super().__init__(message)
+        self.resource, self.shortfall = resource, shortfall
 
 
 class Journal:
@@ -39,14 +51,14 @@ class Journal:
         self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
         # systemd-tmpfiles removes old files from /tmp, but leaves a locked folder alone.
         fcntl.flock(self._state.fd, fcntl.LOCK_SH)
-        self._numbers = NumberLog(self._state)
+        self._numbers = NumberFile(self._state, store.numbers)
         self.claims = Claims(self._state)
 
     # At start
 
     def recover(self, now: float) -> None:
         try:
-            self._store.last_numbers.update(self._numbers.read())
+            self._numbers.load()
         except OtherFormatError as error:
             raise ShmTensorError(f"cannot read the version numbers: {error}; upgrade") from None
         found, all_understood = self._read_records()
@@ -55,6 +67,8 @@ class Journal:
             # Only these two errors mean that the memory is gone. Any other, such as a lack of
             # fds, may be temporary, so it stops the daemon and the record stays.
             try:
+                if record.key:  # a crash may have come between the record and its number
+                    self._numbers.catch_up(record.key, record.number)
                 self._reopen(saved)
                 self._store.restore(record, now, current=saved.current)
             except (FileNotFoundError, ValueError) as error:
@@ -63,10 +77,11 @@ class Journal:
                 self._remove(record)
         # We must start even if the folder is full, so that clients can delete entries.
         with contextlib.suppress(OSError):
-            self._numbers.rewrite(self._store.last_numbers)
+            self._numbers.require_current()
         self.fd_store.discard_the_rest()
         if all_understood:
-            self._named_files.sweep_orphans()
+            for files in (self._named_files, self._backends.parked_memfds):
+                files.sweep_orphans(self._store.accounts.total.references)
         if self._store.current:
             log.info("recovered %d entries", len(self._store.current))
 
@@ -97,38 +112,46 @@ class Journal:
             return
         if saved.epoch != self.fd_store.epoch:
             raise ValueError("its memory is not in the fd store")
-        handles = self.fd_store.take_back(record.segments, saved.inodes)
-        for segment, handle in zip(record.segments, handles, strict=True):
+        for segment in record.segments:
+            if segment.parked:
+                self._backends.folder_of(segment).restore([segment])
+        stored = [segment for segment in record.segments if not segment.parked]
+        handles = self.fd_store.take_back(stored, saved.inodes)
+        for segment, handle in zip(stored, handles, strict=True):
             self._files.add(segment, handle, record.owner if record.terms.writable else None)
 
     # While serving
 
-    def require_room(self, draft: Record, count: int) -> None:
-        """Refuse segments that the fd store could not take, since it would drop them silently."""
-        capacity = self.fd_store.capacity
-        in_use = len(self._files.handles) - self._named_files.num_committed + 1  # with the epoch
-        if self._backends.lifetime(draft) is Lifetime.FD_STORE and in_use + count > capacity:
-            raise OutOfSpaceError(
-                f"the daemon's fd store is full, at {capacity} segments, so this "
-                "would not survive a crash; delete entries, or raise FileDescriptorStoreMax= and "
-                "FDSTORE= (under systemd) or 'ulimit -n'"
-            )
-
     def keep(self, record: Record) -> None:
-        """Call this before the commit, which must not happen if this raises."""
-        lifetime = self._backends.lifetime(record)
+        """Call this before the commit, which must not happen if this raises. It may be repeated."""
+        key, where = record.key, usage.folder_of(record.terms)
         try:
-            if record.key:
-                self._numbers.append(record.key, record.number, self._store.last_numbers)
-            if lifetime is Lifetime.FILE:
-                records.write(self._named_files.folder(), Saved(record, record.key is not None))
-            elif lifetime is Lifetime.FD_STORE:
-                open_files, epoch = self._files.handles, self.fd_store.epoch
-                inodes = tuple(self.fd_store.add(s, open_files[s.id].fd) for s in record.segments)
-                records.write(self._state, Saved(record, record.key is not None, epoch, inodes))
+            self._write(record)
+            if key:  # last, so that a version that is refused uses up no number
+                where = usage.RUNTIME_FOLDER
+                self._numbers.keep(key, record.number)
         except OSError as error:
-            where = "tmpfs" if lifetime is Lifetime.FILE else "runtime folder"
-            raise OutOfSpaceError(f"the daemon cannot write to its {where}: {error}") from None
+            self._remove(record)
+            message = f"the daemon cannot write to its {where}: {error.strerror}"
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise OutOfSpaceError(message) from None
+            folder = self._named_files.folder() if where == usage.TMPFS else self._state
+            found, needed = os.fstatvfs(folder.fd), usage.own_part(record)[1].get(where, 0)
+            shortfall = max(needed - found.f_bavail * found.f_frsize, 1)
+            cure = "free some with 'shmtensor-ctl rm', or enlarge that file system"
+            raise FolderFullError(where, shortfall, f"{message}; {cure}") from None
+
+    def _write(self, record: Record) -> None:
+        lifetime, current = self._backends.lifetime(record), record.key is not None
+        for segment in record.segments:
+            if segment.parked:
+                self._backends.folder_of(segment).park(segment)
+        if lifetime is Lifetime.FILE:
+            records.write(self._named_files.folder(), Saved(record, current))
+        elif lifetime is Lifetime.FD_STORE:
+            stored = [segment for segment in record.segments if not segment.parked]
+            inodes = tuple(self.fd_store.add(s, self._files.handles[s.id].fd) for s in stored)
+            records.write(self._state, Saved(record, current, self.fd_store.epoch, inodes))
 
     def update_records(self) -> None:
         """Rename or remove the records of the versions that the store has retired or dropped.
@@ -147,6 +170,7 @@ class Journal:
         if not store_survives:
             for name in records.file_names(self._state):
                 records.remove_file(self._state, name)
+            self._backends.parked_memfds.sweep_orphans(())
         if forget_numbers:
             self._numbers.remove()
             self.claims.remove()

@@ -1,7 +1,9 @@
-"""The log of version numbers. `docs/protocol.md` describes its format."""
+"""The file of version numbers. `docs/protocol.md` describes its format."""
 
+import errno
 import os
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -9,68 +11,97 @@ import msgpack
 from shmtensor._os.handles import Handle
 from shmtensor._wire.address import inside
 from shmtensor._wire.limits import MAX_NAME_LENGTH
-from shmtensord.recovery.records import (
-    FORMAT,
-    MAX_NUMBER,
-    OtherFormatError,
-    remove_file,
-    write_whole,
-)
+from shmtensord.recovery.records import MAX_NUMBER, OtherFormatError, remove_file, write_whole
 from shmtensord.state.model import Key
+from shmtensord.state.numbers import LastNumbers
+
+_NAME = "numbers"
+_FORMAT = 2
+# The file begins with this, in place of a digest. To a daemon of format 1 it reads as msgpack's 2.
+_MARK = _FORMAT.to_bytes(8, "little")
+_ROW = struct.Struct("<8sQ")
 
 _LINE_START = b"\x93"  # how msgpack begins an array of three items
 _MAX_LINE = 4 * MAX_NAME_LENGTH + 32
 
 
-class NumberLog:
-    """Each name's last version number, so that none is used twice, whatever stops the daemon."""
+class NumberFile:
+    """Keeps each name's last number, so that none is used twice, whatever stops the daemon.
 
-    _NAME = "numbers"
+    Each name has one row, which is overwritten in place. No row crosses a page, so a crash cannot
+    leave one half written.
+    """
 
-    def __init__(self, folder: Handle) -> None:
-        self._folder = folder
-        self._file: Handle | None = None  # until the log is known to end with a whole line
-        self._lines = 0
+    def __init__(self, folder: Handle, numbers: LastNumbers) -> None:
+        self._folder, self._numbers = folder, numbers
+        self._file: Handle | None = None  # while the file may lack something that `numbers` has
 
-    def read(self) -> dict[Key, int]:
+    def load(self) -> None:
         try:
-            with open(inside(self._folder, self._NAME), "rb") as file:
+            with open(inside(self._folder, _NAME), "rb") as file:
                 data = file.read()
         except FileNotFoundError:
-            return {}
-        if type(found := _value_at(data, 0)[0]) is int and found != FORMAT:
-            raise OtherFormatError(found)
-        numbers: dict[Key, int] = {}
-        position = 0
-        # A line that is damaged, or that a crash cut short, must not cost those after it.
-        while (position := data.find(_LINE_START, position)) >= 0:
-            match _value_at(data, position):
-                case [int(owner), str(name), int(number)], length if 0 < number < MAX_NUMBER:
-                    key = Key(owner, name)
-                    numbers[key] = max(number, numbers.get(key, 0))
-                    position += length
-                case _:
-                    position += 1
-        return numbers
+            return
+        if data.startswith(_MARK):
+            whole_rows = data[: len(data) - len(data) % _ROW.size]
+            for row, (digest, number) in enumerate(_ROW.iter_unpack(whole_rows)):
+                if 0 < number < MAX_NUMBER:
+                    self._numbers.load(row, digest, number)
+            self._open()
+        elif type(found := _value_at(data, 0)[0]) is int and found not in (1, _FORMAT):
+            raise OtherFormatError(found, _FORMAT)
+        else:
+            for key, number in _lines_of_format_1(data):
+                self._numbers.raise_to(key, number)
 
-    def rewrite(self, numbers: Mapping[Key, int]) -> None:
-        lines = [FORMAT, *((*key, number) for key, number in numbers.items())]
-        write_whole(self._folder, self._NAME, b"".join(map(msgpack.packb, lines)))
-        self._file = Handle(os.open(self._NAME, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder.fd))
-        self._lines = len(numbers)
+    def require_current(self) -> None:
+        """Write the whole file, if it is missing, is of format 1, or has missed a change."""
+        if self._file is None:
+            table = bytearray(self._numbers.num_rows * _ROW.size)
+            for row, digest, number in self._numbers.rows():
+                table[row * _ROW.size : (row + 1) * _ROW.size] = _packed(row, digest, number)
+            write_whole(self._folder, _NAME, bytes(table))
+            self._open()
 
-    def append(self, key: Key, number: int, numbers: Mapping[Key, int]) -> None:
-        if self._file is None or self._lines > 2 * len(numbers) + 1000:
-            self.rewrite(numbers)
-        assert self._file
-        line = msgpack.packb((*key, number))
-        self._lines += 1
-        if os.write(self._file.fd, line) < len(line):
+    def keep(self, key: Key, number: int) -> None:
+        """Raise a name's number, in the file and then in memory."""
+        self.require_current()
+        self._numbers.raise_to(key, number, self._write_row)
+
+    def catch_up(self, key: Key, number: int) -> None:
+        """Write a number that was found in a record now if we can, and else at the next chance."""
+        try:
+            if self._file:
+                self.keep(key, number)
+        except OSError:
             self._file = None
-            raise OSError("its file system is full")
 
     def remove(self) -> None:
-        remove_file(self._folder, self._NAME)
+        remove_file(self._folder, _NAME)
+
+    def _open(self) -> None:
+        self._file = Handle(os.open(_NAME, os.O_WRONLY, dir_fd=self._folder.fd))
+
+    def _write_row(self, row: int, digest: bytes, number: int) -> None:
+        assert self._file
+        if os.pwrite(self._file.fd, _packed(row, digest, number), row * _ROW.size) < _ROW.size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _packed(row: int, digest: bytes, number: int) -> bytes:
+    return _ROW.pack(digest if row else _MARK, number)
+
+
+def _lines_of_format_1(data: bytes) -> Iterator[tuple[Key, int]]:
+    position = 0
+    # A line that is damaged, or that a crash cut short, must not cost those after it.
+    while (position := data.find(_LINE_START, position)) >= 0:
+        match _value_at(data, position):
+            case [int(owner), str(name), int(number)], length if 0 < number < MAX_NUMBER:
+                yield Key(owner, name), number
+                position += length
+            case _:
+                position += 1
 
 
 def _value_at(data: bytes, position: int) -> tuple[Any, int]:

@@ -33,15 +33,15 @@ _SEGMENT_ID = re.compile(r"[0-9a-f]{24}")  # it is used as a path
 class OtherFormatError(Exception):
     """A file of a newer shmtensor, which must be left as it is."""
 
-    def __init__(self, found: int) -> None:
-        super().__init__(f"it has format {found}, and this daemon reads {FORMAT}")
+    def __init__(self, found: int, newest: int = FORMAT) -> None:
+        super().__init__(f"it has format {found}, and this daemon reads {newest}")
 
 
 @dataclass(frozen=True)
 class Saved:
     record: Record
     current: bool
-    # For a version in the fd store: that store's epoch, and the inode of each segment.
+    # For a version in the fd store: that store's epoch, and the inode of each segment not parked.
     epoch: str | None = None
     inodes: tuple[Inode, ...] = ()
 

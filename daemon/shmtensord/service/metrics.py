@@ -3,7 +3,6 @@
 No label holds a name: there may be any number of them, and the port has no access control.
 """
 
-from collections import Counter as Tally
 from typing import get_args
 
 import prometheus_client
@@ -35,6 +34,7 @@ class Metrics:
 
         self._totals = {key: gauge(key.removeprefix("num_"), help) for key, help in _TOTALS.items()}
         self._used = gauge("used_bytes", "Memory in use, each segment once.", "device")
+        self._devices = {HOST}  # all that were ever used, so that an empty one reads 0
         self._saved = gauge("saved_bytes", "What a private copy for each holder would add.")
         self._versions = gauge("versions", "Versions, by state.", "state")
         self._errors = Counter(
@@ -57,11 +57,11 @@ class Metrics:
     def update(self, store: Store, stats: Stats) -> None:
         for key, gauge in self._totals.items():
             gauge.set(getattr(stats, key))
-        for device in {HOST, *store.used}:
-            self._used.labels(device).set(store.used[device])
-        states = Tally(version.state for version in store.versions.values())
+        self._devices.update(stats.bytes_by_device)
+        for device in self._devices:
+            self._used.labels(device).set(stats.bytes_by_device.get(device, 0))
         for state in get_args(State):
-            self._versions.labels(state).set(states[state])
+            self._versions.labels(state).set(store.accounts.states.get(state, 0))
         self._saved.set(_saved_bytes(store))
 
     def count(self, op: str, error: str | None, seconds: float) -> None:
@@ -77,7 +77,7 @@ class Metrics:
 def _saved_bytes(store: Store) -> int:
     """A process counts once, though it may have several connections."""
     saved = 0
-    for version in store.versions.values():
+    for version in {lease.version for lease in store.leases.values()}:
         processes = {lease.peer.pid or lease.peer.id for lease in version.leases.values()}
         saved += version.record.nbytes * max(len(processes) - 1, 0)
     return saved

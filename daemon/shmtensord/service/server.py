@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from shmtensor._os.handles import Handle
 from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
-from shmtensord.net import handlers
+from shmtensord.net import clock, handlers
 from shmtensord.net.context import Context
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
@@ -24,7 +24,9 @@ from shmtensord.service import preload
 from shmtensord.service.config import Config, load
 from shmtensord.service.manager import EXIT_CONFIGURATION, EXIT_RESTART, Manager
 from shmtensord.service.supervisor import stop_signals
+from shmtensord.state.limits import Limits
 from shmtensord.state.store import Store
+from shmtensord.state.usage import FDS
 
 if TYPE_CHECKING:
     from shmtensord.service.metrics import Metrics
@@ -55,14 +57,16 @@ class Server:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         epoll.register(woken, select.EPOLLIN)
-        store = Store(config.max_bytes, config.max_entries, config.max_leases)
+        limits = Limits(config.max_bytes, config.max_entries, config.max_leases, manager.capacity)
+        store = Store(limits, clock.to_unix)
         backends = Backends(
             folder_for(config.shm_dir, config.address),
+            listeners.folder,
             epoll,
             on_device_lost=lambda device: self._loop.on_device_lost(device),
         )
         journal = Journal(listeners.folder, store, backends, FdStore(manager, passed))
-        journal.recover(time.time())
+        journal.recover(time.monotonic())
         peers = Peers(
             listeners.side,
             epoll,
@@ -70,6 +74,7 @@ class Server:
             admin_group=config.admin_group,
             features=handlers.FEATURES,
             other_fds=lambda: backends.num_fds,
+            evict_fds=lambda count: self._context.evict(FDS, count),
             on_hang_up=lambda peer: self._loop.on_hang_up(peer),
         )
         self._metrics: Metrics | None = None
@@ -89,10 +94,16 @@ class Server:
 
     def run(self) -> int:
         """Serve until a signal, a shutdown request or the idle timeout. Returns the exit status."""
-        next_tick = time.monotonic()
+        next_tick = last_tick = time.monotonic()
+        served = 0.0  # for how many seconds we have been answering
         while self._status is None:
             if (now := time.monotonic()) >= next_tick:
-                next_tick = now + _TICK
+                # A late tick means that we were stopped or busy, and holders could not reach us.
+                served += min(now - last_tick, _TICK)
+                last_tick, next_tick = now, now + _TICK
+                self._context.store.end_grace(served, now)
+                if self._expire(now):  # more may be due, but requests have their turn first
+                    next_tick = now
                 self._tick(now)
             self._loop.turn(until=next_tick)
         self._close()
@@ -107,6 +118,11 @@ class Server:
         load(sys.argv[1:])
         self._stop(EXIT_RESTART)
 
+    def _expire(self, now: float) -> bool:
+        for version in (expired := self._context.store.expire(now)):
+            log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
+        return bool(expired)
+
     def _tick(self, now: float) -> None:
         context, store, peers = self._context, self._context.store, self._context.peers
         self._manager.ping()
@@ -114,9 +130,6 @@ class Server:
         context.backends.gpus.keepers.tick()
         if not context.ready:
             self._check_preload()
-        store.end_grace(time.time())
-        for version in store.expire(time.time()):
-            log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
         if self._metrics and now >= self._next_metrics:
             self._next_metrics = now + 1
             self._metrics.update(store, context.stats())
@@ -158,11 +171,11 @@ class Server:
         if full_stop:
             # No holder will come back, so the files of retired and unnamed versions must go now.
             for peer in {lease.peer for lease in store.leases.values()}:
-                store.disconnect(peer, time.time())
-            store.end_grace(math.inf)
+                store.disconnect(peer, time.monotonic())
+            store.end_grace(math.inf, time.monotonic())
         context.free_what_ended()
-        context.backends.close()
         context.journal.close(store_survives=not full_stop, forget_numbers=self._idled_out)
+        context.backends.close()
         if full_stop:
             self._listeners.close()
         context.peers.close()  # last, so that a client who sees it knows the folder is free

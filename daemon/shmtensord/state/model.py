@@ -37,6 +37,8 @@ class Segment:
     size: int
     strategy: MemoryKind
     device: str = HOST
+    cgroup: str = ""  # stands for its publisher's, to which the kernel charges its pages
+    parked: bool = False  # it is a file that the daemon opens for each reader, and so takes no fd
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,13 @@ class Record:
     id: str
     terms: Terms
     creator: Peer
-    created: Seconds
+    created: Seconds  # by the wall clock, and so only for reports
     number: int = 0
     segments: tuple[Segment, ...] = ()
     manifest: bytes = b""
     nbytes: int = 0
     num_tensors: int = 0
+    published: Seconds | None = None  # by the monotonic clock; the first release did not store it
 
     @property
     def owner(self) -> int:
@@ -85,6 +88,7 @@ class Version:
     state: State
     last_used: float
     leases: dict[str, "ActiveLease"] = field(default_factory=dict)
+    in_grace: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -1,28 +1,28 @@
 """The store's state, as `Entry`, `Holder` and `Stats`."""
 
-from collections import Counter
-
 from shmtensor._os.accounts import user_name
 from shmtensor._tree.devices import HOST
 from shmtensor._wire.replies import PackedEntry
 from shmtensor.entry import Holder, Stats
 from shmtensord.state.access import readers_name
-from shmtensord.state.model import ActiveLease, Peer, Segment, Version
+from shmtensord.state.model import ActiveLease, Peer, Version
 from shmtensord.state.store import Store
+from shmtensord.state.usage import record_bytes
 
 
 def _holder(peer: Peer, since: float, num_leases: int) -> Holder:
     return Holder(peer.pid, peer.command, peer.label, peer.hostname, since, num_leases)
 
 
-def entry(version: Version) -> PackedEntry:
+def entry(store: Store, version: Version) -> PackedEntry:
     record, terms = version.record, version.record.terms
     by_peer: dict[str, list[ActiveLease]] = {}
     for lease in version.leases.values():
         by_peer.setdefault(lease.peer.id, []).append(lease)
-    by_device: Counter[str] = Counter()
-    for segment in set(record.segments):
-        by_device[segment.device] += segment.size
+    charged = record_bytes(record)
+    by_device = {HOST: charged} if charged else {}
+    for segment in {segment.id: segment for segment in record.segments}.values():
+        by_device[segment.device] = by_device.get(segment.device, 0) + segment.size
     gpus = sorted(set(by_device) - {HOST})
     pending = version.state == "pending"
     return PackedEntry(
@@ -32,16 +32,19 @@ def entry(version: Version) -> PackedEntry:
         nbytes=sum(segment.size for segment in record.segments) if pending else record.nbytes,
         num_tensors=record.num_tensors,
         num_leases=len(version.leases),
-        holders=[_holder(own[0].peer, own[0].since, len(own)) for own in by_peer.values()],
+        holders=[
+            _holder(own[0].peer, store.to_unix(own[0].since), len(own)) for own in by_peer.values()
+        ],
         strategy="cuda_ipc" if gpus else terms.strategy,
         device=",".join(gpus) or HOST,
-        bytes_by_device=dict(by_device),
+        bytes_by_device=by_device,
+        record_bytes=charged,
         owner=user_name(record.owner),
         readers=readers_name(terms.readers),
         creator=_holder(record.creator, record.created, 0),
         metadata=terms.metadata,
         created=record.created,
-        last_used=version.last_used,
+        last_used=store.to_unix(version.last_used),
         writable=terms.writable or bool(gpus),
         fingerprint=terms.fingerprint,
         idle_ttl=terms.idle_ttl,
@@ -52,24 +55,18 @@ def entry(version: Version) -> PackedEntry:
 
 def stats(store: Store, pid: int, num_connections: int, ready: bool) -> Stats:
     """A segment counts as retired or pending only if no longer-lived version shares it."""
-    states: dict[Segment, str] = {}
-    for state in ("current", "unnamed", "retired", "pending"):
-        for version in store.versions.values():
-            if version.state == state:
-                for segment in version.record.segments:
-                    states.setdefault(segment, state)
-    totals: Counter[str] = Counter()
-    for segment, state in states.items():
-        totals[state] += segment.size
+    accounts = store.accounts
+    by_device = accounts.total.bytes_by_device()
+    used, committed = sum(by_device.values()), sum(accounts.committed.amounts.values())
     return Stats(
         pid=pid,
         num_connections=num_connections,
         ready=ready,
-        used_bytes=store.used.total(),
-        bytes_by_device=dict(+store.used),
-        retired_bytes=totals["retired"],
-        pending_bytes=totals["pending"],
-        max_bytes=store.max_bytes,
+        used_bytes=used,
+        bytes_by_device=by_device,
+        retired_bytes=committed - sum(accounts.lasting.amounts.values()),
+        pending_bytes=used - committed,
+        max_bytes=store.limits.max_bytes,
         num_entries=len(store.current),
         num_leases=len(store.leases),
     )

@@ -1,4 +1,4 @@
-"""Every change of the daemon's state. No I/O, and the clock is passed in.
+"""Every change of the daemon's state. No I/O, and the clock, a monotonic one, is passed in.
 
     begin --> pending --commit--> current --delete, replace--> retired
                       \\-commit--> unnamed
@@ -7,20 +7,23 @@ The rules:
 
 1. A name has at most one current version, and its numbers only rise.
 2. A version that is not current lives exactly as long as it has a lease, or a restart's grace.
-3. A segment lives exactly as long as a version refers to it, and counts once against the quota.
+3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
 5. A method that raises has changed nothing.
+6. What is evictable gives way to any limit, but only if that makes enough room.
+7. A method's work does not grow with the number of versions that it leaves alone. The exception
+   is `lose`, for the death of a keeper.
+8. The wall clock decides nothing. `to_unix` gives its time, for reports.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
-from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Summary
 from shmtensor._wire.limits import MAX_SEGMENTS
+from shmtensor.entry import State
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,
@@ -28,29 +31,39 @@ from shmtensor.errors import (
     OutOfSpaceError,
     VersionConflictError,
 )
-from shmtensor.sizes import format_size
 from shmtensord.state import access
+from shmtensord.state.idle import Deadlines, Evictables
+from shmtensord.state.limits import Limits
 from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version
+from shmtensord.state.numbers import LastNumbers
+from shmtensord.state.usage import FDS, VERSIONS, Accounts, Part, own_part, parts_of, segment_parts
 
 # After a restart the store knows of no leases, until their holders reconnect. So each restored
 # version counts as held for a *grace* of this many seconds. A current version gets less, since
-# its grace may delay a delete or an eviction that someone is waiting for.
-_GRACE, _GRACE_IF_CURRENT = 5, 1
+# its grace may delay a delete or an eviction that someone is waiting for. That is still more than
+# the second that a holder may let pass between two attempts to connect.
+_GRACE, _GRACE_IF_CURRENT = 5, 2
+_MOST_EXPIRED = 256  # at a time, so that requests are served in between
+
+
+class RoomAfterGraceError(OutOfSpaceError):
+    """There may be room in a moment, when the evictable entries that were restored can go."""
 
 
 class Store:
-    def __init__(self, max_bytes: int, max_entries: float = inf, max_leases: float = inf) -> None:
-        self.max_bytes, self._max_entries, self._max_leases = max_bytes, max_entries, max_leases
-        self.used: Counter[str] = Counter()  # bytes by device; the quota is for the host
+    def __init__(self, limits: Limits, to_unix: Callable[[float], float] = float) -> None:
+        self.limits, self.to_unix = limits, to_unix
+        self.accounts, self.numbers = Accounts(), LastNumbers()
         self.versions: dict[str, Version] = {}
         self.current: dict[Key, Version] = {}
         self.leases: dict[str, ActiveLease] = {}
         self.builders: dict[Key, Version] = {}  # the draft whose turn it is to build each name
-        self.last_numbers: dict[Key, int] = {}
-        self._references: Counter[str] = Counter()
+        self._by_name: dict[str | None, dict[Version, None]] = {}  # of any owner, in any state
+        self._by_number: dict[tuple[Key, int], Version] = {}  # only the retired ones
         self._leases_of: dict[str, set[str]] = {}
-        self._expiring: dict[Key, float] = {}
-        self._in_grace: dict[Version, float] = {}
+        self._evictable, self._deadlines = Evictables(self.accounts.pinned), Deadlines()
+        self._graces: dict[int, list[Version]] = {}  # by their length
+        self._evictable_in_grace, self._restored_at = False, 0.0
         # What has happened lately. The store's owner does the I/O for each item, and removes it.
         self.ended: list[str] = []  # leases
         self.retired: list[Record] = []
@@ -63,12 +76,9 @@ class Store:
     def find(self, key: Key, number: int | None = None, min_number: int | None = None) -> Version:
         version = self.current.get(key)
         if number is not None and not (version and version.record.number == number):
-            for held in self.versions.values():
-                if (held.state, held.record.key, held.record.number) == ("retired", key, number):
-                    version = held
-                    break
-            else:
-                gone = 0 < number <= self.last_numbers.get(key, 0)
+            version = self._by_number.get((key, number))
+            if version is None:
+                gone = 0 < number < self.next_number(key)
                 why = "was retired, and no one holds it" if gone else "does not exist"
                 raise NotFoundError(f"version {number} of {key.name!r} {why}")
         if version is None:
@@ -79,8 +89,13 @@ class Store:
             )
         return version
 
+    def named(self, name: str) -> Iterable[Version]:
+        """Of any owner, and in any state."""
+        return self._by_name.get(name, ())
+
     def next_number(self, key: Key) -> int:
-        return self.last_numbers.get(key, 0) + 1
+        current = self.current.get(key)
+        return (current.record.number if current else self.numbers.last(key)) + 1
 
     def find_by_id(self, peer: Peer, version_id: str) -> Version:
         version = self.versions.get(version_id)
@@ -103,31 +118,28 @@ class Store:
     def begin(
         self, peer: Peer, version_id: str, terms: Terms, now: float, *, as_builder: bool = False
     ) -> Version:
-        record = Record(version_id, terms, peer, now)
+        record = Record(version_id, terms, peer, self.to_unix(now))
         self._check_new_lease(version_id)
         self._check_if_version(record)
-        if len(self.versions) >= self._max_entries and record.key not in self.current:
-            raise OutOfSpaceError(
-                f"the daemon has {len(self.versions)} entries and other versions, its limit; "
-                "delete some, or raise max_entries"
-            )
-        version = self.versions[version_id] = Version(record, "pending", now)
+        self._reserve(record, [], [own_part(record)])
+        version = self._add_version(record, now)
         self._add_lease(ActiveLease(version_id, peer, version, now))
         if as_builder and record.key:
             self.builders[record.key] = version
         return version
 
-    def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
+    def add_segments(
+        self, draft: Version, segments: Sequence[Segment], free_fds: float = inf
+    ) -> None:
         """New segments reserve their quota. Those that the store has already are shared."""
-        total = draft.record.segments + tuple(segments)
-        if len(total) > MAX_SEGMENTS:
+        record = draft.record
+        if len(record.segments) + len(segments) > MAX_SEGMENTS:
             raise InvalidRequestError(
                 f"a version has at most {MAX_SEGMENTS} segments, and share() takes one "
                 "per storage; use put(), which takes one for the whole tree"
             )
-        self._make_room(self._new_bytes(segments)[HOST], draft, segments)
-        self._refer(segments)
-        draft.record = replace(draft.record, segments=total)
+        self._reserve(record, [], segment_parts(segments, record.terms), free_fds)
+        draft.record = replace(record, segments=(*record.segments, *segments))
 
     def reusable(self, draft: Version, base: Version, indexes: Sequence[int]) -> list[Segment]:
         """The segments of `base` with these indexes, if the draft may lie in them too.
@@ -151,15 +163,16 @@ class Store:
 
     def resize_last_segment(self, draft: Version, size: int) -> Segment:
         """For a publisher that learns its size as it goes."""
-        if not draft.record.segments or self._references[draft.record.segments[-1].id] > 1:
+        record = draft.record
+        if not record.segments or self.accounts.total.references[record.segments[-1].id] > 1:
             raise InvalidRequestError("only a version's own last segment can be resized")
-        *others, old = draft.record.segments
-        self._make_room(size - old.size, draft)
-        self.used[old.device] += size - old.size
-        draft.record = replace(draft.record, segments=(*others, replace(old, size=size)))
-        return draft.record.segments[-1]
+        *others, old = record.segments
+        new = replace(old, size=size)
+        self._reserve(record, *(segment_parts([each], record.terms) for each in (old, new)))
+        draft.record = replace(record, segments=(*others, new))
+        return new
 
-    def final_record(
+    def finish(
         self,
         draft: Version,
         manifest: bytes,
@@ -167,74 +180,111 @@ class Store:
         now: float,
         reused: Sequence[Segment] = (),
     ) -> Record:
-        """The record that `commit` takes, for the store's owner to write down first."""
-        self._check_if_version(draft.record)
-        number = self.next_number(draft.record.key) if draft.record.key else 1
-        done = {"number": number, "created": now, "manifest": manifest, **summary._asdict()}
-        return replace(draft.record, segments=(*draft.record.segments, *reused), **done)
+        """Give a draft its last record, and room for that. It must then be committed or aborted.
 
-    def commit(self, record: Record) -> None:
+        Between the two steps, the store's owner writes the record down.
+        """
+        old = draft.record
+        self._check_if_version(old)
+        own, given_up, taken = old.segments, [own_part(old)], [*reused]
+        if not reused and self.limits.should_park(old, self.accounts.total[FDS]):
+            given_up += segment_parts(own, old.terms)
+            taken += (own := (replace(own[0], parked=True),))
+        record = replace(
+            old,
+            number=self.next_number(old.key) if old.key else 1,
+            created=self.to_unix(now),
+            published=now,
+            segments=(*own, *reused),
+            manifest=manifest,
+            **summary._asdict(),
+        )
+        self._reserve(old, given_up, [own_part(record), *segment_parts(taken, old.terms)])
+        draft.record, draft.last_used = record, now
+        return record
+
+    def commit(self, draft: Version) -> None:
         """The publisher's lease goes on, as an ordinary one."""
-        version = self.versions[record.id]
-        self._refer(record.segments[len(version.record.segments) :])  # those that it reuses
-        version.record, version.state, version.last_used = record, "unnamed", record.created
-        self._stop_building(version)
-        if record.key:
-            self.last_numbers[record.key] = record.number
-            self._make_current(record.key, version)
+        self._stop_building(draft)
+        if key := draft.record.key:
+            self.numbers.raise_to(key, draft.record.number)
+            self._make_current(key, draft)
+        else:
+            self._set_state(draft, "unnamed")
 
     def restore(self, record: Record, now: float, *, current: bool = True) -> None:
         """Take back a version of an earlier store, older ones first. Its holders come later."""
-        self._refer(record.segments)
         key = record.key
-        version = self.versions[record.id] = Version(record, "retired" if key else "unnamed", now)
+        if (record.published or 0) > now:  # it is from before a reboot
+            record = replace(record, published=0)
+        self.accounts.exchange([], parts_of(record))
+        version = self._add_version(record, now)
+        version.in_grace, self._restored_at = True, now
+        grace = _GRACE_IF_CURRENT if key and current else _GRACE
+        self._graces.setdefault(grace, []).append(version)
         if key:
-            self.last_numbers[key] = max(record.number, self.last_numbers.get(key, 0))
-        self._in_grace[version] = now + (_GRACE_IF_CURRENT if key and current else _GRACE)
+            self.numbers.raise_to(key, record.number)
         if key and current:
             self._make_current(key, version)
+            self._evictable_in_grace |= record.terms.evictable
+        else:
+            self._set_state(version, "retired" if key else "unnamed")
 
-    def end_grace(self, now: float) -> None:
-        """Stop waiting for the holders of restored versions."""
-        for version in [version for version, until in self._in_grace.items() if until <= now]:
-            del self._in_grace[version]
-            self._settle(version)
+    def end_grace(self, served: float, now: float) -> None:
+        """Stop waiting for the holders of restored versions, if they have had time enough.
+
+        `served` is for how many seconds the daemon has been able to answer them.
+        """
+        for grace in [grace for grace in self._graces if grace <= served]:
+            self._evictable_in_grace = False
+            versions = self._graces.pop(grace)
+            # Entries that have been used since the restart join the end of the eviction queues, in
+            # that order. Of the rest we know only when each was published.
+            used = [version for version in versions if version.last_used > self._restored_at]
+            unused = [version for version in versions if version.last_used <= self._restored_at]
+            used.sort(key=lambda version: version.last_used)
+            unused.sort(key=lambda version: version.record.published or 0, reverse=True)
+            for version in unused:
+                version.in_grace, version.last_used = False, max(version.last_used, now - served)
+                self._settle(version, as_oldest=True)
+            for version in used:
+                version.in_grace = False
+                self._settle(version)
 
     def delete(self, key: Key) -> Version:
         version = self.find(key)
         del self.current[key]
-        self._expiring.pop(key, None)
-        version.state = "retired"
+        self._wake(version)
+        self._set_state(version, "retired")
         self.retired.append(version.record)
         self._settle(version)
         return version
 
     def expire(self, now: float) -> list[Version]:
-        """Delete the entries that have had no lease for their `idle_ttl`."""
-        return [self.delete(key) for key, when in list(self._expiring.items()) if when <= now]
+        """Delete entries that have had no lease for their `idle_ttl`. Call it until none is."""
+        due = self._deadlines.due(now, _MOST_EXPIRED)
+        return [self.delete(key) for version in due if (key := version.record.key)]
 
-    def evict(self, device: str, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> bool:
-        """Free `nbytes` for a draft, least recently used first; or, if it cannot, nothing."""
-        references = self._references + Counter(segment.id for segment in keep)
-        victims = []
-        for key, version in sorted(self.current.items(), key=lambda item: item[1].last_used):
-            needed = key == draft.record.key and draft.record.terms.if_version is not None
-            segments = [each for each in version.record.segments if each.device == device]
-            if (
-                segments
-                and version.record.terms.evictable
-                and not self._is_held(version)
-                and not needed
-            ):
-                victims.append(key)
-                for segment in segments:
-                    references[segment.id] -= 1
-                    nbytes -= 0 if references[segment.id] else segment.size
-                if nbytes <= 0:
-                    for victim in victims:
-                        self.delete(victim)
-                    return True
-        return False
+    def evict(self, resource: str, amount: int, draft: Record | None = None) -> bool:
+        """Free this much, least recently used first; or, if that cannot be done, nothing."""
+        return not self._evict({resource: amount}, draft)
+
+    def _evict(self, shortfalls: Mapping[str, float], draft: Record | None) -> str | None:
+        """As `evict`, for several resources at once. Returns one that stays short, if any does."""
+        total, pinned, needed = self.accounts.total, self.accounts.pinned, None
+        if draft and draft.key and draft.terms.if_version is not None:
+            needed = self.current.get(draft.key)
+        spared = parts_of(needed.record) if needed and needed in self._evictable else []
+        goals = {resource: total[resource] - amount for resource, amount in shortfalls.items()}
+        pinned.add(spared)
+        short = next((resource for resource in goals if pinned[resource] > goals[resource]), None)
+        pinned.remove(spared)
+        for resource, goal in () if short else goals.items():
+            while total[resource] > goal:
+                key = self._evictable.oldest(resource, but=needed).record.key
+                assert key
+                self.delete(key)
+        return short
 
     def lose(self, device: str, now: float) -> list[ActiveLease]:
         """A device's memory is gone, and so is every version that used it. Returns their leases."""
@@ -255,10 +305,9 @@ class Store:
         self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
     ) -> None:
         self._check_new_lease(lease_id, version)
+        self._wake(version)
         self._add_lease(ActiveLease(lease_id, peer, version, now, transfer))
         version.last_used = now
-        if self._expiring and version.state == "current" and version.record.key:
-            self._expiring.pop(version.record.key, None)
 
     def release(self, peer: Peer, lease_id: str, now: float) -> None:
         """Does nothing if the peer has no such lease, so a release can safely be repeated."""
@@ -281,7 +330,7 @@ class Store:
         """The id must be new, with one exception: a publisher's lease has the id of its version."""
         if new_id in self.leases or self.versions.get(new_id, version) is not version:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
-        if len(self.leases) >= self._max_leases:
+        if len(self.leases) >= self.limits.max_leases:
             raise OutOfSpaceError(
                 f"the daemon has {len(self.leases)} leases, its limit; keep the tensors of one "
                 "get() instead of calling it again, or raise max_leases"
@@ -296,27 +345,47 @@ class Store:
                 f"cannot publish {record.terms.name!r} with if_version={wanted}: {state}"
             )
 
-    def _is_held(self, version: Version) -> bool:
-        return bool(version.leases) or version in self._in_grace
+    def _reserve(
+        self, draft: Record, old: Sequence[Part], new: Sequence[Part], free_fds: float = inf
+    ) -> None:
+        """Count a draft's `new` parts in place of its `old` ones, evicting what is in the way."""
+        total = self.accounts.total
+        before, limits = total.amounts.copy(), self.limits.by_resource(total[FDS] + free_fds)
+        # The parts are counted first, so that no eviction frees a segment that the draft shares.
+        self.accounts.exchange(old, new)
+        over = {
+            resource: total[resource] - limit
+            for resource, limit in limits.items()
+            if total.amounts.get(resource, 0) > limit and total[resource] > before.get(resource, 0)
+        }
+        if over and draft.key in self.current:  # a full daemon still lets an entry be replaced
+            over.pop(VERSIONS, None)
+        if over and (short := self._evict(over, draft)):
+            used = before.get(short, 0)
+            refusal = self.limits.refusal(short, used, total[short] - used)
+            self.accounts.exchange(new, old)
+            raise (RoomAfterGraceError if self._evictable_in_grace else OutOfSpaceError)(refusal)
+
+    def _add_version(self, record: Record, now: float) -> Version:
+        version = self.versions[record.id] = Version(record, "pending", now)
+        self._by_name.setdefault(record.terms.name, {})[version] = None
+        self.accounts.change_state(record, None, "pending")
+        return version
 
     def _add_lease(self, lease: ActiveLease) -> None:
         self.leases[lease.id] = lease.version.leases[lease.id] = lease
         self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
 
-    def _new_bytes(self, segments: Iterable[Segment]) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for segment in set(segments):
-            totals[segment.device] += 0 if self._references[segment.id] else segment.size
-        return totals
-
-    def _refer(self, segments: Sequence[Segment]) -> None:
-        self.used.update(self._new_bytes(segments))
-        self._references.update(segment.id for segment in segments)
+    def _set_state(self, version: Version, state: State) -> None:
+        self.accounts.change_state(version.record, version.state, state)
+        version.state = state
+        if state == "retired" and (key := version.record.key):
+            self._by_number[key, version.record.number] = version
 
     def _make_current(self, key: Key, version: Version) -> None:
         if key in self.current:
             self.delete(key)
-        version.state = "current"
+        self._set_state(version, "current")
         self.current[key] = version
         self.changed.add(key)
 
@@ -325,31 +394,31 @@ class Store:
             del self.builders[key]
             self.changed.add(key)
 
-    def _settle(self, version: Version) -> None:
-        """The one place where versions and segments die."""
+    def _wake(self, version: Version) -> None:
+        """It is no longer an idle entry, if it was one."""
+        self._evictable.discard(version)
+        self._deadlines.discard(version)
+
+    def _settle(self, version: Version, *, as_oldest: bool = False) -> None:
+        """The one place where entries become idle, and where versions and segments die."""
         record = version.record
-        if self._is_held(version):
+        if version.leases or version.in_grace:
             return
         if version.state == "current":
-            if record.terms.idle_ttl is not None and record.key:
-                self._expiring[record.key] = version.last_used + record.terms.idle_ttl
+            if record.terms.idle_ttl is not None:
+                self._deadlines.add(version, version.last_used + record.terms.idle_ttl)
+            if record.terms.evictable:
+                self._evictable.add(version, as_oldest=as_oldest)
             return
-        del self.versions[record.id]
+        del self.versions[record.id], self._by_name[record.terms.name][version]
+        if not self._by_name[record.terms.name]:
+            del self._by_name[record.terms.name]
+        if version.state == "retired" and record.key:
+            self._by_number.pop((record.key, record.number), None)
         if version.state != "pending":
             self.dropped.append(record)
         self._stop_building(version)
-        for segment in record.segments:
-            self._references[segment.id] -= 1
-            if not self._references[segment.id]:
-                del self._references[segment.id]
-                self.used[segment.device] -= segment.size
-                self.freed.append(segment)
-
-    def _make_room(self, nbytes: int, draft: Version, keep: Sequence[Segment] = ()) -> None:
-        shortfall = self.used[HOST] + nbytes - self.max_bytes
-        if nbytes > 0 and shortfall > 0 and not self.evict(HOST, shortfall, draft, keep):
-            raise OutOfSpaceError(
-                f"{format_size(nbytes)} more is needed, with {format_size(self.used['cpu'])} of "
-                f"{format_size(self.max_bytes)} in use; "
-                "free some with 'shmtensor-ctl rm' or raise --max-bytes"
-            )
+        self.accounts.change_state(record, version.state, None)
+        self.accounts.exchange(parts_of(record), [])
+        references = self.accounts.total.references
+        self.freed += {s.id: s for s in record.segments if s.id not in references}.values()

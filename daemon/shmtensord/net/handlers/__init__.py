@@ -22,6 +22,7 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.GetOrBegin: publish.get_or_begin,
     commands.Revise: publish.revise,
     commands.Allocate: publish.allocate,
+    commands.MakeRoom: publish.make_room,
     commands.Resize: publish.resize,
     commands.Adopt: publish.adopt,
     commands.Commit: publish.commit,

@@ -1,6 +1,7 @@
 """Looking at entries, deleting them, and stopping the daemon."""
 
 import fnmatch
+import re
 import time
 
 from shmtensor._wire import commands
@@ -11,6 +12,8 @@ from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming, NotYet
 from shmtensord.state import access, reports
 
+_ESCAPED = re.compile(r"\[([*?[])]")  # as `glob.escape` writes a character that would be special
+
 
 def info(context: Context, request: Incoming, command: commands.Info) -> Description:
     version = find(context, request, command)
@@ -19,16 +22,20 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Descrip
     if record.id == command.after:
         still = f"{command.name!r} is still at version {record.number}"
         raise NotYet(request.key(command), NotFoundError(still))
-    return Description(reports.entry(version), record.id)
+    entry = reports.entry(context.store, version)
+    return Description(entry, record.id, record.published, time.monotonic())
 
 
 def list_entries(context: Context, request: Incoming, command: commands.ListEntries) -> Listing:
-    versions = context.store.versions.values() if command.all else context.store.current.values()
+    store, pattern = context.store, command.pattern
+    is_one_name = pattern and not set(_ESCAPED.sub("", pattern)) & set("*?[")
+    versions = store.named(_ESCAPED.sub(r"\1", pattern)) if is_one_name else store.versions.values()
     entries = [
-        reports.entry(version)
+        reports.entry(store, version)
         for version in versions
-        if access.may_see(request.peer, version.record)
-        and fnmatch.fnmatchcase(version.record.terms.name or "", command.pattern)
+        if (command.all or version.state == "current")
+        and (is_one_name or fnmatch.fnmatchcase(version.record.terms.name or "", pattern))
+        and access.may_see(request.peer, version.record)
     ]
     # By name, with the unnamed last. Then by version, with the pending ones (number 0) last.
     entries.sort(key=lambda e: (e.name is None, e.name or "", not e.version, e.version))
@@ -43,9 +50,9 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
     key, idle = request.key(command), command.if_idle
     access.require_owner(request.peer, key.owner, "delete")
     version = context.store.find(key)
-    if idle is not None and (version.leases or time.time() - version.last_used < idle):
+    if idle is not None and (version.leases or time.monotonic() - version.last_used < idle):
         raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
-    return Description(reports.entry(context.store.delete(key)), version.record.id)
+    return Description(reports.entry(context.store, context.store.delete(key)), version.record.id)
 
 
 def shutdown(context: Context, request: Incoming, command: commands.Shutdown) -> Reply:

@@ -9,14 +9,16 @@ from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands, metadata
 from shmtensor._wire.limits import check_name, new_id
-from shmtensor._wire.replies import Allocation, Description, Reply, Revision
-from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
+from shmtensor._wire.replies import Allocation, Description, Reply, Revision, Room
+from shmtensor.errors import InvalidRequestError, NotFoundError, OutOfSpaceError, ShmTensorError
+from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.read import described, grant
 from shmtensord.net.request import Busy, Incoming, NotYet
-from shmtensord.state import access, reports
-from shmtensord.state.model import Key, Segment, Version
+from shmtensord.recovery.journal import FolderFullError
+from shmtensord.state import access, reports, usage
+from shmtensord.state.model import Key, Record, Segment, Version
 
 
 def begin(
@@ -32,7 +34,7 @@ def begin(
         access.require_no_readers(terms)
         if owner != request.peer.uid:
             raise InvalidRequestError("writable memory is for one user; omit owner=")
-    context.store.begin(request.peer, request.id, terms, time.time(), as_builder=as_builder)
+    context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=as_builder)
     return Reply()
 
 
@@ -46,7 +48,7 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
         and all(terms.device in (None, segment.device) for segment in version.record.segments)
         and version.record.number >= wanted
     ):
-        return described(grant(context, request, version), version, command.describe)
+        return described(context, grant(context, request, version), version, command.describe)
     access.require_owner(request.peer, key.owner, "build")
     if wanted > store.next_number(key):
         raise InvalidRequestError(
@@ -74,7 +76,7 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Rev
         if_version=base.number if command.if_version is None else command.if_version,
         owner=key.owner,
     )
-    context.store.begin(request.peer, request.id, terms, time.time(), as_builder=True)
+    context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
     return Revision(base.id)
 
 
@@ -87,10 +89,10 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
         access.require_no_readers(draft.record.terms)
     elif context.backends.files.still_freeing or request.side.is_congested():
         raise Busy  # the publisher may be counting on the memory of an entry that it just deleted
-    else:
-        _require_room_for_fds(context, draft, len(command.sizes))
-    segments = [Segment(new_id(), segment_size(n, device), kind, device) for n in command.sizes]
-    context.store.add_segments(draft, segments)
+    sizes = [segment_size(size, device) for size in command.sizes]
+    segments = [Segment(new_id(), size, kind, device, request.side.cgroup) for size in sizes]
+    context.store.add_segments(draft, segments, context.peers.fds_for_segments())
+    context.free_what_ended()  # the new segments may need the fds of those that were evicted
     try:
         for segment in segments:
             context.backends.of(segment).allocate(segment)
@@ -99,6 +101,13 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
         _abort(context, request, draft)
         raise
     return reply
+
+
+def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> Room:
+    draft = context.store.draft(request.peer, command.version_id).record
+    cgroup = usage.charged_to(request.side.cgroup)
+    resource = {"machine": HOST, "cgroup": cgroup, "tmpfs": usage.TMPFS}[command.where]
+    return Room(context.evict(resource, command.size, draft))
 
 
 def resize(context: Context, request: Incoming, command: commands.Resize) -> Reply:
@@ -120,19 +129,24 @@ def adopt(context: Context, request: Incoming, command: commands.Adopt) -> Reply
         raise InvalidRequestError("only a writable version can adopt memory")
     if len(request.handles) != command.count:  # the kernel drops the fds that we have no room for
         raise handles.out_of_fds("the daemon")
-    _require_room_for_fds(context, draft, command.count)
-    for handle in request.handles:
-        segment = context.backends.files.identify(handle, owner, draft.record.terms.strategy)
-        context.store.add_segments(draft, [segment])
-        context.backends.files.add(segment, handle, writable_by=owner)
+    files, strategy = context.backends.files, draft.record.terms.strategy
+    by_inode: dict[Inode, Segment] = {}  # a file that is sent twice is one segment
+    segments = [
+        by_inode.setdefault(inode(handle.fd), files.identify(handle, owner, strategy))
+        for handle in request.handles
+    ]
+    context.store.add_segments(draft, segments, context.peers.fds_for_segments())
+    for segment, handle in zip(segments, request.handles, strict=True):
+        files.add(segment, handle, writable_by=owner)
     return Reply()
 
 
 def commit(context: Context, request: Incoming, command: commands.Commit) -> Description:
-    store, peer, now = context.store, request.peer, time.time()
+    store, peer, now = context.store, request.peer, time.monotonic()
     version = store.versions.get(command.version_id)
     if version and version.state != "pending" and version.record.creator.uid == peer.uid:
-        return Description(reports.entry(version), command.version_id)  # our first reply was lost
+        # Our first reply was lost.
+        return Description(reports.entry(store, version), command.version_id)
     draft, reused = store.draft(peer, command.version_id), []
     if command.segments:
         reused = store.reusable(draft, store.find_by_id(peer, command.base or ""), command.segments)
@@ -140,26 +154,34 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     for segment in own:
         context.backends.of(segment).check(segment, writable=writable)
     summary = manifest.validate(command.manifest, [segment.size for segment in (*own, *reused)])
-    record = store.final_record(draft, command.manifest, summary, now, reused)
-    for segment in own:
-        context.backends.of(segment).seal(segment, peer.uid, writable=writable)
-    context.journal.keep(record)
-    store.commit(record)
+    record = store.finish(draft, command.manifest, summary, now, reused)
+    try:
+        for segment in own:
+            context.backends.of(segment).seal(segment, peer.uid, writable=writable)
+        _write_down(context, record)
+    except Exception:
+        _abort(context, request, draft)
+        raise
+    store.commit(draft)
     if not command.keep:
         store.release(peer, record.id, now)
-    return Description(reports.entry(draft), record.id)
+    return Description(reports.entry(store, draft), record.id)
+
+
+def _write_down(context: Context, record: Record) -> None:
+    while True:
+        try:
+            return context.journal.keep(record)
+        except FolderFullError as full:
+            if not context.evict(full.resource, full.shortfall, record):
+                raise OutOfSpaceError(str(full)) from None
 
 
 def _abort(context: Context, request: Incoming, draft: Version) -> None:
-    context.store.release(request.peer, draft.record.id, time.time())
+    context.store.release(request.peer, draft.record.id, time.monotonic())
 
 
 def _require_no_builder(context: Context, key: Key) -> None:
     if builder := context.store.builders.get(key):
         pid = builder.record.creator.pid
         raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
-
-
-def _require_room_for_fds(context: Context, draft: Version, count: int) -> None:
-    context.peers.require_fds(count)
-    context.journal.require_room(draft.record, count)

@@ -15,7 +15,7 @@ from shmtensord.state.model import Segment, Version
 
 def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
     version = find(context, request, command)
-    return described(grant(context, request, version), version, command.describe)
+    return described(context, grant(context, request, version), version, command.describe)
 
 
 def find(context: Context, request: Incoming, command: commands.Selection[Any]) -> Version:
@@ -38,19 +38,19 @@ def grant(
     segments = record.segments if segment is None else [_segment_of(version, segment)]
     if request.side.is_congested():
         raise Busy
-    context.store.acquire(request.peer, request.id, version, time.time())
+    context.store.acquire(request.peer, request.id, version, time.monotonic())
     manifest = record.manifest if segment is None else b""
     reply = Grant(version_id=record.id, manifest=manifest, writable=record.terms.writable)
     try:
         context.hand_over(request, segments, reply)
     except ShmTensorError:
-        context.store.release(request.peer, request.id, time.time())
+        context.store.release(request.peer, request.id, time.monotonic())
         raise
     return reply
 
 
-def described(reply: Grant, version: Version, describe: bool | None) -> Grant:
-    reply.entry = reports.entry(version) if describe else None
+def described(context: Context, reply: Grant, version: Version, describe: bool | None) -> Grant:
+    reply.entry = reports.entry(context.store, version) if describe else None
     return reply
 
 
@@ -70,9 +70,8 @@ def export(context: Context, request: Incoming, command: commands.Export) -> Rep
 
     def on_export(reply: Reply, shortfall: int) -> None:
         """If the device is full, and evicting entries makes room, try again."""
-        still_wanted = lease.id in store.leases
-        if shortfall and still_wanted and store.evict(segment.device, shortfall, lease.version):
-            context.free_what_ended()
+        still_wanted, draft = lease.id in store.leases, lease.version.record
+        if shortfall and still_wanted and context.evict(segment.device, shortfall, draft):
             backend.export(segment, lease.id, on_export)
         else:
             reply.id = request.id
@@ -84,7 +83,7 @@ def export(context: Context, request: Incoming, command: commands.Export) -> Rep
 
 def transfer(context: Context, request: Incoming, command: commands.Transfer) -> Reply:
     version = context.store.find_by_id(request.peer, command.version_id)
-    context.store.acquire(request.peer, request.id, version, time.time(), transfer=True)
+    context.store.acquire(request.peer, request.id, version, time.monotonic(), transfer=True)
     return Reply()
 
 
@@ -97,9 +96,9 @@ def claim(context: Context, request: Incoming, command: commands.Claim) -> Grant
     if command.transfer:
         context.journal.claims.add(version.record.id, command.transfer)
     if sent and sent.transfer:
-        context.store.release(sent.peer, sent.id, time.time())
+        context.store.release(sent.peer, sent.id, time.monotonic())
         context.router.tell(sent.peer, Event("claimed", sent.id))
-    return described(reply, version, command.describe)
+    return described(context, reply, version, command.describe)
 
 
 def resume(context: Context, request: Incoming, command: commands.Resume) -> Reply:
@@ -111,5 +110,5 @@ def resume(context: Context, request: Incoming, command: commands.Resume) -> Rep
             continue
         with contextlib.suppress(ShmTensorError):
             version = store.find_by_id(peer, lease.version_id)
-            store.acquire(peer, lease.id, version, time.time(), transfer=bool(lease.transfer))
+            store.acquire(peer, lease.id, version, time.monotonic(), transfer=bool(lease.transfer))
     return Reply()

@@ -1,0 +1,151 @@
+"""What versions take of each limited resource. The totals are kept as things change.
+
+A resource is one of the five below, the memory of a device, which goes by that device's name, or
+the memory that is charged to a cgroup, which goes by `charged_to`.
+"""
+
+import mmap
+from collections.abc import Iterable, Sequence
+
+from shmtensor._tree.devices import HOST
+from shmtensor.entry import State
+from shmtensord.state.model import Record, Segment, Terms
+
+VERSIONS = "versions"
+FDS = "fds"  # the daemon holds each host segment open, unless it is parked
+STORED = "stored"  # places in the fd store
+TMPFS = "tmpfs"  # bytes under `shm_dir`
+RUNTIME_FOLDER = "runtime folder"  # bytes there
+
+# A segment, or a version apart from its segments: an id, and what it takes of each resource.
+Part = tuple[str, dict[str, int]]
+
+_ALLOWANCE, _ALLOWANCE_PER_TENSOR = 512, 128
+_REST_OF_A_RECORD = 1024  # about what its file holds besides the manifest and the metadata
+
+
+def charged_to(cgroup: str) -> str:
+    return "cgroup " + cgroup
+
+
+def record_bytes(record: Record) -> int:
+    """What a version's manifest, with its plain values, and its metadata count against the quota.
+
+    They are free if they are no larger than it takes to describe ordinary tensors, so that tensors
+    can fill a quota exactly. That allowance is tied to the tensors' bytes too, since empty tensors
+    would otherwise buy any amount of it.
+    """
+    size = _size_of(record)
+    if size <= _ALLOWANCE:
+        return 0
+    for_tensors = min(_ALLOWANCE_PER_TENSOR * record.num_tensors, record.nbytes // 16)
+    return 0 if size <= _ALLOWANCE + for_tensors else size
+
+
+def folder_of(terms: Terms) -> str:
+    """The resource from which a version's files are taken."""
+    return TMPFS if terms.strategy == "file_system" and not terms.writable else RUNTIME_FOLDER
+
+
+def own_part(record: Record) -> Part:
+    takes = {VERSIONS: 1, folder_of(record.terms): _in_pages(_size_of(record) + _REST_OF_A_RECORD)}
+    if charged := record_bytes(record):
+        takes[HOST] = charged
+    # A publisher chooses its version's id. The prefix keeps that apart from the ids of segments.
+    return "version " + record.id, takes
+
+
+def segment_parts(segments: Iterable[Segment], terms: Terms) -> list[Part]:
+    parts = []
+    for segment in segments:
+        takes = {segment.device: segment.size}
+        if segment.device == HOST:
+            pages = takes[charged_to(segment.cgroup)] = _in_pages(segment.size)
+            if segment.strategy == "file_system":
+                takes[TMPFS] = pages
+            elif segment.parked:
+                takes[RUNTIME_FOLDER] = pages
+            if not segment.parked:
+                takes[FDS] = 1
+                if terms.writable or segment.strategy == "file_descriptor":
+                    takes[STORED] = 1
+        parts.append((segment.id, takes))
+    return parts
+
+
+def parts_of(record: Record) -> list[Part]:
+    return [own_part(record), *segment_parts(record.segments, record.terms)]
+
+
+def _size_of(record: Record) -> int:
+    terms = record.terms
+    return len(record.manifest) + len(terms.metadata) + len(terms.fingerprint or "")
+
+
+def _in_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % mmap.PAGESIZE
+
+
+class Footprint:
+    """What some versions take of each resource. A part that several of them have counts once."""
+
+    def __init__(self) -> None:
+        self.amounts: dict[str, int] = {}  # with no zeros, since cgroups come and go
+        self.references: dict[str, int] = {}
+
+    def __getitem__(self, resource: str) -> int:
+        return self.amounts.get(resource, 0)
+
+    def add(self, parts: Iterable[Part]) -> None:
+        amounts, references = self.amounts, self.references
+        for part, takes in parts:
+            count = references[part] = references.get(part, 0) + 1
+            if count == 1:
+                for resource, amount in takes.items():
+                    amounts[resource] = amounts.get(resource, 0) + amount
+
+    def remove(self, parts: Iterable[Part]) -> None:
+        amounts, references = self.amounts, self.references
+        for part, takes in parts:
+            if count := references.pop(part) - 1:
+                references[part] = count
+                continue
+            for resource, amount in takes.items():
+                if left := amounts.pop(resource, 0) - amount:
+                    amounts[resource] = left
+
+    def bytes_by_device(self) -> dict[str, int]:
+        return {key: n for key, n in self.amounts.items() if key == HOST or key.startswith("cuda:")}
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.total = Footprint()
+        self.pinned = Footprint()  # what would be left if everything were evicted that may be
+        # These two count only the memory of devices.
+        self.committed = Footprint()  # all but the pending versions
+        self.lasting = Footprint()  # all but the pending and the retired ones
+        self.states: dict[State, int] = {}  # how many versions are in each
+
+    def exchange(self, old: Sequence[Part], new: Sequence[Part]) -> None:
+        """For a version that cannot be evicted at present."""
+        for footprint in (self.total, self.pinned):
+            footprint.remove(old)
+            footprint.add(new)
+
+    def change_state(self, record: Record, old: State | None, new: State | None) -> None:
+        """None stands for a version that does not exist yet, or any more."""
+        if old:
+            self.states[old] -= 1
+        if new:
+            self.states[new] = self.states.get(new, 0) + 1
+        parts = [(segment.id, {segment.device: segment.size}) for segment in record.segments]
+        if charged := record_bytes(record):
+            parts.append(("version " + record.id, {HOST: charged}))
+        if parts:
+            for footprint, left_out in (
+                (self.committed, (None, "pending")),
+                (self.lasting, (None, "pending", "retired")),
+            ):
+                if (old in left_out) != (new in left_out):
+                    (footprint.add if old in left_out else footprint.remove)(parts)

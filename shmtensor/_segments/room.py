@@ -1,0 +1,38 @@
+"""Room for a segment's pages. Only the publisher sees its own limits, and only the daemon evicts."""
+
+import time
+from collections.abc import Callable
+
+from shmtensor._os.headroom import Shortage
+from shmtensor._session.holds import Hold
+from shmtensor._wire.commands import MakeRoom
+from shmtensor.errors import InvalidRequestError, OutOfSpaceError
+from shmtensor.sizes import MIB
+
+# An eviction frees nothing if some process still maps the memory. So we give up after a few, and
+# do not empty the whole cache in vain.
+_MOST_EVICTIONS = 3
+_FREEING_SECONDS = 1.0  # the daemon and its fd store close the segments in their own time
+_EXTRA = 4 * MIB  # the kernel counts free memory in batches, so freeing a little might not show
+
+
+def require_room(shortage: Callable[[], Shortage | None], draft: Hold | None) -> None:
+    """Return once there is no shortage. Evictable entries give way, if that can make up for it."""
+    short, evictions = shortage(), 0
+    while short:
+        if not draft or evictions == _MOST_EVICTIONS or not _evict(draft, short):
+            raise OutOfSpaceError(short.message)
+        evictions, deadline = evictions + 1, time.monotonic() + _FREEING_SECONDS
+        while (short := shortage()) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
+def _evict(draft: Hold, short: Shortage) -> bool:
+    sizes = [short.nbytes] if short.where == "tmpfs" else [short.nbytes + _EXTRA, short.nbytes]
+    try:
+        return any(
+            draft.connection.call(MakeRoom(draft.id, short.where, size)).reply.made
+            for size in sizes
+        )
+    except InvalidRequestError:  # the daemon is too old for this command
+        return False
