@@ -1,0 +1,31 @@
+"""Finding the lease that an address lies in."""
+
+from shmtensor._segments.mapping import Mapping, find
+from tests.daemon.state.test_costs import lines_run_by
+
+SIZES = [1, 4095, 4096, 4097, 12_288, 100_000, (2 << 20) - 1, 2 << 20, 7 << 20]
+
+
+def leased(size):
+    mapping = Mapping(size)
+    mapping.keep_leased(None, 0)
+    return mapping
+
+
+def test_every_address_leads_to_its_own_mapping_until_that_dies():
+    mappings = [leased(size) for size in SIZES * 5]
+    for each in mappings:
+        offsets = [*range(0, each.size, 4096), each.size - 1]
+        assert {find(each.address + offset) for offset in offsets} == {each}
+        assert each not in (find(each.address - 1), find(each.address + each.size))
+    addresses = [each.address for each in mappings]
+    del mappings, each
+    assert {find(address) for address in addresses} == {None}
+
+
+def test_a_search_runs_no_more_lines_among_more_mappings():
+    mappings = [leased(size) for size in SIZES]
+    among_few = lines_run_by(lambda: find(0))
+    mappings += [leased(size) for size in SIZES * 200]
+    assert lines_run_by(lambda: find(0)) == among_few
+    assert max(lines_run_by(lambda m=m: find(m.address)) for m in mappings) <= among_few
