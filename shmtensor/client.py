@@ -20,6 +20,7 @@ from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
 from shmtensor._models import private_copies, weights
 from shmtensor._segments.mapping import Mode
+from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
 from shmtensor._wire import address as addresses
@@ -560,6 +561,7 @@ class Client:
 
     def close(self) -> None:
         """Give up this client. Tensors and leases from it stay valid, and keep their leases."""
+        forks.notice()
         connection, self._connection = self._connection, None
         if connection and (channel := connection.channel):
             # If nothing else uses the connection, it hangs up now. Wait for its sockets to close.

@@ -2,19 +2,20 @@
 
 import contextlib
 import logging
-import threading
+import os
 import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Self
 
-from shmtensor._entries import draft, read
+from shmtensor._entries import draft
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.threads import start_thread
+from shmtensor._os.unpatched import RLock
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Hold, Leased
 from shmtensor._session.waiters import InThread, Stopped, finish
 from shmtensor._wire.commands import Get, Info
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
@@ -44,6 +45,8 @@ class Following(ABC):
         """`first` says which version to wait for before this returns."""
         self._connection: Connection | None = connection
         self._address, self._name, self._owner = connection.settings.path, first.name, first.owner
+        forks.notice()
+        self._uid, self._owner_found = os.geteuid(), first.owner
         self._reset()
         _followers.add(self)
         self._met = self._due
@@ -51,9 +54,13 @@ class Following(ABC):
 
     def _reset(self) -> None:
         """At first, and again in a forked child, which needs its own lock, thread and lease."""
-        self._taking, self._waiter = threading.RLock(), None
+        self._taking, self._waiter = RLock(), None
         self._version_id: str | None = None
         self._due = object()
+
+    def _whose(self) -> str | int | None:
+        """Names are per user. A worker that has given up root must still follow root's entry."""
+        return self._owner if os.geteuid() == self._uid else self._owner_found
 
     @abstractmethod
     def _take(self, leased: Leased) -> None:
@@ -67,16 +74,18 @@ class Following(ABC):
         self._refresh(min_version, wait, patience=None)
 
     def _refresh(self, min_version: int | None, wait: float | None, patience: float | None) -> None:
-        wanted = (self._name, self._owner, None, min_version)
+        connection = self._connection_unless_closed()
+        wanted = (self._name, self._whose(), None, min_version)
         # We wait outside the lock, so that the background thread can still take earlier versions.
-        newest = (
-            self._connection_unless_closed().call(Info(*wanted), wait=wait, patience=patience).reply
-        )
+        newest = connection.call(Info(*wanted), wait=wait, patience=patience).reply
+        self._owner_found = newest.entry.owner
         with self._taking:
             if newest.version_id != self._version_id:
-                leased = read.acquire(
-                    self._connection_unless_closed(), Get(*wanted, describe=True), patience=patience
-                )
+                hold, command = Hold(self._connection_unless_closed()), Get(*wanted, describe=True)
+                # The lock belongs to the thread, so it would not keep out another greenlet.
+                waiter = InThread(may_switch=False)
+                answer = finish(connection.request(waiter, command, hold=hold, patience=patience))
+                leased = Leased(hold, *answer)
                 try:
                     self._take(leased)
                 except BaseException:
@@ -88,7 +97,7 @@ class Following(ABC):
 
     def _keep_watching(self) -> None:
         if self._waiter is None and self._connection:
-            command = Info(self._name, self._owner, min_version=0, after=self._version_id)
+            command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
             watch, self._waiter = Watch(self._connection, command, None), InThread()
             start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
 
@@ -110,6 +119,10 @@ class Following(ABC):
         error.__traceback__ = error.__context__ = error.__cause__ = None
         self.error = error
 
+    def _is_behind(self) -> bool:
+        forks.notice()
+        return self._due is not self._met
+
     def _catch_up(self) -> None:
         with self._taking:
             if (due := self._due) is not self._met:
@@ -125,6 +138,7 @@ class Following(ABC):
 
     def close(self) -> None:
         """Stop following. What `current` has given out stays valid."""
+        forks.notice()
         with self._taking:
             self._connection, self._due = None, object()
             self.__del__()
@@ -153,7 +167,7 @@ class Follower(Following):
 
     def current(self) -> Lease:
         """A lease of the caller's own. It keeps its version, whatever is published later."""
-        if self._due is not self._met:
+        if self._is_behind():
             self._catch_up()
         return self._lease.copy()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self, cast
 
+from shmtensor._os import libc
 from shmtensor._os.handles import Handle
 from shmtensor._segments import backends
 from shmtensor._segments.backends import NewSegment, SegmentWriter
@@ -107,6 +108,8 @@ class Draft:
         for device, plan in plans.items():
             (writer,) = self.allocate_on(device, [plan.size])
             writer.write(plan)
+            if plan.deferred:  # a cast runs on torch's threads, and the caller may fork from C next
+                libc.end_openmp_threads()
 
     def require_host(self, what: str) -> None:
         if is_gpu(self.terms.device):

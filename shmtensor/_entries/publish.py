@@ -13,6 +13,7 @@ from shmtensor import _frameworks as frameworks
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.terms import fingerprint_text
 from shmtensor._frameworks import Framework
+from shmtensor._os import libc
 from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
@@ -127,6 +128,7 @@ def get_or_build(
             return leased
         with draft:
             build(draft)
+    libc.end_openmp_threads()  # a server may load its model this way, and then fork from C
     return draft.lease()
 
 

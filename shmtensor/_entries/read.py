@@ -12,11 +12,9 @@ from shmtensor._wire.commands import Get
 from shmtensor.lease import Lease
 
 
-def acquire(
-    connection: Connection, command: Get, wait: float | None = 0, patience: float | None = None
-) -> Leased:
+def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Leased:
     hold = Hold(connection)
-    return Leased(hold, *connection.call(command, hold=hold, wait=wait, patience=patience))
+    return Leased(hold, *connection.call(command, hold=hold, wait=wait))
 
 
 def get(connection: Connection, command: Get, wait: float | None, viewing: Viewing) -> Any:

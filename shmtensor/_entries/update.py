@@ -4,9 +4,10 @@ A sealed segment cannot be trimmed, so replaced tensors stay in it as dead bytes
 what still lives in a segment to its own new one when the dead bytes, or the segments, grow many.
 """
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
@@ -33,17 +34,28 @@ def update(
 ) -> Entry:
     with not_reentered(connection, terms.name):
         while True:
-            with Draft(connection, terms) as draft:
+            with contextlib.suppress(_BaseReplaced), Draft(connection, terms) as draft:
                 base = draft.begin_revision(wait)
-                # Updates wait for each other, but a `put` waits for no one. If one has replaced
-                # our base meanwhile, we start again from the new version.
-                try:
-                    return _write(draft, base.claim(), changed, dtype)
-                except NotFoundError:
-                    continue
-                except VersionConflictError:
-                    if terms.if_version is not None:
-                        raise
+                with _racing_with_put(terms):
+                    leased = base.claim()
+                return _write(draft, leased, changed, dtype)
+
+
+class _BaseReplaced(Exception):
+    """Updates wait for each other, but a `put` waits for no one. Start again from its version."""
+
+
+@contextlib.contextmanager
+def _racing_with_put(terms: Begin) -> Iterator[None]:
+    """Only for our own requests. The caller's code may raise these errors for other reasons."""
+    try:
+        yield
+    except NotFoundError:
+        raise _BaseReplaced from None
+    except VersionConflictError:
+        if terms.if_version is None:
+            raise _BaseReplaced from None
+        raise
 
 
 def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
@@ -71,7 +83,9 @@ def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
             if (index := indexes.get(piece.segment)) is not None:
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
         draft.fill(plans)
-        return draft.commit(merge.complete(plans.manifest), base=base.hold.version_id, reused=kept)
+        manifest = merge.complete(plans.manifest)
+        with _racing_with_put(draft.terms):
+            return draft.commit(manifest, base=base.hold.version_id, reused=kept)
     finally:
         # Let go now, even if a traceback keeps this frame. But memory that is open on a GPU needs
         # its lease, which then ends when that memory is closed.

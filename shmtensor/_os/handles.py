@@ -1,5 +1,6 @@
 """File descriptors of segments, and their passage over a Unix socket."""
 
+import contextlib
 import os
 import resource
 import socket
@@ -55,6 +56,16 @@ def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
         return Packet(b"", [])
     received = [Handle(fd) for _, _, fds in ancillary for fd in array("i", fds)]
     return Packet(data, received)
+
+
+def require_free(count: int) -> None:
+    """Raise unless this process could open this many more fds."""
+    with contextlib.ExitStack() as opened:
+        try:
+            for _ in range(count):
+                opened.callback(Handle(os.eventfd(0, os.EFD_CLOEXEC)).close)
+        except OSError:
+            raise out_of_fds("this process") from None
 
 
 def out_of_fds(who: str) -> OutOfSpaceError:

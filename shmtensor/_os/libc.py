@@ -21,6 +21,7 @@ IMMUTABLE_SEALS = FIXED_SIZE_SEALS | F_SEAL_WRITE
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
@@ -42,6 +43,15 @@ def return_free_memory() -> None:
     """
     if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
+
+
+def end_openmp_threads() -> None:
+    """End the pool of threads that torch has started for this thread's parallel operations.
+
+    A forked child would wait for ever for those threads. torch starts new ones when it needs them.
+    """
+    if pause := getattr(_libc, "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def die_with_parent() -> None:

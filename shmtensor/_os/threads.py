@@ -1,17 +1,17 @@
 """Threads that are safe to start, and to wait for, while the user may press Ctrl-C."""
 
-import _thread
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+
+from shmtensor._os.unpatched import Lock, start_new_thread
 
 _MAX_THREADS = 8
 
 # `threading.Thread.start` is written in Python. An interrupt in the middle of it can come out as a
 # RuntimeError, or leave the new thread stuck on a lock. This function is a single C call instead.
 # Like a daemon thread, the thread that it starts does not keep the process alive.
-start_thread = _thread.start_new_thread
+start_thread = start_new_thread
 
 
 def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
@@ -19,7 +19,7 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     queue = deque(items)
     failures: list[BaseException] = []
 
-    def drain(busy: threading.Lock) -> None:
+    def drain(busy: Lock) -> None:
         try:
             with busy:
                 while True:
@@ -33,11 +33,11 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
             failures.append(error)
 
     count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue))
-    helpers = [threading.Lock() for _ in range(count - 1)]
+    helpers = [Lock() for _ in range(count - 1)]
     try:
         for busy in helpers:
             start_thread(drain, (busy,))
-        drain(threading.Lock())
+        drain(Lock())
     finally:
         # The caller goes on to unmap and close what a helper may still be writing to.
         while helpers:

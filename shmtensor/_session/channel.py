@@ -7,7 +7,6 @@ caller can never lose a reply or an fd, and a waiting caller holds up no other.
 import os
 import select
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from shmtensor._os import handles
+from shmtensor._os import handles, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.threads import start_thread
 from shmtensor._session.releases import Releases
@@ -25,7 +24,7 @@ from shmtensor._wire.commands import RELEASE, Command, Envelope
 from shmtensor._wire.greeting import Hello, Labelled, Welcome
 from shmtensor._wire.limits import MAX_MESSAGE_BYTES
 from shmtensor._wire.replies import Event, Reply
-from shmtensor.errors import DaemonUnavailableError, InvalidRequestError
+from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
 from shmtensor.sizes import format_size
 
 # As plain ints, since pyzmq's enums are slow to compare and combine.
@@ -34,6 +33,7 @@ _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 # `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
 # as busy after 16 requests in a row that each came within 1 ms of the last.
 _BUSY_STREAK, _BUSY_MS = 16, 1
+_FDS = 9  # that a channel needs: its folder, its side socket, and seven inside libzmq
 
 
 class CutOff(DaemonUnavailableError):
@@ -67,18 +67,21 @@ class Channel:
         self.closed = False
         self.resumed = False  # whether the dialer has taken this process's leases again on it
         self._on_event, self._on_close = on_event, on_close
-        self._lock = threading.Lock()
+        self._lock = unpatched.RLock()  # never taken twice, but this kind knows its owner
         self._calls: dict[str, Call] = {}
         self._releases = releases
         self._stopping = False
         self._streak, self._last_sent = 0, 0.0
         self._reader: int | None = None  # its thread's id
-        self._first_reader = threading.Lock()  # a second thread from `start` finds it taken
-        self._running = threading.Lock()  # held until the thread has closed the sockets
+        self._first_reader = unpatched.Lock()  # a second thread from `start` finds it taken
+        self._running = unpatched.Lock()  # held until the thread has closed the sockets
         self._running.acquire()
         self._started = self._ended = False
+        self._failure: Exception | None = None  # what stopped the thread, if not the daemon
+        # libzmq aborts the whole process if it runs out of fds while it starts its threads.
+        handles.require_free(_FDS)
         self._folder = address.open_folder(path, as_guest=True)
-        self._side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._side = unpatched.Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             # Our clock is read before the daemon's. If it were read after, any pause in between
             # would shift all deadlines earlier, and the daemon would refuse requests as too late.
@@ -202,7 +205,7 @@ class Channel:
 
     def join(self, timeout: float = -1) -> None:
         """Wait until the channel has closed its sockets."""
-        if self._ended or not self._started or self._reader == threading.get_ident():
+        if self._ended or not self._started or self._reader == unpatched.get_ident():
             return  # garbage collection can make the reading thread itself close a client
         if self._running.acquire(timeout=timeout):
             self._running.release()
@@ -212,7 +215,20 @@ class Channel:
         self.closed = True
         self._side.close()
 
-    def gone(self) -> CutOff:
+    def is_interrupted_here(self) -> bool:
+        """Whether the calling thread is in the middle of this channel's own work.
+
+        That happens when a finalizer or a signal handler makes a call. The channel cannot serve
+        such a call, since its work goes on only when the call has returned.
+        """
+        return self._lock._is_owned() or self._reader == unpatched.get_ident()  # type: ignore[attr-defined]
+
+    def gone(self) -> ShmTensorError:
+        if self._failure:
+            return ShmTensorError(
+                f"the thread that reads replies in this process failed with {self._failure!r}; "
+                "the next call starts a new one"
+            )
         return CutOff(f"the daemon at {self.path} went away")
 
     def _readable(self) -> bool:
@@ -222,8 +238,8 @@ class Channel:
         """The reading thread: it delivers replies, and sends the releases that no request took."""
         if not self._first_reader.acquire(blocking=False):
             return
-        self._reader = threading.get_ident()
-        poller = select.poll()
+        self._reader = unpatched.get_ident()
+        poller = unpatched.poll()
         side, bell = self._side.fileno(), self._releases.bell
         poller.register(self._dealer.fileno(), select.POLLIN)
         poller.register(bell, select.POLLIN)
@@ -253,13 +269,15 @@ class Channel:
                     answered.pop().done()
         except DaemonUnavailableError:
             pass
+        except Exception as error:
+            self._failure = error.with_traceback(None)
         finally:
             try:
                 for call in answered:
                     call.done()
                 self._close()
             finally:
-                self._ended = True
+                self._ended, self._reader = True, None  # a later thread may get the same id
                 self._running.release()
 
     def _receive_replies(self, answered: list[Call]) -> None:

@@ -5,6 +5,7 @@ is gone.
 """
 
 import contextlib
+import math
 import time
 import weakref
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor._os.handles import Handle
+from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.channel import Call, Channel, CutOff
 from shmtensor._session.dialer import Dialer, Settings
@@ -26,6 +28,7 @@ from shmtensor.errors import DaemonUnavailableError
 R = TypeVar("R", bound=Reply)
 
 _MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
+_LAST_CHANCE = 0.05
 
 
 class Answer(NamedTuple, Generic[R]):
@@ -34,6 +37,24 @@ class Answer(NamedTuple, Generic[R]):
 
 
 class Connection(Dialer):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._spare: Connection | None = None
+        _all.add(self)
+
+    def usable(self) -> "Connection":
+        """The connection that the calling thread should use now, which is nearly always this one.
+
+        The garbage collector may run a finalizer while a thread is inside this connection's own
+        code. A call from that finalizer would wait for the code that it has interrupted. So it
+        gets a spare connection, with sockets and a thread of its own.
+        """
+        forks.notice()
+        if not self.is_interrupted_here():
+            return self
+        self._spare = self._spare or Connection(self.settings)
+        return self._spare.usable()
+
     def call(
         self,
         command: Command[R],
@@ -62,16 +83,26 @@ class Connection(Dialer):
 
         If the command takes a lease, that lease belongs to `hold`. The daemon may keep the request
         for `wait` seconds (None: forever) until it can be granted. `patience` is how long to wait
-        for a daemon to be there at all, by default the connection's timeout.
+        for a daemon to be there at all, by default the connection's timeout. The whole call, with
+        any retries, takes at most that timeout plus `wait`.
         """
+        if (usable := self.usable()) is not self:
+            return await usable.request(
+                waiter, command, hold=hold, wait=wait, fds=fds, patience=patience
+            )
         request_id, wait = hold.id if hold else new_id(), check_wait(wait)
-        began, crashes, left = time.monotonic(), 0, wait
+        ends, crashes = time.monotonic() + (math.inf if wait is None else wait), 0
+
+        def timeout() -> float:
+            """What is left of the timeout, which starts to run out when the wait is over."""
+            return max(self.settings.timeout - max(time.monotonic() - ends, 0), _LAST_CHANCE)
+
         while True:
-            channel = self._live() or await self._open(waiter, patience)
-            if crashes and wait:
-                left = max(wait - (time.monotonic() - began), 0)
+            channel = self._live() or await self._open(waiter, timeout(), patience)
+            left = wait and max(ends - time.monotonic(), 0)
             try:
-                answer = await self._exchange(waiter, channel, command, request_id, left, fds)
+                call = Call(request_id, waiter.wake)
+                answer = await self._exchange(waiter, channel, command, call, timeout(), left, fds)
                 break
             except CutOff as error:
                 crashes += 1
@@ -79,7 +110,7 @@ class Connection(Dialer):
                     raise DaemonUnavailableError(
                         f"{error}, and the {command.op} may not be done"
                     ) from None
-                await waiter.aside(partial(channel.join, self.settings.timeout))
+                await waiter.aside(partial(channel.join, timeout()))
             except DaemonUnavailableError:
                 if not (crashes and isinstance(command, Commit)):
                     raise
@@ -95,7 +126,7 @@ class Connection(Dialer):
             # leases again, without this one.
             if channel.closed:
                 with contextlib.suppress(DaemonUnavailableError):
-                    self.ledger.resume(await self._open(waiter, 0), [hold])
+                    self.ledger.resume(await self._open(waiter, timeout(), 0), [hold])
         return answer
 
     async def _exchange(
@@ -103,22 +134,25 @@ class Connection(Dialer):
         waiter: Waiter,
         channel: Channel,
         command: Command[R],
-        request_id: str,
+        call: Call,
+        timeout: float,
         wait: float | None,
         fds: Sequence[int],
     ) -> Answer[R]:
-        timeout, call = self.settings.timeout, Call(request_id, waiter.wake)
         try:
             channel.submit(command, call, timeout, wait, fds)
             while not (call.header or call.cut_off):  # an earlier call may wake the waiter late
-                if not await waiter.wait(None if wait is None else wait + timeout):
+                woken = await waiter.wait(None if wait is None else wait + timeout)
+                # If it was this process that stood still, stopped or busy in a long C call, the
+                # reply is there already. Give the channel's thread a moment to deliver it.
+                if not (woken or await waiter.wait(_LAST_CHANCE) or call.header):
                     raise self._no_answer()
             if call.header is None:
                 raise channel.gone()
             call.header.raise_if_error()
             return Answer(codec.decode(call.frame, reply_type(type(command))), call.handles)
         except BaseException:
-            channel.cancel(request_id)
+            channel.cancel(call.id)
             call.handles.clear()
             raise
 
@@ -127,11 +161,13 @@ class Connection(Dialer):
 
 
 _connections: weakref.WeakValueDictionary[Settings, Connection] = weakref.WeakValueDictionary()
+_all: WeakRegistry[Connection] = WeakRegistry()  # with the spares
 _last_unpickled: list[Connection] = []
 
 
 def connection_to(settings: Settings) -> Connection:
     """This process's one connection with these settings."""
+    forks.notice()
     with forks.lock:  # any other lock could be left held in a forked child
         return _connections.get(settings) or _connections.setdefault(settings, Connection(settings))
 
@@ -145,7 +181,7 @@ def _unpickle(settings: Settings) -> Connection:
 
 @forks.in_child
 def _reset_connections() -> None:
-    for connection in list(_connections.values()):
+    for connection in list(_all):
         connection.reset_after_fork()
     # Last, since these may be all that keeps a connection alive, and it must be reset first.
     unclaimed.clear()

@@ -2,16 +2,15 @@
 
 import contextlib
 import errno
-import threading
 import time
 import weakref
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from shmtensor._os import handles
+from shmtensor._os import handles, unpatched
 from shmtensor._os.threads import start_thread
-from shmtensor._session import launch
+from shmtensor._session import forks, launch
 from shmtensor._session.channel import Channel
 from shmtensor._session.ledger import Ledger
 from shmtensor._session.waiters import InThread, Waiter, finish
@@ -37,7 +36,8 @@ class Dialer:
     def _reset(self) -> None:
         self.channel: Channel | None = None
         self.ledger = Ledger()
-        self._lock = threading.Lock()
+        # Both are held while dialling. The first knows its owner, and the second says if it is held.
+        self._lock, self._busy = unpatched.RLock(), unpatched.Lock()
 
     def reset_after_fork(self) -> None:
         """The inherited sockets and leases are still the parent's, so the child starts afresh."""
@@ -52,31 +52,41 @@ class Dialer:
 
         Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
         """
-        return self._live() or finish(self._open(InThread(), patience, start))
+        forks.notice()
+        return self._live() or finish(self._open(InThread(), self.settings.timeout, patience, start))
+
+    def is_interrupted_here(self) -> bool:
+        """Whether a finalizer or a signal handler is running in the middle of our own work."""
+        dialling: bool = self._lock._is_owned()  # type: ignore[attr-defined]
+        return dialling or bool(self.channel and self.channel.is_interrupted_here())
 
     def _live(self) -> Channel | None:
         channel = self.channel
         return channel if channel and channel.resumed and not channel.closed else None
 
-    async def _open(self, waiter: Waiter, patience: float | None, start: bool = False) -> Channel:
-        path, timeout, _ = self.settings
+    async def _open(
+        self, waiter: Waiter, timeout: float, patience: float | None, start: bool = False
+    ) -> Channel:
+        """Without `patience`, all of this takes at most `timeout`. With it, each attempt does."""
+        path, pause = self.settings.path, 0.002
         deadline = time.monotonic() + (timeout if patience is None else patience)
-        pause = 0.002
         while not (channel := self._live()):
             left = deadline - time.monotonic()
             # While another caller is dialling, just wait. In an event loop, each attempt of our
             # own would tie up one of the executor's few threads.
-            if left <= 0 or not self._lock.locked():
+            if self._busy.locked() and left <= 0 and patience is None:
+                raise self._no_answer()
+            if not self._busy.locked() or left <= 0:
                 dial = partial(self._dial, max(left, 0.05) if patience is None else timeout)
                 if channel := await waiter.aside(dial):
                     break
-                if time.monotonic() > deadline:
+                if (left := deadline - time.monotonic()) < 0:
                     raise DaemonUnavailableError(
                         f"no daemon is running at {path}; "
                         f"start one with 'shmtensord --address {path}'"
                     )
                 if start:
-                    launch.start_daemon(path)
+                    launch.start_daemon(path, left)
             await waiter.wait(pause)
             pause = min(pause * 2, 0.05)
         return channel
@@ -85,7 +95,7 @@ class Dialer:
         """One attempt. None if no daemon is there."""
         (path, _, label), ledger = self.settings, self.ledger
         try:
-            with self._lock:
+            with self._lock, self._busy:
                 if self.channel is None or self.channel.closed:
                     # Weakly, or the channel's thread would keep us alive, and we never hang up.
                     on_close = partial(_after_close, weakref.ref(self))
@@ -104,10 +114,14 @@ class Dialer:
                 f"the daemon at {path} is not open to you; its 'users' setting, or its "
                 "sockets' group, says who may connect"
             ) from None
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
+        except (FileNotFoundError, ConnectionError, BlockingIOError):
+            return None
+        except (OSError, RuntimeError) as error:  # the second, if no thread can be started
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
                 raise handles.out_of_fds("this process") from None
-        return None
+            raise DaemonUnavailableError(
+                f"this process cannot connect to {path}: {error}; check its limits"
+            ) from error
 
     def _no_answer(self) -> DaemonUnavailableError:
         path, timeout, _ = self.settings
@@ -135,4 +149,4 @@ def _redial(reference: weakref.ref[Dialer]) -> None:
             dialer.open(patience=0)
             return
         del dialer
-        time.sleep(pause := min(pause * 2, 1))
+        unpatched.sleep(pause := min(pause * 2, 1))

@@ -21,8 +21,8 @@ class Hold(LedgerItem):
     _before_transfer: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, connection: Connection, version_id: str = "") -> None:
-        super().__init__(connection.ledger, version_id)
-        self.connection = connection
+        self.connection = connection.usable()
+        super().__init__(self.connection.ledger, version_id)
 
     def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
         """Mark a lease on GPU memory, which is lost if the daemon or the GPU's keeper dies.

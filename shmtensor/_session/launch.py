@@ -10,7 +10,6 @@ from shmtensor._wire import address
 from shmtensor.errors import DaemonUnavailableError
 
 IDLE_SECONDS = 10
-_START_SECONDS = 60
 _OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "LISTEN_", "WATCHDOG_")
 
 
@@ -19,7 +18,7 @@ def child_environment() -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if not key.startswith(_OF_A_SERVICE)}
 
 
-def start_daemon(path: Path) -> None:
+def start_daemon(path: Path, timeout: float) -> None:
     """Start one, unless another process is doing so or has just done so."""
     folder = address.open_folder(path, create=True)
     with open(address.inside(folder, "daemon.log"), "ab") as log:
@@ -29,28 +28,42 @@ def start_daemon(path: Path) -> None:
             return
         try:
             if not address.is_served(path):
-                _run(path)
+                _run(path, timeout)
         finally:
             # Closing the file would not unlock it if a child, forked meanwhile, has it open too.
             fcntl.flock(log, fcntl.LOCK_UN)
 
 
-def _run(path: Path) -> None:
-    command = [sys.executable, "-P", "-m", "shmtensord", "--address", os.fspath(path), "--detach"]
+def _run(path: Path, timeout: float) -> None:
+    command = [_python(), "-P", "-m", "shmtensord", "--address", os.fspath(path), "--detach"]
     # The daemon that had the folder may still be on its way out. Then ours exits quietly, and the
     # caller tries again.
     command += ["--unless-running", "--exit-when-idle", str(IDLE_SECONDS)]
     try:
-        result = subprocess.run(
+        subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             env=child_environment(),
-            timeout=_START_SECONDS,
+            timeout=timeout,
+            check=True,
             start_new_session=True,  # the terminal's Ctrl-C is not meant for the daemon
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise DaemonUnavailableError(f"cannot start a daemon in {path}: {error}") from None
-    if result.returncode:
-        raise DaemonUnavailableError(f"cannot start a daemon in {path}: {result.stderr.strip()}")
+        return
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip()
+    except subprocess.TimeoutExpired:
+        cause = "it took longer than connect's timeout"
+    except OSError as error:
+        cause = str(error)
+    raise DaemonUnavailableError(
+        f"cannot start a daemon in {path}: {cause}; start one with 'shmtensord --address {path}'"
+    )
+
+
+def _python() -> str:
+    """In a server that embeds Python, such as uWSGI, `sys.executable` may be the server itself."""
+    if Path(sys.executable or "").name.startswith("python"):
+        return sys.executable
+    return f"{sys.exec_prefix}/bin/python{sys.version_info.major}.{sys.version_info.minor}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from shmtensor._os.finalizer import Finalized, Step
+from shmtensor._os.handles import out_of_fds
 
 
 class Releases(Finalized):
@@ -18,7 +19,10 @@ class Releases(Finalized):
 
     def __init__(self) -> None:
         self.ids: deque[str] = deque()
-        self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        try:
+            self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        except OSError:
+            raise out_of_fds("this process") from None
         self._ring: list[Step] = [partial(os.eventfd_write, self.bell, 1)]
         self._on_end = self._ring.copy()
         # The garbage collector may finalize this object before a lease that refers to it. The

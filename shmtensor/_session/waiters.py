@@ -7,14 +7,19 @@ from start to end as a plain function call, with no event loop.
 
 import contextlib
 import threading
+import time
+from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`
 from collections.abc import Callable, Coroutine
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from shmtensor._os.late_imports import asyncio
+from shmtensor._os.unpatched import in_greenlet
 
 T = TypeVar("T")
+
+_FOREVER = threading.TIMEOUT_MAX / 2
+_MOMENT, _LONGEST_PAUSE = 0.001, 0.02
 
 
 class Waiter(Protocol):
@@ -34,8 +39,11 @@ class Stopped(BaseException):
 
 
 class InThread:
-    def __init__(self) -> None:
+    """Under gevent or eventlet, other greenlets run during a long wait, if it `may_switch`."""
+
+    def __init__(self, *, may_switch: bool = True) -> None:
         self._wakes: SimpleQueue[bool] = SimpleQueue()
+        self._may_switch = may_switch
         self.wake = partial(self._wakes.put, True)
 
     def stop(self) -> None:
@@ -43,8 +51,21 @@ class InThread:
         self._wakes.put(False)
 
     async def wait(self, seconds: float | None) -> bool:
+        seconds = _FOREVER if seconds is None else min(seconds, _FOREVER)
+        if not (self._may_switch and in_greenlet()):
+            return self._block(seconds)
+        # A real thread cannot wake a greenlet. Most replies come at once, so block for a moment.
+        # After that, let the other greenlets run, and look now and then.
+        deadline, pause = time.monotonic() + seconds, _MOMENT
+        woken = self._block(min(seconds, _MOMENT))
+        while not woken and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(pause, left))
+            woken, pause = self._block(0), min(pause * 2, _LONGEST_PAUSE)
+        return woken
+
+    def _block(self, seconds: float) -> bool:
         try:
-            if not self._wakes.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX / 2)):
+            if not self._wakes.get(timeout=seconds):
                 raise Stopped
         except Empty:
             return False

@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 from shmtensor._os.handles import Handle
+from shmtensor._os.unpatched import Socket
 from shmtensor.errors import AccessDeniedError, InvalidRequestError
 
 VARIABLE = "SHMTENSOR_ADDRESS"
@@ -46,7 +47,7 @@ def is_served(path: Path) -> bool:
         folder = Handle(os.open(path, os.O_PATH))
     except OSError:
         return False
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as probe:
+    with Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as probe:
         return probe.connect_ex(inside(folder, SIDE_SOCKET)) in (0, errno.EAGAIN)
 
 

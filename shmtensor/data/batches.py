@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private, tensors
 from shmtensor._frameworks.trees import flatten
-from shmtensor._os import libc
+from shmtensor._os import libc, unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session.connection import Connection
 from shmtensor._tree.devices import HOST, aligned
@@ -125,7 +125,7 @@ def _exit_with(trainer: int) -> None:
     and every death under the forkserver start method.
     """
     try:
-        death = select.poll()
+        death = unpatched.poll()
         death.register(libc.pidfd_open(trainer), select.POLLIN)
         death.poll()
     except OSError as error:

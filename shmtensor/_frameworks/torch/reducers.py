@@ -26,7 +26,7 @@ from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import Mapping, Mode, Patch
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Layout
-from shmtensor.errors import DaemonUnavailableError, DeviceError, NotFoundError
+from shmtensor.errors import DeviceError, ShmTensorError
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _send_segment(place: Place) -> _SentSegment | None:
     if (segment := _in_this_pickle.get(key)) is None:
         # If no lease can be had, the caller sends a copy. Raising would not help: a queue pickles
         # in a thread of its own, where an error just drops the message.
-        with contextlib.suppress(DaemonUnavailableError, NotFoundError):
+        with contextlib.suppress(ShmTensorError):
             segment = _in_this_pickle[key] = _SentSegment(place.hold.transfer(), place)
     return segment
 
@@ -91,7 +91,7 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
     warnings.warn(
-        "sending a copy of a tensor, since its daemon or its version is gone",
+        "sending a copy of a tensor, since its daemon or its version is gone, or closed to this user",
         RuntimeWarning,
         stacklevel=1,
     )
