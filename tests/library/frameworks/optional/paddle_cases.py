@@ -148,3 +148,13 @@ def test_the_clients_module_calls_take_a_layer(client):
     assert (shmtensor.unshared(layer), layer.weight.tolist()) == ([], source.weight.tolist())
     with pytest.raises(InvalidRequestError, match=r"^cannot bind 'layer': 'weight': its shape"):
         client.bind("layer", paddle.nn.Linear(3, 3))
+
+
+def test_a_view_of_a_weight_in_a_list_is_refused(client):
+    client.put_module("layer", source := nn.Linear(2, 3))
+    layer = nn.Linear(2, 3)
+    layer.kept = [layer.weight, {"rows": layer.weight.detach()[1:]}]
+    with pytest.raises(InvalidRequestError, match="'kept': it holds a view of a weight"):
+        client.bind("layer", layer)
+    layer.kept.pop()
+    assert client.bind("layer", layer).kept[0].tolist() == source.weight.tolist()
