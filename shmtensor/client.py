@@ -70,13 +70,13 @@ def empty_parameters() -> AbstractContextManager[None]:
 
     Unlike under `torch.device("meta")`, their buffers and other tensors are real.
     """
-    from shmtensor._frameworks.torch import modules
+    from shmtensor._frameworks.torch import skeletons
 
-    return modules.empty_parameters()
+    return skeletons.empty_parameters()
 
 
 def unshared(module_or_tree: object) -> list[str]:
-    """The names of the tensors that are private copies, and not in a daemon's memory."""
+    """The names of the tensors that are private: not in a daemon's memory, or copied by a write."""
     return private_copies.unshared(module_or_tree)
 
 

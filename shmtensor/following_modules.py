@@ -16,6 +16,7 @@ from shmtensor._models import weights as models
 from shmtensor._models.weights import Weights
 from shmtensor._os import libc
 from shmtensor._os.late_imports import asyncio
+from shmtensor._os.unpatched import RLock
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Leased
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
@@ -70,12 +71,14 @@ class ModuleFollower(Following, Generic[M]):
         self._twin: _Bound[M] | None = None
         self._pending: _Pending | None = None
         self._dtypes: dict[str, object] = {}
+        self._private: dict[str, str] = {}
+        self._before_request = models.before_each_request(model)
         super().__init__(connection, first, wait)
         libc.return_free_memory()
 
     def _reset(self) -> None:
         super()._reset()
-        self._gate = threading.RLock()
+        self._gate = RLock()
         self._waiting: set[Waiter] = set()
         for bound in filter(None, (self._own, self._twin)):
             bound.users = [user for user in bound.users if user.thread == threading.get_ident()]
@@ -85,17 +88,18 @@ class ModuleFollower(Following, Generic[M]):
         return Request(self)
 
     async def _enter(self, waiter: Waiter, user: _User) -> _Bound[M]:
-        if self._due is not self._met:
+        if self._is_behind():
             await waiter.aside(self._catch_up)
         # The requests that are running may themselves be waiting for this one, which would be a
         # deadlock. So after the client's timeout, this one goes ahead on the old version.
         deadline = time.monotonic() + self._patience
         while True:
             with self._gate:
-                self._settle()
+                self._settle_or_report()
                 left, bound = deadline - time.monotonic(), self._twin or self._own
                 assert bound
                 if not self._is_outdated(bound) or user in bound.users or left <= 0:
+                    self._before_request()
                     bound.users.append(user)
                     return bound
                 self._waiting.add(waiter)
@@ -117,11 +121,12 @@ class ModuleFollower(Following, Generic[M]):
         with self._gate:
             bound.users.remove(user)
             self._empty_if_done(bound)
-            self._settle()
+            self._settle_or_report()
 
     def _take(self, leased: Leased) -> None:
         weights = Weights(self._name, leased, self._viewing)
         entry, dtypes = leased.entry(), weights.same_dtypes(self._dtypes)
+        private = weights.same_private(self._private)
         with self._gate:
             twin, earlier = None, self._pending
             if self._own and self._own.users and (twin := weights.bind_twin(self._model)) is None:
@@ -134,7 +139,7 @@ class ModuleFollower(Following, Generic[M]):
             except ShmTensorError:
                 self._pending = earlier
                 raise
-            self._dtypes = dtypes
+            self._dtypes, self._private = dtypes, private
 
     def _settle(self) -> None:
         """If a version is pending and the user's own model is idle, bind it, and drop the twin."""
@@ -144,6 +149,15 @@ class ModuleFollower(Following, Generic[M]):
             self._serve_twin(None)
             if isinstance(self.error, _NeverIdle):
                 self.error = None
+
+    def _settle_or_report(self) -> None:
+        """A request may have changed the model, so that a pending version no longer fits it."""
+        try:
+            self._settle()
+        except ShmTensorError as error:
+            self._pending = self._version_id = None
+            self._serve_twin(None)
+            self._report(error)
 
     def _serve_twin(self, twin: _Bound[M] | None) -> None:
         earlier, self._twin = self._twin, twin

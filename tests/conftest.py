@@ -2,6 +2,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,7 @@ from tests.launcher import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, our daemons would ignore it too
 
 
 @pytest.hookimpl(wrapper=True)

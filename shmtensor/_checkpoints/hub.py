@@ -3,11 +3,12 @@
 huggingface_hub is optional and slow to import, so it is imported only where it is used.
 """
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shmtensor._checkpoints import folders, ranks, shards
 from shmtensor._checkpoints.contents import ReadRequest
@@ -61,32 +62,39 @@ def download(model_id: str, request: ReadRequest) -> Download:
             model_id, cause, "check the path, or pip install 'shmtensor[hf]'"
         ) from None
     try:
-        info = huggingface_hub.HfApi().model_info(
-            model_id, revision=request.revision, timeout=_PATIENCE
-        )
+        info = _model_info(model_id, request.revision)
     except Exception as error:
         # Releases of huggingface_hub use different HTTP libraries, whose errors have no narrower
         # base class in common.
-        if folder := cached(model_id, request.revision):
+        if _is_passing(error) and (folder := cached(model_id, request.revision)):
             warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
             offline = huggingface_hub.constants.HF_HUB_OFFLINE
             return Download(folder, None, [] if offline else [warning])
         raise _failed(
             model_id, "there is no such file or folder, and as a model id", error
-        ) from None
+        ) from error
 
     def fetch(names: list[str]) -> Path:
         """Download these files, and return the model's folder in the cache.
 
         `snapshot_download` could do this, but it draws a progress bar even when stderr is a log.
         """
-        one = partial(huggingface_hub.hf_hub_download, model_id, revision=request.revision)
+        one = partial(huggingface_hub.hf_hub_download, model_id, revision=info.sha)
         try:
             with ThreadPoolExecutor(_DOWNLOADS) as pool:
                 first, *_ = pool.map(one, names)
         except Exception as error:
             raise _failed(model_id, "its download failed, and", error) from error
-        return Path(str(first)).parents[names[0].count("/")]
+        folder = Path(str(first)).parents[names[0].count("/")]
+        # The cache notes a branch's commit only for a file that was asked for by that branch.
+        # Without the note, the model could not be found offline.
+        if (branch := request.revision or "main") != folder.name:
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                (note := folder.parents[1] / "refs" / branch).parent.mkdir(
+                    exist_ok=True, parents=True
+                )
+                note.write_text(folder.name)
+        return folder
 
     listing = [sibling.rfilename for sibling in info.siblings or ()]
     if pieces := ranks.files_among(listing):
@@ -100,10 +108,33 @@ def download(model_id: str, request: ReadRequest) -> Download:
     return Download(folder, listing, [])
 
 
+def _model_info(model_id: str, revision: str | None) -> Any:
+    """`model_info` never tries again, so a busy hub is left to the helper that does."""
+    from huggingface_hub import HfApi, utils
+
+    ask = partial(HfApi().model_info, model_id, revision=revision, timeout=_PATIENCE)
+    try:
+        return ask()
+    except OSError as error:
+        if _status(error) != 429:
+            raise
+        url = str(error.response.url)  # type: ignore[attr-defined]
+        utils.http_backoff("GET", url, headers=utils.build_hf_headers(), retry_on_status_codes=429)
+        return ask()
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_passing(error: Exception) -> bool:
+    """False if the hub has said that the model or the revision is gone, or closed to this user."""
+    return _status(error) not in (401, 403, 404)
+
+
 def _reason(error: Exception) -> str:
-    if status := getattr(getattr(error, "response", None), "status_code", None):
-        return f"HTTP status {status}"
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.160}"
+    status = f" (HTTP status {_status(error)})" if _status(error) else ""
+    return f"{type(error).__name__}{status}: {' '.join(str(error).split()):.300}"
 
 
 def _failed(model_id: str, what: str, error: Exception) -> CheckpointError:

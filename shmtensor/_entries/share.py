@@ -40,7 +40,7 @@ def share(connection: Connection, terms: Begin, value: Any) -> Entry:
 def _share(draft: Draft, value: Any) -> Entry:
     draft.require_host("share()")
     if isinstance(value, torch.nn.Module):
-        if packed := modules.repacked(value):
+        if packed := list(modules.repacked(value)):
             raise InvalidRequestError(
                 f"cannot share {packed[0]}: torch keeps it in a private form; "
                 "share a dict of the module's other tensors"

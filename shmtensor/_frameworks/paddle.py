@@ -22,6 +22,7 @@ _BUILTIN = dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}
 _DTYPES = {
     name: getattr(paddle, name) for name in (*_BUILTIN, "bfloat16", "float8_e4m3fn", "float8_e5m2")
 }
+_MAX_DEPTH = 8
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
@@ -101,7 +102,28 @@ def match(layer: Layer, tensors: dict[str, Any]) -> list[tuple[Any, Any]]:
     for name, target in targets.items():
         if id(target) not in chosen:
             raise InvalidRequestError(f"{name!r}: the entry has no such tensor")
+    _refuse_views(layer, targets)
     return [(targets[name], tensors[name]) for name in chosen.values()]
+
+
+def _refuse_views(layer: Layer, weights: dict[str, Tensor]) -> None:
+    """Paddle cannot lay a view over other memory, so it would keep the old values."""
+    own, real = set(map(id, weights.values())), [w for w in weights.values() if not _lacks_data(w)]
+
+    def has_view(value: Any, depth: int) -> bool:
+        if isinstance(value, Tensor):
+            return id(value) not in own and any(map(value._is_shared_buffer_with, real))
+        items = value.values() if type(value) is dict else value
+        is_container = depth and type(value) in (dict, list, tuple)
+        return bool(is_container) and any(has_view(item, depth - 1) for item in items)
+
+    for prefix, part in layer.named_sublayers(include_self=True):
+        for key, value in vars(part).items():
+            if has_view(value, _MAX_DEPTH):
+                raise InvalidRequestError(
+                    f"{f'{prefix}.{key}'.lstrip('.')!r}: it holds a view of a weight, which would "
+                    "keep its old values; compute it in forward()"
+                )
 
 
 def bind(layer: Layer, tensors: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Find the tensors of a model or a tree that are not in a daemon's memory."""
+"""Find the tensors of a model or a tree that this process has a copy of its own of."""
 
 import sys
 from collections.abc import Iterator, Mapping, ValuesView
@@ -7,6 +7,7 @@ from typing import Any
 from shmtensor import _frameworks as frameworks
 from shmtensor._models.weights import binder_of, framework_of
 from shmtensor._os.late_imports import np
+from shmtensor._os.memory import private_pages
 from shmtensor._segments import mapping
 from shmtensor._tree.leaves import Composite, Source
 from shmtensor.errors import InvalidRequestError, ShmTensorError
@@ -20,15 +21,21 @@ def unshared(value: Any, prefix: str = "") -> list[str]:
         return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
     if framework_of(value) == "paddle":
         return unshared(binder_of(value).named_tensors(value), prefix)
-    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        packed = [prefix + name for name in binder_of(value).repacked(value)]
-        return unshared(binder_of(value).named_tensors(value), prefix) + packed
+    if _is_module(value):
+        from shmtensor._frameworks.torch import modules
+
+        packed = [prefix + name for name in modules.repacked(value)]
+        return unshared(modules.named_tensors(value), prefix) + packed
     if not prefix and frameworks.adapter_of(value) is None:
         raise InvalidRequestError(
             f"cannot look inside a {type(value).__name__}; pass its modules, such as a "
             "pipeline's .model or .components"
         )
     return [] if _is_shared(value) else [prefix.removesuffix(".")]
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def _is_shared(value: Any) -> bool:
@@ -46,6 +53,10 @@ def _is_shared(value: Any) -> bool:
     if hasattr(value, "untyped_storage"):
         from shmtensor._frameworks.torch import storages
 
-        return storages.locate(value.untyped_storage()) is not None
+        place = storages.locate(value.untyped_storage())
+        if not (place and place.mapping):
+            return place is not None
     address = leaf.address if isinstance(leaf, Source) else np.asarray(value).ctypes.data
-    return mapping.find(address) is not None
+    if (found := mapping.find(address)) is None:
+        return False
+    return found.mode != "copy_on_write" or not private_pages(address, leaf.layout.extent)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -35,28 +35,42 @@ def binder_of(model: object) -> Any:
     """The module that has `named_tensors`, `match` and `bind` for this kind of model."""
     if framework_of(model) == "paddle":
         return frameworks.adapter("paddle")
-    from shmtensor._frameworks.torch import modules
+    from shmtensor._frameworks.torch import binding
 
-    return modules
+    return binding
 
 
 def check_shareable(model: Any, keep_private: bool) -> None:
     if framework_of(model) == "torch" and not keep_private:
-        binder_of(model).refuse_repacked(model)
+        from shmtensor._frameworks.torch import modules
+
+        modules.refuse_repacked(model)
 
 
 def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
     check_shareable(model, keep_private)
     flat = trees.flatten(binder_of(model).named_tensors(model))
-    if framework_of(model) == "torch":
-        flat.notes["habits"] = json.dumps(binder_of(model).habits(model))
-    if dtype is not None:
-        if framework_of(model) != "torch":
+    if framework_of(model) != "torch":
+        if dtype is not None:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
-        from shmtensor._frameworks.torch import casting
+        return flat
+    from shmtensor._frameworks.torch import casting, modules, skeletons
 
+    flat.notes["habits"] = json.dumps(skeletons.habits(model))
+    if keep_private:
+        flat.notes["private"] = json.dumps(modules.repacked_digests(model))
+    if dtype is not None:
         casting.cast_floats(flat, casting.floating_dtype(dtype))
     return flat
+
+
+def before_each_request(model: object) -> Callable[[], object]:
+    """What a thread must call before it computes with a model that another thread has bound."""
+    if framework_of(model) != "torch":
+        return tuple
+    from shmtensor._frameworks.torch import derived
+
+    return derived.forget_casts
 
 
 def viewing(model: object, keys: object, framework: Framework | None, mode: Mode | None) -> Viewing:
@@ -72,10 +86,10 @@ def viewing(model: object, keys: object, framework: Framework | None, mode: Mode
 
 
 class Weights:
-    """A version's tensors, ready for a model. If any step fails, the lease ends at once."""
+    """A version's tensors, ready for a model."""
 
     def __init__(self, name: str, leased: Leased, view: Viewing) -> None:
-        self._name, self._hold, self._view = name, leased.hold, view
+        self._name, self._leased, self._view = name, leased, view
         with self._binding():
             self._tensors, attachment = trees.view(leased, view)
             self._on_gpu = bool(attachment.devices)
@@ -100,16 +114,32 @@ class Weights:
                     )
         return dtypes
 
+    def same_private(self, earlier: Mapping[str, str]) -> dict[str, str]:
+        """The digests of what `keep_private` left out. Raises if one differs from an `earlier` one.
+
+        The model would otherwise compute with its old private weights beside the new shared ones.
+        """
+        digests: dict[str, str] = json.loads(notes_of(self._leased).get("private", "{}"))
+        with self._binding():
+            for name, digest in digests.items():
+                if earlier.get(name, digest) != digest:
+                    raise InvalidRequestError(
+                        f"the publisher has changed {name}, which each process keeps privately; "
+                        "load the model again, and follow it anew"
+                    )
+        return digests
+
     def check(self, model: Any) -> None:
         """Raise what `bind` would."""
         with self._binding():
             binder_of(model).match(model, self._tensors)
 
-    def bind(self, model: M) -> M:
+    def bind(self, model: M, own: Collection[str] = ()) -> M:
+        named = binder_of(model).named_tensors(model) if own else {}
         with self._binding():
-            binder_of(model).bind(model, self._tensors)
+            binder_of(model).bind(model, self._tensors | {name: named[name] for name in own})
             if self._on_gpu:
-                binder_of(model).before_each_forward(model, _LossCheck(self._hold))
+                binder_of(model).before_each_forward(model, _LossCheck(self._leased.hold))
         return model
 
     def bind_twin(self, model: M) -> M | None:
@@ -128,15 +158,26 @@ class Weights:
             with _outside_inference_mode(self._view):
                 yield
         except ShmTensorError as error:
-            self._hold.end()
             raise type(error)(f"cannot bind {self._name!r}: {error}") from None
 
 
-def bind(name: str, model: M, leased: Leased, view: Viewing, keep_private: bool) -> M:
-    weights = Weights(name, leased, view)
-    with weights._binding():
-        check_shareable(model, keep_private)
-    weights.bind(model)
+def bind(
+    name: str,
+    model: M,
+    leased: Leased,
+    view: Viewing,
+    keep_private: bool,
+    own: Collection[str] = (),
+) -> M:
+    """The model keeps the tensors that are named in `own`, which the entry lacks."""
+    try:
+        weights = Weights(name, leased, view)
+        with weights._binding():
+            check_shareable(model, keep_private)
+        weights.bind(model, own)
+    except ShmTensorError:
+        leased.hold.end()  # now, even if a traceback keeps the tensors
+        raise
     libc.return_free_memory()
     return model
 
@@ -170,10 +211,10 @@ def notes_of(leased: Leased) -> dict[str, str]:
 
 def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
     """A model with no weights, in the training mode of the one that was published."""
-    from shmtensor._frameworks.torch import modules
+    from shmtensor._frameworks.torch import skeletons
 
     try:
-        with modules.empty_parameters():
+        with skeletons.empty_parameters():
             model = skeleton()
     except Exception as error:
         error.add_note(
@@ -181,9 +222,9 @@ def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
             "If it cannot be built so, use get_or_create_module() without skeleton=."
         )
         raise
-    modules.refuse_extra_state(model)
+    skeletons.refuse_extra_state(model)
     if "habits" in notes:
-        modules.take_habits(model, json.loads(notes["habits"]))
+        skeletons.take_habits(model, json.loads(notes["habits"]))
     return model
 
 
@@ -206,7 +247,7 @@ def get_or_create(
     min_version: int | None,
     wait: float | None,
 ) -> M:
-    from shmtensor._frameworks.torch import casting, modules
+    from shmtensor._frameworks.torch import casting, skeletons
 
     build, skeleton, fingerprint, dtype, keep_private = recipe
     if skeleton and keep_private:
@@ -220,7 +261,7 @@ def get_or_create(
 
     def load() -> Any:
         if not loaded:
-            with modules.empty_parameters(False):
+            with skeletons.empty_parameters(False):
                 loaded.append(build())
             if framework_of(loaded[0]) != "torch":
                 raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
@@ -228,7 +269,7 @@ def get_or_create(
 
     def write(draft: Draft) -> None:
         if skeleton:
-            modules.refuse_extra_state(load())
+            skeletons.refuse_extra_state(load())
         draft.write(flatten(load(), dtype, keep_private), keep=True)
 
     with contextlib.ExitStack() as stack:

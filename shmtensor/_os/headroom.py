@@ -49,7 +49,7 @@ def limits(proc: Path = Path("/proc")) -> list[Limit]:
     found = [Limit(_MACHINE, meminfo["MemTotal:"] * KIB, meminfo["MemAvailable:"] * KIB)]
     for kind, folder in _cgroups(proc):
         limit_files, usage_file, prefix = _FILES[kind]
-        total, file = min(((_limit_in(folder / name), name) for name in limit_files))
+        total, file = min((_limit_in(folder / name), name) for name in limit_files)
         try:
             if total < _UNLIMITED:
                 stat = _counters(folder / "memory.stat")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _MAX_RANGE = 256 * MIB  # a caller reads each range with ctypes, which takes less than 2 GiB
+_REGION = rb"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^Anonymous: +(\d+).*?^Swap: +(\d+)"  # in smaps
 
 
 def array_interface(address: int, nbytes: int) -> dict[str, Any]:
@@ -29,7 +31,8 @@ def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
 def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
     """The start and end of each range of a copy-on-write mapping that has been written to.
 
-    If /proc will not say, the whole of it counts as written.
+    A process that has changed its user may not read its page map. Then the whole range counts as
+    written, unless the kernel's totals show that nothing in its mapping is.
     """
     first, last = address // mmap.PAGESIZE, -(-(address + nbytes) // mmap.PAGESIZE)
     try:
@@ -38,10 +41,24 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
         flags = np.frombuffer(words, np.uint64, last - first) >> np.uint64(61)
         private = (flags != 0) & (flags & 1 == 0)  # present (4) or swapped (2), and not file (1)
     except (OSError, ValueError):
-        private = np.ones(last - first, bool)
+        private = np.full(last - first, _may_be_written(address, nbytes))
     edges = np.flatnonzero(np.diff(private, prepend=False, append=False)) + first
     return [
         (start, min(start + _MAX_RANGE, stop))
         for begin, stop in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist()
         for start in range(begin, stop, _MAX_RANGE)
     ]
+
+
+def _may_be_written(address: int, nbytes: int) -> bool:
+    try:
+        with open("/proc/self/smaps", "rb") as smaps:
+            regions = re.findall(_REGION, smaps.read())
+    except OSError:
+        return True
+    copied = [
+        int(anonymous) + int(swapped)
+        for start, stop, anonymous, swapped in regions
+        if int(start, 16) < address + nbytes and address < int(stop, 16)
+    ]
+    return not copied or any(copied)

@@ -13,7 +13,16 @@ import time
 from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Lock", "RLock", "Socket", "get_ident", "in_greenlet", "poll", "sleep", "start_new_thread"]
+__all__ = [
+    "Lock",
+    "RLock",
+    "Socket",
+    "get_ident",
+    "in_greenlet",
+    "poll",
+    "sleep",
+    "start_new_thread",
+]
 
 
 def _original(module: str, name: str) -> Any:
@@ -39,7 +48,7 @@ else:
 
 
 def in_greenlet() -> bool:
-    """Whether blocking this thread would also block other greenlets, which `time.sleep` does not."""
+    """Whether blocking this thread would block other greenlets, which `time.sleep` does not."""
     if isinstance(time.sleep, BuiltinFunctionType) or "greenlet" not in sys.modules:
         return False
     in_main_thread = threading.get_native_id() == os.getpid()

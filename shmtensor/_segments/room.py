@@ -1,4 +1,4 @@
-"""Room for a segment's pages. Only the publisher sees its own limits, and only the daemon evicts."""
+"""Room for a segment's pages. Only the publisher sees its limits, and only the daemon evicts."""
 
 import time
 from collections.abc import Callable

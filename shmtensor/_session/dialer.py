@@ -36,7 +36,7 @@ class Dialer:
     def _reset(self) -> None:
         self.channel: Channel | None = None
         self.ledger = Ledger()
-        # Both are held while dialling. The first knows its owner, and the second says if it is held.
+        # Both are held while dialling. The first knows its owner; the second says if it is held.
         self._lock, self._busy = unpatched.RLock(), unpatched.Lock()
 
     def reset_after_fork(self) -> None:
@@ -53,7 +53,9 @@ class Dialer:
         Only `connect` may `start` one: replacing a daemon that died would hide its entries' loss.
         """
         forks.notice()
-        return self._live() or finish(self._open(InThread(), self.settings.timeout, patience, start))
+        return self._live() or finish(
+            self._open(InThread(), self.settings.timeout, patience, start)
+        )
 
     def is_interrupted_here(self) -> bool:
         """Whether a finalizer or a signal handler is running in the middle of our own work."""

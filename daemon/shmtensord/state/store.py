@@ -168,7 +168,8 @@ class Store:
             raise InvalidRequestError("only a version's own last segment can be resized")
         *others, old = record.segments
         new = replace(old, size=size)
-        self._reserve(record, *(segment_parts([each], record.terms) for each in (old, new)))
+        terms = record.terms
+        self._reserve(record, segment_parts([old], terms), segment_parts([new], terms))
         draft.record = replace(record, segments=(*others, new))
         return new
 

@@ -1,9 +1,10 @@
 """torch's tensors. Importing this also teaches torch.multiprocessing to send ours as handles."""
 
-from shmtensor._frameworks.torch import reducers
+from shmtensor._frameworks.torch import copying_calls, reducers
 from shmtensor._frameworks.torch.composites import compose
 from shmtensor._frameworks.torch.tensors import check, describe, over_buffer, rebuild
 
 __all__ = ["check", "compose", "describe", "over_buffer", "rebuild"]
 
 reducers.register()
+copying_calls.register()

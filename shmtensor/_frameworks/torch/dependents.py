@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shmtensor._frameworks.torch import derived, holders, private, views
+from shmtensor._frameworks.torch import derived, holders, private, private_nn, views
 from shmtensor._frameworks.torch.holders import Held
 
 _ON_META = (
@@ -46,7 +46,7 @@ class Dependents:
             if problem := self._plan(held):
                 self.problems[problem].append(held.attribute.name)
         for module in parts.values():
-            for constant in private.script_constants(module):
+            for constant in private_nn.script_constants(module):
                 self.problems[_TRACED] += self._index.overlapping(constant)
 
     def _keep_buffer_a_view(self, name: str, buffer: Tensor) -> None:
@@ -54,8 +54,14 @@ class Dependents:
         for base in self._index.overlapping(buffer):
             if not isinstance(self._old[base], nn.Parameter):
                 continue
-            view, stored = views.moved(buffer, self._old[base], self.tensors[base]), self.tensors[name]
-            if view is None or (view.data_ptr(), view.stride()) == (stored.data_ptr(), stored.stride()):
+            view, stored = (
+                views.moved(buffer, self._old[base], self.tensors[base]),
+                self.tensors[name],
+            )
+            if view is None or (view.data_ptr(), view.stride()) == (
+                stored.data_ptr(),
+                stored.stride(),
+            ):
                 continue
             if torch.equal(view, stored):
                 self.tensors[name] = view
@@ -69,7 +75,9 @@ class Dependents:
         if derived.is_recomputed(module, key):
             return None
         if bases := self._index.overlapping(tensor):
-            bases.sort(key=lambda name: (self._old[name] is not tensor, not name.startswith(prefix)))
+            bases.sort(
+                key=lambda name: (self._old[name] is not tensor, not name.startswith(prefix))
+            )
             for name in () if held.is_array else bases:
                 if (view := views.moved(tensor, self._old[name], self.tensors[name])) is not None:
                     self._moves.append((held, name, view))

@@ -1,37 +1,54 @@
 """Values that are computed from a weight and kept, which would outlive a change of that weight."""
 
+import threading
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shmtensor._frameworks.torch import private, views
+from shmtensor._frameworks.torch import private_nn, views
+
+_last_binding = object()
+_this_thread = threading.local()
 
 
 def forget(parts: Collection[nn.Module], weights: Collection[Tensor]) -> None:
     """Empty torch's caches. They know a weight by its identity, which binding keeps."""
-    torch.clear_autocast_cache()
+    global _last_binding
+    _last_binding = object()
+    forget_casts()
     if any(map(parametrize.is_parametrized, parts)):
-        private.clear_parametrization_cache()
-    if private.unfreeze(weights):
+        private_nn.clear_parametrization_cache()
+    if private_nn.unfreeze(weights):
         # This recompiles every model of the process, but torch cannot drop just one model's code.
         torch.compiler.reset()
-        private.drop_frozen_constants()
+        private_nn.drop_frozen_constants()
+
+
+def forget_casts() -> None:
+    """autocast keeps its casts for each thread, so each must call this before it computes."""
+    if getattr(_this_thread, "binding", None) is not _last_binding:
+        _this_thread.binding = _last_binding
+        torch.clear_autocast_cache()
 
 
 def recompute(module: nn.Module) -> None:
     """Work out again the attributes that torch's own layers derive from their weights."""
-    for name, compute in private.weight_hooks(module):
+    for name, compute in private_nn.weight_hooks(module):
         with torch.set_grad_enabled(views.is_computed(getattr(module, name))):
             setattr(module, name, compute())
     if isinstance(module, nn.RNNBase):
-        private.accept_rnn_weights(module)
+        private_nn.accept_rnn_weights(module)
 
 
 def is_recomputed(module: nn.Module, attribute: str) -> bool:
     """weight_norm, spectral_norm and pruning work their weights out before each forward."""
-    return hasattr(module, f"{attribute}_g") or hasattr(module, f"{attribute}_orig")
+    return (
+        hasattr(module, f"{attribute}_g")
+        or hasattr(module, f"{attribute}_orig")
+        or private_nn.is_rnn_weight_list(module, attribute)
+    )
 
 
 def would_be_stale(tensor: Tensor, old: Tensor, new: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from shmtensor._frameworks.torch import private
+from shmtensor._frameworks.torch import private_nn
 
 # A hook or an attribute can lead to a whole application, so the search of other objects is bounded.
 _MAX_DEPTH = 8
@@ -41,7 +41,7 @@ def find(parts: Mapping[str, nn.Module]) -> list[Held]:
     queue = deque(
         (Attribute(prefix, module, key, value), value, 0)
         for prefix, module in parts.items()
-        for key, value in private.plain_attributes(module).items()
+        for key, value in private_nn.plain_attributes(module).items()
     )
     found, own = [], set(map(id, parts.values()))
     seen: dict[tuple[int, bool], object] = {}
@@ -88,10 +88,12 @@ def replace(parts: Mapping[str, nn.Module], held: list[Held], new: Mapping[int, 
             return tuple(map(replaced, value))
         if id(value) not in done and (places := _places(value)) is not None:
             done.add(id(value))
-            for key, item in list(places.items() if isinstance(places, dict) else enumerate(places)):
+            for key, item in list(
+                places.items() if isinstance(places, dict) else enumerate(places)
+            ):
                 places[key] = replaced(item)
         return value
 
     changed = (each for each in held if id(each.tensor) in new and not each.is_hidden)
     for attribute in {each.attribute.name: each.attribute for each in changed}.values():
-        private.set_plain_attribute(attribute.module, attribute.key, replaced(attribute.value))
+        private_nn.set_plain_attribute(attribute.module, attribute.key, replaced(attribute.value))

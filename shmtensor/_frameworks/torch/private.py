@@ -1,23 +1,19 @@
 """Our calls to private parts of torch. Its tests fail if torch changes one.
 
-The exceptions are the calls for CUDA IPC, in `_segments/cuda.py`, and the method of torch's
-DataLoader that `data/loader.py` overrides.
+Those that concern modules are in `private_nn`. The exceptions are the calls for CUDA IPC, in
+`_segments/cuda.py`, and the method of torch's DataLoader that `data/loader.py` overrides.
 """
 
 import os
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from shmtensor._os.handles import Handle
 
 _NAMED_FILE_HEADER = 64  # torch's `file_system` strategy keeps its refcount before the data
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-_INERT = {bool, int, float, str, set, OrderedDict, type(None)}  # most of a module's attributes
 
 neg_view: Callable[[Tensor], Tensor] = torch._neg_view
 empty_per_tensor_quantized: Callable[..., Tensor] = torch._empty_affine_quantized
@@ -70,24 +66,6 @@ def move_to_unnamed_file(storage: UntypedStorage) -> None:
     storage._share_fd_cpu_()
 
 
-def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`named_children` would give a module that has two names only once."""
-    return [(name, child) for name, child in module._modules.items() if child is not None]
-
-
-def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """What DistributedDataParallel, DataParallel or torch.compile wraps."""
-    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return cast(nn.Module, module.module)
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
-
-
-def packed_attributes(module: nn.Module) -> list[str]:
-    """Where quantized layers keep their weights. A ScriptModule's attributes cannot be listed."""
-    names = dict.fromkeys([*vars(module), "_packed_params", "_packed_weight", "param"])
-    return [name for name in names if type(getattr(module, name, None)) is torch.ScriptObject]
-
-
 def replace_tensor_collation(stack: Callable[..., Any]) -> Callable[..., Any]:
     """Make `default_collate` use `stack`, unless the user has a step there. Returns torch's."""
     from torch.utils.data._utils import collate
@@ -97,34 +75,31 @@ def replace_tensor_collation(stack: Callable[..., Any]) -> Callable[..., Any]:
     return collate.collate_tensor_fn
 
 
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Those that may hold a tensor or a module, outside the module's registries of them."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if type(value) not in _INERT
-        and name not in _REGISTRIES
-        and isinstance(value, (list, tuple, dict, Tensor, nn.Module))
-    }
-
-
-def remove_pre_hooks(module: nn.Module, kind: type) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, kind):
-            del module._forward_pre_hooks[key]
-
-
 def borrow(storage: UntypedStorage, offset: int, nbytes: int) -> UntypedStorage:
     """A part of a storage. Unlike a slice, it does not keep `storage` alive."""
     construct = cast(Any, torch._C)._construct_storage_from_data_pointer
     return cast(UntypedStorage, construct(storage.data_ptr() + offset, storage.device, nbytes))
 
 
-def accept_rnn_weights(module: nn.Module) -> None:
-    """Tell an RNN that its new weights are the ones that it had.
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange all that two tensor objects are, even their devices and their classes.
 
-    Otherwise its next forward notices the change, and cuDNN flattens them into a private copy.
+    `torch.utils.swap_tensors` does the same, but refuses a tensor that has a view or a weak
+    reference. Raises RuntimeError, and changes nothing, if torch still cannot do it.
     """
-    if isinstance(module, nn.RNNBase):
-        weights = module._flat_weights
-        module._flat_weight_refs = [None if each is None else weakref.ref(each) for each in weights]
+    cast(Any, torch._C)._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = type(second), type(first)
+    first.__dict__, second.__dict__ = vars(second), vars(first)
+
+
+def wrap_coalesced_broadcast(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the call with which DistributedDataParallel gives every rank the weights of rank 0."""
+    distributed: Any = torch.distributed
+    if distributed.is_available():
+        distributed._broadcast_coalesced = wrap(distributed._broadcast_coalesced)
+
+
+def broadcast_buckets(tensors: list[Tensor], nbytes: int) -> Iterator[list[Tensor]]:
+    """The groups of tensors that this call sends in one message each."""
+    buckets, _ = cast(Any, torch.distributed)._compute_bucket_assignment_by_size(tensors, [nbytes])
+    return ([tensors[index] for index in bucket] for bucket in buckets)

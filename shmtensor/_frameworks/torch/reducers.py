@@ -91,7 +91,8 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
     warnings.warn(
-        "sending a copy of a tensor, since its daemon or its version is gone, or closed to this user",
+        "sending a copy of a tensor, since its daemon or its version is gone, "
+        "or closed to this user",
         RuntimeWarning,
         stacklevel=1,
     )

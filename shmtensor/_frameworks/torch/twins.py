@@ -12,21 +12,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shmtensor._frameworks.torch import modules, private
+from shmtensor._frameworks.torch import dependents, modules, private_nn
 
 _MAX_SEARCHED = 200_000  # objects; past this we give up, as a hook can lead to a whole application
 
 
 def twin_of(model: Any) -> Any:
     """A twin of the model, or None if a twin might still compute with the model's own weights."""
-    own = modules.submodules(model).values()
+    parts = modules.submodules(model)
+    if dependents.has_hidden_views(parts, modules.named_tensors(model)):
+        return None
     copies: dict[int, Any] = {}
     for slot in modules.slots(model).values():
-        alias = slot.tensor.detach()
+        alias = slot.tensor.data  # `detach` would share the counter that autograd checks
         copies[id(slot.tensor)] = (
             modules.parameter_like(slot.tensor, alias) if slot.is_parameter else alias
         )
-    forbidden = {*copies, *map(id, own)}
+    forbidden = {*copies, *map(id, parts.values())}
     try:
         twin = _copy(model, copies)
     # A RuntimeError comes from a dict that contains itself, or that another thread is changing.
@@ -50,7 +52,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if isinstance(value, nn.Module):
         if (
             isinstance(value, torch.jit.ScriptModule)
-            or private.wrapped_module(value) is not None
+            or private_nn.wrapped_module(value) is not None
             or parametrize.is_parametrized(value)  # its class caches by the first module's id
         ):
             raise _HiddenReferences

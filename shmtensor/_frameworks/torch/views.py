@@ -65,7 +65,12 @@ def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """The tensor that is to `new` what `view` is to `old`, if strides can express it."""
     inner, outer = _span(view), _span(old)
     assert inner and outer  # noqa: PT018
-    if (inner, view.shape, view.stride(), view.dtype) == (outer, old.shape, old.stride(), old.dtype):
+    if (inner, view.shape, view.stride(), view.dtype) == (
+        outer,
+        old.shape,
+        old.stride(),
+        old.dtype,
+    ):
         if view.is_conj() == old.is_conj():
             return new.detach()
         return new.detach().conj()

@@ -72,7 +72,9 @@ def after_a_start_on(config):
 
 
 def test_every_kind_of_value_comes_back_as_it_was(file):
-    text = "metrics = 9464\nusers = 0\n[[preload]]\nname = 'm'\nsource = 'a/b'\nmetadata = {k = [1]}"
+    text = (
+        "metrics = 9464\nusers = 0\n[[preload]]\nname = 'm'\nsource = 'a/b'\nmetadata = {k = [1]}"
+    )
     file.write_text(text)
     config = load(["--config", str(file)])
     last_good = LastGood(after_a_start_on(config))

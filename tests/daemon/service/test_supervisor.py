@@ -26,7 +26,9 @@ def pauses(daemon):
 
 def child_of(supervisor, other_than=0):
     def found():
-        return [each.pid for each in psutil.Process(supervisor).children() if each.pid != other_than]
+        return [
+            each.pid for each in psutil.Process(supervisor).children() if each.pid != other_than
+        ]
 
     return wait_until(found)[0]
 

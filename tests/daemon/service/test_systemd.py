@@ -12,7 +12,15 @@ from safetensors.numpy import save_file
 
 from shmtensor._wire import address as addresses
 from shmtensord.service.manager import MAX_STORED_IN_SYSTEMD
-from tests.daemon.service.service_manager import ALICE, BOB, DAEMON, PYTHON, SERVICE, TEAM, ServiceManager
+from tests.daemon.service.service_manager import (
+    ALICE,
+    BOB,
+    DAEMON,
+    PYTHON,
+    SERVICE,
+    TEAM,
+    ServiceManager,
+)
 from tests.daemon.service.test_credentials import REFUSAL, SANDBOX
 from tests.harness import ROOT, wait_until
 
@@ -199,7 +207,9 @@ def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(
     systemd.systemctl("stop", "web")
     assert not is_served()
 
-    systemd.run("env", "PATH=/run/bin:/usr/bin", *re.search("'(systemd-run .*)'", found["fix"])[1].split())
+    systemd.run(
+        "env", "PATH=/run/bin:/usr/bin", *re.search("'(systemd-run .*)'", found["fix"])[1].split()
+    )
     wait_until(is_served)
     assert lifetime()["status"] == "ok"
 

@@ -7,7 +7,6 @@ import numpy as np
 
 import shmtensor
 
-
 client = shmtensor.connect(timeout=60)
 table = client.get("table", framework="numpy")
 follower = client.follow("table", framework="numpy")

@@ -1,0 +1,225 @@
+"""Answer one `from_pretrained` with a model whose weights are shared.
+
+As a rule only the first caller loads. The entry's name stands for the model and the arguments, and
+its fingerprint for the files. Every caller builds a skeleton, and binds that.
+
+Some models cannot be built from their config alone. Then each caller loads, in turn, and swaps its
+weights for those of an entry whose fingerprint stands for the weights themselves.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from shmtensor._entries import publish
+from shmtensor._entries.draft import Draft
+from shmtensor._entries.terms import device_name, terms_of
+from shmtensor._frameworks import trees
+from shmtensor._frameworks.torch import modules, skeletons, tensors
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._hf import arguments, revisions
+from shmtensor._hf.interception import Load
+from shmtensor._models import weights
+from shmtensor._session.holds import Leased
+from shmtensor._tree.devices import is_gpu
+from shmtensor._tree.leaves import Source
+from shmtensor.client import Client
+from shmtensor.errors import InvalidRequestError, NotFoundError
+
+IDLE_TTL = 3600.0
+
+
+class Blueprint(Protocol):
+    """A model's config, as its library resolves it for one load."""
+
+    def identity(self) -> object:
+        """All in the config and its arguments that may change the weights."""
+
+    def notes(self, model: Any) -> dict[str, str] | None:
+        """What the next two need to know of a loaded model. None if they cannot rebuild it."""
+
+    def skeleton(self, notes: dict[str, str]) -> Any: ...
+
+    def finish(self, model: Any, notes: dict[str, str]) -> None:
+        """The last steps of a load, for a skeleton that has been bound."""
+
+
+@dataclass
+class Destination:
+    """Where shared weights go."""
+
+    client: Client
+    entry: str | None = None
+    device: object = None
+    put: dict[str, Any] = field(default_factory=lambda: {"idle_ttl": IDLE_TTL})
+
+    def get_or_build(
+        self,
+        name: str,
+        metadata: dict[str, Any],
+        fingerprint: str,
+        build: Callable[[Draft], object],
+    ) -> Leased:
+        is_cache = self.put["idle_ttl"] is not None
+        terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
+        return publish.get_or_build(self.client.connection, terms, build, fingerprint)
+
+
+class _NotRebuildable(Exception):
+    pass
+
+
+class SharedLoad:
+    """With `as_if_private`, the program must not be able to tell this from a load of its own.
+
+    Then weights that the checkpoint lacks, such as a new head's, get this process's random values.
+    """
+
+    def __init__(self, load: Load, to: Destination, *, as_if_private: bool = False) -> None:
+        if load.source is None:
+            raise arguments.refusal("state_dict", "only the first caller loads")
+        load, device = arguments.checked(load._replace(source=os.fspath(load.source)))
+        self._load, self._to, self._as_if_private = load, to, as_if_private
+        to.device = device if to.device is None else to.device
+        self._library = importlib.import_module(f"{__package__}.{load.library}_models")
+        self._is_local = os.path.exists(load.source)
+        self._origin = os.path.realpath(load.source) if self._is_local else load.source
+        self.loaded: Any = None  # the model, once this process has loaded it itself
+        self._random: set[str] = set()  # the names of its weights that no file gave
+
+    def model(self) -> Any:
+        load = self._load
+        # Another program's class may have the same name as this one's, and other code.
+        package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")
+        is_unknown = self._as_if_private and package != load.library
+        if not (self._library.needs_own_load(load) or is_unknown or load.positional):
+            with contextlib.suppress(_NotRebuildable):
+                return self._from_skeleton()
+        label = label_of(self._origin, load.model_class)
+        with publish.one_at_a_time(self._to.client.connection, label, None):
+            if self.loaded is None:
+                self._load_privately()
+            swap_weights(self.loaded, label, self._to, self._random if self._as_if_private else ())
+        return self.loaded.to(self._to.device) if self._on_gpu() else self.loaded
+
+    def _on_gpu(self) -> bool:
+        return is_gpu(device_name(self._to.device))
+
+    def _load_privately(self) -> bool:
+        """Returns whether the result depends on the random number generator."""
+        before = torch.get_rng_state()
+        with skeletons.empty_parameters(False):
+            self.loaded, report = self._load.run(output_loading_info=True)
+        mismatched = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+        self._random = {*report["missing_keys"], *mismatched}
+        return not torch.equal(before, torch.get_rng_state())
+
+    def _from_skeleton(self) -> Any:
+        model_class, files = self._load.model_class, self._files()
+        stamp, revision = revisions.stamp(files), ""
+        if not self._is_local:
+            revision = revisions.commit_of(self._library.fetch(self._load), self._origin)
+            self._load.kwargs["revision"] = revision  # so that every file is of this commit
+        blueprint: Blueprint = self._library.blueprint(self._load)
+        identity = self._identity(blueprint)
+        name = self._to.entry or self._default_name(identity)
+        metadata: dict[str, Any] = {"source": self._origin}
+        if self._is_local:
+            revision = self._known_contents(name, stamp) or revisions.contents(files)
+            metadata["files"] = [stamp, revision]
+        if "_modules." in model_class.__module__:  # remote code, in a module named for its commit
+            revision += f" {revisions.digest(model_class.__module__)}"
+
+        def build(draft: Draft) -> None:
+            is_random = self._load_privately()
+            notes = blueprint.notes(self.loaded)
+            changed = revisions.stamp(self._files()) != stamp
+            if notes is None or changed or (is_random and self._as_if_private):
+                raise _NotRebuildable
+            flat = weights.flatten(self.loaded, dtype=None, keep_private=False)
+            flat.notes |= notes | ({"random": ""} if is_random else {})
+            draft.write(flat, keep=True)
+
+        fingerprint = f"{revision} {identity}" if self._to.entry else revision
+        leased = self._to.get_or_build(name, metadata, fingerprint, build)
+        notes = weights.notes_of(leased)
+        if "random" in notes and self._as_if_private:
+            leased.hold.end()
+            raise _NotRebuildable
+        self.loaded = None
+        with torch.random.fork_rng(devices=[]):
+            model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)
+        weights.bind(name, model, leased, Viewing(), keep_private=False)
+        blueprint.finish(model, notes)
+        return model
+
+    def _files(self) -> list[Path]:
+        if not self._is_local:
+            return []
+        path = Path(self._origin, self._load.kwargs.get("subfolder", ""))
+        gguf = str(self._load.kwargs.get("gguf_file"))
+        named = [file for file in (path, path / gguf, Path(gguf)) if file.is_file()]
+        return named + revisions.files_of(path)
+
+    def _known_contents(self, name: str, stamp: str) -> str | None:
+        """The entry remembers the files' digest, so that they need not be read again."""
+        with contextlib.suppress(NotFoundError):
+            match self._to.client.info(name).metadata.get("files"):
+                case [str(known), str(contents)] if known == stamp:
+                    return contents
+        return None
+
+    def _identity(self, blueprint: Blueprint) -> str:
+        def plain(value: Any) -> object:
+            if isinstance(value, torch.dtype):
+                return str(value)
+            if hasattr(value, "to_dict"):
+                return value.to_dict()
+            raise InvalidRequestError(
+                f"cannot tell whether two callers mean the same by {value!r:.80}; "
+                "load the model yourself, and use Client.get_or_create_module()"
+            )
+
+        load, module = self._load, self._load.model_class.__module__
+        described = [
+            *(self._origin, "" if "_modules." in module else module, load.model_class.__qualname__),
+            *(self._library.VERSION, self._on_gpu() and device_name(self._to.device)),
+            *(arguments.choice_of_weights(load), blueprint.identity()),
+        ]
+        return revisions.digest(json.dumps(described, sort_keys=True, default=plain))
+
+    def _default_name(self, identity: str) -> str:
+        dtype = arguments.dtype_of(self._load)
+        shown = f":{str(dtype).removeprefix('torch.')}" if isinstance(dtype, torch.dtype) else ""
+        return f"{label_of(self._origin, self._load.model_class)}{shown}:{identity[:8]}"
+
+
+def label_of(origin: str, model_class: type) -> str:
+    readable = f"{origin.lstrip('/')[-120:]}:{model_class.__name__[:80]}"
+    return f"hf/{''.join(filter(str.isprintable, readable))}"
+
+
+def swap_weights(model: Any, label: str, to: Destination, own: Collection[str]) -> None:
+    """Share all but a loaded model's `own` tensors with the processes that have the same."""
+    modules.refuse_repacked(model)
+    named = modules.named_tensors(model)
+    kept = {id(named[name]) for name in own if name in named}
+    own = {name for name, tensor in named.items() if id(tensor) in kept}
+    flat = trees.flatten({name: tensor for name, tensor in named.items() if name not in own})
+    digest = hashlib.sha256(ascii((flat.root, flat.notes, device_name(to.device))).encode())
+    for leaf in flat.leaves:
+        assert isinstance(leaf, Source)
+        digest.update(ascii(leaf.layout).encode())
+        digest.update(tensors.dense_bytes(leaf.owner)[1].data)
+    fingerprint = digest.hexdigest()
+    name = to.entry or f"{label}:{fingerprint[:8]}"
+    leased = to.get_or_build(name, {}, fingerprint, lambda draft: draft.write(flat, keep=True))
+    weights.bind(name, model, leased, Viewing(), keep_private=False, own=own)
