@@ -87,7 +87,7 @@ class Listeners:
         return {"folder": self.folder.fd, "lock": self._lock.fd, **sockets}
 
     def may_admit_others(self) -> bool:
-        """False if only our own user and root can open the side socket, which every client needs."""
+        """False if only our own user and root can open the side socket, which clients need."""
         try:
             found = os.stat(address.SIDE_SOCKET, dir_fd=self.folder.fd)
         except FileNotFoundError:  # a socket unit has put it elsewhere

@@ -110,7 +110,7 @@ class Supervisor:
             self._sleep(left)
 
     def _one_life(self, first: bool) -> int:
-        """Start a serving process, and return its exit status, or minus the signal that killed it."""
+        """Run a serving process. Returns its exit status, or minus the signal that killed it."""
         self._ready_at, told = math.inf, False
         try:
             pid = self._spawn(first)

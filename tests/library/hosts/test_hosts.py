@@ -1,4 +1,4 @@
-"""What a host does to the client, each in a small program: forks, patches, finalizers and limits."""
+"""What a host does to the client: forks, patches, finalizers and limits."""
 
 import os
 import signal
