@@ -36,6 +36,7 @@ __all__ = [
     "Stats",
     "VersionConflictError",
     "Watch",
+    "allow_types",
     "connect",
     "empty_parameters",
     "unshared",
@@ -44,7 +45,7 @@ __all__ = [
 # The other names are imported on first use. The daemon imports this package too, and must stay
 # small, and three of the submodules import a framework.
 _HOMES = {
-    "client": ["Client", "connect", "empty_parameters", "unshared"],
+    "client": ["Client", "allow_types", "connect", "empty_parameters", "unshared"],
     "entry": ["Entry", "Holder", "Stats"],
     "following": ["Follower"],
     "following_modules": ["ModuleFollower"],
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
     from shmtensor import data as data
     from shmtensor import distributed as distributed
     from shmtensor import hf as hf
-    from shmtensor.client import Client, connect, empty_parameters, unshared
+    from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared
     from shmtensor.entry import Entry, Holder, Stats
     from shmtensor.following import Follower
     from shmtensor.following_modules import ModuleFollower

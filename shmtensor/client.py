@@ -23,6 +23,7 @@ from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
+from shmtensor._tree import allowed
 from shmtensor._wire import address as addresses
 from shmtensor._wire.address import Address
 from shmtensor._wire.commands import Delete, Get, GetStats, Info, ListEntries
@@ -63,6 +64,15 @@ def connect(
         start = path is None and connection.settings.path != addresses.SYSTEM
     connection.open(start=start)
     return Client(connection)
+
+
+def allow_types(*classes: type) -> None:
+    """Let this process publish and rebuild values of these classes.
+
+    They may be named tuples, enums, dataclasses, and tensor subclasses with `__tensor_flatten__`.
+    Those in torch's safe globals, such as torchao's once it is imported, are allowed already.
+    """
+    allowed.allow(*classes)
 
 
 def empty_parameters() -> AbstractContextManager[None]:
@@ -108,7 +118,8 @@ class Client:
         """Publish an immutable snapshot of `tree` as the name's next version.
 
         Args:
-            tree: Tensors, arrays and plain values, nested in dicts, lists and tuples.
+            tree: Tensors, arrays and plain values, nested in dicts, lists and tuples. A state
+                dict, a named tuple, a TensorDict and the like come back as themselves.
             metadata: A dict of plain data, shown in the `Entry`.
             strategy: "file_descriptor" or "file_system". By default, the daemon's.
             device: "cuda:N" or "cpu" moves the whole tree there. By default nothing moves.

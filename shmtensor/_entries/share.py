@@ -15,7 +15,6 @@ from shmtensor._os.handles import Handle
 from shmtensor._session.connection import Connection
 from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.leaves import Leaf, Source
-from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Path, format_path
 from shmtensor._tree.plan import Copy
 from shmtensor._wire.commands import Begin
@@ -57,7 +56,7 @@ def _share(draft: Draft, value: Any) -> Entry:
     to_move = [item for item in found.values() if item.file is None]
     to_adopt = [item for item in found.values() if item.file is not None]
 
-    manifest = Manifest.of_views(flat.root, [source.layout for source in sources])
+    manifest = flat.manifest([source.layout for source in sources])
     for index, item in enumerate(to_move + to_adopt):
         item.index = manifest.add_storage(index, item.offset, item.storage.nbytes())
     for view, source in enumerate(sources):

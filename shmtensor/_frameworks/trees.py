@@ -1,14 +1,15 @@
 """Between a user's tree of tensors and an entry: `flatten` on the way in, `view` on the way out."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self, get_args
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._frameworks import Framework
+from shmtensor._frameworks import Adapter, Framework
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import Mode
 from shmtensor._session.holds import Leased
-from shmtensor._tree import nodes
+from shmtensor._tree import labels, nodes
 from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest, Node
 from shmtensor._wire.replies import Grant
@@ -79,37 +80,52 @@ def _host_mode(asked: Mode | None, grant: Grant) -> Mode:
 def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
     adapter = frameworks.adapter(viewing.framework)
     root = manifest.tree if viewing.keys is None else _select(manifest.tree, viewing.keys)
+    built: Any = None
     try:
         if viewing.keys is None:
             for layout in manifest.layouts:
                 adapter.check(layout)
-            built: Any = adapter.rebuild(manifest, range(len(manifest.view_layouts)), attachment)
+            built = adapter.rebuild(manifest, range(len(manifest.view_layouts)), attachment)
         else:
             views = list({view for _, node in nodes.walk(root) for view in nodes.views_of(node)})
             for index in {manifest.view_layouts[view] for view in views}:
                 adapter.check(manifest.layouts[index])
             built = dict(zip(views, adapter.rebuild(manifest, views, attachment), strict=True))
-        return nodes.unflatten(root, built, adapter.compose)
+        tree = nodes.unflatten(root, built, partial(_compose, adapter, {}))
     except InvalidRequestError as error:
-        raise _naming_the_tensor(error, manifest, root, viewing.framework) from None
+        raise _naming_the_tensor(error, manifest, root, adapter, built) from None
+    if not (manifest.notes and (found := labels.in_notes(manifest.notes))):
+        return tree
+    if viewing.keys is not None:  # some of its keys make a plain dict, whatever the whole was
+        found.pop((), None)
+    return nodes.with_types(tree, found, with_torch=viewing.framework == "torch")
+
+
+def _compose(
+    adapter: Adapter, made: dict[object, Any], kind: str, params: dict[str, Any], parts: list[Any]
+) -> Any:
+    """Composites with the same parts and parameters were tied, and come back as one object."""
+    key = (kind, *params.items(), *map(id, parts))
+    if key not in made:
+        made[key] = adapter.compose(kind, params, parts)
+    return made[key]
 
 
 def _naming_the_tensor(
-    error: InvalidRequestError, manifest: Manifest, root: Node, framework: str
+    error: InvalidRequestError, manifest: Manifest, root: Node, adapter: Adapter, built: Any
 ) -> InvalidRequestError:
     """The same error, with the place in the tree of the tensor that caused it.
 
     Tracking each tensor's place would slow every `get`, so we search only once one has failed.
     """
-    adapter = frameworks.adapter(framework)
     for path, node in nodes.walk(root):
         try:
-            if type(node) is not int and node[0] == "composite" and framework != "torch":
-                adapter.compose(node[1], node[2], [])
             for view in nodes.views_of(node):
                 if isinstance(error, frameworks.ViewError) and error.view == view:
                     raise error
                 adapter.check(manifest.layouts[manifest.view_layouts[view]])
+            if built is not None and type(node) is not int and node[0] == "composite":
+                nodes.unflatten(node, built, adapter.compose)
         except InvalidRequestError as cause:
             return InvalidRequestError(f"cannot get {nodes.format_path(path)}: {cause}")
     return error

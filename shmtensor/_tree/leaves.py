@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Buffer: TypeAlias = "NDArray[np.uint8]"
 
+SUBCLASS = "subclass"  # the kind of composite that stands for a subclass of torch.Tensor
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -47,7 +49,7 @@ class Deferred:
 
 @dataclass(frozen=True, slots=True)
 class Composite:
-    """A sparse or quantized tensor: plain tensors, and the plain data that joins them."""
+    """A sparse, quantized or subclassed tensor: plain tensors, and the data that joins them."""
 
     kind: str
     params: dict[str, Any]

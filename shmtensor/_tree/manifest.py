@@ -8,7 +8,7 @@ A tree node is a view's index, or one of:
     ["value", None | bool | int | float | str | bytes]
     ["int", hex]                         an int past 64 bits
     ["scalar", dtype, bytes]             a NumPy scalar
-    ["composite", kind, params, views]   a sparse or quantized tensor
+    ["composite", kind, params, views]   a sparse, quantized or subclassed tensor
 """
 
 import math

@@ -1,9 +1,9 @@
 """Merge changes into a manifest's tree, and find the bytes that the rest of it still uses."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shmtensor._tree import dtypes, nodes, plan
+from shmtensor._tree import dtypes, labels, node_types, nodes, plan
 from shmtensor._tree.leaves import Describe, Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest, Node
 from shmtensor._tree.nodes import Flat, Path, format_path, views_of
@@ -40,6 +40,12 @@ class _Change(NamedTuple):
     path: Path
 
 
+def _is_whole(value: Any) -> bool:
+    """Whether a value replaces the old one, where a dict or a tuple would be merged into it."""
+    row = node_types.type_of(value) if type(value) not in (dict, list, tuple) else None
+    return row is not None and not row.merges
+
+
 class Merge:
     """An old manifest with changes merged in.
 
@@ -49,26 +55,35 @@ class Merge:
     """
 
     def __init__(self, old: Manifest, changed: Any, describe: Describe) -> None:
-        if type(old.tree) is not int and old.tree[0] == "dict" and not isinstance(changed, Mapping):
+        is_dict = type(old.tree) is not int and old.tree[0] == "dict"
+        if is_dict and not (isinstance(changed, Mapping) or _is_whole(changed)):
             raise InvalidRequestError(
                 f"the entry is a dict, so its changes must be one, not {type(changed).__name__}"
             )
         self._old, self.flat = old, Flat(describe, notes=old.notes)
+        self._old_labels = labels.in_notes(old.notes)
+        self._replaced_paths: set[Path] = set()
         self._replaced: dict[tuple[int, ...], _Change] = {}  # by the old tensor's views
         self._unchanged: dict[int, int] = {}  # each old view's new index
         self._places: dict[int, tuple[int, int]] = {}
         self._changes: list[Node] = []
         self._tree = self._finish(self._merge(old.tree, changed, ()))
         self.flat.root = ("list", self._changes)
+        self.flat.labels |= {
+            path: label
+            for path, label in self._old_labels.items()
+            if self._replaced_paths.isdisjoint(path[:depth] for depth in range(len(path) + 1))
+        }
         self.pieces = list(self._pieces())
 
     # The tree
 
     def _merge(self, node: Node, value: Any, path: Path) -> Node:
-        kind = None if type(node) is int else node[0]
+        kind = None if type(node) is int or _is_whole(value) else node[0]
         if kind == "dict" and isinstance(value, Mapping):
             children = dict(zip(node[1], node[2], strict=True))
             for key, item in value.items():
+                self._check_item(path, children, key, item)
                 if type(key) in (str, int) and key in children:
                     children[key] = self._merge(children[key], item, (*path, key))
                 else:
@@ -85,9 +100,21 @@ class Merge:
                             f"cannot update {format_path((*path, index))}: that {kind} has "
                             f"{len(items)} items; pass a whole one to change its length"
                         )
-                    items[index] = self._merge(items[index], item, (*path, index))
+                    self._check_item(path, range(len(items)), index, item)
+                    items[index] = self._merge(items[index], item, (*path, index % len(items)))
                 return (kind, items)
+        self._replaced_paths.add(path)
         return self._replace(tuple(views_of(node)), value, path)
+
+    def _check_item(self, path: Path, keys: Collection[Any], key: Any, item: Any) -> None:
+        """Refuse a change after which readers could not rebuild the container's class."""
+        if (label := self._old_labels.get(path)) is None or (row := labels.row_of(label)).merges:
+            return
+        if not row.accepts(labels.unpack(label.details), keys, key, item):
+            raise InvalidRequestError(
+                f"cannot update {format_path((*path, key))}: the new value would not fit into "
+                f"that {label.type}; pass a whole {label.type}"
+            )
 
     def _replace(self, views: tuple[int, ...], value: Any, path: Path) -> Node:
         if tied := self._replaced.get(views):

@@ -1,16 +1,21 @@
 """Between nested Python containers and a manifest's tree of nodes."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shmtensor._os.late_imports import np
-from shmtensor._tree import dtypes
+from shmtensor._tree import dtypes, labels
+from shmtensor._tree.labels import Label
+from shmtensor._tree.labels import Path as Path
 from shmtensor._tree.leaves import Composite, Deferred, Describe, Leaf, Source
-from shmtensor._tree.manifest import MAX_DEPTH, Node
+from shmtensor._tree.manifest import MAX_DEPTH, Layout, Manifest, Node
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
-Path = tuple[str | int, ...]
+_CONTAINERS = (dict, list, tuple)
+_VALUES = (type(None), bool, int, float, str, bytes)
 
 
 def format_path(path: Path) -> str:
@@ -26,6 +31,7 @@ class Flat:
     leaves: list[Leaf] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
+    labels: dict[Path, Label] = field(default_factory=dict)
     _indexes: dict[Hashable, int] = field(default_factory=dict)
 
     def add(self, leaf: Leaf, path: Path) -> int:
@@ -40,6 +46,12 @@ class Flat:
             self.paths.append(path)
         return index
 
+    def manifest(self, layouts: Sequence[Layout]) -> Manifest:
+        """With these layouts for its leaves, which have yet to be given their storages."""
+        manifest = Manifest.of_views(self.root, layouts)
+        manifest.notes = labels.with_labels(self.notes, self.labels)
+        return manifest
+
 
 def flatten(tree: Any, describe: Describe) -> Flat:
     """Raises, naming the place in the tree, if any part of it cannot be shared."""
@@ -50,18 +62,31 @@ def flatten(tree: Any, describe: Describe) -> Flat:
 
 def node_of(value: Any, path: Path, flat: Flat) -> Node:
     """The node for the value at `path`, whose tensors are added to `flat`."""
-    if isinstance(value, Mapping | list | tuple):
+    if type(value) in _CONTAINERS:
         return _container_node(value, path, flat)
     try:
-        leaf = flat.describe(value)
-        if not isinstance(leaf, Source | Deferred | Composite):
-            return _value_node(value)
+        found = flat.describe(value)
+        if isinstance(found, Source | Deferred):
+            return flat.add(found, path)
+        if not isinstance(found, Composite):
+            found = None if type(value) in _VALUES else labels.split(value)
+            if found is None and not isinstance(value, Mapping | list | tuple):
+                return _value_node(value)
     except ShmTensorError as error:
         raise type(error)(f"cannot publish {format_path(path)}: {error}") from None
-    if isinstance(leaf, Composite):
-        parts = [node_of(part, path, flat) for part in leaf.parts]
-        return ("composite", leaf.kind, leaf.params, parts)
-    return flat.add(leaf, path)
+    if isinstance(found, Composite):
+        parts = [node_of(part, path, flat) for part in found.parts]
+        return ("composite", found.kind, found.params, parts)
+    if found:
+        flat.labels[path] = found.label
+        return node_of(found.plain, path, flat)
+    if isinstance(value, dict) and hasattr(value, "__missing__"):
+        warnings.warn(
+            f"{format_path(path)} is a {type(value).__name__}, and will come back as a dict, with "
+            "no default for a missing key; convert it with dict()",
+            stacklevel=1,
+        )
+    return _container_node(value, path, flat)
 
 
 def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: Flat) -> Node:
@@ -102,9 +127,9 @@ def _value_node(value: object) -> Node:
     if type(value) is str:
         raise InvalidRequestError("it is not valid Unicode text; store it as bytes")
     raise InvalidRequestError(
-        f"its type is {type(value).__qualname__}, and a tree holds only tensors, arrays, dicts, "
-        "lists, tuples, None, bool, int, float, str, bytes and NumPy scalars; "
-        "convert it, or leave it out"
+        f"its type is {type(value).__qualname__}, and a tree would not give it back as that; "
+        "convert it to tensors, arrays, dicts, lists, tuples, None, bool, int, float, str, bytes "
+        "or NumPy scalars, or leave it out"
     )
 
 
@@ -127,6 +152,29 @@ def unflatten(
     if kind == "composite":
         return compose(node[1], node[2], items)
     return items if kind == "list" else tuple(items)
+
+
+def with_types(tree: Any, found: Mapping[Path, Label], *, with_torch: bool) -> Any:
+    """Turn each labelled value of a tree from `unflatten` into the class that it stands for."""
+    below: dict[Path, set[str | int]] = defaultdict(set)  # the steps that lead to a label
+    for path in found:
+        for depth, step in enumerate(path[:MAX_DEPTH]):
+            below[path[:depth]].add(step)
+
+    def visit(value: Any, path: Path) -> Any:
+        if path in below and (kind := type(value)) in _CONTAINERS:
+            items = value if kind is dict else dict(enumerate(value))
+            for step in below[path] & items.keys():
+                items[step] = visit(items[step], (*path, step))
+            value = items if kind is dict else kind(items.values())
+        if path not in found:
+            return value
+        try:
+            return labels.join(value, found[path], with_torch=with_torch)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"cannot get {format_path(path)}: {error}") from None
+
+    return visit(tree, ())
 
 
 def walk(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:

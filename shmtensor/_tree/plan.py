@@ -18,7 +18,7 @@ from shmtensor._os.late_imports import np
 from shmtensor._os.memory import bytes_at
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import ALIGNMENT, alignment_on, is_gpu
-from shmtensor._tree.leaves import Buffer, Deferred, Leaf, Source
+from shmtensor._tree.leaves import SUBCLASS, Buffer, Deferred, Leaf, Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat, format_path, views_of, walk
 from shmtensor.errors import DeviceError
@@ -109,8 +109,7 @@ class Plans(dict[str, Plan]):
                 storage = run.first.storage
                 storages.setdefault(object() if storage is None else storage, []).append(run)
 
-        manifest = Manifest.of_views(flat.root, [leaf.layout for leaf in leaves.values()])
-        self.manifest, manifest.notes = manifest, flat.notes
+        self.manifest = flat.manifest([leaf.layout for leaf in leaves.values()])
         # Storages are placed in the tree's order, which is the order in which a model reads them.
         for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
             _place_storage(self[device or runs[0].first.device], runs)
@@ -131,8 +130,9 @@ class Plans(dict[str, Plan]):
 
 def _check_fit_for_gpu(flat: Flat) -> None:
     for _, node in walk(flat.root):
+        is_dense = type(node) is int or node[:2] == ("composite", SUBCLASS)
         for view in views_of(node):
-            if type(node) is not int or flat.leaves[view].layout.dtype not in dtypes.ITEMSIZES:
+            if not is_dense or flat.leaves[view].layout.dtype not in dtypes.ITEMSIZES:
                 raise DeviceError(
                     f"cannot publish {format_path(flat.paths[view])} to a GPU, which takes only "
                     "dense numbers; publish it under a name of its own, on the host"

@@ -1,6 +1,7 @@
 """Cast floating tensors on their way into a segment, with no copy in between."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from shmtensor._frameworks.torch.tensors import DTYPES, dtype_name
 from shmtensor._segments.cuda_ipc import GpuSource
 from shmtensor._tree import nodes
-from shmtensor._tree.leaves import Buffer, Deferred, Source
+from shmtensor._tree.leaves import SUBCLASS, Buffer, Deferred, Source
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError
 
@@ -39,6 +40,9 @@ def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
 
     Tied tensors stay tied, and each keeps its memory format, such as channels-last.
     """
+    for path, node in nodes.walk(flat.root):
+        if type(node) is not int and node[:2] == ("composite", SUBCLASS):
+            _refuse_to_cast(path, node[2], dtype)
     for view in {node for _, node in nodes.walk(flat.root) if type(node) is int}:
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
@@ -46,6 +50,15 @@ def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
             if isinstance(leaf, GpuSource):
                 leaf.wait()
             flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
+
+
+def _refuse_to_cast(path: nodes.Path, params: dict[str, Any], dtype: torch.dtype) -> None:
+    """A subclass computes in its own dtype, so it would not work beside tensors that were cast."""
+    if (own := DTYPES[params["dtype"]]) != dtype and is_castable(own):
+        raise InvalidRequestError(
+            f"cannot cast {nodes.format_path(path)} from {own} to {dtype}: it is a "
+            f"{params['class']}; cast the model before you quantize it, and omit dtype="
+        )
 
 
 def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:

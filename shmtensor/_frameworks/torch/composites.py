@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmtensor._frameworks.torch import private
-from shmtensor._tree.leaves import Composite
+from shmtensor._frameworks.torch import private, subclasses
+from shmtensor._tree.leaves import SUBCLASS, Composite
 from shmtensor._tree.manifest import Layout, check_layout
 from shmtensor.errors import InvalidRequestError
 
@@ -68,6 +68,8 @@ def _check_inside(
 
 def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
     """The daemon has checked each part's bounds, but not that the parts fit together."""
+    if kind == SUBCLASS:
+        return subclasses.compose(params, parts)
     if kind not in ("quantized", "sparse_coo", *_BY_ROW, *_BY_COLUMN):
         raise InvalidRequestError(f"it is a {kind!r} tensor, which this shmtensor does not know")
     try:

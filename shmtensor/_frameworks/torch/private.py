@@ -128,3 +128,7 @@ def accept_rnn_weights(module: nn.Module) -> None:
     if isinstance(module, nn.RNNBase):
         weights = module._flat_weights
         module._flat_weight_refs = [None if each is None else weakref.ref(each) for each in weights]
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from shmtensor._frameworks.torch import composites, private, storages
+from shmtensor._frameworks.torch import composites, private, storages, subclasses
 from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.cuda_ipc import GpuSource
@@ -37,18 +37,15 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def describe(tensor: Tensor) -> Source | Composite:
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        raise InvalidRequestError(
-            f"it is a {type(tensor).__name__}, whose own state would be lost; "
-            "replace it with plain tensors or Parameters"
-        )
+    if tensor.is_nested:
+        raise InvalidRequestError("it is a nested tensor; publish the list that unbind() gives")
+    if subclasses.is_subclass(tensor):
+        return subclasses.decompose(tensor)
     if tensor.is_meta:
         raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")
     gpu = cuda.runtime().index_of(tensor)
     if gpu is None and not tensor.is_cpu:
         raise DeviceError(f"it is on {tensor.device}; move it with .cpu() first")
-    if tensor.is_nested:
-        raise InvalidRequestError("it is a nested tensor; publish the list that unbind() gives")
     if tensor.is_quantized or tensor.layout != torch.strided:
         if gpu is not None:
             raise DeviceError(
