@@ -103,3 +103,7 @@ def broadcast_buckets(tensors: list[Tensor], nbytes: int) -> Iterator[list[Tenso
     """The groups of tensors that this call sends in one message each."""
     buckets, _ = cast(Any, torch.distributed)._compute_bucket_assignment_by_size(tensors, [nbytes])
     return ([tensors[index] for index in bucket] for bucket in buckets)
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
