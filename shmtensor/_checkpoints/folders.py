@@ -1,28 +1,62 @@
 """Which of a folder's files are the checkpoint.
 
-The choice goes by file names alone, so it also works on the hub's listing of a model, before
-anything is downloaded.
+The choice goes by file names and config.json alone, so it also works on the hub's listing of a
+model, before any weights are downloaded.
 """
 
+import json
 import re
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
+from shmtensor._checkpoints import shards
 from shmtensor._checkpoints.contents import ReadRequest
-from shmtensor._checkpoints.files import some, unreadable
+from shmtensor._checkpoints.files import blaming, some, unreadable
 
 PIPELINE_INDEX = "model_index.json"
 SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt", "npz", "npy")
 
+# The names that each library looks for, in its own order. transformers takes a whole file before an
+# index, and diffusers does the opposite.
+_TRANSFORMERS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_DIFFUSERS = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
+)
+_WEIGHTS_FIELD = "transformers_weights"
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")  # best first
 _TRAINER_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 _NAME = re.compile(
     rf"(?P<stem>(?P<known>{'|'.join(_STEMS)})|[^./][^/]*?)"
-    r"(?(known)(?:\.(?P<early>[\w.-]+?))??)"
-    r"(?:-(?P<number>\d+)-of-(?P<total>\d+)(?:\.(?P<middle>\w+))?)?"
+    r"(?(known)(?:\.safetensors|\.(?P<early>[^/]+?))??)"
+    r"(?:(?(known)[-_.]|-)(?P<number>\d+)-of-(?P<total>\d+)(?:\.(?P<middle>\w+))?)?"
     rf"\.(?P<suffix>{'|'.join(SUFFIXES)})"
-    r"(?P<index>(?:\.(?P<old>\w+))?\.index(?:\.(?P<late>[\w.-]+))?\.json)?"
+    r"(?P<index>(?:\.(?P<old>\w+))?\.index(?:\.(?P<late>[^/]+))?\.json)?",
+    re.IGNORECASE,
 )
+
+# Gives the path on disk of one of the listed files, downloading it first if need be.
+Fetch = Callable[[str], Path]
+
+
+class Choice(NamedTuple):
+    """The files to read for each component, keyed by the component's subfolder.
+
+    Only a diffusers pipeline has components. Any other folder has a single key, ''. Each list is
+    one whole file, or one index, or else all the shards that names such as '00001-of-00003' imply,
+    whether or not they are there.
+    """
+
+    files: dict[str, list[str]]
+    warnings: list[str]
 
 
 class _Family(NamedTuple):
@@ -30,73 +64,206 @@ class _Family(NamedTuple):
     suffix: str
     variant: str | None
 
+    @property
+    def is_usual(self) -> bool:
+        return self.stem in _STEMS and self.suffix in SUFFIXES[:2]
 
-def choose(source: object, names: Collection[str], request: ReadRequest) -> dict[str, list[str]]:
-    """The files to read for each component, keyed by the component's subfolder.
 
-    Only a diffusers pipeline has components. Any other folder gives a single key, ''. Each list is
-    one whole file, or one index, or else all the shards that names such as '00001-of-00003' imply,
-    whether or not they are there.
-    """
-    folders: dict[str, list[str]] = {}
-    for folder, _, name in (name.rpartition("/") for name in sorted(names)):
-        folders.setdefault(folder, []).append(name)
-    families = {folder: _families(listed) for folder, listed in folders.items()}
-    parts = [at for at, found in families.items() if at and "/" not in at and found]
-    if not (parts and PIPELINE_INDEX in names):
-        if not families.get(""):
+_Families = dict[_Family, list[re.Match[str]]]
+
+
+class _Config(NamedTuple):
+    """What a model's config.json says about its weights."""
+
+    weights: str | None = None
+    is_diffusers: bool = False
+    warning: str | None = None
+
+
+def choose(source: object, names: Collection[str], request: ReadRequest, fetch: Fetch) -> Choice:
+    families = {folder: _families(_inside(folder, names)) for folder in {"", *_subfolders(names)}}
+    parts = sorted(folder for folder, found in families.items() if folder and found)
+    is_pipeline = bool(parts) and PIPELINE_INDEX in names
+    folders = parts if is_pipeline else [""]
+    variant, choice = request.variant, Choice({}, [])
+    anywhere = {family.variant for folder in folders for family in families[folder]}
+    for folder in [at for at in folders if at == request.component] or folders:
+        where = f"{source}/{folder}" if folder else source
+        config = _config(folder, names, fetch)
+        if config.warning:
+            choice.warnings.append(config.warning)
+        if config.weights:
+            choice.files[folder] = [config.weights]
+            if variant:
+                choice.warnings.append(
+                    f"the config of {where} names {config.weights!r}, so variant is ignored"
+                )
+            continue
+        if not families[folder]:
             cure = f"name one of its subfolders: {some(parts)}" if parts else "check the path"
             raise unreadable(source, "it holds no safetensors, torch or NumPy weights", cure)
-        parts = [""]
-
-    variant, chosen = request.variant, {}
-    anywhere = {family.variant for folder in parts for family in families[folder]}
-    for folder in [at for at in parts if at == request.component] or parts:
         offered = {family.variant for family in families[folder]}
         # As in diffusers, a component that lacks the variant keeps its plain weights.
         own = variant if variant in offered or variant not in anywhere else None
-        where = f"{source}/{folder}" if folder else source
         if own not in offered:
             cause = f"it has no variant {variant!r}" if variant else "it holds only variants"
             others = some(sorted(filter(None, offered)))
             cure = f"set variant to one of {others}" if others else "leave that option out"
             raise unreadable(where, cause, cure)
         candidates = {key: found for key, found in families[folder].items() if key.variant == own}
-        chosen[folder] = _best(where, candidates)
-    return chosen
+        standard = _standard(_inside(folder, names), own, config)
+        files = choice.files[folder] = standard[:1] or _best(where, candidates)
+        choice.warnings.extend(_doubts(where, files, candidates, is_standard=bool(standard)))
+    return choice
+
+
+def has_model(names: Collection[str], variant: str | None, fetch: Fetch) -> bool:
+    """Whether transformers or diffusers would find weights at the top of the folder."""
+    config = _config("", names, fetch)
+    return bool(config.weights or _standard(names, variant, config))
 
 
 def extra_modules(names: Collection[str]) -> list[str]:
     """The subfolders in which sentence-transformers keeps weights beside the main model's."""
-    places = [name.partition("/") for name in sorted(names) if re.match(r"\d+_\w+/", name)]
-    return list(dict.fromkeys(folder for folder, _, name in places if _families([name])))
+    numbered = [folder for folder in _subfolders(names) if re.fullmatch(r"\d+_\w+", folder)]
+    return [folder for folder in numbered if _families(_inside(folder, names))]
 
 
-def _families(names: Iterable[str]) -> dict[_Family, list[re.Match[str]]]:
-    found: dict[_Family, list[re.Match[str]]] = {}
+def _subfolders(names: Iterable[str]) -> list[str]:
+    return sorted({name.partition("/")[0] for name in names if "/" in name})
+
+
+def _inside(folder: str, names: Iterable[str]) -> list[str]:
+    places = (name.rpartition("/") for name in names)
+    return sorted(name for parent, _, name in places if parent == folder)
+
+
+def _config(folder: str, names: Collection[str], fetch: Fetch) -> _Config:
+    spellings = [name for name in _inside(folder, names) if name.lower() == "config.json"]
+    if not spellings:
+        return _Config()
+    path = fetch(str(PurePosixPath(folder, max(spellings))))  # lower case sorts last
+    fields, fault = _config_fields(path)
+    if fault:
+        return _Config(warning=f"{path} was ignored, as {fault}")
+    if (named := fields.get(_WEIGHTS_FIELD)) is None:
+        return _Config(is_diffusers="_diffusers_version" in fields)
+    if shards.stays_inside(named):
+        named = str(PurePosixPath(named))
+        if str(PurePosixPath(folder, named)) in names or (path.parent / named).is_file():
+            return _Config(named)
+    cause = f"its {_WEIGHTS_FIELD!r} is {named!r}, which is not a file in its folder"
+    raise unreadable(path, cause, "correct or remove that field, or add the file")
+
+
+def _config_fields(path: Path) -> tuple[dict[str, Any], str | None]:
+    """A config's fields, or else why it has none.
+
+    Few configs name the weights, so a broken one stops the load only if it seems to.
+    """
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        return {}, f"it cannot be read ({error.strerror})"
+    text = data.decode(json.detect_encoding(data), "replace")
+    with blaming(path):
+        try:
+            fields = json.loads(text)
+        except ValueError as error:
+            fault = f"it is not valid JSON ({error})"
+            if _WEIGHTS_FIELD in text:
+                raise unreadable(path, fault, "correct it, or name the weights' file") from None
+            return {}, fault
+    if not isinstance(fields, dict):
+        return {}, "it is not a JSON object"
+    if _WEIGHTS_FIELD not in fields and _WEIGHTS_FIELD in map(str.lower, fields):
+        return {}, f"its {_WEIGHTS_FIELD!r} is not in lower case"
+    return fields, None
+
+
+def _standard(names: Collection[str], variant: str | None, config: _Config) -> list[str]:
+    """The names that transformers or diffusers would take, best first."""
+    order = _DIFFUSERS + _TRANSFORMERS if config.is_diffusers else _TRANSFORMERS + _DIFFUSERS
+    wanted = [f".{variant}.".join(name.rsplit(".", 1)) if variant else name for name in order]
+    return [name for name in wanted if name in names]
+
+
+def _families(names: Iterable[str]) -> _Families:
+    found: _Families = {}
     for name in names:
-        if (match := _NAME.fullmatch(name)) and not name.startswith(_TRAINER_STATE):
+        if (match := _NAME.fullmatch(name)) and not name.lower().startswith(_TRAINER_STATE):
             variant = match["early"] or match["middle"] or match["old"] or match["late"]
-            found.setdefault(_Family(match["stem"], match["suffix"], variant), []).append(match)
+            stem = match["stem"].lower() if match["known"] else match["stem"]
+            found.setdefault(_Family(stem, match["suffix"].lower(), variant), []).append(match)
     return found
 
 
-def _best(where: object, families: dict[_Family, list[re.Match[str]]]) -> list[str]:
-    standard = [key for key in families if key.stem in _STEMS and key.suffix in SUFFIXES[:2]]
-    if not standard and len({family.stem for family in families}) > 1:
+def _best(where: object, families: _Families) -> list[str]:
+    """The checkpoint of a folder in which neither library would find one."""
+    usual = [family for family in families if family.is_usual]
+    if not usual and len({family.stem for family in families}) > 1:
         names = some(matches[0].string for matches in families.values())
         raise unreadable(where, f"it holds several checkpoints: {names}", "name one of them")
     best = min(
-        standard or families,
-        key=lambda key: (_STEMS.index(key.stem) if standard else 0, SUFFIXES.index(key.suffix)),
+        usual or families,
+        key=lambda key: (_STEMS.index(key.stem) if usual else 0, SUFFIXES.index(key.suffix)),
     )
     # If there is both a whole file and an index, take the whole file, as transformers does.
     for match in sorted(families[best], key=lambda match: bool(match["index"])):
         if not match["number"]:
             return [match.string]
-    if len({match["total"] for match in families[best]}) > 1:
-        raise unreadable(where, "it mixes the shards of several saves", "remove the stale ones")
-    first = families[best][0]
+    return _series(where, families[best])
+
+
+def _series(where: object, found: Sequence[re.Match[str]]) -> list[str]:
+    """Every shard that should be there, going by the numbers of those that are."""
+    saves = {int(match["total"]): match.string for match in found}
+    if len(saves) > 1:
+        cause = f"it mixes the shards of several saves: {some(saves.values())}"
+        raise unreadable(where, cause, "remove the stale ones")
+    (total,), first = saves, found[0]
+    present: dict[int, str] = {}
+    for match in found:
+        if (number := int(match["number"])) > total or number in present:
+            cause = f"{match.string!r} is one shard too many for a save of {total}"
+            raise unreadable(where, cause, "remove the stale ones")
+        present[number] = match.string
+    # Some tools count from 0, and then the "total" is either the count or the last number.
+    start = min(*present, 1)
+    last = max(*present, start + min(total, 99_999) - 1)
     before, after = first.string[: first.start("number")], first.string[first.end("number") :]
-    start, total = min(int(first["number"]), 1), min(int(first["total"]), 99_999)
-    return [f"{before}{n:0{len(first['number'])}}{after}" for n in range(start, start + total)]
+    width = len(first["number"])
+    return [present.get(n, f"{before}{n:0{width}}{after}") for n in range(start, last + 1)]
+
+
+def _doubts(where: object, files: list[str], families: _Families, is_standard: bool) -> list[str]:
+    """Warnings for a choice that may not be what the user means."""
+    own, match = next(
+        (family, match)
+        for family, matches in families.items()
+        for match in matches
+        if match.string in files
+    )
+    warnings = []
+    passed_over = [
+        other.string
+        for family, matches in families.items()
+        # Published models often carry copies in other formats and under other names. Those are
+        # not worth a warning, unless the choice was only a guess.
+        if not is_standard or (family.is_usual and family.suffix in (own.suffix, "safetensors"))
+        for other in matches
+        if not (other["index"] or other.string in files or (match["index"] and other["number"]))
+    ]
+    passed_over += [
+        matches[0].string
+        for family, matches in families.items()
+        if is_standard and family[:2] == ("adapter_model", "bin") != ("adapter_model", own.suffix)
+    ]
+    if passed_over:
+        warnings.append(f"read {some(files, 1)} in {where}, and not {some(passed_over)}")
+    if match["number"] and len(files) == int(match["total"]) and int(match["number"]) == 0:
+        warnings.append(
+            f"the shards in {where} count from 0 and have no index, so they cannot show whether "
+            f"one numbered {len(files)} is missing"
+        )
+    return warnings
