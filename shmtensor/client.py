@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from shmtensor._checkpoints.options import FilePath, LoadOptions, Location, Progress
+from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
 from shmtensor._entries import publish, read, update
 from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._frameworks import Framework, trees
@@ -522,20 +522,24 @@ class Client:
         name: str,
         path: FilePath | None = None,
         *,
+        format: ExportFormat = "safetensors",
         max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
         version: int | None = None,
         owner: str | int | None = None,
     ) -> bytes | None:
-        """Write an entry as safetensors. With no `path`, return the bytes.
+        """Write an entry to a file. With no `path`, return the bytes.
 
+        safetensors holds a flat dict of tensors. `format="torch"` keeps the whole tree.
         With `max_shard_size`, such as "5GB", write shards and an index. `metadata` is added to the
         entry's own. `version` and `owner` are as for `get`.
         """
         from shmtensor._checkpoints import exporter
 
         command = Get(name, owner, version, describe=True)
-        return exporter.export(self.connection, command, path, max_shard_size, metadata or {})
+        return exporter.export(
+            self.connection, command, path, format, max_shard_size, metadata or {}
+        )
 
     # Managing
 

@@ -4,7 +4,9 @@ The code that reads checkpoints needs NumPy. It is imported inside the commands 
 every other command starts without NumPy.
 """
 
+import importlib
 import sys
+import warnings
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -27,6 +29,11 @@ class StrategyChoice(StrEnum):
     FILE_SYSTEM = "file_system"
 
 
+class FormatChoice(StrEnum):
+    SAFETENSORS = "safetensors"
+    TORCH = "torch"
+
+
 def _option(metavar: str, help: str, **settings: Any) -> Any:
     return typer.Option(metavar=metavar, help=help, **settings)
 
@@ -35,6 +42,20 @@ Variant = Annotated[str | None, _option("V", "The variant in a folder, such as f
 Revision = Annotated[str | None, _option("R", "A model id's branch, tag or commit.")]
 Version = Annotated[int | None, _option("N", "A retired version.", min=1)]
 Metadata = Annotated[list[str] | None, _option("KEY=VALUE", "Metadata. May be repeated.")]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import", metavar="MODULE", help="Import this first, to allow its classes: torchao, say."
+    ),
+]
+
+
+def _import(modules: list[str] | None) -> None:
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise typer.BadParameter(str(error), param_hint="--import") from None
 
 
 def _pairs(texts: list[str] | None) -> dict[str, str] | None:
@@ -75,11 +96,13 @@ def load(
     progress: Annotated[
         bool | None, typer.Option(help="By default, long loads show a bar on a terminal.")
     ] = None,
+    imports: Imports = None,
     json: Json = False,
 ) -> None:
     """Publish a checkpoint."""
     from shmtensor._checkpoints import loader
 
+    _import(imports)
     options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
     kind: Any = strategy.value if strategy else None
     terms = terms_of(name, _pairs(metadata), kind, device, if_version, idle_ttl, evictable, readers)
@@ -100,18 +123,25 @@ def export(
     context: typer.Context,
     name: Name,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, or a folder.")],
+    format: Annotated[
+        FormatChoice, typer.Option(help="torch keeps the whole tree; safetensors flattens it.")
+    ] = FormatChoice.SAFETENSORS,
     max_shard_size: Annotated[
         int | None, _option("SIZE", "Write shards and an index, as with 5GB.", parser=parse_size)
     ] = None,
     metadata: Metadata = None,
     version: Version = None,
     owner: Owner = None,
+    imports: Imports = None,
 ) -> None:
-    """Write an entry as safetensors."""
+    """Write an entry as safetensors, or as torch.save would."""
     pairs, client = _pairs(metadata), daemon_of(context).client()
-    client.export(
-        name, path, max_shard_size=max_shard_size, metadata=pairs, version=version, owner=owner
-    )
+    _import(imports)
+    options: dict[str, Any] = {"format": format.value, "max_shard_size": max_shard_size}
+    with warnings.catch_warnings(record=True) as caught:
+        client.export(name, path, metadata=pairs, version=version, owner=owner, **options)
+    for warning in caught:
+        print(f"shmtensor-ctl: {printable(str(warning.message))}", file=sys.stderr)
     print(f"Exported {name} to {printable(path)}.")
 
 

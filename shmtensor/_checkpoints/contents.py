@@ -4,10 +4,12 @@ Loading fills a segment from this description, and inspection prints it.
 """
 
 import io
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shmtensor._tree.labels import Label
 from shmtensor._tree.manifest import Layout, check_layout
 from shmtensor._tree.nodes import Path
 from shmtensor.errors import InvalidRequestError
@@ -82,6 +84,39 @@ class Opaque(dict[Any, Any]):
         self.kind, self.cure = kind, cure
 
 
+class Marked:
+    """A plain value that stands for one of the table of node types, such as a `torch.dtype`.
+
+    It behaves as the plain value does, so only publishing needs to know of it.
+    """
+
+    label: Label
+
+
+class MarkedText(Marked, str):
+    pass
+
+
+class MarkedTuple(Marked, tuple[Any, ...]):
+    pass
+
+
+class MarkedDict(Marked, dict[Any, Any]):
+    pass
+
+
+_MARKED: dict[type, Any] = {str: MarkedText, tuple: MarkedTuple, dict: MarkedDict}
+_KEPT_DICTS = (OrderedDict, Counter, MarkedDict)
+
+
+def marked(value: Any, label: Label) -> Any:
+    if type(value) not in _MARKED:
+        return value
+    result = _MARKED[type(value)](value)
+    result.label = label
+    return result
+
+
 class Member(NamedTuple):
     """A file of a checkpoint, or of its zip archive."""
 
@@ -127,6 +162,21 @@ def children(node: Any) -> Any:
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if isinstance(node, list | tuple) else None
+
+
+def rebuilt(node: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
+    """A container of the same kind as `node`, and with its attributes, but with these children."""
+    if isinstance(node, dict):
+        result = type(node)(dict(pairs)) if isinstance(node, _KEPT_DICTS) else dict(pairs)
+    else:
+        result = getattr(node, "_make", type(node))([child for _, child in pairs])
+    if type(result) is type(node) and hasattr(node, "__dict__"):
+        vars(result).update(vars(node))
+    return result
+
+
+def is_state_dict(node: Any) -> bool:
+    return type(node) in (dict, OrderedDict)
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -1,65 +1,98 @@
-"""Write an entry as safetensors: bytes, one file, or shards with an index."""
+"""Write an entry as bytes, as one file, or as safetensors shards with an index."""
 
+import contextlib
 import io
 import json
-import os
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 import torch
 
-from shmtensor._checkpoints.contents import dotted, leaves
+from shmtensor._checkpoints.contents import children, dotted, leaves
 from shmtensor._checkpoints.formats import safetensors
-from shmtensor._checkpoints.options import FilePath
+from shmtensor._checkpoints.options import ExportFormat, FilePath
+from shmtensor._checkpoints.staging import Writers, install
+from shmtensor._checkpoints.torch_export import TorchFile
 from shmtensor._entries import read
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._session.connection import Connection
+from shmtensor._tree import labels
 from shmtensor._tree.manifest import Layout
 from shmtensor._wire.commands import Get
 from shmtensor.errors import CheckpointError, InvalidRequestError
 from shmtensor.sizes import parse_size
 
 _SUFFIX = ".safetensors"
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_WHOLE = 'use format="torch" (--format torch)'
 
 Tensors = dict[str, torch.Tensor]
-Writers = dict[str, Callable[[BinaryIO], object]]  # by file name, the one that readers open last
 
 
 def export(
     connection: Connection,
     command: Get,
     path: FilePath | None,
+    format: ExportFormat,
     max_shard_size: int | str | None,
     given: Mapping[str, str],
 ) -> bytes | None:
     """`given` is the caller's own metadata, which goes over the entry's."""
     name, limit = command.name, _shard_limit(max_shard_size)
+    if format not in get_args(ExportFormat):
+        raise InvalidRequestError(f"format is 'safetensors' or 'torch', not {format!r:.80}")
     if not all(isinstance(text, str) for pair in given.items() for text in pair):
         raise InvalidRequestError(f"safetensors metadata maps str to str, unlike {given!r:.80}")
+    if limit and format == "torch":
+        raise InvalidRequestError("format='torch' writes one file; omit max_shard_size")
     if path is None and limit:
         raise InvalidRequestError("max_shard_size needs a path: shards cannot be returned as bytes")
-    with read.lease(connection, command, 0, Viewing()) as lease:
+    with read.lease(connection, command, 0, Viewing()) as lease, _writing(path):
+        metadata = {str(key): _text(value) for key, value in lease.entry.metadata.items()}
+        if format == "torch":
+            file = TorchFile(name, lease.tensors, metadata | dict(given))
+            return _export_one(path, "model.pt", file.write)
         tensors, values = _flatten(name, lease.tensors)
-        inherited = {str(key): _text(value) for key, value in lease.entry.metadata.items()}
-        metadata = inherited | values | {"format": "pt"} | dict(given)
-        if path is None:
-            stream = io.BytesIO()
-            _write(tensors, metadata, stream)
-            return stream.getvalue()
-        try:
-            _export_to(path, tensors, metadata, limit)
-        except OSError as error:
-            raise CheckpointError(
-                f"cannot write {path}: {error.strerror.lower() if error.strerror else error}; "
-                "check the folder, its permissions and its free space"
-            ) from error
+        _warn_of_surprises(name, lease.tensors, path)
+        metadata |= values | {"format": "pt"} | dict(given)
+        if path is None or not (limit or _is_folder(path)):
+            return _export_one(path, f"model{_SUFFIX}", partial(_write, tensors, metadata))
+        _export_to(path, tensors, metadata, limit)
     return None
+
+
+@contextlib.contextmanager
+def _writing(path: FilePath | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # which torch wraps
+        if not isinstance(cause, OSError):
+            raise
+        raise CheckpointError(
+            f"cannot write {path}: {cause.strerror.lower() if cause.strerror else cause}; "
+            "check the folder, its permissions and its free space"
+        ) from error
+
+
+def _warn_of_surprises(name: str, tree: Any, path: FilePath | None) -> None:
+    surprises = []
+    is_flat = hasattr(tree, "items") and all(torch.is_tensor(each) for each in tree.values())
+    if not (is_flat or torch.is_tensor(tree)):
+        surprises.append("which flattens its tree into dotted keys, and other values into text")
+    if path is not None and str(path).lower().endswith(_TORCH_SUFFIXES):
+        surprises.append(f"though {Path(path).name!r} looks like a file from torch.save")
+    if surprises:
+        warnings.warn(
+            f"{name!r} is exported as safetensors, {', '.join(surprises)}; "
+            f"{_WHOLE} for a file that gives the whole tree back",
+            stacklevel=4,
+        )
 
 
 def _shard_limit(size: int | str | None) -> int | None:
@@ -79,11 +112,19 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=lambda odd: odd.hex() if type(odd) is bytes else str(odd))
 
 
+def _plain(tree: Any) -> Any:
+    """A tree of only dicts, so that no tensor stays hidden in a value of another type."""
+    if not isinstance(tree, dict | list | tuple) and (split := labels.split(tree)):
+        tree = split.plain
+    pairs = children(tree)
+    return tree if pairs is None else {key: _plain(child) for key, child in pairs}
+
+
 def _flatten(name: str, tree: Any) -> tuple[Tensors, dict[str, str]]:
     """The tensors under dotted keys, and the other leaves as text."""
     tensors: Tensors = {}
     values: dict[str, str] = {}
-    for path, leaf in leaves(tree):
+    for path, leaf in leaves(_plain(tree)):
         key = dotted(path) if path else "tensor"
         if key in tensors or key in values or key == safetensors.METADATA:
             fault = f"two things would have the key {key!r}; rename one"
@@ -97,11 +138,13 @@ def _flatten(name: str, tree: Any) -> tuple[Tensors, dict[str, str]]:
 
 
 def _fault(key: str, tensor: torch.Tensor) -> str | None:
+    if type(tensor) is not torch.Tensor:
+        return f"{key!r} is a {type(tensor).__name__}, which the format lacks; {_WHOLE}"
     if tensor.layout != torch.strided:
-        return f"{key!r} is sparse; publish its to_dense(), or use torch.save"
+        return f"{key!r} is sparse; publish its to_dense(), or {_WHOLE}"
     code = safetensors.CODES.get(_layout(tensor).dtype)
     if code is None or (code == "F4" and not tensor.ndim):
-        return f"{key!r} is {tensor.dtype}, which the format lacks; convert it, or use torch.save"
+        return f"{key!r} is {tensor.dtype}, which the format lacks; convert it, or {_WHOLE}"
     return None
 
 
@@ -119,23 +162,35 @@ def _write(tensors: Tensors, metadata: Mapping[str, str], stream: BinaryIO) -> N
             stream.write(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
 
 
+def _is_folder(path: FilePath) -> bool:
+    return Path(path).expanduser().is_dir() or str(path).endswith("/")
+
+
+def _export_one(
+    path: FilePath | None, usual_name: str, write: Callable[[BinaryIO], object]
+) -> bytes | None:
+    if path is None:
+        write(stream := io.BytesIO())
+        return stream.getvalue()
+    target = Path(path, usual_name if _is_folder(path) else "").expanduser()
+    if target.exists() and not target.is_file():
+        raise CheckpointError(f"cannot write {target}: it is not a regular file; name one")
+    install(target.parent, {target.name: write}, stale=None)
+    return None
+
+
 def _export_to(
     path: FilePath, tensors: Tensors, metadata: dict[str, str], limit: int | None
 ) -> None:
     target = Path(path).expanduser()
-    if target.is_dir() or str(path).endswith("/") or (limit and target.suffix != _SUFFIX):
+    if _is_folder(path) or target.suffix != _SUFFIX:
         target /= f"model{_SUFFIX}"
-    elif not limit:
-        if target.exists() and not target.is_file():
-            raise CheckpointError(f"cannot write {target}: it is not a regular file; name one")
-        _install(target.parent, {target.name: partial(_write, tensors, metadata)}, stale=None)
-        return
     groups = _split(tensors, limit) if limit else [tensors]
     writers: Writers = {target.name: partial(_write, tensors, metadata)}
     if len(groups) > 1:
         writers = _sharded(target.stem, groups, metadata)
     earlier = rf"{re.escape(target.stem)}(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    _install(target.parent, writers, stale=re.compile(earlier))
+    install(target.parent, writers, stale=re.compile(earlier))
 
 
 def _split(tensors: Tensors, limit: int) -> list[Tensors]:
@@ -160,40 +215,3 @@ def _sharded(stem: str, groups: list[Tensors], metadata: dict[str, str]) -> Writ
     text = json.dumps(index, indent=2).encode() + b"\n"
     writers: Writers = {name: partial(_write, group, metadata) for name, group in shards.items()}
     return writers | {f"{stem}{_SUFFIX}.index.json": lambda stream: stream.write(text)}
-
-
-def _install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> None:
-    """Write every file out of sight, and only then give them their names.
-
-    A new folder appears whole. In an old one, the `stale` files go before the new ones come, so a
-    crash in between leaves a checkpoint that is plainly incomplete, and never a mix of two.
-    """
-    home = folder.parent if stale and not folder.exists() else folder
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".shmtensor-export-", dir=home) as hidden:
-        staging = Path(hidden, "new")
-        staging.mkdir()  # with the usual mode, which `hidden` has not
-        for name, write in writers.items():
-            with open(staging / name, "wb") as stream:
-                write(stream)
-            if (folder / name).is_file():
-                shutil.copymode(folder / name, staging / name)
-            _sync(staging / name)
-        if home != folder:
-            _sync(staging)
-            staging.rename(folder)
-        else:
-            for name in os.listdir(folder):
-                if stale and stale.fullmatch(name) and [name] != list(writers):
-                    (folder / name).unlink()
-            for name in writers:
-                (staging / name).replace(folder / name)
-    _sync(home)
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

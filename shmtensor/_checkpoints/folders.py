@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from shmtensor._checkpoints import shards
+from shmtensor._checkpoints import ranks, shards
 from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor._checkpoints.files import blaming, some, unreadable
 
@@ -121,6 +121,16 @@ def has_model(names: Collection[str], variant: str | None, fetch: Fetch) -> bool
     """Whether transformers or diffusers would find weights at the top of the folder."""
     config = _config("", names, fetch)
     return bool(config.weights or _standard(names, variant, config))
+
+
+def rank_files(names: Collection[str], request: ReadRequest, fetch: Fetch) -> list[str]:
+    """The files of a distributed checkpoint, unless the folder has a model of another save.
+
+    An index does not count as one, since torch makes that from the ranks' files.
+    """
+    pieces, others = ranks.files_among(names), [name for name in names if ".index." not in name]
+    is_other = pieces and not request.num_ranks and has_model(others, request.variant, fetch)
+    return [] if is_other else pieces
 
 
 def extra_modules(names: Collection[str]) -> list[str]:

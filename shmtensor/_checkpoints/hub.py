@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmtensor._checkpoints import folders, ranks, shards
+from shmtensor._checkpoints import folders, shards
 from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor._checkpoints.files import DiskFile, unreadable
 from shmtensor.errors import CheckpointError
@@ -97,14 +97,18 @@ def download(model_id: str, request: ReadRequest) -> Download:
         return folder
 
     listing = [sibling.rfilename for sibling in info.siblings or ()]
-    if pieces := ranks.files_among(listing):
+
+    def fetch_one(name: str) -> Path:
+        return fetch([name]) / name
+
+    if pieces := folders.rank_files(listing, request, fetch_one):
         return Download(fetch(pieces), listing, [])
-    chosen = folders.choose(model_id, listing, request)
-    paths = [Path(at, name) for at, names in chosen.items() for name in names]
+    chosen = folders.choose(model_id, listing, request, fetch_one).files
+    paths = {Path(at, name): at for at, names in chosen.items() for name in names}
     folder = fetch([*map(str, paths), *{folders.PIPELINE_INDEX}.intersection(listing)])
     for index in (path for path in paths if path.suffix == ".json"):
         names = set(shards.weight_map(DiskFile(folder / index)).values())
-        fetch([str(index.parent / name) for name in sorted(names)])
+        fetch([str(Path(paths[index], name)) for name in sorted(names)])
     return Download(folder, listing, [])
 
 

@@ -1,12 +1,22 @@
 """Publish a checkpoint: describe it, pick and rename, then `put` leaves that read themselves."""
 
+import json
 import logging
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 from shmtensor._checkpoints import sources, subtrees
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, Stored, Tiled
+from shmtensor._checkpoints.contents import (
+    Checkpoint,
+    Marked,
+    Opaque,
+    ReadRequest,
+    Stored,
+    Tiled,
+    children,
+    rebuilt,
+)
 from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.filler import Filler
 from shmtensor._checkpoints.options import LoadOptions, Location
@@ -14,6 +24,8 @@ from shmtensor._checkpoints.progress import Meter
 from shmtensor._entries import publish
 from shmtensor._frameworks.trees import flatten
 from shmtensor._session.connection import Connection
+from shmtensor._tree import labels
+from shmtensor._tree.labels import Labelled
 from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.nodes import Flat, Path, format_path
 from shmtensor._wire import metadata
@@ -51,7 +63,14 @@ def load(
     terms.metadata = terms.metadata or metadata.pack(_what_fits(checkpoint.metadata))
     with Meter(str(terms.name), options.progress) as meter:
         tree = _Preparer(checkpoint.source, dtype, meter).prepare(tree, ())
-        return publish.put(connection, terms, _flatten(checkpoint.source, tree)), checkpoint
+        flat = _flatten(checkpoint.source, tree)
+        if "tensor_names" in checkpoint.metadata:  # torchao's account of its tensors, for `bind`
+            flat.notes["torchao"] = json.dumps(checkpoint.metadata)
+        if dtype:  # for the tensors inside the objects that torch has rebuilt
+            from shmtensor._frameworks.torch import casting
+
+            casting.cast_floats(flat, casting.floating_dtype(dtype))
+        return publish.put(connection, terms, flat), checkpoint
 
 
 def _several(value: Any) -> Sequence[Any]:
@@ -104,10 +123,10 @@ class _Preparer:
         if isinstance(node, Stored) and node.storage.open is None:
             cause = f"{format_path(path)} is a meta tensor, which has no data"
             raise unreadable(self._source, cause, "save the model once its weights are loaded")
-        if isinstance(node, dict):
-            return {key: self.prepare(child, (*path, key)) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            return type(node)(self.prepare(child, (*path, n)) for n, child in enumerate(node))
+        if isinstance(node, Marked):
+            return Labelled(self.prepare(labels.row_of(node.label).plain(node), path), node.label)
+        if (pairs := children(node)) is not None:
+            return rebuilt(node, [(key, self.prepare(item, (*path, key))) for key, item in pairs])
         identity = node if isinstance(node, Stored | Tiled) else _torch_view(node)
         if identity is None:
             return node

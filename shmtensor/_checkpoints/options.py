@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shmtensor._frameworks.trees import Key
 
 FilePath = str | os.PathLike[str]
 Location = FilePath | bytes | bytearray | memoryview  # a path, a model id, or a file's contents
 Progress = bool | Callable[[int, int], object] | None  # a function takes (bytes done, total)
+ExportFormat = Literal["safetensors", "torch"]
 
 
 class LoadOptions(NamedTuple):

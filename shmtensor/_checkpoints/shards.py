@@ -1,12 +1,15 @@
 """A state dict spread over several files, each holding whole tensors, and the index of them."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any, TypeGuard
 
-from shmtensor._checkpoints.contents import Checkpoint, Member
+from shmtensor._checkpoints.contents import Checkpoint, Member, is_state_dict
 from shmtensor._checkpoints.files import DiskFile, File, blaming, read_range, some, unreadable
 from shmtensor._checkpoints.formats import safetensors, signatures
+from shmtensor.errors import CheckpointError
 
 FETCH_ALL = "download or copy the whole checkpoint again"
 
@@ -16,6 +19,8 @@ def is_json(file: File) -> bool:
 
     A file in a known format, or one larger than any index, is ruled out without reading it whole.
     """
+    if re.search(r"\.index\.([^/]+\.)?json$", file.name, re.IGNORECASE):
+        return True
     with blaming(file.name):
         if not 0 < file.size <= safetensors.MAX_HEADER_BYTES or signatures.is_known(file):
             return False
@@ -25,38 +30,54 @@ def is_json(file: File) -> bool:
             return file.name.lower().endswith(".json")
 
 
-def weight_map(index: File) -> dict[str, str]:
-    """The file that holds each key."""
+def broken_index(name: object, cause: str) -> CheckpointError:
+    return unreadable(name, f"it is a broken index: {cause}", f"correct it, or {FETCH_ALL}")
+
+
+def index_fields(index: File) -> dict[str, Any]:
     with blaming(index.name):
         text = read_range(index, 0, safetensors.MAX_HEADER_BYTES)
-        try:
-            found = json.loads(text, object_pairs_hook=safetensors.unique_keys).get("weight_map")
-        except ValueError as error:
-            raise unreadable(index.name, f"it is not valid JSON ({error})") from None
-    if not (found and isinstance(found, dict)):
+    try:
+        fields = json.loads(text, object_pairs_hook=safetensors.unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise broken_index(index.name, f"it is not valid JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise broken_index(index.name, "it is not a JSON object")
+    return fields
+
+
+def weight_map(index: File) -> dict[str, str]:
+    """The file that holds each key."""
+    if not (isinstance(found := index_fields(index).get("weight_map"), dict) and found):
+        if "index" in Path(index.name).name.lower():
+            raise broken_index(index.name, "it has no 'weight_map' of keys and their files")
         cause = "it is JSON, but not an index with a 'weight_map'"
         raise unreadable(index.name, cause, "give the weights' file or their folder")
     for name in found.values():
-        # Check the name as written, without resolving links. In Hugging Face's cache every file is
-        # a link to somewhere outside its folder, and those must load.
-        if not isinstance(name, str) or name.startswith("/") or ".." in PurePosixPath(name).parts:
-            cause = f"it names {name!r}, which is not a file in its folder"
-            raise unreadable(index.name, cause, "correct its 'weight_map'")
+        if not stays_inside(name):
+            raise broken_index(index.name, f"it names {name!r}, which is not a file in its folder")
     return found
 
 
-def read_index(path: Path, loading: bool) -> Checkpoint:
+def stays_inside(name: object) -> TypeGuard[str]:
+    """Whether it is a path below a folder.
+
+    Links are not resolved. In Hugging Face's cache every file is a link to somewhere outside its
+    folder, and those must load.
+    """
+    parts = PurePosixPath(name).parts if isinstance(name, str) else ()
+    return bool(parts) and not parts[0].startswith("/") and ".." not in parts
+
+
+def read_index(path: Path, loading: bool, folder: Path | None = None) -> Checkpoint:
+    """As in transformers, the index says only which files to read, from `folder`."""
     index = DiskFile(path)
     homes = weight_map(index)
-    shards = _read_all(path, path.parent, sorted(set(homes.values())), loading)
+    shards = _read_all(path, folder or path.parent, sorted(set(homes.values())), loading)
+    whole = _merge(path, list(shards.values()), last_wins=True)
     for key, name in homes.items():
-        if key not in shards[name].tree:
-            cause = f"it lacks {key!r}, which {path.name} says is there"
-            raise unreadable(shards[name].source, cause, FETCH_ALL)
-    # If two shards hold the same key, keep the copy in the shard that the index names.
-    for name, shard in shards.items():
-        shard.tree = {key: leaf for key, leaf in shard.tree.items() if homes.get(key, name) == name}
-    whole = _merge(path, list(shards.values()))
+        if key not in whole.tree:
+            raise broken_index(path, f"{name} lacks {key!r}, which the index says is there")
     whole.files.insert(0, Member(index.name, index.size, index.size))
     return whole
 
@@ -71,23 +92,29 @@ def _read_all(
 ) -> dict[str, Checkpoint]:
     if missing := [name for name in names if not (folder / name).exists()]:
         cause = f"{len(missing)} of its {len(names)} shards missing: {some(missing)}"
-        raise unreadable(source, f"it has {cause}", FETCH_ALL)
+        present = {file.name.lower(): file.name for file in folder.iterdir()}
+        others = [present[name.lower()] for name in missing if name.lower() in present]
+        cure = f"match the letter case of {some(others)}" if others else FETCH_ALL
+        raise unreadable(source, f"it has {cause}", cure)
     # A DiskFile notes its file's identity when it is made, and refuses to read one that has changed
     # since. Making them all first means that an export which replaces the shards meanwhile causes
     # an error, and not a mix of two versions.
     opened = {name: DiskFile(folder / name) for name in names}
     shards = {name: signatures.read(file, loading) for name, file in opened.items()}
     for shard in shards.values():
-        if type(shard.tree) is not dict:
+        if not is_state_dict(shard.tree):
             raise unreadable(shard.source, "it is a shard, but holds no state dict", FETCH_ALL)
     return shards
 
 
-def _merge(source: Path, shards: Sequence[Checkpoint]) -> Checkpoint:
+def _merge(source: Path, shards: Sequence[Checkpoint], last_wins: bool = False) -> Checkpoint:
     whole = combined(source, f"{shards[0].format}, {len(shards)} shards", shards)
     for shard in shards:
-        if repeated := whole.tree.keys() & shard.tree.keys():
-            raise unreadable(shard.source, f"another shard has {some(repeated)} too", FETCH_ALL)
+        if repeated := sorted(whole.tree.keys() & shard.tree.keys(), key=str):
+            cause = f"{Path(shard.source).name} repeats {some(repeated)} of another shard"
+            if not last_wins:
+                raise unreadable(source, cause, FETCH_ALL)
+            whole.warnings.append(f"in {source}, {cause}; as in transformers, its copy is used")
         whole.tree |= shard.tree
     return whole
 

@@ -1,6 +1,5 @@
 """Turn what the user names (a file, a folder, a model id or bytes) into a `Checkpoint`."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -63,10 +62,10 @@ def _whole(
     return checkpoint
 
 
-def _read_weights(path: Path, request: ReadRequest) -> Checkpoint:
+def _read_weights(path: Path, request: ReadRequest, folder: Path | None = None) -> Checkpoint:
     file = DiskFile(path)
     if shards.is_json(file):
-        return shards.read_index(path, request.loading)
+        return shards.read_index(path, request.loading, folder)
     return signatures.read(file, request.loading)
 
 
@@ -81,21 +80,23 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
             names = os.listdir(folder) + [
                 f"{at.parent.name}/{at.name}" for at in folder.glob("*/*")
             ]
-    if pieces := ranks.files_among(names):
+    if pieces := folders.rank_files(names, request, folder.joinpath):
         _refuse_options(folder, request, "variant")
         return ranks.read(folder, pieces, request.num_ranks)
-    if any(name.endswith(".distcp") for name in names if "/" not in name):
+    is_distcp = any(name.endswith(".distcp") for name in names if "/" not in name)
+    if is_distcp and not folders.has_model(names, request.variant, folder.joinpath):
         cause = "it is in torch.distributed.checkpoint's .distcp format"
         raise unreadable(folder, cause, DISTCP_CURE)
     _refuse_options(folder, request, "num_ranks")
 
-    parts = {}
-    for component, files in folders.choose(folder, names, request).items():
+    parts, choice = {}, folders.choose(folder, names, request, folder.joinpath)
+    for component, files in choice.files.items():
         if len(files) == 1:
-            part = _read_weights(folder / component / files[0], request)
+            part = _read_weights(folder / component / files[0], request, folder / component)
         else:
             part = shards.read_numbered(folder / component, files, request.loading)
         parts[component] = _whole(part, request)
+    next(iter(parts.values())).warnings += choice.warnings
     if "" in parts:
         if extra := folders.extra_modules(names):
             parts[""].warnings.append(f"{folder} has more weights in {some(extra)}; load each too")
@@ -109,7 +110,6 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
 
 def _models_of(pipeline: Path) -> set[str]:
     """The components that should have weights, going by their classes' names."""
-    with blaming(index := pipeline / folders.PIPELINE_INDEX):
-        classes = json.loads(index.read_bytes()).items()
+    classes = shards.index_fields(DiskFile(pipeline / folders.PIPELINE_INDEX)).items()
     weightless = re.compile("None|Tokenizer|Scheduler|Processor|Extractor")
     return {key for key, kind in classes if type(kind) is list and not weightless.search(str(kind))}

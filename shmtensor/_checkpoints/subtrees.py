@@ -1,9 +1,10 @@
 """The options that pick part of a checkpoint's tree, and rename its keys."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmtensor._checkpoints.contents import children
+from shmtensor._checkpoints.contents import children, is_state_dict, rebuilt
 from shmtensor._checkpoints.files import some, unreadable
 from shmtensor._frameworks.trees import Key
 
@@ -25,8 +26,9 @@ def _descend(source: str, node: Any, step: str) -> Any:
     if step in inside:
         return inside[step]
     prefix = step.removesuffix(".") + "."
-    if found := {k.removeprefix(prefix): v for k, v in inside.items() if k.startswith(prefix)}:
-        return found
+    if any(key.startswith(prefix) for key in inside):
+        state = node if is_state_dict(node) else inside
+        return _renamed(state, lambda key: key[len(prefix) :] if key.startswith(prefix) else None)
     for key, child in inside.items():
         if step.startswith(f"{key}."):
             return _descend(source, child, step.removeprefix(f"{key}."))
@@ -38,7 +40,7 @@ def _descend(source: str, node: Any, step: str) -> Any:
 def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
     if type(node) in (list, tuple):
         return type(node)(strip_prefixes(source, item, prefixes) for item in node)
-    if type(node) is not dict:
+    if not is_state_dict(node):
         return node
     origins: dict[Any, Any] = {}
     for key in node:
@@ -46,7 +48,21 @@ def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
         if (other := origins.setdefault(new, key)) != key:
             cause = f"stripping prefixes would turn both {other!r} and {key!r} into {new!r}"
             raise unreadable(source, cause, "pick one of them with subtree")
-    return {new: strip_prefixes(source, node[key], prefixes) for new, key in origins.items()}
+    inner = rebuilt(node, [(key, strip_prefixes(source, node[key], prefixes)) for key in node])
+    return _renamed(inner, lambda key: _stripped(key, prefixes), other_keys=True)
+
+
+def _renamed(node: Any, rename: Callable[[str], str | None], other_keys: bool = False) -> Any:
+    """A dict with new keys, or without those that get None. Its modules' versions follow them."""
+    keys = {key: rename(key) if isinstance(key, str) else key for key in node}
+    kept = [key for key, new in keys.items() if new is not None and (other_keys or new is not key)]
+    result = rebuilt(node, [(keys[key], node[key]) for key in kept])
+    if isinstance(versions := getattr(node, "_metadata", None), dict):
+        names = {name: rename(f"{name}.") for name in versions}
+        result._metadata = OrderedDict(
+            (new[:-1], versions[name]) for name, new in names.items() if new is not None
+        )
+    return result
 
 
 def _stripped(key: str, prefixes: Sequence[str]) -> str:

@@ -1,7 +1,8 @@
 """Find the tensors of a model or a tree that this process has a copy of its own of."""
 
+import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
@@ -16,8 +17,7 @@ from shmtensor.errors import InvalidRequestError, ShmTensorError
 def unshared(value: Any, prefix: str = "") -> list[str]:
     if not prefix and isinstance(value, Iterator | ValuesView):
         value = list(value)
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    if (items := _items(value)) is not None:
         return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
     if framework_of(value) == "paddle":
         return unshared(binder_of(value).named_tensors(value), prefix)
@@ -34,6 +34,16 @@ def unshared(value: Any, prefix: str = "") -> list[str]:
     return [] if _is_shared(value) else [prefix.removesuffix(".")]
 
 
+def _items(value: Any) -> Iterable[tuple[object, Any]] | None:
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(type(value)) and not _is_module(value):
+        return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
+    return None
+
+
 def _is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
@@ -42,6 +52,8 @@ def _is_shared(value: Any) -> bool:
     """Anything that is not a tensor, or has no bytes, is no private copy either."""
     if (adapter := frameworks.adapter_of(value)) is None:
         return True
+    if hasattr(value, "__tensor_flatten__"):
+        return all(_is_shared(getattr(value, name)) for name in value.__tensor_flatten__()[0])
     try:
         leaf = adapter.describe(value)
     except ShmTensorError:

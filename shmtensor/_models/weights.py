@@ -25,6 +25,8 @@ from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 M = TypeVar("M")
 
+_SAVED_BY_TORCHAO = "_qdata"  # is in the key of some inner tensor of each of its classes
+
 
 def framework_of(model: object) -> Framework:
     layer = getattr(sys.modules.get("paddle.nn"), "Layer", ())
@@ -99,6 +101,13 @@ class Weights:
                 raise InvalidRequestError(
                     "the entry is not a flat dict of tensors; publish it with put_module()"
                 )
+            if view.framework == "torch" and any(
+                _SAVED_BY_TORCHAO in str(k) for k in self._tensors
+            ):
+                from shmtensor._frameworks.torch.subclasses import join_saved_by_torchao
+
+                if saved := notes_of(leased).get("torchao"):
+                    self._tensors = join_saved_by_torchao(self._tensors, json.loads(saved))
 
     def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
         """The dtype of each tensor. Raises if one differs from that in an `earlier` version.

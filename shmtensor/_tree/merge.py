@@ -92,6 +92,9 @@ class Merge:
         if kind in ("list", "tuple"):
             items = list(node[1])
             if isinstance(value, list | tuple) and len(value) == len(items):
+                if kind == "tuple" and (named := labels.split(value)):
+                    self.flat.labels[path] = named.label
+                    self._old_labels.pop(path, None)
                 value = dict(enumerate(value))
             if isinstance(value, Mapping):
                 for index, item in value.items():

@@ -10,6 +10,7 @@ from shmtensor._checkpoints.contents import Checkpoint, Opaque, ReadRequest, Sav
 from shmtensor._entries import read
 from shmtensor._session.connection import Connection
 from shmtensor._tree import nodes
+from shmtensor._tree.leaves import SUBCLASS
 from shmtensor._tree.manifest import NO_STORAGE, Manifest
 from shmtensor._wire.commands import Get
 from shmtensor_ctl.arguments import Daemon
@@ -58,4 +59,7 @@ def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
 
 
 def _composite(kind: str, params: dict[str, Any], parts: list[Any]) -> Opaque:
+    if kind == SUBCLASS:
+        shown = {key: value for key, value in params.items() if key not in ("class", "recipe")}
+        return Opaque(str(params.get("class")), parts=dict(enumerate(parts)) | shown)
     return Opaque(f"{kind} tensor", parts=dict(enumerate(parts)) | params)

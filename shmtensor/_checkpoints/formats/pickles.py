@@ -7,7 +7,8 @@ the stand-ins that it recognises into data, and the rest into `Opaque` nodes.
 import _compat_pickle
 import operator
 import pickle
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath, PureWindowsPath
@@ -15,19 +16,32 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from shmtensor._checkpoints.contents import Opaque, SavedStorage, Stored
+from shmtensor._checkpoints.contents import (
+    MarkedText,
+    Opaque,
+    SavedStorage,
+    Stored,
+    leaves,
+    marked,
+    rebuilt,
+)
 from shmtensor._checkpoints.files import Cursor, MemoryFile
 from shmtensor._checkpoints.formats import numpy as numpy_files
+from shmtensor._tree import dtypes
+from shmtensor._tree.labels import Label
 from shmtensor._tree.manifest import MAX_DEPTH
 
 UNSAFE_CURE = (
     "that is unsafe to unpickle, and weights_only=True refuses it, so pick the weights with "
-    "subtree=, or, if you trust the file, load it yourself and save its state_dict()"
+    "subtree=, or, if you trust the file, load it yourself and save its state_dict(); a named "
+    "tuple, an enum or a dataclass loads after shmtensor.allow_types()"
 )
 _DICT_CLASSES = {"OrderedDict", "defaultdict", "AttributeDict", "AttrDict", "EasyDict"}
 # A pickle stores a shared value once and refers to it again, but our tree holds a copy for each
 # reference. This limits the copies, so that a tiny file cannot expand without end.
 _MAX_REPEATS = 500_000
+_VALUES = (type(None), bool, int, float, str)
+_TORCH_CONSTANT = re.compile(r"qu?int\w+|per_(tensor|channel)_\w+|channels_last\w*|\w+_format")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -39,10 +53,14 @@ class StandIn:
     state: Any = None
 
     def __new__(cls, *arguments: Any, **_: Any) -> Self:
-        self = super().__new__(cls)
+        # What a pickle uses as a class may itself be the result of a call, as under cloudpickle.
+        self = object.__new__(cls if isinstance(cls, type) else type(cls))
         self.arguments, self.items = arguments, {}
         cls.calls.append(self)
         return self
+
+    def __call__(self, *arguments: Any) -> Self:
+        return type(self)(*arguments)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -53,12 +71,18 @@ class StandIn:
     def append(self, value: Any) -> None:
         self.items[len(self.items)] = value
 
+    add = append
+
+
+class _DictWithAttributes(dict[Any, Any]):
+    pass
+
 
 class _DictStandIn(StandIn):
     def __new__(cls, *arguments: Any) -> Any:
-        # A saved state dict has a `_metadata` attribute, which an OrderedDict accepts and a plain
-        # dict does not. Pickles from Python 2 pass the items to the constructor, as a list.
-        return OrderedDict(*[each for each in arguments if isinstance(each, list | dict)])
+        kind = OrderedDict if cls.name.endswith(".OrderedDict") else _DictWithAttributes
+        # Pickles from Python 2 pass the items to the constructor, as a list.
+        return kind(*[each for each in arguments if isinstance(each, list | dict)])
 
 
 class InertUnpickler(pickle._Unpickler):
@@ -82,11 +106,20 @@ class InertUnpickler(pickle._Unpickler):
         # expands to, and the tuple itself, which is kept so that its id is not reused.
         self._nests: dict[int, tuple[int, int, object]] = {}
 
-    def find_class(self, module: str, name: str) -> type[StandIn]:
+    def find_class(self, module: str, name: str) -> Any:
         python_3 = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
         full_name = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), python_3))
+        return self._getattr if full_name == "builtins.getattr" else self._stand_in(full_name)
+
+    def _getattr(self, outer: Any, name: str) -> Any:
+        """Old protocols name a nested class this way, and all of them a bound method."""
+        if isinstance(outer, type) and issubclass(outer, StandIn):
+            return self._stand_in(f"{outer.name:.200}.{text(name):.200}")
+        return self._stand_in("builtins.getattr")(outer, name)
+
+    def _stand_in(self, full_name: str) -> type[StandIn]:
         if full_name not in self.stand_ins:
-            base = _DictStandIn if name in _DICT_CLASSES else StandIn
+            base = _DictStandIn if full_name.rpartition(".")[2] in _DICT_CLASSES else StandIn
             self.stand_ins[full_name] = type(
                 "StandIn", (base,), {"name": full_name, "calls": self.calls}
             )
@@ -162,14 +195,19 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
                     opened.add(value)
                 return converted(special(meaning))
             case type() if issubclass(value, StandIn):
-                is_constant = value.name.startswith("torch.")
-                return value.name if is_constant else Opaque(value.name, UNSAFE_CURE)
+                return _named(value.name)
+            case OrderedDict() if type(value) is OrderedDict:
+                result = OrderedDict(as_dict(value))
+                versions = convert(vars(value).get("_metadata"))  # of a state dict's modules
+                if versions and all(type(leaf) in _VALUES for _, leaf in leaves(versions)):
+                    vars(result)["_metadata"] = versions
+                return result
+            case Counter():
+                return Counter(as_dict(value))
             case dict():
                 return as_dict(value)
-            case list():
-                return [convert(item) for item in value]
-            case tuple():
-                return tuple([convert(item) for item in value])
+            case list() | tuple():
+                return rebuilt(value, [(None, convert(item)) for item in value])
             case set() | frozenset():
                 return [convert(item) for item in sorted(value, key=repr)]
             case bytearray():
@@ -195,9 +233,19 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
         if isinstance(result, Stored) or hasattr(result, "untyped_storage"):
             return "tensor"  # an optimizer's `state` has tensors as its keys
         result = result.item() if isinstance(result, np.generic) else result
+        result = str(result) if isinstance(result, MarkedText) else result
         return result if type(result) in (str, int) else repr(result)
 
     return convert(root)
+
+
+def _named(name: str) -> Any:
+    """A class, a function or a constant that the pickle only refers to."""
+    if not name.startswith("torch."):
+        return Opaque(name, UNSAFE_CURE)
+    short = name.removeprefix("torch.")
+    is_constant = short in dtypes.ITEMSIZES or _TORCH_CONSTANT.fullmatch(short)
+    return marked(name, Label("torch.constant")) if is_constant else name
 
 
 def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
@@ -217,7 +265,7 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
         case "builtins", "bytearray", (StandIn() | bytes() as data,):
             return data
         case "collections", "Counter", (dict(counts),):
-            return counts
+            return Counter(counts)
         case "builtins", "complex", (float(real), float(imaginary)):
             return complex(real, imaginary)
         case "collections", "deque", () | ((), _):
@@ -248,6 +296,8 @@ def text(value: Any) -> str:
 
 
 def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
+    if isinstance(call.arguments[0], type):  # `numpy.record`
+        return np.dtype("V1")
     dtype: np.dtype[Any] = np.dtype(text(call.arguments[0])).newbyteorder(call.state[1])
     if dtype.kind in "Mm":
         unit, count = call.state[-1][1][:2]

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shmtensor._checkpoints.contents import Opaque, SavedStorage, Stored
+from shmtensor._checkpoints.contents import Opaque, SavedStorage, Stored, marked
 from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.formats import pickles
 from shmtensor._checkpoints.formats.archives import Archive
 from shmtensor._checkpoints.formats.pickles import StandIn
-from shmtensor._tree import dtypes
+from shmtensor._tree import allowed, dtypes
+from shmtensor._tree.labels import Label
 from shmtensor._tree.manifest import Layout
 from shmtensor.sizes import MIB
 
@@ -108,11 +109,30 @@ def _tensor_or_same(value: Any) -> Any:
             return Stored(layout, SavedStorage("", 0, device="meta"))
         case "_rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
             return _tensor_or_same(rebuild(*arguments))
-        case name, (inner, *_) if name.startswith(_WRAPPERS) or name in ("Size", "_get_layout"):
+        case "_rebuild_from_type_v2", (_, kind, _, state):
+            return Opaque(
+                kind.name, _subclass_cure(kind.name), state if type(state) is dict else ()
+            )
+        case name, (inner, *_) if name.startswith(_WRAPPERS):
             return _tensor_or_same(inner)
+        case "Size", (lengths,):
+            return marked(lengths, Label("torch.Size"))
+        case "_get_layout", (name,):
+            return marked(name, Label("torch.constant"))
         case "device", parts:
-            return ":".join(map(pickles.text, parts))
+            return marked(":".join(map(pickles.text, parts)), Label("torch.device"))
     return value
+
+
+def _subclass_cure(name: str) -> str:
+    if allowed.find(name):
+        return _ALONE
+    if name.startswith("torchao."):
+        return f"import {name.rpartition('.')[0]!r:.200} first, as --import does for shmtensor-ctl"
+    return (
+        "pass that tensor subclass to shmtensor.allow_types(), or, if it has no "
+        "__tensor_flatten__, save plain tensors"
+    )
 
 
 def _view(

@@ -6,19 +6,33 @@ sparse tensor, is loaded by `torch.load` with `weights_only=True`.
 """
 
 import itertools
+import json
 import math
 import pickle
 from typing import Any
 
 from shmtensor._checkpoints import files
-from shmtensor._checkpoints.contents import Checkpoint, Opaque, SavedStorage, Stored, children
+from shmtensor._checkpoints.contents import (
+    Checkpoint,
+    Opaque,
+    SavedStorage,
+    Stored,
+    children,
+    marked,
+    rebuilt,
+)
 from shmtensor._checkpoints.files import Cursor, File, truncated
 from shmtensor._checkpoints.formats import pickles, torch_pickles
 from shmtensor._checkpoints.formats.archives import Archive
 from shmtensor._checkpoints.formats.pickles import StandIn
 from shmtensor._checkpoints.formats.torch_pickles import TorchPickle
+from shmtensor._tree import allowed, labels
+from shmtensor._tree.labels import Label, Path
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# A member that `export` adds to the zip file, and that torch ignores. It has the entry's metadata,
+# and the labels of the values that had to be saved as plain ones.
+NOTES = "shmtensor.json"
 
 _PROTOCOL_2 = b"\x80\x02"  # the start of a protocol 2 pickle, the only kind weights_only=True reads
 _ALLOWED = (
@@ -36,6 +50,7 @@ _REBUILDERS = (
     "_rebuild_sparse_",
     "_rebuild_parameter",
     "_rebuild_meta_",
+    "_rebuild_wrapper_subclass",
 )
 _HARMLESS = ("Size", "device", "_get_layout", "TorchVersion", "Counter", "set", "complex")
 
@@ -45,7 +60,17 @@ def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
     tree = described.tree
     if loading and archive.head(f"{root}/data.pkl", 2) == _PROTOCOL_2:
         tree = _load(archive.file, described)
-    return Checkpoint(archive.file.name, "torch.save", tree, archive=archive.members())
+    notes = json.loads(archive.read(name)) if (name := f"{root}/{NOTES}") in archive.infos else {}
+    if found := labels.in_notes(notes):
+        tree = _with_marks(tree, (), found)
+    metadata = dict(notes.get("metadata", {}))
+    return Checkpoint(archive.file.name, "torch.save", tree, [], metadata, archive.members())
+
+
+def _with_marks(node: Any, path: Path, found: dict[Path, Label]) -> Any:
+    if (pairs := children(node)) is not None and not isinstance(node, Opaque):
+        node = rebuilt(node, [(key, _with_marks(item, (*path, key), found)) for key, item in pairs])
+    return marked(node, found[path]) if path in found else node
 
 
 def read_legacy(file: File, loading: bool) -> Checkpoint:
@@ -75,7 +100,8 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
 def _needs_torch(tree: Any) -> bool:
     """Whether the tree holds something that only torch can rebuild faithfully.
 
-    That means a sparse or quantized tensor, or views of a storage that overlap or have gaps.
+    That means a sparse or quantized tensor, an object of an allowed class, or views of a storage
+    that overlap or have gaps.
     """
     spans: dict[SavedStorage, list[tuple[int, int]]] = {}
     seen: set[Stored] = set()
@@ -99,6 +125,8 @@ def _only_rebuilds(call: StandIn) -> bool:
     `weights_only=True` is not enough of a check, because it also allows calls that allocate any
     amount of memory, such as `bytearray(2**40)` and `torch.Tensor(2**40)`.
     """
+    if kind := allowed.find(call.name):
+        return not hasattr(kind, "__tensor_unflatten__")  # whose constructor may allocate
     # torch would pass this state to a tensor's `set_`, which can resize its storage.
     if call.state is not None:
         return False
@@ -115,15 +143,20 @@ def _only_rebuilds(call: StandIn) -> bool:
 
 
 def _load(file: File, described: TorchPickle) -> Any:
-    allowed = all(name.startswith(_ALLOWED) for name in described.names)
-    if not (allowed and all(map(_only_rebuilds, described.calls)) and _needs_torch(described.tree)):
+    classes = {name: kind for name in described.names if (kind := allowed.find(name))}
+    is_safe = all(name.startswith(_ALLOWED) or name in classes for name in described.names)
+    if not (is_safe and all(map(_only_rebuilds, described.calls)) and _needs_torch(described.tree)):
         return described.tree
     import torch
 
+    # Leaving the block takes its classes off torch's list, even those that were on it before.
+    known = torch.serialization.get_safe_globals()
+    new: list[Any] = [kind for kind in classes.values() if kind not in known]
     try:
         # The file is read and not mapped. If it were mapped, a trainer that saved over it would
         # change the values under us, or kill this process with SIGBUS.
-        root = torch.load(files.stream(file), map_location="cpu", weights_only=True, mmap=False)
+        with torch.serialization.safe_globals(new):
+            root = torch.load(files.stream(file), map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         return described.tree
     return pickles.plain(root, _checked, described.nbytes)
@@ -139,5 +172,4 @@ def _checked(value: Any) -> Any:
         # is out of range would make torch write outside a tensor's memory.
         taken = composites.decompose(value)
         composites.compose_sparse(taken.kind, taken.params, taken.parts, scan=True)
-    constants = (torch.dtype, torch.device, torch.layout, torch.qscheme)
-    return str(value) if isinstance(value, constants) else value
+    return value

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shmtensor._frameworks.torch import derived, modules, private, private_nn, skeletons
 from shmtensor._frameworks.torch.dependents import Dependents
 from shmtensor._frameworks.torch.modules import Model, TensorSlot, named_tensors
+from shmtensor._frameworks.torch.subclasses import is_subclass
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 __all__ = ["before_each_forward", "bind", "match", "named_tensors"]
@@ -71,7 +72,9 @@ def _repoint(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_inference())
+    """Assigning to the `data` of a subclass would leave it with its old inner tensors."""
+    is_special = is_subclass(tensor) or tensor.is_quantized or tensor.is_inference()
+    return tensor.layout == torch.strided and not is_special
 
 
 def _refuse(problems: Mapping[str, list[str]]) -> None:
@@ -103,7 +106,9 @@ def _mismatches(
 def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
     if type(old).__name__ == "ErasedTensor":
         return "discarded by Inductor; turn freezing_discard_parameters off"
-    if type(old) not in (Tensor, nn.Parameter):
+    if hasattr(old, "full_tensor"):
+        return "sharded in the module; bind the module before you shard it"
+    if is_subclass(old) and not hasattr(old, "__tensor_flatten__"):
         return f"a {type(old).__name__} in the module, whose own state the entry lacks"
     if old.is_mkldnn:
         return "packed for oneDNN, which is a private copy; bind a module that is not packed"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shmtensor._frameworks.torch import private_nn, views
+from shmtensor._frameworks.torch import private_nn, subclasses, views
 
 _last_binding = object()
 _this_thread = threading.local()
@@ -59,10 +59,16 @@ def would_be_stale(tensor: Tensor, old: Tensor, new: Tensor) -> bool:
     """
     if type(tensor) is not Tensor or tensor.is_nested or not tensor.is_floating_point():
         return False
-    if old.dim() < 2 or old.layout != torch.strided or tensor.is_meta:
+    if (
+        subclasses.is_subclass(old)
+        or old.dim() < 2
+        or old.layout != torch.strided
+        or tensor.is_meta
+    ):
         return False
     forms = [form for form in (old.detach(), old.detach().mT) if form.shape == tensor.shape]
-    if not forms or (old.device == new.device and old.dtype == new.dtype and torch.equal(old, new)):
+    is_alike = (old.device, old.dtype) == (new.device, new.dtype) and type(new) is Tensor
+    if not forms or (is_alike and torch.equal(old, new)):
         return False
     if views.is_computed(tensor):
         return True

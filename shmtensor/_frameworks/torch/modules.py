@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shmtensor._frameworks.torch import private_nn, tensors
+from shmtensor._frameworks.torch.subclasses import is_subclass
 from shmtensor.errors import InvalidRequestError
 
 Model = nn.Module | Mapping[str, Any]
@@ -100,14 +101,18 @@ def _digest(value: Any) -> str:
 def refuse_repacked(model: Model) -> None:
     if names := list(repacked(model)):
         raise InvalidRequestError(
-            f"torch keeps {listing(names)} in a private form, which cannot be shared; pass "
-            "keep_private=True to leave a copy of those in each process, and share the rest"
+            f"torch keeps {listing(names)} in a private form, which each process must pack for "
+            "itself; pass keep_private=True to leave a copy of those in each process and share "
+            "the rest, or quantize with torchao, whose weights stay shared"
         )
 
 
 def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
-    parameter = nn.Parameter(tensor, old.requires_grad)
-    vars(parameter).update(vars(old))
+    """A subclass keeps its inner tensors in its attributes, so those must not be carried over."""
+    is_quantizing = is_subclass(tensor) and not is_subclass(old)
+    parameter = nn.Parameter(tensor, old.requires_grad and not is_quantizing)
+    if not is_subclass(old):
+        parameter.__dict__ = vars(old) | vars(parameter)
     return parameter
 
 

@@ -8,7 +8,7 @@ a subclass too.
 import base64
 import platform
 import re
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import torch
@@ -28,16 +28,6 @@ _PACKED_ON = "_shmtensor_packed_on"
 
 def is_subclass(tensor: Tensor) -> bool:
     return type(tensor) not in (Tensor, torch.nn.Parameter)
-
-
-def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
-    """The plain tensors that hold a tensor's bytes. One that cannot be taken apart is its own."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        yield tensor
-        return
-    for name in tensor.__tensor_flatten__()[0]:
-        if isinstance(inner := getattr(tensor, name), Tensor):
-            yield from plain_parts(inner)
 
 
 def decompose(tensor: Tensor) -> Composite:
@@ -118,3 +108,14 @@ def _this_cpu() -> str:
     """What torch goes by when it picks a way to pack weights."""
     amx = " with AMX" if private.has_amx() else ""
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}{amx}"
+
+
+def join_saved_by_torchao(tensors: dict[str, Any], metadata: dict[str, str]) -> dict[str, Any]:
+    """In safetensors, torchao saves each inner tensor by itself, and the rest in the metadata."""
+    if "torchao" not in sys.modules:
+        raise InvalidRequestError("its weights were quantized by torchao; import torchao first")
+    from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
+
+    with labels.malformed("what torchao saved"):
+        joined, rest = unflatten_tensor_state_dict(tensors, metadata)
+    return {**joined, **rest}

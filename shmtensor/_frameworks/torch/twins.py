@@ -5,7 +5,8 @@ Unlike `copy.deepcopy`, a twin shares other objects with its model: configs, hoo
 
 import gc
 from collections import OrderedDict
-from types import CodeType, FunctionType, ModuleType
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -59,6 +60,11 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
         twin = copies[id(value)] = object.__new__(type(value))
         vars(twin).update(_copy(vars(value), copies))
         return twin
+    if type(value) is MethodType and id(value.__self__) in copies:  # as torchao gives each layer
+        return MethodType(_copy(value.__func__, copies), copies[id(value.__self__)])
+    if type(value) is partial and not vars(value):
+        function, arguments, options = _copy((value.func, value.args, value.keywords), copies)
+        return partial(function, *arguments, **options)
     if type(value) in (dict, OrderedDict):
         return type(value)((key, _copy(item, copies)) for key, item in value.items())
     if type(value) in (list, tuple, set):

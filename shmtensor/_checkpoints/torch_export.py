@@ -1,0 +1,71 @@
+"""Write a whole tree as `torch.save` would, in a form that `weights_only=True` accepts."""
+
+import codecs
+import json
+import zipfile
+from collections import defaultdict
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from shmtensor._checkpoints.contents import children, rebuilt
+from shmtensor._checkpoints.formats.torch_save import NOTES
+from shmtensor._tree import allowed, labels, node_types
+from shmtensor._tree.labels import Label
+from shmtensor._tree.nodes import Path, format_path
+from shmtensor.errors import CheckpointError
+
+
+class TorchFile:
+    """Making one checks the tree, so that nothing is written for one that cannot be saved."""
+
+    def __init__(self, name: str, tree: Any, metadata: dict[str, str]) -> None:
+        self._name, self._metadata = name, metadata
+        self._labels: dict[Path, Label] = {}
+        self._dtypes: dict[int, torch.dtype] = {}  # by the address of a storage
+        self._tree = self._loadable(tree, ())
+
+    def write(self, stream: BinaryIO) -> None:
+        torch.save(self._tree, stream)
+        with zipfile.ZipFile(stream, "a") as archive:
+            root = archive.namelist()[0].partition("/")[0]
+            notes = {"metadata": self._metadata, **labels.with_labels({}, self._labels)}
+            archive.writestr(f"{root}/{NOTES}", json.dumps(notes))
+
+    def _loadable(self, value: Any, path: Path) -> Any:
+        if _only_we_rebuild(value) and (split := labels.split(value)):
+            value, self._labels[path] = split.plain, split.label
+        if (pairs := children(value)) is not None:
+            return rebuilt(
+                value, [(key, self._loadable(item, (*path, key))) for key, item in pairs]
+            )
+        if isinstance(value, np.generic):
+            value = value.item() if value.dtype.kind not in "Mm" else self._refuse(value, path)
+        if type(value) is torch.Tensor and value.layout == torch.strided and value.numel():
+            # torch cannot save one storage under two dtypes.
+            address = value.untyped_storage().data_ptr()
+            if self._dtypes.setdefault(address, value.dtype) != value.dtype:
+                return value.clone()
+        return _NoBytes() if type(value) is bytes and not value else value
+
+    def _refuse(self, value: object, path: Path) -> None:
+        raise CheckpointError(
+            f"cannot export {self._name!r}: {format_path(path)} is a {type(value).__name__}, which "
+            "torch.load refuses; publish it as a number or as text"
+        )
+
+
+class _NoBytes:
+    """pickle would save empty bytes as a call that `weights_only=True` refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return codecs.encode, ("", "latin1")
+
+
+def _only_we_rebuild(value: object) -> bool:
+    """Such a value is saved as its plain one, with a label for `put_checkpoint`."""
+    kind = type(value)
+    if allowed.is_named_tuple(kind):
+        return allowed.find(allowed.name_of(kind)) is not kind
+    return kind is defaultdict or node_types.TABLE["TensorDict"].matches(value)
