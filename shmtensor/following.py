@@ -11,7 +11,7 @@ from typing import Self
 from shmtensor._entries import draft
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.threads import start_thread
-from shmtensor._os.unpatched import RLock
+from shmtensor._os.unpatched import Lock, RLock
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
@@ -23,6 +23,20 @@ from shmtensor.lease import Lease
 from shmtensor.watching import Watch
 
 _RETRY_PAUSE = 0.5
+
+
+class _Sleeper(InThread):
+    """The background thread's waiter. `asleep` is released when that thread begins to wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asleep = Lock()
+        self.asleep.acquire()
+
+    async def wait(self, seconds: float | None) -> bool:
+        if self.asleep.locked():
+            self.asleep.release()
+        return await super().wait(seconds)
 
 
 class Following(ABC):
@@ -39,7 +53,7 @@ class Following(ABC):
     """
 
     error: Exception | None = None  # why the newest version is not the one in use
-    _waiter: InThread | None = None  # the background thread's, while that runs
+    _waiter: _Sleeper | None = None  # the background thread's, while that runs
 
     def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
         """`first` says which version to wait for before this returns."""
@@ -51,6 +65,10 @@ class Following(ABC):
         _followers.add(self)
         self._met = self._due
         self.refresh(min_version=first.min_version, wait=wait)
+        # uWSGI forks from C as soon as it has imported the program. If our thread had Python's
+        # global lock just then, the worker would wait for that lock for ever.
+        if self._waiter:
+            self._waiter.asleep.acquire(timeout=connection.settings.timeout)
 
     def _reset(self) -> None:
         """At first, and again in a forked child, which needs its own lock, thread and lease."""
@@ -98,7 +116,7 @@ class Following(ABC):
     def _keep_watching(self) -> None:
         if self._waiter is None and self._connection:
             command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
-            watch, self._waiter = Watch(self._connection, command, None), InThread()
+            watch, self._waiter = Watch(self._connection, command, None), _Sleeper()
             start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
 
     def _try_refresh(self) -> bool:

@@ -119,7 +119,7 @@ def _refuse_views(layer: Layer, weights: dict[str, Tensor]) -> None:
 
     for prefix, part in layer.named_sublayers(include_self=True):
         for key, value in vars(part).items():
-            if has_view(value, _MAX_DEPTH):
+            if key != "_flat_weight" and has_view(value, _MAX_DEPTH):  # an RNN's is for cuDNN
                 raise InvalidRequestError(
                     f"{f'{prefix}.{key}'.lstrip('.')!r}: it holds a view of a weight, which would "
                     "keep its old values; compute it in forward()"

@@ -44,7 +44,7 @@ def test_no_daemon_and_few_fds_are_only_warnings(tmp_path):
 
 def test_a_daemon_that_connect_started_is_said_to_die_with_its_starter(tmp_path):
     assert doctor.lifetime(tmp_path, None).status == "skipped"
-    launch.start_daemon(tmp_path)
+    launch.start_daemon(tmp_path, 60)
     with shmtensor.connect(tmp_path) as client:
         stats = client.stats()
     found = doctor.lifetime(tmp_path, stats)

@@ -25,6 +25,7 @@ from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.journal import Journal
 from shmtensord.service.manager import Manager
 from shmtensord.state import reports
+from shmtensord.state.limits import Limits
 from shmtensord.state.model import Key, Peer, Record, Segment, Terms
 from shmtensord.state.store import Store
 from tests.fuzz import mutate
@@ -62,9 +63,13 @@ def attempt(random, folder):
         log, kept = _damaged_log(random)
     (folder / "state/numbers").write_bytes(log)
 
-    store = Store(1 << 20)
-    with contextlib.closing(Backends(folder / "shm", None, None)) as backends:
-        journal, refusal = Journal(_open(folder), store, backends, FdStore(Manager(), passed)), None
+    store = Store(Limits(1 << 20))
+    runtime = _open(folder)
+    with contextlib.closing(Backends(folder / "shm", runtime, None, None)) as backends:
+        journal, refusal = (
+            Journal(runtime, store, backends, FdStore(Manager(is_systemd=False), passed)),
+            None,
+        )
         try:
             journal.recover(10.0)
         except ShmTensorError as error:
@@ -73,7 +78,7 @@ def attempt(random, folder):
             assert "cannot read the version numbers: it has format" in refusal
             assert log[0] != 1
             return False
-        assert all(store.next_number(Key(uid, name)) > number for uid, name, number in kept)
+        assert all(store.next_number(Key(uid, name)) > number for uid, name, number in kept), log
         recovered = len(store.versions) == 2
         _serve(store, backends, journal)
     assert (folder / "x.segment").stat().st_mode & 0o200, "a file outside the folder was touched"
@@ -143,13 +148,13 @@ def _serve(store, backends, journal):
     codec.encode(reports.stats(store, 1, 0, True))
     for version in store.versions.values():
         record = version.record
-        codec.decode(codec.encode(reports.entry(version)), PackedEntry).unpacked()
+        codec.decode(codec.encode(reports.entry(store, version)), PackedEntry).unpacked()
         assert all(segment.device == "cpu" for segment in record.segments)
         assert all(os.fstat(fd(each)).st_size >= each.size for each in record.segments)
         manifest.validate(record.manifest, [segment.size for segment in record.segments])
-    for key in store.last_numbers:
+    for key in store.current:
         msgpack.packb((*key, store.next_number(key)))
-    store.end_grace(math.inf)
+    store.end_grace(math.inf, 10.0)
     store.expire(20.0)
     for key in list(store.current):
         store.delete(key)
@@ -157,4 +162,4 @@ def _serve(store, backends, journal):
     for segment in store.freed:
         journal.fd_store.discard(segment)
         backends.of(segment).free(segment)
-    assert (store.versions, store.used.total(), backends.num_fds) == ({}, 0, 0)
+    assert (store.versions, store.accounts.total.amounts, backends.num_fds) == ({}, {}, 0)

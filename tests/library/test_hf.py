@@ -139,7 +139,11 @@ def test_a_changed_revision_publishes_the_next_version(client, tmp_path):
 
 @pytest.mark.parametrize(
     "kwargs",
-    [{"device_map": "auto"}, {"quantization_config": {"bits": 4}}, {"output_loading_info": True}],
+    [
+        {"device_map": {"wte": "cpu", "h": "disk"}},
+        {"quantization_config": {"bits": 4}},
+        {"output_loading_info": True},
+    ],
     ids=str,
 )
 def test_options_that_cannot_be_shared_are_refused(client, load, kwargs):

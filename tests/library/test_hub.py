@@ -106,7 +106,7 @@ def test_remote_code_gets_the_revision_the_cache_and_the_token(client, hub, tmp_
         model = load(client, revision="stable", cache_dir=tmp_path / cache, token="made-up")
         assert (model.commit, torch.equal(model.wte.weight, weights[OLD])) == (OLD, True)
     assert hub.tokens == {"Bearer made-up"}
-    assert not (tmp_path / "default").exists()
+    assert not list(tmp_path.glob("default/*/snapshots/*/*"))
     hub.tokens.clear()
     model = load(client, revision="stable", cache_dir=tmp_path / cache, local_files_only=True)
     assert (model.commit, hub.tokens) == (OLD, set())

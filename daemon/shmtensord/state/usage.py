@@ -36,6 +36,8 @@ def record_bytes(record: Record) -> int:
     would otherwise buy any amount of it.
     """
     size = _size_of(record)
+    if record.manifest and not record.nbytes:
+        return size
     if size <= _ALLOWANCE:
         return 0
     for_tensors = min(_ALLOWANCE_PER_TENSOR * record.num_tensors, record.nbytes // 16)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shmtensor._frameworks.torch import derived, holders, private, private_nn, views
-from shmtensor._frameworks.torch.holders import Held
+from shmtensor._frameworks.torch.holders import HeldTensor
 
 _ON_META = (
     "{} would stay on the meta device; register it as a buffer or a submodule, or build the "
@@ -38,7 +38,9 @@ class Dependents:
         self.tensors = dict(new)  # what to bind, by name
         self.problems: dict[str, list[str]] = defaultdict(list)  # names, by their message
         self.held = holders.find(parts)
-        self._moves: list[tuple[Held, str, Tensor]] = []  # with the weight's name, and the result
+        self._moves: list[
+            tuple[HeldTensor, str, Tensor]
+        ] = []  # with the weight's name, and the result
         for name, weight in old.items():
             if not isinstance(weight, nn.Parameter):
                 self._keep_buffer_a_view(name, weight)
@@ -69,7 +71,7 @@ class Dependents:
                 self.problems[_DIVERGED].append(name)
             return
 
-    def _plan(self, held: Held) -> str | None:
+    def _plan(self, held: HeldTensor) -> str | None:
         """Note how to move a tensor, if it needs moving. Returns the problem if it cannot be."""
         tensor, (prefix, module, key, _) = held.tensor, held.attribute
         if derived.is_recomputed(module, key):
@@ -103,6 +105,8 @@ class Dependents:
             result = views.tracking(held.tensor, view.detach(), bound[name])
             if held.is_hidden:
                 private.swap_contents(held.tensor, result)
+            elif isinstance(held.tensor, nn.Parameter) and result.is_set_to(bound[name]):
+                new.setdefault(id(held.tensor), bound[name])  # a skeleton's stood in for it
             else:
                 new.setdefault(id(held.tensor), result)
         holders.replace(self._parts, self.held, new)

@@ -28,7 +28,7 @@ class Attribute(NamedTuple):
         return self.prefix + self.key
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     attribute: Attribute
     tensor: Tensor
     # True inside anything but plain lists, tuples, dicts and modules, such as a closure. We cannot
@@ -37,7 +37,7 @@ class Held(NamedTuple):
     is_array: bool  # whether the module has only a NumPy array over the tensor
 
 
-def find(parts: Mapping[str, nn.Module]) -> list[Held]:
+def find(parts: Mapping[str, nn.Module]) -> list[HeldTensor]:
     queue = deque(
         (Attribute(prefix, module, key, value), value, 0)
         for prefix, module in parts.items()
@@ -51,7 +51,7 @@ def find(parts: Mapping[str, nn.Module]) -> list[Held]:
         while isinstance(inner, np.ndarray):
             inner = inner.base
         if isinstance(inner, Tensor):
-            found.append(Held(attribute, inner, depth > 0, inner is not value))
+            found.append(HeldTensor(attribute, inner, depth > 0, inner is not value))
         elif id(value) not in own and (id(value), depth > 0) not in seen:
             if type(value) is not tuple:  # each attribute that has this tuple needs a new one
                 seen[id(value), depth > 0] = value
@@ -77,23 +77,24 @@ def _referents(value: object) -> list[object]:
     return [item for item in items if not issubclass(type(item), _OPAQUE)]
 
 
-def replace(parts: Mapping[str, nn.Module], held: list[Held], new: Mapping[int, Tensor]) -> None:
+def replace(
+    parts: Mapping[str, nn.Module], held: list[HeldTensor], new: Mapping[int, Tensor]
+) -> None:
     """Put the `new` tensors, which are keyed by the old ones' ids, in the plain containers."""
     done = set(map(id, parts.values()))
-
-    def replaced(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return new.get(id(value), value)
-        if type(value) is tuple:
-            return tuple(map(replaced, value))
-        if id(value) not in done and (places := _places(value)) is not None:
-            done.add(id(value))
-            for key, item in list(
-                places.items() if isinstance(places, dict) else enumerate(places)
-            ):
-                places[key] = replaced(item)
-        return value
-
     changed = (each for each in held if id(each.tensor) in new and not each.is_hidden)
     for attribute in {each.attribute.name: each.attribute for each in changed}.values():
-        private_nn.set_plain_attribute(attribute.module, attribute.key, replaced(attribute.value))
+        value = _replaced(attribute.value, new, done)
+        private_nn.set_plain_attribute(attribute.module, attribute.key, value)
+
+
+def _replaced(value: Any, new: Mapping[int, Tensor], done: set[int]) -> Any:
+    if isinstance(value, Tensor):
+        return new.get(id(value), value)
+    if type(value) is tuple:
+        return tuple(_replaced(item, new, done) for item in value)
+    if id(value) not in done and (places := _places(value)) is not None:
+        done.add(id(value))
+        for key, item in list(places.items() if isinstance(places, dict) else enumerate(places)):
+            places[key] = _replaced(item, new, done)
+    return value

@@ -12,13 +12,13 @@ from shmtensor._frameworks.torch import private
 _STAND_IN = "_shmtensor_stand_in"
 
 
-class _Span(NamedTuple):
+class _Extent(NamedTuple):
     storage: int
     start: int  # in bytes
     stop: int
 
 
-def _span(tensor: Tensor) -> _Span | None:
+def _extent(tensor: Tensor) -> _Extent | None:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return None
     if tensor.is_nested or tensor.is_quantized or not tensor.numel():
@@ -26,7 +26,7 @@ def _span(tensor: Tensor) -> _Span | None:
     storage, first = tensor.untyped_storage(), int(tensor.storage_offset())
     last = first + sum((size - 1) * step for size, step in _steps(tensor))
     identity = private.identity(getattr(storage, _STAND_IN, storage))
-    return _Span(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
+    return _Extent(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -35,7 +35,7 @@ def _steps(tensor: Tensor) -> list[tuple[int, int]]:
 
 def stand_in(tensor: Tensor) -> Tensor:
     """A tensor on the meta device. The views of `tensor` count as views of it from now on."""
-    if _span(tensor) is None:
+    if _extent(tensor) is None:
         return tensor.detach().to("meta")
     storage = tensor.untyped_storage()
     if not hasattr(storage, _STAND_IN):
@@ -49,13 +49,13 @@ class WeightIndex:
     """Finds the weights whose memory a tensor overlaps."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._by_storage: dict[int, list[tuple[str, _Span]]] = defaultdict(list)
+        self._by_storage: dict[int, list[tuple[str, _Extent]]] = defaultdict(list)
         for name, weight in weights.items():
-            if span := _span(weight):
+            if span := _extent(weight):
                 self._by_storage[span.storage].append((name, span))
 
     def overlapping(self, tensor: Tensor) -> list[str]:
-        if (span := _span(tensor)) is None:
+        if (span := _extent(tensor)) is None:
             return []
         candidates = self._by_storage.get(span.storage, ())
         return [name for name, at in candidates if at.start < span.stop and span.start < at.stop]
@@ -63,7 +63,7 @@ class WeightIndex:
 
 def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """The tensor that is to `new` what `view` is to `old`, if strides can express it."""
-    inner, outer = _span(view), _span(old)
+    inner, outer = _extent(view), _extent(old)
     assert inner and outer  # noqa: PT018
     if (inner, view.shape, view.stride(), view.dtype) == (
         outer,
@@ -77,7 +77,7 @@ def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     has_gaps = outer.stop - outer.start != old.numel() * old.element_size()
     if has_gaps or inner.start < outer.start or inner.stop > outer.stop:
         return None
-    if _span(new) is None or _steps(old) != _steps(new) or old.is_conj() or new.is_conj():
+    if _extent(new) is None or _steps(old) != _steps(new) or old.is_conj() or new.is_conj():
         return None
     if view.dtype != old.dtype and new.dtype != old.dtype:  # its bytes now mean something else
         return None

@@ -92,7 +92,7 @@ def test_a_daemon_short_of_memory_takes_no_more_plain_values(start_daemon):
     assert client.list(all=True) == []
     for name in "ab":
         client.put(name, bytes(400 * KIB), evictable=True)
-    client.put("w", bytes(600 * KIB))
+    client.put("w", bytes(MIB))
     assert names(client) == {"b", "w"}
 
 

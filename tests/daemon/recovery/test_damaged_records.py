@@ -7,8 +7,9 @@ import msgpack
 import numpy as np
 
 from shmtensor._os.handles import Handle
-from shmtensord.recovery.numbers import NumberLog
+from shmtensord.recovery.numbers import NumberFile
 from shmtensord.state.model import Key
+from shmtensord.state.numbers import LastNumbers
 
 DAMAGE = {
     "text for a number": lambda record: record.update(number="1"),
@@ -47,5 +48,5 @@ def test_a_damaged_line_of_the_number_log_costs_no_other(tmp_path):
     lines = [1, [0, "a", 5], [0, "b", float("inf")], [0, "c"], [0, "d", 2**64 - 1], [0, "a", 1]]
     data = b"".join(map(msgpack.packb, lines)) + b"\xc1" + msgpack.packb([0, "é" * 255, 7])
     (tmp_path / "numbers").write_bytes(data)
-    numbers = NumberLog(Handle(os.open(tmp_path, os.O_RDONLY))).read()
-    assert numbers == {Key(0, "a"): 5, Key(0, "é" * 255): 7}
+    NumberFile(Handle(os.open(tmp_path, os.O_RDONLY)), numbers := LastNumbers()).load()
+    assert [numbers.last(Key(0, name)) for name in (*"abcd", "é" * 255)] == [5, 0, 0, 0, 7]

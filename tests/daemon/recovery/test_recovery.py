@@ -22,6 +22,7 @@ from shmtensor._tree.manifest import Summary
 from shmtensor._wire import codec
 from shmtensor._wire.replies import Reply
 from shmtensor.data import SharedList
+from shmtensord.state.limits import Limits
 from shmtensord.state.model import Peer, Segment, Terms
 from shmtensord.state.store import Store
 from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
@@ -320,18 +321,18 @@ def test_a_start_that_fails_for_a_passing_reason_loses_nothing(daemon, client):
 
 
 def test_a_held_entry_is_not_evicted_before_its_holder_is_back():
-    old, new, peer = Store(10), Store(10), Peer("peer", 0, 1, "", None, "")
+    old, new, peer = Store(Limits(10)), Store(Limits(10)), Peer("peer", 0, 1, "", None, "")
     draft = old.begin(peer, "cached", Terms("cached", evictable=True), 0)
     old.add_segments(draft, [Segment("first", 8, "file_descriptor")])
-    new.restore(old.final_record(draft, b"", Summary(0, 0), 0), now=100)
+    new.restore(old.finish(draft, b"", Summary(0, 0), 0), now=100)
     wanted = (
         new.begin(peer, "next", Terms("next"), 100),
         [Segment("second", 8, "file_descriptor")],
     )
-    new.end_grace(100.5)
+    new.end_grace(served=1.5, now=200)
     with pytest.raises(OutOfSpaceError):
         new.add_segments(*wanted)
-    new.end_grace(101)
+    new.end_grace(served=2, now=201)
     new.add_segments(*wanted)
     assert list(new.versions) == ["next"]
 

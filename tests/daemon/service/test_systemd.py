@@ -198,7 +198,7 @@ def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(
         return addresses.is_served(systemd.folder / "alice/own")
 
     systemd.boot()
-    code = "import shmtensor, time; shmtensor.connect().put('w', 1); time.sleep(600)"
+    code = "import shmtensor, time; shmtensor.connect(start=True).put('w', 1); time.sleep(600)"
     environment = "--setenv=XDG_RUNTIME_DIR=/run/alice", "--setenv=SHMTENSOR_ADDRESS=/run/alice/own"
     systemd.run("systemd-run", "--user", "--unit=web", *environment, PYTHON, "-c", code)
     wait_until(is_served)

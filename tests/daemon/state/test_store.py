@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from shmtensor import ShmTensorError
 from shmtensor._tree.manifest import Summary
 from shmtensord.state import reports
+from shmtensord.state.limits import Limits
 from shmtensord.state.model import Key, Peer, Segment, Terms
 from shmtensord.state.store import Store
 
@@ -21,18 +22,19 @@ peers, names, picks = st.sampled_from(PEERS), st.sampled_from("ab"), st.integers
 
 
 def commit(store, draft, now=0, reused=()):
-    store.commit(store.final_record(draft, b"", Summary(0, 0), now, reused))
+    store.finish(draft, b"", Summary(0, 0), now, reused)
+    store.commit(draft)
 
 
 class StoreMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.store, self.now = Store(QUOTA), 0
+        self.store, self.now = Store(Limits(QUOTA)), 0
         self.ids = map(str, itertools.count())
         self.current, self.numbers, self.leases, self.files = {}, {}, {}, {}
 
     def snapshot(self):
-        return copy.deepcopy([reports.entry(v) for v in self.store.versions.values()])
+        return copy.deepcopy([reports.entry(self.store, v) for v in self.store.versions.values()])
 
     def attempt(self, verb, *arguments):
         before = self.snapshot()
@@ -126,8 +128,8 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(returning=st.sets(peers))
     def crash(self, returning):
         """Drafts are lost, and only some holders come back within the grace."""
-        old, self.store = self.store, Store(QUOTA)
-        self.store.last_numbers.update(old.last_numbers)
+        old, self.store = self.store, Store(Limits(QUOTA))
+        self.store.numbers = old.numbers
         for version in sorted(old.versions.values(), key=lambda v: v.record.number):
             if version.state != "pending":
                 self.store.restore(version.record, self.now, current=version.state == "current")
@@ -139,12 +141,13 @@ class StoreMachine(RuleBasedStateMachine):
         }
         for lease_id, (peer, version_id) in self.leases.items():
             self.store.acquire(peer, lease_id, self.store.versions[version_id], self.now)
-        self.store.end_grace(math.inf)
+        self.store.end_grace(math.inf, self.now)
 
     @rule()
     def tick(self):
         self.now += 1
-        self.store.expire(self.now)
+        while self.store.expire(self.now):
+            pass
         self.forget_idle(lambda terms: terms.idle_ttl)
         for version in self.store.current.values():
             ttl = version.record.terms.idle_ttl
@@ -163,16 +166,16 @@ class StoreMachine(RuleBasedStateMachine):
             del self.files[self.store.freed.pop().id]
         used = {segment for v in self.store.versions.values() for segment in v.record.segments}
         assert used == set(self.files.values())
-        assert self.store.used["cpu"] == sum(segment.size for segment in used) <= QUOTA
+        assert self.store.accounts.total["cpu"] == sum(segment.size for segment in used) <= QUOTA
 
     @invariant()
     def the_records_rebuild_the_entries(self):
-        rebuilt = Store(QUOTA)
+        rebuilt = Store(Limits(QUOTA))
         for record in self.current.values():
             rebuilt.restore(record, self.now)
         assert {key: v.record for key, v in rebuilt.current.items()} == self.current
         segments = {segment for record in self.current.values() for segment in record.segments}
-        assert rebuilt.used["cpu"] == sum(segment.size for segment in segments)
+        assert rebuilt.accounts.total["cpu"] == sum(segment.size for segment in segments)
 
 
 TestStore = StoreMachine.TestCase
@@ -180,7 +183,7 @@ TestStore.settings = settings(max_examples=150, stateful_step_count=60)
 
 
 def test_users_have_names_and_versions_of_their_own():
-    store = Store(QUOTA)
+    store = Store(Limits(QUOTA))
     commit(store, store.begin(PEERS[0], "id", Terms("a"), 0))
     with pytest.raises(KeyError):
         store.find(Key(PEERS[2].uid, "a"))

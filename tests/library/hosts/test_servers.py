@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.harness import PATIENCE, wait_until
+from tests.harness import PATIENCE, Daemon, wait_until
 
 HERE = Path(__file__).parent
 GUNICORN = [sys.executable, "-m", "gunicorn", "--bind", "unix:http.sock", "--umask", "0"]
@@ -80,12 +80,12 @@ def test_a_web_server(daemon, client, run, folder, name):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
-def test_workers_that_drop_root_go_on_following_roots_entry(start_daemon, run, folder):
+def test_workers_that_drop_root_go_on_following_roots_entry(run, folder):
     with contextlib.ExitStack() as stack:
         public = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         public.chmod(0o755)
-        daemon = start_daemon("--users", "everyone", address=public / "run")
-        stack.callback(daemon.stop)
+        daemon = Daemon(public / "run", "--users", "everyone")
+        stack.callback(daemon.close)
         client = stack.enter_context(daemon.connect())
         client.put("table", np.ones(4), readers="everyone")
         flags = ["--threads", "2", "--preload", "--user", "61001", "--group", "61001"]
@@ -100,7 +100,7 @@ def test_celery(daemon, client, run, folder, pool):
     (folder / "queue").mkdir()
     client.put("table", np.ones(4))
     worker = [sys.executable, "-m", "celery", "-A", "tasks", "worker", "--pool", pool]
-    worker += ["--concurrency", "2", "--without-mingle", "--without-gossip", "--quiet"]
+    worker += ["--concurrency", "2", "--without-mingle", "--without-gossip"]
     server = run(daemon, execute(worker))
 
     def ask(task):

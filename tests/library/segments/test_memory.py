@@ -101,7 +101,7 @@ def small_cgroup():
         folder = own / f"test-{os.getpid()}"
         with contextlib.suppress(OSError):
             folder.mkdir()
-            with (folder / headroom._FILES[kind][0]).open("r+") as limit:
+            with (folder / headroom._FILES[kind][0][0]).open("r+") as limit:
                 limit.write(str(200 * MIB))
             break
         with contextlib.suppress(OSError):

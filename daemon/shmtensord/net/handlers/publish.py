@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from shmtensor._os import handles
+from shmtensor._os import handles, headroom
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands, metadata
@@ -158,6 +158,7 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     try:
         for segment in own:
             context.backends.of(segment).seal(segment, peer.uid, writable=writable)
+        _require_memory(context, record)
         _write_down(context, record)
     except Exception:
         _abort(context, request, draft)
@@ -166,6 +167,13 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     if not command.keep:
         store.release(peer, record.id, now)
     return Description(reports.entry(store, draft), record.id)
+
+
+def _require_memory(context: Context, record: Record) -> None:
+    """Plain values lie in the daemon's own memory, whose limits the publisher cannot see."""
+    short = (nbytes := usage.record_bytes(record)) and headroom.shortage(nbytes)
+    if short and not context.evict(HOST, short.nbytes, record):
+        raise OutOfSpaceError(f"the daemon is short of memory: {short.message}")
 
 
 def _write_down(context: Context, record: Record) -> None:
