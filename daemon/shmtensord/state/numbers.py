@@ -31,9 +31,10 @@ class LastNumbers:
         self._buckets = [bytearray() for _ in range(_BUCKETS)]
         self._floor, self.num_rows = 0, 1
 
-    def last(self, key: Key) -> int:
+    def last(self, key: Key, current: int | None = None) -> int:
+        """For a name with no row, the number of its `current` version is better than the floor."""
         _, bucket, at = self._find(key)
-        return self._floor if at < 0 else _ITEM.unpack_from(bucket, at)[1]
+        return (current or self._floor) if at < 0 else _ITEM.unpack_from(bucket, at)[1]
 
     def raise_to(self, key: Key, number: int, on_change: OnChange = lambda *_: None) -> None:
         """`on_change` is called before each change, and prevents it by raising."""

@@ -95,7 +95,7 @@ class Store:
 
     def next_number(self, key: Key) -> int:
         current = self.current.get(key)
-        return (current.record.number if current else self.numbers.last(key)) + 1
+        return self.numbers.last(key, current.record.number if current else None) + 1
 
     def find_by_id(self, peer: Peer, version_id: str) -> Version:
         version = self.versions.get(version_id)
