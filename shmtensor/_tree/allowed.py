@@ -40,7 +40,8 @@ def require(name: str) -> type:
     if (kind := find(name)) is None:
         cure = "import it, and pass it to shmtensor.allow_types()"
         if name.startswith("torchao."):
-            cure = f"import {name.rpartition('.')[0]!r:.200}, which allows it (in shmtensor-ctl, --import)"
+            module = name.rpartition(".")[0]
+            cure = f"import {module!r:.200}, which allows it (in shmtensor-ctl, --import)"
         raise InvalidRequestError(f"this process does not allow the class {name!r:.200}; {cure}")
     return kind
 

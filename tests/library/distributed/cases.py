@@ -106,6 +106,19 @@ def a_tree_arrives_whole_with_its_ties_and_options():
 
 
 @case
+def quantized_weights_arrive_as_themselves():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    torch.manual_seed(0)
+    quantize_(model := torch.nn.Linear(64, 64), Int8WeightOnlyConfig())
+    put(model.state_dict())
+    broadcast()
+    bound = client.bind("w", torch.nn.Linear(64, 64))
+    assert (type(bound.weight), shmtensor.unshared(bound)) == (type(model.weight), [])
+    assert torch.equal(bound(torch.ones(64)), model(torch.ones(64)))
+
+
+@case
 def each_node_receives_once_and_the_sources_never():
     put(weights(), rank=4)
     before = broadcast(src=4).version

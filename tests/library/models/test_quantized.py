@@ -264,9 +264,9 @@ def test_a_further_worker_of_a_real_model_adds_almost_no_weights(daemon, client,
         from shmtensor._os.libc import return_free_memory
 
         def answer():
-            settings = hf.TorchAoConfig(Int8WeightOnlyConfig())
+            int8 = hf.TorchAoConfig(Int8WeightOnlyConfig())
             model = shmtensor.hf.from_pretrained(
-                hf.AutoModelForCausalLM, {model_id!r}, dtype="bfloat16", quantization_config=settings
+                hf.AutoModelForCausalLM, {model_id!r}, dtype="bfloat16", quantization_config=int8
             )
             tokens = model.generate(torch.arange(8)[None], max_new_tokens=3).tolist()
             return_free_memory()
