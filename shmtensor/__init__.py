@@ -26,6 +26,7 @@ __all__ = [
     "DeviceError",
     "Entry",
     "Follower",
+    "FollowerStatus",
     "Holder",
     "InvalidRequestError",
     "Lease",
@@ -46,7 +47,7 @@ __all__ = [
 # small, and three of the submodules import a framework.
 _HOMES = {
     "client": ["Client", "allow_types", "connect", "empty_parameters", "unshared"],
-    "entry": ["Entry", "Holder", "Stats"],
+    "entry": ["Entry", "FollowerStatus", "Holder", "Stats"],
     "following": ["Follower"],
     "following_modules": ["ModuleFollower"],
     "lease": ["Lease"],
@@ -62,7 +63,7 @@ if TYPE_CHECKING:
     from shmtensor import distributed as distributed
     from shmtensor import hf as hf
     from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared
-    from shmtensor.entry import Entry, Holder, Stats
+    from shmtensor.entry import Entry, FollowerStatus, Holder, Stats
     from shmtensor.following import Follower
     from shmtensor.following_modules import ModuleFollower
     from shmtensor.lease import Lease

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
-from shmtensor._entries import publish, read, update
+from shmtensor._entries import clone, publish, read, update
 from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
-from shmtensor._models import private_copies, weights
+from shmtensor._models import private_copies, pushing, weights
 from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
@@ -26,9 +26,9 @@ from shmtensor._session.dialer import Settings
 from shmtensor._tree import allowed
 from shmtensor._wire import address as addresses
 from shmtensor._wire.address import Address
-from shmtensor._wire.commands import Delete, Get, GetStats, Info, ListEntries
+from shmtensor._wire.commands import Delete, Get, GetStats, Info, ListEntries, ListFollowers
 from shmtensor._wire.limits import Strategy, check_name
-from shmtensor.entry import Entry, Stats
+from shmtensor.entry import Entry, FollowerStatus, Stats
 from shmtensor.errors import InvalidRequestError
 from shmtensor.following import Follower
 from shmtensor.following_modules import ModuleFollower
@@ -114,6 +114,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> Entry:
         """Publish an immutable snapshot of `tree` as the name's next version.
 
@@ -128,9 +129,11 @@ class Client:
             evictable: While it has no lease, the entry may be deleted to make room for another.
             readers: A group, or "everyone", that may read the entry too.
             owner: For an admin: the user whose name this is.
+            keep: The name keeps this many previous versions, for `rollback`, until a later
+                version gives another number.
         """
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         return publish.put(self.connection, terms, trees.flatten(tree))
 
@@ -149,6 +152,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> AbstractContextManager[Any]:
         """A context manager: fill a zeroed tensor in place, and a clean exit publishes it.
 
@@ -156,7 +160,7 @@ class Client:
         those of `put`.
         """
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         return publish.create(self.connection, terms, shape, dtype, framework)
 
@@ -173,6 +177,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> Entry:
         """Move the caller's own tensors into the daemon's memory. All holders see all writes.
 
@@ -181,7 +186,7 @@ class Client:
         from shmtensor._entries import share
 
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         return share.share(self.connection, terms, tree_or_module)
 
@@ -198,11 +203,60 @@ class Client:
     ) -> Entry:
         """Publish the next version: the current one with `changed` merged in, sharing the rest.
 
+        `changed` is part of the tree, or a torch module. Of a module, the trained parameters and
+        the changed buffers are pushed, in the entry's own names and dtypes. Under FSDP2, every
+        rank calls. A change that a live `follow_module` could not bind is refused.
+
         `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
         and `wait` bounds the wait for a turn. The other options are those of `put`.
         """
         terms = terms_of(name, metadata, if_version=if_version, owner=owner)
-        return update.update(self.connection, terms, changed, dtype, wait)
+        if pushing.is_model(changed):
+            return pushing.push(self.connection, terms, changed, dtype, wait)
+        return update.update(self.connection, terms, lambda _: changed, dtype, wait)
+
+    def clone(
+        self,
+        source: str,
+        name: str,
+        *,
+        version: int | None = None,
+        source_owner: str | int | None = None,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+        keep: int | None = None,
+    ) -> Entry:
+        """Publish a `version` of `source`, by default the current one, as the next of `name`.
+
+        The two share their memory. `source_owner` is the `owner` of `get`. The other options are
+        those of `put`, but `metadata` and `strategy` are by default the source's.
+        """
+        terms = terms_of(
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
+        )
+        command = Get(source, source_owner, version, describe=True)
+        return clone.clone(self.connection, terms, command)
+
+    def rollback(
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        if_version: int | None = None,
+        owner: str | int | None = None,
+    ) -> Entry:
+        """Publish an earlier `version` again, as the next. By default, the one before the current.
+
+        That version must be kept or still held. The name's `readers`, `idle_ttl`, `evictable` and
+        `keep` stay as they are. The options are those of `put`.
+        """
+        return clone.rollback(self.connection, name, version, owner, if_version)
 
     # Reading
 
@@ -221,7 +275,7 @@ class Client:
         """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies.
 
         Args:
-            version: That version, instead of the current one. A retired one exists while held.
+            version: That version, instead of the current one. It must be kept, or still held.
             min_version: That version or a later one.
             wait: Seconds to wait for the entry or the version to appear; None is forever.
             owner: The user, by name or uid, whose name this is. By default, the caller.
@@ -299,6 +353,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
         version: int | None = None,
         min_version: int | None = None,
         wait: float | None = None,
@@ -313,7 +368,7 @@ class Client:
         The other options are those of `put` and `get`, but `version` must stay None.
         """
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         viewing = Viewing.of(keys, framework, mode)
         viewing.check()
@@ -400,6 +455,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> Entry:
         """Publish all parameters and buffers of a module, or of a dict of modules, ties kept.
 
@@ -407,7 +463,7 @@ class Client:
         The other options are those of `put`.
         """
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         return publish.put(self.connection, terms, weights.flatten(module, dtype, keep_private))
 
@@ -451,6 +507,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
         version: int | None = None,
         min_version: int | None = None,
         wait: float | None = None,
@@ -465,7 +522,7 @@ class Client:
         The other options are those of `get_or_create`, `put_module` and `bind`.
         """
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         recipe = weights.Recipe(build, skeleton, fingerprint, dtype, keep_private)
         viewing = weights.viewing(None, keys, framework, mode)
@@ -495,6 +552,7 @@ class Client:
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> Entry:
         """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes.
 
@@ -512,7 +570,7 @@ class Client:
         from shmtensor._checkpoints import loader
 
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
         return loader.put_checkpoint(self.connection, terms, source, options)
@@ -557,9 +615,15 @@ class Client:
         return self.connection.call(command, wait=wait).reply.entry.unpacked()
 
     def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
-        """Entries whose names match a glob. `all` adds retired, pending and unnamed versions."""
+        """Entries whose names match a glob. `all` adds the versions that are not current."""
         listing = self.connection.call(ListEntries(pattern, bool(all))).reply
         return [entry.unpacked() for entry in listing.entries]
+
+    def followers(
+        self, name: str, *, owner: str | int | None = None
+    ) -> builtins.list[FollowerStatus]:
+        """Which version each follower of the name serves, or why it cannot move on."""
+        return self.connection.call(ListFollowers(name, owner)).reply.followers
 
     def stats(self) -> Stats:
         """The daemon's totals."""

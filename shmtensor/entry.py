@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-State = Literal["pending", "current", "retired", "unnamed"]
+State = Literal["pending", "current", "kept", "retired", "unnamed"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,20 @@ class Entry:
     segments: list[str]
     bytes_by_device: dict[str, int]
     record_bytes: int = 0  # what its plain values, keys and metadata count against the quota
+    keep: int = 0  # how many previous versions the name keeps while this one is current
+
+
+@dataclass(frozen=True)
+class FollowerStatus:
+    """A follower of a name, and the `version` that it gives to new requests."""
+
+    pid: int | None
+    command: str
+    label: str | None
+    hostname: str
+    version: int
+    binds_module: bool  # whether it is from `follow_module`
+    error: str | None  # why it cannot move to the current version
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Keep up with a name: a thread takes each new version, so that no request has to."""
 
 import contextlib
+import itertools
 import logging
 import os
 import weakref
@@ -16,13 +17,15 @@ from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Leased
+from shmtensor._session.ledger import Notice
 from shmtensor._session.waiters import InThread, Stopped, finish
-from shmtensor._wire.commands import Get, Info
+from shmtensor._wire.commands import Follow, Get, Info
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
 from shmtensor.lease import Lease
 from shmtensor.watching import Watch
 
 _RETRY_PAUSE = 0.5
+_LONGEST_REFUSAL = 1000
 
 
 class _Sleeper(InThread):
@@ -54,6 +57,9 @@ class Following(ABC):
 
     error: Exception | None = None  # why the newest version is not the one in use
     _waiter: _Sleeper | None = None  # the background thread's, while that runs
+    _binds_module = False
+    _refusal: str | None = None  # as `error`, but only if it is about the version `_newest`
+    _serving = _newest = 0  # the numbers of the version in use, and of the last one seen
 
     def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
         """`first` says which version to wait for before this returns."""
@@ -61,10 +67,13 @@ class Following(ABC):
         self._address, self._name, self._owner = connection.settings.path, first.name, first.owner
         forks.notice()
         self._uid, self._owner_found = os.geteuid(), first.owner
+        self._serials = itertools.count()
         self._reset()
         _followers.add(self)
         self._met = self._due
         self.refresh(min_version=first.min_version, wait=wait)
+        if self._notice and connection.open().supports(Follow.op):
+            connection.call(self._status(self._notice.id))  # so that it is known when we return
         # uWSGI forks from C as soon as it has imported the program. If our thread had Python's
         # global lock just then, the worker would wait for that lock for ever.
         if self._waiter:
@@ -74,11 +83,29 @@ class Following(ABC):
         """At first, and again in a forked child, which needs its own lock, thread and lease."""
         self._taking, self._waiter = RLock(), None
         self._version_id: str | None = None
+        self._notice: Notice | None = None
         self._due = object()
 
     def _whose(self) -> str | int | None:
         """Names are per user. A worker that has given up root must still follow root's entry."""
         return self._owner if os.geteuid() == self._uid else self._owner_found
+
+    def _announce(self) -> None:
+        """Tell the daemon how we stand, for `Client.followers`. Call this after each change."""
+        if (connection := self._connection) and (notice := self._notice):
+            notice.post(connection.channel)
+
+    def _status(self, notice_id: str) -> Follow:
+        return Follow(
+            self._name,
+            self._whose(),
+            follower=notice_id,
+            serial=next(self._serials),  # first, so that the highest comes with the latest state
+            version=self._serving,
+            newest=self._newest,
+            error=self._refusal,
+            binds_module=self._binds_module,
+        )
 
     @abstractmethod
     def _take(self, leased: Leased) -> None:
@@ -103,15 +130,31 @@ class Following(ABC):
                 # The lock belongs to the thread, so it would not keep out another greenlet.
                 waiter = InThread(may_switch=False)
                 answer = finish(connection.request(waiter, command, hold=hold, patience=patience))
-                leased = Leased(hold, *answer)
-                try:
-                    self._take(leased)
-                except BaseException:
-                    leased.hold.end()
-                    raise
-                self._version_id = leased.hold.version_id
+                self._move_to(Leased(hold, *answer))
             self.error = None
             self._keep_watching()
+
+    def _move_to(self, leased: Leased) -> None:
+        self._refusal, self._newest = None, leased.entry().version
+        try:
+            self._take(leased)
+        except BaseException as error:
+            leased.hold.end()
+            self._refusal = (str(error) or repr(error))[:_LONGEST_REFUSAL]
+            raise
+        else:
+            self._version_id = leased.hold.version_id
+        finally:
+            if self._serving and self._connection and not self._notice:
+                self._notice = Notice(self._connection.ledger, self._status)
+            self._announce()
+
+    def _refuse(self, error: Exception) -> None:
+        """The newest version was taken, but it turns out that it cannot be served."""
+        self._report(error)
+        if self._refusal is None:
+            self._refusal = str(error)[:_LONGEST_REFUSAL]
+            self._announce()
 
     def _keep_watching(self) -> None:
         if self._waiter is None and self._connection:
@@ -160,6 +203,8 @@ class Following(ABC):
         with self._taking:
             self._connection, self._due = None, object()
             self.__del__()
+            if self._notice:
+                self._notice.end()
             self._let_go()
 
     def __del__(self) -> None:
@@ -191,6 +236,7 @@ class Follower(Following):
 
     def _take(self, leased: Leased) -> None:
         self._lease = Lease(leased, self._viewing)
+        self._serving = self._lease.entry.version
 
     def _let_go(self) -> None:
         self._lease.release()

@@ -55,6 +55,8 @@ class _NeverIdle(ShmTensorError):
 class ModuleFollower(Following, Generic[M]):
     """Get one from `Client.follow_module`."""
 
+    _binds_module = True
+
     def __init__(
         self,
         connection: Connection,
@@ -109,7 +111,7 @@ class ModuleFollower(Following, Generic[M]):
         if self._pending is None or bound is self._twin:
             return False
         if time.monotonic() - self._pending.since >= self._patience:
-            self._report(
+            self._refuse(
                 _NeverIdle(
                     f"the model has no twin, and has not been idle for {self._patience:g} s; "
                     "raise the client's timeout, or in an event loop use 'async with'"
@@ -146,9 +148,9 @@ class ModuleFollower(Following, Generic[M]):
         if (pending := self._pending) and not (self._own and self._own.users):
             pending.weights.bind(self._model)  # if Ctrl-C cuts this short, it is done again
             self._own, self._pending = _Bound(self._model, pending.entry), None
-            self._serve_twin(None)
             if isinstance(self.error, _NeverIdle):
-                self.error = None
+                self.error = self._refusal = None
+            self._serve_twin(None)
 
     def _settle_or_report(self) -> None:
         """A request may have changed the model, so that a pending version no longer fits it."""
@@ -157,12 +159,15 @@ class ModuleFollower(Following, Generic[M]):
         except ShmTensorError as error:
             self._pending = self._version_id = None
             self._serve_twin(None)
-            self._report(error)
+            self._refuse(error)
 
     def _serve_twin(self, twin: _Bound[M] | None) -> None:
         earlier, self._twin = self._twin, twin
         if earlier:
             self._empty_if_done(earlier)
+        if (bound := twin or self._own) and bound.entry.version != self._serving:
+            self._serving = bound.entry.version
+            self._announce()
         while self._waiting:
             self._waiting.pop().wake()
 

@@ -1,6 +1,7 @@
 """transformers' and diffusers' `from_pretrained`, with one copy of the weights for the machine."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -8,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from shmtensor._frameworks.torch import modules
-from shmtensor._hf import interception, revisions, sharing
+from shmtensor._hf import interception, patching, revisions, sharing
 from shmtensor._hf.interception import Load
 from shmtensor._hf.sharing import IDLE_TTL, Destination, SharedLoad
 from shmtensor.client import Client, connect, unshared
@@ -18,9 +19,18 @@ try:
 except ImportError as error:
     raise ImportError("shmtensor.hf needs transformers: install the 'hf' extra") from error
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "patch"]
 
 M = TypeVar("M", bound=torch.nn.Module)
+
+
+def patch(client: Client | None = None) -> AbstractContextManager[object]:
+    """From now on, transformers' and diffusers' own `from_pretrained` share their weights.
+
+    In a `with` statement, that lasts until its end. A model that cannot be shared is loaded as
+    usual, with a warning that says why.
+    """
+    return patching.patch(client)
 
 
 @overload
@@ -32,6 +42,7 @@ def from_pretrained(
     entry: str | None = None,
     idle_ttl: float | None = IDLE_TTL,
     readers: str | int | None = None,
+    keep: int | None = None,
     **kwargs: Any,
 ) -> M: ...
 @overload  # a pipeline, or an Auto class, which picks the model's class from its config
@@ -43,6 +54,7 @@ def from_pretrained(
     entry: str | None = None,
     idle_ttl: float | None = IDLE_TTL,
     readers: str | int | None = None,
+    keep: int | None = None,
     **kwargs: Any,
 ) -> Any: ...
 def from_pretrained(
@@ -53,6 +65,7 @@ def from_pretrained(
     entry: str | None = None,
     idle_ttl: float | None = IDLE_TTL,
     readers: str | int | None = None,
+    keep: int | None = None,
     **kwargs: Any,
 ) -> Any:
     """As `model_class.from_pretrained`. The first caller loads, and every caller shares.
@@ -65,9 +78,11 @@ def from_pretrained(
         idle_ttl: The entry is a cache, which is evictable, and goes after this many seconds with
             no holder. With None, it stays until it is deleted.
         readers: As for `Client.put`.
+        keep: As for `Client.put`.
         kwargs: Those of the class, and `device`.
     """
-    source, put = os.fspath(model_id_or_path), {"idle_ttl": idle_ttl, "readers": readers}
+    source = os.fspath(model_id_or_path)
+    put = {"idle_ttl": idle_ttl, "readers": readers, "keep": keep}
     loader = getattr(model_class, "from_pretrained", model_class)
     device = None if loader is model_class else kwargs.pop("device", None)
     to = Destination(client or connect(), entry, device, put)

@@ -53,6 +53,12 @@ def parse_age(text: str) -> float:
     raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 10m, 12h or 7d")
 
 
+def pairs(texts: list[str] | None) -> dict[str, str] | None:
+    if not all("=" in text for text in texts or ()):
+        raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
+    return dict(text.split("=", 1) for text in texts) if texts else None
+
+
 def complete_name(context: typer.Context, incomplete: str) -> list[str]:
     """The caller's entry names, for shell completion.
 
@@ -76,3 +82,27 @@ Owner = Annotated[
     typer.Option(metavar="USER", help="Whose entry it is, by name or uid. Default: yours."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Version = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="An earlier version, kept or still held.")
+]
+
+# The options of `put`
+Metadata = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Metadata. May be repeated.")
+]
+IfVersion = Annotated[
+    int | None,
+    typer.Option(min=0, metavar="N", help="Only over this version; 0 for only if absent."),
+]
+Readers = Annotated[
+    str | None, typer.Option(metavar="GROUP", help="Open it to a group, or to everyone.")
+]
+IdleTtl = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Delete it once unused so long.")
+]
+Evictable = Annotated[
+    bool, typer.Option("--evictable", help="Let the daemon delete it to make room.")
+]
+Keep = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="Keep this many previous versions.")
+]

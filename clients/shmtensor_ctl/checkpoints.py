@@ -18,7 +18,20 @@ import shmtensor
 from shmtensor._checkpoints.options import LoadOptions
 from shmtensor._entries.terms import terms_of
 from shmtensor.sizes import format_size, parse_size
-from shmtensor_ctl.arguments import Json, Name, Owner, daemon_of
+from shmtensor_ctl.arguments import (
+    Evictable,
+    IdleTtl,
+    IfVersion,
+    Json,
+    Keep,
+    Metadata,
+    Name,
+    Owner,
+    Readers,
+    Version,
+    daemon_of,
+    pairs,
+)
 from shmtensor_ctl.output import print_json, printable
 
 
@@ -40,8 +53,6 @@ def _option(metavar: str, help: str, **settings: Any) -> Any:
 
 Variant = Annotated[str | None, _option("V", "The variant in a folder, such as fp16.")]
 Revision = Annotated[str | None, _option("R", "A model id's branch, tag or commit.")]
-Version = Annotated[int | None, _option("N", "A retired version.", min=1)]
-Metadata = Annotated[list[str] | None, _option("KEY=VALUE", "Metadata. May be repeated.")]
 Imports = Annotated[
     list[str] | None,
     typer.Option(
@@ -56,12 +67,6 @@ def _import(modules: list[str] | None) -> None:
             importlib.import_module(module)
         except (ImportError, TypeError, ValueError) as error:
             raise typer.BadParameter(str(error), param_hint="--import") from None
-
-
-def _pairs(texts: list[str] | None) -> dict[str, str] | None:
-    if not all("=" in text for text in texts or ()):
-        raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
-    return dict(text.split("=", 1) for text in texts) if texts else None
 
 
 def load(
@@ -85,14 +90,11 @@ def load(
     strategy: Annotated[
         StrategyChoice | None, typer.Option(help="The kind of memory. Default: the daemon's.")
     ] = None,
-    if_version: Annotated[
-        int | None, _option("N", "Only over this version; 0 for only if absent.", min=0)
-    ] = None,
-    readers: Annotated[str | None, _option("GROUP", "Open it to a group, or to everyone.")] = None,
-    idle_ttl: Annotated[float | None, _option("SECONDS", "Delete it once unused so long.")] = None,
-    evictable: Annotated[
-        bool, typer.Option("--evictable", help="Let the daemon delete it to make room.")
-    ] = False,
+    if_version: IfVersion = None,
+    readers: Readers = None,
+    idle_ttl: IdleTtl = None,
+    evictable: Evictable = False,
+    keep: Keep = None,
     progress: Annotated[
         bool | None, typer.Option(help="By default, long loads show a bar on a terminal.")
     ] = None,
@@ -105,7 +107,9 @@ def load(
     _import(imports)
     options = LoadOptions(dtype, subtree, strip_prefix, variant, revision, num_ranks, progress)
     kind: Any = strategy.value if strategy else None
-    terms = terms_of(name, _pairs(metadata), kind, device, if_version, idle_ttl, evictable, readers)
+    terms = terms_of(
+        name, pairs(metadata), kind, device, if_version, idle_ttl, evictable, readers, keep=keep
+    )
     daemon = daemon_of(context)
     client = shmtensor.connect(daemon.address, timeout=daemon.timeout, label="shmtensor-ctl")
     entry, checkpoint = loader.load(client.connection, terms, source, options)
@@ -135,7 +139,7 @@ def export(
     imports: Imports = None,
 ) -> None:
     """Write an entry as safetensors, or as torch.save would."""
-    pairs, client = _pairs(metadata), daemon_of(context).client()
+    pairs, client = pairs(metadata), daemon_of(context).client()
     _import(imports)
     options: dict[str, Any] = {"format": format.value, "max_shard_size": max_shard_size}
     with warnings.catch_warnings(record=True) as caught:

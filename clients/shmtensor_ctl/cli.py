@@ -3,8 +3,7 @@
 import contextlib
 import glob
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,14 +12,15 @@ import typer
 
 import shmtensor
 from shmtensor._wire import address as addresses
-from shmtensor._wire.commands import Shutdown
-from shmtensor_ctl import checkpoints, idle_entries, reports
+from shmtensor._wire.commands import ListFollowers
+from shmtensor_ctl import checkpoints, idle_entries, lifecycle, reports, rollouts, running
 from shmtensor_ctl.arguments import (
     Daemon,
     Json,
     Name,
     Owner,
     Pattern,
+    Version,
     complete_name,
     daemon_of,
     parse_age,
@@ -67,7 +67,7 @@ def list_entries(
     context: typer.Context,
     pattern: Pattern = "*",
     everything: Annotated[
-        bool, typer.Option("--all", "-a", help="Add retired, pending and unnamed versions.")
+        bool, typer.Option("--all", "-a", help="Add the versions that are not current.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -83,15 +83,21 @@ def list_entries(
 def info(
     context: typer.Context,
     name: Name,
-    version: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="A retired version.")
-    ] = None,
+    version: Version = None,
     owner: Owner = None,
     json: Json = False,
 ) -> None:
-    """Describe one entry, and who holds it."""
-    entry = daemon_of(context).client().info(name, version=version, owner=owner)
-    print_json(asdict(entry)) if json else reports.entry(entry)
+    """Describe one entry, its kept versions, and who holds or follows it."""
+    client = daemon_of(context).client()
+    entry, followers = client.info(name, version=version, owner=owner), []
+    versions = client.list(glob.escape(name), all=True)
+    kept = [each.version for each in versions if (each.owner, each.state) == (entry.owner, "kept")]
+    if entry.state == "current" and client.connection.open().supports(ListFollowers.op):
+        followers = client.followers(name, owner=owner)
+    if json:
+        print_json(asdict(entry) | {"kept": kept, "followers": list(map(asdict, followers))})
+    else:
+        reports.entry(entry, kept, followers)
 
 
 @app.command()
@@ -234,78 +240,12 @@ def prune(
         reports.pruned(gone, dry_run=dry_run)
 
 
-@app.command()
-def wait(
-    context: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="Without one, wait for the daemon.")
-    ] = None,
-    min_version: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Wait for this version.")
-    ] = None,
-    owner: Owner = None,
-    timeout: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="Fail after this long.")
-    ] = float("inf"),
-    json: Json = False,
-) -> None:
-    """Wait until the daemon is ready, or has an entry."""
-    deadline = time.monotonic() + timeout
-    client = daemon_of(context).client(patience=timeout)
-    if name is None:
-        totals = _await_stats(client, lambda now: now.ready, deadline, "is not ready")
-        if json:
-            print_json(asdict(totals))
-        return
-    left = max(deadline - time.monotonic(), 0)
-    entry = client.info(name, min_version=min_version, wait=left, owner=owner)
-    print_json(asdict(entry)) if json else reports.entries([entry], with_state=False)
-
-
-@app.command()
-def shutdown(context: typer.Context) -> None:
-    """Stop the daemon. Tensors that processes hold stay valid."""
-    daemon = daemon_of(context)
-    connection = daemon.connection()
-    channel = connection.open()
-    with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
-        connection.call(Shutdown())
-    # Closing its connections is the last thing that the daemon does. Once ours is closed, a new
-    # daemon can start in the same folder.
-    channel.join(daemon.timeout)
-    if not channel.closed:
-        raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
-    print("The daemon has stopped.")
-
-
-@app.command()
-def restart(context: typer.Context) -> None:
-    """Replace the serving process, as after an upgrade. Entries in host memory stay."""
-    daemon = daemon_of(context)
-    client = daemon.client()
-    old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
-    with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
-        client.connection.call(Shutdown(restart=True))
-    new = _await_stats(
-        client, lambda now: now.pid != old, deadline, "has not restarted; see its log"
-    )
-    print(f"The daemon has restarted, with pid {new.pid}.")
-
-
-def _await_stats(
-    client: shmtensor.Client,
-    wanted: Callable[[shmtensor.Stats], bool],
-    deadline: float,
-    otherwise: str,
-) -> shmtensor.Stats:
-    while True:
-        with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may be restarting
-            client.connection.open(patience=0)
-            if wanted(totals := client.stats()):
-                return totals
-        if time.monotonic() > deadline:
-            raise shmtensor.DaemonUnavailableError(f"the time is up, and the daemon {otherwise}")
-        time.sleep(0.05)
+app.command()(rollouts.wait)
+app.command()(rollouts.clone)
+app.command()(rollouts.rollback)
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
+app.command()(lifecycle.shutdown)
+app.command()(lifecycle.restart)
 
 
 def main() -> None:

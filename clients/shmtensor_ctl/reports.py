@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from shmtensor import Entry, Holder, Stats
+from shmtensor import Entry, FollowerStatus, Holder, Stats
 from shmtensor.sizes import format_size
 from shmtensor_ctl.doctor import Finding
 from shmtensor_ctl.output import (
@@ -43,7 +43,7 @@ def entries(found: list[Entry], *, with_state: bool) -> None:
     print_rows(rows) if rows else print("No entries.")
 
 
-def entry(found: Entry) -> None:
+def entry(found: Entry, kept: list[int], followers: list[FollowerStatus]) -> None:
     rows = {
         "name": _name(found),
         "version": f"{found.version} ({found.state})",
@@ -53,11 +53,13 @@ def entry(found: Entry) -> None:
         + ("writable" if found.writable else "immutable"),
         "owner": found.owner,
         "readers": found.readers,
-        "created": f"{ago(found.created)}, by {_who(found.creator)}",
+        "created": f"{ago(found.created)}, by {who(found.creator)}",
         "last used": last_used(found),
         "fingerprint": found.fingerprint,
         "idle ttl": None if found.idle_ttl is None else duration(found.idle_ttl),
         "evictable": "yes" if found.evictable else None,
+        "keep": found.keep or None,
+        "kept versions": ", ".join(map(str, kept)) or None,
         "metadata": to_json(found.metadata) if found.metadata else None,
         "leases": found.num_leases,
     }
@@ -65,6 +67,19 @@ def entry(found: Entry) -> None:
     if found.holders:
         print()
         leases([found])
+    if followers:
+        print()
+        print_rows([_follower(each, found.version) for each in followers])
+
+
+def _follower(follower: FollowerStatus, current: int) -> Row:
+    behind = f"stuck: {follower.error}" if follower.error else "moving"
+    return {
+        ">FOLLOWER": follower.pid or follower.hostname,
+        "LABEL": follower.label,
+        ">SERVES": follower.version,
+        "STATUS": "up to date" if follower.version == current else behind,
+    }
 
 
 def leases(found: list[Entry]) -> None:
@@ -107,7 +122,7 @@ def deleted(gone: Entry, still_held: list[Entry]) -> None:
     for held in still_held:
         print(f"{format_size(_size(held))} of version {held.version} is still held by:")
         for holder in held.holders:
-            print(f"  {printable(_who(holder))}")
+            print(f"  {printable(who(holder))}")
 
 
 def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
@@ -163,7 +178,7 @@ def _pids(holders: list[Holder]) -> str | None:
     return " ".join(names[:_MAX_PIDS]) + more or None
 
 
-def _command(holder: Holder) -> str:
+def _command(holder: Holder | FollowerStatus) -> str:
     """A holder's command line, without the folder of its program.
 
     For a holder in another PID namespace, which has no pid here, this is its hostname instead.
@@ -173,6 +188,6 @@ def _command(holder: Holder) -> str:
     return text if len(text) <= _MAX_COMMAND else text[: _MAX_COMMAND - 3] + "..."
 
 
-def _who(holder: Holder) -> str:
+def who(holder: Holder | FollowerStatus) -> str:
     pid = f"pid {holder.pid}" if holder.pid else "a process"
     return f"{pid}{f' [{holder.label}]' if holder.label else ''}: {_command(holder)}"

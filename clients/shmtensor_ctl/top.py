@@ -91,7 +91,8 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
         f"  pending {format_size(stats.pending_bytes)}",
         no_wrap=True,
     )
-    return Group(title, memory, totals)
+    basis = Text("saved: against a private copy in each holder; mmap shares a file too", "dim")
+    return Group(title, memory, totals, basis)
 
 
 def _versions(usage: Usage, with_owner: bool) -> list[Row]:

@@ -16,6 +16,7 @@ from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plans
 from shmtensor._wire import codec, commands
+from shmtensor._wire.greeting import KEEP
 from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError
 
@@ -30,6 +31,8 @@ class Draft:
     """
 
     def __init__(self, connection: Connection, terms: commands.Begin) -> None:
+        if terms.keep:
+            connection.open().require(KEEP)
         self._connection, self.terms = connection, terms
         self._writers: list[SegmentWriter] = []
         self._committed = False
@@ -63,6 +66,8 @@ class Draft:
         terms = codec.fields_of(self.terms)
         command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
         leased = Leased(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
+        if leased.grant.version_id == self.hold.id:  # the daemon has made an earlier one current
+            self._tell_listeners()
         return leased if leased.grant.manifest else None
 
     def begin_revision(self, wait: float | None) -> Ticket:
@@ -139,11 +144,14 @@ class Draft:
         command = commands.Commit(self.hold.id, manifest.encode(), keep, base, reused)
         entry = self._connection.call(command).reply.entry
         self._committed = True
-        for listener in commit_listeners:
-            listener(self._connection.settings.path, self.terms.name)
+        self._tell_listeners()
         if not keep:
             self.hold.end()
         return entry.unpacked()
+
+    def _tell_listeners(self) -> None:
+        for listener in commit_listeners:
+            listener(self._connection.settings.path, self.terms.name)
 
     def lease(self) -> Leased:
         """After a commit with `keep`: a reader's lease on that version, even if it is replaced."""

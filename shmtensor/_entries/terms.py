@@ -28,6 +28,7 @@ def terms_of(
     evictable: bool = False,
     readers: Account = None,
     owner: Account = None,
+    keep: int | None = None,
     *,
     may_be_unnamed: bool = False,
 ) -> Begin:
@@ -42,6 +43,7 @@ def terms_of(
         evictable=evictable,
         readers=readers,
         owner=owner,
+        keep=keep,
     )
 
 

@@ -7,7 +7,7 @@ what still lives in a segment to its own new one when the dead bytes, or the seg
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
@@ -15,30 +15,35 @@ from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import not_reentered
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Leased, Ticket
 from shmtensor._tree.devices import HOST, alignment_on, segment_size
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.merge import Merge, Piece
 from shmtensor._tree.plan import Copy, Plan, Plans
-from shmtensor._wire.commands import Begin
+from shmtensor._wire.commands import Begin, ListFollowers
 from shmtensor.entry import Entry
-from shmtensor.errors import NotFoundError, VersionConflictError
+from shmtensor.errors import InvalidRequestError, NotFoundError, VersionConflictError
 
 MAX_OVERHEAD = 1.5  # an entry's segments may take this many times the size of its tensors
 MAX_SEGMENTS = 32  # on each device
 
 
 def update(
-    connection: Connection, terms: Begin, changed: Any, dtype: object, wait: float | None
+    connection: Connection,
+    terms: Begin,
+    changes: Callable[[Ticket], Any],
+    dtype: object,
+    wait: float | None,
 ) -> Entry:
+    """`changes` is given the version that is being updated, and returns what to merge into it."""
     with not_reentered(connection, terms.name):
         while True:
             with contextlib.suppress(_BaseReplaced), Draft(connection, terms) as draft:
                 base = draft.begin_revision(wait)
-                with _racing_with_put(terms):
+                with racing_with_put(terms):
                     leased = base.claim()
-                return _write(draft, leased, changed, dtype)
+                return _write(draft, leased, changes(base), dtype)
 
 
 class _BaseReplaced(Exception):
@@ -46,7 +51,7 @@ class _BaseReplaced(Exception):
 
 
 @contextlib.contextmanager
-def _racing_with_put(terms: Begin) -> Iterator[None]:
+def racing_with_put(terms: Begin) -> Iterator[None]:
     """Only for our own requests. The caller's code may raise these errors for other reasons."""
     try:
         yield
@@ -67,6 +72,8 @@ def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
             from shmtensor._frameworks.torch import casting
 
             casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
+        if misfits := merge.misfits():
+            _spare_followers(draft, misfits)
         plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         kept = []
         for device in dict.fromkeys(devices):
@@ -84,7 +91,7 @@ def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
         draft.fill(plans)
         manifest = merge.complete(plans.manifest)
-        with _racing_with_put(draft.terms):
+        with racing_with_put(draft.terms):
             return draft.commit(manifest, base=base.hold.version_id, reused=kept)
     finally:
         # Let go now, even if a traceback keeps this frame. But memory that is open on a GPU needs
@@ -92,6 +99,23 @@ def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
         base.buffers.unmapped.clear()
         if not base.opened:
             base.hold.end()
+
+
+def _spare_followers(draft: Draft, misfits: Sequence[str]) -> None:
+    """A follower that cannot bind a version stays on its last one, through later updates too."""
+    connection, (name, owner) = draft.hold.connection, (draft.terms.name, draft.terms.owner)
+    if not (name and connection.open().supports(ListFollowers.op)):
+        return
+    with racing_with_put(draft.terms):
+        followers = connection.call(ListFollowers(name, owner)).reply.followers
+    # One that is stuck already may need just this update.
+    if live := [each for each in followers if each.binds_module and not each.error]:
+        more = f", and {len(misfits) - 3} more" if len(misfits) > 3 else ""
+        raise InvalidRequestError(
+            f"cannot update {name!r}, since the module that follows it in pid {live[0].pid} could "
+            f"not bind the result: {', '.join(misfits[:3])}{more}; pass the module itself, as in "
+            "update(name, module), or else publish the new model under another name"
+        )
 
 
 def _move(piece: Piece, source: Source, plan: Plan) -> int:

@@ -97,6 +97,11 @@ class SharedLoad:
 
     def model(self) -> Any:
         load = self._load
+        if self._as_if_private and (self._on_gpu() or torch.get_default_device().type != "cpu"):
+            raise InvalidRequestError(
+                "on a GPU, a write to a shared weight would reach every process; if this program "
+                "makes none, load the model with shmtensor.hf.from_pretrained()"
+            )
         # Another program's class may have the same name as this one's, and other code.
         package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")
         is_unknown = self._as_if_private and package != load.library

@@ -127,8 +127,11 @@ class Channel:
         self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
         self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
 
+    def supports(self, feature: str) -> bool:
+        """Whether the daemon listed this feature in its greeting."""
+        return feature in self._features
+
     def require(self, feature: str) -> None:
-        """Raise unless the daemon listed this feature in its greeting."""
         if feature not in self._features:
             raise InvalidRequestError(
                 f"the daemon at {self.path} is older than this client, and lacks {feature!r}; it "

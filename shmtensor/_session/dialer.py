@@ -107,6 +107,8 @@ class Dialer:
                 self.channel.start()
                 if not self.channel.resumed:
                     ledger.resume(self.channel, ledger.held())
+                    for notice in ledger.notices:
+                        notice.post(self.channel)
                     self.channel.resumed = True
                 return self.channel
         except TimeoutError:

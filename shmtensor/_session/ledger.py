@@ -3,10 +3,12 @@
 A daemon that restarts has forgotten all leases, so the client keeps this list to take them again.
 """
 
+import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from shmtensor._os.finalizer import Finalized
 from shmtensor._os.weak_registry import WeakRegistry
@@ -15,7 +17,7 @@ from shmtensor._session.releases import Releases
 from shmtensor._wire import commands
 from shmtensor._wire.limits import new_id
 from shmtensor._wire.replies import Event
-from shmtensor.errors import DeviceError
+from shmtensor.errors import DeviceError, ShmTensorError
 
 
 class LedgerItem(Finalized):
@@ -39,6 +41,25 @@ class LedgerItem(Finalized):
             raise DeviceError(self.lost)
 
 
+class Notice(LedgerItem):
+    """Something that the daemon should know until this object dies, also after a restart.
+
+    `compose` is a method that takes the notice's id, and returns the command that says it.
+    """
+
+    def __init__(self, ledger: "Ledger", compose: Callable[[str], commands.Command[Any]]) -> None:
+        super().__init__(ledger, "")
+        self._compose = weakref.WeakMethod(compose)
+        ledger.notices.add(self)
+
+    def post(self, channel: Channel | None) -> None:
+        """Does not wait. If the daemon is away, it is told when it is back."""
+        if not (channel and (compose := self._compose())) or channel.is_interrupted_here():
+            return
+        with contextlib.suppress(ShmTensorError):  # an older daemon has no use for it
+            self._ledger.send(channel, compose(self.id), [self])
+
+
 # The transfer leases that wait for another process to claim them. Nothing else refers to them, so
 # this keeps them alive, and with them their connection.
 unclaimed: dict[str, LedgerItem] = {}
@@ -48,6 +69,7 @@ class Ledger:
     def __init__(self) -> None:
         self.releases = Releases()
         self.granted: WeakRegistry[LedgerItem] = WeakRegistry()
+        self.notices: WeakRegistry[Notice] = WeakRegistry()
         # Host memory outlives the daemon for as long as it is mapped. Memory on a GPU does not.
         self.on_gpus: weakref.WeakValueDictionary[str, LedgerItem] = weakref.WeakValueDictionary()
 
@@ -55,16 +77,17 @@ class Ledger:
         return [item for item in self.granted if not item.ended]
 
     def resume(self, channel: Channel, items: Sequence[LedgerItem]) -> None:
-        """Take these leases again, on a new channel.
+        """Take these leases again, on a new channel."""
+        if items:
+            leases = [commands.FormerLease(it.id, it.version_id, it.is_transfer) for it in items]
+            self.send(channel, commands.Resume(leases), items)
 
-        There is no need to wait for the answer, since the daemon serves requests in order.
-        """
-        if not items:
-            return
-        leases = [commands.FormerLease(it.id, it.version_id, it.is_transfer) for it in items]
-        unawaited = Call(new_id(), done=lambda: None)
-        channel.submit(commands.Resume(leases), unawaited, threading.TIMEOUT_MAX)
-        for item in items:
+    def send(
+        self, channel: Channel, command: commands.Command[Any], about: Sequence[LedgerItem]
+    ) -> None:
+        """There is no need to wait for the answer, since the daemon serves requests in order."""
+        channel.submit(command, Call(new_id(), done=lambda: None), threading.TIMEOUT_MAX)
+        for item in about:
             # If it ended a moment ago, its release may have overtaken our request. Send it again.
             if item.ended:
                 self.releases.add(item.id)

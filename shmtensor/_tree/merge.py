@@ -1,6 +1,6 @@
 """Merge changes into a manifest's tree, and find the bytes that the rest of it still uses."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shmtensor._tree import dtypes, labels, node_types, nodes, plan
@@ -46,6 +46,15 @@ def _is_whole(value: Any) -> bool:
     return row is not None and not row.merges
 
 
+def _form(node: Node, layout_of: Callable[[int], Layout]) -> str:
+    if type(node) is int:
+        layout = layout_of(node)
+        return f"{layout.dtype} {list(layout.shape)}"
+    if node[0] == "composite":
+        return f"{node[2].get('dtype', node[1])} {list(node[2].get('shape', ()))}"
+    return "no tensor"
+
+
 class Merge:
     """An old manifest with changes merged in.
 
@@ -67,6 +76,7 @@ class Merge:
         self._unchanged: dict[int, int] = {}  # each old view's new index
         self._places: dict[int, tuple[int, int]] = {}
         self._changes: list[Node] = []
+        self._steps: list[tuple[Path, Node | None, Node]] = []  # each change: from what, to what
         self._tree = self._finish(self._merge(old.tree, changed, ()))
         self.flat.root = ("list", self._changes)
         self.flat.labels |= {
@@ -88,6 +98,7 @@ class Merge:
                     children[key] = self._merge(children[key], item, (*path, key))
                 else:
                     children[key] = self._add(nodes.node_of({key: item}, path, self.flat)[2][0])
+                    self._steps.append(((*path, key), None, children[key][1]))
             return ("dict", list(children), list(children.values()))
         if kind in ("list", "tuple"):
             items = list(node[1])
@@ -107,7 +118,21 @@ class Merge:
                     items[index] = self._merge(items[index], item, (*path, index % len(items)))
                 return (kind, items)
         self._replaced_paths.add(path)
-        return self._replace(tuple(views_of(node)), value, path)
+        new = self._replace(tuple(views_of(node)), value, path)
+        self._steps.append((path, node, new[1]))
+        return new
+
+    def misfits(self) -> list[str]:
+        """The changes that are more than new values for a tensor, in words."""
+        found, old = [], self._old
+        for path, before, after in self._steps:
+            if before is None:
+                found.append(f"{format_path(path)} is new")
+                continue
+            was = _form(before, lambda view: old.layouts[old.view_layouts[view]])
+            if was != (now := _form(after, lambda view: self.flat.leaves[view].layout)):
+                found.append(f"{format_path(path)} was {was} and would be {now}")
+        return found
 
     def _check_item(self, path: Path, keys: Collection[Any], key: Any, item: Any) -> None:
         """Refuse a change after which readers could not rebuild the container's class."""

@@ -116,6 +116,22 @@ class Resume(Command[Reply]):
     leases: list[FormerLease] | None = None
 
 
+class Follow(ByName[Reply], kw_only=True):
+    """Say how a follower stands. The daemon remembers that until `follower` is released."""
+
+    op, repeatable = "follow", True
+    follower: Text
+    serial: Count  # of two reports that overtake each other, the higher one counts
+    version: Count  # the one that it serves
+    newest: Count  # the last one that it has tried to take
+    error: Text | None = None
+    binds_module: bool = False
+
+
+class ListFollowers(ByName[replies.FollowerListing]):
+    op, repeatable = "followers", True
+
+
 # Publishing
 
 
@@ -133,6 +149,7 @@ class Publication(Command[R_co]):
     owner: Account = None
     fingerprint: Text | None = None
     writable: bool | None = False
+    keep: Count | None = None  # by default, as many as the version that it replaces
 
     def __post_init__(self) -> None:
         if self.name is not None:

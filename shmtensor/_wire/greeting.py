@@ -10,6 +10,8 @@ PROTOCOL = 1
 IGNORES_UNKNOWN_FIELDS = "ignores_unknown_fields"
 # A daemon lists this one if entries of different names may lie in one segment.
 SHARED_SEGMENTS = "shared_segments"
+# A daemon lists this one if it knows the put option `keep`.
+KEEP = "keep"
 
 # The label of `shmtensor-ctl`, for which a full daemon still has a few connections.
 OPERATOR_LABEL = "shmtensor-ctl"

@@ -8,7 +8,7 @@ from msgspec import Struct
 from shmtensor import errors
 from shmtensor._wire import metadata
 from shmtensor._wire.limits import MemoryKind
-from shmtensor.entry import Entry, Stats
+from shmtensor.entry import Entry, FollowerStatus, Stats
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ class Description(Reply):
 
 class Listing(Reply):
     entries: list[PackedEntry]
+
+
+class FollowerListing(Reply):
+    version: int  # the current one
+    followers: list[FollowerStatus]
 
 
 class Totals(Reply):

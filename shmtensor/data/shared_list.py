@@ -61,8 +61,19 @@ class SharedList(Sequence[T]):
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> None:
-        options = (metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner)
+        options = (
+            metadata,
+            strategy,
+            device,
+            if_version,
+            idle_ttl,
+            evictable,
+            readers,
+            owner,
+            keep,
+        )
         terms = terms_of(name, *options, may_be_unnamed=True)
         with Draft((client or connect()).connection, terms).begin() as draft:
             _write(draft, items, codec)
@@ -85,10 +96,11 @@ class SharedList(Sequence[T]):
         evictable: bool = False,
         readers: str | int | None = None,
         owner: str | int | None = None,
+        keep: int | None = None,
     ) -> Self:
         """One process packs `build()` while the others wait. Another `fingerprint` rebuilds it."""
         terms = terms_of(
-            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner
+            name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         connection = (client or connect()).connection
         leased = get_or_build(

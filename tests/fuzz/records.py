@@ -106,9 +106,9 @@ def _save(folder, name, segment_id, fd_store):
     record = Record(f"id of {name}", terms, creator, 1.0, 5, segments, contents.encode(), 8, 1)
     if fd_store:
         fd_store.append(("s0", handle := _memfd(bytes(8))))
-        home, saved = folder / "state", records.Saved(record, True, "now", (inode(handle.fd),))
+        home, saved = folder / "state", records.Saved(record, "current", "now", (inode(handle.fd),))
     else:
-        home, saved = folder / "shm", records.Saved(record, True)
+        home, saved = folder / "shm", records.Saved(record, "current")
         (home / f"{segment_id}.segment").write_bytes(bytes(8))
     before = set(home.iterdir())
     records.write(_open(home), saved)

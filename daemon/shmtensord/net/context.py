@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shmtensor._wire.limits import Strategy
 from shmtensor._wire.replies import Segments
@@ -13,6 +13,7 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import reports
+from shmtensord.state.followers import Followers
 from shmtensord.state.model import Record, Segment
 from shmtensord.state.store import Store
 
@@ -27,6 +28,7 @@ class Context:
     default_strategy: Strategy
     stop: Callable[[], None]
     restart: Callable[[], None]
+    followers: Followers = field(default_factory=Followers)
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def stats(self) -> Stats:
@@ -49,7 +51,7 @@ class Context:
     def free_what_ended(self) -> None:
         """The store does no I/O, and only lists what has ended. This acts on those lists."""
         store = self.store
-        if store.retired or store.dropped:
+        if store.demoted or store.dropped:
             self.journal.update_records()
         while store.ended:
             self.backends.release(store.ended.pop())

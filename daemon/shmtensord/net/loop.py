@@ -50,6 +50,7 @@ class Loop:
 
     def on_hang_up(self, peer: Peer) -> None:
         self._waiting.disconnect(peer)
+        self._context.followers.disconnect(peer)
         self._store.disconnect(peer, time.monotonic())
 
     def on_device_lost(self, device: str) -> None:
@@ -96,6 +97,7 @@ class Loop:
         for lease_id in ids:
             self._waiting.cancel(peer, lease_id)
             side.inbox.pop(lease_id, None)
+            self._context.followers.remove(peer, lease_id)
             self._store.release(peer, lease_id, time.monotonic())
         self._apply_changes()
 

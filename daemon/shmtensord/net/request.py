@@ -48,6 +48,7 @@ class Incoming:
             device=command.device,
             owner=self.owner(command),
             readers=None if command.readers is None else access.gid_of(command.readers),
+            keep=command.keep,
         )
 
 

@@ -19,6 +19,7 @@ import logging
 import os
 
 from shmtensor._os.handles import Handle
+from shmtensor.entry import State
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.registry import Backends
@@ -70,11 +71,16 @@ class Journal:
                 if record.key:  # a crash may have come between the record and its number
                     self._numbers.catch_up(record.key, record.number)
                 self._reopen(saved)
-                self._store.restore(record, now, current=saved.current)
+                self._store.restore(record, now, current=saved.state != "retired")
             except (FileNotFoundError, ValueError) as error:
                 if self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
                 self._remove(record)
+        for record in (saved.record for saved in found if saved.state == "kept"):
+            # If the version that replaced it is lost, it must not pass for the newest.
+            newest = record.key and self._store.current.get(record.key)
+            if record.key and newest and newest.record.id == record.id:
+                self._store.delete(record.key)
         # We must start even if the folder is full, so that clients can delete entries.
         with contextlib.suppress(OSError):
             self._numbers.require_current()
@@ -142,29 +148,30 @@ class Journal:
             raise FolderFullError(where, shortfall, f"{message}; {cure}") from None
 
     def _write(self, record: Record) -> None:
-        lifetime, current = self._backends.lifetime(record), record.key is not None
+        lifetime = self._backends.lifetime(record)
+        state: State = "current" if record.key else "retired"
         for segment in record.segments:
             if segment.parked:
                 self._backends.folder_of(segment).park(segment)
         if lifetime is Lifetime.FILE:
-            records.write(self._named_files.folder(), Saved(record, current))
+            records.write(self._named_files.folder(), Saved(record, state))
         elif lifetime is Lifetime.FD_STORE:
             stored = [segment for segment in record.segments if not segment.parked]
             inodes = tuple(self.fd_store.add(s, self._files.handles[s.id].fd) for s in stored)
-            records.write(self._state, Saved(record, current, self.fd_store.epoch, inodes))
+            records.write(self._state, Saved(record, state, self.fd_store.epoch, inodes))
 
     def update_records(self) -> None:
-        """Rename or remove the records of the versions that the store has retired or dropped.
+        """Rename or remove the records of the versions that the store has demoted or dropped.
 
         Call this before freeing their segments, so that no record names a segment that is gone.
         """
-        retired, dropped = self._store.retired, self._store.dropped
+        demoted, dropped = self._store.demoted, self._store.dropped
         while dropped:
             self._remove(dropped.pop())
-        while retired:
-            record = retired.pop()
+        while demoted:
+            record = (version := demoted.pop()).record
             if record.id in self._store.versions and (folder := self._folder_of(record)):
-                records.retire(folder, record)
+                records.demote(folder, record, version.state)
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
         if not store_survives:

@@ -19,14 +19,16 @@ from shmtensor._tree.devices import HOST
 from shmtensor._wire import codec, metadata
 from shmtensor._wire.address import inside
 from shmtensor._wire.limits import check_name
+from shmtensor.entry import State
 from shmtensord.backends.open_files import Inode
 from shmtensord.state.model import Record
 
 FORMAT = 1
 MAX_NUMBER = 1 << 63
 
-_CURRENT, _RETIRED, _PARTIAL = ".record", ".retired", ".partial"
-_FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|retired|partial)")
+_SUFFIXES: dict[State, str] = {"current": ".record", "kept": ".kept", "retired": ".retired"}
+_PARTIAL = ".partial"
+_FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|kept|retired|partial)")
 _SEGMENT_ID = re.compile(r"[0-9a-f]{24}")  # it is used as a path
 
 
@@ -40,7 +42,7 @@ class OtherFormatError(Exception):
 @dataclass(frozen=True)
 class Saved:
     record: Record
-    current: bool
+    state: State  # an unnamed version counts as retired
     # For a version in the fd store: that store's epoch, and the inode of each segment not parked.
     epoch: str | None = None
     inodes: tuple[Inode, ...] = ()
@@ -84,19 +86,21 @@ def remove_file(folder: Handle, name: str) -> None:
 
 def write(folder: Handle, saved: Saved) -> None:
     body = codec.encode({**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
-    name = _stem(saved.record) + (_CURRENT if saved.current else _RETIRED)
+    name = _stem(saved.record) + _SUFFIXES[saved.state]
     write_whole(folder, name, codec.encode(_RecordFile(FORMAT, zlib.crc32(body), body)))
 
 
-def retire(folder: Handle, record: Record) -> None:
+def demote(folder: Handle, record: Record, state: State) -> None:
     stem = inside(folder, _stem(record))
-    with contextlib.suppress(FileNotFoundError):
-        os.rename(stem + _CURRENT, stem + _RETIRED)
+    for before in ("current", "kept"):
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(stem + _SUFFIXES[before], stem + _SUFFIXES[state])
+            return
 
 
 def remove(folder: Handle, record: Record) -> None:
     stem = _stem(record)
-    for suffix in (_CURRENT, _RETIRED):
+    for suffix in _SUFFIXES.values():
         remove_file(folder, stem + suffix)
 
 
@@ -121,7 +125,8 @@ def read(folder: Handle, name: str) -> Saved:
         raise ValueError("its checksum is wrong")
     record, place = codec.decode(outer.body, Record), codec.decode(outer.body, _PlaceInFdStore)
     _check(record, name)
-    return Saved(record, name.endswith(_CURRENT), place.epoch, place.inodes)
+    state = next(state for state, suffix in _SUFFIXES.items() if name.endswith(suffix))
+    return Saved(record, state, place.epoch, place.inodes)
 
 
 def _check(record: Record, name: str) -> None:

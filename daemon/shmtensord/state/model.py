@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmtensor._tree.devices import HOST
-from shmtensor._wire.commands import Seconds
+from shmtensor._wire.commands import Count, Seconds
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
 from shmtensor.entry import State
@@ -56,6 +56,7 @@ class Terms:
     device: str | None = None
     owner: int | None = None  # a uid; only an admin may name another than its own
     readers: int | None = None  # a gid, or -1 for everyone
+    keep: Count | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def entry(store: Store, version: Version) -> PackedEntry:
         idle_ttl=terms.idle_ttl,
         segments=[segment.id for segment in record.segments],
         evictable=terms.evictable,
+        keep=terms.keep or 0,
     )
 
 

@@ -1,12 +1,13 @@
 """Every change of the daemon's state. No I/O, and the clock, a monotonic one, is passed in.
 
     begin --> pending --commit--> current --delete, replace--> retired
-                      \\-commit--> unnamed
+                      \\-commit--> unnamed \\--replace--> kept --/
 
 The rules:
 
 1. A name has at most one current version, and its numbers only rise.
-2. A version that is not current lives exactly as long as it has a lease, or a restart's grace.
+2. A name keeps as many of its previous versions as the current one's `keep` says. Any other
+   version that is not current lives exactly as long as it has a lease, or a restart's grace.
 3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
@@ -21,6 +22,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
+from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Summary
 from shmtensor._wire.limits import MAX_SEGMENTS
 from shmtensor.entry import State
@@ -32,6 +34,7 @@ from shmtensor.errors import (
     VersionConflictError,
 )
 from shmtensord.state import access
+from shmtensord.state.history import History
 from shmtensord.state.idle import Deadlines, Evictables
 from shmtensord.state.limits import Limits
 from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version
@@ -59,14 +62,14 @@ class Store:
         self.leases: dict[str, ActiveLease] = {}
         self.builders: dict[Key, Version] = {}  # the draft whose turn it is to build each name
         self._by_name: dict[str | None, dict[Version, None]] = {}  # of any owner, in any state
-        self._by_number: dict[tuple[Key, int], Version] = {}  # only the retired ones
+        self.history = History()
         self._leases_of: dict[str, set[str]] = {}
         self._evictable, self._deadlines = Evictables(self.accounts.pinned), Deadlines()
         self._graces: dict[int, list[Version]] = {}  # by their length
         self._evictable_in_grace, self._restored_at = False, 0.0
         # What has happened lately. The store's owner does the I/O for each item, and removes it.
         self.ended: list[str] = []  # leases
-        self.retired: list[Record] = []
+        self.demoted: list[Version] = []  # to kept, or to retired
         self.dropped: list[Record] = []
         self.freed: list[Segment] = []
         self.changed: set[Key] = set()  # names that have a new version, or have lost their builder
@@ -76,7 +79,7 @@ class Store:
     def find(self, key: Key, number: int | None = None, min_number: int | None = None) -> Version:
         version = self.current.get(key)
         if number is not None and not (version and version.record.number == number):
-            version = self._by_number.get((key, number))
+            version = self.history.by_number.get((key, number))
             if version is None:
                 gone = 0 < number < self.next_number(key)
                 why = "was retired, and no one holds it" if gone else "does not exist"
@@ -144,17 +147,17 @@ class Store:
     def reusable(self, draft: Version, base: Version, indexes: Sequence[int]) -> list[Segment]:
         """The segments of `base` with these indexes, if the draft may lie in them too.
 
-        A reader gets a segment's fd, and with it every byte in the segment. So two versions share
-        one only if the same users may read both, and no one may write to either.
+        A reader gets a segment's fd, and with it every byte in the segment. If the draft has other
+        readers than `base`, its publisher, who can read those bytes, must mean them to be seen.
         """
-        new, old = (
-            (r.owner, r.terms.readers, r.terms.strategy, r.terms.writable)
-            for r in (draft.record, base.record)
-        )
-        if new != old or base.record.terms.writable:
-            raise InvalidRequestError(
-                "only snapshots with the same owner, readers and strategy can share a segment"
-            )
+        new, old = draft.record.terms, base.record.terms
+        on_host = all(segment.device == HOST for segment in base.record.segments)
+        if new.writable or old.writable or (on_host and new.strategy != old.strategy):
+            raise InvalidRequestError("only snapshots with the same strategy can share a segment")
+        if not on_host:
+            access.require_no_readers(new)
+            if draft.record.owner != base.record.owner:
+                raise InvalidRequestError("memory on a GPU is for one user; omit owner=")
         if not all(0 <= index < len(base.record.segments) for index in indexes):
             raise InvalidRequestError(f"the version has {len(base.record.segments)} segments")
         if len(draft.record.segments) + len(indexes) > MAX_SEGMENTS:
@@ -193,6 +196,7 @@ class Store:
             taken += (own := (replace(own[0], parked=True),))
         record = replace(
             old,
+            terms=self._with_keep(old),
             number=self.next_number(old.key) if old.key else 1,
             created=self.to_unix(now),
             published=now,
@@ -214,7 +218,10 @@ class Store:
             self._set_state(draft, "unnamed")
 
     def restore(self, record: Record, now: float, *, current: bool = True) -> None:
-        """Take back a version of an earlier store, older ones first. Its holders come later."""
+        """Take back a version of an earlier store, older ones first. Its holders come later.
+
+        A kept version comes back as `current` too, and is kept again when the next replaces it.
+        """
         key = record.key
         if (record.published or 0) > now:  # it is from before a reboot
             record = replace(record, published=0)
@@ -252,13 +259,17 @@ class Store:
                 version.in_grace = False
                 self._settle(version)
 
+    @property
+    def awaits_holders(self) -> bool:
+        """Whether clients of the entries that were restored may have yet to connect again."""
+        return _GRACE_IF_CURRENT in self._graces
+
     def delete(self, key: Key) -> Version:
         version = self.find(key)
         del self.current[key]
-        self._wake(version)
-        self._set_state(version, "retired")
-        self.retired.append(version.record)
-        self._settle(version)
+        self._demote(version, "retired")
+        self._keep_only(key, 0)
+        self.history.note_deleted(key)
         return version
 
     def expire(self, now: float) -> list[Version]:
@@ -282,9 +293,7 @@ class Store:
         pinned.remove(spared)
         for resource, goal in () if short else goals.items():
             while total[resource] > goal:
-                key = self._evictable.oldest(resource, but=needed).record.key
-                assert key
-                self.delete(key)
+                self._remove(self._evictable.oldest(resource, but=needed))
         return short
 
     def lose(self, device: str, now: float) -> list[ActiveLease]:
@@ -296,8 +305,7 @@ class Store:
         for lease in leases:
             self.release(lease.peer, lease.id, now)
         for version in lost:
-            if version.state == "current" and version.record.key:
-                self.delete(version.record.key)
+            self._remove(version)
         return leases
 
     # Leasing
@@ -359,13 +367,24 @@ class Store:
             for resource, limit in limits.items()
             if total.amounts.get(resource, 0) > limit and total[resource] > before.get(resource, 0)
         }
-        if over and draft.key in self.current:  # a full daemon still lets an entry be replaced
+        if over and self._displaces_one(draft):  # a full daemon still lets an entry be replaced
             over.pop(VERSIONS, None)
         if over and (short := self._evict(over, draft)):
             used = before.get(short, 0)
             refusal = self.limits.refusal(short, used, total[short] - used)
             self.accounts.exchange(new, old)
             raise (RoomAfterGraceError if self._evictable_in_grace else OutOfSpaceError)(refusal)
+
+    def _with_keep(self, draft: Record) -> Terms:
+        """A draft that does not say how many versions to keep goes by the one that it replaces."""
+        old = self.current.get(draft.key) if draft.key and draft.terms.keep is None else None
+        inherited = old and old.record.terms.keep
+        return replace(draft.terms, keep=inherited) if inherited else draft.terms
+
+    def _displaces_one(self, draft: Record) -> bool:
+        if not (draft.key and draft.key in self.current):
+            return False
+        return len(self.history.kept(draft.key)) >= (self._with_keep(draft).keep or 0)
 
     def _add_version(self, record: Record, now: float) -> Version:
         version = self.versions[record.id] = Version(record, "pending", now)
@@ -380,15 +399,35 @@ class Store:
     def _set_state(self, version: Version, state: State) -> None:
         self.accounts.change_state(version.record, version.state, state)
         version.state = state
-        if state == "retired" and (key := version.record.key):
-            self._by_number[key, version.record.number] = version
+        if state in ("kept", "retired") and (key := version.record.key):
+            self.history.file(key, version)
 
     def _make_current(self, key: Key, version: Version) -> None:
-        if key in self.current:
-            self.delete(key)
+        keep = version.record.terms.keep or 0
+        if old := self.current.get(key):
+            self.history.note_replaced(key, old)
+            self._demote(old, "kept" if keep else "retired")
+            self._keep_only(key, keep)
         self._set_state(version, "current")
         self.current[key] = version
         self.changed.add(key)
+
+    def _demote(self, version: Version, state: State) -> None:
+        self._wake(version)
+        self._set_state(version, state)
+        self.demoted.append(version)
+        self._settle(version)
+
+    def _keep_only(self, key: Key, count: int) -> None:
+        while len(kept := self.history.kept(key)) > count:
+            self._demote(next(iter(kept)), "retired")
+
+    def _remove(self, version: Version) -> None:
+        """Let it last only as long as it is held."""
+        if version.state == "kept":
+            self._demote(version, "retired")
+        elif version.state == "current" and version.record.key:
+            self.delete(version.record.key)
 
     def _stop_building(self, version: Version) -> None:
         if (key := version.record.key) and self.builders.get(key) is version:
@@ -405,8 +444,8 @@ class Store:
         record = version.record
         if version.leases or version.in_grace:
             return
-        if version.state == "current":
-            if record.terms.idle_ttl is not None:
+        if version.state in ("current", "kept"):
+            if record.terms.idle_ttl is not None and version.state == "current":
                 self._deadlines.add(version, version.last_used + record.terms.idle_ttl)
             if record.terms.evictable:
                 self._evictable.add(version, as_oldest=as_oldest)
@@ -415,7 +454,7 @@ class Store:
         if not self._by_name[record.terms.name]:
             del self._by_name[record.terms.name]
         if version.state == "retired" and record.key:
-            self._by_number.pop((record.key, record.number), None)
+            self.history.forget(record.key, version)
         if version.state != "pending":
             self.dropped.append(record)
         self._stop_building(version)

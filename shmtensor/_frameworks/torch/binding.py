@@ -16,6 +16,10 @@ from shmtensor.errors import DeviceError, InvalidRequestError
 
 __all__ = ["before_each_forward", "bind", "match", "named_tensors"]
 
+_LACKING = (
+    "the entry lacks {} (if it is this model's checkpoint, load that, and publish the model "
+    "with put_module)"
+)
 _UNTRAINED = (
     "an optimizer would no longer train {}, since the module and the entry tie their weights "
     "differently; make the optimizer after binding"
@@ -31,6 +35,7 @@ class Match(NamedTuple):
 def match(model: Model, tensors: Mapping[str, Tensor]) -> Match:
     """Raises unless every slot has a tensor that fits. Changes nothing."""
     slots = modules.slots_of(parts := modules.submodules(model))
+    tensors = _completed(slots, tensors)
     _refuse(_mismatches(slots, tensors))
     dependents = Dependents(parts, {name: slot.tensor for name, slot in slots.items()}, tensors)
     _refuse(dependents.problems | {_UNTRAINED: _lost_to_optimizers(slots, tensors)})
@@ -56,6 +61,24 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
             with skeletons.empty_parameters(False):
                 setattr(owner, attribute, new)
     dependents.move(bound, replaced)
+
+
+def _completed(slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Add what a saved checkpoint leaves out: all but one name of a tie, and some buffers."""
+    if tensors.keys() == slots.keys():
+        return tensors
+    found = {private_nn.unwrapped_name(str(name)): tensor for name, tensor in tensors.items()}
+    if len(found) < len(tensors):  # it has some under two spellings, and we cannot choose
+        return tensors
+    tied = {id(slot.tensor): found[name] for name, slot in slots.items() if name in found}
+    for name, (owner, attribute, own, is_parameter) in slots.items():
+        if id(own) not in tied and not (
+            is_parameter or own.is_meta or private_nn.is_persistent(owner, attribute)
+        ):
+            tied[id(own)] = own.clone()  # it may be from an earlier version, which it would hold
+        if id(own) in tied:
+            found.setdefault(name, tied[id(own)])
+    return found
 
 
 def _repoint(old: Tensor, new: Tensor) -> Tensor:
@@ -97,7 +120,7 @@ def _mismatches(
             elif difference := _difference(name, slot.tensor, tensors[name]):
                 differences.append(f"{name} ({difference})")
     return {
-        "the entry lacks {}": [name for name in slots if name not in tensors],
+        _LACKING: [name for name in slots if name not in tensors],
         "the module lacks {}": [str(name) for name in tensors if name not in slots],
         "they differ in {}": differences,
     }

@@ -1,5 +1,6 @@
 """Cast floating tensors on their way into a segment, with no copy in between."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -66,9 +67,16 @@ def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
-    strides = torch.empty_like(tensor, device="meta").stride()
+    return deferred(tensor, dtype, lambda target: target.copy_(tensor))
+
+
+def deferred(
+    like: torch.Tensor, dtype: torch.dtype, write: Callable[[torch.Tensor], object]
+) -> Deferred:
+    """A tensor with the shape and memory format of `like`, which `write` fills in the segment."""
+    shape, strides = tuple(like.shape), torch.empty_like(like, device="meta").stride()
 
     def fill(buffer: Buffer) -> None:
-        torch.from_numpy(buffer).view(dtype).as_strided(tensor.shape, strides).copy_(tensor)
+        write(torch.from_numpy(buffer).view(dtype).as_strided(shape, strides))
 
-    return Deferred(Layout(dtype_name(dtype), tuple(tensor.shape), strides), fill)
+    return Deferred(Layout(dtype_name(dtype), shape, strides), fill)

@@ -24,7 +24,7 @@ class TensorSlot(NamedTuple):
 
 
 def submodules(model: Model) -> dict[str, nn.Module]:
-    """Every module, by its tensors' prefix. DDP and torch.compile add nothing to the names."""
+    """Every module, by its tensors' prefix. Wrappers, such as DDP, add nothing to the names."""
     found = dict(pair for prefix, root in roots("", model) for pair in _descend(prefix, root))
     if not found:
         raise InvalidRequestError(

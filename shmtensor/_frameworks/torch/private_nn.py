@@ -13,6 +13,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_CHECKPOINTED = "_checkpoint_wrapped_module"
+_WRAPPED = ("_orig_mod", _CHECKPOINTED)  # the names under which wrappers keep their module
 _INERT = {bool, int, float, str, set, type(None)}  # most of a module's attributes
 
 
@@ -22,10 +24,24 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """What DistributedDataParallel, DataParallel or torch.compile wraps."""
+    """What DistributedDataParallel, DataParallel, torch.compile or a checkpoint wrapper wraps."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return cast(nn.Module, module.module)
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+
+
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
+    return _CHECKPOINTED in module._modules
+
+
+def unwrapped_name(name: str) -> str:
+    """A tensor's name without what torch.compile and checkpoint wrappers have put into it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether the buffer is in the module's state dict."""
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
 def packed_attributes(module: nn.Module) -> list[str]:

@@ -51,12 +51,15 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, nn.Module):
+        is_wrapper = private_nn.wrapped_module(value) is not None
         if (
             isinstance(value, torch.jit.ScriptModule)
-            or private_nn.wrapped_module(value) is not None
+            or (is_wrapper and not private_nn.is_checkpoint_wrapper(value))
             or parametrize.is_parametrized(value)  # its class caches by the first module's id
         ):
             raise _HiddenReferences
+    # A SentenceTransformer's model card refers back to its model.
+    if isinstance(value, nn.Module) or type(value).__name__.endswith("ModelCardData"):
         twin = copies[id(value)] = object.__new__(type(value))
         vars(twin).update(_copy(vars(value), copies))
         return twin

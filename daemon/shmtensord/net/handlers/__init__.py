@@ -5,11 +5,11 @@ from typing import Any
 
 from shmtensor._wire import codec, commands
 from shmtensor._wire.commands import Command
-from shmtensor._wire.greeting import SHARED_SEGMENTS
+from shmtensor._wire.greeting import KEEP, SHARED_SEGMENTS
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import manage, publish, read
+from shmtensord.net.handlers import follow, manage, publish, read
 from shmtensord.net.request import Incoming
 
 _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
@@ -18,6 +18,8 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Transfer: read.transfer,
     commands.Claim: read.claim,
     commands.Resume: read.resume,
+    commands.Follow: follow.follow,
+    commands.ListFollowers: follow.list_followers,
     commands.Begin: publish.begin,
     commands.GetOrBegin: publish.get_or_begin,
     commands.Revise: publish.revise,
@@ -33,7 +35,7 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Shutdown: manage.shutdown,
 }
 BY_OP = {command.op: command for command in _HANDLERS}
-FEATURES = frozenset([*BY_OP, SHARED_SEGMENTS])  # what the daemon lists in its greeting
+FEATURES = frozenset([*BY_OP, KEEP, SHARED_SEGMENTS])  # what the daemon lists in its greeting
 
 
 def run(context: Context, request: Incoming, op: str, frame: bytes) -> Reply:

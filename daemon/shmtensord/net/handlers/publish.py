@@ -18,7 +18,7 @@ from shmtensord.net.handlers.read import described, grant
 from shmtensord.net.request import Busy, Incoming, NotYet
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import access, reports, usage
-from shmtensord.state.model import Key, Record, Segment, Version
+from shmtensord.state.model import Key, Record, Segment, Terms, Version
 
 
 def begin(
@@ -56,7 +56,31 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
             f"short of min_version={wanted}; wait for that with get()"
         )
     _require_no_builder(context, key)
-    return begin(context, request, command, as_builder=True)
+    reply = begin(context, request, command, as_builder=True)
+    earlier = _built_before(context, key, terms)
+    if not (earlier and access.may_read(request.peer, earlier.record)):
+        return reply
+    # As when old and new workers start in turn. The new version shares all of its segments.
+    record, draft = earlier.record, store.versions[request.id]
+    again = commands.Commit(request.id, record.manifest, False, record.id)
+    again.segments = list(range(len(record.segments)))
+    try:
+        commit(context, request, again)
+    except ShmTensorError:
+        _abort(context, request, draft)
+        raise
+    return described(context, grant(context, request, draft), draft, command.describe)
+
+
+def _built_before(context: Context, key: Key, terms: Terms) -> Version | None:
+    """A version that has been replaced, and that holds what a build on these terms would give."""
+    if terms.fingerprint is None or terms.writable:
+        return None
+    for version in context.store.history.replaced(key, terms.fingerprint):
+        old = version.record.terms
+        if (old.strategy, old.readers, old.device) == (terms.strategy, terms.readers, terms.device):
+            return version
+    return None
 
 
 def revise(context: Context, request: Incoming, command: commands.Revise) -> Revision:
@@ -75,6 +99,7 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Rev
         metadata=new_metadata or base.terms.metadata,
         if_version=base.number if command.if_version is None else command.if_version,
         owner=key.owner,
+        keep=None,
     )
     context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
     return Revision(base.id)

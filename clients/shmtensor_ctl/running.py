@@ -1,0 +1,38 @@
+"""The command `run`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shmtensor._wire import address as addresses
+from shmtensor_ctl.arguments import daemon_of
+from shmtensor_ctl.output import printable
+
+_STARTUP = Path(__file__).resolve().with_name("startup")
+
+
+def run(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="With its arguments.")],
+) -> None:
+    """Run a program, and share the Hugging Face models that it loads."""
+    paths = [str(_STARTUP), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if (daemon := daemon_of(context)).address:
+        os.environ[addresses.VARIABLE] = str(daemon.path)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0] or "''", command)
+    except OSError as error:
+        print(
+            printable(f"shmtensor-ctl: cannot run {command[0]!r}: {error.strerror}"),
+            file=sys.stderr,
+        )
+        raise typer.Exit(
+            127 if isinstance(error, FileNotFoundError) else 126
+        ) from None  # as shells do

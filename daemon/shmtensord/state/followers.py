@@ -1,0 +1,50 @@
+"""What each follower last said of itself. Nothing of this is stored: followers say it again."""
+
+from collections.abc import Iterator
+
+from shmtensor._wire.commands import Follow
+from shmtensor.entry import FollowerStatus
+from shmtensord.state import access
+from shmtensord.state.model import Key, Peer, Record
+
+
+class Followers:
+    def __init__(self) -> None:
+        self.count = 0
+        self._keys: dict[str, dict[str, Key]] = {}  # by the peer's id, and then the follower's
+        self._reports: dict[Key, dict[tuple[str, str], tuple[Peer, Follow]]] = {}
+
+    def has(self, peer: Peer, follower_id: str, key: Key) -> bool:
+        return self._keys.get(peer.id, {}).get(follower_id) == key
+
+    def note(self, peer: Peer, key: Key, report: Follow) -> None:
+        place = (peer.id, report.follower)
+        if self.has(peer, report.follower, key) and (
+            self._reports[key][place][1].serial > report.serial
+        ):
+            return
+        self.remove(peer, report.follower)
+        self._keys.setdefault(peer.id, {})[report.follower] = key
+        self._reports.setdefault(key, {})[place] = (peer, report)
+        self.count += 1
+
+    def remove(self, peer: Peer, follower_id: str) -> None:
+        if key := self._keys.get(peer.id, {}).pop(follower_id, None):
+            self.count -= 1
+            del self._reports[key][peer.id, follower_id]
+            if not self._reports[key]:
+                del self._reports[key]
+
+    def disconnect(self, peer: Peer) -> None:
+        for follower_id in list(self._keys.get(peer.id, ())):
+            self.remove(peer, follower_id)
+        self._keys.pop(peer.id, None)
+
+    def of(self, key: Key, current: Record) -> Iterator[FollowerStatus]:
+        for peer, report in self._reports.get(key, {}).values():
+            # An error about an earlier version says nothing of this one.
+            error = report.error if report.newest == current.number else None
+            if not access.may_read(peer, current):
+                error = "its user is not among this version's readers"
+            who = (peer.pid, peer.command, peer.label, peer.hostname)
+            yield FollowerStatus(*who, report.version, report.binds_module, error)

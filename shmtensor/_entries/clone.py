@@ -1,0 +1,131 @@
+"""`clone` and `rollback`: a new version that lies in the segments of an existing one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shmtensor._entries import read
+from shmtensor._entries.draft import Draft
+from shmtensor._os.late_imports import np
+from shmtensor._segments.attachment import Attachment
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
+from shmtensor._tree.devices import HOST
+from shmtensor._tree.leaves import Buffer
+from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
+from shmtensor._wire.commands import Account, Begin, Get, Info
+from shmtensor._wire.greeting import SHARED_SEGMENTS
+from shmtensor._wire.metadata import pack
+from shmtensor.entry import Entry
+from shmtensor.errors import InvalidRequestError, NotFoundError
+
+_View = tuple[int, Layout]  # with its offset in the segment
+
+
+def rollback(
+    connection: Connection, name: str, version: int | None, owner: Account, if_version: int | None
+) -> Entry:
+    now = connection.call(Info(name, owner)).reply.entry
+    wanted = now.version - 1 if version is None else version
+    # If a deploy comes in between, this must fail rather than undo that one too.
+    terms = Begin(name, if_version=now.version if if_version is None else if_version, owner=owner)
+    terms.idle_ttl, terms.evictable, terms.readers = now.idle_ttl, now.evictable, now.readers
+    try:
+        return clone(connection, terms, Get(name, owner, wanted, describe=True))
+    except NotFoundError as error:
+        cure = "" if now.keep else "; publish with keep=N, and the N previous versions stay"
+        raise NotFoundError(f"cannot roll back: {error}{cure}") from None
+
+
+def clone(connection: Connection, terms: Begin, source: Get) -> Entry:
+    connection.open().require(SHARED_SEGMENTS)
+    leased = read.acquire(connection, source)
+    try:
+        return _publish(Draft(connection, terms), leased, source.owner)
+    finally:
+        leased.hold.end()
+
+
+def _publish(draft: Draft, leased: Leased, source_owner: Account) -> Entry:
+    terms, source, grant = draft.terms, leased.entry(), leased.grant
+    if grant.writable:
+        raise InvalidRequestError(
+            f"{source.name!r} was made by share(), so it has no snapshot to clone; "
+            "copy it with put(name, get(source))"
+        )
+    if any(terms.device not in (None, device) for device in grant.devices):
+        raise InvalidRequestError(
+            f"a clone stays where its source is, on {source.device}; omit device=, "
+            "or copy the entry with put(name, get(source), device=...)"
+        )
+    on_host = source.device == HOST
+    terms.strategy = terms.strategy or (source.strategy if on_host else None)
+    terms.fingerprint, terms.metadata = source.fingerprint, terms.metadata or pack(source.metadata)
+    manifest, segments = Manifest.decode(grant.manifest), range(len(grant.sizes))
+    has_new_readers = source.readers != "everyone" and (
+        terms.readers not in (None, source.readers) or terms.owner not in (None, source_owner)
+    )
+    buffers = Attachment.of(leased, "read_only").buffers
+    try:
+        copied: dict[int, list[_View]] = {}
+        if on_host and terms.strategy != source.strategy:
+            copied = _views_by_segment(manifest, segments)
+        elif has_new_readers:  # a reader can see all of a segment, and not only its tensors
+            views = _views_by_segment(manifest, segments)
+            copied = {n: views[n] for n in [*buffers.unmapped] if _hides(buffers[n], views[n])}
+        with draft.begin():
+            writers = draft.allocate([grant.sizes[n] for n in copied])
+            for segment, writer in zip(copied, writers, strict=True):
+                writer.fill()
+                for view in copied[segment]:
+                    _array(np.asarray(writer.mapping), view)[...] = _array(buffers[segment], view)
+                writer.seal()
+            reused = [segment for segment in segments if segment not in copied]
+            places = {segment: index for index, segment in enumerate([*copied, *reused])}
+            manifest.storage_segments = [places[each] for each in manifest.storage_segments]
+            return draft.commit(manifest, base=grant.version_id, reused=reused)
+    finally:
+        buffers.unmapped.clear()
+
+
+def _views_by_segment(manifest: Manifest, segments: Sequence[int]) -> dict[int, list[_View]]:
+    found: dict[int, list[_View]] = {segment: [] for segment in segments}
+    columns = (manifest.view_storages, manifest.view_offsets, manifest.view_layouts)
+    for storage, offset, layout in zip(*columns, strict=True):
+        if storage != NO_STORAGE and manifest.layouts[layout].extent:
+            view = (manifest.storage_offsets[storage] + offset, manifest.layouts[layout])
+            found[manifest.storage_segments[storage]].append(view)
+    return found
+
+
+def _hides(buffer: Buffer, views: Sequence[_View]) -> bool:
+    """Whether a segment may hold more than these views, such as a tensor that was replaced."""
+    return any(buffer[start:stop].any() for start, stop in _gaps(views, len(buffer)))
+
+
+def _gaps(views: Sequence[_View], size: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    for start, layout in sorted(views):
+        if _is_dense(layout):
+            if start > end:
+                yield end, start
+            end = max(end, start + layout.extent)
+    yield end, size
+
+
+def _is_dense(layout: Layout) -> bool:
+    """Whether every byte from the view's first to its last belongs to one of its elements."""
+    covered = 1
+    for stride, length in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if length > 1 and stride > covered:
+            return False
+        covered += stride * (length - 1)
+    return True
+
+
+def _array(buffer: Buffer, view: _View) -> Any:
+    offset, layout = view
+    if _is_dense(layout):
+        return buffer[offset : offset + layout.extent]
+    return np.ndarray(layout.shape, f"V{layout.itemsize}", buffer, offset, layout.byte_strides)

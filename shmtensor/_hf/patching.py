@@ -1,0 +1,61 @@
+"""Sharing the loads of a program that knows nothing of us, and that must not fail because of us."""
+
+import contextlib
+import logging
+import warnings
+from functools import partial
+from typing import Any
+
+from shmtensor._hf import interception
+from shmtensor._hf.interception import Load
+from shmtensor._session.connection import connection_to
+from shmtensor._session.dialer import Settings
+from shmtensor._wire import address
+from shmtensor.client import Client, connect
+from shmtensor.errors import InvalidRequestError, ShmTensorError
+
+_PATIENCE = 1.0  # seconds to wait for a daemon that is not there, in case it is restarting
+_TIMEOUT = 10.0
+
+
+def patch(client: Client | None = None) -> contextlib.ExitStack:
+    handler, undo = partial(_load, client, set()), contextlib.ExitStack()
+    interception.install()
+    interception.everywhere.append(handler)
+    undo.callback(interception.everywhere.remove, handler)
+    return undo
+
+
+def _load(client: Client | None, reported: set[object], load: Load) -> Any:
+    from shmtensor._hf.sharing import Destination, SharedLoad
+
+    shared = None
+    try:
+        shared = SharedLoad(load, Destination(_connected(client)), as_if_private=True)
+        return shared.model()
+    except Exception as error:
+        reason = str(error) if isinstance(error, ShmTensorError) else repr(error)
+        # A pipeline loads several models, and a daemon that is down or full fails them all alike.
+        kind = reason if isinstance(error, InvalidRequestError) else type(error)
+    # If the fault is in the program's own arguments, this raises as it would without us.
+    model = load.run() if shared is None or shared.loaded is None else shared.loaded
+    if kind not in reported:
+        reported.add(kind)
+        _warn(f"shmtensor: this process has its own copy of {load.source}: {reason}")
+    return model
+
+
+def _connected(client: Client | None) -> Client:
+    if client is None:
+        if (path := address.given(None)) is None:
+            return connect()
+        client = Client(connection_to(Settings(path, _TIMEOUT, None)))
+    client.connection.open(patience=_PATIENCE)
+    return client
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    except RuntimeWarning:  # the program turns warnings into errors
+        logging.getLogger("shmtensor").warning(message)
