@@ -1,34 +1,38 @@
-"""Serve one bf16 copy of a Hugging Face model from several unrelated processes.
+"""Serve a Hugging Face model in bf16 from 8 workers, in three ways, and compare their costs.
 
-    python clients/examples/inference_workers.py --workers 4
+    python clients/examples/inference_workers.py --workers 8
 
-Converting to bf16 is what makes each worker's weights private: the file on disk is fp32, so the
-page cache has nothing to share. Here one worker converts, and all of them use its result.
+The file on disk is fp32, so the page cache has nothing to share. A worker's imports cost more than
+a small model does. The standard library's forkserver shares those, and shmtensor the weights.
 """
 
 import argparse
 import contextlib
-import json
+import gc
+import multiprocessing
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
 
 import shmtensor
 from shmtensor.sizes import format_size
 
-PROMPTS = [
-    "The best way to learn a language is",
-    "Once upon a time, in a small village,",
-    "The weather tomorrow will be",
-    "Scientists have discovered that",
-]
+PROMPT = "The best way to learn a language is"
+# The name of each way, by how it starts a worker.
+WAYS = {"spawn": "private loads", "fork": "fork after load", "forkserver": "shmtensor"}
 
 
-def serve(model_id: str, address: str | None) -> None:
-    """A worker: answer each line of standard input with a line of JSON."""
+def load(model_id: str, shared: bool) -> Any:
     import torch
     import transformers
 
@@ -36,98 +40,114 @@ def serve(model_id: str, address: str | None) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model_class = transformers.AutoModelForCausalLM
-    if address:
-        client = shmtensor.connect(address)
-        model = shmtensor.hf.from_pretrained(
-            model_class, model_id, client=client, dtype=torch.bfloat16
-        )
-    else:
-        model = model_class.from_pretrained(model_id, dtype=torch.bfloat16)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
-    for line in sys.stdin:
-        prompt = tokenizer(line.strip(), return_tensors="pt")
-        tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False)
-        print(json.dumps(tokenizer.decode(tokens[0])), flush=True)
+    if shared:
+        return shmtensor.hf.from_pretrained(model_class, model_id, dtype=torch.bfloat16)
+    return model_class.from_pretrained(model_id, dtype=torch.bfloat16)
 
 
-@dataclass
-class WorkerPool:
-    pids: list[int]
-    answers: list[str]
+def serve(model: Any, model_id: str, shared: bool, pipe: Connection) -> None:
+    """A worker, which continues each list of tokens that it is sent."""
+    gc.freeze()  # or the garbage collector would write to every inherited object, and so copy it
+    import torch
 
-    def memory(self) -> int:
-        """Anonymous and shared memory, with each shared page counted once."""
-        total = 0
-        for pid in self.pids:
-            with open(f"/proc/{pid}/smaps_rollup") as rollup:
-                fields = (line.split() for line in rollup)
-                total += sum(int(f[1]) for f in fields if f[0] in ("Pss_Anon:", "Pss_Shmem:"))
-        return total * 1024
+    model = model or load(model_id, shared)
+    pipe.send("ready")
+    while tokens := pipe.recv():
+        answer = model.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)
+        pipe.send(answer[0].tolist())
 
 
-@contextlib.contextmanager
-def started(*arguments: str, **options: Any) -> Iterator["subprocess.Popen[str]"]:
-    with subprocess.Popen([sys.executable, *arguments], text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+class Worker(NamedTuple):
+    seconds: float  # until it was ready
+    answer: list[int]
+    memory: int  # of the whole server, once this worker had answered
+
+
+def memory_of_family() -> int:
+    """Anonymous and shared pages of this process and those below it, each page counted once."""
+    total, us = 0, psutil.Process()
+    for process in (us, *us.children(recursive=True)):
+        rows = map(str.split, Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
+        total += sum(int(row[1]) for row in rows if row[0] in ("Pss_Anon:", "Pss_Shmem:"))
+    return total * 1024
 
 
 @contextlib.contextmanager
-def pool(count: int, *flags: str) -> Iterator[WorkerPool]:
-    """Workers that have each answered one prompt, and are waiting for the next."""
+def own_daemon() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as address:
+        os.environ["SHMTENSOR_ADDRESS"] = address
+        command = [sys.executable, "-m", "shmtensord"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as daemon:
+            try:
+                shmtensor.connect(timeout=60).close()
+                yield
+            finally:
+                daemon.terminate()
+
+
+def run_server(
+    method: str, model_id: str, imports: list[str], tokens: list[int], count: int
+) -> list[Worker]:
+    """Start the workers one at a time, and ask each one question."""
+    context: Any = multiprocessing.get_context(method)
+    context.set_forkserver_preload(imports)
+    shared, workers = method == "forkserver", []
     with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers = [
-            stack.enter_context(started(__file__, "--serve", *flags, **pipes)) for _ in range(count)
-        ]
-        answers = []
-        for number, worker in enumerate(workers):
-            assert worker.stdin
-            assert worker.stdout
-            print(PROMPTS[number % len(PROMPTS)], file=worker.stdin, flush=True)
-            if not (line := worker.stdout.readline()):
-                sys.exit(f"worker {worker.pid} failed")
-            answers.append(json.loads(line))
-        yield WorkerPool([worker.pid for worker in workers], answers)
+        if shared:
+            stack.enter_context(own_daemon())
+        model = load(model_id, shared) if method == "fork" else None
+        for _ in range(count):
+            began, (pipe, theirs) = time.monotonic(), context.Pipe()
+            process = context.Process(target=serve, args=(model, model_id, shared, theirs))
+            process.start()
+            stack.enter_context(pipe)
+            stack.callback(process.join)
+            stack.callback(process.terminate)
+            theirs.close()
+            pipe.recv()
+            seconds = time.monotonic() - began
+            pipe.send(tokens)
+            workers.append(Worker(seconds, pipe.recv(), memory_of_family()))
+        if shared:
+            print("$ shmtensor-ctl list", flush=True)
+            subprocess.run([sys.executable, "-m", "shmtensor_ctl", "list"], check=True)
+    return workers
 
 
 def compare(model_id: str, count: int) -> None:
-    with (
-        tempfile.TemporaryDirectory() as address,
-        started("-m", "shmtensord", "--address", address, stderr=subprocess.DEVNULL) as daemon,
-        shmtensor.connect(address, timeout=60),
-        pool(count, "--model", model_id, "--address", address) as shared,
-    ):
-        for pid, answer in zip(shared.pids, shared.answers, strict=True):
-            print(f"worker {pid}: {answer!r}")
-        print("\n$ shmtensor-ctl list", flush=True)
-        ctl = [sys.executable, "-m", "shmtensor_ctl", "--address", address, "list"]
-        subprocess.run(ctl, check=True)
-        with_daemon = shared.memory() + WorkerPool([daemon.pid], []).memory()
-    with pool(count, "--model", model_id) as private:
-        alone = private.memory()
-    print(f"\nMemory of {count} workers (anonymous and shared pages, each counted once):")
-    print(f"  private loads   {format_size(alone):>10}")
-    print(f"  with shmtensor  {format_size(with_daemon):>10}  (the daemon included)")
-    print(f"  saved           {format_size(alone - with_daemon):>10}")
-    if shared.answers != private.answers:
-        sys.exit("The outputs differ from those of the private loads.")
-    print("The outputs equal those of the private loads.")
+    import transformers
+
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
+    config = transformers.AutoConfig.from_pretrained(model_id)
+    model_module = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__  # type: ignore[index]
+    imports = ["shmtensor.hf", "transformers.models.auto.modeling_auto", model_module]
+    results = {}
+    for method, way in WAYS.items():
+        print(f"Starting {count} workers: {way}", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            job = fresh.submit(
+                run_server, method, model_id, imports, tokenizer.encode(PROMPT), count
+            )
+            results[way] = job.result()
+    print(f"\n{'':16}{'memory in all':>15}{'a further worker adds':>24}{'and is ready in':>18}")
+    for way, (first, *further) in results.items():
+        total = further[-1].memory
+        added = format_size((total - first.memory) // len(further))
+        seconds = statistics.median(worker.seconds for worker in further)
+        print(f"{way:16}{format_size(total):>15}{added:>24}{seconds:>16.2f} s")
+    print("\nMemory is anonymous and shared pages, each counted once, with the daemon's.")
+    answers = {tuple(worker.answer) for workers in results.values() for worker in workers}
+    if len(answers) > 1:
+        sys.exit("The workers' outputs differ.")
+    print(f"Every worker answered: {tokenizer.decode(list(answers.pop()))!r}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--serve", action="store_true", help="be one worker")
-    parser.add_argument("--address", help="a worker's daemon; without one it loads privately")
+    parser.add_argument("--workers", type=int, default=8, help="at least 2")
     arguments = parser.parse_args()
-    if arguments.serve:
-        serve(arguments.model, arguments.address)
-    else:
-        compare(arguments.model, arguments.workers)
+    compare(arguments.model, max(arguments.workers, 2))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,17 @@
     python clients/examples/live_updates.py --steps 100
 
 The trainer tunes two layers and leaves the rest, so each update copies only those. It stamps each
-version with its answer to one question, by which a worker can tell a mix of two versions.
+version with its answer to one question, by which a worker can tell a mix of two versions. At the
+end it deploys a bad version, waits for the workers to serve it, and rolls it back.
 """
 
 import argparse
 import multiprocessing
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.synchronize import Barrier
+from multiprocessing.synchronize import Barrier, Event
 
 import torch
 from torch import nn
@@ -32,7 +35,7 @@ def answer(model: nn.Module) -> float:
         return float(model(QUESTION))
 
 
-def serve(number: int, ready: Barrier) -> None:
+def serve(number: int, ready: Barrier, done: Event) -> None:
     torch.set_num_threads(1)
     with shmtensor.empty_parameters():
         skeleton = make_model()
@@ -41,7 +44,9 @@ def serve(number: int, ready: Barrier) -> None:
 
     def take_requests() -> Counter[str]:
         outcomes: Counter[str] = Counter()
-        while outcomes["failed"] < 100:
+        is_last = False
+        while not is_last and outcomes["failed"] < 100:
+            is_last = done.is_set()
             try:
                 with follower.current() as (model, entry):
                     error = abs(answer(model) - entry.metadata["answer"])
@@ -50,8 +55,6 @@ def serve(number: int, ready: Barrier) -> None:
                 continue
             outcomes["whole" if error < 1e-5 else "mixed"] += 1
             versions.add(entry.version)
-            if entry.metadata.get("last"):
-                break
         return outcomes
 
     ready.wait()
@@ -67,14 +70,37 @@ def serve(number: int, ready: Barrier) -> None:
 
 
 def train(client: shmtensor.Client, model: nn.Sequential, steps: int) -> None:
-    tuned = {key: each for key, each in model.named_parameters() if key.startswith(("0.", "16."))}
-    optimizer = torch.optim.SGD(tuned.values(), lr=0.002)
-    for step in range(1, steps + 1):
-        inputs = torch.randn(64, WIDTH)
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(key.startswith(("0.", "16.")))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.002)
+    for _ in range(steps):
         model.zero_grad()
-        (model(inputs)[:, 0] - inputs[:, 0]).square().mean().backward()
+        loss_of(model).backward()
         optimizer.step()
-        client.update(NAME, tuned, metadata={"answer": answer(model), "last": step == steps})
+        client.update(NAME, model, metadata={"answer": answer(model)})
+
+
+def loss_of(model: nn.Module) -> torch.Tensor:
+    inputs = torch.randn(64, WIDTH)
+    return nn.functional.mse_loss(model(inputs)[:, 0], inputs[:, 0])
+
+
+def gate() -> None:
+    """Returns once every worker serves the current version, and raises if one cannot."""
+    command = ["shmtensor_ctl", "wait", NAME, "--followers", "--timeout", "60"]
+    subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
+
+
+def deploy_a_bad_version(client: shmtensor.Client, model: nn.Sequential) -> None:
+    good = client.info(NAME).version
+    nn.init.constant_(model.get_parameter("16.bias"), 100)  # as if training had diverged
+    deployed = client.update(NAME, model, metadata={"answer": answer(model)})
+    gate()
+    if (loss := loss_of(client.bind(NAME, make_model())).item()) > 10:
+        print(f"version {deployed.version} is bad, with a loss of {loss:.0f}", flush=True)
+        restored = client.rollback(NAME)
+        gate()
+        print(f"every worker serves version {restored.version}, a rollback to {good}", flush=True)
 
 
 def main() -> None:
@@ -84,12 +110,12 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     client, model = shmtensor.connect(label="trainer"), make_model()
-    client.put_module(NAME, model, metadata={"answer": answer(model)})
+    client.put_module(NAME, model, keep=1, metadata={"answer": answer(model)})
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    ready = context.Barrier(arguments.workers + 1)
+    ready, done = context.Barrier(arguments.workers + 1), context.Event()
     workers = [
-        context.Process(target=serve, args=(number, ready), daemon=True)
+        context.Process(target=serve, args=(number, ready, done), daemon=True)
         for number in range(arguments.workers)
     ]
     try:
@@ -97,6 +123,8 @@ def main() -> None:
             worker.start()
         ready.wait(timeout=300)
         train(client, model, max(arguments.steps, 1))
+        deploy_a_bad_version(client, model)
+        done.set()
         for worker in workers:
             worker.join()
     finally:

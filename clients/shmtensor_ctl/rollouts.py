@@ -142,6 +142,4 @@ def rollback(
     if json:
         print_json(asdict(entry))
     else:
-        print(
-            f"Rolled {name} back to version {version or entry.version - 2}, as version {entry.version}."
-        )
+        print(f"Version {entry.version} of {name} is version {version or entry.version - 2} again.")

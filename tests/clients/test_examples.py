@@ -28,9 +28,12 @@ PAGES = [
 def test_inference_workers_share_one_copy_of_a_real_model():
     command = [sys.executable, EXAMPLES / "inference_workers.py", "--workers", "2"]
     output = subprocess.check_output(command, text=True)
-    assert "The outputs equal those of the private loads." in output
+    assert "Every worker answered: 'The best way to learn a language is " in output
     assert re.search(r"distilgpt2\S* +1 +156.2 MiB +\d+ +2 ", output)
-    assert parse_size(re.search(r"saved +(.*)", output)[1]) > 80 * MIB
+    rows = re.findall(r"^(\w[\w ]+?) +[\d.]+ .iB +([\d.]+ .iB)", output, re.MULTILINE)
+    added = {way: parse_size(size) for way, size in rows}
+    assert list(added) == ["private loads", "fork after load", "shmtensor"]
+    assert added["shmtensor"] < 40 * MIB < 156 * MIB < added["private loads"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -81,8 +84,10 @@ def test_servers_move_to_each_update_with_no_failed_or_mixed_request(daemon):
     command = [sys.executable, EXAMPLES / "live_updates.py", "--steps=30"]
     environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}
     output = subprocess.check_output(command, text=True, env=environment)
-    workers = re.findall(r"(\d+) requests on (\d+) versions, up to 31; 0 failed, 0 mixed", output)
+    workers = re.findall(r"(\d+) requests on (\d+) versions, up to 33; 0 failed, 0 mixed", output)
     assert len(workers) == 4
+    assert "version 32 is bad" in output
+    assert "every worker serves version 33, a rollback to 31" in output
     assert all(int(requests) >= int(versions) > 2 for requests, versions in workers)
     daemon.wait_until_empty()
 

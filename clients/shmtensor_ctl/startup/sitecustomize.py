@@ -38,5 +38,5 @@ def _run_the_one_that_we_hide() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _PatchOnImport())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _PatchOnImport())
     _run_the_one_that_we_hide()

@@ -1,0 +1,78 @@
+"""A deploy script's commands, against followers in other processes."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from tests.harness import stop, wait_until
+
+FOLLOW = "follower = client.follow('w', framework='numpy'); say('following'); pause()"
+
+
+def served(client):
+    return sorted(each.version for each in client.followers("w"))
+
+
+def test_clone_gate_and_rollback(daemon, client, run):
+    client.put("staging", np.ones(1))
+    daemon.ctl("clone", "staging", "w", "--keep", 1)
+    program = run(daemon, FOLLOW + "; say(follower.current().tensors[0])")
+    program.hear()
+    client.put("w", np.zeros(1))
+    assert daemon.ctl("rollback", "w").stdout == "Version 3 of w is version 1 again.\n"
+    daemon.ctl("wait", "w", "--followers")
+    info = json.loads(daemon.ctl("info", "w", "--json").stdout)
+    assert (info["kept"], [each["version"] for each in info["followers"]]) == ([2], [3])
+    assert " kept " in daemon.ctl("list", "--all").stdout
+    assert program.finish() == "1.0"
+    wait_until(lambda: served(client) == [])
+
+
+def test_the_gate_names_a_follower_that_cannot_move_until_the_rollback(daemon, client):
+    client.put_module("w", torch.nn.Linear(2, 2), keep=1)
+    with client.follow_module("w", torch.nn.Linear(2, 2)), client.follow("w"):
+        client.put_module("w", torch.nn.Linear(2, 3))
+        failed = daemon.ctl("wait", "w", "--followers", check=False)
+        assert failed.returncode == 1
+        assert f"1 of 2 followers do not serve version 2 of 'w': pid {os.getpid()}" in failed.stderr
+        assert "(2, 2) in the module, (3, 2) in the entry" in failed.stderr
+        assert "stuck: cannot bind" in daemon.ctl("info", "w").stdout
+        client.rollback("w")
+        daemon.ctl("wait", "w", "--followers")
+        assert served(client) == [3, 3]
+    assert served(client) == []
+
+
+def test_the_gate_waits_for_a_slow_follower_also_after_a_crash(daemon, client, run):
+    client.put("w", np.ones(1))
+    program = run(daemon, FOLLOW)
+    program.hear()
+    daemon.crash()
+    assert served(client) == [1]
+    stop(program.pid)
+    client.put("w", np.ones(1))
+    late = daemon.ctl("wait", "w", "--followers", "--timeout", 0.2, check=False)
+    assert (late.returncode, "is on version 1 (the time is up)" in late.stderr) == (1, True)
+    os.kill(program.pid, signal.SIGCONT)
+    daemon.ctl("wait", "w", "--followers")
+
+
+def test_a_model_with_no_twin_counts_as_moved_only_once_it_is_idle(client):
+    client.put_module("w", torch.nn.Linear(2, 2))
+    follower = client.follow_module("w", torch.nn.DataParallel(torch.nn.Linear(2, 2)))
+    with follower.current():
+        client.put_module("w", torch.nn.Linear(2, 2))
+        follower.refresh()
+        assert served(client) == [1]
+    assert served(client) == [2]
+    del follower
+    wait_until(lambda: served(client) == [])
+
+
+@pytest.mark.parametrize("arguments", [["wait", "--followers"], ["run"]])
+def test_wrong_usage(daemon, arguments):
+    assert daemon.ctl(*arguments, check=False).returncode == 2
