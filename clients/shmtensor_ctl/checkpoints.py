@@ -143,7 +143,7 @@ def export(
     _import(imports)
     options: dict[str, Any] = {"format": format.value, "max_shard_size": max_shard_size}
     with warnings.catch_warnings(record=True) as caught:
-        client.export(name, path, metadata=pairs, version=version, owner=owner, **options)
+        client.export(name, path, metadata=added, version=version, owner=owner, **options)
     for warning in caught:
         print(f"shmtensor-ctl: {printable(str(warning.message))}", file=sys.stderr)
     print(f"Exported {name} to {printable(path)}.")

@@ -4,7 +4,7 @@ import codecs
 import json
 import zipfile
 from collections import defaultdict
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class TorchFile:
                 return value.clone()
         return _NoBytes() if type(value) is bytes and not value else value
 
-    def _refuse(self, value: object, path: Path) -> None:
+    def _refuse(self, value: object, path: Path) -> NoReturn:
         raise CheckpointError(
             f"cannot export {self._name!r}: {format_path(path)} is a {type(value).__name__}, which "
             "torch.load refuses; publish it as a number or as text"

@@ -121,7 +121,7 @@ def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
     kind: Any = namedtuple("Fields", fields, rename=True, module=module)  # type: ignore[misc]
     kind.__name__ = kind.__qualname__ = short
     # pickle would look for the class in its module, and find the real one or none.
-    kind.__reduce__ = lambda self: (_like_named_tuple, (name, fields, tuple(self)))
+    kind.__reduce__ = lambda self: (_like_named_tuple, (name, fields, tuple(self)))  # type: ignore
     return kind
 
 
@@ -240,7 +240,7 @@ class TensorDicts(NodeType):
                 f"it is a {type(value).__name__}, and would not come back as one; convert it with "
                 "to_tensordict() or to_dict()"
             )
-        plain = dict(value.items())
+        plain: dict[str, Any] = dict(value.items())
         others = [key for key, item in plain.items() if type(item) is tensordict.NonTensorData]
         plain |= {key: plain[key].data for key in others}
         names = value.names if any(value.names) else None
