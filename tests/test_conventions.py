@@ -13,6 +13,7 @@ SOURCE = {
     for path in (ROOT / folder).rglob("*.py")
 }
 HEAVY = {"torch", "numpy", "ml_dtypes", "huggingface_hub", "transformers", "safetensors"}
+HEAVY |= {"torchao", "tensordict", "diffusers"}
 HEAVY |= {"zmq", "prometheus_client", "rich"}  # too much for the supervisor, or for a library
 
 

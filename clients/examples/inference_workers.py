@@ -119,7 +119,7 @@ def compare(model_id: str, count: int) -> None:
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
     config = transformers.AutoConfig.from_pretrained(model_id)
-    model_module = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__  # type: ignore[index]
+    model_module = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__
     imports = ["shmtensor.hf", "transformers.models.auto.modeling_auto", model_module]
     results = {}
     for method, way in WAYS.items():

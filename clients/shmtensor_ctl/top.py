@@ -24,7 +24,7 @@ from shmtensor_ctl.usage import Usage, saved
 
 # The lines that are not rows of a table: the summary, the two tables' headers, the blank lines
 # between them, and "q quits".
-_FIXED_LINES = 9
+_FIXED_LINES = 10
 _TROUBLE = "yellow"
 
 

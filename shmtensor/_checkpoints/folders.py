@@ -72,7 +72,7 @@ class _Family(NamedTuple):
 _Families = dict[_Family, list[re.Match[str]]]
 
 
-class _Config(NamedTuple):
+class _ModelConfig(NamedTuple):
     """What a model's config.json says about its weights."""
 
     weights: str | None = None
@@ -148,20 +148,20 @@ def _inside(folder: str, names: Iterable[str]) -> list[str]:
     return sorted(name for parent, _, name in places if parent == folder)
 
 
-def _config(folder: str, names: Collection[str], fetch: Fetch) -> _Config:
+def _config(folder: str, names: Collection[str], fetch: Fetch) -> _ModelConfig:
     spellings = [name for name in _inside(folder, names) if name.lower() == "config.json"]
     if not spellings:
-        return _Config()
+        return _ModelConfig()
     path = fetch(str(PurePosixPath(folder, max(spellings))))  # lower case sorts last
     fields, fault = _config_fields(path)
     if fault:
-        return _Config(warning=f"{path} was ignored, as {fault}")
+        return _ModelConfig(warning=f"{path} was ignored, as {fault}")
     if (named := fields.get(_WEIGHTS_FIELD)) is None:
-        return _Config(is_diffusers="_diffusers_version" in fields)
+        return _ModelConfig(is_diffusers="_diffusers_version" in fields)
     if shards.stays_inside(named):
         named = str(PurePosixPath(named))
         if str(PurePosixPath(folder, named)) in names or (path.parent / named).is_file():
-            return _Config(named)
+            return _ModelConfig(named)
     cause = f"its {_WEIGHTS_FIELD!r} is {named!r}, which is not a file in its folder"
     raise unreadable(path, cause, "correct or remove that field, or add the file")
 
@@ -191,7 +191,7 @@ def _config_fields(path: Path) -> tuple[dict[str, Any], str | None]:
     return fields, None
 
 
-def _standard(names: Collection[str], variant: str | None, config: _Config) -> list[str]:
+def _standard(names: Collection[str], variant: str | None, config: _ModelConfig) -> list[str]:
     """The names that transformers or diffusers would take, best first."""
     order = _DIFFUSERS + _TRANSFORMERS if config.is_diffusers else _TRANSFORMERS + _DIFFUSERS
     wanted = [f".{variant}.".join(name.rsplit(".", 1)) if variant else name for name in order]
@@ -262,7 +262,7 @@ def _doubts(where: object, files: list[str], families: _Families, is_standard: b
         # not worth a warning, unless the choice was only a guess.
         if not is_standard or (family.is_usual and family.suffix in (own.suffix, "safetensors"))
         for other in matches
-        if not (other["index"] or other.string in files or (match["index"] and other["number"]))
+        if not (other["index"] or other.string in files or (match["index"] and _is_shard(other)))
     ]
     passed_over += [
         matches[0].string
@@ -277,3 +277,7 @@ def _doubts(where: object, files: list[str], families: _Families, is_standard: b
             f"one numbered {len(files)} is missing"
         )
     return warnings
+
+
+def _is_shard(match: re.Match[str]) -> bool:
+    return bool(match["number"]) and int(match["number"]) <= int(match["total"])

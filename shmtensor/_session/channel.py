@@ -21,7 +21,7 @@ from shmtensor._os.threads import start_thread
 from shmtensor._session.releases import Releases
 from shmtensor._wire import address, codec, greeting
 from shmtensor._wire.commands import RELEASE, Command, Envelope
-from shmtensor._wire.greeting import Hello, Labelled, Welcome
+from shmtensor._wire.greeting import Hello, Tagged, Welcome
 from shmtensor._wire.limits import MAX_MESSAGE_BYTES
 from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
@@ -33,7 +33,9 @@ _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 # `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
 # as busy after 16 requests in a row that each came within 1 ms of the last.
 _BUSY_STREAK, _BUSY_MS = 16, 1
-_FDS = 9  # that a channel needs: its folder, its side socket, and seven inside libzmq
+# A channel keeps nine fds: its folder, its side socket, and seven inside libzmq. The rest are for
+# the files that libc opens for a moment in each new thread.
+_FDS = 12
 
 
 class CutOff(DaemonUnavailableError):
@@ -170,7 +172,7 @@ class Channel:
     def _send_handles(self, request_id: str, fds: Sequence[int], timeout: float) -> None:
         self._side.settimeout(timeout)
         try:
-            handles.send(self._side, codec.encode(Labelled(request_id)), fds)
+            handles.send(self._side, codec.encode(Tagged(request_id)), fds)
         except (ConnectionError, TimeoutError):
             raise self.gone() from None
         except OSError:
@@ -309,7 +311,7 @@ class Channel:
         packet = handles.receive(self._side)
         if not (packet and packet.data):
             return False
-        if call := self._calls.get(codec.decode(packet.data, Labelled).id):
+        if call := self._calls.get(codec.decode(packet.data, Tagged).id):
             call.handles += packet.handles
         return True
 

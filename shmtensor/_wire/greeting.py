@@ -43,7 +43,7 @@ class Welcome(Struct):
     features: frozenset[str] = FIRST_FEATURES
 
 
-class Labelled(Struct):
+class Tagged(Struct):
     """Any message with a request's id. A packet of fds has just this, to say whose they are."""
 
     id: Text

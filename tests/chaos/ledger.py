@@ -40,10 +40,12 @@ class Ledger:
             assert stamps.setdefault(key, seen.stamp) == seen.stamp, (
                 f"{where}, and that number also stands for order {stamps[key]}"
             )
-            assert versions.setdefault(seen.stamp, seen.version) == seen.version, (
-                f"{where}, which was also published as version {versions[seen.stamp]}"
+            writer, other = self._orders[seen.stamp], versions.get(seen.stamp, seen.version)
+            # What was built becomes current again if its fingerprint is asked for while it is held.
+            assert other == seen.version or writer.kind == "get_or_create", (
+                f"{where}, which was also published as version {other}"
             )
-            writer = self._orders[seen.stamp]
+            versions[seen.stamp] = max(other, seen.version)
             written = {f"seat{writer.seat}": seen.stamp} if writer.kind == "update" else {}
             for part, stamp in [*written.items(), *(seen.parts or {}).items()]:
                 assert parts[key].setdefault(part, stamp) == stamp, (

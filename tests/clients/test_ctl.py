@@ -70,7 +70,8 @@ def test_every_reading_command_gives_json(daemon, holder):
 
     (entry,) = read("list")
     assert list(entry) == [field.name for field in dataclasses.fields(Entry)]
-    assert entry == read("info", "llm/base") == read("wait", "llm/base")
+    assert entry == read("wait", "llm/base")
+    assert read("info", "llm/base") == entry | {"kept": [], "followers": []}
     assert entry["holders"][0]["pid"] == read("leases")[0]["pid"] == holder.pid
     assert read("stats")["used_bytes"] == entry["nbytes"] == 3 * MIB // 2
 
@@ -87,10 +88,10 @@ def test_names_and_metadata_stay_text(daemon, client):
 
 
 def test_rm_says_who_still_holds_the_memory(daemon, client, holder):
-    client.put("free", None)
+    client.put("free", np.ones(1))
     result = daemon.ctl("rm", "missing", "llm/base", "free", check=False)
     assert f"1.5 MiB of version 1 is still held by:\n  pid {holder.pid}: python" in result.stdout
-    assert result.stdout.endswith("Deleted free (version 1, 0 B).\n")
+    assert result.stdout.endswith("Deleted free (version 1, 8 B).\n")
     assert (result.returncode, client.list()) == (1, [])
     assert result.stderr == "shmtensor-ctl: there is no entry named 'missing'\n"
 

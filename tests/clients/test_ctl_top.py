@@ -35,8 +35,8 @@ def test_it_shows_what_is_saved_retired_and_dirtied(daemon, client, run):
     assert seen["dirtied_bytes"] == 3 * mmap.PAGESIZE
 
     lines = [" ".join(line.split()) for line in daemon.ctl("top").stdout.splitlines()]
-    assert lines[5] == "w 1 retired 1.0 MiB 2 1.0 MiB now"
-    assert lines[9].startswith(f"w 1 retired {careless.pid} {3 * mmap.PAGESIZE / 1024} KiB")
+    assert lines[6] == "w 1 retired 1.0 MiB 2 1.0 MiB now"
+    assert lines[10].startswith(f"w 1 retired {careless.pid} {3 * mmap.PAGESIZE / 1024} KiB")
 
 
 def test_a_holder_out_of_sight_goes_by_label_and_hostname(client, capsys):

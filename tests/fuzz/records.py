@@ -140,8 +140,11 @@ def _damaged_log(random):
 def _serve(store, backends, journal):
     """What the daemon goes on to do with each version, to its end."""
 
+    opened = []
+
     def fd(segment):
-        return backends.of(segment).fd(segment)
+        opened.append(backends.of(segment).handle(segment))
+        return opened[-1].fd
 
     sound = store.find(Key(7, "sound")).record
     assert (sound.id, os.pread(fd(sound.segments[0]), 9, 0)) == ("id of sound", bytes(8))

@@ -192,7 +192,7 @@ def test_a_version_that_does_not_fit_the_module_is_passed_over(client, publish, 
     follower = client.follow_module("m", make())
 
     def refuse(shift="np.ones(2, 'f')"):
-        publish(f"update('m', {{'shift': {shift}}})")
+        publish(f"put('m', client.get('m', framework='numpy') | {{'shift': {shift}}})")
         with pytest.raises(InvalidRequestError, match=r"cannot bind 'm'.*shift"):
             follower.refresh()
 

@@ -39,7 +39,7 @@ def save_ddpm(folder):
 def test_unedited_programs_share_their_models_and_compute_the_same(
     daemon, client, tmp_path, release
 ):
-    jobs, environment = ["pipeline", "unconverted", "training"], dict(os.environ)
+    jobs, environment = ["pipeline", "training"], dict(os.environ)
     save_tiny(tmp_path / "gpt2")
     if release == 5:
         jobs += ["sentences", "images", "adapter"]

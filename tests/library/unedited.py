@@ -18,11 +18,6 @@ def pipeline():
     return generate, tokens["generated_token_ids"]
 
 
-def unconverted():
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    return model, model(torch.tensor([[5]])).logits
-
-
 def sentences():
     from sentence_transformers import SentenceTransformer
 

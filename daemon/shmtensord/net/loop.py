@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from shmtensor._wire import codec
 from shmtensor._wire.commands import RELEASE, Adopt, Envelope
-from shmtensor._wire.greeting import Labelled
+from shmtensor._wire.greeting import Tagged
 from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidRequestError
 from shmtensord.net import handlers
@@ -137,6 +137,6 @@ class Loop:
 def _id_in(frame: bytes) -> str | None:
     """The id of a request that is malformed in some other way, so that its sender hears of it."""
     try:
-        return codec.decode(frame, Labelled).id
+        return codec.decode(frame, Tagged).id
     except InvalidRequestError:
         return None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from shmtensor._os import handles
 from shmtensor._wire import codec
-from shmtensor._wire.greeting import OPERATOR_LABEL, Hello, Labelled
+from shmtensor._wire.greeting import OPERATOR_LABEL, Hello, Tagged
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
@@ -96,7 +96,7 @@ class Peers:
                     self._drop(side)
                     return
                 if side.peer:
-                    side.keep(codec.decode(packet.data, Labelled).id, packet.handles)
+                    side.keep(codec.decode(packet.data, Tagged).id, packet.handles)
                     self._senders.add(side)
                 else:
                     hello = codec.decode(packet.data, Hello)

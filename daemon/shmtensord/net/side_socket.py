@@ -18,7 +18,7 @@ import psutil
 from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec, greeting
-from shmtensor._wire.greeting import Hello, Labelled, Welcome
+from shmtensor._wire.greeting import Hello, Tagged, Welcome
 from shmtensor._wire.limits import MAX_SEGMENTS, new_id
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
@@ -122,7 +122,7 @@ class SideSocket:
             return
         self._unread += len(fds)
         try:
-            handles.send(self.socket, codec.encode(Labelled(request_id)), fds)
+            handles.send(self.socket, codec.encode(Tagged(request_id)), fds)
         except OSError as error:
             raise OutOfSpaceError(
                 f"the daemon cannot pass {len(fds)} fds ({error.strerror}); "

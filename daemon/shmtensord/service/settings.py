@@ -138,4 +138,5 @@ PRELOAD_KEYS: dict[str, Parser] = {
     "metadata": _of_type("a table", dict),
     "idle_ttl": _duration,
     "evictable": _of_type("true or false", bool),
+    "keep": _of_type("a number of versions", int),
 }

@@ -19,10 +19,12 @@ Gather = Callable[[Tensor], Tensor]  # gives the whole of a tensor that may be s
 
 # What PEFT adds to the names of a model's own tensors, and what its adapter files leave out.
 _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\b(base_layer|modules_to_save\.[^.]+)\.")
-_ADAPTER_NAME = re.compile(r"\b(\w+_[AB]|lora_magnitude_vector)\.[^.]+")
+_LEFT_OUT_OF_FILES = re.compile(
+    r"(?<=_[AB])\.[^.]+|(?<=lora_magnitude_vector)\..*|\bmodules_to_save\.[^.]+\."
+)
 
 
-class _Change(NamedTuple):
+class _Trained(NamedTuple):
     tensor: Tensor  # in the module; it has the shape of the result
     compute: Callable[[], Tensor]
     is_merged: bool = False
@@ -43,7 +45,7 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
         )
     keys = _keys_in_entry(slots, old)
     shared = {id(slots[name].tensor) for name in keys}
-    found: dict[str, _Change] = {}
+    found: dict[str, _Trained] = {}
     lacking = []
     for name, (owner, attribute, tensor, is_parameter) in slots.items():
         if name not in keys:
@@ -54,7 +56,7 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
             and private_nn.is_persistent(owner, attribute)
             and not _is_same(gather(tensor), old[keys[name]])
         ):
-            found[keys[name]] = _Change(tensor, partial(gather, tensor))
+            found[keys[name]] = _Trained(tensor, partial(gather, tensor))
     for prefix, layer in parts.items():
         is_adapted = hasattr(layer, "get_base_layer") and hasattr(layer, "merge")
         if is_adapted and any(name.startswith(prefix) for name in lacking):
@@ -76,7 +78,7 @@ def _keys_in_entry(slots: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str
     known = {private_nn.unwrapped_name(str(key)): key for key in old}
     found = {}
     for name in slots:
-        spellings = (name, _ADDED_BY_PEFT.sub("", name), _ADAPTER_NAME.sub(r"\1", name))
+        spellings = (name, _ADDED_BY_PEFT.sub("", name), _LEFT_OUT_OF_FILES.sub("", name))
         # An entry made from the state dict of DistributedDataParallel has its prefix.
         for spelling in (*spellings, f"module.{name}"):
             if spelling in known:
@@ -89,7 +91,7 @@ def _is_same(tensor: Tensor, old: Tensor) -> bool:
     return torch.equal(tensor.detach().to(old.device, old.dtype), old)
 
 
-def _merged(prefix: str, layer: Any, gather: Gather) -> Iterator[tuple[str, _Change]]:
+def _merged(prefix: str, layer: Any, gather: Gather) -> Iterator[tuple[str, _Trained]]:
     """The weights of a PEFT layer's base, with its active adapters merged into a copy of them."""
 
     def compute(attribute: str) -> Tensor:
@@ -106,12 +108,12 @@ def _merged(prefix: str, layer: Any, gather: Gather) -> Iterator[tuple[str, _Cha
                 f"cannot merge an adapter into {prefix}{attribute}, which is quantized; "
                 "publish the model with its adapters, using put_module(), and update that"
             )
-        yield f"{prefix}base_layer.{attribute}", _Change(tensor, partial(compute, attribute), True)
+        yield f"{prefix}base_layer.{attribute}", _Trained(tensor, partial(compute, attribute), True)
 
 
 def _once_per_tie(
-    found: Mapping[str, _Change], old: Mapping[str, Tensor], own: Mapping[str, Tensor]
-) -> dict[str, _Change]:
+    found: Mapping[str, _Trained], old: Mapping[str, Tensor], own: Mapping[str, Tensor]
+) -> dict[str, _Trained]:
     """An update of one key also changes those tied to it, so the module must tie them too."""
     first: dict[int, str] = {}
     for key in found:
@@ -130,7 +132,7 @@ def _once_per_tie(
     return {key: found[key] for key in first.values()}
 
 
-def _leaf(key: str, change: _Change, old: Tensor, dtype: object, lock: threading.Lock) -> object:
+def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threading.Lock) -> object:
     """A tensor that needs no work, or else one that is computed when its turn comes."""
     tensor, wanted = change.tensor, old.dtype
     if dtype is not None and casting.is_castable(wanted):

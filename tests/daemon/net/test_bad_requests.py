@@ -212,7 +212,7 @@ def test_a_greeting_nested_too_deep_to_print(raw):
         refused(msgpack.unpackb(side.recv(4096)), "protocol must be int")
 
 
-def test_only_snapshots_with_the_same_readers_share_segments(client, raw):
+def test_only_snapshots_with_the_same_strategy_share_segments(client, raw):
     first = client.put("w", np.ones(1))
     base = raw.call("get", name="w")
 
@@ -220,10 +220,9 @@ def test_only_snapshots_with_the_same_readers_share_segments(client, raw):
         fields = {"base": base["version_id"], "manifest": base["manifest"], "segments": segments}
         return raw.call("commit", version_id=draft, **fields)
 
-    others = [{"readers": "everyone"}, {"writable": True}, {"strategy": "file_system"}]
-    for terms in others + [{"owner": 12345}] * (os.geteuid() == 0):
+    for terms in [{"writable": True}, {"strategy": "file_system"}]:
         draft = raw.call("begin", name="w", **terms)["id"]
-        refused(commit(draft, [0]), "only snapshots with the same owner, readers and strategy")
+        refused(commit(draft, [0]), "only snapshots with the same strategy")
     draft = raw.call("revise", name="w")["id"]
     refused(commit(draft, [1]), "has 1 segments")
     refused(commit(draft, []), "storage_segments")

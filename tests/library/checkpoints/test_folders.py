@@ -144,7 +144,7 @@ def test_a_wrong_index_is_refused(refusal, tmp_path):
         (tmp_path / INDEX).write_text(json.dumps({"weight_map": homes | change}))
         assert cause in refusal(tmp_path)
     (tmp_path / INDEX).write_text('{"weight_map": {')
-    assert f"{INDEX}: it is not valid JSON" in refusal(tmp_path)
+    assert f"{INDEX}: it is a broken index: it is not valid JSON" in refusal(tmp_path)
     (tmp_path / INDEX).write_text("version https://git-lfs.github.com/spec/v1\n")
     assert f"{INDEX}: it is a Git LFS pointer" in refusal(tmp_path)
 

@@ -106,7 +106,7 @@ def test_the_harmless_objects_of_a_lightning_file_become_plain_data(load, save, 
         "milestones": (collections.Counter([30]), {30: 1}),
         "torch": (
             [torch.float16, torch.device("cpu"), torch.Size([2])],
-            ["torch.float16", "cpu", (2,)],
+            [torch.float16, torch.device("cpu"), torch.Size([2])],
         ),
         "odd": ([{2, 1}, b"", b"\xff", bytearray(b"a")], [[1, 2], b"", b"\xff", b"a"]),
         "state_dict": (weights(), weights()),

@@ -4,6 +4,7 @@ import copy
 import json
 import pkgutil
 import re
+import types
 
 import pytest
 import torch
@@ -138,8 +139,13 @@ def test_bytes_packed_for_one_cpu_are_refused_on_another(daemon, client, run):
 
 
 @pytest.mark.parametrize("kind", ["qint8", "qint4"])
-def test_quanto_works_once_each_class_that_an_error_names_is_allowed(client, kind):
+def test_quanto_works_once_each_class_that_an_error_names_is_allowed(client, kind, monkeypatch):
     from optimum import quanto
+    from optimum.quanto.library.extensions.cpp import ext
+
+    # Compiling its C++ kernel would take a minute.
+    python = types.SimpleNamespace(unpack=lambda t, bits: torch.cat([t & 15, t >> 4]))
+    monkeypatch.setattr(ext, "_lib", python)
 
     def build():
         quanto.quantize(model := plain().float(), weights=getattr(quanto, kind))

@@ -282,7 +282,7 @@ def freed():
         (lambda: torch.empty(2, device="meta"), "meta tensor"),
         (object, "its type is object"),
         (lambda: {1, 2}, "its type is set"),
-        (lambda: enum.IntEnum("Kind", "a").a, "its type is Kind"),
+        (lambda: enum.IntEnum("Kind", "a").a, "Kind.*allow_types"),
         (lambda: "\ud800", "not valid Unicode"),
         (lambda: {1.5: 1}, "its key 1.5"),
         (lambda: np.array([None]), "object, cannot be shared"),

@@ -56,11 +56,13 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
             f"short of min_version={wanted}; wait for that with get()"
         )
     _require_no_builder(context, key)
-    reply = begin(context, request, command, as_builder=True)
     earlier = _built_before(context, key, terms)
     if not (earlier and access.may_read(request.peer, earlier.record)):
-        return reply
-    # As when old and new workers start in turn. The new version shares all of its segments.
+        return begin(context, request, command, as_builder=True)
+    # As when old and new workers start in turn. The new version shares all of its segments, and
+    # has the metadata that was published with them.
+    command.metadata = earlier.record.terms.metadata
+    begin(context, request, command, as_builder=True)
     record, draft = earlier.record, store.versions[request.id]
     again = commands.Commit(request.id, record.manifest, False, record.id)
     again.segments = list(range(len(record.segments)))
