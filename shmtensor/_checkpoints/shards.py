@@ -40,6 +40,8 @@ def index_fields(index: File) -> dict[str, Any]:
     try:
         fields = json.loads(text, object_pairs_hook=safetensors.unique_keys)
     except (ValueError, RecursionError) as error:
+        if signatures.is_known(index):  # such as a Git LFS pointer, which this refuses by name
+            signatures.read(index, loading=False)
         raise broken_index(index.name, f"it is not valid JSON ({error})") from None
     if not isinstance(fields, dict):
         raise broken_index(index.name, "it is not a JSON object")

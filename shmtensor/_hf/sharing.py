@@ -29,7 +29,7 @@ from shmtensor._hf import arguments, revisions
 from shmtensor._hf.interception import Load
 from shmtensor._models import weights
 from shmtensor._session.holds import Leased
-from shmtensor._tree.devices import is_gpu
+from shmtensor._tree.devices import ALIGNMENT, is_gpu
 from shmtensor._tree.leaves import Source
 from shmtensor.client import Client
 from shmtensor.errors import InvalidRequestError, NotFoundError
@@ -112,7 +112,8 @@ class SharedLoad:
         with publish.one_at_a_time(self._to.client.connection, label, None):
             if self.loaded is None:
                 self._load_privately()
-            swap_weights(self.loaded, label, self._to, self._random if self._as_if_private else ())
+            own = self._random if self._as_if_private else ()
+            swap_weights(self.loaded, label, self._to, own, keep_alignment=self._as_if_private)
         return self.loaded.to(self._to.device) if self._on_gpu() else self.loaded
 
     def _on_gpu(self) -> bool:
@@ -150,6 +151,7 @@ class SharedLoad:
             if notes is None or changed or (is_random and self._as_if_private):
                 raise _NotRebuildable
             flat = weights.flatten(self.loaded, dtype=None, keep_private=False)
+            flat.keeps_alignment = self._as_if_private
             flat.notes |= notes | ({"random": ""} if is_random else {})
             draft.write(flat, keep=True)
 
@@ -197,7 +199,7 @@ class SharedLoad:
         described = [
             *(self._origin, "" if "_modules." in module else module, load.model_class.__qualname__),
             *(self._library.VERSION, self._on_gpu() and device_name(self._to.device)),
-            *(arguments.choice_of_weights(load), blueprint.identity()),
+            *(arguments.choice_of_weights(load), blueprint.identity(), self._as_if_private),
         ]
         return revisions.digest(json.dumps(described, sort_keys=True, default=plain))
 
@@ -212,17 +214,20 @@ def label_of(origin: str, model_class: type) -> str:
     return f"hf/{''.join(filter(str.isprintable, readable))}"
 
 
-def swap_weights(model: Any, label: str, to: Destination, own: Collection[str]) -> None:
+def swap_weights(
+    model: Any, label: str, to: Destination, own: Collection[str], *, keep_alignment: bool = False
+) -> None:
     """Share all but a loaded model's `own` tensors with the processes that have the same."""
     modules.refuse_repacked(model)
     named = modules.named_tensors(model)
     kept = {id(named[name]) for name in own if name in named}
     own = {name for name, tensor in named.items() if id(tensor) in kept}
     flat = trees.flatten({name: tensor for name, tensor in named.items() if name not in own})
+    flat.keeps_alignment = keep_alignment
     digest = hashlib.sha256(ascii((flat.root, flat.notes, device_name(to.device))).encode())
     for leaf in flat.leaves:
         assert isinstance(leaf, Source)
-        digest.update(ascii(leaf.layout).encode())
+        digest.update(ascii((leaf.layout, keep_alignment * leaf.address % ALIGNMENT)).encode())
         digest.update(tensors.dense_bytes(leaf.owner)[1].data)
     fingerprint = digest.hexdigest()
     name = to.entry or f"{label}:{fingerprint[:8]}"

@@ -32,6 +32,9 @@ class Flat:
     paths: list[Path] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
     labels: dict[Path, Label] = field(default_factory=dict)
+    # Whether each copy should lie as far into a cache line as its source does. The CPU's kernels
+    # then round as they did before, to the last bit.
+    keeps_alignment: bool = False
     _indexes: dict[Hashable, int] = field(default_factory=dict)
 
     def add(self, leaf: Leaf, path: Path) -> int:

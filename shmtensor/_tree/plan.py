@@ -112,7 +112,7 @@ class Plans(dict[str, Plan]):
         self.manifest = flat.manifest([leaf.layout for leaf in leaves.values()])
         # Storages are placed in the tree's order, which is the order in which a model reads them.
         for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
-            _place_storage(self[device or runs[0].first.device], runs)
+            _place_storage(self[device or runs[0].first.device], runs, flat.keeps_alignment)
         for view, leaf in leaves.items():
             place = device or leaf.device
             if 0 in leaf.layout.shape:
@@ -232,10 +232,12 @@ def _gathered(source: Source) -> Deferred:
     )
 
 
-def _place_storage(result: Plan, runs: list[_Run]) -> None:
+def _place_storage(result: Plan, runs: list[_Run], keep_alignment: bool) -> None:
     storage, base = len(result.manifest.storage_sizes), result.claim(0)
     for run in runs:
         padding, nbytes = _padding(run), run.stop - run.start
+        if keep_alignment and not any(v.address % v.layout.itemsize for v in run.views.values()):
+            padding = run.start % ALIGNMENT
         offset = result.claim(padding + nbytes) + padding
         result.add_copy(Copy(offset, run.start, nbytes), run.first)
         for view, source in run.views.items():

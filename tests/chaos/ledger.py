@@ -75,7 +75,7 @@ class Ledger:
     def _check_freshness(self, versions):
         for order, seen in self._sightings:
             version = seen.version
-            if not version and order.family != "updated":
+            if not version and order.family not in ("updated", "built"):
                 version = versions.get(max(seen.parts.values()))
             assert not version or version >= order.floor, (
                 f"{order} saw {seen}, after the name had reached version {order.floor}"

@@ -35,7 +35,9 @@ def images():
 def adapter():
     import peft
 
-    model = peft.AutoPeftModelForCausalLM.from_pretrained("lora").merge_and_unload()
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(
+        "lora", local_files_only=True
+    ).merge_and_unload()
     return model, model(torch.tensor([[5, 6]])).logits
 
 
