@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
-from shmtensor._entries import clone, publish, read, update
+from shmtensor._entries import clone, many, publish, read, update
 from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
@@ -26,7 +26,15 @@ from shmtensor._session.dialer import Settings
 from shmtensor._tree import allowed
 from shmtensor._wire import address as addresses
 from shmtensor._wire.address import Address
-from shmtensor._wire.commands import Delete, Get, GetStats, Info, ListEntries, ListFollowers
+from shmtensor._wire.commands import (
+    Delete,
+    Get,
+    GetMany,
+    GetStats,
+    Info,
+    ListEntries,
+    ListFollowers,
+)
 from shmtensor._wire.limits import Strategy, check_name
 from shmtensor.entry import Entry, FollowerStatus, Stats
 from shmtensor.errors import InvalidRequestError
@@ -136,6 +144,27 @@ class Client:
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         return publish.put(self.connection, terms, trees.flatten(tree))
+
+    def put_many(
+        self,
+        trees: Mapping[str, Any],
+        *,
+        metadata: Metadata | None = None,
+        strategy: Strategy | None = None,
+        device: object = None,
+        if_version: int | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = False,
+        readers: str | int | None = None,
+        owner: str | int | None = None,
+        keep: int | None = None,
+    ) -> builtins.list[Entry]:
+        """Publish each tree under its name: all of them at one moment, or none.
+
+        The options are those of `put`, and apply to each. Small trees share segments.
+        """
+        options = (metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner)
+        return many.put(self.connection, terms_of(None, *options, keep, may_be_unnamed=True), trees)
 
     def create(
         self,
@@ -288,6 +317,27 @@ class Client:
         """
         command = Get(name, owner, version, min_version)
         return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode))
+
+    def get_many(
+        self,
+        names: Iterable[str],
+        *,
+        version: int | None = None,
+        min_version: int | None = None,
+        wait: float | None = 0,
+        owner: str | int | None = None,
+        keys: Iterable[Key] | None = None,
+        framework: Framework = "torch",
+        mode: Mode | None = None,
+    ) -> builtins.list[Any]:
+        """Each name's tree, in this order, as all were at one moment. Each has its own lease.
+
+        The options are those of `get`, and apply to each.
+        """
+        if isinstance(names, str):
+            raise InvalidRequestError(f"get_many takes a list of names; use get({names!r:.80})")
+        command = GetMany([*names], [], owner, version, min_version)
+        return many.get(self.connection, command, wait, Viewing.of(keys, framework, mode))
 
     def lease(
         self,

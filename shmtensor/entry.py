@@ -74,3 +74,4 @@ class Stats:
     num_connections: int
     ready: bool
     bytes_by_device: dict[str, int]
+    stranded_bytes: int = 0  # left by deleted entries in segments that their neighbours still use

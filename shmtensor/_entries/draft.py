@@ -1,12 +1,13 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, cast
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
-from shmtensor._segments import backends
+from shmtensor._segments import backends, file_descriptor
 from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
@@ -14,9 +15,9 @@ from shmtensor._session.holds import Hold, Leased, Ticket
 from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
-from shmtensor._tree.plan import Plans
+from shmtensor._tree.plan import Plan, Plans
 from shmtensor._wire import codec, commands
-from shmtensor._wire.greeting import KEEP
+from shmtensor._wire.greeting import KEEP, MEMFDS_BY_DEFAULT
 from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError
 
@@ -67,7 +68,7 @@ class Draft:
         command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
         leased = Leased(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
         if leased.grant.version_id == self.hold.id:  # the daemon has made an earlier one current
-            self._tell_listeners()
+            self._tell_listeners(self.terms.name)
         return leased if leased.grant.manifest else None
 
     def begin_revision(self, wait: float | None) -> Ticket:
@@ -108,11 +109,13 @@ class Draft:
             fds = [file.fd for file in files]
             self._connection.call(commands.Adopt(self.hold.id, len(fds)), fds=fds)
 
-    def fill(self, plans: Plans) -> None:
+    def fill(self, plans: Mapping[str, Plan]) -> None:
         """Add a new segment for each plan, and carry the plan out."""
         for device, plan in plans.items():
             (writer,) = self.allocate_on(device, [plan.size])
             writer.write(plan)
+            if device == HOST:  # a batch may have more segments than this process may have fds
+                writer.close()
             if plan.deferred:  # a cast runs on torch's threads, and the caller may fork from C next
                 libc.end_openmp_threads()
 
@@ -144,14 +147,40 @@ class Draft:
         command = commands.Commit(self.hold.id, manifest.encode(), keep, base, reused)
         entry = self._connection.call(command).reply.entry
         self._committed = True
-        self._tell_listeners()
+        self._tell_listeners(self.terms.name)
         if not keep:
             self.hold.end()
         return entry.unpacked()
 
-    def _tell_listeners(self) -> None:
+    def commit_many(self, manifests: list[bytes], members: list[commands.Member]) -> list[Entry]:
+        """Publish other versions in this one's segments. This one then ends."""
+        command = commands.CommitMany(self.hold.id, manifests, members)
+        entries = self._connection.call(command).reply.entries
+        for member in members:
+            self._tell_listeners(member.name)
+        return [entry.unpacked() for entry in entries]
+
+    def publish_at_once(self, plans: Plans) -> Entry | None:
+        """Instead of all the other steps: publish a small tree with one request, if that can be."""
+        channel, terms = self._connection.open(), self.terms
+        by_default = terms.strategy is None and channel.supports(MEMFDS_BY_DEFAULT)
+        if not (
+            (by_default or terms.strategy == "file_descriptor")
+            and channel.supports(commands.Put.op)
+            and all(device == HOST and file_descriptor.fits(plan) for device, plan in plans.items())
+        ):
+            return None
+        command = commands.Put(**codec.fields_of(terms), manifest=plans.manifest.encode())
+        command.strategy, command.count = "file_descriptor", len(plans)
+        with contextlib.ExitStack() as files:
+            fds = [files.enter_context(file_descriptor.sealed(plan)).fd for plan in plans.values()]
+            entry = self._connection.call(command, fds=fds).reply.entry
+        self._tell_listeners(terms.name)
+        return entry.unpacked()
+
+    def _tell_listeners(self, name: str | None) -> None:
         for listener in commit_listeners:
-            listener(self._connection.settings.path, self.terms.name)
+            listener(self._connection.settings.path, name)
 
     def lease(self) -> Leased:
         """After a commit with `keep`: a reader's lease on that version, even if it is replaced."""

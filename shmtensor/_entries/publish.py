@@ -23,6 +23,7 @@ from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat
+from shmtensor._tree.plan import Plans
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import check_name, new_id
 from shmtensor.entry import Entry
@@ -30,8 +31,12 @@ from shmtensor.errors import DeviceError, InvalidRequestError
 
 
 def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
-    with Draft(connection, terms).begin() as draft:
-        return draft.write(flat)
+    with Draft(connection, terms) as draft:
+        plans = Plans(flat, terms.device)
+        if entry := draft.publish_at_once(plans):
+            return entry
+        draft.begin().fill(plans)
+        return draft.commit(plans.manifest)
 
 
 @contextlib.contextmanager

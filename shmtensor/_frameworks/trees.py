@@ -51,9 +51,9 @@ def view(leased: Leased, viewing: Viewing) -> tuple[Any, Attachment]:
     """The leased version as a tree of zero-copy tensors. If that fails, the lease ends at once."""
     unmapped: dict[int, Any] = {}
     try:
-        attachment = Attachment.of(leased, _host_mode(viewing.mode, leased.grant))
+        attachment = Attachment.of(leased, host_mode(viewing.mode, leased.grant))
         unmapped = attachment.buffers.unmapped
-        return _rebuild(Manifest.decode(leased.grant.manifest), attachment, viewing), attachment
+        return rebuild(Manifest.decode(leased.grant.manifest), attachment, viewing), attachment
     except BaseException:
         leased.hold.end()
         raise
@@ -62,7 +62,7 @@ def view(leased: Leased, viewing: Viewing) -> tuple[Any, Attachment]:
         unmapped.clear()
 
 
-def _host_mode(asked: Mode | None, grant: Grant) -> Mode:
+def host_mode(asked: Mode | None, grant: Grant) -> Mode:
     if any(map(is_gpu, grant.devices)):
         if asked not in (None, "shared"):
             raise InvalidRequestError(
@@ -77,7 +77,7 @@ def _host_mode(asked: Mode | None, grant: Grant) -> Mode:
     return asked or ("shared" if grant.writable else "copy_on_write")
 
 
-def _rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
+def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
     adapter = frameworks.adapter(viewing.framework)
     root = manifest.tree if viewing.keys is None else _select(manifest.tree, viewing.keys)
     built: Any = None

@@ -7,7 +7,7 @@ import socket
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from shmtensor._os.finalizer import Finalized
 from shmtensor.errors import OutOfSpaceError
@@ -27,6 +27,12 @@ class Handle(Finalized):
     def close(self) -> None:
         self.fd = -1
         self.finalize()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Packet(NamedTuple):

@@ -2,13 +2,20 @@
 
 import errno
 import fcntl
+import os
 import time
 
-from shmtensor._os import libc
+from shmtensor._os import handles, headroom, libc
+from shmtensor._os.handles import Handle
+from shmtensor._os.late_imports import np
 from shmtensor._segments.host import HostWriter
-from shmtensor.errors import ShmTensorError
+from shmtensor._tree.plan import Plan
+from shmtensor._wire.limits import new_id
+from shmtensor.errors import OutOfSpaceError, ShmTensorError
+from shmtensor.sizes import KIB
 
 _SEAL_PATIENCE = 10.0
+_SMALL = 256 * KIB
 
 
 class MemfdWriter(HostWriter):
@@ -32,3 +39,29 @@ class MemfdWriter(HostWriter):
 
 
 writer = MemfdWriter.of
+
+
+def fits(plan: Plan) -> bool:
+    """Whether the segment is small and plain enough to be made before the daemon is asked."""
+    is_plain = not (plan.deferred or plan.device_copies)
+    return is_plain and plan.size <= _SMALL and not headroom.shortage(plan.size)
+
+
+def sealed(plan: Plan) -> Handle:
+    """A finished segment. The daemon takes its id from the memfd's name."""
+    data = np.zeros(plan.size, np.uint8)
+    base = data.ctypes.data
+    for offset, address, nbytes in plan.copies:
+        libc.memmove(base + offset, address, nbytes)
+    try:
+        handle = Handle(libc.memfd_create(f"shmtensor-{new_id()}"))
+    except OSError:
+        raise handles.out_of_fds("this process") from None
+    try:
+        if os.pwrite(handle.fd, data, 0) < plan.size:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+        fcntl.fcntl(handle.fd, libc.F_ADD_SEALS, libc.IMMUTABLE_SEALS)
+    except OSError as error:
+        handle.close()
+        raise OutOfSpaceError(f"cannot allocate {plan.size} bytes: {error.strerror}") from None
+    return handle

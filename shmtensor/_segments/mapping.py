@@ -53,6 +53,7 @@ class Mapping(Finalized):
         self._clean_up: list[Step] = [partial(libc.munmap, base, size + slack)]
         self.finalize_with(self._clean_up)
         self.address = base + (-base % HUGE_PAGE if slack else 0)
+        self.start, self.stop = self.address, self.address + size  # of the bytes that it gives
 
     def map(self, fd: int, mode: Mode) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""
@@ -70,9 +71,9 @@ class Mapping(Finalized):
     def keep_leased(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold, self.segment = hold, segment
-        step = max(1 << (self.size.bit_length() - 1), mmap.PAGESIZE)
+        step = 1 << ((self.stop - self.start).bit_length() - 1)
         _steps.add(step)
-        for mark in range(self.address + -self.address % step, self.address + self.size, step):
+        for mark in range(self.start + -self.start % step, self.stop, step):
             # A mark must go before the munmap, after which another mapping may have its address.
             self._clean_up.insert(0, partial(_leased.pop, mark, None))
             _leased[mark] = weakref.ref(self)
@@ -88,7 +89,7 @@ class Mapping(Finalized):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return array_interface(self.address, self.size)
+        return array_interface(self.start, self.stop - self.start)
 
     def private_changes(self, offset: int, nbytes: int) -> Patch:
         """The pages of a range that this process has written to, which no other process sees."""
@@ -106,6 +107,17 @@ class Mapping(Finalized):
             libc.memmove(self.address + offset, data, len(data))
 
 
+class Window(Mapping):
+    """One entry's part of a mapping that several entries share. It can keep a lease of its own."""
+
+    def __init__(self, whole: Mapping, offset: int, size: int) -> None:
+        self._whole, self.mode = whole, whole.mode
+        self.address, self.size = whole.address, whole.size
+        self.start, self.stop = whole.address + offset, whole.address + offset + size
+        self._clean_up = []
+        self.finalize_with(self._clean_up)
+
+
 # A leased mapping's *step* is its size, rounded down to a power of two. It is filed under each
 # multiple of its step that it contains, which is one or two addresses. So `find` tries just the two
 # nearest multiples for each step in use, however many mappings there are. A sorted list would need
@@ -120,6 +132,6 @@ def find(address: int) -> Mapping | None:
         below = address - address % step
         for mark in (below, below + step):
             found = (reference := _leased.get(mark)) and reference()
-            if found and 0 <= address - found.address < found.size:
+            if found and found.start <= address < found.stop:
                 return found
     return None

@@ -48,6 +48,7 @@ class Call:
 
     id: str
     done: Callable[[], object]
+    first_sent: float | None = None  # if this is a repeat
     header: Reply | None = None  # the fields that all replies have
     frame: bytes = b""  # the whole reply, for the caller to decode
     handles: list[Handle] = field(default_factory=list)
@@ -91,6 +92,7 @@ class Channel:
             welcome = self._greet(label, timeout)
             self._token, self._features = welcome.token, welcome.features
             self._clock_offset = welcome.clock - before
+            self._least_clock_offset = welcome.clock - time.monotonic()
             self._open_dealer()
         except BaseException:
             self._side.close()
@@ -162,6 +164,8 @@ class Channel:
                 if fds:
                     self._send_handles(call.id, fds, timeout)
                 envelope = Envelope(self._token, command.op, call.id, wait, expires)
+                if call.first_sent:
+                    envelope.first_sent = call.first_sent + self._least_clock_offset
                 self._send(envelope, codec.fields_of(command))
             finally:
                 # ZeroMQ's fd signals only that the socket's state has changed, and our send may

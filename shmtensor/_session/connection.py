@@ -20,9 +20,9 @@ from shmtensor._session.dialer import Dialer, Settings
 from shmtensor._session.ledger import LedgerItem, unclaimed
 from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._wire import codec
-from shmtensor._wire.commands import Command, Commit, reply_type
+from shmtensor._wire.commands import Command, Commit, CommitMany, Put, reply_type
 from shmtensor._wire.limits import check_wait, new_id
-from shmtensor._wire.replies import Grant, Reply
+from shmtensor._wire.replies import Grant, Leases, Reply
 from shmtensor.errors import DaemonUnavailableError
 
 R = TypeVar("R", bound=Reply)
@@ -60,13 +60,16 @@ class Connection(Dialer):
         command: Command[R],
         *,
         hold: LedgerItem | None = None,
+        holds: Sequence[LedgerItem] = (),
         wait: float | None = 0,
         fds: Sequence[int] = (),
         patience: float | None = None,
     ) -> Answer[R]:
         """As `request`, but it blocks the calling thread."""
         return finish(
-            self.request(InThread(), command, hold=hold, wait=wait, fds=fds, patience=patience)
+            self.request(
+                InThread(), command, hold=hold, holds=holds, wait=wait, fds=fds, patience=patience
+            )
         )
 
     async def request(
@@ -75,23 +78,25 @@ class Connection(Dialer):
         command: Command[R],
         *,
         hold: LedgerItem | None = None,
+        holds: Sequence[LedgerItem] = (),
         wait: float | None = 0,
         fds: Sequence[int] = (),
         patience: float | None = None,
     ) -> Answer[R]:
         """Send a command, again if a crash cuts it off and that is safe, and return the answer.
 
-        If the command takes a lease, that lease belongs to `hold`. The daemon may keep the request
-        for `wait` seconds (None: forever) until it can be granted. `patience` is how long to wait
-        for a daemon to be there at all, by default the connection's timeout. The whole call, with
-        any retries, takes at most that timeout plus `wait`.
+        If the command takes a lease, that lease belongs to `hold`; if several, to `holds`. The
+        daemon may keep the request for `wait` seconds (None: forever) until it can be granted.
+        `patience` is how long to wait for a daemon to be there at all, by default the connection's
+        timeout. The whole call, with any retries, takes at most that timeout plus `wait`.
         """
         if (usable := self.usable()) is not self:
             return await usable.request(
-                waiter, command, hold=hold, wait=wait, fds=fds, patience=patience
+                waiter, command, hold=hold, holds=holds, wait=wait, fds=fds, patience=patience
             )
         request_id, wait = hold.id if hold else new_id(), check_wait(wait)
-        ends, crashes = time.monotonic() + (math.inf if wait is None else wait), 0
+        began = time.monotonic()
+        ends, crashes = began + (math.inf if wait is None else wait), 0
 
         def timeout() -> float:
             """What is left of the timeout, which starts to run out when the wait is over."""
@@ -101,7 +106,7 @@ class Connection(Dialer):
             channel = self._live() or await self._open(waiter, timeout(), patience)
             left = wait and max(ends - time.monotonic(), 0)
             try:
-                call = Call(request_id, waiter.wake)
+                call = Call(request_id, waiter.wake, began if crashes else None)
                 answer = await self._exchange(waiter, channel, command, call, timeout(), left, fds)
                 break
             except CutOff as error:
@@ -112,21 +117,26 @@ class Connection(Dialer):
                     ) from None
                 await waiter.aside(partial(channel.join, timeout()))
             except DaemonUnavailableError:
-                if not (crashes and isinstance(command, Commit)):
+                if not (crashes and isinstance(command, Commit | CommitMany | Put)):
                     raise
                 raise DaemonUnavailableError(
                     "the daemon restarted during the commit: the version was lost, or else it was "
                     "published and has been replaced since"
                 ) from None
-        if hold:
+        if isinstance(answer.reply, Leases):
+            for each, version_id in zip(holds, answer.reply.version_ids, strict=True):
+                each.version_id = version_id
+        elif hold:
+            holds = [hold]
             if isinstance(answer.reply, Grant) and answer.reply.version_id:
                 hold.version_id = answer.reply.version_id
-            self.ledger.granted.add(hold)
-            # If the daemon has just restarted, a new channel may already have taken the ledger's
-            # leases again, without this one.
-            if channel.closed:
-                with contextlib.suppress(DaemonUnavailableError):
-                    self.ledger.resume(await self._open(waiter, timeout(), 0), [hold])
+        for each in holds:
+            self.ledger.granted.add(each)
+        # If the daemon has just restarted, a new channel may already have taken the ledger's
+        # leases again, without these.
+        if holds and channel.closed:
+            with contextlib.suppress(DaemonUnavailableError):
+                self.ledger.resume(await self._open(waiter, timeout(), 0), holds)
         return answer
 
     async def _exchange(

@@ -11,6 +11,7 @@ A tree node is a view's index, or one of:
     ["composite", kind, params, views]   a sparse, quantized or subclassed tensor
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple, Self
 import msgpack
 
 from shmtensor._tree import dtypes
+from shmtensor._tree.devices import ALIGNMENT
 from shmtensor.errors import InvalidRequestError
 from shmtensor.sizes import MIB, format_size
 
@@ -28,6 +30,7 @@ MAX_BYTES = 32 * MIB
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64
 NO_STORAGE = -1  # of a view on the host with no elements
+_OFTEN_REPEATED = 2048  # small entries tend to have the same manifest, of up to this many bytes
 
 Node = Any
 
@@ -127,6 +130,12 @@ class Summary(NamedTuple):
 
 def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
     """Check that every view stays inside its storage, and every storage inside its segment."""
+    if len(packed) <= _OFTEN_REPEATED and len(segment_sizes) == 1:
+        return _validate_or_recall(packed, tuple(segment_sizes))
+    return _validate(packed, segment_sizes)
+
+
+def _validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
     _check_size(packed)
     try:
         manifest = Manifest.decode(packed)
@@ -140,6 +149,25 @@ def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
     except (ValueError, TypeError, LookupError, AttributeError, MemoryError) as error:
         raise InvalidRequestError(f"the manifest is malformed: {error!r:.200}") from None
     return Summary(sum(manifest.storage_sizes), num_tensors)
+
+
+_validate_or_recall = functools.lru_cache(256)(_validate)
+
+
+def check_window(offset: int, size: int, segment_size: int) -> int:
+    """Returns the size of the part of a segment from which a manifest counts its offsets."""
+    if offset % ALIGNMENT or not 0 <= offset < offset + size <= segment_size:
+        raise InvalidRequestError(
+            f"a window of {size} bytes from byte {offset} is misaligned, empty or out of bounds"
+        )
+    return size
+
+
+def shifted(packed: bytes, offset: int) -> bytes:
+    """The same manifest, with every storage this much further into its segment."""
+    manifest = Manifest.decode(packed)
+    manifest.storage_offsets = [start + offset for start in manifest.storage_offsets]
+    return manifest.encode()
 
 
 def _check_size(packed: bytes) -> None:

@@ -65,6 +65,16 @@ class Plan:
         self.manifest.place(view, self.manifest.add_storage(self.segment, offset, nbytes), 0)
         return offset
 
+    def append(self, other: Plan) -> tuple[int, int]:
+        """Take in all of another plan's work. Returns the offset and the size of its part."""
+        size = other.size + -other.size % self.alignment
+        start = self.claim(size)
+        self.copies += [Copy(start + offset, address, n) for offset, address, n in other.copies]
+        for copy, source in other.device_copies:
+            self.device_copies.append((copy._replace(offset=start + copy.offset), source))
+        self.deferred += [(start + offset, leaf) for offset, leaf in other.deferred]
+        return start, size
+
     def add_copy(self, copy: Copy, source: Source) -> None:
         if is_gpu(source.device):
             self.device_copies.append((copy, source))

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
-from shmtensor._wire.limits import check_name
+from shmtensor._wire.limits import MAX_BATCH, check_name
 from shmtensor._wire.replies import Reply
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
@@ -32,6 +32,7 @@ class Envelope(Struct):
     wait: Seconds | None = 0  # how long the daemon may keep it until it can be granted
     expires: Seconds | None = None  # the daemon must not begin it after this time plus `wait`
     release: list[str] | None = None  # leases to end, and waiting requests to cancel, first
+    first_sent: float | None = None  # for a repeat after a crash: a time before the first attempt
 
 
 RELEASE = "release"  # the op of an envelope that has no command in it, and gets no reply
@@ -76,6 +77,24 @@ class Get(Selection[replies.Grant]):
 
     op, repeatable = "get", True
     describe: bool | None = False
+
+
+class GetMany(Command[replies.Leases]):
+    """Take a lease on a version of each name, all at one moment. `leases` are their ids."""
+
+    op, repeatable = "get_many", True
+    names: Annotated[list[str], Meta(max_length=MAX_BATCH)]
+    leases: list[Text]
+    owner: Account = None
+    version: Count | None = None
+    min_version: Count | None = None
+
+
+class Open(Command[replies.Opened]):
+    """Get the manifests and the fds of leased versions: of as many as fit in one reply."""
+
+    op, repeatable = "open", True
+    version_ids: Annotated[list[Text], Meta(max_length=MAX_BATCH)]
 
 
 class Export(Command[replies.DeviceHandle]):
@@ -162,6 +181,14 @@ class Begin(Publication[Reply]):
     op, repeatable = "begin", True
 
 
+class Put(Publication[replies.Description]):
+    """Begin and commit in one step. The version lies in a sealed memfd, sent just before."""
+
+    op, repeatable = "put", True
+    manifest: bytes = b""
+    count: Annotated[int, Meta(ge=0, le=1)] = 0  # of fds; a tree with no tensors needs none
+
+
 class GetOrBegin(Publication[replies.Grant]):
     """As `Get` if the current version fits the terms. Else as `Begin`, for one caller at a time.
 
@@ -224,6 +251,24 @@ class Commit(Command[replies.Description]):
     keep: bool | None = False  # the publisher's lease goes on, as an ordinary one
     base: Text | None = None
     segments: list[int] | None = None
+
+
+class Member(Struct, array_like=True):
+    """One version of a batch. With a `window`, it has only that part of its one segment."""
+
+    name: str
+    manifest: Count  # an index into the batch's manifests
+    segments: list[Count]  # indexes into the pending version's
+    window: tuple[Count, Count] | None = None  # an offset and a size; the manifest counts from it
+
+
+class CommitMany(Command[replies.Listing]):
+    """Publish several versions, or none, on the terms and in the segments of a pending one."""
+
+    op, repeatable = "commit_many", True
+    version_id: Text
+    manifests: list[bytes]
+    members: Annotated[list[Member], Meta(min_length=1, max_length=MAX_BATCH)]
 
 
 # Managing

@@ -12,6 +12,8 @@ IGNORES_UNKNOWN_FIELDS = "ignores_unknown_fields"
 SHARED_SEGMENTS = "shared_segments"
 # A daemon lists this one if it knows the put option `keep`.
 KEEP = "keep"
+# A daemon lists this one if its default strategy is `file_descriptor`.
+MEMFDS_BY_DEFAULT = "memfds_by_default"
 
 # The label of `shmtensor-ctl`, for which a full daemon still has a few connections.
 OPERATOR_LABEL = "shmtensor-ctl"

@@ -5,6 +5,7 @@ The daemon's supervisor imports this module, so it must stay free of msgspec and
 
 import math
 import os
+from collections.abc import Collection
 from typing import Literal
 
 from shmtensor.errors import InvalidRequestError
@@ -15,6 +16,7 @@ MAX_METADATA_BYTES = MIB
 MAX_METADATA_DEPTH = 32
 MAX_NAME_LENGTH = 255
 MAX_SEGMENTS = 8192  # of one version
+MAX_BATCH = 100_000  # names in one `put_many` or `get_many`
 
 Strategy = Literal["file_descriptor", "file_system"]  # the kinds of host memory, for users to pick
 MemoryKind = Literal[Strategy, "cuda_ipc"]  # each has a back end in the library and in the daemon
@@ -38,3 +40,12 @@ def check_wait(wait: float | None) -> float | None:
     if wait is not None and not (isinstance(wait, (int, float)) and wait >= 0):
         raise InvalidRequestError(f"wait is a number of seconds, or None for forever, not {wait!r}")
     return None if wait is None or wait == math.inf else float(wait)
+
+
+def check_batch(names: Collection[object]) -> None:
+    if len(names) > MAX_BATCH:
+        raise InvalidRequestError(
+            f"one call takes at most {MAX_BATCH} names, not {len(names)}; make several calls"
+        )
+    for name in names:
+        check_name(name)

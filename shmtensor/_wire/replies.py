@@ -61,6 +61,25 @@ class Grant(Segments):
     entry: PackedEntry | None = None  # if the command asked to `describe` it
 
 
+class Leases(Reply):
+    version_ids: list[str]
+
+
+class Opening(Struct, array_like=True):
+    """A version that lies in one segment of host memory, or in none."""
+
+    manifest: int  # an index into the reply's manifests
+    segment: int | None  # an index into the reply's segments
+    window: tuple[int, int] | None  # as in a `Member` of a batch
+
+
+class Opened(Segments):
+    """The first of the versions asked for. Any that is nil must be had with `claim`."""
+
+    versions: list[Opening | None] = []
+    manifests: list[bytes] = []
+
+
 class Room(Reply):
     made: bool  # if not, nothing was evicted
 

@@ -1,6 +1,8 @@
 """The `file_descriptor` strategy: a memfd, which its publisher must seal before the commit."""
 
 import fcntl
+import os
+import re
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
@@ -8,6 +10,19 @@ from shmtensor.errors import InvalidRequestError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.open_files import FileBackend
 from shmtensord.state.model import Segment
+
+_LINK = re.compile(r"/memfd:shmtensor-([0-9a-f]{24})( \(deleted\))?")
+
+
+def identify(handle: Handle, cgroup: str) -> Segment:
+    """The segment for a memfd that a client has made, filled and sealed by itself."""
+    if not (
+        (link := _LINK.fullmatch(os.readlink(f"/proc/self/fd/{handle.fd}")))
+        and fcntl.fcntl(handle.fd, libc.F_GET_SEALS) & libc.IMMUTABLE_SEALS == libc.IMMUTABLE_SEALS
+        and (size := os.fstat(handle.fd).st_size)
+    ):
+        raise InvalidRequestError("a segment must be a sealed memfd named shmtensor-ID, with bytes")
+    return Segment(link[1], size, "file_descriptor", cgroup=cgroup)
 
 
 class MemfdBackend(FileBackend):

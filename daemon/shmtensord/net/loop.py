@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from shmtensor._wire import codec
-from shmtensor._wire.commands import RELEASE, Adopt, Envelope
+from shmtensor._wire.commands import RELEASE, Adopt, Envelope, Put
 from shmtensor._wire.greeting import Tagged
 from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidRequestError
@@ -71,7 +71,8 @@ class Loop:
                 return
             if envelope.id is None:
                 raise InvalidRequestError("the request has no 'id'")
-            request = Incoming(envelope.id, peer, side, side.inbox.pop(envelope.id, []))
+            handles = side.inbox.pop(envelope.id, [])
+            request = Incoming(envelope.id, peer, side, handles, envelope.first_sent)
             now, wait = time.monotonic(), math.inf if envelope.wait is None else envelope.wait
             if envelope.expires is not None and now > envelope.expires + wait:
                 raise DaemonUnavailableError(
@@ -85,7 +86,7 @@ class Loop:
 
     def _sender_of(self, envelope: Envelope) -> tuple[SideSocket, Peer]:
         peers = self._context.peers
-        if envelope.op == Adopt.op and envelope.token in peers.by_token:
+        if envelope.op in (Adopt.op, Put.op) and envelope.token in peers.by_token:
             # Its fds were sent first, but on the other socket, which we may not have read yet.
             peers.read(peers.by_token[envelope.token])
         side = peers.by_token.get(envelope.token)

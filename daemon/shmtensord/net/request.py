@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from shmtensor._os.handles import Handle
 from shmtensor._wire import metadata
-from shmtensor._wire.commands import ByName, Publication
+from shmtensor._wire.commands import ByName, GetMany, Publication
 from shmtensor._wire.limits import Strategy
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
@@ -23,8 +23,9 @@ class Incoming:
     peer: Peer
     side: SideSocket
     handles: list[Handle]  # the fds that were sent ahead of it
+    first_sent: float | None = None  # if it is a repeat, after a crash
 
-    def owner(self, command: ByName[Any] | Publication[Any]) -> int:
+    def owner(self, command: ByName[Any] | Publication[Any] | GetMany) -> int:
         return self.peer.uid if command.owner is None else access.uid_of(command.owner)
 
     def key(self, command: ByName[Any]) -> Key:

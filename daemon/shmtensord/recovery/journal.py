@@ -17,13 +17,16 @@ import errno
 import fcntl
 import logging
 import os
+from collections.abc import Sequence
 
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import HOST
 from shmtensor.entry import State
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.registry import Backends
 from shmtensord.recovery import records
+from shmtensord.recovery.batches import Batches
 from shmtensord.recovery.claims import Claims
 from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile
@@ -54,6 +57,7 @@ class Journal:
         fcntl.flock(self._state.fd, fcntl.LOCK_SH)
         self._numbers = NumberFile(self._state, store.numbers)
         self.claims = Claims(self._state)
+        self._batches = Batches()
 
     # At start
 
@@ -99,10 +103,15 @@ class Journal:
         for lifetime, folder in folders.items():
             for name in records.file_names(folder):
                 try:
-                    saved = records.read(folder, name)
-                    if self._backends.lifetime(saved.record) is not lifetime:
+                    is_batch = name.endswith(Batches.SUFFIX)
+                    read = (
+                        self._batches.read(folder, name)
+                        if is_batch
+                        else [records.read(folder, name)]
+                    )
+                    if any(self._backends.lifetime(each.record) is not lifetime for each in read):
                         raise ValueError("its strategy is not that of its folder")
-                    found.append(saved)
+                    found += read
                 except (OtherFormatError, OSError) as error:
                     log.error("the record %s is passed over, and no file is swept: %s", name, error)
                     all_understood = False
@@ -128,37 +137,55 @@ class Journal:
 
     # While serving
 
-    def keep(self, record: Record) -> None:
-        """Call this before the commit, which must not happen if this raises. It may be repeated."""
-        key, where = record.key, usage.folder_of(record.terms)
+    def keep(self, batch: Sequence[Record]) -> None:
+        """Call this before the commit, which must not happen if this raises. It may be repeated.
+
+        After a crash, either all of these versions come back or none does.
+        """
+        where = usage.folder_of(batch[0].terms)
         try:
-            self._write(record)
-            if key:  # last, so that a version that is refused uses up no number
-                where = usage.RUNTIME_FOLDER
-                self._numbers.keep(key, record.number)
+            self._write(batch)
+            where = usage.RUNTIME_FOLDER
+            for record in batch:  # last, so that a version that is refused uses up no number
+                if key := record.key:
+                    self._numbers.keep(key, record.number)
         except OSError as error:
-            self._remove(record)
+            self._batches.remove_all(batch)
+            self._remove(batch[0])
             message = f"the daemon cannot write to its {where}: {error.strerror}"
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise OutOfSpaceError(message) from None
             folder = self._named_files.folder() if where == usage.TMPFS else self._state
-            found, needed = os.fstatvfs(folder.fd), usage.own_part(record)[1].get(where, 0)
+            found = os.fstatvfs(folder.fd)
+            needed = sum(usage.own_part(record)[1].get(where, 0) for record in batch)
             shortfall = max(needed - found.f_bavail * found.f_frsize, 1)
             cure = "free some with 'shmtensor-ctl rm', or enlarge that file system"
             raise FolderFullError(where, shortfall, f"{message}; {cure}") from None
 
-    def _write(self, record: Record) -> None:
-        lifetime = self._backends.lifetime(record)
-        state: State = "current" if record.key else "retired"
-        for segment in record.segments:
+    def _write(self, batch: Sequence[Record]) -> None:
+        segments = {segment.id: segment for record in batch for segment in record.segments}
+        for segment in segments.values():
             if segment.parked:
                 self._backends.folder_of(segment).park(segment)
-        if lifetime is Lifetime.FILE:
-            records.write(self._named_files.folder(), Saved(record, state))
-        elif lifetime is Lifetime.FD_STORE:
-            stored = [segment for segment in record.segments if not segment.parked]
-            inodes = tuple(self.fd_store.add(s, self._files.handles[s.id].fd) for s in stored)
-            records.write(self._state, Saved(record, state, self.fd_store.epoch, inodes))
+        if any(segment.device != HOST for segment in segments.values()):
+            batch = [record for record in batch if self._folder_of(record)]
+        if not (batch and (folder := self._folder_of(batch[0]))):
+            return
+        state: State = "current" if batch[0].key else "retired"
+        inodes, epoch = {}, self.fd_store.epoch if folder is self._state else None
+        for segment in segments.values():
+            if epoch and segment.device == HOST and not segment.parked:
+                inodes[segment.id] = self.fd_store.add(segment, self._files.handles[segment.id].fd)
+        saved = [
+            Saved(
+                each, state, epoch, tuple([inodes[s.id] for s in each.segments if s.id in inodes])
+            )
+            for each in batch
+        ]
+        if len(saved) == 1:
+            records.write(folder, saved[0])
+        else:
+            self._batches.write(folder, saved)
 
     def update_records(self) -> None:
         """Rename or remove the records of the versions that the store has demoted or dropped.
@@ -170,7 +197,11 @@ class Journal:
             self._remove(dropped.pop())
         while demoted:
             record = (version := demoted.pop()).record
-            if record.id in self._store.versions and (folder := self._folder_of(record)):
+            if record.id not in self._store.versions:
+                continue
+            if record.id in self._batches:
+                self._batches.set_state(record, version.state)
+            elif folder := self._folder_of(record):
                 records.demote(folder, record, version.state)
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
@@ -183,7 +214,9 @@ class Journal:
             self.claims.remove()
 
     def _remove(self, record: Record) -> None:
-        if folder := self._folder_of(record):
+        if record.id in self._batches:
+            self._batches.set_state(record, None)
+        elif folder := self._folder_of(record):
             records.remove(folder, record)
 
     def _is_in_files(self, record: Record) -> bool:

@@ -28,7 +28,7 @@ MAX_NUMBER = 1 << 63
 
 _SUFFIXES: dict[State, str] = {"current": ".record", "kept": ".kept", "retired": ".retired"}
 _PARTIAL = ".partial"
-_FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|kept|retired|partial)")
+_FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|kept|retired|batch|partial)")
 _SEGMENT_ID = re.compile(r"[0-9a-f]{24}")  # it is used as a path
 
 
@@ -62,7 +62,7 @@ class _PlaceInFdStore(Struct):
     inodes: tuple[Inode, ...]
 
 
-def _stem(record: Record) -> str:
+def stem_of(record: Record) -> str:
     # A version's id is its publisher's choice, so it is never used as a path.
     return hashlib.sha256(record.id.encode()).hexdigest()[:24]
 
@@ -84,14 +84,27 @@ def remove_file(folder: Handle, name: str) -> None:
         os.unlink(name, dir_fd=folder.fd)
 
 
+def checksummed(body: object) -> bytes:
+    packed = codec.encode(body)
+    return codec.encode(_RecordFile(FORMAT, zlib.crc32(packed), packed))
+
+
+def body_of(data: bytes) -> bytes:
+    if (found := codec.decode(data, _AnyFormat).format) != FORMAT:
+        raise OtherFormatError(found)
+    outer = codec.decode(data, _RecordFile)
+    if zlib.crc32(outer.body) != outer.crc32:
+        raise ValueError("its checksum is wrong")
+    return outer.body
+
+
 def write(folder: Handle, saved: Saved) -> None:
-    body = codec.encode({**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
-    name = _stem(saved.record) + _SUFFIXES[saved.state]
-    write_whole(folder, name, codec.encode(_RecordFile(FORMAT, zlib.crc32(body), body)))
+    data = checksummed({**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
+    write_whole(folder, stem_of(saved.record) + _SUFFIXES[saved.state], data)
 
 
 def demote(folder: Handle, record: Record, state: State) -> None:
-    stem = inside(folder, _stem(record))
+    stem = inside(folder, stem_of(record))
     for before in ("current", "kept"):
         with contextlib.suppress(FileNotFoundError):
             os.rename(stem + _SUFFIXES[before], stem + _SUFFIXES[state])
@@ -99,7 +112,7 @@ def demote(folder: Handle, record: Record, state: State) -> None:
 
 
 def remove(folder: Handle, record: Record) -> None:
-    stem = _stem(record)
+    stem = stem_of(record)
     for suffix in _SUFFIXES.values():
         remove_file(folder, stem + suffix)
 
@@ -117,25 +130,20 @@ def file_names(folder: Handle) -> Iterator[str]:
 def read(folder: Handle, name: str) -> Saved:
     """Raises ValueError if the file is damaged."""
     with open(inside(folder, name), "rb") as file:
-        data = file.read()
-    if (found := codec.decode(data, _AnyFormat).format) != FORMAT:
-        raise OtherFormatError(found)
-    outer = codec.decode(data, _RecordFile)
-    if zlib.crc32(outer.body) != outer.crc32:
-        raise ValueError("its checksum is wrong")
-    record, place = codec.decode(outer.body, Record), codec.decode(outer.body, _PlaceInFdStore)
-    _check(record, name)
+        body = body_of(file.read())
+    record, place = codec.decode(body, Record), codec.decode(body, _PlaceInFdStore)
+    if not name.startswith(stem_of(record)):
+        raise ValueError("its id is not that of its file")
+    check(record)
     state = next(state for state, suffix in _SUFFIXES.items() if name.endswith(suffix))
     return Saved(record, state, place.epoch, place.inodes)
 
 
-def _check(record: Record, name: str) -> None:
+def check(record: Record) -> None:
     """The checksum shows only that the file is as it was written, not that it makes sense.
 
     One senseless record must cost only its own entry, and not crash the daemon at every start.
     """
-    if not name.startswith(_stem(record)):
-        raise ValueError("its id is not that of its file")
     if not all(_SEGMENT_ID.fullmatch(each.id) and each.device == HOST for each in record.segments):
         raise ValueError("it names a segment that no daemon keeps")
     if record.terms.name is not None:
@@ -145,4 +153,9 @@ def _check(record: Record, name: str) -> None:
     if not (0 <= record.owner < 1 << 32 and -1 <= (record.terms.readers or 0) < 1 << 32):
         raise ValueError("its owner or its readers are out of range")
     metadata.check(record.terms.metadata)
-    manifest.validate(record.manifest, [segment.size for segment in record.segments])
+    sizes = [segment.size for segment in record.segments]
+    if record.is_relative:
+        if len(sizes) != 1 or not (window := record.window):
+            raise ValueError("it has no window")
+        sizes = [manifest.check_window(*window, sizes[0])]
+    manifest.validate(record.manifest, sizes)

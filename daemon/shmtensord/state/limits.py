@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from math import inf
 
 from shmtensor._tree.devices import HOST
-from shmtensor.sizes import KIB, format_size
+from shmtensor.sizes import KIB, MIB, format_size
 from shmtensord.state.model import Record
 from shmtensord.state.usage import FDS, STORED, VERSIONS
 
 # There are far fewer fds, and places in the fd store, than `max_entries`. So once half of them are
 # taken, the rest are saved for large segments: a small one is *parked* in a file that stays closed.
 # That costs a copy in the daemon's loop, and an `open` for each reader, so the first few never are.
-_LARGEST_PARKED, _NEVER_PARKED = 64 * KIB, 512
+_NEVER_PARKED = 512
+_LARGEST_PARKED, _LARGEST_PARKED_OF_A_BATCH = 256 * KIB, 16 * MIB
 
 _FEWER_SEGMENTS = (
     "delete entries, publish with evictable=True, or put() many tensors as one entry, which "
@@ -38,7 +39,11 @@ class Limits:
         """Only a version's sole segment is parked, so that no `get` has to open many files."""
         if open_segments <= max(self.fd_store_capacity / 2, _NEVER_PARKED) or record.terms.writable:
             return False
-        return [s.device == HOST and s.size <= _LARGEST_PARKED for s in record.segments] == [True]
+        if len(record.segments) != 1 or (segment := record.segments[0]).device != HOST:
+            return False
+        if segment.window and segment.window[1] <= _LARGEST_PARKED:
+            return segment.size <= _LARGEST_PARKED_OF_A_BATCH
+        return segment.size <= _LARGEST_PARKED
 
     def refusal(self, resource: str, used: int, more: int) -> str:
         if resource == VERSIONS:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmtensor._tree.devices import HOST
+from shmtensor._tree.manifest import shifted
 from shmtensor._wire.commands import Count, Seconds
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
@@ -39,6 +40,9 @@ class Segment:
     device: str = HOST
     cgroup: str = ""  # stands for its publisher's, to which the kernel charges its pages
     parked: bool = False  # it is a file that the daemon opens for each reader, and so takes no fd
+    window: tuple[int, int] | None = (
+        None  # this version's offset and size in it, if it is a batch's
+    )
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Record:
     nbytes: int = 0
     num_tensors: int = 0
     published: Seconds | None = None  # by the monotonic clock; the first release did not store it
+    is_relative: bool = False  # whether the manifest counts from the start of its segment's window
 
     @property
     def owner(self) -> int:
@@ -81,6 +86,15 @@ class Record:
     @property
     def key(self) -> Key | None:
         return None if self.terms.name is None else Key(self.owner, self.terms.name)
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return self.segments[0].window if self.is_relative else None
+
+    @property
+    def absolute_manifest(self) -> bytes:
+        """As a reader of whole segments needs it."""
+        return shifted(self.manifest, window[0]) if (window := self.window) else self.manifest
 
 
 @dataclass(eq=False)

@@ -22,7 +22,8 @@ def entry(store: Store, version: Version) -> PackedEntry:
     charged = record_bytes(record)
     by_device = {HOST: charged} if charged else {}
     for segment in {segment.id: segment for segment in record.segments}.values():
-        by_device[segment.device] = by_device.get(segment.device, 0) + segment.size
+        size = segment.window[1] if segment.window else segment.size
+        by_device[segment.device] = by_device.get(segment.device, 0) + size
     gpus = sorted(set(by_device) - {HOST})
     pending = version.state == "pending"
     return PackedEntry(
@@ -67,6 +68,7 @@ def stats(store: Store, pid: int, num_connections: int, ready: bool) -> Stats:
         bytes_by_device=by_device,
         retired_bytes=committed - sum(accounts.lasting.amounts.values()),
         pending_bytes=used - committed,
+        stranded_bytes=accounts.stranded[HOST],
         max_bytes=store.limits.max_bytes,
         num_entries=len(store.current),
         num_leases=len(store.leases),

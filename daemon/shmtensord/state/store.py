@@ -216,6 +216,35 @@ class Store:
             self._make_current(key, draft)
         else:
             self._set_state(draft, "unnamed")
+        self._settle(draft)
+
+    def finish_many(self, draft: Version, records: Sequence[Record]) -> list[Version]:
+        """As `finish`, for new versions that lie in the draft's segments. The draft ends.
+
+        Each must then be committed, or all aborted. None has a lease.
+        """
+        old, now, finished = draft.record, records[0].published or 0, []
+        open_segments, parked = self.accounts.total[FDS], {}
+        for record in records:
+            self._check_new_id(record.id)
+            self._check_if_version(record)
+            for segment in record.segments[:1]:
+                if segment.id not in parked:
+                    parked[segment.id] = self.limits.should_park(record, open_segments)
+                if parked[segment.id]:
+                    record = replace(record, segments=(replace(segment, parked=True),))
+            if (terms := self._with_keep(record)) is not record.terms:
+                record = replace(record, terms=terms)
+            finished.append(record)
+        taken = [part for record in finished for part in parts_of(record)]
+        self._reserve(old, parts_of(old), taken, batch=finished)
+        draft.record = replace(old, segments=())
+        self.accounts.exchange([], parts_of(draft.record))
+        self.release(old.creator, old.id, now)
+        return [self._add_version(record, now) for record in finished]
+
+    def abort(self, unleased: Version) -> None:
+        self._settle(unleased)
 
     def restore(self, record: Record, now: float, *, current: bool = True) -> None:
         """Take back a version of an earlier store, older ones first. Its holders come later.
@@ -335,10 +364,13 @@ class Store:
 
     # The steps that the verbs share
 
-    def _check_new_lease(self, new_id: str, version: Version | None = None) -> None:
+    def _check_new_id(self, new_id: str, version: Version | None = None) -> None:
         """The id must be new, with one exception: a publisher's lease has the id of its version."""
         if new_id in self.leases or self.versions.get(new_id, version) is not version:
             raise InvalidRequestError(f"the id {new_id!r} is in use")
+
+    def _check_new_lease(self, new_id: str, version: Version | None = None) -> None:
+        self._check_new_id(new_id, version)
         if len(self.leases) >= self.limits.max_leases:
             raise OutOfSpaceError(
                 f"the daemon has {len(self.leases)} leases, its limit; keep the tensors of one "
@@ -355,7 +387,12 @@ class Store:
             )
 
     def _reserve(
-        self, draft: Record, old: Sequence[Part], new: Sequence[Part], free_fds: float = inf
+        self,
+        draft: Record,
+        old: Sequence[Part],
+        new: Sequence[Part],
+        free_fds: float = inf,
+        batch: Sequence[Record] = (),
     ) -> None:
         """Count a draft's `new` parts in place of its `old` ones, evicting what is in the way."""
         total = self.accounts.total
@@ -367,8 +404,10 @@ class Store:
             for resource, limit in limits.items()
             if total.amounts.get(resource, 0) > limit and total[resource] > before.get(resource, 0)
         }
-        if over and self._displaces_one(draft):  # a full daemon still lets an entry be replaced
-            over.pop(VERSIONS, None)
+        if VERSIONS in over:  # a full daemon still lets an entry be replaced
+            added = sum(not self._displaces_one(record) for record in batch or [draft])
+            if excess := min(over.pop(VERSIONS), added):
+                over[VERSIONS] = excess
         if over and (short := self._evict(over, draft)):
             used = before.get(short, 0)
             refusal = self.limits.refusal(short, used, total[short] - used)

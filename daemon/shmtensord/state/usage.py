@@ -127,6 +127,7 @@ class Accounts:
         # These two count only the memory of devices.
         self.committed = Footprint()  # all but the pending versions
         self.lasting = Footprint()  # all but the pending and the retired ones
+        self.stranded = Footprint()  # the segments of batches, less the windows that are in use
         self.states: dict[State, int] = {}  # how many versions are in each
 
     def exchange(self, old: Sequence[Part], new: Sequence[Part]) -> None:
@@ -144,6 +145,12 @@ class Accounts:
         parts = [(segment.id, {segment.device: segment.size}) for segment in record.segments]
         if charged := record_bytes(record):
             parts.append(("version " + record.id, {HOST: charged}))
+        if (old in (None, "pending")) != (new in (None, "pending")):
+            change = self.stranded.add if old in (None, "pending") else self.stranded.remove
+            for each in record.segments:
+                if each.window:
+                    offset, size = each.window
+                    change([(each.id, {HOST: each.size}), (f"{each.id} {offset}", {HOST: -size})])
         if parts:
             for footprint, left_out in (
                 (self.committed, (None, "pending")),

@@ -9,11 +9,13 @@ from shmtensor._wire.greeting import KEEP, SHARED_SEGMENTS
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import follow, manage, publish, read
+from shmtensord.net.handlers import batches, follow, manage, publish, read
 from shmtensord.net.request import Incoming
 
 _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
     commands.Get: read.get,
+    commands.GetMany: batches.get_many,
+    commands.Open: batches.open_many,
     commands.Export: read.export,
     commands.Transfer: read.transfer,
     commands.Claim: read.claim,
@@ -28,6 +30,8 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Resize: publish.resize,
     commands.Adopt: publish.adopt,
     commands.Commit: publish.commit,
+    commands.Put: publish.put,
+    commands.CommitMany: batches.commit_many,
     commands.Info: manage.info,
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,

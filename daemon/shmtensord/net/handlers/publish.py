@@ -1,16 +1,26 @@
 """From `begin` to `commit`."""
 
+import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from shmtensor._os import handles, headroom
+from shmtensor._os.handles import Handle
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands, metadata
 from shmtensor._wire.limits import check_name, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, Revision, Room
-from shmtensor.errors import InvalidRequestError, NotFoundError, OutOfSpaceError, ShmTensorError
+from shmtensor.errors import (
+    DaemonUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    OutOfSpaceError,
+    ShmTensorError,
+)
+from shmtensord.backends import file_descriptor
 from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
@@ -36,6 +46,43 @@ def begin(
             raise InvalidRequestError("writable memory is for one user; omit owner=")
     context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=as_builder)
     return Reply()
+
+
+def put(context: Context, request: Incoming, command: commands.Put) -> Description:
+    store, last_step = context.store, commands.Commit(request.id, command.manifest)
+    if request.first_sent is not None:
+        if request.id in store.versions:
+            return commit(context, request, last_step)
+        _require_unchanged(context, Key(request.owner(command), command.name or ""), request)
+    if len(request.handles) != command.count:  # the kernel drops the fds that we have no room for
+        raise handles.out_of_fds("the daemon")
+    if command.writable or command.strategy != "file_descriptor":
+        raise InvalidRequestError("put is for snapshots with the strategy file_descriptor")
+    begin(context, request, command)
+    draft = store.versions[request.id]
+    try:
+        for handle in request.handles:
+            segment = file_descriptor.identify(handle, request.side.cgroup)
+            if segment.id in store.accounts.total.references:
+                raise InvalidRequestError("that memfd is a segment already")
+            store.add_segments(draft, [segment], context.peers.fds_for_segments())
+            context.free_what_ended()
+            # A copy, since a request that waits for room is run again, with the same handles.
+            context.backends.files.add(segment, Handle(os.dup(handle.fd)))
+        return commit(context, request, last_step)
+    except Exception:
+        _abort(context, request, draft)
+        raise
+
+
+def _require_unchanged(context: Context, key: Key, repeat: Incoming) -> None:
+    """If the name has changed since the first attempt, that attempt may have been carried out."""
+    if current := context.store.current.get(key):
+        is_unchanged = (current.record.published or 0) < (repeat.first_sent or 0)
+    else:
+        is_unchanged = context.store.next_number(key) == 1
+    if not is_unchanged:
+        raise DaemonUnavailableError("the version may have been published; publish it again")
 
 
 def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBegin) -> Reply:
@@ -64,7 +111,7 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
     command.metadata = earlier.record.terms.metadata
     begin(context, request, command, as_builder=True)
     record, draft = earlier.record, store.versions[request.id]
-    again = commands.Commit(request.id, record.manifest, False, record.id)
+    again = commands.Commit(request.id, record.absolute_manifest, False, record.id)
     again.segments = list(range(len(record.segments)))
     try:
         commit(context, request, again)
@@ -185,8 +232,7 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     try:
         for segment in own:
             context.backends.of(segment).seal(segment, peer.uid, writable=writable)
-        _require_memory(context, record)
-        _write_down(context, record)
+        write_down(context, [record])
     except Exception:
         _abort(context, request, draft)
         raise
@@ -196,19 +242,17 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     return Description(reports.entry(store, draft), record.id)
 
 
-def _require_memory(context: Context, record: Record) -> None:
-    """Plain values lie in the daemon's own memory, whose limits the publisher cannot see."""
-    short = (nbytes := usage.record_bytes(record)) and headroom.shortage(nbytes)
-    if short and not context.evict(HOST, short.nbytes, record):
+def write_down(context: Context, records: Sequence[Record]) -> None:
+    """Make sure that finished versions can last, or raise. They must be committed next."""
+    # Plain values lie in the daemon's own memory, whose limits the publisher cannot see.
+    short = (nbytes := sum(map(usage.record_bytes, records))) and headroom.shortage(nbytes)
+    if short and not context.evict(HOST, short.nbytes, records[0]):
         raise OutOfSpaceError(f"the daemon is short of memory: {short.message}")
-
-
-def _write_down(context: Context, record: Record) -> None:
     while True:
         try:
-            return context.journal.keep(record)
+            return context.journal.keep(records)
         except FolderFullError as full:
-            if not context.evict(full.resource, full.shortfall, record):
+            if not context.evict(full.resource, full.shortfall, records[0]):
                 raise OutOfSpaceError(str(full)) from None
 
 

@@ -10,7 +10,7 @@ from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, Sh
 from shmtensord.net.context import Context
 from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
 from shmtensord.state import access, reports
-from shmtensord.state.model import Segment, Version
+from shmtensord.state.model import Key, Segment, Version
 
 
 def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
@@ -19,7 +19,15 @@ def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
 
 
 def find(context: Context, request: Incoming, command: commands.Selection[Any]) -> Version:
-    key = request.key(command)
+    return find_key(context, request, request.key(command), command)
+
+
+def find_key(
+    context: Context,
+    request: Incoming,
+    key: Key,
+    command: commands.Selection[Any] | commands.GetMany,
+) -> Version:
     # Access is checked first, since the error for a missing version gives the current one's number.
     if current := context.store.current.get(key):
         access.require_reader(request.peer, current.record, to_see=True)
@@ -39,7 +47,7 @@ def grant(
     if request.side.is_congested():
         raise Busy
     context.store.acquire(request.peer, request.id, version, time.monotonic())
-    manifest = record.manifest if segment is None else b""
+    manifest = record.absolute_manifest if segment is None else b""
     reply = Grant(version_id=record.id, manifest=manifest, writable=record.terms.writable)
     try:
         context.hand_over(request, segments, reply)
