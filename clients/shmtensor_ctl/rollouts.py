@@ -41,6 +41,9 @@ def wait(
     followers: Annotated[
         bool, typer.Option("--followers", help="Then wait until every follower serves it.")
     ] = False,
+    min_followers: Annotated[
+        int, typer.Option(min=0, metavar="N", help="As --followers, and wait until there are N.")
+    ] = 0,
     owner: Owner = None,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Fail after this long.")
@@ -48,6 +51,7 @@ def wait(
     json: Json = False,
 ) -> None:
     """Wait until the daemon is ready, or has an entry."""
+    followers = followers or min_followers > 0
     if followers and name is None:
         raise typer.BadParameter("--followers needs a NAME")
     deadline = time.monotonic() + timeout
@@ -60,22 +64,27 @@ def wait(
     left = max(deadline - time.monotonic(), 0)
     entry = client.info(name, min_version=min_version, wait=left, owner=owner)
     if followers:
-        _await_followers(client, name, owner, deadline)
+        _await_followers(client, name, owner, min_followers, deadline)
     print_json(asdict(entry)) if json else reports.entries([entry], with_state=False)
 
 
 def _await_followers(
-    client: shmtensor.Client, name: str, owner: str | None, deadline: float
+    client: shmtensor.Client, name: str, owner: str | None, fewest: int, deadline: float
 ) -> None:
     """Wait until each follower has moved or given up, so that an error can name them all."""
     while True:
         listing = client.connection.call(ListFollowers(name, owner)).reply
-        behind = [each for each in listing.followers if each.version != listing.version]
-        if not behind:
+        behind = [
+            each for each in listing.followers if each.error or each.version != listing.version
+        ]
+        if not behind and (count := len(listing.followers)) >= fewest:
+            typer.echo(f"Followers that serve version {listing.version}: {count}", err=True)
             return
-        if all(each.error for each in behind) or time.monotonic() > deadline:
+        if (behind and all(each.error for each in behind)) or time.monotonic() > deadline:
             break
         time.sleep(_POLL)
+    if not behind:
+        raise shmtensor.ShmTensorError(f"{name!r} has {count} followers, and not {fewest}")
     reasons = "; ".join(
         f"{reports.who(each)} is on version {each.version} ({each.error or 'the time is up'})"
         for each in behind

@@ -28,6 +28,8 @@ def rollback(
 ) -> Entry:
     now = connection.call(Info(name, owner)).reply.entry
     wanted = now.version - 1 if version is None else version
+    if version is None and wanted == 0:
+        raise NotFoundError(f"cannot roll back: {name!r} has had no version before this one")
     # If a deploy comes in between, this must fail rather than undo that one too.
     terms = Begin(name, if_version=now.version if if_version is None else if_version, owner=owner)
     terms.idle_ttl, terms.evictable, terms.readers = now.idle_ttl, now.evictable, now.readers

@@ -97,6 +97,8 @@ class SharedLoad:
 
     def model(self) -> Any:
         load = self._load
+        if self._as_if_private and torch.get_default_device().type == "meta":
+            return load.run()  # it has no weights to share
         if self._as_if_private and (self._on_gpu() or torch.get_default_device().type != "cpu"):
             raise InvalidRequestError(
                 "on a GPU, a write to a shared weight would reach every process; if this program "
@@ -153,6 +155,8 @@ class SharedLoad:
             flat = weights.flatten(self.loaded, dtype=None, keep_private=False)
             flat.keeps_alignment = self._as_if_private
             flat.notes |= notes | ({"random": ""} if is_random else {})
+            if _draws(lambda: weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)):
+                flat.notes["skeleton draws"] = ""
             draft.write(flat, keep=True)
 
         fingerprint = f"{revision} {identity}" if self._to.entry else revision
@@ -162,9 +166,16 @@ class SharedLoad:
             leased.hold.end()
             raise _NotRebuildable
         self.loaded = None
-        with torch.random.fork_rng(devices=[]):
+        # Putting the generator back also undoes other threads' draws, so do it only if need be.
+        with torch.random.fork_rng(devices=[], enabled="skeleton draws" in notes):
             model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)
+        computed = skeletons.computed_buffers(model) if self._as_if_private else {}
         weights.bind(name, model, leased, Viewing(), keep_private=False)
+        bound = modules.named_tensors(model) if computed else {}
+        if not all(
+            torch.equal(own.to(bound[key].dtype), bound[key]) for key, own in computed.items()
+        ):
+            raise _NotRebuildable  # this program, or the one that published, has patched the model
         blueprint.finish(model, notes)
         return model
 
@@ -207,6 +218,15 @@ class SharedLoad:
         dtype = arguments.dtype_of(self._load)
         shown = f":{str(dtype).removeprefix('torch.')}" if isinstance(dtype, torch.dtype) else ""
         return f"{label_of(self._origin, self._load.model_class)}{shown}:{identity[:8]}"
+
+
+def _draws(work: Callable[[], object]) -> bool:
+    """Whether it takes random numbers. They are given back."""
+    before = torch.get_rng_state()
+    work()
+    if drew := not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+    return drew
 
 
 def label_of(origin: str, model_class: type) -> str:

@@ -94,6 +94,8 @@ class TransformersBlueprint:
         return model
 
     def finish(self, model: Any, notes: dict[str, str]) -> None:
+        for tensor in model.state_dict(keep_vars=True).values():
+            tensor._is_hf_initialized = True  # or the model's `_init_weights` would overwrite it
         if "use_kernels" in notes and hasattr(model, "set_use_kernels"):
             model.set_use_kernels(True)
         if "quantized" in notes:

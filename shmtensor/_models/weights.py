@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries import publish
+from shmtensor._entries import publish, read
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Viewing
@@ -19,9 +19,9 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Leased
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
-from shmtensor._wire.commands import Begin
+from shmtensor._wire.commands import Begin, Get
 from shmtensor._wire.limits import check_name
-from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
 
 M = TypeVar("M")
 
@@ -58,6 +58,7 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
         return flat
     from shmtensor._frameworks.torch import casting, modules, skeletons
 
+    modules.refuse_flat_shards(model)
     flat.notes["habits"] = json.dumps(skeletons.habits(model))
     if keep_private:
         flat.notes["private"] = json.dumps(modules.repacked_digests(model))
@@ -263,9 +264,11 @@ def get_or_create(
         raise InvalidRequestError(
             "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
         )
-    if dtype is not None:
-        fingerprint = (fingerprint, str(casting.floating_dtype(dtype)))
     name = check_name(terms.name)
+    if dtype is not None:
+        wanted = casting.floating_dtype(dtype)
+        if fingerprint is not None or not _was_deployed(connection, Get(name, terms.owner), wanted):
+            fingerprint = (fingerprint, str(wanted))
     loaded: list[M] = []
 
     def load() -> Any:
@@ -290,3 +293,22 @@ def get_or_create(
         )
         model: M = from_skeleton(skeleton, notes_of(leased)) if skeleton and not loaded else load()
         return bind(name, model, leased, view, keep_private)
+
+
+def _was_deployed(connection: Connection, command: Get, dtype: object) -> bool:
+    """Whether a `put` or a `clone` has given the name weights of this dtype.
+
+    A worker that starts afterwards must take those, and not build the first ones again.
+    """
+    from shmtensor._frameworks.torch import casting, tensors
+
+    command.describe = True
+    try:
+        leased = read.acquire(connection, command)
+    except NotFoundError:
+        return False
+    found = {
+        tensors.DTYPES.get(each.dtype) for each in Manifest.decode(leased.grant.manifest).layouts
+    }
+    floating = {each for each in found if each and casting.is_castable(each)}
+    return leased.entry().fingerprint is None and floating == {dtype}

@@ -76,3 +76,22 @@ def test_a_model_with_no_twin_counts_as_moved_only_once_it_is_idle(client):
 @pytest.mark.parametrize("arguments", [["wait", "--followers"], ["run"]])
 def test_wrong_usage(daemon, arguments):
     assert daemon.ctl(*arguments, check=False).returncode == 2
+
+
+def test_the_gate_can_insist_on_followers(daemon, client):
+    client.put("w", np.ones(1))
+    assert daemon.ctl("wait", "w", "--followers").stderr == "Followers that serve version 1: 0\n"
+    failed = daemon.ctl("wait", "w", "--min-followers", 1, "--timeout", 0.1, check=False)
+    assert (failed.returncode, "has 0 followers, and not 1" in failed.stderr) == (1, True)
+
+
+def test_a_worker_that_starts_after_a_deploy_takes_the_deployed_weights(client):
+    def start():
+        return client.get_or_create_module("w", lambda: torch.nn.Linear(2, 2), dtype="bfloat16")
+
+    start()
+    client.put_module("staging", deployed := torch.nn.Linear(2, 2).bfloat16())
+    client.clone("staging", "w")
+    assert torch.equal(start().weight, deployed.weight)
+    client.put_module("w", torch.nn.Linear(2, 2))
+    assert start().weight.dtype == torch.bfloat16

@@ -137,3 +137,21 @@ def test_a_chmod_makes_no_copy_and_a_disguised_overwrite_is_noticed(client, tmp_
     file.write_bytes((tmp_path / "next/model.safetensors").read_bytes())
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert torch.equal(load().lm_head.weight, saved.lm_head.weight)
+
+
+def test_a_program_that_patches_a_model_neither_loses_its_patch_nor_passes_it_on(
+    client, tmp_path, monkeypatch
+):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 99}
+    hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    rotary = hf.models.llama.modeling_llama.LlamaRotaryEmbedding
+    usual = rotary.compute_default_rope_parameters
+    with shmtensor.hf.patch(client):
+        plain = hf.LlamaModel.from_pretrained(tmp_path)
+        stretched = staticmethod(lambda *args, **kwargs: (usual(*args, **kwargs)[0] / 4, 1.0))
+        monkeypatch.setattr(rotary, "compute_default_rope_parameters", stretched)
+        patched = hf.LlamaModel.from_pretrained(tmp_path)
+    assert torch.equal(patched.rotary_emb.inv_freq * 4, plain.rotary_emb.inv_freq)
+    assert unshared(plain) == unshared(patched) == []
+    plain.apply(plain._init_weights)
+    assert torch.equal(plain.embed_tokens.weight, patched.embed_tokens.weight)

@@ -107,6 +107,18 @@ def refuse_repacked(model: Model) -> None:
         )
 
 
+def refuse_flat_shards(model: Model) -> None:
+    """FSDP1 shows each rank's flattened share of the parameters under the parameters' names."""
+    for _, root in roots("", model):
+        for module in root.modules():
+            is_fsdp1 = type(module).__name__ == "FullyShardedDataParallel"
+            if is_fsdp1 and "SUMMON" not in str(module.training_state):
+                raise InvalidRequestError(
+                    "under FullyShardedDataParallel (FSDP1) a rank has only pieces of the weights; "
+                    "call this inside FullyShardedDataParallel.summon_full_params(), or use FSDP2"
+                )
+
+
 def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
     """A subclass keeps its inner tensors in its attributes, so those must not be carried over."""
     is_quantizing = is_subclass(tensor) and not is_subclass(old)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shmtensor._frameworks.torch import modules, views
+from shmtensor._frameworks.torch import modules, private_nn, views
 from shmtensor._frameworks.torch.modules import Model, slots, submodules
 from shmtensor.errors import InvalidRequestError
 
@@ -56,6 +56,15 @@ def take_habits(model: Model, taken: dict[str, list[str]]) -> None:
     for name, slot in slots(model).items():
         if slot.is_parameter:
             slot.tensor.requires_grad_(name in learning)
+
+
+def computed_buffers(model: Model) -> dict[str, Tensor]:
+    """Copies of the buffers that no checkpoint holds, and that the model's own code has filled."""
+    return {
+        name: tensor.clone()
+        for name, (owner, attribute, tensor, is_parameter) in slots(model).items()
+        if not (is_parameter or tensor.is_meta or private_nn.is_persistent(owner, attribute))
+    }
 
 
 def refuse_extra_state(model: Model) -> None:

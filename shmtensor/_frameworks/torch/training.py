@@ -36,6 +36,7 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
         raise InvalidRequestError(
             "the entry is not a flat dict of tensors; publish the module with put_module()"
         )
+    modules.refuse_flat_shards(model)
     parts = modules.submodules(model)
     slots = modules.slots_of(parts)
     if not any(slot.tensor.requires_grad for slot in slots.values()):
@@ -58,8 +59,11 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
         ):
             found[keys[name]] = _Trained(tensor, partial(gather, tensor))
     for prefix, layer in parts.items():
-        is_adapted = hasattr(layer, "get_base_layer") and hasattr(layer, "merge")
-        if is_adapted and any(name.startswith(prefix) for name in lacking):
+        if not (hasattr(layer, "get_base_layer") and hasattr(layer, "merge")):
+            continue
+        absent = {prefix + name for name, _ in layer.named_parameters()} - keys.keys()
+        # An adapter that is frozen counts too, if the entry has the base that it changes.
+        if absent and (f"{prefix}base_layer.weight" in keys or not absent.isdisjoint(lacking)):
             lacking = [name for name in lacking if not name.startswith(prefix)]
             for name, change in _merged(prefix, layer, gather):
                 found.update({keys[name]: change}) if name in keys else lacking.append(name)
@@ -135,6 +139,11 @@ def _once_per_tie(
 def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threading.Lock) -> object:
     """A tensor that needs no work, or else one that is computed when its turn comes."""
     tensor, wanted = change.tensor, old.dtype
+    if tensor.shape != old.shape:
+        raise InvalidRequestError(
+            f"{key} has the shape {tuple(old.shape)} in the entry, and {tuple(tensor.shape)} in "
+            "the module; gather the module's shards first, or publish all of it with put_module()"
+        )
     if dtype is not None and casting.is_castable(wanted):
         wanted = casting.floating_dtype(dtype)
     if type(tensor.data) is type(old) and tensor.dtype == wanted and not change.is_merged:
@@ -149,5 +158,4 @@ def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threadin
         with lock, torch.no_grad():
             target.copy_(change.compute())
 
-    like = old if old.shape == tensor.shape else torch.empty(tensor.shape, device="meta")
-    return casting.deferred(like, wanted, write)
+    return casting.deferred(old, wanted, write)

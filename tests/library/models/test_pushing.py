@@ -202,3 +202,15 @@ def test_a_sentence_transformer_swaps_while_a_request_runs(client):
         (thread := threading.Thread(target=request)).start()
         thread.join()
     assert answers == [(2, second.encode("one").tolist())]
+
+
+def test_a_frozen_adapter_is_merged_too_and_another_shape_is_refused(client):
+    client.put_module("w", base := small())
+    settings = peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False)
+    trainer = peft.get_peft_model(base, settings)
+    trainer.base_model.model[0].requires_grad_(False)
+    client.update("w", trainer)
+    assert_same(client.get("w"), trainer.merge_and_unload().state_dict())
+    client.put_module("w", torch.nn.Linear(4, 2))
+    with pytest.raises(InvalidRequestError, match=r"\(2, 4\) in the entry, and \(3, 9\)"):
+        client.update("w", torch.nn.Linear(9, 3))

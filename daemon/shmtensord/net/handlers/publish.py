@@ -109,7 +109,9 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
     # As when old and new workers start in turn. The new version shares all of its segments, and
     # has the metadata that was published with them.
     command.metadata = earlier.record.terms.metadata
-    begin(context, request, command, as_builder=True)
+    reply = begin(context, request, command, as_builder=True)
+    if earlier.record.id not in store.versions:  # it was evicted to make room for the draft
+        return reply
     record, draft = earlier.record, store.versions[request.id]
     again = commands.Commit(request.id, record.absolute_manifest, False, record.id)
     again.segments = list(range(len(record.segments)))
