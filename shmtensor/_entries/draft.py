@@ -155,10 +155,13 @@ class Draft:
     def commit_many(self, manifests: list[bytes], members: list[commands.Member]) -> list[Entry]:
         """Publish other versions in this one's segments. This one then ends."""
         command = commands.CommitMany(self.hold.id, manifests, members)
-        entries = self._connection.call(command).reply.entries
+        reply = self._connection.call(command).reply
         for member in members:
             self._tell_listeners(member.name)
-        return [entry.unpacked() for entry in entries]
+        return [
+            reply.entries[index].unpacked(name=member.name, version=number)
+            for member, index, number in zip(members, reply.indexes, reply.numbers, strict=True)
+        ]
 
     def publish_at_once(self, plans: Plans) -> Entry | None:
         """Instead of all the other steps: publish a small tree with one request, if that can be."""

@@ -13,7 +13,7 @@ from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.handles import Handle
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mapping, Mode, Window
+from shmtensor._segments.mapping import Mapping, SharedMapping, Window
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
@@ -71,7 +71,7 @@ def get(
 ) -> list[Any]:
     viewing.check()
     check_batch(command.names)
-    holds = [Hold(connection) for _ in command.names]
+    holds = Hold.many(connection, len(command.names))
     command.leases = [hold.id for hold in holds]
     found: list[Any] = []
     try:
@@ -92,29 +92,31 @@ def get(
 def _view(
     opened: Opened, handles: Sequence[Handle], holds: Sequence[Hold], viewing: Viewing
 ) -> list[Any]:
-    def mapped(segment: int, mode: Mode) -> Mapping:
-        mapping = Mapping(opened.sizes[segment])
-        mapping.map(handles[segment].fd, mode)
-        return mapping
-
-    found, manifests = [], [Manifest.decode(packed) for packed in opened.manifests]
+    manifests = [Manifest.decode(packed) for packed in opened.manifests]
     mode = trees.host_mode(viewing.mode, Grant()) if manifests else "shared"
-    wholes: dict[int, Mapping] = {}
-    seen = set()  # a name that is asked for twice must not see its twin's writes
-    for hold, version in zip(holds, opened.versions, strict=False):
+    found: list[Any] = [None] * len(opened.versions)
+    alike: list[dict[int, Mapping]] = [{} for _ in manifests]  # each by its place in `found`
+    wholes: dict[int, SharedMapping] = {}
+    for place, (hold, version) in enumerate(zip(holds, opened.versions, strict=False)):
         if version is None:
-            found.append(trees.view(Ticket(hold.connection, hold.version_id).claim(), viewing)[0])
-            continue
-        attachment = Attachment(hold, mode)
-        if (segment := version.segment) is not None:
-            if version.window is None:
-                mapping = mapped(segment, mode)
-            else:
-                if segment not in wholes or hold.version_id in seen:
-                    wholes[segment] = mapped(segment, mode)
-                seen.add(hold.version_id)
-                mapping = Window(wholes[segment], *version.window)
+            found[place], _ = trees.view(Ticket(hold.connection, hold.version_id).claim(), viewing)
+        elif (segment := version.segment) is None:
+            empty = Attachment(hold, mode)
+            found[place] = trees.rebuild(manifests[version.manifest], empty, viewing)
+        elif version.window is None:
+            alike[version.manifest][place] = mapping = Mapping(opened.sizes[segment])
+            mapping.map(handles[segment].fd, mode)
             mapping.keep_leased(hold, 0)
-            attachment.add(0, HOST, mapping)
-        found.append(trees.rebuild(manifests[version.manifest], attachment, viewing))
+        else:
+            offset, size = version.window
+            # A name that is asked for twice must not see the writes to its twin.
+            if (whole := wholes.get(segment)) is None or offset in whole.windows:
+                whole = wholes[segment] = SharedMapping(opened.sizes[segment])
+                whole.map(handles[segment].fd, mode)
+            alike[version.manifest][place] = Window(whole, offset, size, hold)
+    for manifest, memories in zip(manifests, alike, strict=True):
+        if memories:
+            built = trees.rebuild_alike(manifest, [*memories.values()], viewing)
+            for place, tree in zip(memories, built, strict=True):
+                found[place] = tree
     return found

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self, get_args
 
 from shmtensor import _frameworks as frameworks
 from shmtensor._frameworks import Adapter, Framework
+from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mode
+from shmtensor._segments.mapping import Mapping, Mode
 from shmtensor._session.holds import Leased
 from shmtensor._tree import labels, nodes
 from shmtensor._tree.devices import is_gpu
@@ -99,6 +100,29 @@ def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any
     if viewing.keys is not None:  # some of its keys make a plain dict, whatever the whole was
         found.pop((), None)
     return nodes.with_types(tree, found, with_torch=viewing.framework == "torch")
+
+
+def rebuild_alike(manifest: Manifest, memories: Sequence[Mapping], viewing: Viewing) -> list[Any]:
+    """As `rebuild` for each of these leased mappings, which all hold a tree of one manifest."""
+
+    def attached(some: Sequence[Mapping]) -> Attachment:
+        assert some[0].hold
+        attachment = Attachment(some[0].hold, some[0].mode)
+        attachment.mappings.update(enumerate(some))
+        attachment.buffers.update(enumerate(map(np.asarray, some)))
+        return attachment
+
+    if viewing.keys is not None or manifest.notes or len(memories) == 1:
+        return [rebuild(manifest, attached([each]), viewing) for each in memories]
+    first = rebuild(manifest, attached(memories[:1]), viewing)  # it raises for them all
+    adapter, count = frameworks.adapter(viewing.framework), len(manifest.view_layouts)
+    rest = manifest.repeated(len(memories) - 1)
+    built = adapter.rebuild(rest, range(len(rest.view_layouts)), attached(memories[1:]))
+    compose = partial(_compose, adapter, {})
+    return [first] + [
+        nodes.unflatten(manifest.tree, built[index * count : (index + 1) * count], compose)
+        for index in range(len(memories) - 1)
+    ]
 
 
 def _compose(

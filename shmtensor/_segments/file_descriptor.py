@@ -58,7 +58,7 @@ def sealed(plan: Plan) -> Handle:
     except OSError:
         raise handles.out_of_fds("this process") from None
     try:
-        if os.pwrite(handle.fd, data, 0) < plan.size:
+        if os.pwrite(handle.fd, data.data, 0) < plan.size:
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
         fcntl.fcntl(handle.fd, libc.F_ADD_SEALS, libc.IMMUTABLE_SEALS)
     except OSError as error:

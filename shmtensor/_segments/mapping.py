@@ -1,5 +1,6 @@
 """A segment mapped into this process, for as long as any tensor points into it."""
 
+import bisect
 import mmap
 import weakref
 from functools import partial
@@ -53,7 +54,6 @@ class Mapping(Finalized):
         self._clean_up: list[Step] = [partial(libc.munmap, base, size + slack)]
         self.finalize_with(self._clean_up)
         self.address = base + (-base % HUGE_PAGE if slack else 0)
-        self.start, self.stop = self.address, self.address + size  # of the bytes that it gives
 
     def map(self, fd: int, mode: Mode) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""
@@ -71,9 +71,16 @@ class Mapping(Finalized):
     def keep_leased(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold, self.segment = hold, segment
-        step = 1 << ((self.stop - self.start).bit_length() - 1)
+        self._let_be_found()
+
+    def part_at(self, address: int) -> "Mapping | None":
+        """What keeps the lease on the bytes at this address."""
+        return self
+
+    def _let_be_found(self) -> None:
+        step = max(1 << (self.size.bit_length() - 1), mmap.PAGESIZE)
         _steps.add(step)
-        for mark in range(self.start + -self.start % step, self.stop, step):
+        for mark in range(self.address + -self.address % step, self.address + self.size, step):
             # A mark must go before the munmap, after which another mapping may have its address.
             self._clean_up.insert(0, partial(_leased.pop, mark, None))
             _leased[mark] = weakref.ref(self)
@@ -89,7 +96,7 @@ class Mapping(Finalized):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return array_interface(self.start, self.stop - self.start)
+        return array_interface(self.address, self.size)
 
     def private_changes(self, offset: int, nbytes: int) -> Patch:
         """The pages of a range that this process has written to, which no other process sees."""
@@ -107,15 +114,33 @@ class Mapping(Finalized):
             libc.memmove(self.address + offset, data, len(data))
 
 
-class Window(Mapping):
-    """One entry's part of a mapping that several entries share. It can keep a lease of its own."""
+class SharedMapping(Mapping):
+    """A segment that several entries lie in. Each has a `Window` on it, which keeps its lease."""
 
-    def __init__(self, whole: Mapping, offset: int, size: int) -> None:
-        self._whole, self.mode = whole, whole.mode
-        self.address, self.size = whole.address, whole.size
-        self.start, self.stop = whole.address + offset, whole.address + offset + size
-        self._clean_up = []
-        self.finalize_with(self._clean_up)
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.windows: dict[int, weakref.ref[Window]] = {}  # by offset
+        self._offsets: list[int] = []
+        self._let_be_found()
+
+    def part_at(self, address: int) -> Mapping | None:
+        if len(self._offsets) < len(self.windows):
+            self._offsets = sorted(self.windows)
+        index = bisect.bisect_right(self._offsets, address - self.address)
+        return self.windows[self._offsets[index - 1]]() if index else None
+
+
+class Window(Mapping):
+    """It stands for the whole mapping, but `np.asarray` gives only its own part."""
+
+    def __init__(self, whole: SharedMapping, offset: int, size: int, hold: Hold) -> None:
+        self._whole, self.mode, self.hold = whole, whole.mode, hold
+        self.address, self.size, self._part = whole.address, whole.size, (whole.address + offset, size)
+        whole.windows[offset] = weakref.ref(self)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return array_interface(*self._part)
 
 
 # A leased mapping's *step* is its size, rounded down to a power of two. It is filed under each
@@ -132,6 +157,6 @@ def find(address: int) -> Mapping | None:
         below = address - address % step
         for mark in (below, below + step):
             found = (reference := _leased.get(mark)) and reference()
-            if found and found.start <= address < found.stop:
-                return found
+            if found and 0 <= address - found.address < found.size:
+                return found.part_at(address)
     return None

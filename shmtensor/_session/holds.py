@@ -1,12 +1,13 @@
 """A lease as the library holds it, and how it passes to another process."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from shmtensor._os.handles import Handle
 from shmtensor._session.connection import Connection
 from shmtensor._session.ledger import LedgerItem, unclaimed
 from shmtensor._wire import commands
+from shmtensor._wire.limits import new_ids
 from shmtensor._wire.replies import Grant
 from shmtensor.entry import Entry
 
@@ -23,6 +24,14 @@ class Hold(LedgerItem):
     def __init__(self, connection: Connection, version_id: str = "") -> None:
         self.connection = connection.usable()
         super().__init__(self.connection.ledger, version_id)
+
+    @classmethod
+    def many(cls, connection: Connection, count: int) -> list[Self]:
+        connection, holds = connection.usable(), [cls.__new__(cls) for _ in range(count)]
+        for hold, lease_id in zip(holds, new_ids(count), strict=True):
+            hold.connection = connection
+            LedgerItem.__init__(hold, connection.ledger, "", lease_id)
+        return holds
 
     def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
         """Mark a lease on GPU memory, which is lost if the daemon or the GPU's keeper dies.

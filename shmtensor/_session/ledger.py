@@ -26,8 +26,8 @@ class LedgerItem(Finalized):
     lost: str | None = None  # if its memory on a GPU is gone, the message that says so
     ended = is_transfer = False
 
-    def __init__(self, ledger: "Ledger", version_id: str) -> None:
-        self.id, self.version_id, self._ledger = new_id(), version_id, ledger
+    def __init__(self, ledger: "Ledger", version_id: str, lease_id: str = "") -> None:
+        self.id, self.version_id, self._ledger = lease_id or new_id(), version_id, ledger
         self.finalize_with(ledger.releases.steps(self.id))
 
     def end(self) -> None:

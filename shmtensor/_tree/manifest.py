@@ -70,6 +70,12 @@ class Layout(NamedTuple):
         return (last + 1) * self.itemsize
 
 
+@functools.lru_cache(4096)
+def dense_size(layout: Layout) -> int:
+    """The view's extent, if it takes as many bytes as its elements do. Else 0."""
+    return layout.extent if layout.extent == math.prod(layout.shape) * layout.itemsize else 0
+
+
 @dataclass
 class Manifest:
     """Storages and views are held as columns, which decode many times faster than rows."""
@@ -106,6 +112,24 @@ class Manifest:
     def place(self, view: int, storage: int, offset: int) -> None:
         self.view_storages[view] = storage
         self.view_offsets[view] = offset
+
+    def repeated(self, count: int) -> "Manifest":
+        """The views of `count` such trees, one after another, each in a segment of its own."""
+        storages = len(self.storage_sizes)
+        return Manifest(
+            None,
+            self.layouts,
+            [segment for segment in range(count) for _ in range(storages)],
+            [*self.storage_offsets] * count,
+            [*self.storage_sizes] * count,
+            [*self.view_layouts] * count,
+            [
+                storage if storage == NO_STORAGE else storage + tree * storages
+                for tree in range(count)
+                for storage in self.view_storages
+            ],
+            [*self.view_offsets] * count,
+        )
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb({"format": FORMAT, **vars(self)})

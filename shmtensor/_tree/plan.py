@@ -12,14 +12,14 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shmtensor._os.late_imports import np
 from shmtensor._os.memory import bytes_at
 from shmtensor._tree import dtypes
-from shmtensor._tree.devices import ALIGNMENT, alignment_on, is_gpu
+from shmtensor._tree.devices import ALIGNMENT, HOST, alignment_on, is_gpu
 from shmtensor._tree.leaves import SUBCLASS, Buffer, Deferred, Leaf, Source
-from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._tree.manifest import Layout, Manifest, dense_size
 from shmtensor._tree.nodes import Flat, format_path, views_of, walk
 from shmtensor.errors import DeviceError
 
@@ -103,6 +103,12 @@ class Plans(dict[str, Plan]):
     def __init__(self, flat: Flat, device: str | None) -> None:
         if is_gpu(device):
             _check_fit_for_gpu(flat)
+        elif _lie_apart(flat):  # the usual case, in which there is nothing to work out
+            self.manifest = flat.manifest([leaf.layout for leaf in flat.leaves])
+            for view, source in enumerate(cast(list[Source], flat.leaves)):
+                plan, nbytes = self[HOST], dense_size(source.layout)
+                plan.copies.append(Copy(plan.add_alone(view, nbytes), source.address, nbytes))
+            return
         leaves = dict(enumerate(flat.leaves))
         sources = {
             view: leaf
@@ -136,6 +142,22 @@ class Plans(dict[str, Plan]):
 
     def __missing__(self, device: str) -> Plan:
         return self.setdefault(device, Plan(self.manifest, len(self), alignment_on(device)))
+
+
+def _lie_apart(flat: Flat) -> bool:
+    """Whether each tensor is one whole range of host memory, and shares it with no other."""
+    spans, storages = [], set()
+    for leaf in flat.leaves:
+        if type(leaf) is not Source or not (nbytes := dense_size(leaf.layout)):
+            return False
+        spans.append((leaf.address, leaf.address + nbytes))
+        storages.add(leaf.storage or leaf.address)
+    spans.sort()
+    return (
+        len(storages) == len(spans)
+        and not flat.keeps_alignment
+        and all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+    )
 
 
 def _check_fit_for_gpu(flat: Flat) -> None:

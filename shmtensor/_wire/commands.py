@@ -262,7 +262,7 @@ class Member(Struct, array_like=True):
     window: tuple[Count, Count] | None = None  # an offset and a size; the manifest counts from it
 
 
-class CommitMany(Command[replies.Listing]):
+class CommitMany(Command[replies.Published]):
     """Publish several versions, or none, on the terms and in the segments of a pending one."""
 
     op, repeatable = "commit_many", True

@@ -27,6 +27,10 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
+def new_ids(count: int) -> list[str]:
+    return os.urandom(12 * count).hex(" ", 12).split()
+
+
 def check_name(name: object) -> str:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise InvalidRequestError(

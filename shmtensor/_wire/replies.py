@@ -18,9 +18,9 @@ class PackedEntry(Entry):
     metadata: bytes  # type: ignore[assignment]
     state: str  # type: ignore[assignment]  # a later daemon may have more states
 
-    def unpacked(self) -> Entry:
+    def unpacked(self, **changes: Any) -> Entry:
         entry = object.__new__(Entry)  # a frozen dataclass's own `__init__` is ten times slower
-        vars(entry).update(vars(self), metadata=metadata.unpack(self.metadata))
+        vars(entry).update(vars(self), metadata=metadata.unpack(self.metadata), **changes)
         return entry
 
 
@@ -102,6 +102,14 @@ class Description(Reply):
 
 class Listing(Reply):
     entries: list[PackedEntry]
+
+
+class Published(Reply):
+    """The versions of a batch. Each is one of `entries`, but for its name and its number."""
+
+    entries: list[PackedEntry]
+    indexes: list[int]
+    numbers: list[int]
 
 
 class FollowerListing(Reply):

@@ -19,13 +19,15 @@ class Shmtensor(Contestant):
         self._client = shmtensor.connect(self.folder, timeout=60)
 
     def publish(self, entries: Entries) -> list[str]:
-        names = [f"entry-{n}" for n in range(len(entries))]
-        for name, entry in zip(names, entries, strict=True):
-            self._client.put(name, entry)
-        return names
+        named = {f"entry-{n}": entry for n, entry in enumerate(entries)}
+        if len(named) > 1:
+            self._client.put_many(named)
+        else:
+            self._client.put(*next(iter(named.items())))
+        return list(named)
 
     def get(self, message: list[str]) -> Entries:
-        return [self._client.get(name) for name in message]
+        return self._client.get_many(message) if message[1:] else [self._client.get(message[0])]
 
     def delete(self, published: list[str]) -> None:
         for name in published:

@@ -1,5 +1,6 @@
 """The serving process: it puts the daemon's parts together, runs the loop, and closes them."""
 
+import gc
 import logging
 import math
 import os
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("shmtensord")
 
 _TICK = 0.25  # seconds between rounds of housekeeping
+# Walking all objects holds up every client, so only the new ones are collected at each tick.
+_FULL_COLLECTION = 600.0
 
 
 class Server:
@@ -46,6 +49,8 @@ class Server:
         passed: list[tuple[str, Handle]],
     ) -> None:
         self._config, self._manager, self._listeners = config, manager, listeners
+        gc.disable()  # `_tick` collects
+        self._next_full_collection = time.monotonic() + _FULL_COLLECTION
         self._status: int | None = None
         self._idled_out = False
         for number in stop_signals():
@@ -128,6 +133,9 @@ class Server:
     def _tick(self, now: float) -> None:
         context, store, peers = self._context, self._context.store, self._context.peers
         self._manager.ping()
+        if is_due := now >= self._next_full_collection:
+            self._next_full_collection = now + _FULL_COLLECTION
+        gc.collect(2 if is_due else 0)
         peers.tick(now)
         context.backends.gpus.keepers.tick()
         if not context.ready:

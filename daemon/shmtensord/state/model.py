@@ -1,7 +1,7 @@
 """The things that the store keeps."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import shifted
@@ -9,6 +9,15 @@ from shmtensor._wire.commands import Count, Seconds
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
 from shmtensor.entry import State
+
+T = TypeVar("T")
+
+
+def changed(frozen: T, **changes: object) -> T:
+    """As `dataclasses.replace`, which takes five times as long."""
+    copy = object.__new__(type(frozen))
+    vars(copy).update(vars(frozen), **changes)
+    return copy
 
 
 class Key(NamedTuple):
@@ -85,7 +94,8 @@ class Record:
 
     @property
     def key(self) -> Key | None:
-        return None if self.terms.name is None else Key(self.owner, self.terms.name)
+        name = self.terms.name
+        return None if name is None else tuple.__new__(Key, (self.owner, name))  # twice as fast
 
     @property
     def window(self) -> tuple[int, int] | None:

@@ -19,7 +19,6 @@ The rules:
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from math import inf
 
 from shmtensor._tree.devices import HOST
@@ -37,7 +36,7 @@ from shmtensord.state import access
 from shmtensord.state.history import History
 from shmtensord.state.idle import Deadlines, Evictables
 from shmtensord.state.limits import Limits
-from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version
+from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version, changed
 from shmtensord.state.numbers import LastNumbers
 from shmtensord.state.usage import FDS, VERSIONS, Accounts, Part, own_part, parts_of, segment_parts
 
@@ -142,7 +141,7 @@ class Store:
                 "per storage; use put(), which takes one for the whole tree"
             )
         self._reserve(record, [], segment_parts(segments, record.terms), free_fds)
-        draft.record = replace(record, segments=(*record.segments, *segments))
+        draft.record = changed(record, segments=(*record.segments, *segments))
 
     def reusable(self, draft: Version, base: Version, indexes: Sequence[int]) -> list[Segment]:
         """The segments of `base` with these indexes, if the draft may lie in them too.
@@ -170,10 +169,10 @@ class Store:
         if not record.segments or self.accounts.total.references[record.segments[-1].id] > 1:
             raise InvalidRequestError("only a version's own last segment can be resized")
         *others, old = record.segments
-        new = replace(old, size=size)
+        new = changed(old, size=size)
         terms = record.terms
         self._reserve(record, segment_parts([old], terms), segment_parts([new], terms))
-        draft.record = replace(record, segments=(*others, new))
+        draft.record = changed(record, segments=(*others, new))
         return new
 
     def finish(
@@ -193,8 +192,8 @@ class Store:
         own, given_up, taken = old.segments, [own_part(old)], [*reused]
         if not reused and self.limits.should_park(old, self.accounts.total[FDS]):
             given_up += segment_parts(own, old.terms)
-            taken += (own := (replace(own[0], parked=True),))
-        record = replace(
+            taken += (own := (changed(own[0], parked=True),))
+        record = changed(
             old,
             terms=self._with_keep(old),
             number=self.next_number(old.key) if old.key else 1,
@@ -232,13 +231,13 @@ class Store:
                 if segment.id not in parked:
                     parked[segment.id] = self.limits.should_park(record, open_segments)
                 if parked[segment.id]:
-                    record = replace(record, segments=(replace(segment, parked=True),))
+                    record = changed(record, segments=(changed(segment, parked=True),))
             if (terms := self._with_keep(record)) is not record.terms:
-                record = replace(record, terms=terms)
+                record = changed(record, terms=terms)
             finished.append(record)
         taken = [part for record in finished for part in parts_of(record)]
         self._reserve(old, parts_of(old), taken, batch=finished)
-        draft.record = replace(old, segments=())
+        draft.record = changed(old, segments=())
         self.accounts.exchange([], parts_of(draft.record))
         self.release(old.creator, old.id, now)
         return [self._add_version(record, now) for record in finished]
@@ -253,7 +252,7 @@ class Store:
         """
         key = record.key
         if (record.published or 0) > now:  # it is from before a reboot
-            record = replace(record, published=0)
+            record = changed(record, published=0)
         self.accounts.exchange([], parts_of(record))
         version = self._add_version(record, now)
         version.in_grace, self._restored_at = True, now
@@ -418,7 +417,7 @@ class Store:
         """A draft that does not say how many versions to keep goes by the one that it replaces."""
         old = self.current.get(draft.key) if draft.key and draft.terms.keep is None else None
         inherited = old and old.record.terms.keep
-        return replace(draft.terms, keep=inherited) if inherited else draft.terms
+        return changed(draft.terms, keep=inherited) if inherited else draft.terms
 
     def _displaces_one(self, draft: Record) -> bool:
         if not (draft.key and draft.key in self.current):

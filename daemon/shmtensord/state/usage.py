@@ -20,6 +20,7 @@ RUNTIME_FOLDER = "runtime folder"  # bytes there
 # A segment, or a version apart from its segments: an id, and what it takes of each resource.
 Part = tuple[str, dict[str, int]]
 
+_UNCOMMITTED, _PASSING = (None, "pending"), (None, "pending", "retired")
 _ALLOWANCE, _ALLOWANCE_PER_TENSOR = 512, 128
 _REST_OF_A_RECORD = 1024  # about what its file holds besides the manifest and the metadata
 
@@ -116,6 +117,9 @@ class Footprint:
                 if left := amounts.pop(resource, 0) - amount:
                     amounts[resource] = left
 
+    def change(self, parts: Iterable[Part], *, is_added: bool) -> None:
+        (self.add if is_added else self.remove)(parts)
+
     def bytes_by_device(self) -> dict[str, int]:
         return {key: n for key, n in self.amounts.items() if key == HOST or key.startswith("cuda:")}
 
@@ -142,19 +146,17 @@ class Accounts:
             self.states[old] -= 1
         if new:
             self.states[new] = self.states.get(new, 0) + 1
+        if old in _UNCOMMITTED and new in _UNCOMMITTED:
+            return
         parts = [(segment.id, {segment.device: segment.size}) for segment in record.segments]
         if charged := record_bytes(record):
             parts.append(("version " + record.id, {HOST: charged}))
-        if (old in (None, "pending")) != (new in (None, "pending")):
-            change = self.stranded.add if old in (None, "pending") else self.stranded.remove
+        if (was_committed := old not in _UNCOMMITTED) != (new not in _UNCOMMITTED):
+            self.committed.change(parts, is_added=not was_committed)
             for each in record.segments:
                 if each.window:
                     offset, size = each.window
-                    change([(each.id, {HOST: each.size}), (f"{each.id} {offset}", {HOST: -size})])
-        if parts:
-            for footprint, left_out in (
-                (self.committed, (None, "pending")),
-                (self.lasting, (None, "pending", "retired")),
-            ):
-                if (old in left_out) != (new in left_out):
-                    (footprint.add if old in left_out else footprint.remove)(parts)
+                    gap = [(each.id, {HOST: each.size}), (f"{each.id} {offset}", {HOST: -size})]
+                    self.stranded.change(gap, is_added=not was_committed)
+        if (was_lasting := old not in _PASSING) != (new not in _PASSING):
+            self.lasting.change(parts, is_added=not was_lasting)

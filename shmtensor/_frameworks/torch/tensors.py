@@ -16,7 +16,7 @@ from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.cuda_ipc import GpuSource
 from shmtensor._tree import dtypes
 from shmtensor._tree.leaves import Buffer, Composite, Source
-from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
+from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest, dense_size
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 DTYPES: dict[str, torch.dtype] = {
@@ -53,7 +53,7 @@ def describe(tensor: Tensor) -> Source | Composite:
             )
         return composites.decompose(tensor)
     layout, storage = layout_of(tensor), tensor.untyped_storage()
-    if (extent := layout.extent) and (
+    if (extent := dense_size(layout) or layout.extent) and (
         not storage.data_ptr()
         or tensor.storage_offset() * tensor.element_size() + extent > storage.nbytes()
     ):

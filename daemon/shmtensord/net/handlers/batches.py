@@ -1,13 +1,12 @@
 """Many versions in one request: `put_many` and `get_many`."""
 
 import time
-from dataclasses import replace
 
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST
 from shmtensor._wire import commands
 from shmtensor._wire.limits import check_batch
-from shmtensor._wire.replies import Leases, Listing, Opened, Opening
+from shmtensor._wire.replies import Leases, Opened, Opening, Published
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensor.sizes import MIB
 from shmtensord.net.context import Context
@@ -15,16 +14,16 @@ from shmtensord.net.handlers.publish import write_down
 from shmtensord.net.handlers.read import find_key
 from shmtensord.net.request import Busy, Incoming
 from shmtensord.state import access, reports
-from shmtensord.state.model import Key, Record, Segment, Terms
+from shmtensord.state.model import Key, Record, Segment, Version, changed
 
 _MOST_FDS, _MOST_MANIFEST_BYTES = 64, 4 * MIB  # in one reply to `open`
 
 
-def commit_many(context: Context, request: Incoming, command: commands.CommitMany) -> Listing:
+def commit_many(context: Context, request: Incoming, command: commands.CommitMany) -> Published:
     store, peer = context.store, request.peer
     ids = [f"{command.version_id}.{index}" for index in range(len(command.members))]
     if request.first_sent and all(each in store.versions for each in ids):  # our reply was lost
-        return Listing([reports.entry(store, store.find_by_id(peer, each)) for each in ids])
+        return _published(context, [store.find_by_id(peer, each) for each in ids])
     draft = store.draft(peer, command.version_id)
     segments = draft.record.segments
     if draft.record.terms.writable:
@@ -42,7 +41,20 @@ def commit_many(context: Context, request: Incoming, command: commands.CommitMan
         raise
     for version in versions:
         store.commit(version)
-    return Listing([reports.entry(store, version) for version in versions])
+    return _published(context, versions)
+
+
+def _published(context: Context, versions: list[Version]) -> Published:
+    reply = Published([], [], [version.record.number for version in versions])
+    indexes: dict[object, int] = {}
+    for version in versions:
+        record = version.record
+        likeness = (record.manifest, record.terms.keep, *[each.id for each in record.segments])
+        if likeness not in indexes:
+            indexes[likeness] = len(reply.entries)
+            reply.entries.append(reports.entry(context.store, version))
+        reply.indexes.append(indexes[likeness])
+    return reply
 
 
 def _records(
@@ -51,8 +63,8 @@ def _records(
     check_batch(names := {member.name for member in command.members})
     if len(names) < len(ids):
         raise InvalidRequestError("a batch has a name twice")
-    records, now, options = [], time.monotonic(), vars(draft.terms).copy()
-    created, filled = context.store.to_unix(now), [0] * len(draft.segments)
+    now, records, filled = time.monotonic(), [], [0] * len(draft.segments)
+    draft = changed(draft, created=context.store.to_unix(now), published=now)
     for version_id, member in zip(ids, command.members, strict=True):
         try:
             packed = command.manifests[member.manifest]
@@ -60,14 +72,19 @@ def _records(
         except IndexError:
             raise InvalidRequestError("a member has an unknown manifest or segment") from None
         sizes = [member.window[1]] if member.window else [each.size for each in segments]
-        options["name"] = member.name
-        number = context.store.next_number(Key(draft.owner, member.name))
-        fields = (number, segments, packed, *manifest.validate(packed, sizes), now)
-        records.append(
-            Record(
-                version_id, Terms(**options), draft.creator, created, *fields, bool(member.window)
-            )
+        nbytes, num_tensors = manifest.validate(packed, sizes)
+        record = changed(
+            draft,
+            id=version_id,
+            terms=changed(draft.terms, name=member.name),
+            number=context.store.next_number(Key(draft.owner, member.name)),
+            segments=segments,
+            manifest=packed,
+            nbytes=nbytes,
+            num_tensors=num_tensors,
+            is_relative=bool(member.window),
         )
+        records.append(record)
     if not all(filled):
         raise InvalidRequestError("a batch has a segment that no member uses")
     return records
@@ -84,7 +101,7 @@ def _segments_of(
         if offset < filled[index]:
             raise InvalidRequestError("the members of a batch overlap, or are out of order")
         filled[index] = offset + manifest.check_window(offset, size, segments[index].size)
-    return tuple([replace(segments[index], window=member.window) for index in member.segments])
+    return tuple([changed(segments[index], window=member.window) for index in member.segments])
 
 
 def get_many(context: Context, request: Incoming, command: commands.GetMany) -> Leases:
@@ -106,7 +123,8 @@ def get_many(context: Context, request: Incoming, command: commands.GetMany) -> 
 def open_many(context: Context, request: Incoming, command: commands.Open) -> Opened:
     if request.side.is_congested():
         raise Busy
-    reply, segments, nbytes = Opened(), [], 0
+    reply, nbytes = Opened(), 0
+    segments: list[Segment] = []
     manifest_indexes: dict[bytes, int] = {}
     segment_indexes: dict[str, int] = {}
     for version_id in command.version_ids:

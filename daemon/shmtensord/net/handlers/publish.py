@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from shmtensor._os import handles, headroom
@@ -28,7 +27,7 @@ from shmtensord.net.handlers.read import described, grant
 from shmtensord.net.request import Busy, Incoming, NotYet
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import access, reports, usage
-from shmtensord.state.model import Key, Record, Segment, Terms, Version
+from shmtensord.state.model import Key, Record, Segment, Terms, Version, changed
 
 
 def begin(
@@ -145,7 +144,7 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Rev
             f"{key.name!r} was made by share(), so it has no snapshot to update; "
             "write to its tensors in place"
         )
-    terms = replace(
+    terms = changed(
         base.terms,
         metadata=new_metadata or base.terms.metadata,
         if_version=base.number if command.if_version is None else command.if_version,
