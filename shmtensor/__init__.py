@@ -33,6 +33,7 @@ __all__ = [
     "ModuleFollower",
     "NotFoundError",
     "OutOfSpaceError",
+    "Queue",
     "ShmTensorError",
     "Stats",
     "VersionConflictError",
@@ -51,6 +52,7 @@ _HOMES = {
     "following": ["Follower"],
     "following_modules": ["ModuleFollower"],
     "lease": ["Lease"],
+    "queue": ["Queue"],
     "watching": ["Watch"],
     "data": [],
     "distributed": [],
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
     from shmtensor.following import Follower
     from shmtensor.following_modules import ModuleFollower
     from shmtensor.lease import Lease
+    from shmtensor.queue import Queue
     from shmtensor.watching import Watch
 else:
 

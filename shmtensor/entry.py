@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+Kind = Literal["tree", "queue", "cache"]
 State = Literal["pending", "current", "kept", "retired", "unnamed"]
 
 
@@ -45,6 +46,11 @@ class Entry:
     bytes_by_device: dict[str, int]
     record_bytes: int = 0  # what its plain values, keys and metadata count against the quota
     keep: int = 0  # how many previous versions the name keeps while this one is current
+    kind: Kind = "tree"
+    # Only `info` and `list` give these: a queue's number of items, and a cache's counts.
+    depth: int | None = None
+    hits: int | None = None
+    misses: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A version's tensors and its entry, as one object that can be released or pickled."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from shmtensor._frameworks import trees
@@ -54,9 +55,12 @@ class Lease:
         self.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce(Hold.transfer)
+
+    def _reduce(self, ticket_for: Callable[[Hold], Ticket]) -> tuple[Any, ...]:
         _, hold, mappings = self._unreleased()
         patches = {index: each.private_changes(0, each.size) for index, each in mappings.items()}
-        return _unpickle, (hold.transfer(), self._viewing, patches)
+        return _unpickle, (ticket_for(hold), self._viewing, patches)
 
     def __repr__(self) -> str:
         state = "" if self._held else ", released"

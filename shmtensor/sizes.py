@@ -1,7 +1,10 @@
 """Byte counts as people read and write them."""
 
+import operator
 import re
 from decimal import Decimal
+
+from shmtensor.errors import InvalidRequestError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -25,3 +28,16 @@ def parse_size(text: str) -> int:
     base = 1000 if (suffix or "").lower() == "b" else 1024
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * base**power)
+
+
+def byte_count(size: int | str, what: str) -> int:
+    """The value of the argument `what`, which is a positive int or a size such as '8GiB'."""
+    try:
+        nbytes = parse_size(size) if isinstance(size, str) else operator.index(size)
+    except (TypeError, ValueError):
+        nbytes = 0
+    if not 0 < nbytes < 1 << 63:
+        raise InvalidRequestError(
+            f"{what} is a positive int, or a size such as '512MiB' or '8GiB', not {size!r:.80}"
+        )
+    return nbytes

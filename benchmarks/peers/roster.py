@@ -33,7 +33,13 @@ _TORCH_PUBLISH = "`share_memory_()` on each tensor"
 _TORCH_GET = "the sender's pickling, which it repeats for each worker, and the worker's unpickling"
 
 ROSTER = {
-    OURS: Entrant("shmtensor", "ours:Shmtensor", (OURS,), "`put` or `put_many`, into new memory", "`get` or `get_many`"),
+    OURS: Entrant(
+        "shmtensor",
+        "ours:Shmtensor",
+        (OURS,),
+        "`put` or `put_many`, into new memory",
+        "`get` or `get_many`",
+    ),
     "safetensors": Entrant(
         "safetensors",
         "safetensors_files:Safetensors",

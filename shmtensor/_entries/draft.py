@@ -31,13 +31,13 @@ class Draft:
     The publisher holds a lease on its pending version, so the publisher's death aborts it too.
     """
 
-    def __init__(self, connection: Connection, terms: commands.Begin) -> None:
+    def __init__(self, connection: Connection, terms: commands.Begin, version_id: str = "") -> None:
         if terms.keep:
             connection.open().require(KEEP)
         self._connection, self.terms = connection, terms
         self._writers: list[SegmentWriter] = []
         self._committed = False
-        self.hold = Hold(connection)
+        self.hold = Hold(connection, lease_id=version_id)
         self.hold.version_id = self.hold.id
 
     def __enter__(self) -> Self:

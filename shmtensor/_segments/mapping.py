@@ -135,7 +135,11 @@ class Window(Mapping):
 
     def __init__(self, whole: SharedMapping, offset: int, size: int, hold: Hold) -> None:
         self._whole, self.mode, self.hold = whole, whole.mode, hold
-        self.address, self.size, self._part = whole.address, whole.size, (whole.address + offset, size)
+        self.address, self.size, self._part = (
+            whole.address,
+            whole.size,
+            (whole.address + offset, size),
+        )
         whole.windows[offset] = weakref.ref(self)
 
     @property

@@ -21,9 +21,9 @@ class Hold(LedgerItem):
 
     _before_transfer: tuple[Callable[[], None], ...] = ()
 
-    def __init__(self, connection: Connection, version_id: str = "") -> None:
+    def __init__(self, connection: Connection, version_id: str = "", lease_id: str = "") -> None:
         self.connection = connection.usable()
-        super().__init__(self.connection.ledger, version_id)
+        super().__init__(self.connection.ledger, version_id, lease_id)
 
     @classmethod
     def many(cls, connection: Connection, count: int) -> list[Self]:
@@ -40,6 +40,10 @@ class Hold(LedgerItem):
         """
         self._ledger.on_gpus[self.id] = self
         self._before_transfer = (*self._before_transfer, before_transfer)
+
+    def ticket(self) -> "Ticket":
+        """It serves only for as long as something else keeps the version alive."""
+        return Ticket(self.connection, self.version_id)
 
     def transfer(self) -> "Ticket":
         """Keep the version alive until another process claims it, or this one exits."""

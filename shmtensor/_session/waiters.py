@@ -6,19 +6,22 @@ from start to end as a plain function call, with no event loop.
 """
 
 import contextlib
+import os
+import select
 import threading
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from shmtensor._os.late_imports import asyncio
-from shmtensor._os.unpatched import in_greenlet
+from shmtensor._os.unpatched import in_greenlet, poll
 
 T = TypeVar("T")
 
 _FOREVER = threading.TIMEOUT_MAX / 2
+_LONGEST_POLL = 86400
 _MOMENT, _LONGEST_PAUSE = 0.001, 0.02
 
 
@@ -29,6 +32,9 @@ class Waiter(Protocol):
 
     async def wait(self, seconds: float | None) -> bool:
         """Wait for `wake`, forever if `seconds` is None. Returns False if the time ran out."""
+
+    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
+        """Wait until one of these can be read, or the time is up. It may also return early."""
 
     async def aside(self, work: Callable[[], T]) -> T:
         """Call something that may block: in an event loop, on another thread."""
@@ -71,6 +77,15 @@ class InThread:
             return False
         return True
 
+    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
+        if in_greenlet():
+            select.select(fds, [], [], min(seconds, _LONGEST_POLL))  # which is the patched one
+            return
+        events = poll()
+        for fd in fds:
+            events.register(fd, select.POLLIN)
+        events.poll(1000 * min(seconds, _LONGEST_POLL))
+
     async def aside(self, work: Callable[[], T]) -> T:
         return work()
 
@@ -91,6 +106,14 @@ class InLoop:
             return False
         self._woken.clear()
         return True
+
+    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
+        with contextlib.ExitStack() as stack:
+            for fd in map(os.dup, fds):  # a loop has one reader for each fd, and tasks may be many
+                stack.callback(os.close, fd)
+                self._loop.add_reader(fd, self._woken.set)
+                stack.callback(self._loop.remove_reader, fd)
+            await self.wait(min(seconds, _LONGEST_POLL))
 
     async def aside(self, work: Callable[[], T]) -> T:
         future = self._loop.run_in_executor(None, work)

@@ -43,7 +43,7 @@ class NodeType:
         return False
 
 
-def _imported(module: str, *names: str) -> tuple[type, ...]:
+def imported(module: str, *names: str) -> tuple[type, ...]:
     """A library's classes. If it has not been imported, no value can be of them."""
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(filter(None, found))
@@ -187,7 +187,7 @@ class TorchConstants(NodeType):
     _CLASSES = ("dtype", "layout", "qscheme", "memory_format")
 
     def matches(self, value: Any) -> bool:
-        return isinstance(value, _imported("torch", *self._CLASSES))
+        return isinstance(value, imported("torch", *self._CLASSES))
 
     def join(self, plain: Any, details: Any) -> Any:
         import torch
@@ -202,7 +202,7 @@ class TorchDevices(NodeType):
     name, plain, needs_torch = "torch.device", str, True
 
     def matches(self, value: Any) -> bool:
-        return isinstance(value, _imported("torch", "device"))
+        return isinstance(value, imported("torch", "device"))
 
     def join(self, plain: Any, details: Any) -> Any:
         import torch
@@ -214,7 +214,7 @@ class TorchSizes(NodeType):
     name, plain, needs_torch = "torch.Size", tuple, True
 
     def matches(self, value: Any) -> bool:
-        return isinstance(value, _imported("torch", "Size"))
+        return isinstance(value, imported("torch", "Size"))
 
     def join(self, plain: Any, details: Any) -> Any:
         import torch

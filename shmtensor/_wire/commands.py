@@ -14,6 +14,7 @@ from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
 from shmtensor._wire.limits import MAX_BATCH, check_name
 from shmtensor._wire.replies import Reply
+from shmtensor.entry import Kind
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
 
@@ -169,6 +170,8 @@ class Publication(Command[R_co]):
     fingerprint: Text | None = None
     writable: bool | None = False
     keep: Count | None = None  # by default, as many as the version that it replaces
+    kind: Kind = "tree"
+    part_of: Text | None = None  # the id of the queue whose items it will hold
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -206,6 +209,24 @@ class Revise(ByName[replies.Revision]):
     op, repeatable = "revise", True
     metadata: bytes | None = None
     if_version: Count | None = None
+
+
+class Equip(Command[Reply]):
+    """Give a pending queue or cache its segments. The other fields are a cache's."""
+
+    op = "equip"
+    version_id: Text
+    max_bytes: Count = 0
+    evicts: bool = False
+
+
+class Grow(Command[Reply]):
+    """Let a cache's index have this many levels, or its log this many bytes, if it has room."""
+
+    op, repeatable = "grow", True
+    version_id: Text
+    levels: Count = 0
+    log_size: Count = 0
 
 
 class Allocate(Command[replies.Allocation]):

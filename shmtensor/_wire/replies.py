@@ -17,6 +17,7 @@ class PackedEntry(Entry):
 
     metadata: bytes  # type: ignore[assignment]
     state: str  # type: ignore[assignment]  # a later daemon may have more states
+    kind: str = "tree"  # type: ignore[assignment]
 
     def unpacked(self, **changes: Any) -> Entry:
         entry = object.__new__(Entry)  # a frozen dataclass's own `__init__` is ten times slower

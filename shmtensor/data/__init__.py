@@ -1,19 +1,22 @@
-"""Datasets that all workers share, and a DataLoader that moves batches without copying them."""
+"""Datasets and caches that all workers share, and a DataLoader that moves batches without copying them."""
 
 from typing import TYPE_CHECKING
 
+from shmtensor.data.cached_dataset import CachedDataset
+from shmtensor.data.shared_cache import CacheStats, SharedCache
 from shmtensor.data.shared_list import SharedList
 
 if TYPE_CHECKING:
+    from shmtensor.data.collator import SlotCollator
     from shmtensor.data.loader import DataLoader
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "DataLoader":  # it imports torch, which a SharedList does not need
-            from shmtensor.data.loader import DataLoader
+        if name in ("DataLoader", "SlotCollator"):  # they import torch, which the rest do not need
+            from shmtensor.data import loader
 
-            return DataLoader
+            return getattr(loader, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["DataLoader", "SharedList"]
+__all__ = ["CacheStats", "CachedDataset", "DataLoader", "SharedCache", "SharedList", "SlotCollator"]

@@ -4,6 +4,7 @@ import errno
 import functools
 import io
 import itertools
+import multiprocessing
 import os
 import pickle
 import select
@@ -18,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private, tensors
 from shmtensor._frameworks.trees import flatten
+from shmtensor._items import slots
 from shmtensor._os import libc, unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session.connection import Connection
@@ -27,16 +29,19 @@ from shmtensor._tree.manifest import NO_STORAGE, Layout
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
 from shmtensor._wire.limits import new_id
-from shmtensor.data import slots
+from shmtensor._wire.queues import QUEUED
+from shmtensor.data.batch_pool import BatchPool
 from shmtensor.errors import NotFoundError
 from shmtensor.sizes import KIB
 
 _View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
 
 _PATIENCE = 32
-_LARGE_SLOT = 256 * KIB
+_LARGE_SLOT = 16 * KIB
 
 _receivers: weakref.WeakValueDictionary[str, slots.Receiver] = weakref.WeakValueDictionary()
+# For loaders that are not ours. We cannot see their iterators end, so these forget idle arenas.
+_lasting_receivers: dict[Connection, slots.Receiver] = {}
 
 
 def open_route(connection: Connection, collate_fn: Callable[..., Any]) -> tuple["Sender", object]:
@@ -49,10 +54,12 @@ def open_route(connection: Connection, collate_fn: Callable[..., Any]) -> tuple[
 class Sender:
     """Runs in a worker. What it returns unpickles, in the trainer, as the batch itself."""
 
-    def __init__(self, connection: Connection, key: str, collate_fn: Callable[..., Any]) -> None:
-        self._key, self._collate_fn = key, collate_fn
-        self._pool = slots.Pool(connection)
-        self._trainer = os.getpid()
+    def __init__(
+        self, connection: Connection, key: str | None, collate_fn: Callable[..., Any]
+    ) -> None:
+        """`key` is that of the trainer's receiver, if one has been made for this sender."""
+        self._route, self._collate_fn = key or connection, collate_fn
+        self._pool = BatchPool(connection)
         self._slot: slots.Slot | None = None
         self._used = 0  # bytes of this batch, which may be more than its slot has
         self._stacked: set[int] = set()  # addresses of what found no room in the slot
@@ -67,7 +74,8 @@ class Sender:
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
         if self._stock_stack is None:
-            start_thread(_exit_with, (self._trainer,))
+            if trainer := multiprocessing.parent_process():
+                start_thread(_exit_with, (trainer.pid,))
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
         self._stacked.clear()
@@ -88,7 +96,7 @@ class Sender:
         layout, nbytes = _stacked_layout(first.dtype, len(samples), first.shape)
         offset = aligned(self._used)
         self._used = offset + nbytes
-        if self._slot and self._used <= self._slot.address.size:
+        if self._slot and self._used <= self._slot.buffer.size:
             out = tensors.over_buffer(self._slot.buffer, offset, layout)
         else:
             out = first.new_empty(layout.shape)
@@ -113,9 +121,9 @@ class Sender:
             placed = (placed[0], needed)
         views, nbytes = placed
         self._pool.expect(nbytes)
-        slot.hand_over()
+        slot.mark(QUEUED)
         dropped, self._pool.dropped = self._pool.dropped, []
-        return _Parcel(self._key, file.getvalue(), tuple(slot.address), views, dropped)
+        return _Parcel(self._route, file.getvalue(), slot.arena.id, slot.number, views, dropped)
 
 
 def _exit_with(trainer: int) -> None:
@@ -158,7 +166,7 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View
 
     Returns where every tensor is, and the bytes now used. None if they do not fit.
     """
-    base, size = slot.base, slot.address.size
+    base, size = slot.address, slot.buffer.size
     views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
     if not outside:
@@ -225,18 +233,24 @@ class _Parcel:
 
 
 def _unwrap(
-    key: str,
+    route: str | Connection,
     pickled: bytes,
-    address: tuple[Any, ...],
+    arena: str,
+    slot: int,
     views: Sequence[_View],
     dropped: Sequence[str],
 ) -> Any:
     unpickler = _BatchUnpickler(io.BytesIO(pickled))
-    # The receiver is gone only while its iterator is shutting down, and takes no more batches.
-    if (receiver := _receivers.get(key)) is None:
-        return None
+    receiver: slots.Receiver | None
+    if isinstance(route, Connection):
+        if (receiver := _lasting_receivers.get(route)) is None:
+            receiver = _lasting_receivers[route] = slots.Receiver(route, forgets=True)
+    elif (receiver := _receivers.get(route)) is None:
+        return None  # its iterator is shutting down, and takes no more batches
+    for each in dropped:
+        receiver.forget(each)
     try:
-        buffer = receiver.open(slots.Address(*address), dropped)
+        buffer = receiver.open(receiver.claim(arena), slot)
     except NotFoundError:
         raise RuntimeError(
             "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
@@ -261,7 +275,7 @@ def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]
 def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:
     """Which tensors to copy out of the slot: the smallest ones that overlap no other.
 
-    A trainer often keeps a batch's labels. If they were views, that would keep the whole slot.
+    A trainer often keeps a batch's labels or masks. If they were views, that would keep the whole slot.
     """
     if slot_size < _LARGE_SLOT:
         return set()
@@ -274,5 +288,5 @@ def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:
     alone.sort()
     totals = itertools.accumulate(nbytes for nbytes, _ in alone)
     return {
-        index for (_, index), total in zip(alone, totals, strict=True) if total <= slot_size // 32
+        index for (_, index), total in zip(alone, totals, strict=True) if total <= slot_size // 4
     }

@@ -5,9 +5,13 @@ This one is bytes: the records, one after another, and then where each starts an
 """
 
 import operator
+import sys
+import traceback
+import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, Self, TypeVar, overload
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
@@ -15,28 +19,27 @@ from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import get_or_build
 from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._tree.leaves import Buffer
+from shmtensor._items import records
+from shmtensor._items.codecs import Codec as Codec
+from shmtensor._items.codecs import Coder
+from shmtensor._os import libc, unpatched
+from shmtensor._os.threads import start_thread
+from shmtensor._session.holds import Hold
+from shmtensor._tree.leaves import Buffer, Leaf, Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._wire.limits import Strategy
 from shmtensor.client import Client, connect
-from shmtensor.data import records
 from shmtensor.data.stream import SegmentStream
 from shmtensor.entry import Entry
-from shmtensor.errors import InvalidRequestError
+from shmtensor.errors import InvalidRequestError, NotFoundError
 from shmtensor.lease import Lease
 
 T = TypeVar("T")
 
 FORMAT = 1
+_LINGER = 5  # seconds
 _AS_ARRAYS = Viewing(framework="numpy")
 _KEYS = ("shared_list_format", "data", "bounds")
-
-
-class Codec(Protocol):
-    """Such as the `pickle` module. It is used only for the objects that a list cannot hold."""
-
-    def dumps(self, value: Any, /) -> Any: ...
-    def loads(self, data: Any, /) -> Any: ...
 
 
 class SharedList(Sequence[T]):
@@ -45,6 +48,8 @@ class SharedList(Sequence[T]):
     It pickles as a small handle. Without a `name`, it goes away with its last holder. The options
     from `metadata` on are those of `Client.put`.
     """
+
+    _lingers = False
 
     def __init__(
         self,
@@ -110,6 +115,19 @@ class SharedList(Sequence[T]):
         shared.__setstate__((Lease(leased, _AS_ARRAYS), codec and codec.loads))
         return shared
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _send)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A plain pickle may be only for a hash, so it must not keep the list for good."""
+        if _is_in_torch_save():
+            return list, ([*self],)
+        if not self._lingers:
+            self._lingers = True
+            weakref.finalize(self, start_thread, _linger, (self._lease,)).atexit = False
+        return _unpickle, (type(self), *self._lease._reduce(Hold.ticket), self._loads)
+
     def __getstate__(self) -> tuple[Lease, Any]:
         return self._lease, self._loads
 
@@ -153,16 +171,56 @@ class SharedList(Sequence[T]):
         return f"<SharedList{name} of {len(self)} records>"
 
 
+def _is_in_torch_save() -> bool:
+    return any(
+        frame.f_code.co_name == "save" and frame.f_globals["__name__"] == "torch.serialization"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _linger(lease: Lease) -> None:
+    """Keep a list that was pickled and then dropped, since its pickle may be on its way."""
+    unpatched.sleep(_LINGER)
+
+
+def _unpickle(
+    kind: Any, claim: Callable[..., Lease], arguments: tuple[Any, ...], loads: Any
+) -> Any:
+    try:
+        lease = claim(*arguments)
+    except NotFoundError:
+        raise NotFoundError(
+            "this SharedList is gone, and its pickle is only a handle; keep the list until the "
+            "pickle is loaded, or give it a name=, or pickle list(it) to store the records"
+        ) from None
+    shared = kind.__new__(kind)
+    shared.__setstate__((lease, loads))
+    return shared
+
+
+def _send(shared: SharedList[Any]) -> tuple[Any, ...]:
+    """multiprocessing pickles in order to send, so the list is kept until it has arrived."""
+    return object.__new__, (type(shared),), shared.__getstate__()
+
+
+ForkingPickler.register(SharedList, _send)
+
+
 def _write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
     draft.require_host("a SharedList")
     stream, bounds = SegmentStream(draft), array("q")
 
-    def store(raw: Buffer) -> int:
-        return stream.write(raw.data, alignment=64 if raw.nbytes >= 1024 else 16)
+    def store(leaf: Leaf, nbytes: int) -> int:
+        if isinstance(leaf, Source):
+            raw = libc.view(leaf.address, nbytes)
+        else:
+            leaf.fill(buffer := np.empty(nbytes, np.uint8))
+            raw = buffer.data
+        return stream.write(raw, records.alignment(nbytes))
 
-    encoder = records.Encoder(store, codec.dumps if codec else None)
+    encoder = records.Encoder(store, Coder.of(codec))
     for index, record in enumerate(items):
-        packed = encoder.encode(record, index)
+        packed = encoder.encode(record, f"cannot share items[{index}]")
         start = stream.write(packed)
         bounds.extend((start, start + len(packed)))
     size = stream.write(np.frombuffer(bounds, np.uint8).data, alignment=64)

@@ -7,8 +7,9 @@ import msgpack
 import numpy as np
 import torch
 
+from shmtensor._items import records
+from shmtensor._items.codecs import Coder
 from shmtensor._tree import dtypes
-from shmtensor.data import records
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse
 
@@ -31,8 +32,8 @@ ITEMS = [
 
 @contextlib.contextmanager
 def target(folder):
-    encoder = records.Encoder(store=lambda raw: 16, dumps=repr)
-    samples = [msgpack.unpackb(encoder.encode(item, 0)) for item in ITEMS]
+    encoder = records.Encoder(lambda leaf, nbytes: 16, Coder(repr, type))
+    samples = [msgpack.unpackb(encoder.encode(item, "")) for item in ITEMS]
     yield lambda random: attempt(random, random.choice(samples))
 
 

@@ -50,6 +50,8 @@ class Incoming:
             owner=self.owner(command),
             readers=None if command.readers is None else access.gid_of(command.readers),
             keep=command.keep,
+            kind=command.kind,
+            part_of=command.part_of,
         )
 
 

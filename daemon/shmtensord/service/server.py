@@ -16,6 +16,7 @@ from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock, handlers
 from shmtensord.net.context import Context
+from shmtensord.net.handlers import containers
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
@@ -138,6 +139,7 @@ class Server:
         gc.collect(2 if is_due else 0)
         peers.tick(now)
         context.backends.gpus.keepers.tick()
+        containers.sweep(context)
         if not context.ready:
             self._check_preload()
         if self._metrics and now >= self._next_metrics:

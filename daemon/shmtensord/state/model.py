@@ -8,7 +8,8 @@ from shmtensor._tree.manifest import shifted
 from shmtensor._wire.commands import Count, Seconds
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
-from shmtensor.entry import State
+from shmtensor.entry import Kind, State
+from shmtensor.errors import InvalidRequestError
 
 T = TypeVar("T")
 
@@ -70,6 +71,8 @@ class Terms:
     owner: int | None = None  # a uid; only an admin may name another than its own
     readers: int | None = None  # a gid, or -1 for everyone
     keep: Count | None = None
+    kind: Kind = "tree"
+    part_of: str | None = None  # the id of the queue whose items it holds
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,7 @@ class Version:
     last_used: float
     leases: dict[str, "ActiveLease"] = field(default_factory=dict)
     in_grace: bool = False
+    is_equipped: bool = False  # only for a pending queue or cache
 
 
 @dataclass(eq=False, slots=True)
@@ -123,3 +127,13 @@ class ActiveLease:
     version: Version
     since: float
     transfer: bool = False  # another process may claim it
+
+
+def require_kind(record: Record, wanted: Kind) -> None:
+    """A queue or a cache is never read as a tree, and no entry is replaced by one of another kind."""
+    if (kind := record.terms.kind) != wanted:
+        opener = {"tree": "get()", "queue": "shmtensor.Queue", "cache": "SharedCache"}[kind]
+        raise InvalidRequestError(
+            f"{record.terms.name!r} is a {kind}, not a {wanted}; open it with {opener}, "
+            "or else use another name or delete it first"
+        )

@@ -24,13 +24,17 @@ def entry(store: Store, version: Version) -> PackedEntry:
     for segment in {segment.id: segment for segment in record.segments}.values():
         size = segment.window[1] if segment.window else segment.size
         by_device[segment.device] = by_device.get(segment.device, 0) + size
+    for part in store.parts.get(record.id, ()):
+        by_device[HOST] += sum(segment.size for segment in part.record.segments)
     gpus = sorted(set(by_device) - {HOST})
-    pending = version.state == "pending"
+    nbytes = record.nbytes if terms.kind == "tree" else by_device.get(HOST, 0)
+    if version.state == "pending":
+        nbytes = sum(segment.size for segment in record.segments)
     return PackedEntry(
         name=terms.name,
         version=record.number,
         state=version.state,
-        nbytes=sum(segment.size for segment in record.segments) if pending else record.nbytes,
+        nbytes=nbytes,
         num_tensors=record.num_tensors,
         num_leases=len(version.leases),
         holders=[
@@ -52,6 +56,7 @@ def entry(store: Store, version: Version) -> PackedEntry:
         segments=[segment.id for segment in record.segments],
         evictable=terms.evictable,
         keep=terms.keep or 0,
+        kind=terms.kind,
     )
 
 

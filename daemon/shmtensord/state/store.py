@@ -7,7 +7,8 @@ The rules:
 
 1. A name has at most one current version, and its numbers only rise.
 2. A name keeps as many of its previous versions as the current one's `keep` says. Any other
-   version that is not current lives exactly as long as it has a lease, or a restart's grace.
+   version that is not current lives exactly as long as it has a lease, or a restart's grace. A
+   *part* of a queue also lives while that queue does, until `review_part` finds it unneeded.
 3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
@@ -36,7 +37,17 @@ from shmtensord.state import access
 from shmtensord.state.history import History
 from shmtensord.state.idle import Deadlines, Evictables
 from shmtensord.state.limits import Limits
-from shmtensord.state.model import ActiveLease, Key, Peer, Record, Segment, Terms, Version, changed
+from shmtensord.state.model import (
+    ActiveLease,
+    Key,
+    Peer,
+    Record,
+    Segment,
+    Terms,
+    Version,
+    changed,
+    require_kind,
+)
 from shmtensord.state.numbers import LastNumbers
 from shmtensord.state.usage import FDS, VERSIONS, Accounts, Part, own_part, parts_of, segment_parts
 
@@ -62,6 +73,8 @@ class Store:
         self.builders: dict[Key, Version] = {}  # the draft whose turn it is to build each name
         self._by_name: dict[str | None, dict[Version, None]] = {}  # of any owner, in any state
         self.history = History()
+        self.parts: dict[str, dict[Version, None]] = {}  # by the id of their queue
+        self.loose_parts: dict[Version, None] = {}  # with no lease; the longest unreviewed first
         self._leases_of: dict[str, set[str]] = {}
         self._evictable, self._deadlines = Evictables(self.accounts.pinned), Deadlines()
         self._graces: dict[int, list[Version]] = {}  # by their length
@@ -122,7 +135,14 @@ class Store:
     ) -> Version:
         record = Record(version_id, terms, peer, self.to_unix(now))
         self._check_new_lease(version_id)
-        self._check_if_version(record)
+        if terms.part_of is not None:
+            queue = self.versions.get(terms.part_of)
+            if not (queue and queue.state != "pending" and queue.record.owner == record.owner):
+                raise NotFoundError(
+                    "the queue is gone, as after a stop of the daemon; open it again"
+                )
+            require_kind(queue.record, "queue")
+        self._check_may_replace(record)
         self._reserve(record, [], [own_part(record)])
         version = self._add_version(record, now)
         self._add_lease(ActiveLease(version_id, peer, version, now))
@@ -188,7 +208,7 @@ class Store:
         Between the two steps, the store's owner writes the record down.
         """
         old = draft.record
-        self._check_if_version(old)
+        self._check_may_replace(old)
         own, given_up, taken = old.segments, [own_part(old)], [*reused]
         if not reused and self.limits.should_park(old, self.accounts.total[FDS]):
             given_up += segment_parts(own, old.terms)
@@ -226,7 +246,7 @@ class Store:
         open_segments, parked = self.accounts.total[FDS], {}
         for record in records:
             self._check_new_id(record.id)
-            self._check_if_version(record)
+            self._check_may_replace(record)
             for segment in record.segments[:1]:
                 if segment.id not in parked:
                     parked[segment.id] = self.limits.should_park(record, open_segments)
@@ -241,6 +261,23 @@ class Store:
         self.accounts.exchange([], parts_of(draft.record))
         self.release(old.creator, old.id, now)
         return [self._add_version(record, now) for record in finished]
+
+    def grow(self, cache: Version, size: int) -> None:
+        """A cache's one segment counts for more as it fills."""
+        record, (old,) = cache.record, cache.record.segments
+        new = changed(old, size=max(size, old.size))
+        self._reserve(
+            record, segment_parts([old], record.terms), segment_parts([new], record.terms)
+        )
+        self.accounts.change_state(record, cache.state, None)
+        cache.record = changed(record, segments=(new,))
+        self.accounts.change_state(cache.record, None, cache.state)
+
+    def review_part(self, part: Version, *, is_needed: bool) -> None:
+        if is_needed:
+            self.loose_parts[part] = self.loose_parts.pop(part)
+        else:
+            self._drop(part)
 
     def abort(self, unleased: Version) -> None:
         self._settle(unleased)
@@ -376,8 +413,10 @@ class Store:
                 "get() instead of calling it again, or raise max_leases"
             )
 
-    def _check_if_version(self, record: Record) -> None:
+    def _check_may_replace(self, record: Record) -> None:
         wanted, key = record.terms.if_version, record.key
+        if key in self.current:
+            require_kind(self.current[key].record, record.terms.kind)
         found = self.current[key].record.number if key in self.current else 0
         if wanted is not None and wanted != found:
             state = f"it is at version {found}" if found else "it does not exist"
@@ -428,6 +467,8 @@ class Store:
         version = self.versions[record.id] = Version(record, "pending", now)
         self._by_name.setdefault(record.terms.name, {})[version] = None
         self.accounts.change_state(record, None, "pending")
+        if queue := record.terms.part_of:
+            self.parts.setdefault(queue, {})[version] = None
         return version
 
     def _add_lease(self, lease: ActiveLease) -> None:
@@ -476,9 +517,10 @@ class Store:
         """It is no longer an idle entry, if it was one."""
         self._evictable.discard(version)
         self._deadlines.discard(version)
+        self.loose_parts.pop(version, None)
 
     def _settle(self, version: Version, *, as_oldest: bool = False) -> None:
-        """The one place where entries become idle, and where versions and segments die."""
+        """The one place where entries become idle, and where a version's end is decided."""
         record = version.record
         if version.leases or version.in_grace:
             return
@@ -487,7 +529,13 @@ class Store:
                 self._deadlines.add(version, version.last_used + record.terms.idle_ttl)
             if record.terms.evictable:
                 self._evictable.add(version, as_oldest=as_oldest)
-            return
+        elif version.state == "unnamed" and record.terms.part_of in self.versions:
+            self.loose_parts[version] = None
+        else:
+            self._drop(version)
+
+    def _drop(self, version: Version) -> None:
+        record = version.record
         del self.versions[record.id], self._by_name[record.terms.name][version]
         if not self._by_name[record.terms.name]:
             del self._by_name[record.terms.name]
@@ -500,3 +548,10 @@ class Store:
         self.accounts.exchange(parts_of(record), [])
         references = self.accounts.total.references
         self.freed += {s.id: s for s in record.segments if s.id not in references}.values()
+        if queue := record.terms.part_of:
+            self.loose_parts.pop(version, None)
+            del self.parts[queue][version]
+            if not self.parts[queue]:
+                del self.parts[queue]
+        for part in [*self.parts.get(record.id, ())]:
+            self._settle(part)

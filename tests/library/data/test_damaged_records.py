@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shmtensor import InvalidRequestError
-from shmtensor.data.records import Kind, decode
+from shmtensor._items.records import Kind, decode
 
 
 def record(kind, value):

@@ -9,7 +9,7 @@ from shmtensor._wire.greeting import KEEP, SHARED_SEGMENTS
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import batches, follow, manage, publish, read
+from shmtensord.net.handlers import batches, containers, follow, manage, publish, read
 from shmtensord.net.request import Incoming
 
 _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
@@ -32,6 +32,8 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Commit: publish.commit,
     commands.Put: publish.put,
     commands.CommitMany: batches.commit_many,
+    commands.Equip: containers.equip,
+    commands.Grow: containers.grow,
     commands.Info: manage.info,
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,

@@ -14,7 +14,7 @@ from shmtensord.net.handlers.publish import write_down
 from shmtensord.net.handlers.read import find_key
 from shmtensord.net.request import Busy, Incoming
 from shmtensord.state import access, reports
-from shmtensord.state.model import Key, Record, Segment, Version, changed
+from shmtensord.state.model import Key, Record, Segment, Version, changed, require_kind
 
 _MOST_FDS, _MOST_MANIFEST_BYTES = 64, 4 * MIB  # in one reply to `open`
 
@@ -112,6 +112,7 @@ def get_many(context: Context, request: Incoming, command: commands.GetMany) -> 
     for index, version in enumerate(versions):
         try:
             access.require_reader(peer, version.record)
+            require_kind(version.record, "tree")
             store.acquire(peer, command.leases[index], version, now)
         except ShmTensorError:
             for lease_id in command.leases[:index]:

@@ -8,6 +8,7 @@ from shmtensor._wire import commands
 from shmtensor._wire.replies import Description, Listing, Reply, Totals
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
 from shmtensord.net.context import Context
+from shmtensord.net.handlers.containers import describe
 from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming, NotYet
 from shmtensord.state import access, reports
@@ -22,7 +23,7 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Descrip
     if record.id == command.after:
         still = f"{command.name!r} is still at version {record.number}"
         raise NotYet(request.key(command), NotFoundError(still))
-    entry = reports.entry(context.store, version)
+    entry = describe(context, version)
     return Description(entry, record.id, record.published, time.monotonic())
 
 
@@ -31,9 +32,10 @@ def list_entries(context: Context, request: Incoming, command: commands.ListEntr
     is_one_name = pattern and not set(_ESCAPED.sub("", pattern)) & set("*?[")
     versions = store.named(_ESCAPED.sub(r"\1", pattern)) if is_one_name else store.versions.values()
     entries = [
-        reports.entry(store, version)
+        describe(context, version)
         for version in versions
         if (command.all or version.state == "current")
+        and version.record.terms.part_of not in store.versions  # it counts in its queue's size
         and (is_one_name or fnmatch.fnmatchcase(version.record.terms.name or "", pattern))
         and access.may_see(request.peer, version.record)
     ]

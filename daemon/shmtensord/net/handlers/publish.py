@@ -27,7 +27,7 @@ from shmtensord.net.handlers.read import described, grant
 from shmtensord.net.request import Busy, Incoming, NotYet
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import access, reports, usage
-from shmtensord.state.model import Key, Record, Segment, Terms, Version, changed
+from shmtensord.state.model import Key, Record, Segment, Terms, Version, changed, require_kind
 
 
 def begin(
@@ -90,6 +90,7 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
     version = store.current.get(key)
     if (
         version
+        and version.record.terms.kind == terms.kind
         and terms.fingerprint in (None, version.record.terms.fingerprint)
         and all(terms.device in (None, segment.device) for segment in version.record.segments)
         and version.record.number >= wanted
@@ -139,6 +140,7 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Rev
     _require_no_builder(context, key)
     base = context.store.find(key).record
     access.require_reader(request.peer, base)
+    require_kind(base, "tree")
     if base.terms.writable:
         raise InvalidRequestError(
             f"{key.name!r} was made by share(), so it has no snapshot to update; "
@@ -226,6 +228,8 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
     if command.segments:
         reused = store.reusable(draft, store.find_by_id(peer, command.base or ""), command.segments)
     own, writable = draft.record.segments, draft.record.terms.writable
+    if draft.record.terms.kind != "tree" and not draft.is_equipped:
+        raise InvalidRequestError("a queue or a cache must be equipped before its commit")
     for segment in own:
         context.backends.of(segment).check(segment, writable=writable)
     summary = manifest.validate(command.manifest, [segment.size for segment in (*own, *reused)])

@@ -10,11 +10,12 @@ from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, Sh
 from shmtensord.net.context import Context
 from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
 from shmtensord.state import access, reports
-from shmtensord.state.model import Key, Segment, Version
+from shmtensord.state.model import Key, Segment, Version, require_kind
 
 
 def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
     version = find(context, request, command)
+    require_kind(version.record, "tree")
     return described(context, grant(context, request, version), version, command.describe)
 
 

@@ -1,0 +1,132 @@
+"""Queues and caches. The daemon makes their memory and counts it, but their items never pass here."""
+
+import contextlib
+import fcntl
+import itertools
+import mmap
+import os
+import time
+from collections.abc import Iterator
+
+from shmtensor._os import libc, locks
+from shmtensor._os.handles import Handle
+from shmtensor._wire import caches, commands, queues
+from shmtensor._wire.limits import new_id
+from shmtensor._wire.replies import PackedEntry, Reply
+from shmtensor.errors import InvalidRequestError, OutOfSpaceError
+from shmtensord.net.context import Context
+from shmtensord.net.handlers.publish import write_down
+from shmtensord.net.request import Incoming
+from shmtensord.state import access, reports
+from shmtensord.state.model import Segment, Version, changed
+
+_MOST_SWEPT = 256  # arenas at a time, so that requests are served in between
+
+
+def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply:
+    draft = context.store.draft(request.peer, command.version_id)
+    terms, max_bytes = draft.record.terms, command.max_bytes
+    if terms.kind == "tree" or draft.record.segments or not terms.writable or terms.evictable:
+        raise InvalidRequestError("only a new, writable queue or cache can be equipped")
+    if terms.kind == "cache" and not caches.MIN_BYTES <= max_bytes < 1 << 48:
+        raise InvalidRequestError(f"a cache's max_bytes is from 64KiB to 256TiB, not {max_bytes}")
+    # What each segment counts for. A queue's ring of totals has pages only if it has a max_bytes.
+    sizes = [mmap.PAGESIZE, 0, 0] if terms.kind == "queue" else [caches.level_start(1)]
+    segments = [
+        Segment(new_id(), size, "file_descriptor", cgroup=request.side.cgroup) for size in sizes
+    ]
+    context.store.add_segments(draft, segments, context.peers.fds_for_segments())
+    context.free_what_ended()
+    try:
+        if terms.kind == "queue":
+            files = [_sparse_file(segments[0], queues.HEADER_SIZE), _pipe(), _pipe()]
+        else:
+            files = [_sparse_file(segments[0], 2 * caches.log_start(max_bytes))]
+            with _header(files[0].fd) as header:
+                header[caches.MAX_BYTES], header[caches.EVICTS] = max_bytes, command.evicts
+                header[caches.LEVELS] = 1
+    except OSError as error:
+        context.store.release(request.peer, draft.record.id, time.monotonic())
+        raise OutOfSpaceError(f"the daemon cannot create a {terms.kind}: {error}") from None
+    for segment, file in zip(segments, files, strict=True):
+        context.backends.files.add(segment, file)
+    draft.is_equipped = True
+    return Reply()
+
+
+def _sparse_file(segment: Segment, size: int) -> Handle:
+    file = Handle(libc.memfd_create(f"shmtensor-{segment.id}"))
+    os.ftruncate(file.fd, size)
+    fcntl.fcntl(file.fd, libc.F_ADD_SEALS, libc.FIXED_SIZE_SEALS)
+    return file
+
+
+def _pipe() -> Handle:
+    """One fd for both ends, so that the pipe never closes while anyone has it."""
+    reading, writing = os.pipe()
+    with Handle(reading), Handle(writing):
+        return locks.reopen(reading)
+
+
+@contextlib.contextmanager
+def _header(cache: int) -> Iterator[memoryview]:
+    with mmap.mmap(cache, caches.INDEX) as start, memoryview(start).cast("Q") as words:
+        yield words
+
+
+def _fds(context: Context, version: Version) -> list[int]:
+    return [context.backends.files.handles[segment.id].fd for segment in version.record.segments]
+
+
+def grow(context: Context, request: Incoming, command: commands.Grow) -> Reply:
+    """A cache that has reached its `max_bytes` stays as it is, which is no error."""
+    store = context.store
+    version = store.find_by_id(request.peer, command.version_id)
+    access.require_owner(request.peer, version.record.owner, "fill")
+    if version.record.terms.kind != "cache":
+        raise InvalidRequestError("only a cache can grow")
+    with _header(_fds(context, version)[0]) as header:
+        levels, log_size = header[caches.LEVELS], header[caches.LOG_SIZE]
+        if command.levels > levels and caches.has_room_for(header, levels + 1):
+            levels += 1
+        elif command.log_size > log_size and not header[caches.IS_GROWN]:
+            log_size = caches.next_log_size(header, command.log_size)
+        store.grow(version, caches.level_start(levels) + log_size)
+        write_down(context, [version.record])
+        header[caches.LEVELS], header[caches.LOG_SIZE] = levels, log_size
+        locks.fence()
+        if log_size >= caches.largest_log(header):
+            header[caches.IS_GROWN] = 1
+    return Reply()
+
+
+def describe(context: Context, version: Version) -> PackedEntry:
+    """As `reports.entry`, with the figures that only a queue's or a cache's memory holds."""
+    entry = reports.entry(context.store, version)
+    if entry.kind == "tree" or entry.state == "pending":
+        return entry
+    if entry.kind == "queue":
+        return changed(entry, depth=queues.depth(_fds(context, version)[1]))
+    with _header(_fds(context, version)[0]) as header:
+        hits, misses = caches.hits_and_misses(header)
+    return changed(entry, hits=hits, misses=misses)
+
+
+def sweep(context: Context) -> None:
+    """Drop the arenas that no one holds, once they have no item that a consumer could get."""
+    store = context.store
+    for arena in [*itertools.islice(store.loose_parts, _MOST_SWEPT)]:
+        queue = store.versions[arena.record.terms.part_of or ""]
+        store.review_part(
+            arena,
+            is_needed=any(_is_needed(fd, *_fds(context, queue)[:2]) for fd in _fds(context, arena)),
+        )
+    context.free_what_ended()
+
+
+def _is_needed(arena: int, header: int, notes: int) -> bool:
+    if locks.is_locked(arena):  # by a process that was stopped while the daemon restarted
+        return True
+    _, count = queues.SHAPE.unpack(os.pread(arena, queues.MARKS, 0).ljust(queues.MARKS))
+    marks = os.pread(arena, min(count, queues.MAX_SLOTS), queues.MARKS)
+    return queues.QUEUED in marks and not queues.is_drained(header, notes)

@@ -1,0 +1,213 @@
+"""One process's two ends of a queue. `_wire.queues` describes what they share with the others.
+
+No method here waits for an item or for room, and none holds a lock that others wait for without end.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+
+import numpy as np
+
+from shmtensor._items import items, janitor, slots
+from shmtensor._os import locks, unpatched
+from shmtensor._os.handles import Handle
+from shmtensor._segments.mapping import Mapping
+from shmtensor._session.holds import Leased
+from shmtensor._tree.leaves import Buffer
+from shmtensor._wire import queues
+from shmtensor._wire.queues import ID_IN_NOTE, MAX_BYTES, MAXSIZE, NOTE, RING, SENT, TOTALS
+from shmtensor.errors import NotFoundError, OutOfSpaceError
+
+_PATIENCE, _PAUSE = 0.5, 0.0001  # with a producer that has the turn, and between two tries
+
+
+class Shared:
+    """The queue's own segments, for as long as this process has a lease on it."""
+
+    def __init__(self, leased: Leased) -> None:
+        self.hold = leased.hold
+        self.file, self.notes, self.bell = leased.handles
+        mapping = Mapping(queues.HEADER_SIZE)
+        mapping.map(self.file.fd, "shared")
+        self.header = np.asarray(mapping).data.cast("Q")
+        for pipe in (self.notes, self.bell):
+            os.set_blocking(pipe.fd, False)
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.header[MAXSIZE] or self.header[MAX_BYTES])
+
+    def has_room(self, nbytes: int) -> bool:
+        header, depth = self.header, queues.depth(self.notes.fd)
+        if depth >= (header[MAXSIZE] or queues.MAX_ITEMS):
+            return False
+        if not (depth and header[MAX_BYTES]):
+            return True
+        queued = self._total(header[SENT]) - self._total(max(header[SENT] - depth, 0))
+        return queued + nbytes <= header[MAX_BYTES]
+
+    def count(self, nbytes: int) -> None:
+        """Note the size of the item that is sent next."""
+        sent = self.header[SENT]
+        self.header[TOTALS + (sent + 1) % RING] = self._total(sent) + nbytes
+        self.header[SENT] = sent + 1
+
+    def _total(self, sent: int) -> int:
+        return self.header[TOTALS + sent % RING]
+
+    def write(self, note: bytes) -> bool:
+        """A pipe starts small, since Linux limits the size of all of a user's pipes together."""
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return bool(os.write(self.notes.fd, note))
+            size = 2 * fcntl.fcntl(self.notes.fd, fcntl.F_GETPIPE_SZ)
+            if size > queues.MAX_ITEMS * NOTE:
+                return False
+            try:
+                fcntl.fcntl(self.notes.fd, fcntl.F_SETPIPE_SZ, size)
+            except OSError:
+                return False
+
+    def ring(self) -> None:
+        """Tell waiting producers that there may be room."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self.bell.fd, b"\0")
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.bell.fd, 1 << 16)
+
+
+class Outbox:
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._file = shared, locks.reopen(shared.file.fd)
+        self.pool = slots.Pool(shared.hold.connection, shared.hold.version_id)
+        self._lock = unpatched.Lock()  # a lock on the file does not keep our own threads apart
+        self._is_patient = True
+
+    def copy(self, item: items.Item) -> slots.Slot:
+        """Put the item in a slot. This may have to ask the daemon for an arena."""
+        try:
+            slot = self.pool.take(item.size)
+        except OutOfSpaceError as error:
+            raise OutOfSpaceError(
+                f"no room for another item: {error}; or give the queue a max_bytes, or keep fewer "
+                "of its items"
+            ) from None
+        janitor.watch(self)
+        item.write(slot.buffer, slot.address)
+        return slot
+
+    def send(self, slot: slots.Slot, nbytes: int) -> bool:
+        """Queue the item in this slot, if there is room."""
+        if not self._shared.is_bounded:
+            return self._write(slot)
+        with self._lock:
+            try:
+                self._take_turn()
+                if not self._shared.has_room(nbytes):
+                    return False
+                if self._shared.header[MAX_BYTES]:
+                    self._shared.count(nbytes)
+                return self._write(slot)
+            finally:
+                locks.unlock(self._file.fd, queues.TURN)
+
+    def _take_turn(self) -> None:
+        """If the producer that has the turn is stopped, go on without it.
+
+        The queue can then pass its limits, by one item for each producer.
+        """
+        deadline = time.monotonic() + _PATIENCE
+        while not locks.try_lock(self._file.fd, queues.TURN):
+            if not self._is_patient or time.monotonic() > deadline:
+                self._is_patient = False
+                return
+            unpatched.sleep(_PAUSE)
+        self._is_patient = True
+
+    def _write(self, slot: slots.Slot) -> bool:
+        arena = bytes.fromhex(slot.arena.id[-2 * ID_IN_NOTE :])
+        slot.mark(queues.QUEUED)
+        if not (is_sent := self._shared.write(arena + slot.number.to_bytes(NOTE - ID_IN_NOTE))):
+            slot.mark(queues.FREE)
+        return is_sent
+
+    def tidy(self, now: float) -> bool:
+        shared, arenas = self._shared, self.pool.arenas
+        for arena in [*arenas]:
+            arena.free_abandoned(lambda: queues.is_drained(shared.file.fd, shared.notes.fd))
+            is_idle = now - arena.last_used > slots.IDLE and not any(arena.marks())
+            # The daemon keeps an arena that we give up for as long as it has a queued item.
+            if (is_idle or arena.flags[queues.RETIRED]) and not arena.uses:
+                arenas.remove(arena)
+        return bool(arenas)
+
+
+class Inbox:
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._file = shared, locks.reopen(shared.file.fd)
+        self._receiver = slots.Receiver(shared.hold.connection, forgets=True)
+        self._prefix = shared.hold.version_id[: -2 * ID_IN_NOTE]
+        self._lock = unpatched.Lock()
+        # A note that we have read, whose arena we have yet to claim. If that is cancelled, or the
+        # daemon is away, the note stays here for the next `take`, and `left_over` says so.
+        self.notes: list[bytes] = []
+        self.left_over = Handle(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+
+    def take(self) -> Buffer | str | None:
+        """The next item's bytes; or the id of an arena to `claim` first; or None if there is none."""
+        with self._lock:
+            if self.notes:
+                with contextlib.suppress(BlockingIOError):
+                    os.eventfd_read(self.left_over.fd)
+            try:
+                if not self.notes:
+                    locks.try_lock(self._file.fd, queues.TAKING, shared=True)
+                    self._read()
+                return self._open(self.notes[0]) if self.notes else None
+            finally:
+                if self.notes:
+                    os.eventfd_write(self.left_over.fd, 1)
+                else:
+                    locks.unlock(self._file.fd, queues.TAKING)
+
+    def _read(self) -> None:
+        try:
+            # One call into C, so that Ctrl-C cannot come between reading the note and keeping it.
+            self.notes.extend(map(os.read, [self._shared.notes.fd], [NOTE]))
+        except BlockingIOError:
+            return
+        if self._shared.is_bounded:
+            self._shared.ring()
+
+    def _open(self, note: bytes) -> Buffer | str:
+        if (arena := self._receiver.find(arena_id := self._arena_of(note))) is None:
+            return arena_id
+        self.notes.clear()
+        return self._receiver.open(arena, int.from_bytes(note[ID_IN_NOTE:]))
+
+    def _arena_of(self, note: bytes) -> str:
+        return self._prefix + note[:ID_IN_NOTE].hex()
+
+    def claim(self, arena_id: str) -> object:
+        """Ask the daemon for an arena. Keep the result until the next `take` has returned."""
+        try:
+            return self._receiver.claim(arena_id)
+        except NotFoundError:
+            with self._lock:
+                if not (self.notes and self._arena_of(self.notes[0]) == arena_id):
+                    return None  # another thread has taken the item
+                os.eventfd_read(self.left_over.fd)
+                self.notes.clear()
+                locks.unlock(self._file.fd, queues.TAKING)
+            raise NotFoundError(
+                "an item is lost, since the daemon was stopped; open the queue again"
+            ) from None
+
+    def give_back(self) -> None:
+        with self._lock:
+            if self.notes:
+                self._shared.write(self.notes.pop())

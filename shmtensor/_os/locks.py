@@ -1,0 +1,58 @@
+"""Locks between processes, on bytes of a file. Nothing here waits for one.
+
+A lock belongs to one opening of the file, and ends when the last fd and the last mapping of that
+opening are gone. So a process that is killed leaves no lock behind.
+"""
+
+import fcntl
+import functools
+import os
+import struct
+
+from shmtensor._os.finalizer import Step
+from shmtensor._os.handles import Handle
+from shmtensor._os.unpatched import Lock
+
+_FLOCK = struct.Struct("hhqqi4x")
+_request = functools.lru_cache(256)(_FLOCK.pack)
+
+
+def reopen(fd: int) -> Handle:
+    """An opening of our own. An fd from another process shares that process's opening."""
+    return Handle(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
+
+
+def try_lock(fd: int, start: int, length: int = 1, *, shared: bool = False) -> bool:
+    kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(kind, os.SEEK_SET, start, length, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def unlock(fd: int, start: int, length: int = 1) -> None:
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(fcntl.F_UNLCK, os.SEEK_SET, start, length, 0))
+
+
+def is_locked(fd: int, start: int = 0, length: int = 0) -> bool:
+    """Whether another opening has locked any of these bytes; by default, any byte at all."""
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK, 0, start, length, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+
+def fence_steps() -> list[Step]:
+    """As `fence`, for a finalizer."""
+    lock = Lock()
+    return [lock.acquire, lock.release, lock.acquire]
+
+
+def fence() -> None:
+    """Keep the CPU from moving a read or a write of shared memory across this point.
+
+    x86 keeps most of that order by itself, but ARM does not. Python has no barrier instruction.
+    Releasing a lock and then acquiring it has the same effect.
+    """
+    with (lock := Lock()):
+        pass
+    lock.acquire()

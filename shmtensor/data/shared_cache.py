@@ -1,0 +1,174 @@
+"""A bounded cache of trees, which every process on the machine may fill and read."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from shmtensor._entries.containers import open_container
+from shmtensor._entries.terms import Metadata, fingerprint_text
+from shmtensor._items import items
+from shmtensor._items.cache_file import CacheFile
+from shmtensor._items.codecs import Codec, Coder
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Leased
+from shmtensor._tree.leaves import Buffer
+from shmtensor._wire import caches
+from shmtensor._wire.limits import check_name
+from shmtensor.client import Client, connect
+from shmtensor.errors import InvalidRequestError, NotFoundError, OutOfSpaceError
+from shmtensor.sizes import byte_count, format_size
+
+CacheKey = int | str | bytes
+WhenFull = Literal["keep", "evict"]
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Of all the processes that have used the cache."""
+
+    hits: int
+    misses: int
+    nbytes: int
+    max_bytes: int
+
+
+class CacheTerms(NamedTuple):
+    """Two processes share a cache only if they agree on all of these."""
+
+    name: str
+    max_bytes: int
+    when_full: WhenFull
+    fingerprint: str | None
+
+    @classmethod
+    def of(
+        cls, name: str, max_bytes: int | str, when_full: WhenFull, fingerprint: object
+    ) -> "CacheTerms":
+        if when_full not in ("keep", "evict"):
+            raise InvalidRequestError(f"when_full is 'keep' or 'evict', not {when_full!r:.80}")
+        if (limit := byte_count(max_bytes, "max_bytes")) < caches.MIN_BYTES:
+            raise InvalidRequestError(f"a cache's max_bytes is at least 64KiB, not {limit}")
+        return cls(check_name(name), limit, when_full, fingerprint_text(fingerprint))
+
+    def open(self, connection: Connection, metadata: Metadata | None = None) -> Leased:
+        evicts = self.when_full == "evict"
+        return open_container(
+            connection, self.name, "cache", self.max_bytes, evicts, self[1:], metadata
+        )
+
+
+class SharedCache:
+    """Keys are ints, strs or bytes. A hit is a copy, and does not go through the daemon.
+
+    When it is full, it keeps what it has, or with `when_full="evict"` drops the oldest values.
+    Opening it with another `fingerprint`, `max_bytes` or `when_full` starts an empty one. `codec`,
+    such as the `pickle` module, is used for the objects that a tree cannot hold.
+    """
+
+    __iter__ = None  # or Python would iterate by asking for the keys 0, 1, 2 and so on
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        max_bytes: int | str,
+        fingerprint: object = None,
+        when_full: WhenFull = "keep",
+        codec: Codec | None = None,
+        client: Client | None = None,
+    ) -> None:
+        terms, coder = CacheTerms.of(name, max_bytes, when_full, fingerprint), Coder.of(codec)
+        self._attach(terms, coder, terms.open((client or connect()).connection))
+
+    def _attach(self, terms: CacheTerms, coder: Coder | None, leased: Leased) -> None:
+        self._terms, self._coder, self._file = terms, coder, CacheFile(leased)
+        self._ticket = leased.hold.ticket()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_file"}
+
+    @cached_property
+    def _file(self) -> CacheFile:
+        """After unpickling. The name may be another job's by now, so we first try the very cache."""
+        with contextlib.suppress(NotFoundError):
+            return CacheFile(self._ticket.claim())
+        return CacheFile(self._terms.open(self._ticket.connection))
+
+    @property
+    def _is_open(self) -> bool:
+        return "_file" in vars(self)
+
+    @property
+    def name(self) -> str:
+        return self._terms.name
+
+    def __repr__(self) -> str:
+        return f"<SharedCache {self.name!r} of at most {format_size(self._terms.max_bytes)}>"
+
+    def __getitem__(self, key: CacheKey) -> Any:
+        if (buffer := self._file.read(_encode(key))) is None:
+            raise KeyError(key)
+        return items.read(buffer, self._coder)
+
+    def get(self, key: CacheKey, default: Any = None) -> Any:
+        buffer = self._file.read(_encode(key))
+        return default if buffer is None else items.read(buffer, self._coder)
+
+    def __setitem__(self, key: CacheKey, value: object) -> None:
+        """If there is no room for the value, the key is left with none, never with an older one."""
+        buffer, is_stored = self._pack(value, encoded := _encode(key)), False
+        try:
+            if not self._file.could_hold(buffer.size):
+                raise OutOfSpaceError(
+                    f"a value of {format_size(buffer.size)} can never fit {self!r}; raise "
+                    "max_bytes, and keep each value under 1 GiB"
+                )
+            is_stored = self._file.write(encoded, buffer.data)
+        finally:
+            if not is_stored:
+                self._file.remove(encoded)
+
+    def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
+        """On a miss, this stores `build()` if there is room. It never waits for another builder."""
+        if (buffer := self._file.read(encoded := _encode(key))) is None:
+            buffer = self._pack(build(), encoded)
+            if self._file.could_hold(buffer.size):
+                self._file.write(encoded, buffer.data)
+        return items.read(buffer, self._coder)
+
+    def _pack(self, value: object, encoded: bytes) -> Buffer:
+        item = items.Item(value, self._coder, "cannot cache value")
+        buffer = np.empty(item.size + len(encoded), np.uint8)
+        item.write(buffer, buffer.__array_interface__["data"][0])
+        buffer.data[item.size :] = encoded
+        return buffer
+
+    def __contains__(self, key: CacheKey) -> bool:
+        return self._file.has(_encode(key))
+
+    def __len__(self) -> int:
+        return self._file.count()
+
+    def stats(self) -> CacheStats:
+        file = self._file
+        return CacheStats(*caches.hits_and_misses(file.header), file.nbytes, self._terms.max_bytes)
+
+
+def _encode(key: CacheKey) -> bytes:
+    """No key's bytes begin with another's."""
+    if isinstance(key, str):
+        text = key.encode(errors="surrogatepass")
+        return b"s%d:%b" % (len(text), text)
+    if isinstance(key, bytes):
+        return b"b%d:%b" % (len(key), key)
+    try:
+        return b"i%x:" % operator.index(key)
+    except TypeError:
+        raise InvalidRequestError(
+            f"a cache's key is an int, a str or bytes, not {key!r:.80}; make a str of it"
+        ) from None
