@@ -1,4 +1,4 @@
-"""A queue of trees between processes. An item is copied once, and does not go through the daemon."""
+"""A queue of trees between processes. An item is copied once, and never goes through the daemon."""
 
 import math
 import time
@@ -42,7 +42,7 @@ class Queue(Generic[T]):
         codec: Codec | None = None,
         client: Client | None = None,
     ) -> None:
-        if type(name) is int:
+        if isinstance(name, int):
             raise InvalidRequestError(f"a queue's first argument is its name; use maxsize={name}")
         if not isinstance(maxsize, int) or maxsize > queues.MAX_ITEMS:
             raise InvalidRequestError(
@@ -123,7 +123,7 @@ class Queue(Generic[T]):
     # Consuming
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
-        """The next item, whose tensors are this process's own. Raises `queue.Empty` if none comes."""
+        """The next item, which no one else will change. Raises `queue.Empty` if none comes."""
         return finish(self._get(InThread(), _deadline(block, timeout)))
 
     def get_nowait(self) -> T:
@@ -161,7 +161,7 @@ class Queue(Generic[T]):
         return not self._open().has_room(1)
 
     def close(self) -> None:
-        """Let go of the queue. What this process has put stays in it, and what it got stays valid."""
+        """Let go of the queue. What was put stays in it, and what was got stays valid."""
         forks.notice()
         if self._inbox:
             self._inbox.give_back()

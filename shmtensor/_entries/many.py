@@ -19,7 +19,7 @@ from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.plan import Plan, Plans
-from shmtensor._wire.commands import Begin, CommitMany, GetMany, Member, Open
+from shmtensor._wire.commands import Begin, CommitMany, GetMany, BatchMember, Open
 from shmtensor._wire.limits import check_batch
 from shmtensor._wire.replies import Grant, Opened
 from shmtensor.entry import Entry
@@ -54,11 +54,11 @@ def put(connection: Connection, terms: Begin, named: AnyMapping[str, Any]) -> li
             if shared < 0 or segments[shared][1].size + plan.size > _SHARED_SEGMENT:
                 shared = len(segments)
                 segments.append((HOST, Plan(Manifest())))
-            members.append(Member(name, manifest, [shared], segments[shared][1].append(plan)))
+            members.append(BatchMember(name, manifest, [shared], segments[shared][1].append(plan)))
         else:
             first = len(segments)
             segments += plans.items()
-            members.append(Member(name, manifest, list(range(first, len(segments)))))
+            members.append(BatchMember(name, manifest, list(range(first, len(segments)))))
     terms.name = members[0].name
     with Draft(connection, terms).begin() as draft:
         for device, plan in segments:

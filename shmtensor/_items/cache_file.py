@@ -10,6 +10,8 @@ log into a ring, so the oldest values are overwritten first. Three things keep t
   stopped for a whole lap cannot overwrite newer values when it goes on.
 """
 
+from __future__ import annotations
+
 import hashlib
 import mmap
 import os

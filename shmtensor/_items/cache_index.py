@@ -19,7 +19,7 @@ NOWHERE = -1  # a place holds a position plus one, so that an untouched one hold
 
 
 class Index:
-    """A *place* is the number of a hash's word in the file. Positions below `oldest` are evicted."""
+    """A *place* is the number of a hash's word in the file. Positions below `oldest` are gone."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._find, self._words = memory.find, memoryview(memory).cast("Q")
@@ -54,7 +54,7 @@ class Index:
             self._words[place + WAYS] = 0
 
     def add(self, lock_fd: int, digest: bytes, position: int, oldest: int) -> bool:
-        """Take the key's own place, or else one whose position is below `oldest`, if there is one."""
+        """Take the key's own place, or else one whose position is below `oldest`, if any is."""
         words, number = self._words, int.from_bytes(digest, sys.byteorder)
         for place in self._places(digest):
             if self._set(lock_fd, place, words[place + WAYS], number, position, is_own=True):

@@ -1,7 +1,9 @@
 """One process's two ends of a queue. `_wire.queues` describes what they share with the others.
 
-No method here waits for an item or for room, and none holds a lock that others wait for without end.
+No method here waits for an item or for room, and no process waits without end for another's lock.
 """
+
+from __future__ import annotations
 
 import contextlib
 import fcntl
@@ -158,7 +160,7 @@ class Inbox:
         self.left_over = Handle(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
 
     def take(self) -> Buffer | str | None:
-        """The next item's bytes; or the id of an arena to `claim` first; or None if there is none."""
+        """The next item's bytes, the id of an arena to `claim` first, or None if it is empty."""
         with self._lock:
             if self.notes:
                 with contextlib.suppress(BlockingIOError):

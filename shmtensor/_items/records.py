@@ -19,7 +19,7 @@ from shmtensor._items import sample_types
 from shmtensor._items.codecs import Coder
 from shmtensor._tree import dtypes, labels
 from shmtensor._tree.devices import HOST
-from shmtensor._tree.leaves import Buffer, Composite, Deferred, Leaf
+from shmtensor._tree.leaves import Buffer, Composite, Deferred, Leaf, Source
 from shmtensor._tree.manifest import MAX_DEPTH, Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
@@ -27,7 +27,7 @@ _AS_THEY_ARE = frozenset([type(None), bool, float, str, bytes])
 _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
 
 
-class Kind(enum.IntEnum):
+class Extension(enum.IntEnum):
     TUPLE = 1
     INT = 2
     COMPLEX = 3
@@ -56,7 +56,7 @@ def _pack(value: object) -> bytes:
     return packed
 
 
-def _extension_of(kind: Kind, payload: object) -> msgpack.ExtType:
+def _extension_of(kind: Extension, payload: object) -> msgpack.ExtType:
     return tuple.__new__(msgpack.ExtType, (kind, _pack(payload)))  # its own checks are slow
 
 
@@ -74,7 +74,7 @@ class Encoder:
         appears twice. Otherwise every tensor comes back contiguous, with bytes of its own.
         """
         self._store, self._coder, self._as_is = store, coder, as_is
-        self._seen: dict[int, tuple[Any, tuple[Kind, object]]] = {}  # by the tensor's id
+        self._seen: dict[int, tuple[Any, tuple[Extension, object]]] = {}  # by the tensor's id
 
     def encode(self, record: object, failure: str) -> bytes:
         """If the record cannot be stored, the error begins with `failure`."""
@@ -103,31 +103,33 @@ class Encoder:
         if kind is dict:
             return plain
         items = list(plain.values())
-        return items if kind is list else _extension_of(Kind.TUPLE, items)
+        return items if kind is list else _extension_of(Extension.TUPLE, items)
 
-    def _extension(self, value: Any, depth: int) -> tuple[Kind, object]:
+    def _extension(self, value: Any, depth: int) -> tuple[Extension, object]:
         kind = type(value)
         if kind is int:
-            return Kind.INT, hex(value)
+            return Extension.INT, hex(value)
         if kind is complex:
-            return Kind.COMPLEX, (value.real, value.imag)
+            return Extension.COMPLEX, (value.real, value.imag)
         if kind in (PosixPath, PurePosixPath):
-            return Kind.PATH if kind is PosixPath else Kind.PURE_PATH, os.fspath(value)
+            return Extension.PATH if kind is PosixPath else Extension.PURE_PATH, os.fspath(value)
         try:
             if isinstance(value, np.generic):
                 scalar = np.asarray(value)
-                return Kind.SCALAR, (dtypes.name_of_numpy(scalar.dtype), scalar.tobytes())
-            if adapter := frameworks.adapter_of(value):
-                leaf = adapter.describe(value)
-                if not isinstance(leaf, Composite):
-                    return self._tensor(value, leaf)
+                return Extension.SCALAR, (dtypes.name_of_numpy(scalar.dtype), scalar.tobytes())
+            if isinstance(leaf := frameworks.describe(value), Source | Deferred):
+                return self._tensor(value, leaf)
             # A codec comes first, since it gives back the very class where we give a likeness.
             if self._coder is None:
-                if adapter:
-                    return Kind.COMPOSITE, (leaf.kind, leaf.params, self._plain(leaf.parts, depth))
+                if isinstance(leaf, Composite):
+                    return Extension.COMPOSITE, (
+                        leaf.kind,
+                        leaf.params,
+                        self._plain(leaf.parts, depth),
+                    )
                 if row := sample_types.type_of(value):
                     plain, details = row.split(value)
-                    return Kind.LABELLED, (
+                    return Extension.LABELLED, (
                         row.name,
                         labels.pack(details),
                         self._plain(plain, depth),
@@ -141,13 +143,13 @@ class Encoder:
             coded = self._coder.encode(value)
         except Exception as error:
             raise _Refusal(f"the codec failed on it with {error!r}") from error
-        return Kind.CODED, self._plain(coded, depth)
+        return Extension.CODED, self._plain(coded, depth)
 
-    def _tensor(self, value: Any, leaf: Leaf) -> tuple[Kind, object]:
+    def _tensor(self, value: Any, leaf: Leaf) -> tuple[Extension, object]:
         if seen := self._seen.get(id(value)):
             return seen[1]
-        kind = Kind.ARRAY if isinstance(value, np.ndarray) else Kind.TENSOR
-        if kind is Kind.TENSOR and not hasattr(value, "untyped_storage"):
+        kind = Extension.ARRAY if isinstance(value, np.ndarray) else Extension.TENSOR
+        if kind is Extension.TENSOR and not hasattr(value, "untyped_storage"):
             raise InvalidRequestError("only torch and NumPy are kept; convert it with np.asarray()")
         layout = leaf.layout
         contiguous, nbytes, is_dense = _as_contiguous(layout)
@@ -173,14 +175,14 @@ def _as_contiguous(layout: Layout) -> tuple[Layout, int, bool]:
     return contiguous, contiguous.extent, bool(reached) and not (layout.conj or layout.neg)
 
 
-def _gather(kind: Kind, value: Any, layout: Layout, buffer: Buffer) -> None:
-    _viewer(kind, layout)(buffer, 0)[...] = value if kind is Kind.ARRAY else value.detach()
+def _gather(kind: Extension, value: Any, layout: Layout, buffer: Buffer) -> None:
+    _viewer(kind, layout)(buffer, 0)[...] = value if kind is Extension.ARRAY else value.detach()
 
 
 @functools.lru_cache(1024)
 def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
     """A function that gives the tensor at an offset in a buffer."""
-    if kind == Kind.ARRAY:
+    if kind == Extension.ARRAY:
         shape, dtype, strides = layout.shape, dtypes.as_numpy(layout.dtype), layout.byte_strides
         return lambda buffer, offset: np.ndarray(shape, dtype, buffer, offset, strides)
     torch_adapter: Any = frameworks.adapter("torch")
@@ -213,7 +215,7 @@ def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth
         raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
 
     def extended(kind: int, payload: bytes) -> Any:
-        if kind != Kind.ARRAY and kind != Kind.TENSOR:
+        if kind != Extension.ARRAY and kind != Extension.TENSOR:
             return _extended(kind, _unpack(payload, data, loads, depth - 1), loads)
         viewer, offset, end = _view_in(kind, payload)
         if end > len(data):
@@ -238,30 +240,30 @@ def _view_in(kind: int, payload: bytes) -> tuple[Callable[[Buffer, int], Any], i
 
 def _extended(kind: int, value: Any, loads: Callable[[Any], Any] | None) -> Any:
     match kind:
-        case Kind.TUPLE:
+        case Extension.TUPLE:
             return tuple(value)
-        case Kind.LABELLED:
+        case Extension.LABELLED:
             name, details, plain = value
             with labels.malformed(f"a record's {name!s:.80}"):
                 return sample_types.TABLE[name].join(plain, labels.unpack(details))
-        case Kind.COMPOSITE:
+        case Extension.COMPOSITE:
             return frameworks.adapter("torch").compose(*value)
-        case Kind.PATH:
+        case Extension.PATH:
             return PosixPath(value)
-        case Kind.PURE_PATH:
+        case Extension.PURE_PATH:
             return PurePosixPath(value)
-        case Kind.SCALAR:
+        case Extension.SCALAR:
             dtypes.itemsize(value[0])  # refuses what no manifest could name
             return np.frombuffer(value[1], dtypes.as_numpy(value[0]))[0]
-        case Kind.INT:
+        case Extension.INT:
             return int(value, 16)
-        case Kind.COMPLEX:
+        case Extension.COMPLEX:
             return complex(*value)
-        case Kind.CODED if loads:
+        case Extension.CODED if loads:
             try:
                 return loads(value)
             except Exception as error:
                 raise _CodecFailure(error) from None
-        case Kind.CODED:
+        case Extension.CODED:
             raise InvalidRequestError("this record needs the codec that it was stored with")
     raise ValueError(f"it has a value of the unknown kind {kind}")

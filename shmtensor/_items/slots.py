@@ -1,10 +1,10 @@
 """Slots: reusable places for an item or a batch, which one process fills and another reads.
 
 An *arena* is one segment of equal slots, owned by the daemon as an unnamed version. Through the
-marks and the flag at its start, which `_wire.queues` lays out, the two sides take turns with no message:
+marks at its start, which `_wire.queues` lays out, the two sides take turns with no message:
 
-- The writer marks a slot as QUEUED. The reader marks it with its own seat, and then as FREE when the
-  last view of it dies.
+- The writer marks a slot as QUEUED. The reader marks it with its own seat, and then as FREE when
+  the last view of it dies.
 - The reader sets RETIRED if it forks with a view alive, since the child keeps that view too.
 """
 
@@ -52,7 +52,8 @@ class Arena:
         self.mapping.keep_leased(hold, 0)
         self.mapping.reused = True
         self.flags = np.asarray(self.mapping).data
-        self.slot_size, self.count = SHAPE.unpack_from(self.flags)
+        shape: tuple[int, int] = SHAPE.unpack_from(self.flags)
+        self.slot_size, self.count = shape
         self._first = self.mapping.address + aligned(MARKS + self.count)
         self.last_used = time.monotonic()
 
@@ -113,7 +114,7 @@ class WritersArena(Arena):
     def take(self) -> Slot | None:
         marks, slot = self.marks(), -1
         while (slot := marks.find(FREE, slot + 1)) >= 0:
-            # Another thread may have queued the slot, and dropped its view, since we read the marks.
+            # Another thread may have queued the slot and dropped its view since we read the marks.
             if self.is_viewed(slot) or self.flags[MARKS + slot] != FREE:
                 continue
             # Read the flag after the mark. A reader sets it before it forks, so if a child of the

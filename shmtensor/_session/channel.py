@@ -202,10 +202,11 @@ class Channel:
         for _ in envelope.release:
             self._releases.ids.popleft()
 
-    def cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str, *, release: bool = True) -> None:
         """Give up on a request, and on any lease that it has taken or will take."""
         self._calls.pop(request_id, None)
-        self._releases.add(request_id)
+        if release:
+            self._releases.add(request_id)
 
     def stop(self) -> None:
         """Hang up, which ends every lease. Takes no lock, so a finalizer may call it."""

@@ -55,6 +55,9 @@ class Connection(Dialer):
         self._spare = self._spare or Connection(self.settings)
         return self._spare.usable()
 
+    def open(self, *, patience: float | None = None, start: bool = False) -> Channel:
+        return Dialer.open(self.usable(), patience=patience, start=start)
+
     def call(
         self,
         command: Command[R],
@@ -161,8 +164,9 @@ class Connection(Dialer):
                 raise channel.gone()
             call.header.raise_if_error()
             return Answer(codec.decode(call.frame, reply_type(type(command))), call.handles)
-        except BaseException:
-            channel.cancel(call.id)
+        except BaseException as error:
+            # A release would go to the next daemon, and there cancel the repeat of this request.
+            channel.cancel(call.id, release=not isinstance(error, CutOff))
             call.handles.clear()
             raise
 

@@ -274,7 +274,7 @@ class Commit(Command[replies.Description]):
     segments: list[int] | None = None
 
 
-class Member(Struct, array_like=True):
+class BatchMember(Struct, array_like=True):
     """One version of a batch. With a `window`, it has only that part of its one segment."""
 
     name: str
@@ -289,7 +289,7 @@ class CommitMany(Command[replies.Published]):
     op, repeatable = "commit_many", True
     version_id: Text
     manifests: list[bytes]
-    members: Annotated[list[Member], Meta(min_length=1, max_length=MAX_BATCH)]
+    members: Annotated[list[BatchMember], Meta(min_length=1, max_length=MAX_BATCH)]
 
 
 # Managing

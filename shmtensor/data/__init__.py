@@ -1,4 +1,4 @@
-"""Datasets and caches that all workers share, and a DataLoader that moves batches without copying them."""
+"""Datasets and caches that all workers share, and a DataLoader that does not copy its batches."""
 
 from typing import TYPE_CHECKING
 

@@ -74,7 +74,7 @@ class Sender:
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
         if self._stock_stack is None:
-            if trainer := multiprocessing.parent_process():
+            if (trainer := multiprocessing.parent_process()) and trainer.pid:
                 start_thread(_exit_with, (trainer.pid,))
             self._stock_stack = private.replace_tensor_collation(self._stack)
         self._slot, self._used = self._pool.take_like_the_last(), 0
@@ -275,7 +275,7 @@ def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]
 def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:
     """Which tensors to copy out of the slot: the smallest ones that overlap no other.
 
-    A trainer often keeps a batch's labels or masks. If they were views, that would keep the whole slot.
+    A trainer often keeps a batch's labels or masks. As views, they would keep the whole slot.
     """
     if slot_size < _LARGE_SLOT:
         return set()

@@ -94,7 +94,7 @@ class SharedCache:
 
     @cached_property
     def _file(self) -> CacheFile:
-        """After unpickling. The name may be another job's by now, so we first try the very cache."""
+        """After unpickling. The name may be another job's by now, so we first go by the id."""
         with contextlib.suppress(NotFoundError):
             return CacheFile(self._ticket.claim())
         return CacheFile(self._terms.open(self._ticket.connection))

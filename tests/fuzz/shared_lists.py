@@ -42,7 +42,7 @@ def attempt(random, sample):
     kind = sample.code if random.random() < 0.9 else random.randrange(12)
     packed = msgpack.packb(msgpack.ExtType(kind, payload))
     for _ in range(random.choices([0, 1, 1000], [80, 19, 1])[0]):
-        packed = msgpack.packb(msgpack.ExtType(records.Kind.TUPLE, b"\x91" + packed))
+        packed = msgpack.packb(msgpack.ExtType(records.Extension.TUPLE, b"\x91" + packed))
     if random.random() < 0.1:
         packed = mutate.data(random, packed)
     data = np.full(256, 1, np.uint8)

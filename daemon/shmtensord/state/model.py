@@ -130,7 +130,7 @@ class ActiveLease:
 
 
 def require_kind(record: Record, wanted: Kind) -> None:
-    """A queue or a cache is never read as a tree, and no entry is replaced by one of another kind."""
+    """An entry is never read as one of another kind, nor replaced by one."""
     if (kind := record.terms.kind) != wanted:
         opener = {"tree": "get()", "queue": "shmtensor.Queue", "cache": "SharedCache"}[kind]
         raise InvalidRequestError(

@@ -107,6 +107,14 @@ def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
     return tensor if dtype is None else tensor.view(dtype)
 
 
+def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
+    """A tensor's dtype, and its values in row-major order."""
+    if not isinstance(leaf := describe(tensor), Source):
+        raise InvalidRequestError(f"it is a {leaf.kind} tensor; convert it to a plain one")
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return leaf.layout.dtype, dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+
+
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
     view_storages, view_offsets = manifest.view_storages, manifest.view_offsets
     segments, starts = manifest.storage_segments, manifest.storage_offsets

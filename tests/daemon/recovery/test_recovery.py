@@ -157,7 +157,7 @@ def test_a_call_cut_off_completes_once_or_raises(daemon, client):
                 daemon.crash()
         finally:
             done.set()
-        assert min(each.result() for each in publishers) > 0
+            assert min(each.result() for each in publishers) > 0
     for name in "ab":
         client.delete(name)
     daemon.wait_until_empty()

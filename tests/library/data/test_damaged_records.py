@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shmtensor import InvalidRequestError
-from shmtensor._items.records import Kind, decode
+from shmtensor._items.records import Extension, decode
 
 
 def record(kind, value):
@@ -17,12 +17,15 @@ def record(kind, value):
 @pytest.mark.parametrize(
     ("damaged", "cause"),
     [
-        (record(Kind.ARRAY, ["O", [1], 0]), "KeyError"),
-        (record(Kind.ARRAY, ["int8", [1], -8]), "the offset -8"),
-        (record(Kind.TENSOR, ["int8", [17], 0]), "out of bounds"),
-        (record(Kind.INT, None), "TypeError"),
+        (record(Extension.ARRAY, ["O", [1], 0]), "KeyError"),
+        (record(Extension.ARRAY, ["int8", [1], -8]), "the offset -8"),
+        (record(Extension.TENSOR, ["int8", [17], 0]), "out of bounds"),
+        (record(Extension.INT, None), "TypeError"),
         (record(99, None), "unknown kind 99"),
-        (functools.reduce(lambda at, _: record(Kind.TUPLE, [at]), range(1000), 0), "levels deep"),
+        (
+            functools.reduce(lambda at, _: record(Extension.TUPLE, [at]), range(1000), 0),
+            "levels deep",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -91,7 +91,7 @@ def _records(
 
 
 def _segments_of(
-    member: commands.Member, segments: tuple[Segment, ...], filled: list[int]
+    member: commands.BatchMember, segments: tuple[Segment, ...], filled: list[int]
 ) -> tuple[Segment, ...]:
     """`filled` is how far each segment has been given out. No byte may belong to two members."""
     if member.window and (len(member.segments) != 1 or segments[member.segments[0]].device != HOST):

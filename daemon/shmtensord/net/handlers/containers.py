@@ -1,4 +1,4 @@
-"""Queues and caches. The daemon makes their memory and counts it, but their items never pass here."""
+"""Queues and caches. The daemon makes and counts their memory, but their items never pass here."""
 
 import contextlib
 import fcntl
