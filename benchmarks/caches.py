@@ -1,0 +1,138 @@
+"""SharedCache beside lmdb and diskcache on tmpfs, and an epoch of JPEGs with it and without.
+
+It needs the `peers` extra.
+"""
+
+import itertools
+import pickle
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diskcache
+import lmdb
+import numpy as np
+import torch
+import torch.utils.data
+from PIL import Image, ImageFilter
+
+import shmtensor
+from benchmarks.measure import medians, private_daemon, report
+from shmtensor.data import CachedDataset, DataLoader, SharedCache
+from shmtensor.sizes import GIB, KIB, format_size
+
+_ROUNDS = 5
+
+
+class Lmdb:
+    def __init__(self, folder: str) -> None:
+        self._env = lmdb.open(folder, map_size=8 * GIB, sync=False, metasync=False)
+
+    def __setitem__(self, key: int, value: object) -> None:
+        with self._env.begin(write=True) as transaction:
+            transaction.put(b"%d" % key, pickle.dumps(value, 5))
+
+    def __getitem__(self, key: int) -> Any:
+        with self._env.begin(buffers=True) as transaction:
+            return pickle.loads(transaction.get(b"%d" % key))
+
+
+def compare(client: shmtensor.Client, what: str, value: object, count: int) -> None:
+    def put(cache: Any, keys: Any) -> None:
+        for key in itertools.islice(keys, count):
+            cache[key] = value
+
+    def hit(cache: Any) -> None:
+        for key in shuffled:
+            cache[key]
+
+    shuffled = random.Random(0).sample(range(count * _ROUNDS), count)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        caches = {
+            "ours": SharedCache("values", max_bytes="4GiB", client=client),
+            "lmdb": Lmdb(f"{folder}/lmdb"),
+            "diskcache": diskcache.Cache(f"{folder}/diskcache", size_limit=8 * GIB),
+        }
+        puts = {name: partial(put, cache, itertools.count()) for name, cache in caches.items()}
+        hits = {name: partial(hit, cache) for name, cache in caches.items()}
+        for verb, turns, target in (("puts", puts, ">= 1"), ("hits", hits, ">= 1.2")):
+            seconds = medians(turns, _ROUNDS)
+            detail = ", ".join(f"{name} {each / count * 1e6:.1f} us" for name, each in seconds.items())
+            ratio = seconds["lmdb"] / seconds["ours"]
+            report(f"{verb} per second / lmdb's, {what}", ratio, target, detail)
+    client.delete("values")
+
+
+def scale(client: shmtensor.Client) -> None:
+    def each_takes(work: Callable[[int], object], keys: Any) -> float:
+        began = time.perf_counter()
+        for key in keys:
+            work(key)
+        return (time.perf_counter() - began) / len(keys)
+
+    cache, value = SharedCache("keys", max_bytes="1GiB", client=client), np.ones(16, np.float32)
+    put, figures = lambda key: cache.__setitem__(key, value), []
+    for start, stop in ((0, 10_000), (10_000, 990_000), (990_000, 1_000_000)):
+        putting = each_takes(put, range(start, stop))
+        figures.append((putting, each_takes(cache.get, random.sample(range(stop), 10_000))))
+    for verb, few, many in zip(("put", "hit"), figures[0], figures[2], strict=True):
+        detail = f"{few * 1e6:.1f} us, {many * 1e6:.1f} us"
+        report(f"time of a {verb}, with 1,000,000 keys / with 10,000", many / few, "<= 1.5", detail)
+    client.delete("keys")
+
+
+class Jpegs(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
+    """Files of ImageNet's usual size, 500 by 375, each decoded and resized to 224 by 224."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self.paths = [folder / f"{number}.jpg" for number in range(count)]
+        noise = np.random.default_rng(0)
+        for path in self.paths:
+            image = Image.fromarray(noise.integers(0, 256, (375, 500, 3), np.uint8))
+            image.filter(ImageFilter.SMOOTH).save(path, quality=90)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        with Image.open(self.paths[index]) as image:
+            resized = image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized)).permute(2, 0, 1), index % 10
+
+
+def epochs(client: shmtensor.Client) -> None:
+    def epoch(loader: Any) -> None:
+        for _ in loader:
+            pass
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        jpegs = Jpegs(Path(folder), 2560)
+        cached: Any = CachedDataset(jpegs, "jpegs", max_bytes="1GiB", client=client)
+        options: Any = {"batch_size": 64, "shuffle": True, "num_workers": 2}
+        loaders = {
+            "torch": torch.utils.data.DataLoader(jpegs, **options),
+            "ours": DataLoader(cached, **options, client=client),
+        }
+        seconds = medians({name: partial(epoch, each) for name, each in loaders.items()}, rounds=3)
+    detail = ", ".join(f"{name} {each:.2f} s" for name, each in seconds.items())
+    ratio = seconds["torch"] / seconds["ours"]
+    report("warm epochs per second / torch's with no cache", ratio, ">= 10", detail)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with private_daemon() as client:
+        for nbytes, count in ((147 * KIB, 500), (1536, 4000)):
+            array, size = np.ones(nbytes, np.uint8), format_size(nbytes)
+            compare(client, f"an array of {size}", array, count)
+            compare(client, f"a tensor of {size} and a label", (torch.from_numpy(array), 1), count)
+        scale(client)
+        epochs(client)
+
+
+if __name__ == "__main__":
+    main()
