@@ -61,7 +61,9 @@ def compare(client: shmtensor.Client, what: str, value: object, count: int) -> N
         hits = {name: partial(hit, cache) for name, cache in caches.items()}
         for verb, turns, target in (("puts", puts, ">= 1"), ("hits", hits, ">= 1.2")):
             seconds = medians(turns, _ROUNDS)
-            detail = ", ".join(f"{name} {each / count * 1e6:.1f} us" for name, each in seconds.items())
+            detail = ", ".join(
+                f"{name} {each / count * 1e6:.1f} us" for name, each in seconds.items()
+            )
             ratio = seconds["lmdb"] / seconds["ours"]
             report(f"{verb} per second / lmdb's, {what}", ratio, target, detail)
     client.delete("values")

@@ -39,7 +39,7 @@ def of_torch(strategy: str) -> Ends:
     queue = _FORK.Queue(_DEPTH)
 
     def open_put() -> Callable[[torch.Tensor], object]:
-        torch.multiprocessing.set_sharing_strategy(strategy)  # type: ignore[no-untyped-call]
+        torch.multiprocessing.set_sharing_strategy(strategy)
         # Its put moves a storage into shared memory, once. So each item must be a new tensor there,
         # and this is the one copy that the others make too.
         return lambda item: queue.put(_shared_like(item).copy_(item))
@@ -48,17 +48,17 @@ def of_torch(strategy: str) -> Ends:
 
 
 def _shared_like(item: torch.Tensor) -> torch.Tensor:
-    storage = torch.UntypedStorage._new_shared(item.nbytes)  # type: ignore[no-untyped-call]
+    storage = torch.UntypedStorage._new_shared(item.nbytes)
     return torch.empty(0, dtype=item.dtype).set_(storage)
 
 
 def of_zmq(address: str) -> Ends:
-    pull = zmq.Context.instance().socket(zmq.PULL)
+    pull: Any = zmq.Context.instance().socket(zmq.PULL)
     pull.rcvhwm = _DEPTH
     pull.bind(address)
 
     def open_put() -> Callable[[torch.Tensor], object]:
-        push = zmq.Context().socket(zmq.PUSH)
+        push: Any = zmq.Context().socket(zmq.PUSH)
         push.sndhwm = _DEPTH
         push.connect(address)
         return lambda item: push.send_multipart([b"float64", item.numpy()], copy=False)
@@ -114,7 +114,9 @@ def compare(client: shmtensor.Client, folder: str, nbytes: int, count: int) -> N
             "dejaq": of_dejaq(nbytes),
             "pyzmq": of_zmq(f"ipc://{folder}/{nbytes}"),
         }
-        movers = {name: stack.enter_context(producing(ends, nbytes)) for name, ends in queues.items()}
+        movers = {
+            name: stack.enter_context(producing(ends, nbytes)) for name, ends in queues.items()
+        }
         seconds = medians({name: partial(move, count) for name, move in movers.items()}, rounds=5)
         waits = {name: [move(1)[0] for _ in range(300)] for name, move in movers.items()}
     detail = ", ".join(f"{name} {value / count * 1e6:.0f} us" for name, value in seconds.items())
@@ -122,7 +124,9 @@ def compare(client: shmtensor.Client, folder: str, nbytes: int, count: int) -> N
     best_other = min(seconds["dejaq"], seconds["pyzmq"])
     over_torch, over_others = _TARGETS[nbytes]
     report(f"items per second / torch's, {size}", best_torch / seconds["ours"], over_torch, detail)
-    report(f"items per second / the best other's, {size}", best_other / seconds["ours"], over_others)
+    report(
+        f"items per second / the best other's, {size}", best_other / seconds["ours"], over_others
+    )
     for name, each in waits.items():
         p99 = statistics.quantiles(each, n=100)[98] * 1e6
         median = statistics.median(each) * 1e6

@@ -85,45 +85,64 @@ class Queue(Generic[T]):
 
     def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """Copy `obj` into the queue. Raises `queue.Full` if there is no room in time."""
-        finish(self._put(InThread(), obj, _deadline(block, timeout)))
+        if rest := self._try_put(obj, block):
+            finish(self._put(InThread(), *rest, _deadline(block, timeout)))
 
     def put_nowait(self, obj: T) -> None:
         self.put(obj, block=False)
 
     async def aput(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
         """As `put`. If it is cancelled, the item is not queued."""
-        await self._put(InLoop(), obj, _deadline(block, timeout))
+        if rest := self._try_put(obj, block):
+            await self._put(InLoop(), *rest, _deadline(block, timeout))
 
-    async def _put(self, waiter: Waiter, obj: T, deadline: float) -> None:
+    def _try_put(self, obj: T, block: bool) -> tuple[Outbox, items.Item, slots.Slot | None] | None:
+        """All of a put that takes no waiting. If that is not enough, it returns how far it got."""
         shared, item = self._open(), items.Item(obj, self._coder, "cannot put item")
         if 0 < (limit := shared.header[queues.MAX_BYTES]) < item.nbytes:
             raise InvalidRequestError(
                 f"an item of {format_size(item.nbytes)} can never fit a queue of "
                 f"{format_size(limit)}; raise max_bytes"
             )
-        if not deadline and not shared.has_room(item.nbytes):
+        if not block and not shared.has_room(item):
             raise Full
         if (outbox := self._outbox) is None:
             with forks.lock:
                 outbox = self._outbox = self._outbox or Outbox(shared)
-        if item.size < _SLOW_TO_COPY and (slot := outbox.pool.take_free(item.size)):
-            item.write(slot.buffer, slot.address)
-        else:
-            slot = await waiter.aside(partial(outbox.copy, item))
+        if item.size >= _SLOW_TO_COPY or not (slot := outbox.pool.take_free(item.size)):
+            return outbox, item, None
+        item.write(slot.view, slot.address)
+        return None if outbox.send(slot, item) else (outbox, item, slot)
+
+    async def _put(
+        self,
+        waiter: Waiter,
+        outbox: Outbox,
+        item: items.Item,
+        slot: slots.Slot | None,
+        deadline: float,
+    ) -> None:
+        slot, shared = slot or await waiter.aside(partial(outbox.copy, item)), self._open()
         has_waited = False
-        while not outbox.send(slot, item.nbytes):
+        while not outbox.send(slot, item):
             if (left := deadline - time.monotonic()) <= 0:
                 raise Full
-            await waiter.until_readable([shared.bell.fd], min(left, _RECHECK))
-            shared.silence()
+            shared.ask_for_ring()
             has_waited = True
-        if has_waited and shared.has_room(item.nbytes):  # we may have silenced another's bell
-            shared.ring()
+            if outbox.send(slot, item):
+                break
+            await waiter.until_readable([shared.bell.fd], min(left, _RECHECK))
+        if has_waited:  # other producers may be waiting for the ring that we have used up
+            shared.pass_ring_on()
 
     # Consuming
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """The next item, which no one else will change. Raises `queue.Empty` if none comes."""
+        self._open()
+        if self._inbox and not isinstance(taken := self._inbox.take(), str | None):
+            item: T = items.read(taken, self._coder)  # the usual case, with no waiter to set up
+            return item
         return finish(self._get(InThread(), _deadline(block, timeout)))
 
     def get_nowait(self) -> T:
@@ -158,7 +177,7 @@ class Queue(Generic[T]):
         return not self.qsize()
 
     def full(self) -> bool:
-        return not self._open().has_room(1)
+        return not self._open().has_room()
 
     def close(self) -> None:
         """Let go of the queue. What was put stays in it, and what was got stays valid."""

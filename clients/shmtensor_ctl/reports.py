@@ -26,6 +26,7 @@ _COLORS = {"ok": "green", "skipped": "dim", "warning": "yellow", "failure": "bol
 
 def entries(found: list[Entry], *, with_state: bool) -> None:
     on_gpus = any(entry.device != "cpu" for entry in found)
+    with_contents = any(map(contents, found))
     with_owner = not all(map(is_mine, found))
     rows = [
         identity(entry, with_owner)
@@ -37,6 +38,7 @@ def entries(found: list[Entry], *, with_state: bool) -> None:
             "STRATEGY": entry.strategy,
         }
         | ({"ON": devices(entry.bytes_by_device)} if on_gpus else {})
+        | ({"CONTENTS": contents(entry)} if with_contents else {})
         | {"USED": last_used(entry), "HELD BY": _pids(entry.holders)}
         for entry in found
     ]
@@ -47,7 +49,9 @@ def entry(found: Entry, kept: list[int], followers: list[FollowerStatus]) -> Non
     rows = {
         "name": _name(found),
         "version": f"{found.version} ({found.state})",
-        "size": f"{format_size(found.nbytes)} in {found.num_tensors} tensors",
+        "size": format_size(found.nbytes)
+        + (f" in {found.num_tensors} tensors" * (found.kind == "tree")),
+        "contents": contents(found),
         "other data": format_size(found.record_bytes) if found.record_bytes else None,
         "memory": f"{found.strategy}, {found.device}, "
         + ("writable" if found.writable else "immutable"),
@@ -110,6 +114,7 @@ def stats(totals: Stats) -> None:
         **{device: format_size(nbytes) for device, nbytes in on_gpus.items()},
         "retired": format_size(totals.retired_bytes),
         "pending": format_size(totals.pending_bytes),
+        "stranded": format_size(totals.stranded_bytes),
         "entries": totals.num_entries,
         "leases": totals.num_leases,
         "connections": totals.num_connections,
@@ -149,6 +154,16 @@ def identity(found: Entry, with_owner: bool) -> Row:
     """The columns that say which version a row is about."""
     owner: Row = {"OWNER": found.owner} if with_owner else {}
     return {"NAME": _name(found), **owner, ">VERSION": found.version or None}
+
+
+def contents(found: Entry) -> str | None:
+    """A queue's depth, or a cache's hit rate."""
+    if found.depth is not None:
+        return f"queue, depth {found.depth}"
+    if found.hits is None or found.misses is None:
+        return None
+    reads = found.hits + found.misses
+    return f"cache, {found.hits / reads:.0%} hits" if reads else "cache, not yet read"
 
 
 def last_used(found: Entry) -> str:

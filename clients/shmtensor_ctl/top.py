@@ -96,6 +96,7 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
 
 
 def _versions(usage: Usage, with_owner: bool) -> list[Row]:
+    with_contents = any(map(reports.contents, usage.entries))
     return [
         reports.identity(entry, with_owner)
         | {
@@ -105,6 +106,7 @@ def _versions(usage: Usage, with_owner: bool) -> list[Row]:
             ">SAVED": format_size(saved(entry)),
             "USED": reports.last_used(entry),
         }
+        | ({"CONTENTS": reports.contents(entry)} if with_contents else {})
         for entry in sorted(usage.entries, key=lambda e: (e.state != "retired", -e.nbytes))
     ]
 

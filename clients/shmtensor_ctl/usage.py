@@ -78,4 +78,4 @@ def copied_by(pid: int) -> dict[str, int]:
 def saved(entry: Entry) -> int:
     """How much more memory it would take if each holding process had its own copy."""
     processes = {holder.pid or holder for holder in entry.holders}
-    return entry.nbytes * max(len(processes) - 1, 0)
+    return entry.nbytes * max(len(processes) - 1, 0) * (entry.kind != "queue")

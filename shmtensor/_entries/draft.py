@@ -152,7 +152,9 @@ class Draft:
             self.hold.end()
         return entry.unpacked()
 
-    def commit_many(self, manifests: list[bytes], members: list[commands.BatchMember]) -> list[Entry]:
+    def commit_many(
+        self, manifests: list[bytes], members: list[commands.BatchMember]
+    ) -> list[Entry]:
         """Publish other versions in this one's segments. This one then ends."""
         command = commands.CommitMany(self.hold.id, manifests, members)
         reply = self._connection.call(command).reply

@@ -19,7 +19,7 @@ from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.plan import Plan, Plans
-from shmtensor._wire.commands import Begin, CommitMany, GetMany, BatchMember, Open
+from shmtensor._wire.commands import BatchMember, Begin, CommitMany, GetMany, Open
 from shmtensor._wire.limits import check_batch
 from shmtensor._wire.replies import Grant, Opened
 from shmtensor.entry import Entry

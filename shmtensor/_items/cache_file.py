@@ -21,9 +21,10 @@ import numpy as np
 
 from shmtensor._items import items
 from shmtensor._items.cache_index import NOWHERE, Index
-from shmtensor._os import headroom, locks, unpatched
+from shmtensor._os import headroom, libc, locks, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._segments.mapping import HUGE_PAGE, Mapping
 from shmtensor._session import forks
 from shmtensor._session.holds import Leased
 from shmtensor._tree.leaves import Buffer
@@ -31,9 +32,7 @@ from shmtensor._wire import caches
 from shmtensor._wire.caches import EVICTS, IS_GROWN, LEVELS, LOG_SIZE
 from shmtensor._wire.commands import Grow
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.sizes import GIB
 
-_LARGEST_VALUE = GIB
 _MOST_TRIES = 8  # for a range of a ring that no one has locked
 
 
@@ -50,9 +49,13 @@ class Own:
 class CacheFile:
     def __init__(self, leased: Leased) -> None:
         self.hold, (self._file,) = leased.hold, leased.handles
-        self._log = os.fstat(self._file.fd).st_size // 2
-        memory = mmap.mmap(self._file.fd, self._log)
+        self._start = os.fstat(self._file.fd).st_size // 2  # of the log
+        memory = mmap.mmap(self._file.fd, self._start)
         self.header, self._index = memoryview(memory).cast("Q"), Index(memory)
+        mapping = Mapping(2 * self._start)
+        mapping.map(self._file.fd, "shared")
+        self._log: Buffer = np.asarray(mapping)[self._start :]
+        self._bytes, self._address = self._log.data, mapping.address + self._start
         self._evicts = bool(self.header[EVICTS])
         _files.add(self)
 
@@ -72,30 +75,37 @@ class CacheFile:
         end = self._append(0)
         return max(end - self.header[LOG_SIZE], 0) if self.header[IS_GROWN] else 0
 
-    def _spans(self, position: int, size: int) -> list[tuple[int, int, int]]:
-        """A value's parts, each with its offset in the file and its range in the value."""
+    def _spans(self, position: int, size: int) -> list[tuple[int, int]]:
+        """A value's offset and size in the log, or its two parts' if the ring ends in it."""
         offset = position % (ring := self.header[LOG_SIZE])
-        if (first := ring - offset) >= size:
-            return [(self._log + offset, 0, size)]
-        return [(self._log + offset, 0, first), (self._log, first, size)]
+        first = ring - offset
+        return [(offset, size)] if first >= size else [(offset, first), (0, size - first)]
 
     # Reading
 
     def read(self, key: bytes) -> Buffer | None:
         """A copy of the key's item. The key, which states its own length, is stored after it."""
         buffer = None
-        if (position := self._index.position(_digest(key))) != NOWHERE:
-            locks.fence()
-            fd, ring = self._file.fd, self.header[LOG_SIZE]
-            _, stop = items.HEAD.unpack(os.pread(fd, items.HEAD.size, self._log + position % ring))
-            if stop + len(key) <= ring and position >= self._oldest():
-                view = (buffer := np.empty(stop + len(key), np.uint8)).data
-                for offset, low, high in self._spans(position, len(view)):
-                    os.preadv(fd, [view[low:high]], offset)
-                if view[stop:] != key or position < self._oldest():
-                    buffer = None
+        # The value's address depends on the position, so no CPU reads the value too early.
+        if (position := self._index.position(_digest(key))) == NOWHERE:
+            pass
+        elif self._evicts:
+            buffer = self._read_ring(position, key)
+        else:
+            stop = position + items.HEAD.unpack_from(self._bytes, position)[1]
+            if self._bytes[stop : stop + len(key)] == key:
+                buffer = self._log[position:stop].copy()
         self.header[self._own.row + (buffer is None)] += 1
         return buffer
+
+    def _read_ring(self, position: int, key: bytes) -> Buffer | None:
+        locks.fence()
+        _, size = items.HEAD.unpack_from(self._bytes, position % self.header[LOG_SIZE])
+        if position < self._oldest():  # then the size is some other value's bytes
+            return None
+        spans = self._spans(position, size + len(key))
+        buffer = np.concatenate([self._log[offset : offset + length] for offset, length in spans])
+        return buffer if buffer.data[size:] == key and position >= self._oldest() else None
 
     def has(self, key: bytes) -> bool:
         return self._index.position(_digest(key)) >= self._oldest()
@@ -109,56 +119,86 @@ class CacheFile:
 
     # Writing
 
-    def could_hold(self, nbytes: int) -> bool:
-        return nbytes <= _LARGEST_VALUE and (
-            nbytes <= self.header[LOG_SIZE] or nbytes <= caches.largest_log(self.header)
-        )
+    def could_hold(self, key: bytes, item: items.Item) -> bool:
+        size = _size(key, item)
+        return size <= self.header[LOG_SIZE] or size <= caches.largest_log(self.header)
 
     def remove(self, key: bytes) -> None:
-        self._index.remove(_digest(key))
+        self._index.move(_digest(key), NOWHERE)
 
-    def write(self, key: bytes, data: memoryview) -> bool:
-        """`data` is an item and then its key. Returns False if the cache is too full for it."""
+    def write(self, key: bytes, item: items.Item) -> bool:
+        """Returns False if the cache is too full for it."""
         forks.notice()
-        digest, size = _digest(key), len(data) + -len(data) % items.HEAD.size
-        for _ in range(_MOST_TRIES):
-            # The first check keeps a large value from using up the room that small ones could have.
-            if not (
-                self._reaches(self._append(0) + size) and self._reaches(end := self._append(size))
-            ):
-                return False
-            with (own := self._own).lock:
-                if self._copy(own.file.fd, end - size, data):
-                    break
-        else:
+        if (position := self._store(key, item)) == NOWHERE:
             return False
+        digest, own = _digest(key), self._own
+        locks.fence()
         while True:
             with own.lock:
-                if self._index.add(own.file.fd, digest, end - size, self._oldest()):
+                if self._index.add(own.file.fd, digest, position, self._oldest()):
                     return True
             if not self._grow_index():
                 break
         with own.lock:
             oldest = self._index.oldest_rival(digest) + 1
-            return self._evicts and self._index.add(own.file.fd, digest, end - size, oldest)
+            return self._evicts and self._index.add(own.file.fd, digest, position, oldest)
 
-    def _copy(self, lock_fd: int, position: int, data: memoryview) -> bool:
-        spans = self._spans(position, len(data))
-        try:
-            if self._evicts and not (
-                all(locks.try_lock(lock_fd, offset, high - low) for offset, low, high in spans)
-                and position >= self._oldest()
+    def _store(self, key: bytes, item: items.Item) -> int:
+        """Put the item and its key in the log, and return their position."""
+        size = _size(key, item)
+        for _ in range(_MOST_TRIES):
+            # A value that will not fit must not use up the room that smaller ones could have.
+            if (end := self._append(0) + size) > self.header[LOG_SIZE] and not (
+                self.could_hold(key, item) and self._reaches(end)
             ):
-                return False
-            for offset, low, high in spans:
-                if os.pwrite(self._file.fd, data[low:high], offset) < high - low:
-                    raise OutOfSpaceError("the machine has no memory left for the cache")
-            return True
-        except OSError as error:
-            raise OutOfSpaceError(f"cannot write to the cache: {error.strerror}") from None
-        finally:
-            if self._evicts:
-                locks.unlock(lock_fd, self._log, 0)
+                break
+            end = self._append(size)
+            if end > self.header[LOG_SIZE] and not self._reaches(end):
+                break
+            if ((position := end - size) - 1) // HUGE_PAGE != (end - 1) // HUGE_PAGE:
+                self._allocate(position, end)
+            if not self._evicts:
+                self._copy(position, key, item)
+                return position
+            if self._write_ring(position, key, item):
+                return position
+        return NOWHERE
+
+    def _allocate(self, start: int, end: int) -> None:
+        """The writer whose range enters a new huge page gets that page for all who follow."""
+        for low in range(start + -start % HUGE_PAGE, min(end, self.header[LOG_SIZE]), HUGE_PAGE):
+            size = min(HUGE_PAGE, self.header[LOG_SIZE] - low)
+            try:
+                # As in `HostWriter`: only a range that has a page already can be collapsed.
+                os.posix_fallocate(self._file.fd, self._start + low, 1)
+                if size == HUGE_PAGE:
+                    libc.madvise(self._address + low, size, libc.MADV_COLLAPSE)
+                os.posix_fallocate(self._file.fd, self._start + low, size)
+            except OSError as error:
+                raise OutOfSpaceError(f"no memory for the cache: {error.strerror}") from None
+
+    def _copy(self, offset: int, key: bytes, item: items.Item) -> None:
+        stop = offset + item.size
+        item.write(self._bytes[offset:stop], self._address + offset)
+        self._bytes[stop : stop + len(key)] = key
+
+    def _write_ring(self, position: int, key: bytes, item: items.Item) -> bool:
+        spans, own = self._spans(position, _size(key, item)), self._own
+        with own.lock:
+            try:
+                if not all(locks.try_lock(own.file.fd, self._start + at, n) for at, n in spans):
+                    return False
+                if position < self._oldest():
+                    return False
+                if len(spans) == 1:
+                    self._copy(spans[0][0], key, item)
+                else:
+                    (offset, first), data = spans[0], item.copy().tobytes() + key
+                    self._bytes[offset : offset + len(data[:first])] = data[:first]
+                    self._bytes[: len(data[first:])] = data[first:]
+                return True
+            finally:
+                locks.unlock(own.file.fd, self._start, 0)
 
     def _reaches(self, end: int) -> bool:
         """Whether the log can hold a value that ends there. It is grown if need be."""
@@ -181,6 +221,11 @@ class CacheFile:
     def _grow(self, command: Grow, nbytes: int) -> None:
         headroom.require(nbytes)
         self.hold.connection.call(command, patience=0)
+
+
+def _size(key: bytes, item: items.Item) -> int:
+    size = item.size + len(key)
+    return size + -size % items.HEAD.size  # so that the ring never ends in a head
 
 
 def _digest(key: bytes) -> bytes:

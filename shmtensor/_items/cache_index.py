@@ -1,9 +1,9 @@
 """A cache's index: from the hash of a key to the position of its value. `_wire.caches` lays it out.
 
 A reader takes no lock. It may see a hash beside another key's position, and so must check the key
-that is stored with the value. A writer locks the one place that it changes, and takes another if
-that is locked, so a stopped writer holds nobody up. A key may thus be in two places, of which the
-later position counts.
+that is stored with the value. A writer locks a free place to take it, and takes another if that is
+locked, so a stopped writer holds nobody up. Two writers of a new key may thus give it two places.
+A later writer changes both.
 """
 
 import mmap
@@ -25,45 +25,45 @@ class Index:
         self._find, self._words = memory.find, memoryview(memory).cast("Q")
         self._levels: list[tuple[int, int, int]] = []
 
-    def _buckets(self, digest: bytes) -> list[int]:
-        """The offset of the key's bucket in each level. The newest level comes first."""
+    def _current_levels(self) -> list[tuple[int, int, int]]:
+        """Each one's offset, and which bits of a hash choose its bucket; the newest first."""
         if len(self._levels) != (count := self._words[LEVELS]):
             starts = [caches.level_start(level) for level in range(count + 1)]
             self._levels = [
                 (starts[n], 2 * n, (starts[n + 1] - starts[n]) // BUCKET - 1) for n in range(count)
             ][::-1]
-        number = int.from_bytes(digest)
-        return [start + (number >> shift & mask) * BUCKET for start, shift, mask in self._levels]
+        return self._levels
 
-    def _places(self, digest: bytes) -> list[int]:
-        places, find = [], self._find
-        for start in self._buckets(digest):
-            at, stop = start - 8, start + 8 * WAYS
-            while (at := find(digest, at + 8, stop)) >= 0:
-                places.append(at // 8)
-        return places
+    def _buckets(self, digest: bytes) -> list[int]:
+        number, levels = int.from_bytes(digest), self._current_levels()
+        return [start + (number >> shift & mask) * BUCKET for start, shift, mask in levels]
 
     def position(self, digest: bytes) -> int:
-        latest = 0
-        for place in self._places(digest):
-            latest = max(latest, self._words[place + WAYS])
-        return latest - 1
+        number = int.from_bytes(digest)
+        for start, shift, mask in self._current_levels():
+            start += (number >> shift & mask) * BUCKET
+            if (at := self._find(digest, start, start + 8 * WAYS)) >= 0:
+                return self._words[at // 8 + WAYS] - 1
+        return NOWHERE
 
-    def remove(self, digest: bytes) -> None:
-        for place in self._places(digest):
-            self._words[place + WAYS] = 0
+    def move(self, digest: bytes, position: int, buckets: list[int] | None = None) -> bool:
+        """Change the position of a key, and return whether it has a place."""
+        is_found = False
+        for start in buckets or self._buckets(digest):
+            at = start - 8
+            while (at := self._find(digest, at + 8, start + 8 * WAYS)) >= 0:
+                self._words[at // 8 + WAYS], is_found = position + 1, True
+        return is_found
 
     def add(self, lock_fd: int, digest: bytes, position: int, oldest: int) -> bool:
         """Take the key's own place, or else one whose position is below `oldest`, if any is."""
-        words, number = self._words, int.from_bytes(digest, sys.byteorder)
-        for place in self._places(digest):
-            if self._set(lock_fd, place, words[place + WAYS], number, position, is_own=True):
-                return True
-        for start in self._buckets(digest):
-            held = words[start // 8 + WAYS : start // 8 + 2 * WAYS].tolist()
-            while (least := min(held)) <= oldest:
+        if self.move(digest, position, buckets := self._buckets(digest)):
+            return True
+        for start in buckets:
+            held = self._words[start // 8 + WAYS : start // 8 + 2 * WAYS].tolist()
+            while (least := 0 if 0 in held else min(held)) <= oldest:
                 way = held.index(least)
-                if self._set(lock_fd, start // 8 + way, least, number, position, is_own=False):
+                if self._take(lock_fd, start // 8 + way, least, digest, position):
                     return True
                 held[way] = oldest + 1
         return False
@@ -73,20 +73,13 @@ class Index:
         held = (self._words[start // 8 + WAYS :][:WAYS] for start in self._buckets(digest))
         return min(map(min, held)) - 1
 
-    def _set(
-        self, lock_fd: int, place: int, seen: int, number: int, position: int, *, is_own: bool
-    ) -> bool:
+    def _take(self, lock_fd: int, place: int, seen: int, digest: bytes, position: int) -> bool:
         words = self._words
         try:
-            if not locks.try_lock(lock_fd, 8 * place):
-                return False
-            if is_own and words[place] == number:
-                words[place + WAYS] = max(words[place + WAYS], position + 1)
-                return True
-            if is_own or words[place + WAYS] != seen:
+            if not locks.try_lock(lock_fd, 8 * place) or words[place + WAYS] != seen:
                 return False
             words[place + WAYS] = 0  # in case we are killed before the last step
-            words[place] = number
+            words[place] = int.from_bytes(digest, sys.byteorder)
             words[place + WAYS] = position + 1
             return True
         finally:

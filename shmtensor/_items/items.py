@@ -6,45 +6,50 @@ where the record starts and stops | its tensors | the record
 import struct
 from typing import Any
 
+import numpy as np
+
 from shmtensor._items import records
 from shmtensor._items.codecs import Coder
 from shmtensor._os import libc
-from shmtensor._tree.leaves import Buffer, Leaf, Source
+from shmtensor._tree.leaves import Buffer
 
 HEAD = struct.Struct("QQ")
 
 
-class Item:
+class Item(records.Encoder):
     """A value that is ready to be copied. Its tensors must not change until it has been."""
 
     def __init__(self, value: object, coder: Coder | None, failure: str) -> None:
         """If the value cannot be shared, the error begins with `failure`."""
-        self._leaves: list[tuple[int, int, Leaf]] = []
-        self._end = HEAD.size
-        self._record = records.Encoder(self._place, coder, as_is=True).encode(value, failure)
-        self.size = self._end + len(self._record)
-        # What it counts for in a queue's `max_bytes`. The small record of a tensor's shape does
-        # not count, so that four tensors of 1 MiB fit in 4 MiB.
-        self.nbytes = sum([nbytes for _, nbytes, _ in self._leaves])
-        if len(self._record) * 16 > self.nbytes:
-            self.nbytes += len(self._record)
+        super().__init__(HEAD.size, coder, as_is=True)
+        self._record = self.encode(value, failure)
+        self.size = self.end + len(self._record)
 
-    def _place(self, leaf: Leaf, nbytes: int) -> int:
-        offset = self._end + -self._end % records.alignment(nbytes)
-        self._leaves.append((offset, nbytes, leaf))
-        self._end = offset + nbytes
-        return offset
+    @property
+    def nbytes(self) -> int:
+        """What it counts for in a queue's `max_bytes`.
 
-    def write(self, buffer: Buffer, address: int) -> None:
-        """`address` is that of `buffer`."""
-        for offset, nbytes, leaf in self._leaves:
-            if isinstance(leaf, Source):
-                libc.memmove(address + offset, leaf.address, nbytes)
+        A record that is small beside its tensors does not count, so four of 1 MiB fit in 4 MiB.
+        """
+        nbytes = sum([piece[1] for piece in self.pieces])
+        return nbytes + len(self._record) * (len(self._record) * 16 > nbytes)
+
+    def write(self, view: memoryview, address: int) -> None:
+        """`address` is that of `view`."""
+        for offset, nbytes, source, _ in self.pieces:
+            if isinstance(source, int):
+                libc.memmove(address + offset, source, nbytes)
+            elif isinstance(source, memoryview):
+                view[offset : offset + nbytes] = source
             else:
-                leaf.fill(buffer[offset : offset + nbytes])
-        view = buffer.data
-        HEAD.pack_into(view, 0, self._end, self.size)
-        view[self._end : self.size] = self._record
+                source(np.asarray(view[offset : offset + nbytes]))
+        HEAD.pack_into(view, 0, self.end, self.size)
+        view[self.end : self.size] = self._record
+
+    def copy(self) -> Buffer:
+        buffer = np.empty(self.size, np.uint8)
+        self.write(buffer.data, buffer.ctypes.data)
+        return buffer
 
 
 def read(buffer: Buffer, coder: Coder | None) -> Any:

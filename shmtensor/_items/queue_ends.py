@@ -19,7 +19,16 @@ from shmtensor._segments.mapping import Mapping
 from shmtensor._session.holds import Leased
 from shmtensor._tree.leaves import Buffer
 from shmtensor._wire import queues
-from shmtensor._wire.queues import ID_IN_NOTE, MAX_BYTES, MAXSIZE, NOTE, RING, SENT, TOTALS
+from shmtensor._wire.queues import (
+    ID_IN_NOTE,
+    IS_AWAITED,
+    MAX_BYTES,
+    MAXSIZE,
+    NOTE,
+    RING,
+    SENT,
+    TOTALS,
+)
 from shmtensor.errors import NotFoundError, OutOfSpaceError
 
 _PATIENCE, _PAUSE = 0.5, 0.0001  # with a producer that has the turn, and between two tries
@@ -41,14 +50,14 @@ class Shared:
     def is_bounded(self) -> bool:
         return bool(self.header[MAXSIZE] or self.header[MAX_BYTES])
 
-    def has_room(self, nbytes: int) -> bool:
+    def has_room(self, item: items.Item | None = None) -> bool:
         header, depth = self.header, queues.depth(self.notes.fd)
         if depth >= (header[MAXSIZE] or queues.MAX_ITEMS):
             return False
         if not (depth and header[MAX_BYTES]):
             return True
         queued = self._total(header[SENT]) - self._total(max(header[SENT] - depth, 0))
-        return queued + nbytes <= header[MAX_BYTES]
+        return queued + (item.nbytes if item else 1) <= header[MAX_BYTES]
 
     def count(self, nbytes: int) -> None:
         """Note the size of the item that is sent next."""
@@ -62,9 +71,10 @@ class Shared:
     def write(self, note: bytes) -> bool:
         """A pipe starts small, since Linux limits the size of all of a user's pipes together."""
         while True:
-            with contextlib.suppress(BlockingIOError):
+            try:
                 return bool(os.write(self.notes.fd, note))
-            size = 2 * fcntl.fcntl(self.notes.fd, fcntl.F_GETPIPE_SZ)
+            except BlockingIOError:
+                size = 2 * fcntl.fcntl(self.notes.fd, fcntl.F_GETPIPE_SZ)
             if size > queues.MAX_ITEMS * NOTE:
                 return False
             try:
@@ -74,12 +84,20 @@ class Shared:
 
     def ring(self) -> None:
         """Tell waiting producers that there may be room."""
+        self.header[IS_AWAITED] = 0
         with contextlib.suppress(BlockingIOError):
             os.write(self.bell.fd, b"\0")
 
-    def silence(self) -> None:
+    def pass_ring_on(self) -> None:
+        self.header[IS_AWAITED] = 1
+        if self.has_room():
+            self.ring()
+
+    def ask_for_ring(self) -> None:
+        """Look for room once more after this, and only then wait for the bell."""
         with contextlib.suppress(BlockingIOError):
-            os.read(self.bell.fd, 1 << 16)
+            os.read(self.bell.fd, 4096)
+        self.header[IS_AWAITED] = 1
 
 
 class Outbox:
@@ -99,20 +117,20 @@ class Outbox:
                 "of its items"
             ) from None
         janitor.watch(self)
-        item.write(slot.buffer, slot.address)
+        item.write(slot.view, slot.address)
         return slot
 
-    def send(self, slot: slots.Slot, nbytes: int) -> bool:
+    def send(self, slot: slots.Slot, item: items.Item) -> bool:
         """Queue the item in this slot, if there is room."""
         if not self._shared.is_bounded:
             return self._write(slot)
         with self._lock:
             try:
                 self._take_turn()
-                if not self._shared.has_room(nbytes):
+                if not self._shared.has_room(item):
                     return False
                 if self._shared.header[MAX_BYTES]:
-                    self._shared.count(nbytes)
+                    self._shared.count(item.nbytes)
                 return self._write(slot)
             finally:
                 locks.unlock(self._file.fd, queues.TURN)
@@ -122,8 +140,9 @@ class Outbox:
 
         The queue can then pass its limits, by one item for each producer.
         """
-        deadline = time.monotonic() + _PATIENCE
+        deadline = 0.0
         while not locks.try_lock(self._file.fd, queues.TURN):
+            deadline = deadline or time.monotonic() + _PATIENCE
             if not self._is_patient or time.monotonic() > deadline:
                 self._is_patient = False
                 return
@@ -131,9 +150,10 @@ class Outbox:
         self._is_patient = True
 
     def _write(self, slot: slots.Slot) -> bool:
-        arena = bytes.fromhex(slot.arena.id[-2 * ID_IN_NOTE :])
         slot.mark(queues.QUEUED)
-        if not (is_sent := self._shared.write(arena + slot.number.to_bytes(NOTE - ID_IN_NOTE))):
+        if not (
+            is_sent := self._shared.write(slot.arena.key + slot.number.to_bytes(NOTE - ID_IN_NOTE))
+        ):
             slot.mark(queues.FREE)
         return is_sent
 
@@ -182,7 +202,7 @@ class Inbox:
             self.notes.extend(map(os.read, [self._shared.notes.fd], [NOTE]))
         except BlockingIOError:
             return
-        if self._shared.is_bounded:
+        if self._shared.header[IS_AWAITED]:
             self._shared.ring()
 
     def _open(self, note: bytes) -> Buffer | str:

@@ -22,6 +22,7 @@ from shmtensor._tree.devices import HOST
 from shmtensor._tree.leaves import Buffer, Composite, Deferred, Leaf, Source
 from shmtensor._tree.manifest import MAX_DEPTH, Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.sizes import MIB
 
 _AS_THEY_ARE = frozenset([type(None), bool, float, str, bytes])
 _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
@@ -41,6 +42,17 @@ class Extension(enum.IntEnum):
     COMPOSITE = 11
 
 
+_VIEWS = _ARRAY, _TENSOR = Extension.ARRAY.value, Extension.TENSOR.value
+_PATHS = {PosixPath: Extension.PATH, PurePosixPath: Extension.PURE_PATH}
+_SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
+_SHORT_EXTENSION = b"\xc7"  # in msgpack; its length and its kind follow
+
+
+# A tensor's offset and size, its bytes, and the tensor itself. The bytes are given as an address,
+# as a buffer, or as a function that writes them to a buffer.
+Piece = tuple[int, int, int | memoryview | Callable[[Buffer], object], object]
+
+
 class _Refusal(Exception):
     """A value cannot be stored. Each container adds its key as the error passes through it."""
 
@@ -52,11 +64,11 @@ class _CodecFailure(Exception):
 
 
 def _pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value, unicode_errors=_TEXT_ERRORS)
+    packed: bytes = msgpack.Packer(unicode_errors=_TEXT_ERRORS).pack(value)
     return packed
 
 
-def _extension_of(kind: Extension, payload: object) -> msgpack.ExtType:
+def _extension_of(kind: int, payload: object) -> msgpack.ExtType:
     return tuple.__new__(msgpack.ExtType, (kind, _pack(payload)))  # its own checks are slow
 
 
@@ -65,16 +77,17 @@ def alignment(nbytes: int) -> int:
 
 
 class Encoder:
-    def __init__(
-        self, store: Callable[[Leaf, int], int], coder: Coder | None, *, as_is: bool = False
-    ) -> None:
-        """`store` puts a tensor's so many bytes beside the records, and returns their offset.
+    """Encodes one record. Its tensors' bytes are not copied, but listed in `pieces`."""
+
+    def __init__(self, start: int, coder: Coder | None, *, as_is: bool = False) -> None:
+        """The pieces get offsets from `start` on, and reach to `end`.
 
         `as_is` keeps the order of a tensor's axes in memory, and stores only once a tensor that
         appears twice. Otherwise every tensor comes back contiguous, with bytes of its own.
         """
-        self._store, self._coder, self._as_is = store, coder, as_is
-        self._seen: dict[int, tuple[Any, tuple[Extension, object]]] = {}  # by the tensor's id
+        self.pieces: list[Piece] = []
+        self.end, self._coder, self._as_is = start, coder, as_is
+        self._seen: dict[int, msgpack.ExtType] = {}  # by the tensor's id
 
     def encode(self, record: object, failure: str) -> bytes:
         """If the record cannot be stored, the error begins with `failure`."""
@@ -91,49 +104,67 @@ class Encoder:
         if depth == 0:
             raise _Refusal(f"it is more than {MAX_DEPTH} levels deep, or contains itself")
         if kind not in (dict, list, tuple):
-            extension, payload = self._extension(value, depth - 1)
-            return _extension_of(extension, payload)
-        plain = {}
-        for key, item in value.items() if kind is dict else enumerate(value):
-            try:
-                plain[self._plain(key, depth - 1)] = self._plain(item, depth - 1)
-            except _Refusal as refusal:
-                refusal.path = f"[{key!r}]{refusal.path}"
-                raise
-        if kind is dict:
-            return plain
-        items = list(plain.values())
+            if (found := self._seen.get(id(value)) or self._simple_tensor(value)) is not None:
+                return found
+            return self._extension(value, depth - 1)
+        key, items = None, []
+        try:
+            for key, item in value.items() if kind is dict else enumerate(value):  # noqa: B007
+                items.append(self._plain(item, depth - 1))
+            if kind is dict:
+                keys = [k if type(k) is str else self._plain(key := k, depth - 1) for k in value]
+                return dict(zip(keys, items, strict=True))
+        except _Refusal as refusal:
+            refusal.path = f"[{key!r}]{refusal.path}"
+            raise
         return items if kind is list else _extension_of(Extension.TUPLE, items)
 
-    def _extension(self, value: Any, depth: int) -> tuple[Extension, object]:
+    def _simple_tensor(self, value: Any) -> msgpack.ExtType | None:
+        """As `_tensor` for the usual one, contiguous and in host memory, at four times the speed."""
+        if type(value) is np.ndarray:
+            # A larger one goes by its address, so that other threads can run while it is copied.
+            if (
+                value.dtype in _SIMPLE_DTYPES
+                and value.flags.c_contiguous
+                and 0 < value.nbytes < MIB
+            ):
+                view = (_ARRAY, _SIMPLE_DTYPES[value.dtype], value.shape)
+                return self._add(value, value.data.cast("B"), value.nbytes, view)
+        elif type(value).__module__ == "torch" and (found := _torch().simple_bytes(value)):
+            return self._add(value, found[0], value.nbytes, (_TENSOR, found[1], value.shape))
+        return None
+
+    def _add(self, value: Any, source: Any, nbytes: int, view: tuple[Any, ...]) -> msgpack.ExtType:
+        offset = self.end + -self.end % alignment(nbytes)
+        self.pieces.append((offset, nbytes, source, value))
+        self.end, extension = offset + nbytes, _view_at(offset, *view)
+        if self._as_is:
+            self._seen[id(value)] = extension
+        return extension
+
+    def _extension(self, value: Any, depth: int) -> msgpack.ExtType:
         kind = type(value)
         if kind is int:
-            return Extension.INT, hex(value)
+            return _extension_of(Extension.INT, hex(value))
         if kind is complex:
-            return Extension.COMPLEX, (value.real, value.imag)
-        if kind in (PosixPath, PurePosixPath):
-            return Extension.PATH if kind is PosixPath else Extension.PURE_PATH, os.fspath(value)
+            return _extension_of(Extension.COMPLEX, (value.real, value.imag))
+        if kind in _PATHS:
+            return _extension_of(_PATHS[kind], os.fspath(value))
         try:
             if isinstance(value, np.generic):
                 scalar = np.asarray(value)
-                return Extension.SCALAR, (dtypes.name_of_numpy(scalar.dtype), scalar.tobytes())
+                dtype = dtypes.name_of_numpy(scalar.dtype)
+                return _extension_of(Extension.SCALAR, (dtype, scalar.tobytes()))
             if isinstance(leaf := frameworks.describe(value), Source | Deferred):
                 return self._tensor(value, leaf)
             # A codec comes first, since it gives back the very class where we give a likeness.
-            if self._coder is None:
-                if isinstance(leaf, Composite):
-                    return Extension.COMPOSITE, (
-                        leaf.kind,
-                        leaf.params,
-                        self._plain(leaf.parts, depth),
-                    )
-                if row := sample_types.type_of(value):
-                    plain, details = row.split(value)
-                    return Extension.LABELLED, (
-                        row.name,
-                        labels.pack(details),
-                        self._plain(plain, depth),
-                    )
+            if self._coder is None and isinstance(leaf, Composite):
+                parts = self._plain(leaf.parts, depth)
+                return _extension_of(Extension.COMPOSITE, (leaf.kind, leaf.params, parts))
+            if self._coder is None and (row := sample_types.type_of(value)):
+                plain, details = row.split(value)
+                labelled = (row.name, labels.pack(details), self._plain(plain, depth))
+                return _extension_of(Extension.LABELLED, labelled)
             cause = f"its type is {kind.__qualname__}; convert it to plain data"
         except ShmTensorError as error:
             cause = str(error)
@@ -143,27 +174,30 @@ class Encoder:
             coded = self._coder.encode(value)
         except Exception as error:
             raise _Refusal(f"the codec failed on it with {error!r}") from error
-        return Extension.CODED, self._plain(coded, depth)
+        return _extension_of(Extension.CODED, self._plain(coded, depth))
 
-    def _tensor(self, value: Any, leaf: Leaf) -> tuple[Extension, object]:
-        if seen := self._seen.get(id(value)):
-            return seen[1]
-        kind = Extension.ARRAY if isinstance(value, np.ndarray) else Extension.TENSOR
-        if kind is Extension.TENSOR and not hasattr(value, "untyped_storage"):
+    def _tensor(self, value: Any, leaf: Leaf) -> msgpack.ExtType:
+        kind, layout = _ARRAY if isinstance(value, np.ndarray) else _TENSOR, leaf.layout
+        if kind == _TENSOR and not hasattr(value, "untyped_storage"):
             raise InvalidRequestError("only torch and NumPy are kept; convert it with np.asarray()")
-        layout = leaf.layout
         contiguous, nbytes, is_dense = _as_contiguous(layout)
-        view: list[object] = [layout.dtype, layout.shape]
-        if leaf.device == HOST and (layout == contiguous or (self._as_is and is_dense)):
-            view.append(self._store(leaf, nbytes))
-            if layout != contiguous:
-                view.append(layout.strides)
-        else:
-            gather = functools.partial(_gather, kind, value, contiguous)
-            view.append(self._store(Deferred(contiguous, gather), nbytes))
-        if self._as_is:
-            self._seen[id(value)] = value, (kind, view)
-        return kind, view
+        view = (kind, layout.dtype, layout.shape)
+        if isinstance(leaf, Source) and leaf.device == HOST:
+            if layout == contiguous:
+                return self._add(value, leaf.address, nbytes, view)
+            if self._as_is and is_dense:
+                return self._add(value, leaf.address, nbytes, (*view, layout.strides))
+        return self._add(value, functools.partial(_gather, kind, value, contiguous), nbytes, view)
+
+
+@functools.cache
+def _torch() -> Any:
+    return frameworks.adapter("torch")
+
+
+@functools.lru_cache(1024)
+def _view_at(offset: int, kind: int, dtype: str, shape: Any, *strides: Any) -> msgpack.ExtType:
+    return _extension_of(kind, (dtype, shape, offset, *strides))
 
 
 @functools.lru_cache(1024)
@@ -175,8 +209,8 @@ def _as_contiguous(layout: Layout) -> tuple[Layout, int, bool]:
     return contiguous, contiguous.extent, bool(reached) and not (layout.conj or layout.neg)
 
 
-def _gather(kind: Extension, value: Any, layout: Layout, buffer: Buffer) -> None:
-    _viewer(kind, layout)(buffer, 0)[...] = value if kind is Extension.ARRAY else value.detach()
+def _gather(kind: int, value: Any, layout: Layout, buffer: Buffer) -> None:
+    _viewer(kind, layout)(buffer, 0)[...] = value if kind == _ARRAY else value.detach()
 
 
 @functools.lru_cache(1024)
@@ -185,13 +219,14 @@ def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
     if kind == Extension.ARRAY:
         shape, dtype, strides = layout.shape, dtypes.as_numpy(layout.dtype), layout.byte_strides
         return lambda buffer, offset: np.ndarray(shape, dtype, buffer, offset, strides)
-    torch_adapter: Any = frameworks.adapter("torch")
-    return functools.partial(torch_adapter.over_buffer, layout=layout)
+    return _torch().viewer(layout)  # type: ignore[no-any-return]
 
 
 def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
     """A record. Its tensors and arrays are views of `data`."""
     try:
+        if packed[:1] == _SHORT_EXTENSION and packed[2] in _VIEWS and packed[1] + 3 == len(packed):
+            return _view(packed[2], bytes(packed[3:]), data)  # a lone tensor, at twice the speed
         return _unpack(packed, data, loads, MAX_DEPTH + 1)
     except _CodecFailure as failure:
         error = failure.args[0]
@@ -215,16 +250,20 @@ def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth
         raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
 
     def extended(kind: int, payload: bytes) -> Any:
-        if kind != Extension.ARRAY and kind != Extension.TENSOR:
-            return _extended(kind, _unpack(payload, data, loads, depth - 1), loads)
-        viewer, offset, end = _view_in(kind, payload)
-        if end > len(data):
-            raise ValueError(f"a view from byte {offset} to {end} is out of bounds")
-        return viewer(data, offset)
+        if kind in _VIEWS:
+            return _view(kind, payload, data)
+        return _extended(kind, _unpack(payload, data, loads, depth - 1), loads)
 
     return msgpack.unpackb(
         packed, ext_hook=extended, strict_map_key=False, unicode_errors=_TEXT_ERRORS
     )
+
+
+def _view(kind: int, payload: bytes, data: Buffer) -> Any:
+    viewer, offset, end = _view_in(kind, payload)
+    if end > len(data):
+        raise ValueError(f"a view from byte {offset} to {end} is out of bounds")
+    return viewer(data, offset)
 
 
 @functools.lru_cache(1024)
@@ -247,7 +286,7 @@ def _extended(kind: int, value: Any, loads: Callable[[Any], Any] | None) -> Any:
             with labels.malformed(f"a record's {name!s:.80}"):
                 return sample_types.TABLE[name].join(plain, labels.unpack(details))
         case Extension.COMPOSITE:
-            return frameworks.adapter("torch").compose(*value)
+            return _torch().compose(*value)
         case Extension.PATH:
             return PosixPath(value)
         case Extension.PURE_PATH:

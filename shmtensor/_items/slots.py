@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -54,32 +54,33 @@ class Arena:
         self.flags = np.asarray(self.mapping).data
         shape: tuple[int, int] = SHAPE.unpack_from(self.flags)
         self.slot_size, self.count = shape
-        self._first = self.mapping.address + aligned(MARKS + self.count)
+        self.first_slot = self.mapping.address + aligned(MARKS + self.count)
         self.last_used = time.monotonic()
+        self.key = bytes.fromhex(self.id[-2 * queues.ID_IN_NOTE :])  # its name in a queue's notes
 
     def marks(self) -> bytes:
         return bytes(self.flags[MARKS : MARKS + self.count])
-
-    def address(self, slot: int) -> int:
-        return self._first + slot * self.slot_size
 
 
 class Use(Finalized):
     """One item's time in a slot. Every view of the item keeps this alive."""
 
-    def __init__(self, arena: Arena, slot: int) -> None:
-        self.arena = arena
-        self.__array_interface__ = array_interface(arena.address(slot), arena.slot_size)
-
-
-class Slot(NamedTuple):
-    arena: "WritersArena"
-    number: int
-    buffer: Buffer
+    def __init__(self, arena: Arena, number: int) -> None:
+        self.arena, self.number = arena, number
+        self.address = arena.first_slot + number * arena.slot_size
 
     @property
-    def address(self) -> int:
-        return self.arena.address(self.number)
+    def __array_interface__(self) -> dict[str, Any]:
+        return array_interface(self.address, self.arena.slot_size)
+
+    @property
+    def view(self) -> memoryview:
+        """Unlike `np.asarray(self)`, this does not keep the slot in use."""
+        return self.arena.flags[self.address - self.arena.mapping.address :]
+
+
+class Slot(Use):
+    """The writer's side of that. While it lives, the slot is not free, whatever its mark says."""
 
     def mark(self, mark: int) -> None:
         self.arena.flags[MARKS + self.number] = mark
@@ -105,8 +106,7 @@ class WritersArena(Arena):
             manifest = Manifest.of_views(0, [Layout.contiguous("uint8", [size])])
             manifest.place(0, manifest.add_storage(0, 0, size), 0)
             draft.commit(manifest, keep=True)
-        # A slot is not free while this process has a view of it, whatever its mark says.
-        self.uses: dict[int, weakref.ref[Use]] = {}
+        self.uses: dict[int, weakref.ref[Slot]] = {}
 
     def is_viewed(self, slot: int) -> bool:
         return slot in self.uses and self.uses[slot]() is not None
@@ -122,9 +122,9 @@ class WritersArena(Arena):
             locks.fence()
             if self.flags[RETIRED]:
                 return None
-            use = Use(self, slot)
+            use = Slot(self, slot)
             self.uses[slot], self.last_used = weakref.ref(use), time.monotonic()
-            return Slot(self, slot, np.asarray(use))
+            return use
         return None
 
     def free_abandoned(self, is_drained: Callable[[], bool]) -> None:
@@ -196,6 +196,7 @@ class ReadersArena(Arena):
             self.seat = next((seat for seat in seats if locks.try_lock(file.fd, seat)), LAST_SEAT)
             if self.seat == LAST_SEAT:
                 locks.try_lock(file.fd, LAST_SEAT, shared=True)
+        _mapped.add(self)
 
 
 class Receiver:
@@ -209,7 +210,7 @@ class Receiver:
         _sides.add(self)
 
     def find(self, arena_id: str) -> ReadersArena | None:
-        return self._viewed.get(arena_id)
+        return self.arenas.get(arena_id) or self._viewed.get(arena_id)
 
     def claim(self, arena_id: str) -> ReadersArena:
         return self.find(arena_id) or self._viewed.setdefault(
@@ -220,7 +221,6 @@ class Receiver:
         """The slot's bytes. The slot is the writer's again when the last view of them dies."""
         use, free = Use(arena, slot), partial(arena.flags.__setitem__, MARKS + slot, FREE)
         with forks.lock:
-            _in_use.add(use)
             arena.flags[MARKS + slot] = arena.seat
             use.finalize_with([*locks.fence_steps(), free])
             if self._forgets and not self.arenas:
@@ -240,13 +240,14 @@ class Receiver:
 
 
 _sides: WeakRegistry[Pool | Receiver] = WeakRegistry()
-_in_use: WeakRegistry[Use] = WeakRegistry()
+_mapped: WeakRegistry[ReadersArena] = WeakRegistry()
 
 
 @forks.before
 def _retire_arenas_in_use() -> None:
-    for use in _in_use:
-        use.arena.flags[RETIRED] = 1
+    for arena in _mapped:
+        if arena.seat in arena.marks():
+            arena.flags[RETIRED] = 1
 
 
 @forks.in_child

@@ -32,17 +32,8 @@ _MAP_FAILED = c_void_p(-1).value
 
 munmap = _libc.munmap
 madvise = _libc.madvise
-_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-_READ_ONLY = 0x100
 memmove = ctypes.memmove  # releases the GIL, as all of these do
 read = ctypes.string_at
-
-
-def view(address: int, size: int) -> memoryview:
-    """It does not keep the memory alive."""
-    return _view(address, size, _READ_ONLY) if size else memoryview(b"")
 
 
 def return_free_memory() -> None:

@@ -5,7 +5,6 @@ opening are gone. So a process that is killed leaves no lock behind.
 """
 
 import fcntl
-import functools
 import os
 import struct
 
@@ -14,7 +13,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._os.unpatched import Lock
 
 _FLOCK = struct.Struct("hhqqi4x")
-_request = functools.lru_cache(256)(_FLOCK.pack)
+_request = _FLOCK.pack
 
 
 def reopen(fd: int) -> Handle:
@@ -53,6 +52,7 @@ def fence() -> None:
     x86 keeps most of that order by itself, but ARM does not. Python has no barrier instruction.
     Releasing a lock and then acquiring it has the same effect.
     """
-    with (lock := Lock()):
-        pass
+    lock = Lock()
+    lock.acquire()
+    lock.release()
     lock.acquire()

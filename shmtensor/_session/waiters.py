@@ -21,7 +21,7 @@ from shmtensor._os.unpatched import in_greenlet, poll
 T = TypeVar("T")
 
 _FOREVER = threading.TIMEOUT_MAX / 2
-_LONGEST_POLL = 86400
+_SPIN, _LONGEST_POLL = 0.0001, 86400
 _MOMENT, _LONGEST_PAUSE = 0.001, 0.02
 
 
@@ -84,6 +84,11 @@ class InThread:
         events = poll()
         for fd in fds:
             events.register(fd, select.POLLIN)
+        # Waking a sleeper costs both sides more than a small item does, so first look for a moment.
+        patience = time.monotonic() + min(seconds, _SPIN)
+        while time.monotonic() < patience:
+            if events.poll(0):
+                return
         events.poll(1000 * min(seconds, _LONGEST_POLL))
 
     async def aside(self, work: Callable[[], T]) -> T:

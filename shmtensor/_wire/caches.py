@@ -23,8 +23,8 @@ BUCKET, WAYS = 512, 32  # a bucket's bytes, and how many keys it holds
 _FIRST_LEVEL = 16 * KIB
 MIN_BYTES = 64 * KIB
 
-_PAGE = 4 * KIB
-_SMALLEST_STEP, _LARGEST_STEP = MIB, 64 * MIB
+_PAGE, _HUGE_PAGE = 4 * KIB, 2 * MIB
+_LARGEST_STEP = 64 * MIB
 
 
 def level_start(level: int) -> int:
@@ -33,7 +33,7 @@ def level_start(level: int) -> int:
 
 
 def log_start(max_bytes: int) -> int:
-    return max_bytes + -max_bytes % _PAGE  # the index can never reach it
+    return max_bytes + -max_bytes % _HUGE_PAGE  # the index can never reach it
 
 
 def nbytes(header: memoryview) -> int:
@@ -55,8 +55,8 @@ def largest_log(header: memoryview) -> int:
 
 def next_log_size(header: memoryview, needed: int) -> int:
     """It grows by an eighth at a time, so that few writes have to ask the daemon."""
-    size = needed + min(max(needed // 8, _SMALLEST_STEP), _LARGEST_STEP)
-    return min(size + -size % _PAGE, largest_log(header))
+    size = needed + min(needed // 8, _LARGEST_STEP)
+    return min(size + -size % _HUGE_PAGE, largest_log(header))
 
 
 def hits_and_misses(start: memoryview) -> tuple[int, int]:

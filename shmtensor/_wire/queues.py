@@ -17,8 +17,9 @@ NOTE = 8
 ID_IN_NOTE = 5
 MAX_ITEMS = (1 << 20) // NOTE  # Linux lets a pipe grow to 1 MiB
 
-# The header's 64-bit words. TOTALS is a ring of how many bytes had been sent after each item.
-MAXSIZE, MAX_BYTES, SENT, TOTALS = range(4)
+# The header's 64-bit words. IS_AWAITED asks the next consumer to ring the bell, for a producer
+# that waits for room. TOTALS is a ring of how many bytes had been sent after each item.
+MAXSIZE, MAX_BYTES, IS_AWAITED, SENT, TOTALS = range(5)
 RING = MAX_ITEMS + 1
 HEADER_SIZE = 8 * (TOTALS + RING)
 

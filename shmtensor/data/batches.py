@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -96,8 +97,8 @@ class Sender:
         layout, nbytes = _stacked_layout(first.dtype, len(samples), first.shape)
         offset = aligned(self._used)
         self._used = offset + nbytes
-        if self._slot and self._used <= self._slot.buffer.size:
-            out = tensors.over_buffer(self._slot.buffer, offset, layout)
+        if self._slot and self._used <= self._slot.arena.slot_size:
+            out = tensors.over_buffer(np.asarray(self._slot), offset, layout)
         else:
             out = first.new_empty(layout.shape)
             self._stacked.add(out.data_ptr())
@@ -166,7 +167,7 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View
 
     Returns where every tensor is, and the bytes now used. None if they do not fit.
     """
-    base, size = slot.address, slot.buffer.size
+    base, size = slot.address, slot.arena.slot_size
     views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
     if not outside:
@@ -177,7 +178,7 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[_View
     for offset, address, nbytes in plan.copies:
         libc.memmove(base + start + offset, address, nbytes)
     for offset, leaf in plan.deferred:
-        leaf.fill(slot.buffer[start + offset :][: leaf.layout.extent])
+        leaf.fill(np.asarray(slot)[start + offset :][: leaf.layout.extent])
     manifest = plan.manifest
     for index, view in zip(outside, flat.root[1], strict=True):
         storage, offset = manifest.view_storages[view], manifest.view_offsets[view]

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from shmtensor._entries.containers import open_container
 from shmtensor._entries.terms import Metadata, fingerprint_text
 from shmtensor._items import items
@@ -16,7 +14,6 @@ from shmtensor._items.cache_file import CacheFile
 from shmtensor._items.codecs import Codec, Coder
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Leased
-from shmtensor._tree.leaves import Buffer
 from shmtensor._wire import caches
 from shmtensor._wire.limits import check_name
 from shmtensor.client import Client, connect
@@ -121,32 +118,26 @@ class SharedCache:
 
     def __setitem__(self, key: CacheKey, value: object) -> None:
         """If there is no room for the value, the key is left with none, never with an older one."""
-        buffer, is_stored = self._pack(value, encoded := _encode(key)), False
+        item, encoded, is_stored = self._item(value), _encode(key), False
         try:
-            if not self._file.could_hold(buffer.size):
-                raise OutOfSpaceError(
-                    f"a value of {format_size(buffer.size)} can never fit {self!r}; raise "
-                    "max_bytes, and keep each value under 1 GiB"
-                )
-            is_stored = self._file.write(encoded, buffer.data)
+            is_stored = self._file.write(encoded, item)
         finally:
             if not is_stored:
                 self._file.remove(encoded)
+        if not (is_stored or self._file.could_hold(encoded, item)):
+            raise OutOfSpaceError(
+                f"a value of {format_size(item.size)} can never fit {self!r}; raise max_bytes"
+            )
 
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
         """On a miss, this stores `build()` if there is room. It never waits for another builder."""
         if (buffer := self._file.read(encoded := _encode(key))) is None:
-            buffer = self._pack(build(), encoded)
-            if self._file.could_hold(buffer.size):
-                self._file.write(encoded, buffer.data)
+            self._file.write(encoded, item := self._item(build()))
+            buffer = item.copy()  # so that a miss gives just what a hit would
         return items.read(buffer, self._coder)
 
-    def _pack(self, value: object, encoded: bytes) -> Buffer:
-        item = items.Item(value, self._coder, "cannot cache value")
-        buffer = np.empty(item.size + len(encoded), np.uint8)
-        item.write(buffer, buffer.__array_interface__["data"][0])
-        buffer.data[item.size :] = encoded
-        return buffer
+    def _item(self, value: object) -> items.Item:
+        return items.Item(value, self._coder, "cannot cache value")
 
     def __contains__(self, key: CacheKey) -> bool:
         return self._file.has(_encode(key))
@@ -161,13 +152,15 @@ class SharedCache:
 
 def _encode(key: CacheKey) -> bytes:
     """No key's bytes begin with another's."""
+    if type(key) is int:
+        return b"i%x:" % key
     if isinstance(key, str):
         text = key.encode(errors="surrogatepass")
         return b"s%d:%b" % (len(text), text)
     if isinstance(key, bytes):
         return b"b%d:%b" % (len(key), key)
     try:
-        return b"i%x:" % operator.index(key)
+        return _encode(int(operator.index(key)))
     except TypeError:
         raise InvalidRequestError(
             f"a cache's key is an int, a str or bytes, not {key!r:.80}; make a str of it"

@@ -22,10 +22,11 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._items import records
 from shmtensor._items.codecs import Codec as Codec
 from shmtensor._items.codecs import Coder
-from shmtensor._os import libc, unpatched
+from shmtensor._os import unpatched
+from shmtensor._os.memory import bytes_at
 from shmtensor._os.threads import start_thread
 from shmtensor._session.holds import Hold
-from shmtensor._tree.leaves import Buffer, Leaf, Source
+from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._wire.limits import Strategy
 from shmtensor.client import Client, connect
@@ -210,17 +211,17 @@ def _write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
     draft.require_host("a SharedList")
     stream, bounds = SegmentStream(draft), array("q")
 
-    def store(leaf: Leaf, nbytes: int) -> int:
-        if isinstance(leaf, Source):
-            raw = libc.view(leaf.address, nbytes)
-        else:
-            leaf.fill(buffer := np.empty(nbytes, np.uint8))
-            raw = buffer.data
-        return stream.write(raw, records.alignment(nbytes))
-
-    encoder = records.Encoder(store, Coder.of(codec))
+    coder = Coder.of(codec)
     for index, record in enumerate(items):
+        encoder = records.Encoder(stream.size, coder)
         packed = encoder.encode(record, f"cannot share items[{index}]")
+        for _, nbytes, source, _ in encoder.pieces:
+            if isinstance(source, int):
+                source = bytes_at(source, nbytes).data
+            elif not isinstance(source, memoryview):
+                source(buffer := np.empty(nbytes, np.uint8))
+                source = buffer.data
+            stream.write(source, records.alignment(nbytes))
         start = stream.write(packed)
         bounds.extend((start, start + len(packed)))
     size = stream.write(np.frombuffer(bounds, np.uint8).data, alignment=64)

@@ -19,11 +19,15 @@ class SegmentStream:
         self._written = 0
         self._pending = bytearray()
 
+    @property
+    def size(self) -> int:
+        return self._written + len(self._pending)
+
     def write(self, data: bytes | memoryview, alignment: int = 1) -> int:
         """Returns the offset at which `data` begins."""
         if alignment > 1:
             self._pending += bytes(-len(self._pending) % alignment)
-        offset, taken = self._written + len(self._pending), 0
+        offset, taken = self.size, 0
         while len(data) - taken >= (room := self._STEP - len(self._pending)):
             self._pending += data[taken : taken + room]
             taken += room

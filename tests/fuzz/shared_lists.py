@@ -1,6 +1,7 @@
 """A SharedList's record must decode to views within the list's bytes, or be refused."""
 
 import contextlib
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import msgpack
@@ -32,8 +33,8 @@ ITEMS = [
 
 @contextlib.contextmanager
 def target(folder):
-    encoder = records.Encoder(lambda leaf, nbytes: 16, Coder(repr, type))
-    samples = [msgpack.unpackb(encoder.encode(item, "")) for item in ITEMS]
+    encoder = partial(records.Encoder, 16, Coder(repr, type))
+    samples = [msgpack.unpackb(encoder().encode(item, "")) for item in ITEMS]
     yield lambda random: attempt(random, random.choice(samples))
 
 

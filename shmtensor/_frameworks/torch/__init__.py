@@ -2,9 +2,9 @@
 
 from shmtensor._frameworks.torch import copying_calls, reducers
 from shmtensor._frameworks.torch.composites import compose
-from shmtensor._frameworks.torch.tensors import check, describe, over_buffer, rebuild
+from shmtensor._frameworks.torch.tensors import check, describe, rebuild, simple_bytes, viewer
 
-__all__ = ["check", "compose", "describe", "over_buffer", "rebuild"]
+__all__ = ["check", "compose", "describe", "rebuild", "simple_bytes", "viewer"]
 
 reducers.register()
 copying_calls.register()

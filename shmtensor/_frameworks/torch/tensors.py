@@ -100,11 +100,42 @@ def _recipe(layout: Layout) -> _Recipe | None:
 
 def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
     """One tensor, with a storage of its own."""
+    return viewer(layout)(buffer, offset)
+
+
+@functools.lru_cache(1024)
+def viewer(layout: Layout) -> Callable[[Buffer, int], Tensor]:
+    """As `over_buffer`, for many tensors of one layout."""
     if (recipe := _recipe(layout)) is None or 0 in layout.shape:
-        return over_storage(storages.over_range(buffer, offset, layout.extent), 0, layout)
+        return lambda buffer, offset: over_storage(
+            storages.over_range(buffer, offset, layout.extent), 0, layout
+        )
     shape, carrier, strides, dtype = recipe
-    tensor = torch.from_numpy(np.ndarray(shape, carrier, buffer, offset, strides))
-    return tensor if dtype is None else tensor.view(dtype)
+
+    def view(buffer: Buffer, offset: int) -> Tensor:
+        tensor = torch.from_numpy(np.ndarray(shape, carrier, buffer, offset, strides))
+        return tensor if dtype is None else tensor.view(dtype)
+
+    return view
+
+
+def simple_bytes(tensor: Any) -> tuple[int, str] | None:
+    """The address and the dtype of a plain, contiguous tensor in host memory. Else None."""
+    if (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and (dtype := _SIMPLE_DTYPES.get(tensor.dtype))
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+        and (start := (storage := tensor.untyped_storage()).data_ptr())
+        and 0 < (address := tensor.data_ptr()) <= start + storage.nbytes() - tensor.nbytes
+    ):
+        return address, dtype
+    return None
+
+
+_SIMPLE_DTYPES = {dtype: name for name, dtype in DTYPES.items() if not dtype.is_complex}
 
 
 def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
