@@ -7,7 +7,7 @@ from queue import Empty, Full
 from typing import Any, Generic, TypeVar
 
 from shmtensor._entries.containers import open_container
-from shmtensor._items import items
+from shmtensor._items import items, slots
 from shmtensor._items.codecs import Codec, Coder
 from shmtensor._items.queue_ends import Inbox, Outbox, Shared
 from shmtensor._os.weak_registry import WeakRegistry

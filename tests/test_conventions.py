@@ -12,7 +12,16 @@ SOURCE = {
     for folder in ("shmtensor", "daemon", "clients")
     for path in (ROOT / folder).rglob("*.py")
 }
-HEAVY = {"torch", "numpy", "ml_dtypes", "huggingface_hub", "transformers", "safetensors"}
+HEAVY = {
+    "PIL",
+    "tokenizers",
+    "torch",
+    "numpy",
+    "ml_dtypes",
+    "huggingface_hub",
+    "transformers",
+    "safetensors",
+}
 HEAVY |= {"torchao", "tensordict", "diffusers"}
 HEAVY |= {"zmq", "prometheus_client", "rich"}  # too much for the supervisor, or for a library
 

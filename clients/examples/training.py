@@ -1,12 +1,15 @@
 """Train a classifier on data that every worker, and every job on the machine, shares.
 
-    python clients/examples/training.py --rows 200000 --workers 2
+    python clients/examples/training.py --rows 50000 --workers 2
 
 The records are a SharedList, and the feature matrix is one NumPy array held through a Lease.
-The data is synthetic. A second run finds both already built; `shmtensor-ctl list` shows them.
+A CachedDataset keeps each sample once it has been decoded, so only the first epoch decodes. A
+second run finds everything in place. `shmtensor-ctl list` shows the three entries.
+The data is synthetic.
 """
 
 import argparse
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +18,7 @@ import torch
 from torch.utils.data import Dataset
 
 import shmtensor
-from shmtensor.data import DataLoader, SharedList
+from shmtensor.data import CachedDataset, DataLoader, SharedList
 
 WIDTH, CLASSES = 256, 10
 AN_HOUR = 3600  # the daemon deletes the data once no job has held it for this long
@@ -34,6 +37,11 @@ def make_features(rows: int) -> Any:
 def make_records(rows: int) -> Iterator[dict[str, Any]]:
     print("building the records")
     return ({"id": f"sample-{row}", "row": row, "label": row % CLASSES} for row in range(rows))
+
+
+def decode(row: Any) -> Any:
+    """The costly step, which in a real dataset decodes a JPEG. Here it clips a row's outliers."""
+    return np.clip(row, *np.percentile(row, [1, 99])).astype(np.float32)
 
 
 class Samples(Dataset[tuple[Any, int]]):
@@ -57,12 +65,12 @@ class Samples(Dataset[tuple[Any, int]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
         record = self.records[index]
-        return self.features.tensors[record["row"]], record["label"]
+        return decode(self.features.tensors[record["row"]]), record["label"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--start-method", choices=["fork", "spawn", "forkserver"])
@@ -71,8 +79,10 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     client = shmtensor.connect(label="training example")
-    loader = DataLoader(
-        Samples(client, arguments.rows),
+    name, samples = f"example/decoded/{arguments.rows}", Samples(client, arguments.rows)
+    dataset = CachedDataset(samples, name, max_bytes="1GiB", fingerprint="clipped", client=client)
+    loader: DataLoader[Any] = DataLoader(
+        dataset,
         batch_size=256,
         shuffle=True,
         num_workers=arguments.workers,
@@ -83,14 +93,16 @@ def main() -> None:
     model = torch.nn.Linear(WIDTH, CLASSES)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for epoch in range(1, arguments.epochs + 1):
-        correct = 0
+        correct, began, before = 0, time.monotonic(), client.info(name).misses or 0
         for features, labels in loader:
             logits = model(features)
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(logits, labels).backward()
             optimizer.step()
             correct += int((logits.argmax(1) == labels).sum())
-        print(f"epoch {epoch}: accuracy {correct / arguments.rows:.3f}")
+        seconds, decoded = time.monotonic() - began, (client.info(name).misses or 0) - before
+        accuracy = correct / arguments.rows
+        print(f"epoch {epoch}: {seconds:.1f} s, {decoded} decoded, accuracy {accuracy:.3f}")
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class Encoder:
         return items if kind is list else _extension_of(Extension.TUPLE, items)
 
     def _simple_tensor(self, value: Any) -> msgpack.ExtType | None:
-        """As `_tensor` for the usual one, contiguous and in host memory, at four times the speed."""
+        """As `_tensor` for the usual one, contiguous and in host memory, in far less time."""
         if type(value) is np.ndarray:
             # A larger one goes by its address, so that other threads can run while it is copied.
             if (

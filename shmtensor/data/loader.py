@@ -9,6 +9,7 @@ import torch.utils.data
 
 from shmtensor.client import Client, connect
 from shmtensor.data import batches
+from shmtensor.data.cached_dataset import CachedDataset
 from shmtensor.data.collator import SlotCollator
 
 T_co = TypeVar("T_co", covariant=True)
@@ -22,7 +23,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __init__(
         self,
-        dataset: torch.utils.data.Dataset[T_co] | Sequence[T_co],
+        dataset: torch.utils.data.Dataset[T_co] | Sequence[T_co] | CachedDataset,
         *args: Any,
         client: Client | None = None,
         **kwargs: Any,

@@ -105,5 +105,16 @@ def test_training_learns_and_a_second_job_builds_nothing(daemon):
         return subprocess.check_output(command, text=True, env=environment).splitlines()
 
     first, second = train("fork"), train("spawn")
-    assert first == ["building the records", "building the features", *second]
+    assert first[:2] == ["building the records", "building the features"]
+    assert [line.split()[4] for line in first[2:] + second] == ["5000", *"00000"]
+    assert [line.split()[-1] for line in first[2:]] == [line.split()[-1] for line in second]
     assert float(second[-1].split()[-1]) > 0.9
+
+
+def test_actors_learn_from_the_weights_that_they_follow(daemon):
+    command = [sys.executable, EXAMPLES / "actors_and_learner.py", "--steps=100"]
+    environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}
+    first, *_, last = subprocess.check_output(command, text=True, env=environment).splitlines()
+    assert float(first.split()[-1]) < 0.5 and float(last.split()[-1]) > 0.8
+    assert int(last.split()[3]) > 80
+    daemon.wait_until_empty()

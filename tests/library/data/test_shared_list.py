@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shmtensor import InvalidRequestError, OutOfSpaceError
+from shmtensor import InvalidRequestError, NotFoundError, OutOfSpaceError
 from shmtensor.data import SharedList
 from tests.harness import MIB, PATIENCE, START_METHODS, mapped_file, wait_until
 from tests.library.data.reader import three_epochs
@@ -85,7 +85,6 @@ Point = collections.namedtuple("Point", "x y")
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        (Point(1, 2), "Point"),
         ({1}, "set"),
         (bytearray(1), "bytearray"),
         (np.array([None]), "object"),
@@ -161,3 +160,42 @@ def test_workers_reading_500_000_dicts_do_not_grow(client):
             worker.join()
         assert sum(totals) == 3 * sum(range(count))
         assert max(growth) < 10 * 1024
+
+
+def test_named_tuples_encodings_and_tensordicts_need_no_codec(client):
+    from tensordict import TensorDict
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    encoding = PreTrainedTokenizerFast(tokenizer_object=words)("b a b", return_tensors="pt")
+    steps = TensorDict({"x": torch.ones(2, 3), "inner": {"y": torch.zeros(2)}}, [2])
+    point, got_encoding, got_steps = SharedList([Point(1, 2), encoding, steps], client=client)
+    assert (point._fields, point) == (Point._fields, (1, 2))
+    assert type(got_encoding) is type(encoding) and got_encoding.word_ids() == [0, 1, 2]
+    assert got_encoding.input_ids.tolist() == [[1, 0, 1]]
+    assert got_steps.batch_size == (2,) and (got_steps == steps).all()
+
+
+def test_a_codec_takes_only_a_views_own_values(client):
+    rows = torch.randn(200, 1024)
+    shared = SharedList([Point(row, 1) for row in rows], codec=pickle, client=client)
+    assert shared.entry.nbytes < 1.2 * rows.nbytes
+    assert type(shared[7]) is Point and torch.equal(shared[7][0], rows[7])
+    assert pickle.loads(pickle.dumps(rows[1])).storage_offset() == 1024
+
+
+def test_a_plain_pickle_keeps_the_list_only_for_a_moment(daemon, client):
+    pickled = pickle.dumps(SharedList([1, 2], client=client))
+    assert [*pickle.loads(pickled)] == [1, 2]
+    daemon.wait_until_empty()
+    with pytest.raises(NotFoundError, match="only a handle"):
+        pickle.loads(pickled)
+
+
+def test_torch_save_writes_the_records(daemon, client, tmp_path):
+    torch.save({"data": SharedList([torch.arange(3), "a"], client=client)}, tmp_path / "list.pt")
+    daemon.wait_until_empty()
+    first, second = torch.load(tmp_path / "list.pt", weights_only=False)["data"]
+    assert (first.tolist(), second) == ([0, 1, 2], "a")
