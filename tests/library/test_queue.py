@@ -48,10 +48,14 @@ def test_an_item_comes_back_as_it_went_in(client):
     queue.put((tensors, arrays, plain, Step(base, 1.0), base.to_sparse()))
     got_tensors, got_arrays, got_plain, step, sparse = queue.get()
     for got, sent in zip(got_tensors, tensors, strict=True):
-        assert got.dtype == sent.dtype and torch.equal(got, sent)
+        assert got.dtype == sent.dtype
+        assert torch.equal(got, sent)
     for got, sent in zip(got_arrays, arrays, strict=True):
-        assert type(got) is np.ndarray and np.array_equal(got, sent)
-    assert got_plain == plain and step.reward == 1 and torch.equal(sparse.to_dense(), base)
+        assert type(got) is np.ndarray
+        assert np.array_equal(got, sent)
+    assert got_plain == plain
+    assert step.reward == 1
+    assert torch.equal(sparse.to_dense(), base)
     assert got_tensors[1].stride() == tensors[1].stride()
     assert step.observation.data_ptr() == got_tensors[0].data_ptr()
     assert "shmtensor" in mapped_file(step.observation)
@@ -127,7 +131,8 @@ def test_limits_push_back(client):
     queue = Queue("q", maxsize=5, max_bytes="4MiB", client=client)
     for _ in range(4):
         queue.put_nowait(np.ones(MIB, np.uint8))
-    assert queue.full() and Queue("q", client=client).full()
+    assert queue.full()
+    assert Queue("q", client=client).full()
     with pytest.raises(Full):
         queue.put(1, timeout=0.01)
     with pytest.raises(InvalidRequestError, match="raise max_bytes"):
@@ -148,8 +153,7 @@ def test_the_quota_pushes_back_too(start_daemon):
     with start_daemon("--max-bytes", "8MiB").connect() as client:
         queue = Queue(client=client)
         with pytest.raises(OutOfSpaceError, match="max_bytes"):
-            for _ in range(9):
-                queue.put(np.ones(MIB, np.uint8))
+            [queue.put(np.ones(MIB, np.uint8)) for _ in range(9)]
         assert all(item.all() for item in drain(queue))
         queue.put(np.ones(MIB, np.uint8))
 
@@ -198,7 +202,8 @@ def test_items_outlive_their_sender_and_a_crash_of_the_daemon(daemon, client, ru
     got = [queue.get_nowait() for _ in range(100)]
     daemon.crash()
     for n, (_, number, values) in enumerate(got + drain(queue)):
-        assert n == number and (values == n).all()
+        assert n == number
+        assert (values == n).all()
     assert n == 199
 
 
@@ -209,7 +214,8 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
     def take(count):
         for _ in range(count):
             pid, n, values = queue.get(timeout=PATIENCE)
-            assert n > last.get(pid, -1) and len(values) == 1 + n * 7919 % 20000
+            assert n > last.get(pid, -1)
+            assert len(values) == 1 + n * 7919 % 20000
             assert (values == n).all()
             last[pid] = n
 
@@ -268,7 +274,8 @@ def test_a_consumer_may_keep_every_item(client):
 
 
 def check_unchanged(item, go):
-    assert go.wait(PATIENCE) and (item == 1).all()
+    assert go.wait(PATIENCE)
+    assert (item == 1).all()
 
 
 def test_an_item_does_not_change_under_a_forked_child(client):

@@ -119,7 +119,8 @@ def test_stopped_and_killed_writers_block_nobody_and_tear_nothing(daemon, client
     def read(count):
         for key in random.choices(range(20), k=count):
             if found := cache.get(key):
-                assert found[0] == key and (found[2] == found[1]).all()
+                assert found[0] == key
+                assert (found[2] == found[1]).all()
                 yield 1
 
     writers = [run(daemon, code) for _ in range(3)]
@@ -151,7 +152,8 @@ def test_concurrent_writers_lose_no_key(daemon, client, run):
     for writer in writers:
         writer.finish()
     cache = SharedCache("c", max_bytes="64MiB", client=client)
-    assert len(cache) == 30000 and all(cache[key] == key for key in range(30000))
+    assert len(cache) == 30000
+    assert all(cache[key] == key for key in range(30000))
 
 
 def test_it_survives_a_crash_and_a_hit_needs_no_daemon(daemon, client):
@@ -203,7 +205,8 @@ def test_workers_read_each_sample_once(client, tmp_path, method):
         )
         workers = {"num_workers": 1, "multiprocessing_context": method}
         batches = [*loader(dataset, 4, shuffle=True, **workers, **options)]
-        assert len(batches) == 6 and all(torch.equal(x[:, 0], 2 * y) for x, y in batches)
+        assert len(batches) == 6
+        assert all(torch.equal(x[:, 0], 2 * y) for x, y in batches)
         assert source.reads == 24
     assert (dataset[-1][1], dataset.classes, dataset.cache.stats().hits) == (23, source.classes, 25)
     assert len([*dataset]) == 24
@@ -229,7 +232,10 @@ def test_a_decoded_image_is_cached(client, tmp_path, mode):
 
 
 @pytest.mark.parametrize("loss", ["no daemon", "killed", "quota"])
-def test_without_the_daemon_or_memory_it_warns_once_and_reads(start_daemon, tmp_path, loss):
+def test_without_the_daemon_or_memory_it_warns_once_and_reads(
+    start_daemon, tmp_path, monkeypatch, loss
+):
+    monkeypatch.setenv("SHMTENSOR_ADDRESS", str(tmp_path / "nothing"))
     daemon, source = start_daemon("--max-bytes", "8MiB"), Counted(tmp_path / "reads", MIB)
     with daemon.connect() as client, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

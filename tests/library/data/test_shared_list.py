@@ -173,16 +173,19 @@ def test_named_tuples_encodings_and_tensordicts_need_no_codec(client):
     steps = TensorDict({"x": torch.ones(2, 3), "inner": {"y": torch.zeros(2)}}, [2])
     point, got_encoding, got_steps = SharedList([Point(1, 2), encoding, steps], client=client)
     assert (point._fields, point) == (Point._fields, (1, 2))
-    assert type(got_encoding) is type(encoding) and got_encoding.word_ids() == [0, 1, 2]
+    assert type(got_encoding) is type(encoding)
+    assert got_encoding.word_ids() == [0, 1, 2]
     assert got_encoding.input_ids.tolist() == [[1, 0, 1]]
-    assert got_steps.batch_size == (2,) and (got_steps == steps).all()
+    assert got_steps.batch_size == (2,)
+    assert (got_steps == steps).all()
 
 
 def test_a_codec_takes_only_a_views_own_values(client):
     rows = torch.randn(200, 1024)
     shared = SharedList([Point(row, 1) for row in rows], codec=pickle, client=client)
     assert shared.entry.nbytes < 1.2 * rows.nbytes
-    assert type(shared[7]) is Point and torch.equal(shared[7][0], rows[7])
+    assert type(shared[7]) is Point
+    assert torch.equal(shared[7][0], rows[7])
     assert pickle.loads(pickle.dumps(rows[1])).storage_offset() == 1024
 
 

@@ -300,4 +300,5 @@ def test_kept_masks_do_not_keep_their_images(daemon, client):
     sample = torch.ones(3, 64, 64), torch.ones(64, 64, dtype=torch.uint8)
     masks = [mask for _, mask in DataLoader([sample] * 80, 8, num_workers=1, client=client)]
     daemon.wait_until_empty()
-    assert len(masks) == 10 and all(mask.all() for mask in masks)
+    assert len(masks) == 10
+    assert all(mask.all() for mask in masks)

@@ -11,7 +11,8 @@ FEATURES = torch.arange(32.0)[:, None].repeat(1, 64)
 
 def check(features):
     """Returns the numbers of the samples."""
-    assert "shmtensor" in mapped_file(features) and (features == features[:, :1]).all()
+    assert "shmtensor" in mapped_file(features)
+    assert (features == features[:, :1]).all()
     return features[:, 0].int().tolist()
 
 

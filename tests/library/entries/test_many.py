@@ -25,7 +25,8 @@ def test_trees_of_any_size_come_back_in_order(client):
     assert [entry.name for entry in client.put_many(trees)] == [*trees]
     large, small, plain, again = client.get_many(["large", "small", "plain", "small"])
     small.add_(1)
-    assert torch.equal(large, trees["large"]) and plain == [1, "a"]
+    assert torch.equal(large, trees["large"])
+    assert plain == [1, "a"]
     assert again.tolist() == client.get("small").tolist() == [0, 1, 2]
     assert client.put_many({}) == client.get_many([]) == []
 

@@ -43,8 +43,8 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply
         else:
             files = [_sparse_file(segments[0], 2 * caches.log_start(max_bytes))]
             with _header(files[0].fd) as header:
-                header[caches.MAX_BYTES], header[caches.EVICTS] = max_bytes, command.evicts
-                header[caches.LEVELS] = 1
+                header[caches.MAX_BYTES] = max_bytes - mmap.PAGESIZE  # left for its record
+                header[caches.EVICTS], header[caches.LEVELS] = command.evicts, 1
     except OSError as error:
         context.store.release(request.peer, draft.record.id, time.monotonic())
         raise OutOfSpaceError(f"the daemon cannot create a {terms.kind}: {error}") from None
