@@ -1,4 +1,4 @@
-"""One contract for entries on a GPU, run on real hardware and on a stand-in for it."""
+"""One contract for entries on a GPU, run on real hardware and on the simulator."""
 
 import contextlib
 import json
@@ -24,40 +24,17 @@ from shmtensor._frameworks.torch import storages
 from shmtensor._segments import cuda
 from tests.harness import MIB, ROOT, is_gone, wait_until
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.device_count(), reason="this machine has no CUDA GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
 SIZE = 24 * MIB
 
 
-class Gpu:
-    def __init__(self, real):
-        self.real, self.backend = real, cuda.runtime()
-        self.name = self.backend.visible()[0]
-
-    def holds(self, tensor):
-        return self.backend.index_of(tensor) == 0
-
-    def move(self, tensor):
-        return tensor.cuda() if self.real else self.backend.to_device(tensor)
-
-    def free(self):
-        return self.backend.free_bytes(0)
+def on_gpu(tensor):
+    return tensor.device == torch.device("cuda:0")
 
 
-@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
-def gpu(request, monkeypatch, tmp_path_factory):
-    if request.param == "stand-in":
-        monkeypatch.setenv(cuda.VARIABLE, "tests.gpu.stand_in")
-        monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path_factory.mktemp("gpus")))
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cuda.runtime.cache_clear()
-    yield Gpu(real=request.param == "cuda")
-    cuda.runtime.cache_clear()
-
-
-@pytest.fixture
-def daemon(gpu, start_daemon):
-    return start_daemon()
+def free():
+    return torch.cuda.mem_get_info(0)[0]
 
 
 def keepers(daemon):
@@ -78,27 +55,27 @@ def test_round_trips_and_placement(gpu, daemon, client):
         "n": 3,
     }
     entry = client.put("w", tree, device="cuda:0")
-    assert (entry.strategy, entry.device, entry.writable) == ("cuda_ipc", gpu.name, True)
+    assert (entry.strategy, entry.device, entry.writable) == ("cuda_ipc", gpu, True)
     got = client.get("w")
     assert (got.pop("n"), got["a"] is got["tied"]) == (3, True)
-    assert all(gpu.holds(got[key]) and got[key].tolist() == tree[key].tolist() for key in got)
+    assert all(on_gpu(got[key]) and got[key].tolist() == tree[key].tolist() for key in got)
     assert (shmtensor.unshared(got), got["bf16"].untyped_storage().nbytes()) == ([], 180_000)
 
-    moved = gpu.move(base)
+    moved = base.cuda()
     mixed = {
         "gpu": moved[:9],
         "column": moved[10:, 7],
         "host": torch.arange(3),
         "again": got["bf16"],
     }
-    for device, on_gpu in (
+    for device, places in (
         (None, [True, True, False, True]),
         ("cpu", [False] * 4),
         ("cuda", [True] * 4),
     ):
         client.put("mixed", mixed, device=device)
-        back = client.get("mixed", mode="shared" if any(on_gpu) else None)
-        assert list(map(gpu.holds, back.values())) == on_gpu
+        back = client.get("mixed", mode="shared" if any(places) else None)
+        assert list(map(on_gpu, back.values())) == places
         assert all(back[key].tolist() == mixed[key].tolist() for key in mixed)
 
     with client.create("made", 3, torch.int32, device="cuda") as made:
@@ -108,9 +85,9 @@ def test_round_trips_and_placement(gpu, daemon, client):
     assert made.tolist() == [7, 8, 8]
     client.put("placed", moved)
     assert client.get_or_create("placed", None, device="cuda:0").tolist() == base.tolist()
-    assert not gpu.holds(client.get_or_create("placed", lambda: moved, device="cpu"))
+    assert not on_gpu(client.get_or_create("placed", lambda: moved, device="cpu"))
     assert client.get_or_create("host", lambda: torch.ones(1)).is_cpu
-    assert gpu.holds(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
+    assert on_gpu(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
 
 
 def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
@@ -127,9 +104,9 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
             entry = client.update("w", changed)
             with follower.current() as (model, seen):
                 got = model.state_dict()
-                assert all(gpu.holds(got[k]) and got[k].cpu().equal(expected[k]) for k in got)
+                assert all(on_gpu(got[k]) and got[k].cpu().equal(expected[k]) for k in got)
         assert seen.version == entry.version
-        assert entry.bytes_by_device[gpu.name] <= 1.5 * entry.nbytes
+        assert entry.bytes_by_device[gpu] <= 1.5 * entry.nbytes
         assert (first in entry.segments) == (step < 4)  # shared at first, and then moved out of
     follower.close()
     del model, got
@@ -137,11 +114,11 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
 
 
 def test_listings_and_refusals(gpu, daemon, client):
-    client.put("w", {"gpu": gpu.move(torch.ones(MIB)), "host": torch.ones(256)})
-    by_device = {gpu.name: 10 * MIB, "cpu": 1024}
+    client.put("w", {"gpu": torch.ones(MIB).cuda(), "host": torch.ones(256)})
+    by_device = {gpu: 10 * MIB, "cpu": 1024}
     assert client.stats().bytes_by_device == client.info("w").bytes_by_device == by_device
-    assert f"{gpu.name[:17]} 10.0 MiB" in daemon.ctl("list").stdout
-    assert [gpu.name, "10.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
+    assert f"{gpu[:17]} 10.0 MiB" in daemon.ctl("list").stdout
+    assert [gpu, "10.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
     assert not [m for m in psutil.Process(daemon.pid).memory_maps() if "/torch/" in m.path]
     (keeper,) = keepers(daemon)
     assert "expandable_segments:False" in keeper.environ()["PYTORCH_CUDA_ALLOC_CONF"]
@@ -153,7 +130,7 @@ def test_listings_and_refusals(gpu, daemon, client):
         client.get("w", framework="numpy")
     assert client.get("w", framework="numpy", keys=["host"])["host"].sum() == 256
     with pytest.raises(DeviceError, match=r"tree\[0\].*put\(\)"):
-        client.share("s", [gpu.move(torch.ones(1))])
+        client.share("s", [torch.ones(1).cuda()])
     with pytest.raises(DeviceError, match=r"tree\['s'\] to a GPU"):
         client.put("s", {"s": torch.eye(2).to_sparse()}, device="cuda")
     with pytest.raises(DeviceError, match="there is no cuda:99"):
@@ -171,7 +148,7 @@ def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, cli
         say(w[-1].item()); pause()
     """
     client.put("anchor", torch.ones(1), device="cuda")
-    before = gpu.free()
+    before = free()
     publisher = run(daemon, code)
     assert publisher.hear() == "1"
     mine, other = client.get("w"), client.get("w")
@@ -184,7 +161,7 @@ def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, cli
     assert (mine[0].item(), mine[1:].min().item()) == (5, 1)
     client.delete("next")
     del mine
-    wait_until(lambda: gpu.free() > before - SIZE // 2)
+    wait_until(lambda: free() > before - SIZE // 2)
 
     (keeper,) = keepers(daemon)
     client.delete("anchor")
@@ -196,9 +173,9 @@ def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, cli
 def test_out_of_device_memory_evicts_or_leaves_nothing(gpu, daemon, client):
     client.put("anchor", torch.ones(1), device="cuda")
     with pytest.raises(OutOfSpaceError, match=r"'big': .* is needed, and cuda:GPU-.* free"):
-        client.create("big", gpu.free() + SIZE, torch.uint8, device="cuda").__enter__()
+        client.create("big", free() + SIZE, torch.uint8, device="cuda").__enter__()
     assert len(client.list(all=True)) == 1
-    most = gpu.free() * 2 // 3
+    most = free() * 2 // 3
     for name in ("cached", "next"):
         with client.create(name, most, torch.uint8, device="cuda", evictable=True):
             pass
@@ -210,7 +187,7 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
     client.put("host", torch.ones(1))
     client.put_module("net", torch.nn.Linear(2, 2), device="cuda")
     lease, net = client.lease("net"), client.bind("net", torch.nn.Linear(2, 2))
-    inputs = gpu.move(torch.ones(2))
+    inputs = torch.ones(2).cuda()
     net(inputs)
     (keeper,) = keepers(daemon)
     os.kill(keeper.pid if victim == "keeper" else daemon.pid, signal.SIGKILL)
@@ -229,10 +206,9 @@ def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, cap
 def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     client.put("w", torch.ones(1), device="cuda:0")
     code = """
-        from shmtensor._segments import cuda
         def attempt():
             try:
-                say(cuda.runtime().index_of(client.get("w")))
+                say(client.get("w").device.index)
             except shmtensor.DeviceError as error:
                 say(error)
         attempt()
@@ -241,7 +217,7 @@ def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
             os._exit(0)
         os.wait()
     """
-    names = [name.removeprefix("cuda:") for name in gpu.backend.visible()]
+    names = [name.removeprefix("cuda:") for name in cuda.visible()]
     found, forked = (
         run(daemon, code, {"CUDA_VISIBLE_DEVICES": ",".join(names[::-1])}).finish().splitlines()
     )
@@ -254,29 +230,28 @@ def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
 
 
 def test_models_and_checkpoints(gpu, daemon, client, tmp_path):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     from tests.library.test_hf import TOKENS, save_tiny
 
-    saved = save_tiny(tmp_path).to("cuda" if gpu.real else "cpu")
-    tokens, model_class = gpu.move(TOKENS), transformers.AutoModelForCausalLM
+    saved = save_tiny(tmp_path).cuda()
+    tokens, model_class = TOKENS.cuda(), transformers.AutoModelForCausalLM
     for placed in ({"device_map": "cuda:0"}, {"device_map": {"": 0}}, {"device": "cuda"}):
         model = shmtensor.hf.from_pretrained(model_class, tmp_path, client=client, **placed)
-        assert all(map(gpu.holds, model.parameters()))
+        assert all(map(on_gpu, model.parameters()))
         assert torch.equal(model(tokens).logits, saved(tokens).logits)
     assert [entry.version for entry in client.list()] == [1]
-    assert client.put_module("half", model, dtype="float16").device == gpu.name
+    assert client.put_module("half", model, dtype="float16").device == gpu
 
     client.put_checkpoint("called", tmp_path, device="cuda", dtype="bfloat16")
     daemon.ctl("load", "typed", tmp_path, "--device", "cuda:0", "--dtype", "bfloat16")
     for name in ("called", "typed"):
         weight = client.get(name)["transformer.wte.weight"]
-        assert gpu.holds(weight)
+        assert on_gpu(weight)
         assert torch.equal(weight, saved.lm_head.weight.bfloat16())
     client.export("typed", tmp_path / "out.safetensors")
     assert client.put_checkpoint("back", tmp_path / "out.safetensors").device == "cpu"
     assert torch.equal(client.get("back")["transformer.wte.weight"], weight.cpu())
-    assert gpu.name in json.dumps(json.loads(daemon.ctl("inspect", "typed", "--json").stdout))
+    assert gpu in json.dumps(json.loads(daemon.ctl("inspect", "typed", "--json").stdout))
 
 
 def test_the_benchmark_runs(gpu):
@@ -288,13 +263,13 @@ def test_queued_work_is_done_before_a_tensor_is_sent_and_its_handle_closed_befor
     gpu, client, monkeypatch
 ):
     client.put_module("rnn", torch.nn.GRU(2, 2), device="cuda")
-    waits, synchronize = [], gpu.backend.synchronize
-    monkeypatch.setattr(gpu.backend, "synchronize", lambda n: waits.append(synchronize(n)))
+    waits, synchronize = [], cuda.synchronize
+    monkeypatch.setattr(cuda, "synchronize", lambda n: waits.append(synchronize(n)))
     with torch.device("meta"):
         rnn = torch.nn.GRU(2, 2)
     client.bind("rnn", rnn)
     assert not rnn._weights_have_changed()
-    rnn(gpu.move(torch.ones(1, 2)))
+    rnn(torch.ones(1, 2).cuda())
     assert shmtensor.unshared(rnn) == []
 
     tensor = client.get("rnn")["bias_hh_l0"]
