@@ -17,7 +17,7 @@ _HOMES = {
     },
     "options": {"Viewing": "_frameworks.trees"},
     "manifest": {"Layout": "_tree.manifest"},
-    "models": {"_LossCheck": "_models.weights"},
+    "models": {"_LossCheck": "_frameworks.torch.losses"},
     "frameworks.torch.composites": {"compose": "_frameworks.torch.composites"},
     "frameworks.torch.reducers": dict.fromkeys(
         ["_receive_segment", "_rebuild_storage", "_rebuild_from_file", "_rebuild_tensor", "_same"],

@@ -300,6 +300,7 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Any:
         """The name's tree, as zero-copy tensors. Their lease ends when the last of them dies.
 
@@ -314,9 +315,11 @@ class Client:
                 process's copy. With "read_only", it is an error, and in torch a segfault. With
                 "shared", every holder sees it: that is for entries from `share` or on a GPU, and
                 is their default. For all others the default is "copy_on_write".
+            pin: Page-lock the host tensors where they lie, for fast copies to a GPU. They are then
+                read-only.
         """
         command = Get(name, owner, version, min_version)
-        return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode))
+        return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
     def get_many(
         self,
@@ -329,6 +332,7 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> builtins.list[Any]:
         """Each name's tree, in this order, as all were at one moment. Each has its own lease.
 
@@ -337,7 +341,7 @@ class Client:
         if isinstance(names, str):
             raise InvalidRequestError(f"get_many takes a list of names; use get({names!r:.80})")
         command = GetMany([*names], [], owner, version, min_version)
-        return many.get(self.connection, command, wait, Viewing.of(keys, framework, mode))
+        return many.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
     def lease(
         self,
@@ -350,10 +354,11 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Lease:
         """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
         command = Get(name, owner, version, min_version, describe=True)
-        return read.lease(self.connection, command, wait, Viewing.of(keys, framework, mode))
+        return read.lease(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
     async def aget(
         self,
@@ -366,10 +371,11 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Any:
         """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
         command = Get(name, owner, version, min_version, describe=True)
-        viewing = Viewing.of(keys, framework, mode)
+        viewing = Viewing.of(keys, framework, mode, pin)
         return (await read.lease_in_loop(self.connection, command, wait, viewing)).tensors
 
     async def alease(
@@ -383,10 +389,11 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Lease:
         """As `lease`, without blocking the event loop."""
         command = Get(name, owner, version, min_version, describe=True)
-        viewing = Viewing.of(keys, framework, mode)
+        viewing = Viewing.of(keys, framework, mode, pin)
         return await read.lease_in_loop(self.connection, command, wait, viewing)
 
     def get_or_create(
@@ -410,6 +417,7 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Any:
         """As `get`, but one caller first publishes `build()` while the others wait.
 
@@ -420,7 +428,7 @@ class Client:
         terms = terms_of(
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
-        viewing = Viewing.of(keys, framework, mode)
+        viewing = Viewing.of(keys, framework, mode, pin)
         viewing.check()
         leased = publish.get_or_build(
             self.connection,
@@ -459,13 +467,14 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework = "torch",
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> Follower:
         """Keep the newest version at hand: `current()` leases it with no round trip.
 
         The options are those of `get`. `min_version` and `wait` apply to the first version.
         """
         first = Info(name, owner, min_version=min_version)
-        return Follower(self.connection, first, wait, Viewing.of(keys, framework, mode))
+        return Follower(self.connection, first, wait, Viewing.of(keys, framework, mode, pin))
 
     def follow_module(
         self,
@@ -479,13 +488,14 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework | None = None,
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> ModuleFollower[M]:
         """Bind a module to each new version: `with follower.current() as (model, entry)`.
 
         The options are those of `bind`. `min_version` and `wait` apply to the first version.
         """
         first = Info(name, owner, min_version=min_version)
-        viewing = weights.viewing(module, keys, framework, mode)
+        viewing = weights.viewing(module, keys, framework, mode, pin)
         return ModuleFollower(self.connection, first, wait, viewing, module, keep_private)
 
     # Whole models
@@ -530,13 +540,14 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework | None = None,
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> M:
         """Point a module's parameters and buffers at the entry's. On a mismatch, change nothing.
 
         `keep_private` lets the module keep its own copy of weights that torch has repacked. The
         other options are those of `get`, but a module is bound whole and in its own framework.
         """
-        viewing = weights.viewing(module, keys, framework, mode)
+        viewing = weights.viewing(module, keys, framework, mode, pin)
         leased = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
         return weights.bind(name, module, leased, viewing, keep_private)
 
@@ -564,6 +575,7 @@ class Client:
         keys: Iterable[Key] | None = None,
         framework: Framework | None = None,
         mode: Mode | None = None,
+        pin: bool = False,
     ) -> M:
         """A torch model bound to the one shared copy, which the first caller's `build()` provides.
 
@@ -575,7 +587,7 @@ class Client:
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         recipe = weights.Recipe(build, skeleton, fingerprint, dtype, keep_private)
-        viewing = weights.viewing(None, keys, framework, mode)
+        viewing = weights.viewing(None, keys, framework, mode, pin)
         return weights.get_or_create(
             self.connection, terms, recipe, viewing, version, min_version, wait
         )

@@ -24,13 +24,14 @@ __all__ = ["from_pretrained", "patch"]
 M = TypeVar("M", bound=torch.nn.Module)
 
 
-def patch(client: Client | None = None) -> AbstractContextManager[object]:
+def patch(client: Client | None = None, *, gpu: bool = False) -> AbstractContextManager[object]:
     """From now on, transformers' and diffusers' own `from_pretrained` share their weights.
 
     In a `with` statement, that lasts until its end. A model that cannot be shared is loaded as
-    usual, with a warning that says why.
+    usual, with a warning that says why. A load onto a GPU is shared only with `gpu`, since every
+    process would see a write to its weights.
     """
-    return patching.patch(client)
+    return patching.patch(client, gpu=gpu)
 
 
 @overload

@@ -29,9 +29,9 @@ _CUDA_PATIENCE = 120
 _CUDA_PROBE = """
 import sys
 from shmtensor import DeviceError
-from shmtensor._segments.cuda import Cuda
+from shmtensor._segments.cuda import visible
 try:
-    print(", ".join(Cuda().visible()))
+    print(", ".join(visible()))
 except DeviceError as error:
     sys.exit(str(error).rpartition("; check")[0] or str(error))
 """

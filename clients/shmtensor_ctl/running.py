@@ -18,10 +18,15 @@ _STARTUP = Path(__file__).resolve().with_name("startup")
 def run(
     context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="With its arguments.")],
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Share on a GPU too, where all see any write.")
+    ] = False,
 ) -> None:
     """Run a program, and share the Hugging Face models that it loads."""
     paths = [str(_STARTUP), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if gpu:
+        os.environ["SHMTENSOR_RUN_ON_GPU"] = "1"  # for our sitecustomize
     if (daemon := daemon_of(context)).address:
         os.environ[addresses.VARIABLE] = str(daemon.path)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -98,7 +98,7 @@ def _view(
     alike: list[dict[int, Mapping]] = [{} for _ in manifests]  # each by its place in `found`
     wholes: dict[int, SharedMapping] = {}
     for place, (hold, version) in enumerate(zip(holds, opened.versions, strict=False)):
-        if version is None:
+        if version is None or viewing.pin:
             found[place], _ = trees.view(Ticket(hold.connection, hold.version_id).claim(), viewing)
         elif (segment := version.segment) is None:
             empty = Attachment(hold, mode)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, get_args
 from shmtensor import _frameworks as frameworks
 from shmtensor._frameworks import Adapter, Framework
 from shmtensor._os.late_imports import np
+from shmtensor._segments import backends
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import Mapping, Mode
 from shmtensor._session.holds import Leased
@@ -32,12 +33,15 @@ class Viewing(NamedTuple):
     keys: tuple[Key, ...] | None = None
     framework: Framework = "torch"
     mode: Mode | None = None
+    pin: bool = False
 
     @classmethod
-    def of(cls, keys: Iterable[Key] | None, framework: Framework, mode: Mode | None) -> Self:
+    def of(
+        cls, keys: Iterable[Key] | None, framework: Framework, mode: Mode | None, pin: bool = False
+    ) -> Self:
         if keys is not None:
             keys = (keys,) if isinstance(keys, str | int) else tuple(keys)
-        return cls(keys, framework, mode)
+        return cls(keys, framework, mode, pin)
 
     def check(self) -> None:
         """Refuse a bad option before any lease is taken. This imports the framework."""
@@ -45,6 +49,10 @@ class Viewing(NamedTuple):
             raise InvalidRequestError(
                 f"unknown mode {self.mode!r}; choose from {', '.join(_MODES)}"
             )
+        if self.pin:
+            if self.mode not in (None, "read_only"):
+                raise InvalidRequestError("pin=True gives read-only tensors; omit mode=")
+            backends.of_gpus().visible()
         frameworks.adapter(self.framework)
 
 
@@ -52,7 +60,9 @@ def view(leased: Leased, viewing: Viewing) -> tuple[Any, Attachment]:
     """The leased version as a tree of zero-copy tensors. If that fails, the lease ends at once."""
     unmapped: dict[int, Any] = {}
     try:
-        attachment = Attachment.of(leased, host_mode(viewing.mode, leased.grant))
+        mode = "read_only" if viewing.pin else host_mode(viewing.mode, leased.grant)
+        attachment = Attachment.of(leased, mode)
+        attachment.buffers.pins = viewing.pin
         unmapped = attachment.buffers.unmapped
         return rebuild(Manifest.decode(leased.grant.manifest), attachment, viewing), attachment
     except BaseException:

@@ -18,20 +18,22 @@ _PATIENCE = 1.0  # seconds to wait for a daemon that is not there, in case it is
 _TIMEOUT = 10.0
 
 
-def patch(client: Client | None = None) -> contextlib.ExitStack:
-    handler, undo = partial(_load, client, set()), contextlib.ExitStack()
+def patch(client: Client | None = None, *, gpu: bool = False) -> contextlib.ExitStack:
+    handler, undo = partial(_load, client, gpu, set()), contextlib.ExitStack()
     interception.install()
     interception.everywhere.append(handler)
     undo.callback(interception.everywhere.remove, handler)
     return undo
 
 
-def _load(client: Client | None, reported: set[object], load: Load) -> Any:
+def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -> Any:
     from shmtensor._hf.sharing import Destination, SharedLoad
 
     shared = None
     try:
-        shared = SharedLoad(load, Destination(_connected(client)), as_if_private=True)
+        shared = SharedLoad(
+            load, Destination(_connected(client), may_be_on_gpu=gpu), as_if_private=True
+        )
         return shared.model()
     except Exception as error:
         reason = str(error) if isinstance(error, ShmTensorError) else repr(error)

@@ -60,6 +60,7 @@ class Destination:
     entry: str | None = None
     device: object = None
     put: dict[str, Any] = field(default_factory=lambda: {"idle_ttl": IDLE_TTL})
+    may_be_on_gpu: bool = True
 
     def get_or_build(
         self,
@@ -99,10 +100,12 @@ class SharedLoad:
         load = self._load
         if self._as_if_private and torch.get_default_device().type == "meta":
             return load.run()  # it has no weights to share
-        if self._as_if_private and (self._on_gpu() or torch.get_default_device().type != "cpu"):
+        if self._as_if_private and torch.get_default_device().type != "cpu":
+            raise InvalidRequestError("torch's default device is not the CPU; pass device_map=")
+        if self._as_if_private and self._on_gpu() and not self._to.may_be_on_gpu:
             raise InvalidRequestError(
                 "on a GPU, a write to a shared weight would reach every process; if this program "
-                "makes none, load the model with shmtensor.hf.from_pretrained()"
+                "makes none, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
             )
         # Another program's class may have the same name as this one's, and other code.
         package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -16,7 +15,7 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._os import libc
 from shmtensor._segments.mapping import Mode
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Hold, Leased
+from shmtensor._session.holds import Leased
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._wire.commands import Begin, Get
@@ -76,14 +75,16 @@ def before_each_request(model: object) -> Callable[[], object]:
     return derived.forget_casts
 
 
-def viewing(model: object, keys: object, framework: Framework | None, mode: Mode | None) -> Viewing:
+def viewing(
+    model: object, keys: object, framework: Framework | None, mode: Mode | None, pin: bool
+) -> Viewing:
     """The options of `get`, checked for use with this model."""
     own = framework_of(model)
     if keys is not None or framework not in (None, own):
         raise InvalidRequestError(
             "a module is bound whole and in its own framework; omit keys= and framework="
         )
-    view = Viewing(None, own, mode)
+    view = Viewing(None, own, mode, pin)
     view.check()
     return view
 
@@ -149,7 +150,9 @@ class Weights:
         with self._binding():
             binder_of(model).bind(model, self._tensors | {name: named[name] for name in own})
             if self._on_gpu:
-                binder_of(model).before_each_forward(model, _LossCheck(self._leased.hold))
+                from shmtensor._frameworks.torch import losses
+
+                losses.watch(model, self._leased.hold)
         return model
 
     def bind_twin(self, model: M) -> M | None:
@@ -190,20 +193,6 @@ def bind(
         raise
     libc.return_free_memory()
     return model
-
-
-class _LossCheck:
-    """A hook that raises once a model's GPU weights are gone. In a copied model it does nothing."""
-
-    def __init__(self, hold: Hold | None = None) -> None:
-        self._hold = hold and weakref.ref(hold)
-
-    def __call__(self, *_: object) -> None:
-        if self._hold and (hold := self._hold()):
-            hold.check()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _LossCheck, ()
 
 
 def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:

@@ -24,6 +24,7 @@ class Buffers(dict[int, Buffer]):
         self._hold, self._mode = hold, mode
         self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size
         self.mappings: dict[int, Mapping] = {}
+        self.pins = False
 
     def __missing__(self, segment: int) -> Buffer:
         if segment not in self.unmapped:
@@ -32,7 +33,8 @@ class Buffers(dict[int, Buffer]):
         mapping = self.mappings[segment] = Mapping(size)
         mapping.map(handle.fd, self._mode)
         mapping.keep_leased(self._hold, segment)
-        buffer = self[segment] = np.asarray(mapping)
+        memory = backends.of_gpus().pin(mapping, handle.fd) if self.pins else mapping
+        buffer = self[segment] = np.asarray(memory)
         return buffer
 
 

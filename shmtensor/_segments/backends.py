@@ -70,7 +70,13 @@ class DeviceBackendModule(BackendModule, Protocol):
     def name_of(self, device: object) -> str:
         """The name on the wire of a device as the user gave it."""
 
+    def visible(self) -> list[str]:
+        """The devices of this process. Raises if it can use none."""
+
     def open_segment(self, hold: Hold, segment: int, device: str) -> DeviceMemory: ...
+
+    def pin(self, mapping: Mapping, fd: int) -> object:
+        """An object that NumPy views as the mapping, which is page-locked while that lives."""
 
 
 @functools.cache

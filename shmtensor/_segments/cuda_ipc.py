@@ -1,19 +1,20 @@
 """The `cuda_ipc` strategy: a segment on a GPU, which a keeper owns and its holders open."""
 
 import os
-import sys
+import re
 import weakref
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from shmtensor._os.memory import bytes_at
-from shmtensor._segments import cuda
+from shmtensor._segments import cuda, cuda_graphs
 from shmtensor._segments.backends import NewSegment, SegmentWriter
-from shmtensor._segments.cuda import name_of
+from shmtensor._segments.cuda import name_of, visible
+from shmtensor._segments.cuda_graphs import ClosedWhenSafe, Closing
+from shmtensor._segments.cuda_pinning import Pinned
+from shmtensor._segments.cuda_upload import upload
 from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Buffer, Source
 from shmtensor._tree.manifest import Layout
@@ -21,11 +22,11 @@ from shmtensor._tree.plan import Plan
 from shmtensor._wire import commands
 from shmtensor.errors import DeviceError, OutOfSpaceError
 
-__all__ = ["GpuMemory", "GpuSource", "name_of", "open_segment", "writer"]
+__all__ = ["GpuMemory", "GpuSource", "name_of", "open_segment", "pin", "visible", "writer"]
 
 _KEEPER_START_SECONDS = 120  # it imports torch and starts CUDA
 
-_inherited: list[UntypedStorage] = []
+pin = Pinned
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +35,18 @@ class GpuSource(Source):
 
     def wait(self) -> None:
         """Wait for the kernels that may still be computing its values, on any stream."""
-        cuda.runtime().synchronize(cuda.index_of(self.device))
+        cuda.synchronize(self.owner.device.index)
 
     def bytes_at(self, address: int, nbytes: int) -> Tensor:
-        self.wait()
         storage = self.owner.untyped_storage()
         return _as_bytes(storage)[address - storage.data_ptr() :][:nbytes]
 
     def read_into(self, target: Buffer, address: int) -> None:
+        self.wait()
         torch.from_numpy(target).copy_(self.bytes_at(address, target.size))
 
 
-class GpuMemory:
+class GpuMemory(ClosedWhenSafe):
     """A segment's memory, open in this process. Every storage over it keeps this object alive.
 
     The keeper frees the memory when the last lease ends, even if a process still has it open. So
@@ -53,9 +54,15 @@ class GpuMemory:
     """
 
     def __init__(self, storage: UntypedStorage, hold: Hold, device: str, index: int) -> None:
-        self.storage, self._hold, self._device, self._pid = storage, hold, device, os.getpid()
-        self.synchronize = partial(cuda.runtime().synchronize, index)
+        cuda_graphs.watch()
+        self._open, self._device = [storage], device
+        self.synchronize = partial(cuda.synchronize, index)
+        self.closing = Closing(os.getpid(), self.synchronize, partial(_close, self._open, hold))
         hold.watch_for_loss(before_transfer=self.synchronize)
+
+    @property
+    def storage(self) -> UntypedStorage:
+        return self._open[0]
 
     def as_source(self) -> GpuSource:
         layout, address = (
@@ -64,12 +71,9 @@ class GpuMemory:
         )
         return GpuSource(layout, address, _as_bytes(self.storage), device=self._device)
 
-    def __del__(self) -> None:
-        if self._pid != os.getpid():
-            _inherited.append(self.storage)  # closing it would call CUDA after a fork
-        elif not sys.is_finalizing():
-            self.synchronize()
-            del self.storage
+
+def _close(storages: list[UntypedStorage], hold: Hold) -> None:
+    storages.clear()
 
 
 def open_segment(hold: Hold, segment: int, device: str) -> GpuMemory:
@@ -77,16 +81,32 @@ def open_segment(hold: Hold, segment: int, device: str) -> GpuMemory:
     handle = hold.connection.call(export, wait=_KEEPER_START_SECONDS).reply.handle
     assert handle
     try:
-        return GpuMemory(cuda.runtime().open(handle, index), hold, device, index)
+        return GpuMemory(cuda.open_handle(handle, index), hold, device, index)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise OutOfSpaceError(
                 f"cuda:{index} has no room for this process's CUDA context; free some of its memory"
             ) from error
+        reason = str(error).splitlines()[0]
         raise DeviceError(
-            f"cannot open the entry's memory on cuda:{index}: {error}; in a container, share the "
-            "daemon's IPC and PID namespaces"
+            f"cannot open the entry's memory on cuda:{index} ({reason}); {_cure(reason)}"
         ) from error
+
+
+def _cure(reason: str) -> str:
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        return (
+            f"torch's allocator {backend!r} cannot share memory, so set backend:native in "
+            "PYTORCH_CUDA_ALLOC_CONF"
+        )
+    if "not supported" in reason:
+        return "this GPU or driver has no CUDA IPC, as with MIG; keep the entry on the host"
+    if re.search("invalid (argument|resource handle|device context)|mapping of buffer", reason):
+        return (
+            "the GPU's keeper has died, or else this process is in a container, and needs the "
+            "daemon's IPC and PID namespaces"
+        )
+    return "an earlier error may have broken this process's CUDA context, so restart the process"
 
 
 class GpuWriter(SegmentWriter):
@@ -98,15 +118,17 @@ class GpuWriter(SegmentWriter):
         """Bytes go straight to their place, so the device never holds a second copy."""
         memory = self.expose()  # a local, so that a traceback that keeps `target` keeps this too
         target = _as_bytes(memory.storage)
-        for offset, address, nbytes in plan.copies:
-            target[offset : offset + nbytes].copy_(torch.from_numpy(bytes_at(address, nbytes)))
+        for each in {source.device: source for _, source in plan.device_copies}.values():
+            assert isinstance(each, GpuSource)
+            each.wait()
+        upload(plan, target)  # first, since it writes zeros between its own tensors
         for (offset, address, nbytes), source in plan.device_copies:
             assert isinstance(source, GpuSource)
-            target[offset : offset + nbytes].copy_(source.bytes_at(address, nbytes))
+            part = source.bytes_at(address, nbytes)
+            target[offset : offset + nbytes].copy_(part, non_blocking=True)
         for offset, leaf in plan.deferred:
-            staged = np.zeros(leaf.layout.extent, np.uint8)
-            leaf.fill(staged)
-            target[offset : offset + staged.size].copy_(torch.from_numpy(staged))
+            if leaf.fill_on_gpu:
+                leaf.fill_on_gpu(target[offset : offset + leaf.layout.extent])
         self.seal()
         self.close()
 

@@ -55,9 +55,9 @@ class Mapping(Finalized):
         self.finalize_with(self._clean_up)
         self.address = base + (-base % HUGE_PAGE if slack else 0)
 
-    def map(self, fd: int, mode: Mode) -> None:
+    def map(self, fd: int, mode: Mode, *, as_shared: bool = False) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""
-        protection, flags = _MODES[mode]
+        protection, flags = _MODES[mode][0], mmap.MAP_SHARED if as_shared else _MODES[mode][1]
         self._mmap(self.address, self.size, protection, flags | libc.MAP_FIXED, fd)
         self.mode = mode
 

@@ -24,6 +24,7 @@ class LedgerItem(Finalized):
     """What a ledger knows of one lease. The lease ends when this object dies."""
 
     lost: str | None = None  # if its memory on a GPU is gone, the message that says so
+    on_loss: tuple[Callable[[str], object], ...] = ()  # each is then called with that message
     ended = is_transfer = False
 
     def __init__(self, ledger: "Ledger", version_id: str, lease_id: str = "") -> None:
@@ -107,4 +108,6 @@ class Ledger:
             item.lost = (
                 f"tensors on a GPU are no longer valid, since {why}; publish and get them again"
             )
+            for tell in item.on_loss:
+                tell(item.lost)
             logging.getLogger("shmtensor").critical("shmtensor: %s", item.lost)

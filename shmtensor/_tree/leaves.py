@@ -45,6 +45,8 @@ class Deferred:
     # If given, `fill_part(buffer, offset)` is used instead, on each range just after its pages were
     # allocated, while they are still in the CPU's cache. The offset is a multiple of 64.
     fill_part: Callable[[Buffer, int], object] | None = None
+    # For values that are on a GPU already: as `fill`, but it takes a torch tensor of bytes there.
+    fill_on_gpu: Callable[[Any], object] | None = None
 
 
 @dataclass(frozen=True, slots=True)

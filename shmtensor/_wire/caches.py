@@ -9,6 +9,8 @@ hashes of keys, and then the 32 positions of their values in the log. The index 
 grow, within the cache's `max_bytes`. Only the daemon writes the words that say how far they have.
 """
 
+import mmap
+
 from shmtensor.sizes import KIB, MIB
 
 # The header's 64-bit words.
@@ -21,9 +23,9 @@ INDEX = ROW * (1 + NUM_ROWS)
 
 BUCKET, WAYS = 512, 32  # a bucket's bytes, and how many keys it holds
 _FIRST_LEVEL = 16 * KIB
-MIN_BYTES = 64 * KIB
+_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 * MIB
+MIN_BYTES = 16 * _PAGE
 
-_PAGE, _HUGE_PAGE = 4 * KIB, 2 * MIB
 _LARGEST_STEP = 64 * MIB
 
 

@@ -49,7 +49,9 @@ class CacheTerms(NamedTuple):
         if when_full not in ("keep", "evict"):
             raise InvalidRequestError(f"when_full is 'keep' or 'evict', not {when_full!r:.80}")
         if (limit := byte_count(max_bytes, "max_bytes")) < caches.MIN_BYTES:
-            raise InvalidRequestError(f"a cache's max_bytes is at least 64KiB, not {limit}")
+            raise InvalidRequestError(
+                f"a cache's max_bytes is at least {caches.MIN_BYTES // 1024}KiB, not {limit}"
+            )
         return cls(check_name(name), limit, when_full, fingerprint_text(fingerprint))
 
     def open(self, connection: Connection, metadata: Metadata | None = None) -> Leased:

@@ -94,7 +94,9 @@ def test_a_bound_model_keeps_its_parameters_and_can_be_scripted_and_compiled(cli
     model, inputs = net(), torch.ones(4, device="cuda")
     before, views = [*model.parameters()], [each.view(-1) for each in model.parameters()]
     client.bind("net", model)
-    assert all(old is new and old.is_cuda for old, new in zip(before, model.parameters(), strict=True))
+    assert all(
+        old is new and old.is_cuda for old, new in zip(before, model.parameters(), strict=True)
+    )
     assert views[0].is_cpu
     for each in (torch.jit.script(model), torch.compile(model, backend="eager", fullgraph=True)):
         assert torch.equal(each(inputs), published(inputs))
@@ -119,7 +121,9 @@ def test_a_cast_synchronizes_a_few_times_and_not_for_each_tensor(simulator, clie
 def copied_pages(tensor):
     found = mapping.find(tensor.data_ptr())
     region = re.search(
-        rf"^{found.address:x}-.*?^Anonymous: +(\d+)", Path("/proc/self/smaps").read_text(), re.S | re.M
+        rf"^{found.address:x}-.*?^Anonymous: +(\d+)",
+        Path("/proc/self/smaps").read_text(),
+        re.S | re.M,
     )
     return int(region[1])
 

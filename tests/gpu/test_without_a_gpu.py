@@ -15,6 +15,8 @@ def test_a_publisher_is_told_the_cure(client):
         client.put("w", torch.ones(1), device="cuda:0")
     with pytest.raises(DeviceError, match="a device is 'cpu', 'cuda' or 'cuda:N'"):
         client.put("w", torch.ones(1), device="mps")
+    with pytest.raises(DeviceError, match=r"no GPU can be used.*without pin="):
+        client.get("w", pin=True)
     assert client.list(all=True) == []
 
 

@@ -21,7 +21,7 @@ class _PatchOnImport:
                 why = f"{sys.executable} cannot import shmtensor ({error}); install it there"
                 sys.stderr.write(f"shmtensor: this process shares no weights: {why}\n")
             else:
-                patching.patch()
+                patching.patch(gpu="SHMTENSOR_RUN_ON_GPU" in os.environ)
 
 
 def _run_the_one_that_we_hide() -> None:

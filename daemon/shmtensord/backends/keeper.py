@@ -19,9 +19,9 @@ from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 class Keeper:
     def __init__(self, device: str) -> None:
-        self._device, self._runtime = device, cuda.runtime()
+        self._device = device
         self._storages: dict[str, UntypedStorage] = {}
-        self._counters: dict[str, list[object]] = {}  # by lease
+        self._counters: dict[str, list[cuda.Counter]] = {}  # by lease
 
     def answer(self, order: KeeperOrder) -> KeeperAnswer:
         try:
@@ -30,10 +30,11 @@ class Keeper:
                     return self._export(order.segment, order.size, order.lease)
                 case "release":
                     while self._counters.get(order.lease):
-                        self._runtime.return_counter(self._counters[order.lease].pop())
+                        cuda.return_counter(self._counters[order.lease].pop())
                     self._counters.pop(order.lease, None)
                 case "free" if self._storages.pop(order.segment, None) is not None:
-                    self._runtime.collect()
+                    torch.cuda.ipc_collect()
+                    torch.cuda.empty_cache()
             return KeeperAnswer()
         except ShmTensorError as error:
             return KeeperAnswer.of_error(error)
@@ -46,14 +47,15 @@ class Keeper:
     def _export(self, segment: str, size: int, lease: str) -> KeeperAnswer:
         """The first export of a segment is its publisher's, and allocates it."""
         if segment not in self._storages:
-            if self._runtime.visible() != [self._device]:
+            if cuda.visible() != [self._device]:
                 raise DeviceError(
                     f"the daemon cannot see {self._device}; give it access to that GPU"
                 )
             try:
-                self._storages[segment] = self._runtime.allocate(size)
+                zeros = torch.zeros(size, dtype=torch.uint8, device="cuda:0")
+                self._storages[segment] = zeros.untyped_storage()
             except torch.OutOfMemoryError:
-                free = self._runtime.free_bytes(0)
+                free = torch.cuda.mem_get_info(0)[0]
                 error = OutOfSpaceError(
                     f"{format_size(size)} is needed, and {self._device} has {format_size(free)} "
                     "free; free some with 'shmtensor-ctl rm', or use a smaller dtype"
@@ -61,8 +63,8 @@ class Keeper:
                 answer = KeeperAnswer.of_error(error)
                 answer.shortfall = max(size - free, 1)
                 return answer
-            self._runtime.synchronize(0)
-        handle, counter = self._runtime.export(self._storages[segment])
+            cuda.synchronize(0)
+        handle, counter = cuda.export(self._storages[segment])
         self._counters.setdefault(lease, []).append(counter)
         return KeeperAnswer(handle)
 

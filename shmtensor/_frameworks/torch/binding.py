@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,13 +12,18 @@ from shmtensor._frameworks.torch import derived, modules, private, private_nn, s
 from shmtensor._frameworks.torch.dependents import Dependents
 from shmtensor._frameworks.torch.modules import Model, TensorSlot, named_tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
+from shmtensor._segments import cuda_graphs
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["before_each_forward", "bind", "match", "named_tensors"]
+__all__ = ["bind", "match", "named_tensors"]
 
 _LACKING = (
     "the entry lacks {} (if it is this model's checkpoint, load that, and publish the model "
     "with put_module)"
+)
+_CAPTURED = (
+    "a CUDA graph has captured {}, and would go on reading the old weights; delete or reset() the "
+    "graph first, and capture it again afterwards"
 )
 _UNTRAINED = (
     "an optimizer would no longer train {}, since the module and the entry tie their weights "
@@ -37,6 +42,9 @@ def match(model: Model, tensors: Mapping[str, Tensor]) -> Match:
     slots = modules.slots_of(parts := modules.submodules(model))
     tensors = _completed(slots, tensors)
     _refuse(_mismatches(slots, tensors))
+    _refuse(
+        {_CAPTURED: [name for name in slots if _moves_under_a_graph(slots[name], tensors[name])]}
+    )
     dependents = Dependents(parts, {name: slot.tensor for name, slot in slots.items()}, tensors)
     _refuse(dependents.problems | {_UNTRAINED: _lost_to_optimizers(slots, tensors)})
     return Match(parts, slots, dependents)
@@ -81,10 +89,16 @@ def _completed(slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]) -> M
     return found
 
 
+def _moves_under_a_graph(slot: TensorSlot, new: Tensor) -> bool:
+    old, address_of = slot.tensor, cuda_graphs.address_of
+    return old.is_cuda and cuda_graphs.is_captured(old) and address_of(old) != address_of(new)
+
+
 def _repoint(old: Tensor, new: Tensor) -> Tensor:
     """Keep the Parameter object if possible, as optimizers, hooks and compiled code refer to it."""
-    if all(_is_ordinary(each) and each.device == new.device for each in (old, new)):
-        old.data, old.grad = new, old.grad if old.dtype == new.dtype else None
+    if _is_ordinary(old) and _is_ordinary(new) and not old.is_meta:
+        fits = (old.dtype, old.device) == (new.dtype, new.device)
+        old.data, old.grad = new, old.grad if fits else None
         torch.autograd.graph.increment_version(old)  # so that no backward pass spans two versions
         return old
     parameter = modules.parameter_like(old, new)
@@ -161,11 +175,3 @@ def _lost_to_optimizers(slots: dict[str, TensorSlot], tensors: Mapping[str, Tens
     groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
     trained = {id(parameter) for group in groups for parameter in group["params"]}
     return [name for name, old in changing.items() if old in trained]
-
-
-def before_each_forward(model: Model, check: Callable[..., None]) -> None:
-    """Add a hook, replacing any earlier one of its type. A ScriptModule cannot take hooks."""
-    for _, root in modules.roots("", model):
-        if not isinstance(root, torch.jit.ScriptModule):
-            private_nn.remove_pre_hooks(root, type(check))
-            root.register_forward_pre_hook(check)

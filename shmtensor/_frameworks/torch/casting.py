@@ -44,11 +44,13 @@ def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
     for path, node in nodes.walk(flat.root):
         if type(node) is not int and node[:2] == ("composite", SUBCLASS):
             _refuse_to_cast(path, node[2], dtype)
+    awaited: set[str] = set()
     for view in {node for _, node in nodes.walk(flat.root) if type(node) is int}:
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
         if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
-            if isinstance(leaf, GpuSource):
+            if isinstance(leaf, GpuSource) and leaf.device not in awaited:
+                awaited.add(leaf.device)
                 leaf.wait()
             flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
 
@@ -67,7 +69,13 @@ def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
-    return deferred(tensor, dtype, lambda target: target.copy_(tensor))
+    leaf = deferred(tensor, dtype, lambda target: target.copy_(tensor))
+
+    def fill_on_gpu(raw: torch.Tensor) -> None:
+        target = raw.view(dtype).as_strided(leaf.layout.shape, leaf.layout.strides)
+        target.copy_(tensor, non_blocking=True)
+
+    return replace(leaf, fill_on_gpu=fill_on_gpu) if tensor.is_cuda else leaf
 
 
 def deferred(

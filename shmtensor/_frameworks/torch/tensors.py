@@ -43,7 +43,7 @@ def describe(tensor: Tensor) -> Source | Composite:
         return subclasses.decompose(tensor)
     if tensor.is_meta:
         raise InvalidRequestError("it is a meta tensor, which has no data; load its values first")
-    gpu = cuda.runtime().index_of(tensor)
+    gpu = tensor.device.index if tensor.is_cuda else None
     if gpu is None and not tensor.is_cpu:
         raise DeviceError(f"it is on {tensor.device}; move it with .cpu() first")
     if tensor.is_quantized or tensor.layout != torch.strided:
@@ -157,6 +157,9 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
         if storage == NO_STORAGE:
             return over_storage(UntypedStorage(device="cpu"), 0, layout)
         segment, start = segments[storage], starts[storage]
+        if 0 in layout.shape and segment in attachment.devices:  # its one byte only names the GPU
+            device = f"cuda:{cuda.index_of(attachment.devices[segment])}"
+            return over_storage(UntypedStorage(device=device), 0, layout)
         if shared:
             if segment not in opened:
                 opened[segment] = storages.over_segment(attachment, segment)

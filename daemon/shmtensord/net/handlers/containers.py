@@ -29,7 +29,9 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply
     if terms.kind == "tree" or draft.record.segments or not terms.writable or terms.evictable:
         raise InvalidRequestError("only a new, writable queue or cache can be equipped")
     if terms.kind == "cache" and not caches.MIN_BYTES <= max_bytes < 1 << 48:
-        raise InvalidRequestError(f"a cache's max_bytes is from 64KiB to 256TiB, not {max_bytes}")
+        raise InvalidRequestError(
+            f"a cache's max_bytes is from 16 pages to 256TiB, not {max_bytes}"
+        )
     # What each segment counts for. A queue's ring of totals has pages only if it has a max_bytes.
     sizes = [mmap.PAGESIZE, 0, 0] if terms.kind == "queue" else [caches.level_start(1)]
     segments = [

@@ -1,0 +1,124 @@
+"""Living beside CUDA graphs, which torch gives us no hook for.
+
+While any thread captures a graph, waiting for the GPU would ruin the capture, so memory cannot be
+closed. And a graph goes on reading the addresses that it captured, so those weights must not move.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shmtensor._os.unpatched import RLock
+
+_lock = RLock()  # no capture begins while we close memory
+_hooks: dict[int, RemovableHandle] = {}  # by the id of each graph that is being captured
+# The weights of the modules that ran in each graph, by address. This also keeps their memory.
+_captured: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+
+
+class Closing(NamedTuple):
+    pid: int
+    wait: Callable[[], object]  # for the GPU's work that may still use the memory
+    close: Callable[[], object]
+
+
+# torch aborts the process if closing a handle fails, as it does after a fork or a CUDA error. So
+# what cannot be closed stays here, and the extra reference keeps Python from freeing it at exit.
+_unclosed: deque[Closing] = deque()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unclosed))
+
+
+class ClosedWhenSafe:
+    """Its `closing` is carried out when it dies, or as soon after that as CUDA allows."""
+
+    closing: Closing | None = None
+    # The module's own names may be gone by the time that Python, exiting, frees this object.
+    _keep, _is_exiting = _unclosed.append, sys.is_finalizing
+
+    def __del__(self) -> None:
+        if self.closing:
+            self._keep(self.closing)
+            if not self._is_exiting() and self.closing.pid == os.getpid():
+                _close_all()
+
+
+def _close_all() -> None:
+    with _lock:
+        while _unclosed and not _hooks and _unclosed[0].pid == os.getpid():
+            closing = _unclosed.popleft()
+            try:
+                if torch.cuda.is_current_stream_capturing():  # begun by other code than torch's
+                    return
+                closing.wait()
+                closing.close()
+                closing = None
+            except RuntimeError:
+                return
+            finally:
+                if closing:
+                    _unclosed.appendleft(closing)
+
+
+def is_captured(tensor: Tensor) -> bool:
+    """Whether a graph that still exists reads this weight."""
+    return any(address_of(tensor) in weights for weights in [*_captured.values()])
+
+
+def address_of(weight: Tensor) -> int:
+    """For a subclass, that of its first inner tensor."""
+    while hasattr(weight, "__tensor_flatten__"):
+        weight = getattr(weight, weight.__tensor_flatten__()[0][0])
+    return weight.data_ptr()
+
+
+def _note_weights(weights: dict[int, Tensor], module: nn.Module, _: object) -> None:
+    if torch.cuda.is_current_stream_capturing():  # other threads may be running other models
+        for each in (*module.parameters(), *module.buffers()):
+            if each.is_cuda and each.numel() and each.layout is torch.strided:
+                weights[address_of(each)] = each.detach()
+
+
+@functools.cache
+def watch() -> None:
+    """From now on, notice each capture. Only a process that has our memory on a GPU calls this."""
+    kind: Any = torch.cuda.CUDAGraph
+    begin, end, reset = kind.capture_begin, kind.capture_end, kind.reset
+
+    def finish(graph: Any) -> None:
+        if hook := _hooks.pop(id(graph), None):
+            hook.remove()
+        _close_all()
+
+    @functools.wraps(begin)
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        note = functools.partial(_note_weights, _captured.setdefault(graph, {}))
+        with _lock:
+            _hooks[id(graph)] = nn.modules.module.register_module_forward_pre_hook(note)
+        try:
+            begin(graph, *args, **kwargs)
+        except BaseException:
+            finish(graph)
+            raise
+
+    @functools.wraps(end)
+    def capture_end(graph: Any) -> None:
+        try:
+            end(graph)
+        finally:
+            finish(graph)
+
+    @functools.wraps(reset)
+    def reset_and_forget(graph: Any) -> None:
+        reset(graph)
+        _captured.pop(graph, None)
+
+    kind.capture_begin, kind.capture_end, kind.reset = capture_begin, capture_end, reset_and_forget

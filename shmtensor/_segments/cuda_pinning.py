@@ -1,0 +1,53 @@
+"""Page-lock a host segment where it lies, so that a GPU can read it at the bus's full speed."""
+
+import ctypes
+import fcntl
+import os
+from functools import partial
+
+import torch
+
+from shmtensor._os.handles import Handle
+from shmtensor._segments import cuda, cuda_graphs
+from shmtensor._segments.cuda_graphs import ClosedWhenSafe, Closing
+from shmtensor._segments.mapping import Mapping
+from shmtensor.errors import DeviceError
+
+_PORTABLE, _READ_ONLY = 1, 8  # for every GPU; and since pinning for writes would copy each page
+_NOT_SUPPORTED = 801
+
+
+class Pinned(ClosedWhenSafe):
+    """`np.asarray(pinned)` gives the mapping's bytes. They are unpinned before the unmapping."""
+
+    def __init__(self, mapping: Mapping, fd: int) -> None:
+        cuda.visible()
+        cuda_graphs.watch()
+        # Linux copies the pages of a private mapping to pin them for long, even just for reading.
+        # It allows a shared mapping of a sealed file only through a read-only fd.
+        is_read_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+        own = os.dup(fd) if is_read_only else os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+        with Handle(own):
+            mapping.map(own, "read_only", as_shared=True)
+        runtime, address = ctypes.CDLL(None), ctypes.c_void_p(mapping.address)
+        size = ctypes.c_size_t(mapping.size)
+        if error := runtime.cudaHostRegister(address, size, _PORTABLE | _READ_ONLY):
+            runtime.cudaGetLastError()  # or torch's next call would report it
+            cure = (
+                "this GPU cannot pin read-only memory"
+                if error == _NOT_SUPPORTED
+                else ("check 'ulimit -l' and the free memory")
+            )
+            raise DeviceError(f"cannot pin the entry (CUDA error {error}): {cure}; or omit pin=")
+        self.__array_interface__ = mapping.__array_interface__
+        self.closing = Closing(os.getpid(), _wait_for_copies, partial(_unregister, mapping))
+
+
+def _wait_for_copies() -> None:
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.memory_reserved(index):  # waiting for another would give it a context
+            cuda.synchronize(index)
+
+
+def _unregister(mapping: Mapping) -> None:
+    ctypes.CDLL(None).cudaHostUnregister(ctypes.c_void_p(mapping.address))
