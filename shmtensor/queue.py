@@ -14,6 +14,7 @@ from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Leased, Ticket
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._tree.leaves import Buffer
 from shmtensor._wire import queues
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
@@ -78,7 +79,7 @@ class Queue(Generic[T]):
     def _open(self) -> Shared:
         forks.notice()
         if (shared := self._shared) is None:
-            raise ValueError(f"{self!r} is closed")
+            raise ValueError("the queue is closed")
         return shared
 
     # Producing
@@ -131,7 +132,7 @@ class Queue(Generic[T]):
             has_waited = True
             if outbox.send(slot, item):
                 break
-            await waiter.until_readable([shared.bell.fd], min(left, _RECHECK))
+            await waiter.until_readable(shared.bell.fd, min(left, _RECHECK))
         if has_waited:  # other producers may be waiting for the ring that we have used up
             shared.pass_ring_on()
 
@@ -139,34 +140,36 @@ class Queue(Generic[T]):
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """The next item, which no one else will change. Raises `queue.Empty` if none comes."""
-        self._open()
-        if self._inbox and not isinstance(taken := self._inbox.take(), str | None):
-            item: T = items.read(taken, self._coder)  # the usual case, with no waiter to set up
-            return item
-        return finish(self._get(InThread(), _deadline(block, timeout)))
+        if (buffer := self._take()) is None:
+            buffer = finish(self._wait(InThread(), _deadline(block, timeout)))
+        item: T = items.read(buffer, self._coder)
+        return item
 
     def get_nowait(self) -> T:
         return self.get(block=False)
 
     async def aget(self, block: bool = True, timeout: float | None = None) -> T:
         """As `get`. If it is cancelled, no item is lost."""
-        return await self._get(InLoop(), _deadline(block, timeout))
+        if (buffer := self._take()) is None:
+            buffer = await self._wait(InLoop(), _deadline(block, timeout))
+        item: T = items.read(buffer, self._coder)
+        return item
 
-    async def _get(self, waiter: Waiter, deadline: float) -> T:
+    def _take(self) -> "Buffer | None":
         shared = self._open()
         if (inbox := self._inbox) is None:
             with forks.lock:
                 inbox = self._inbox = self._inbox or Inbox(shared)
-        while True:
-            if (taken := inbox.take()) is None:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise Empty
-                await waiter.until_readable([shared.notes.fd, inbox.left_over.fd], left)
-            elif isinstance(taken, str):
-                _claimed = await waiter.aside(partial(inbox.claim, taken))
-            else:
-                item: T = items.read(taken, self._coder)
-                return item
+        return inbox.take()
+
+    async def _wait(self, waiter: Waiter, deadline: float) -> Buffer:
+        """It never suspends while it has an item, which is why a cancelled task loses none."""
+        shared = self._open()
+        while (left := deadline - time.monotonic()) > 0:
+            await waiter.until_readable(shared.notes.fd, left)
+            if (buffer := self._take()) is not None:
+                return buffer
+        raise Empty
 
     # The rest of `multiprocessing.Queue`
 
@@ -181,9 +184,6 @@ class Queue(Generic[T]):
 
     def close(self) -> None:
         """Let go of the queue. What was put stays in it, and what was got stays valid."""
-        forks.notice()
-        if self._inbox:
-            self._inbox.give_back()
         self._shared = self._outbox = self._inbox = None
 
     def join_thread(self) -> None:

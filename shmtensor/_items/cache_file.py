@@ -15,7 +15,6 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
-from functools import cached_property
 
 import numpy as np
 
@@ -57,11 +56,12 @@ class CacheFile:
         self._log: Buffer = np.asarray(mapping)[self._start :]
         self._bytes, self._address = self._log.data, mapping.address + self._start
         self._evicts = bool(self.header[EVICTS])
+        self._own: Own | None = None
         _files.add(self)
 
-    @cached_property
-    def _own(self) -> Own:
-        return Own(self._file.fd)
+    def _open_own(self) -> Own:
+        own = self._own = Own(self._file.fd)
+        return own
 
     def _append(self, nbytes: int) -> int:
         """Returns the end of the log."""
@@ -95,7 +95,7 @@ class CacheFile:
             stop = position + items.HEAD.unpack_from(self._bytes, position)[1]
             if self._bytes[stop : stop + len(key)] == key:
                 buffer = self._log[position:stop].copy()
-        self.header[self._own.row + (buffer is None)] += 1
+        self.header[(self._own or self._open_own()).row + (buffer is None)] += 1
         return buffer
 
     def _read_ring(self, position: int, key: bytes) -> Buffer | None:
@@ -131,7 +131,7 @@ class CacheFile:
         forks.notice()
         if (position := self._store(key, item)) == NOWHERE:
             return False
-        digest, own = _digest(key), self._own
+        digest, own = _digest(key), self._own or self._open_own()
         locks.fence()
         while True:
             with own.lock:
@@ -149,7 +149,7 @@ class CacheFile:
         for _ in range(_MOST_TRIES):
             # A value that will not fit must not use up the room that smaller ones could have.
             if (end := self._append(0) + size) > self.header[LOG_SIZE] and not (
-                self.could_hold(key, item) and self._reaches(end)
+                self.could_hold(key, item) and self._reaches(end) and size <= self.header[LOG_SIZE]
             ):
                 break
             end = self._append(size)
@@ -183,7 +183,7 @@ class CacheFile:
         self._bytes[stop : stop + len(key)] = key
 
     def _write_ring(self, position: int, key: bytes, item: items.Item) -> bool:
-        spans, own = self._spans(position, _size(key, item)), self._own
+        spans, own = self._spans(position, _size(key, item)), self._own or self._open_own()
         with own.lock:
             try:
                 if not all(locks.try_lock(own.file.fd, self._start + at, n) for at, n in spans):
@@ -238,4 +238,4 @@ _files: WeakRegistry[CacheFile] = WeakRegistry()
 @forks.in_child
 def _leave_the_parents_locks() -> None:
     for file in _files:
-        vars(file).pop("_own", None)
+        file._own = None

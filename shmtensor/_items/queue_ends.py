@@ -14,7 +14,6 @@ import numpy as np
 
 from shmtensor._items import items, janitor, slots
 from shmtensor._os import locks, unpatched
-from shmtensor._os.handles import Handle
 from shmtensor._segments.mapping import Mapping
 from shmtensor._session.holds import Leased
 from shmtensor._tree.leaves import Buffer
@@ -35,13 +34,15 @@ _PATIENCE, _PAUSE = 0.5, 0.0001  # with a producer that has the turn, and betwee
 
 
 class Shared:
-    """The queue's own segments, for as long as this process has a lease on it."""
+    """The queue's own segments, for as long as this process has it open."""
 
     def __init__(self, leased: Leased) -> None:
         self.hold = leased.hold
         self.file, self.notes, self.bell = leased.handles
         mapping = Mapping(queues.HEADER_SIZE)
-        mapping.map(self.file.fd, "shared")
+        with locks.reopen(self.file.fd) as own:  # the mapping keeps the lock
+            locks.try_lock(own.fd, queues.PRESENT, shared=True)
+            mapping.map(own.fd, "shared")
         self.header = np.asarray(mapping).data.cast("Q")
         for pipe in (self.notes, self.bell):
             os.set_blocking(pipe.fd, False)
@@ -104,7 +105,8 @@ class Outbox:
     def __init__(self, shared: Shared) -> None:
         self._shared, self._file = shared, locks.reopen(shared.file.fd)
         self.pool = slots.Pool(shared.hold.connection, shared.hold.version_id)
-        self._lock = unpatched.Lock()  # a lock on the file does not keep our own threads apart
+        # A lock on the file does not keep our own threads apart. A signal handler may put too.
+        self._lock = unpatched.RLock()
         self._is_patient = True
 
     def copy(self, item: items.Item) -> slots.Slot:
@@ -174,26 +176,20 @@ class Inbox:
         self._receiver = slots.Receiver(shared.hold.connection, forgets=True)
         self._prefix = shared.hold.version_id[: -2 * ID_IN_NOTE]
         self._lock = unpatched.Lock()
-        # A note that we have read, whose arena we have yet to claim. If that is cancelled, or the
-        # daemon is away, the note stays here for the next `take`, and `left_over` says so.
+        # A note that we have read, whose arena we have yet to claim. If the daemon is away, or
+        # Ctrl-C comes, the note stays here for the next `take`.
         self.notes: list[bytes] = []
-        self.left_over = Handle(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
 
-    def take(self) -> Buffer | str | None:
-        """The next item's bytes, the id of an arena to `claim` first, or None if it is empty."""
+    def take(self) -> Buffer | None:
+        """The next item's bytes. If its arena is new to us, this asks the daemon."""
         with self._lock:
-            if self.notes:
-                with contextlib.suppress(BlockingIOError):
-                    os.eventfd_read(self.left_over.fd)
             try:
                 if not self.notes:
                     locks.try_lock(self._file.fd, queues.TAKING, shared=True)
                     self._read()
                 return self._open(self.notes[0]) if self.notes else None
             finally:
-                if self.notes:
-                    os.eventfd_write(self.left_over.fd, 1)
-                else:
+                if not self.notes:
                     locks.unlock(self._file.fd, queues.TAKING)
 
     def _read(self) -> None:
@@ -205,31 +201,13 @@ class Inbox:
         if self._shared.header[IS_AWAITED]:
             self._shared.ring()
 
-    def _open(self, note: bytes) -> Buffer | str:
-        if (arena := self._receiver.find(arena_id := self._arena_of(note))) is None:
-            return arena_id
-        self.notes.clear()
-        return self._receiver.open(arena, int.from_bytes(note[ID_IN_NOTE:]))
-
-    def _arena_of(self, note: bytes) -> str:
-        return self._prefix + note[:ID_IN_NOTE].hex()
-
-    def claim(self, arena_id: str) -> object:
-        """Ask the daemon for an arena. Keep the result until the next `take` has returned."""
+    def _open(self, note: bytes) -> Buffer:
         try:
-            return self._receiver.claim(arena_id)
+            arena = self._receiver.claim(self._prefix + note[:ID_IN_NOTE].hex())
         except NotFoundError:
-            with self._lock:
-                if not (self.notes and self._arena_of(self.notes[0]) == arena_id):
-                    return None  # another thread has taken the item
-                os.eventfd_read(self.left_over.fd)
-                self.notes.clear()
-                locks.unlock(self._file.fd, queues.TAKING)
+            self.notes.clear()
             raise NotFoundError(
                 "an item is lost, since the daemon was stopped; open the queue again"
             ) from None
-
-    def give_back(self) -> None:
-        with self._lock:
-            if self.notes:
-                self._shared.write(self.notes.pop())
+        self.notes.clear()
+        return self._receiver.open(arena, int.from_bytes(note[ID_IN_NOTE:]))

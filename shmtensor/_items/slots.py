@@ -209,13 +209,10 @@ class Receiver:
         self._viewed = weakref.WeakValueDictionary[str, ReadersArena]()  # also after `forget`
         _sides.add(self)
 
-    def find(self, arena_id: str) -> ReadersArena | None:
-        return self.arenas.get(arena_id) or self._viewed.get(arena_id)
-
     def claim(self, arena_id: str) -> ReadersArena:
-        return self.find(arena_id) or self._viewed.setdefault(
-            arena_id, ReadersArena(self._connection, arena_id)
-        )
+        if arena := self.arenas.get(arena_id) or self._viewed.get(arena_id):
+            return arena
+        return self._viewed.setdefault(arena_id, ReadersArena(self._connection, arena_id))
 
     def open(self, arena: ReadersArena, slot: int) -> Buffer:
         """The slot's bytes. The slot is the writer's again when the last view of them dies."""

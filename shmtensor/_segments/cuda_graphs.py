@@ -42,7 +42,7 @@ class ClosedWhenSafe:
 
     closing: Closing | None = None
     # The module's own names may be gone by the time that Python, exiting, frees this object.
-    _keep, _is_exiting = _unclosed.append, sys.is_finalizing
+    _keep, _is_exiting = _unclosed.append, staticmethod(sys.is_finalizing)
 
     def __del__(self) -> None:
         if self.closing:
@@ -56,16 +56,13 @@ def _close_all() -> None:
         while _unclosed and not _hooks and _unclosed[0].pid == os.getpid():
             closing = _unclosed.popleft()
             try:
-                if torch.cuda.is_current_stream_capturing():  # begun by other code than torch's
+                closing.wait()  # fails after a CUDA error, or in a capture that is not torch's
+            except BaseException as error:
+                _unclosed.appendleft(closing)
+                if isinstance(error, RuntimeError):
                     return
-                closing.wait()
-                closing.close()
-                closing = None
-            except RuntimeError:
-                return
-            finally:
-                if closing:
-                    _unclosed.appendleft(closing)
+                raise
+            closing.close()
 
 
 def is_captured(tensor: Tensor) -> bool:

@@ -11,10 +11,11 @@ import select
 import threading
 import time
 from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import asyncio
 from shmtensor._os.unpatched import in_greenlet, poll
 
@@ -33,8 +34,8 @@ class Waiter(Protocol):
     async def wait(self, seconds: float | None) -> bool:
         """Wait for `wake`, forever if `seconds` is None. Returns False if the time ran out."""
 
-    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
-        """Wait until one of these can be read, or the time is up. It may also return early."""
+    async def until_readable(self, fd: int, seconds: float) -> None:
+        """Wait until this can be read, or the time is up. It may also return early."""
 
     async def aside(self, work: Callable[[], T]) -> T:
         """Call something that may block: in an event loop, on another thread."""
@@ -77,13 +78,12 @@ class InThread:
             return False
         return True
 
-    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
+    async def until_readable(self, fd: int, seconds: float) -> None:
         if in_greenlet():
-            select.select(fds, [], [], min(seconds, _LONGEST_POLL))  # which is the patched one
+            select.select([fd], [], [], min(seconds, _LONGEST_POLL))  # which is the patched one
             return
         events = poll()
-        for fd in fds:
-            events.register(fd, select.POLLIN)
+        events.register(fd, select.POLLIN)
         # Waking a sleeper costs both sides more than a small item does, so first look for a moment.
         patience = time.monotonic() + min(seconds, _SPIN)
         while time.monotonic() < patience:
@@ -112,13 +112,14 @@ class InLoop:
         self._woken.clear()
         return True
 
-    async def until_readable(self, fds: Sequence[int], seconds: float) -> None:
-        with contextlib.ExitStack() as stack:
-            for fd in map(os.dup, fds):  # a loop has one reader for each fd, and tasks may be many
-                stack.callback(os.close, fd)
-                self._loop.add_reader(fd, self._woken.set)
-                stack.callback(self._loop.remove_reader, fd)
-            await self.wait(min(seconds, _LONGEST_POLL))
+    async def until_readable(self, fd: int, seconds: float) -> None:
+        # A loop has one reader for each fd, and several tasks may wait.
+        with Handle(os.dup(fd)) as own:
+            self._loop.add_reader(own.fd, self._woken.set)
+            try:
+                await self.wait(min(seconds, _LONGEST_POLL))
+            finally:
+                self._loop.remove_reader(own.fd)
 
     async def aside(self, work: Callable[[], T]) -> T:
         future = self._loop.run_in_executor(None, work)

@@ -38,11 +38,6 @@ def log_start(max_bytes: int) -> int:
     return max_bytes + -max_bytes % _HUGE_PAGE  # the index can never reach it
 
 
-def nbytes(header: memoryview) -> int:
-    """How much memory the cache may have taken so far."""
-    return level_start(header[LEVELS]) + header[LOG_SIZE]
-
-
 def has_room_for(header: memoryview, levels: int) -> bool:
     return level_start(levels) + header[LOG_SIZE] <= header[MAX_BYTES]
 
@@ -50,7 +45,7 @@ def has_room_for(header: memoryview, levels: int) -> bool:
 def largest_log(header: memoryview) -> int:
     """It leaves a little for the index, in case later values are smaller, and so more."""
     levels = header[LEVELS]
-    while level_start(levels + 1) <= header[MAX_BYTES] // 128:
+    while level_start(levels + 1) <= header[MAX_BYTES] // 64:
         levels += 1
     return (header[MAX_BYTES] - level_start(levels)) // _PAGE * _PAGE
 
@@ -58,7 +53,8 @@ def largest_log(header: memoryview) -> int:
 def next_log_size(header: memoryview, needed: int) -> int:
     """It grows by an eighth at a time, so that few writes have to ask the daemon."""
     size = needed + min(needed // 8, _LARGEST_STEP)
-    return min(size + -size % _HUGE_PAGE, largest_log(header))
+    step = _HUGE_PAGE if header[MAX_BYTES] >= 16 * _HUGE_PAGE else 4 * _PAGE
+    return max(min(size + -size % step, largest_log(header)), header[LOG_SIZE])
 
 
 def hits_and_misses(start: memoryview) -> tuple[int, int]:

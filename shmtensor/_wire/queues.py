@@ -26,6 +26,7 @@ HEADER_SIZE = 8 * (TOTALS + RING)
 # Locks on the header's bytes.
 TURN = 0  # held by a producer, from its check for room until it has written its note
 TAKING = 1  # shared by consumers, from before they read a note until they have marked its slot
+PRESENT = 2  # shared by all who have the queue, also a forked child, which has no lease
 
 # An arena begins with a flag, its slots' size and number, and then one *mark* for each slot.
 RETIRED, MARKS = 0, 24

@@ -6,8 +6,9 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from shmtensor._items import items
 from shmtensor._items.codecs import Codec, Coder
 from shmtensor._wire import caches
 from shmtensor.client import Client, connect
@@ -53,7 +54,7 @@ class CachedDataset:
         self.cache: SharedCache | None = None
         self._id, self._failed_at = secrets.randbits(63), -math.inf
         terms, coder = CacheTerms.of(name, max_bytes, "keep", fingerprint), Coder.of(codec)
-        self._name = name
+        self._name, self._coder = name, coder
         try:
             leased = terms.open((client or connect()).connection, {"samples": len(dataset)})
         except _FAILURES as error:
@@ -70,6 +71,11 @@ class CachedDataset:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __add__(self, other: Any) -> Any:
+        from torch.utils.data import ConcatDataset
+
+        return ConcatDataset([cast(Any, self), other])
+
     def __getattr__(self, name: str) -> Any:
         """The dataset's own attributes, such as `classes`."""
         if name.startswith("_") or name == "dataset":
@@ -84,10 +90,10 @@ class CachedDataset:
 
     def _read(self, index: CacheKey) -> Any:
         if (cache := self.cache) is None:
-            return self.dataset[index]
+            return self._copy(self.dataset[index])
         if time.monotonic() - self._failed_at < _REST:
-            sample = cache.get(index, _MISSING) if cache._is_open else _MISSING
-            return self.dataset[index] if sample is _MISSING else sample
+            sample = cache.get(index, _MISSING) if cache._opened else _MISSING
+            return self._copy(self.dataset[index]) if sample is _MISSING else sample
         built: list[Any] = []
 
         def build() -> Any:
@@ -101,12 +107,17 @@ class CachedDataset:
             if built and built[0] is _MISSING:  # it is the dataset's own error
                 raise
             self._fail(error)
-        return built[0] if built else self.dataset[index]
+        return self._copy(built[0] if built else self.dataset[index])
+
+    def _copy(self, sample: object) -> Any:
+        """As a hit would give it, since `transform` may change it in place."""
+        item = items.Item(sample, self._coder, "cannot cache value")
+        return items.read(item.copy(), self._coder)
 
     def _fail(self, error: Exception) -> None:
         has_warned, self._failed_at = self._failed_at > -math.inf, time.monotonic()
-        if self.cache is not None and self.cache._is_open:  # one worker warns for them all
-            header = self.cache._file.header
+        if self.cache is not None and self.cache._opened:  # one worker warns for them all
+            header = self.cache._opened.header
             has_warned |= header[caches.WARNED] == self._id
             header[caches.WARNED] = self._id
         if not has_warned:

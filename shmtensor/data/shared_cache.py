@@ -1,10 +1,8 @@
 """A bounded cache of trees, which every process on the machine may fill and read."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from shmtensor._entries.containers import open_container
@@ -85,22 +83,22 @@ class SharedCache:
         self._attach(terms, coder, terms.open((client or connect()).connection))
 
     def _attach(self, terms: CacheTerms, coder: Coder | None, leased: Leased) -> None:
-        self._terms, self._coder, self._file = terms, coder, CacheFile(leased)
+        self._terms, self._coder = terms, coder
+        self._opened: CacheFile | None = CacheFile(leased)
         self._ticket = leased.hold.ticket()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_file"}
-
-    @cached_property
-    def _file(self) -> CacheFile:
-        """After unpickling. The name may be another job's by now, so we first go by the id."""
-        with contextlib.suppress(NotFoundError):
-            return CacheFile(self._ticket.claim())
-        return CacheFile(self._terms.open(self._ticket.connection))
+        return vars(self) | {"_opened": None}
 
     @property
-    def _is_open(self) -> bool:
-        return "_file" in vars(self)
+    def _file(self) -> CacheFile:
+        if self._opened is None:  # it was unpickled
+            try:  # the name may be another job's by now, so we first go by the id
+                leased = self._ticket.claim()
+            except NotFoundError:
+                leased = self._terms.open(self._ticket.connection)
+            self._opened = CacheFile(leased)
+        return self._opened
 
     @property
     def name(self) -> str:
@@ -110,7 +108,7 @@ class SharedCache:
         return f"<SharedCache {self.name!r} of at most {format_size(self._terms.max_bytes)}>"
 
     def __getitem__(self, key: CacheKey) -> Any:
-        if (buffer := self._file.read(_encode(key))) is None:
+        if (buffer := (self._opened or self._file).read(_encode(key))) is None:
             raise KeyError(key)
         return items.read(buffer, self._coder)
 
@@ -130,6 +128,12 @@ class SharedCache:
             raise OutOfSpaceError(
                 f"a value of {format_size(item.size)} can never fit {self!r}; raise max_bytes"
             )
+
+    def __delitem__(self, key: CacheKey) -> None:
+        """The value's room is not used again, unless the cache evicts."""
+        if key not in self:
+            raise KeyError(key)
+        self._file.remove(_encode(key))
 
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
         """On a miss, this stores `build()` if there is room. It never waits for another builder."""

@@ -329,3 +329,30 @@ def test_tasks_share_a_queue_and_a_cancelled_get_loses_nothing(client):
 
     asyncio.run(main(got := []))
     assert got == [*range(100)]
+
+
+def relay(source, target):
+    while (item := source.get()) is not None:
+        target.put(item + 1)
+
+
+def test_a_queue_that_only_forked_children_have_lives_on(client):
+    first, middle, last = (Queue(client=client) for _ in range(3))
+    stages = [
+        multiprocessing.get_context("fork").Process(target=relay, args=pair, daemon=True)
+        for pair in ((first, middle), (middle, last))
+    ]
+    for stage in stages:
+        stage.start()
+    try:
+        middle.close()
+        wait_until(lambda: client.stats().num_leases == 2)
+        witness = Queue(client=client)  # it goes in the same sweep as `middle` would
+        witness.close()
+        wait_until(lambda: len(client.list(all=True)) <= 3)
+        first.put(0)
+        assert last.get(timeout=PATIENCE) == 2
+    finally:
+        for stage in stages:
+            stage.kill()
+            stage.join()

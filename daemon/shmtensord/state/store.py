@@ -8,7 +8,7 @@ The rules:
 1. A name has at most one current version, and its numbers only rise.
 2. A name keeps as many of its previous versions as the current one's `keep` says. Any other
    version that is not current lives exactly as long as it has a lease, or a restart's grace. A
-   *part* of a queue also lives while that queue does, until `review_part` finds it unneeded.
+   queue with no lease, or a *part* of one that lives, is *loose* until a `review` drops it.
 3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
@@ -74,7 +74,7 @@ class Store:
         self._by_name: dict[str | None, dict[Version, None]] = {}  # of any owner, in any state
         self.history = History()
         self.parts: dict[str, dict[Version, None]] = {}  # by the id of their queue
-        self.loose_parts: dict[Version, None] = {}  # with no lease; the longest unreviewed first
+        self.loose: dict[Version, None] = {}  # the longest unreviewed come first
         self._leases_of: dict[str, set[str]] = {}
         self._evictable, self._deadlines = Evictables(self.accounts.pinned), Deadlines()
         self._graces: dict[int, list[Version]] = {}  # by their length
@@ -273,11 +273,11 @@ class Store:
         cache.record = changed(record, segments=(new,))
         self.accounts.change_state(cache.record, None, cache.state)
 
-    def review_part(self, part: Version, *, is_needed: bool) -> None:
+    def review(self, version: Version, *, is_needed: bool) -> None:
         if is_needed:
-            self.loose_parts[part] = self.loose_parts.pop(part)
+            self.loose[version] = self.loose.pop(version)
         else:
-            self._drop(part)
+            self._drop(version)
 
     def abort(self, unleased: Version) -> None:
         self._settle(unleased)
@@ -517,7 +517,7 @@ class Store:
         """It is no longer an idle entry, if it was one."""
         self._evictable.discard(version)
         self._deadlines.discard(version)
-        self.loose_parts.pop(version, None)
+        self.loose.pop(version, None)
 
     def _settle(self, version: Version, *, as_oldest: bool = False) -> None:
         """The one place where entries become idle, and where a version's end is decided."""
@@ -529,8 +529,10 @@ class Store:
                 self._deadlines.add(version, version.last_used + record.terms.idle_ttl)
             if record.terms.evictable:
                 self._evictable.add(version, as_oldest=as_oldest)
-        elif version.state == "unnamed" and record.terms.part_of in self.versions:
-            self.loose_parts[version] = None
+        elif version.state != "pending" and (
+            record.terms.kind == "queue" or record.terms.part_of in self.versions
+        ):
+            self.loose[version] = None
         else:
             self._drop(version)
 
@@ -548,8 +550,8 @@ class Store:
         self.accounts.exchange(parts_of(record), [])
         references = self.accounts.total.references
         self.freed += {s.id: s for s in record.segments if s.id not in references}.values()
+        self.loose.pop(version, None)
         if queue := record.terms.part_of:
-            self.loose_parts.pop(version, None)
             del self.parts[queue][version]
             if not self.parts[queue]:
                 del self.parts[queue]

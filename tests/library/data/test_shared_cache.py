@@ -248,3 +248,29 @@ def test_without_the_daemon_or_memory_it_warns_once_and_reads(
             assert [int(dataset[index][0][0]) for index in range(24)] == [*range(24)]
     assert ["cannot fill the cache 'd'" in str(each.message) for each in said] == [True]
     assert source.reads < 48 if loss == "quota" else source.reads == 48
+
+
+def test_a_cache_larger_than_the_quota_leaves_room_for_batches(start_daemon):
+    with start_daemon("--max-bytes", "32MiB").connect() as client:
+        source = torch.utils.data.TensorDataset(torch.ones(200, 256 * KIB, dtype=torch.uint8))
+        options = {"max_bytes": "8GiB", "client": client}
+        dataset = CachedDataset(source, "d", transform=lambda each: each[0].add_(1), **options)
+        with pytest.warns(RuntimeWarning, match="nearly used up"):
+            assert all((sample == 2).all() for _ in range(2) for sample in dataset)
+        assert (
+            sum(len(batch) for batch in DataLoader(dataset, 2, num_workers=1, client=client)) == 200
+        )
+        del dataset
+        client.delete("d")
+        ring = SharedCache("ring", when_full="evict", **options)
+        for key in range(200):
+            ring[key] = source[key]
+        assert (0 in ring, 199 in ring) == (False, True)
+
+
+def test_a_small_cache_holds_many_small_values(client):
+    cache = SharedCache("c", max_bytes="1MiB", client=client)
+    for key in range(10_000):
+        cache[key] = key
+    del cache[5]
+    assert (len(cache), cache.get(5)) == (9_999, None)

@@ -10,17 +10,20 @@ from collections.abc import Iterator
 
 from shmtensor._os import libc, locks
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import HOST
 from shmtensor._wire import caches, commands, queues
 from shmtensor._wire.limits import new_id
 from shmtensor._wire.replies import PackedEntry, Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
+from shmtensor.sizes import GIB, format_size
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.publish import write_down
 from shmtensord.net.request import Incoming
 from shmtensord.state import access, reports
 from shmtensord.state.model import Segment, Version, changed
 
-_MOST_SWEPT = 256  # arenas at a time, so that requests are served in between
+_MOST_SPARED = 4 * GIB
+_MOST_SWEPT = 256  # versions at a time, so that requests are served in between
 
 
 def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply:
@@ -93,13 +96,31 @@ def grow(context: Context, request: Incoming, command: commands.Grow) -> Reply:
             levels += 1
         elif command.log_size > log_size and not header[caches.IS_GROWN]:
             log_size = caches.next_log_size(header, command.log_size)
-        store.grow(version, caches.level_start(levels) + log_size)
-        write_down(context, [version.record])
+        try:
+            _reserve(context, version, caches.level_start(levels) + log_size)
+        except OutOfSpaceError:
+            if not (header[caches.EVICTS] and header[caches.LOG_SIZE]):
+                raise
+            levels, log_size = header[caches.LEVELS], header[caches.LOG_SIZE]
+            header[caches.MAX_BYTES] = caches.level_start(levels) + log_size  # it makes do
         header[caches.LEVELS], header[caches.LOG_SIZE] = levels, log_size
         locks.fence()
         if log_size >= caches.largest_log(header):
             header[caches.IS_GROWN] = 1
     return Reply()
+
+
+def _reserve(context: Context, cache: Version, size: int) -> None:
+    """A cache leaves the last of the quota to others, such as the batches of its own DataLoader."""
+    store, more = context.store, size - cache.record.segments[0].size
+    quota = store.limits.max_bytes
+    if more > 0 and store.accounts.pinned[HOST] + more > quota - min(quota // 4, _MOST_SPARED):
+        raise OutOfSpaceError(
+            f"the cache has {format_size(size - more)}, and the daemon's quota of "
+            f"{format_size(quota)} is nearly used up; delete entries, or raise --max-bytes"
+        )
+    store.grow(cache, size)
+    write_down(context, [cache.record])
 
 
 def describe(context: Context, version: Version) -> PackedEntry:
@@ -115,14 +136,17 @@ def describe(context: Context, version: Version) -> PackedEntry:
 
 
 def sweep(context: Context) -> None:
-    """Drop the arenas that no one holds, once they have no item that a consumer could get."""
+    """Drop the queues that no process has, and the arenas with no item left to get."""
     store = context.store
-    for arena in [*itertools.islice(store.loose_parts, _MOST_SWEPT)]:
-        queue = store.versions[arena.record.terms.part_of or ""]
-        store.review_part(
-            arena,
-            is_needed=any(_is_needed(fd, *_fds(context, queue)[:2]) for fd in _fds(context, arena)),
-        )
+    for version in [*itertools.islice(store.loose, _MOST_SWEPT)]:
+        if version not in store.loose:  # it went with its queue
+            continue
+        if queue := store.versions.get(version.record.terms.part_of or ""):
+            header, notes, _ = _fds(context, queue)
+            is_needed = any(_is_needed(fd, header, notes) for fd in _fds(context, version))
+        else:
+            is_needed = locks.is_locked(_fds(context, version)[0], queues.PRESENT, 1)
+        store.review(version, is_needed=is_needed)
     context.free_what_ended()
 
 
