@@ -15,6 +15,7 @@ _HOMES = {
         "Settings": "_session.dialer",
         "Ticket": "_session.holds",
     },
+    "data.slots": {"Pool": "_items.slots"},
     "options": {"Viewing": "_frameworks.trees"},
     "manifest": {"Layout": "_tree.manifest"},
     "models": {"_LossCheck": "_frameworks.torch.losses"},

@@ -147,6 +147,9 @@ class Pool:
         self.arenas: list[WritersArena] = []  # the oldest come first, and are used first
         _sides.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pool, (self._connection, self._queue)
+
     def take_free(self, nbytes: int) -> Slot | None:
         """A slot of at least this size, if there is one. It stays free unless it is marked."""
         size = slot_size(nbytes)

@@ -55,6 +55,9 @@ def open_route(connection: Connection, collate_fn: Callable[..., Any]) -> tuple[
 class Sender:
     """Runs in a worker. What it returns unpickles, in the trainer, as the batch itself."""
 
+    # None if a trainer of the first release has pickled this. That trainer cannot read our slots.
+    _route: str | Connection | None = None
+
     def __init__(
         self, connection: Connection, key: str | None, collate_fn: Callable[..., Any]
     ) -> None:
@@ -72,7 +75,8 @@ class Sender:
         # To find a batch's tensors we must pickle it, which is wasted if it has none. So after a
         # long run of batches without tensors, we only look at one now and then.
         self._without_tensors += 1
-        if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
+        is_skipped = self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE
+        if is_skipped or self._route is None:
             return self._collate_fn(samples)
         if self._stock_stack is None:
             if (trainer := multiprocessing.parent_process()) and trainer.pid:

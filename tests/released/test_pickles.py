@@ -49,6 +49,7 @@ def test_released_pickles_load(daemon, client, run, released, tmp_path):
     assert repr(things["lease"].tensors) == "{'plain': array([0, 1, 2, 3])}"
     assert list(things["records"]) == [{"a": 1}]
     assert [batch.tolist() for batch in things["loader"]] == [[1, 2]]
+    assert things["collate_fn"]([torch.ones(1)] * 2).tolist() == [2]
     assert things["model"](5) == 5
     tensors = things["tensors"]
     assert (tensors["plain"].tolist(), tensors["patched"][0]) == ([0, 1, 2, 3], 9)
