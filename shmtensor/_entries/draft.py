@@ -13,7 +13,7 @@ from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Leased, Ticket
 from shmtensor._tree.devices import HOST, is_gpu
-from shmtensor._tree.manifest import Manifest
+from shmtensor._tree.manifest import QUICK_TO_CHECK, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
 from shmtensor._wire import codec, commands
@@ -176,6 +176,8 @@ class Draft:
         ):
             return None
         command = commands.Put(**codec.fields_of(terms), manifest=plans.manifest.encode())
+        if len(command.manifest) > QUICK_TO_CHECK:
+            return None
         command.strategy, command.count = "file_descriptor", len(plans)
         with contextlib.ExitStack() as files:
             fds = [files.enter_context(file_descriptor.sealed(plan)).fd for plan in plans.values()]

@@ -30,6 +30,7 @@ MAX_BYTES = 32 * MIB
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64
 NO_STORAGE = -1  # of a view on the host with no elements
+QUICK_TO_CHECK = 64 * 1024  # bytes of a manifest that the daemon checks in a few milliseconds
 _OFTEN_REPEATED = 2048  # small entries tend to have the same manifest, of up to this many bytes
 
 Node = Any

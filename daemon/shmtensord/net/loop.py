@@ -13,7 +13,7 @@ from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidR
 from shmtensord.net import handlers
 from shmtensord.net.context import Context
 from shmtensord.net.peers import for_client
-from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
+from shmtensord.net.request import AnsweredLater, Busy, Incoming, InSteps, NotYet
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.net.wait_list import Job, WaitList
 from shmtensord.state.model import Peer
@@ -106,10 +106,20 @@ class Loop:
         """Run a request's handler. Then either answer, or put the request on the wait list."""
         began = time.monotonic()
         try:
+            if job.steps:
+                self._waiting.add(job, None, began + next(job.steps))
+                return
             reply = handlers.run(self._context, job.request, job.op, job.frame)
+        except StopIteration as end:
+            reply = end.value
+        except InSteps as long:
+            job.steps = long.steps
+            self._attempt(job)
+            return
         except AnsweredLater:
             return
         except (Busy, RoomAfterGraceError):
+            job.steps = None
             self._waiting.add(job, None, began + _BUSY_PAUSE)
             return
         except NotYet as not_yet:

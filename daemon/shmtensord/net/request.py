@@ -1,5 +1,6 @@
 """A request as its handler sees it, and the ways in which a handler may put off its answer."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -7,6 +8,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import ByName, GetMany, Publication
 from shmtensor._wire.limits import Strategy
+from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state import access
@@ -69,3 +71,14 @@ class Busy(Exception):
 
 class AnsweredLater(Exception):
     """The handler has arranged for the reply to be sent when it is ready."""
+
+
+# Each step yields the seconds to let pass before the next. The last returns the reply.
+Steps = Generator[float, None, Reply]
+
+
+@dataclass
+class InSteps(Exception):
+    """The rest of the work is long, so other requests are served between its steps."""
+
+    steps: Steps

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from shmtensord.net.request import Incoming
+from shmtensord.net.request import Incoming, Steps
 from shmtensord.state.model import Key, Peer
 
 
@@ -17,6 +17,7 @@ class Job:
     until: float  # when its `wait` runs out
     key: Key | None = None  # the name whose change wakes it
     wake_at: float = math.inf
+    steps: Steps | None = None  # the rest of its work, once it has begun
 
 
 class WaitList:

@@ -51,6 +51,9 @@ class Server:
     ) -> None:
         self._config, self._manager, self._listeners = config, manager, listeners
         gc.disable()  # `_tick` collects
+        sys.setswitchinterval(
+            0.0002
+        )  # the loop waits this long for a thread that checks a manifest
         self._next_full_collection = time.monotonic() + _FULL_COLLECTION
         self._status: int | None = None
         self._idled_out = False

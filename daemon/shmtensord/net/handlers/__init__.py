@@ -29,7 +29,7 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.MakeRoom: publish.make_room,
     commands.Resize: publish.resize,
     commands.Adopt: publish.adopt,
-    commands.Commit: publish.commit,
+    commands.Commit: publish.commit_soon,
     commands.Put: publish.put,
     commands.CommitMany: batches.commit_many,
     commands.Equip: containers.equip,

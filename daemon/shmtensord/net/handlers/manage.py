@@ -1,18 +1,25 @@
 """Looking at entries, deleting them, and stopping the daemon."""
 
 import fnmatch
+import heapq
 import re
 import time
+from typing import Any
 
-from shmtensor._wire import commands
+from msgspec import Raw
+
+from shmtensor._wire import codec, commands
 from shmtensor._wire.replies import Description, Listing, Reply, Totals
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
+from shmtensord.net import first_release
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.containers import describe
 from shmtensord.net.handlers.read import find
-from shmtensord.net.request import Incoming, NotYet
+from shmtensord.net.request import Incoming, InSteps, NotYet, Steps
 from shmtensord.state import access, reports
+from shmtensord.state.model import Version
 
+_LISTED_AT_ONCE = 100
 _ESCAPED = re.compile(r"\[([*?[])]")  # as `glob.escape` writes a character that would be special
 
 
@@ -29,18 +36,50 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Descrip
 
 def list_entries(context: Context, request: Incoming, command: commands.ListEntries) -> Listing:
     store, pattern = context.store, command.pattern
-    is_one_name = pattern and not set(_ESCAPED.sub("", pattern)) & set("*?[")
-    versions = store.named(_ESCAPED.sub(r"\1", pattern)) if is_one_name else store.versions.values()
-    entries = [
-        describe(context, version)
-        for version in versions
-        if (command.all or version.state == "current")
-        and version.record.terms.part_of not in store.versions  # it counts in its queue's size
-        and (is_one_name or fnmatch.fnmatchcase(version.record.terms.name or "", pattern))
-        and access.may_see(request.peer, version.record)
-    ]
-    # By name, with the unnamed last. Then by version, with the pending ones (number 0) last.
-    entries.sort(key=lambda e: (e.name is None, e.name or "", not e.version, e.version))
+    if pattern and not set(_ESCAPED.sub("", pattern)) & set("*?["):
+        named = store.named(_ESCAPED.sub(r"\1", pattern))
+        versions = [each for each in named if command.all or each.state == "current"]
+    else:
+        versions = [*(store.versions if command.all else store.current).values()]
+    raise InSteps(_listing(context, request, command, versions))
+
+
+def _listing(
+    context: Context, request: Incoming, command: commands.ListEntries, versions: list[Version]
+) -> Steps:
+    """A long listing shows each entry as it is when its turn comes, and not all at one moment."""
+    store, matches = context.store, re.compile(fnmatch.translate(command.pattern)).match
+    runs = []
+    for start in range(0, len(versions), _LISTED_AT_ONCE):
+        if start:
+            yield 0
+        run = []
+        for version in versions[start : start + _LISTED_AT_ONCE]:
+            if not command.all and (key := version.record.key):
+                version = store.current.get(key, version)  # it may have been replaced by now
+            record = version.record
+            if (
+                (
+                    store.versions.get(record.id) is version
+                    if command.all
+                    else version.state == "current"
+                )
+                and record.terms.part_of not in store.versions  # it counts in its queue's size
+                and matches(name := record.terms.name or "")
+                and access.may_see(request.peer, record)
+            ):
+                # By name, with the unnamed last. Then by version, with the pending ones last.
+                order = (not name, name, not record.number, record.number)
+                entry: object = describe(context, version)
+                if not request.side.ignores_unknown_fields:
+                    entry = first_release.without_new_fields(entry)
+                run.append((order, codec.encode(entry)))
+        runs.append(sorted(run))
+    entries: list[Any] = []
+    for _, packed in heapq.merge(*runs):
+        entries.append(Raw(packed))
+        if len(entries) % (16 * _LISTED_AT_ONCE) == 0:
+            yield 0
     return Listing(entries)
 
 

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from shmtensor._os import handles, headroom
@@ -24,10 +25,13 @@ from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.read import described, grant
-from shmtensord.net.request import Busy, Incoming, NotYet
+from shmtensord.net.request import Busy, Incoming, InSteps, NotYet, Steps
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import access, reports, usage
 from shmtensord.state.model import Key, Record, Segment, Terms, Version, changed, require_kind
+
+_checker = ThreadPoolExecutor(1, "checker")
+_CHECK_PAUSE = 0.002
 
 
 def begin(
@@ -218,7 +222,37 @@ def adopt(context: Context, request: Incoming, command: commands.Adopt) -> Reply
     return Reply()
 
 
-def commit(context: Context, request: Incoming, command: commands.Commit) -> Description:
+def commit_soon(context: Context, request: Incoming, command: commands.Commit) -> Description:
+    """As `commit`, but other requests are served while a large manifest is checked."""
+    if len(command.manifest) <= manifest.QUICK_TO_CHECK:
+        return commit(context, request, command)
+    raise InSteps(_commit_in_steps(context, request, command))
+
+
+def _commit_in_steps(context: Context, request: Incoming, command: commands.Commit) -> Steps:
+    checks: dict[tuple[int, ...], Future[manifest.Summary]] = {}  # by the segments' sizes
+
+    def validate(packed: bytes, sizes: Sequence[int]) -> manifest.Summary:
+        if (key := tuple(sizes)) not in checks:
+            checks[key] = _checker.submit(manifest.validate, packed, sizes)
+        if not checks[key].done():
+            raise Busy
+        return checks[key].result()
+
+    while True:
+        try:
+            return commit(context, request, command, validate)
+        except Busy:  # nothing has changed yet
+            while not all(check.done() for check in checks.values()):
+                yield _CHECK_PAUSE
+
+
+def commit(
+    context: Context,
+    request: Incoming,
+    command: commands.Commit,
+    validate: Callable[[bytes, Sequence[int]], manifest.Summary] = manifest.validate,
+) -> Description:
     store, peer, now = context.store, request.peer, time.monotonic()
     version = store.versions.get(command.version_id)
     if version and version.state != "pending" and version.record.creator.uid == peer.uid:
@@ -232,7 +266,7 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Des
         raise InvalidRequestError("a queue or a cache must be equipped before its commit")
     for segment in own:
         context.backends.of(segment).check(segment, writable=writable)
-    summary = manifest.validate(command.manifest, [segment.size for segment in (*own, *reused)])
+    summary = validate(command.manifest, [segment.size for segment in (*own, *reused)])
     record = store.finish(draft, command.manifest, summary, now, reused)
     try:
         for segment in own:
