@@ -9,9 +9,11 @@ import sys
 import threading
 import traceback
 
+import pytest
+
 import shmtensor
-from tests.chaos import contents, leaks, operations
-from tests.chaos.orders import Outcome
+from tests.chaos import contents, features, leaks, operations
+from tests.chaos.orders import GUEST, SEATS, Outcome
 from tests.chaos.processes import Line
 from tests.chaos.traps import Trap
 from tests.harness import PATIENCE
@@ -22,7 +24,7 @@ _MOST_HELD = 6
 def start(folder, address, seed, seat):
     """Fork an actor, which dials the run. A fork spares it the seconds of importing torch."""
     if os.fork() == 0:
-        _to_the_end(folder, lambda: Actor(folder, address, seed).serve(seat))
+        _to_the_end(folder, lambda: Actor(folder, address, seed, seat).serve(seat))
 
 
 def _to_the_end(folder, work):
@@ -42,7 +44,7 @@ def _complain(folder, error):
 
 
 class Actor:
-    def __init__(self, folder, address, seed):
+    def __init__(self, folder, address, seed, seat):
         gc.freeze()  # or each collection walks all of torch
         self._folder, self._seed = folder, seed
         with (folder / "actors.log").open("a") as log:
@@ -50,8 +52,12 @@ class Actor:
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
         sys.unraisablehook = threading.excepthook = lambda it: _complain(folder, it.exc_value)
+        if SEATS[seat] == "guest":
+            os.setgid(GUEST)
+            os.setuid(GUEST)
         self.client = shmtensor.connect(address, timeout=2 * PATIENCE)
         self.followers, self._held, self._forks = {}, [], []
+        self.models, self._opened = {}, {}
 
     def serve(self, seat):
         self._serving = self.client.stats().pid
@@ -66,8 +72,8 @@ class Actor:
         self.random, outcome = random.Random(f"{self._seed} {order.stamp}"), Outcome()
         trap = order.fault and order.fault.victim != "worker" and self.set_trap(order)
         try:
-            getattr(operations, order.kind)(self, order, outcome)
-        except Exception as error:
+            (vars(operations) | vars(features))[order.kind](self, order, outcome)
+        except (Exception, pytest.fail.Exception) as error:
             outcome.error, outcome.message = type(error).__name__, str(error)
             outcome.traceback = traceback.format_exc()
         if trap:
@@ -100,6 +106,12 @@ class Actor:
         self._held.append((tensors, stamps := contents.verify(tensors)))
         return stamps
 
+    def opened(self, name, make):
+        """A queue or a cache, which stays open across orders."""
+        if name not in self._opened:
+            self._opened[name] = make(self.client)
+        return self._opened[name]
+
     def recheck(self):
         for tensors, stamps in self._held:
             self._verify(tensors, stamps)
@@ -107,7 +119,8 @@ class Actor:
     def let_go(self):
         self.recheck()
         self._held.clear()
-        self.followers.clear()
+        for each in (self.followers, self.models, self._opened):
+            each.clear()
 
     @staticmethod
     def _verify(tensors, stamps):

@@ -25,6 +25,19 @@ def tree(keys, stamp, random):
     return {key: part(key, stamp, random.choices(_LENGTHS, _WEIGHTS)[0]) for key in keys}
 
 
+def model(stamp):
+    """A tree whose shapes never change."""
+    return {key: part(key, stamp, length) for key, length in zip("abc", _LENGTHS[1:], strict=False)}
+
+
+def batch_names(name):
+    return [name, *(f"{name}/{number}" for number in range(3))]
+
+
+def batch(name, stamp, random):
+    return {each: tree("abc", stamp, random) for each in batch_names(name)}
+
+
 def verify(tensors):
     """Read every byte. Gives each part's stamp."""
     stamps = {}

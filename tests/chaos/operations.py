@@ -14,11 +14,12 @@ from tests.chaos import contents, leaks
 from tests.chaos.orders import Parcel, Sighting
 
 
-def _options(order):
-    return {"strategy": order.strategy, "metadata": {"stamp": order.stamp}}
+def options_of(order):
+    readers = "everyone" if order.family == "kept" else None
+    return {"strategy": order.strategy, "metadata": {"stamp": order.stamp}, "readers": readers}
 
 
-def _sighting(entry, tensors=None):
+def sighting_of(entry, tensors=None):
     parts = None if tensors is None else contents.verify(tensors)
     return Sighting(entry.version, entry.metadata["stamp"], parts)
 
@@ -32,15 +33,17 @@ def _get_options(actor):
 
 def put(actor, order, outcome):
     tree = contents.tree("abc", order.stamp, actor.random)
+    if order.family == "model":
+        tree = contents.model(order.stamp)
     if order.family == "kept" and actor.random.random() < 0.2:
         outcome.if_version = order.floor
-    entry = actor.client.put(order.name, tree, if_version=outcome.if_version, **_options(order))
-    outcome.sightings.append(_sighting(entry, tree))
+    entry = actor.client.put(order.name, tree, if_version=outcome.if_version, **options_of(order))
+    outcome.sightings.append(sighting_of(entry, tree))
 
 
 def create(actor, order, outcome):
     (source,) = contents.tree(["only"], order.stamp, actor.random).values()
-    with actor.client.create(order.name, source.shape, source.dtype, **_options(order)) as tensor:
+    with actor.client.create(order.name, source.shape, source.dtype, **options_of(order)) as tensor:
         tensor.copy_(source)
     outcome.sightings.append(Sighting(stamp=order.stamp, parts=actor.hold(tensor)))
 
@@ -49,8 +52,8 @@ def share(actor, order, outcome):
     tree = contents.tree("abc", order.stamp, actor.random) | {"scratch": torch.zeros(1)}
     if actor.random.random() < 0.5:
         tree["a"].share_memory_()
-    entry = actor.client.share(order.name, tree, **_options(order))
-    outcome.sightings.append(_sighting(entry, tree))
+    entry = actor.client.share(order.name, tree, **options_of(order))
+    outcome.sightings.append(sighting_of(entry, tree))
     actor.hold(tree)
     again = actor.client.get(order.name, version=entry.version)
     tree["scratch"] += 1
@@ -63,7 +66,7 @@ def get_or_create(actor, order, outcome):
         return contents.tree("abc", order.stamp, actor.random)
 
     tree = actor.client.get_or_create(
-        order.name, build, fingerprint=str(order.fingerprint), **_options(order)
+        order.name, build, fingerprint=str(order.fingerprint), **options_of(order)
     )
     outcome.sightings.append(Sighting(parts=actor.hold(tree)))
 
@@ -75,11 +78,11 @@ def update(actor, order, outcome):
     entry = actor.client.update(
         order.name, changed, metadata={"stamp": order.stamp}, if_version=outcome.if_version
     )
-    outcome.sightings.append(_sighting(entry))
+    outcome.sightings.append(sighting_of(entry))
 
 
 def delete(actor, order, outcome):
-    outcome.sightings.append(_sighting(actor.client.delete(order.name)))
+    outcome.sightings.append(sighting_of(actor.client.delete(order.name)))
 
 
 def get(actor, order, outcome):
@@ -95,11 +98,11 @@ def get(actor, order, outcome):
 
 def lease(actor, order, outcome):
     with actor.client.lease(order.name, **_get_options(actor)) as held:
-        outcome.sightings.append(_sighting(held.entry, held.tensors))
+        outcome.sightings.append(sighting_of(held.entry, held.tensors))
         actor.hold(held.tensors)
     # Whatever has become of the name, the version is there for as long as it is held.
     with actor.client.lease(order.name, version=held.entry.version) as again:
-        outcome.sightings.append(_sighting(again.entry, again.tensors))
+        outcome.sightings.append(sighting_of(again.entry, again.tensors))
 
 
 def recheck(actor, order, outcome):
@@ -111,15 +114,15 @@ def follow(actor, order, outcome):
         actor.followers[order.name] = actor.client.follow(order.name)
     while (held := actor.followers[order.name].current()).entry.version < order.floor:
         time.sleep(0.005)  # it must get there unasked
-    outcome.sightings.append(_sighting(held.entry, held.tensors))
+    outcome.sightings.append(sighting_of(held.entry, held.tensors))
     actor.hold(held.tensors)
 
 
 def watch(actor, order, outcome):
     watcher = actor.client.watch(order.name, min_version=order.floor, wait=0.1)
-    outcome.sightings.append(first := _sighting(next(watcher)))
+    outcome.sightings.append(first := sighting_of(next(watcher)))
     with contextlib.suppress(NotFoundError):  # no one has published in time
-        outcome.sightings.append(second := _sighting(next(watcher)))
+        outcome.sightings.append(second := sighting_of(next(watcher)))
         assert second.version > first.version, f"watch gave {first}, and then {second}"
 
 
@@ -127,7 +130,7 @@ def send(actor, order, outcome):
     """As a queue would, whose locks a kill would leave locked."""
     with actor.client.lease(order.name) as held, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        outcome.sightings.append(sighting := _sighting(held.entry, held.tensors))
+        outcome.sightings.append(sighting := sighting_of(held.entry, held.tensors))
         data = bytes(ForkingPickler.dumps(held.tensors))
     outcome.parcel = Parcel(data, order.name, sighting, os.getpid(), order.began, bool(warned))
 

@@ -1,18 +1,26 @@
 """What the run tells an actor to do, and what it hears back."""
 
+import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tests.harness import STRATEGIES
+from tests.harness import MIB, STRATEGIES
 
 SEATS = ["publisher"] * 2 + ["reader"] * 2 + ["updater"] * 3 + ["loader"] * 2
+SEATS += ["streamer"] * 3 + ["guest"] * (os.geteuid() == 0)  # only root can become another user
+GUEST, QUOTA, ITEMS_OF_AN_ORDER = 61001, 512 * MIB, 3
 UPDATED_KEYS = [f"seat{seat}" for seat, role in enumerate(SEATS) if role == "updater"]
 
 # A name is a family and a strategy, such as "kept/file_system".
-LASTING, DELETED = ["kept", "updated", "shared"], ["churned", "built"]
+LASTING, DELETED = ["kept", "updated", "shared", "model", "batched"], ["churned", "built"]
 NAMES = [f"{family}/{strategy}" for family in LASTING + DELETED for strategy in STRATEGIES]
 FAMILIES = {
-    "put": ["kept", "churned"],
+    "put": ["kept", "churned", "model"],
+    "put_many": ["batched"],
+    "get_many": ["batched"],
+    "follow_module": ["model"],
+    "clone_and_roll_back": ["kept", "model"],
+    "visit": ["kept"],
     "create": ["kept", "churned"],
     "share": ["shared"],
     "get_or_create": ["built"],
@@ -21,16 +29,19 @@ FAMILIES = {
     "follow": LASTING,
     "watch": LASTING,
 }
-PUBLISHING = ["put", "create", "share", "get_or_create", "update"]
+PUBLISHING = ["put", "put_many", "create", "share", "get_or_create", "update"]
 
 # The weight of each kind of order. A "child" is what a fork in mid-operation leaves.
 ROLES = {
     "publisher": {"put": 8, "create": 5, "share": 4, "get_or_create": 5, "delete": 4}
-    | {"send": 2, "recheck": 2, "audit": 1},
+    | {"put_many": 3, "clone_and_roll_back": 2, "crowd": 3, "send": 2, "recheck": 2, "audit": 1},
     "reader": {"get": 5, "lease": 5, "follow": 4, "watch": 2, "get_or_create": 3}
+    | {"alease": 3, "follow_module": 3, "get_many": 3}
     | {"send": 3, "receive": 6, "recheck": 4, "audit": 1},
     "updater": {"update": 16, "lease": 3, "follow": 3, "receive": 2, "recheck": 2, "audit": 1},
     "loader": {"load": 5, "get": 1, "recheck": 2, "audit": 1},
+    "streamer": {"enqueue": 10, "dequeue": 10, "use_cache": 6, "recheck": 2, "audit": 0.2},
+    "guest": {"visit": 8, "recheck": 2, "audit": 0.5},
     "child": {"recheck": 3, "lease": 2, "follow": 2, "put": 1},
 }
 
@@ -96,6 +107,8 @@ class Outcome:
     sightings: list[Sighting] = field(default_factory=list)
     if_version: int | None = None
     built: bool = False
+    sent: list[tuple[int, int]] = field(default_factory=list)  # items of the queue
+    received: list[tuple[int, int]] = field(default_factory=list)
     parcel: Parcel | None = None
     error: str | None = None  # its class
     message: str = ""

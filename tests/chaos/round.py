@@ -12,9 +12,9 @@ from tests.chaos.processes import Line, Process
 from tests.harness import PATIENCE, STRATEGIES
 
 _KILLED = ["publisher", "daemon", "updater", "reader", "worker", "daemon"]
-_KILLED += ["publisher", "updater", "loader"]
-_STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader"]
-_FORKED = ["publisher", "reader", "updater", "loader"]
+_KILLED += ["streamer", "publisher", "updater", "streamer", "loader", SEATS[-1]]
+_STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader", "streamer"]
+_FORKED = ["publisher", "reader", "updater", "loader", "streamer"]
 _CHECKS = ["audit", "recheck"]  # orders that do not count as operations
 _ORDERS_OF_A_CHILD = 6
 _PARCELS_UNDER_WAY = 2  # so that a crash finds some
@@ -37,8 +37,9 @@ class Member:
 
 
 def _deal(kills, random):
+    first = random.randrange(1000)  # so that short rounds together reach every victim
     faults = [
-        Fault(action, victims[index % len(victims)])
+        Fault(action, victims[(first + index) % len(victims)])
         for action, victims, count in [
             ("kill", _KILLED, kills),
             ("stop", _STOPPED, kills // 2),
@@ -148,6 +149,7 @@ class Round:
         assert outcome, f"pid {member.process.pid}, in {order}, has died by itself"
         member.order = None
         run.ledger.note(order, outcome)
+        run.items.note(order, outcome)
         if order.fault:  # the order had fewer steps than that
             self._due.append(order.fault)
             run.steps[order.kind].append(outcome.steps)

@@ -1,7 +1,9 @@
 """A whole run: one daemon, and rounds after each of which it must be as it was at the start."""
 
+import asyncio
 import gc
 import itertools
+import os
 import random
 import socket
 import tempfile
@@ -10,12 +12,15 @@ from collections import Counter, defaultdict
 
 import torch
 
-from tests.chaos import contents, leaks, processes
+from shmtensor.data import SharedCache
+from tests.chaos import contents, features, leaks, processes
 from tests.chaos.crashes import Crashes
 from tests.chaos.ledger import Ledger
-from tests.chaos.orders import LASTING, NAMES, UPDATED_KEYS, Order, Outcome, Sighting
+from tests.chaos.operations import options_of
+from tests.chaos.orders import GUEST, LASTING, NAMES, QUOTA, UPDATED_KEYS, Order, Outcome, Sighting
+from tests.chaos.queue_ledger import QueueLedger
 from tests.chaos.round import Round
-from tests.harness import Daemon
+from tests.harness import MIB, Daemon, wait_until
 
 _OPERATIONS_OF_A_ROUND = 1000
 
@@ -23,9 +28,18 @@ _OPERATIONS_OF_A_ROUND = 1000
 class Run:
     def __init__(self, folder, seed):
         self.folder, self.seed, self.random = folder, seed, random.Random(seed)
-        titles = ["operations", "checks", "kills", "stops", "forks", "allowed errors"]
+        titles = [
+            "operations",
+            "checks",
+            "kills",
+            "stops",
+            "forks",
+            "full stops",
+            "items",
+            "allowed errors",
+        ]
         self.counts = {title: Counter() for title in titles}
-        self.ledger = Ledger()
+        self.ledger, self.items = Ledger(), QueueLedger()
         self.steps = defaultdict(list)  # that orders of each kind have taken
         self._stamps = itertools.count(1)
 
@@ -37,7 +51,10 @@ class Run:
         self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.listener.bind(str(self.folder / "run"))
         self.listener.listen()
-        self.daemon = Daemon(self.folder / "daemon")
+        for path in (self.folder, self.folder / "run"):
+            path.chmod(0o1777)  # for the guest
+        flags = ["--max-bytes", str(QUOTA), *["--users", str(GUEST)] * (os.geteuid() == 0)]
+        self.daemon = Daemon(self.folder / "daemon", *flags)
         self.crashes = Crashes(self.daemon, self.random)
         try:
             self._play_rounds(operations, kills)
@@ -56,7 +73,9 @@ class Run:
             Round(self, operations // left, kills // left).play()
             operations, kills = operations - operations // left, kills - kills // left
             with self.daemon.connect() as client:
-                self._read_and_delete_all(client)
+                self._drain_the_queue(client)
+                lost = self._stop_fully(client) if left % 2 else ()
+                self._read_and_delete_all(client, lost)
                 self.ledger.check()
                 leaks.check_daemon(self.daemon, client, at_start)
             self.check_logs()
@@ -73,34 +92,77 @@ class Run:
             client.get("first use", framework="numpy")
             client.share("first use", torch.ones(1))
             client.delete("first use")
+            features.open_queue(client).put(torch.ones(1))
+            asyncio.run(features.open_queue(client).aget())
+            SharedCache("cache", max_bytes=MIB, client=client)[0] = torch.ones(1)
+            client.put_many({"model": contents.model(0)})
+            client.clone("model", "copy")
+            client.put_module("model", model := torch.nn.Linear(1, 1))
+            with client.follow_module("model", model) as follower, follower.current():
+                client.put_module("model", torch.nn.Linear(1, 1))
+                wait_until(lambda: client.followers("model")[0].version == 3)
+            del model, follower
+            for entry in client.list():
+                client.delete(entry.name)
+        gc.collect()
         self.daemon.wait_until_empty()
 
     def order(self, kind, name, seat=None):
         floor = self.ledger.floors[name]
         order = Order(next(self._stamps), kind, name, seat, floor, time.monotonic())
         self.ledger.expect(order)
+        self.items.expect(order)
         return order
 
     def _publish_lasting_names(self, client):
         for name in NAMES:
             if (order := self.order("put", name)).family in LASTING:
                 keys = UPDATED_KEYS if order.family == "updated" else "abc"
-                tree = contents.tree(keys, order.stamp, self.random)
-                metadata = {"stamp": order.stamp}
-                entry = client.put(name, tree, strategy=order.strategy, metadata=metadata)
+                trees = {name: contents.tree(keys, order.stamp, self.random)}
+                if order.family == "model":
+                    trees = {name: contents.model(order.stamp)}
+                elif order.family == "batched":
+                    trees = contents.batch(name, order.stamp, self.random)
+                entry = client.put_many(trees, **options_of(order))[0]
                 self.ledger.note(order, Outcome([Sighting(entry.version, order.stamp)]))
 
-    def _read_and_delete_all(self, client):
-        there = {entry.name for entry in client.list()}
+    def _drain_the_queue(self, client):
+        queue, outcome = features.open_queue(client), Outcome()
+        for stamp, number, tree in (queue.get_nowait() for _ in range(queue.qsize())):
+            assert contents.verify(tree) == {str(number): stamp}
+            outcome.received.append((stamp, number))
+        self.items.note(self.order("dequeue", "queue"), outcome)
+        arrived, lost = self.items.check()
+        self.counts["items"].update({"arrived once": arrived, "died with their consumer": lost})
+        self.items = QueueLedger()
+
+    def _stop_fully(self, client):
+        """Gives the lasting names that may be gone after that."""
+        held = [client.get(name) for name in NAMES if name.partition("/")[0] in LASTING]
+        before = [*map(contents.verify, held)]
+        end = self.random.choice([self.daemon.stop, self.daemon.kill])
+        self.daemon.pid = client.stats().pid
+        end()
+        self.daemon.start()
+        self.counts["full stops"][end.__name__] += 1
+        assert [*map(contents.verify, held)] == before, "a full stop changed held tensors"
+        return [name for name in NAMES if "file_descriptor" in name or name.startswith("shared")]
+
+    def _read_and_delete_all(self, client, may_be_lost):
+        there = {entry.name for entry in client.list() if entry.owner != str(GUEST)}
         for name in NAMES:
             order = self.order("delete", name)
-            assert name in there or order.family not in LASTING, f"{name} is lost"
+            assert name in there or order.family not in LASTING or name in may_be_lost, (
+                f"{name} is lost"
+            )
             if name in there:
                 with client.lease(name, framework="numpy") as lease:
                     entry, parts = lease.entry, contents.verify(lease.tensors)
                 seen = Sighting(entry.version, entry.metadata["stamp"], parts)
                 self.ledger.note(order, Outcome([seen]))
                 client.delete(name)
+        for entry in client.list():
+            client.delete(entry.name, owner=entry.owner)
 
     def check_logs(self):
         complaints = self.folder / "complaints"

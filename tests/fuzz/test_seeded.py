@@ -8,7 +8,14 @@ import pytest
 
 from tests.harness import ROOT
 
-INPUTS = {"wire": 150, "manifests": 400, "records": 600, "shared_lists": 2000, "checkpoints": 400}
+INPUTS = {
+    "wire": 150,
+    "manifests": 400,
+    "records": 600,
+    "shared_lists": 2000,
+    "caches": 300,
+    "checkpoints": 400,
+}
 
 
 @pytest.mark.parametrize(("target", "inputs"), INPUTS.items())

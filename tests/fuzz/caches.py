@@ -1,0 +1,40 @@
+"""A damaged cache must give a miss, a value within its own copy, or a refusal.
+
+A queue's item has the same form as a cache's value, and goes through the same code.
+"""
+
+import contextlib
+
+import shmtensor
+from shmtensor._wire import caches
+from shmtensor.data import SharedCache
+from tests.fuzz import bounds, mutate
+from tests.fuzz.runner import may_refuse
+from tests.fuzz.shared_lists import ITEMS
+from tests.harness import Daemon
+
+
+@contextlib.contextmanager
+def target(folder):
+    with contextlib.closing(Daemon(folder / "run")) as daemon:
+        yield lambda random: attempt(random, daemon.address)
+
+
+def attempt(random, address):
+    when_full, client = random.choice(["keep", "evict"]), shmtensor.connect(address)
+    cache = SharedCache("c", max_bytes="128KiB", when_full=when_full, client=client)
+    client.delete("c")
+    cache[0] = random.sample([item for item in ITEMS if type(item) is not range], 3)
+    file = cache._file
+    if random.random() < 0.1:
+        words = range(caches.INDEX // 8, caches.level_start(1) // 8)
+        place = random.choice([word for word in words if file.header[word]])
+        file.header[place] = random.choice(mutate.NUMBERS) % (1 << 64)
+    else:
+        size = 16 if random.random() < 0.2 else file._append(0)
+        file._bytes[:size] = mutate.data(random, bytes(file._bytes[:size])).ljust(size)[:size]
+    with may_refuse():
+        spans = [*bounds.spans(value := cache.get(0))]
+        assert all(stop - start <= 128 * 1024 for start, stop in spans)
+        return value is not None
+    return False
