@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import select
 import socket
 from array import array
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from shmtensor._os.finalizer import Finalized
+from shmtensor._os.unpatched import poll
 from shmtensor.errors import OutOfSpaceError
 
 _MAX_FDS = 253  # the kernel's limit for one message
@@ -40,9 +42,16 @@ class Packet(NamedTuple):
     handles: list[Handle]  # fewer than were sent, if this process is out of fds
 
 
-def send(sock: socket.socket, data: bytes, fds: Sequence[int]) -> None:
-    """Send the fds in as many packets as they need. Each packet carries `data`."""
+def send(sock: socket.socket, data: bytes, fds: Sequence[int], patience: float = 0) -> None:
+    """Send the fds in as many packets as they need. Each packet carries `data`.
+
+    It waits up to `patience` seconds for room for each. A timeout on the socket would do that too,
+    but would also make another thread's `receive` wait.
+    """
     for start in range(0, len(fds), _MAX_FDS):
+        if patience:
+            (room := poll()).register(sock, select.POLLOUT)
+            room.poll(1000 * min(patience, 86400))
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds[start : start + _MAX_FDS]))
         sock.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
 

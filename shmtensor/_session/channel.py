@@ -174,15 +174,12 @@ class Channel:
                     self._releases.ring()
 
     def _send_handles(self, request_id: str, fds: Sequence[int], timeout: float) -> None:
-        self._side.settimeout(timeout)
         try:
-            handles.send(self._side, codec.encode(Tagged(request_id)), fds)
-        except (ConnectionError, TimeoutError):
+            handles.send(self._side, codec.encode(Tagged(request_id)), fds, timeout)
+        except (ConnectionError, BlockingIOError):
             raise self.gone() from None
         except OSError:
             raise handles.out_of_fds("this process") from None
-        finally:
-            self._side.setblocking(False)
 
     def _send(self, envelope: Envelope, fields: dict[str, Any]) -> None:
         # Every message carries the releases that are due, so a call sees the effect of every

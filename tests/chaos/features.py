@@ -147,7 +147,8 @@ def use_cache(actor, order, outcome):
             "another key's value"
         )
         cache[key] = tree
-    cache[own := f"seat{order.seat}"] = contents.tree([own], order.stamp, actor.random)
+    own = f"seat{order.seat}"
+    cache[own] = contents.tree([own], order.stamp, actor.random)
     found = cache.get(own)
     assert not found or contents.verify(found) == {own: order.stamp}, "an overwritten value"
     assert cache.stats().nbytes <= cache.stats().max_bytes

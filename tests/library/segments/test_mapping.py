@@ -28,4 +28,6 @@ def test_a_search_runs_no_more_lines_among_more_mappings():
     among_few = lines_run_by(lambda: find(0))
     mappings += [leased(size) for size in SIZES * 200]
     assert lines_run_by(lambda: find(0)) == among_few
-    assert max(lines_run_by(lambda m=m: find(m.address)) for m in mappings) <= among_few
+    # A hit at the very last try runs the lines of a miss, and then `part_at`.
+    last_hit = among_few + lines_run_by(lambda: mappings[0].part_at(0))
+    assert max(lines_run_by(lambda m=m: find(m.address)) for m in mappings) <= last_hit
