@@ -91,7 +91,7 @@ class CacheFile:
             pass
         elif self._evicts:
             buffer = self._read_ring(position, key)
-        else:
+        elif position < self.header[LOG_SIZE]:
             stop = position + items.HEAD.unpack_from(self._bytes, position)[1]
             if self._bytes[stop : stop + len(key)] == key:
                 buffer = self._log[position:stop].copy()
@@ -100,8 +100,9 @@ class CacheFile:
 
     def _read_ring(self, position: int, key: bytes) -> Buffer | None:
         locks.fence()
-        _, size = items.HEAD.unpack_from(self._bytes, position % self.header[LOG_SIZE])
-        if position < self._oldest():  # then the size is some other value's bytes
+        ring = self.header[LOG_SIZE]
+        _, size = items.HEAD.unpack_from(self._bytes, position % ring)
+        if size + len(key) > ring or position < self._oldest():  # it is another value's bytes
             return None
         spans = self._spans(position, size + len(key))
         buffer = np.concatenate([self._log[offset : offset + length] for offset, length in spans])

@@ -240,7 +240,7 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
     ) as cause:
         if isinstance(cause, ShmTensorError):
             raise
-        error = InvalidRequestError(f"a record is malformed ({cause!r:.200}); store it again")
+        error = InvalidRequestError(f"a record is malformed ({cause!s:.200}); store it again")
     raise error
 
 
@@ -283,10 +283,13 @@ def _extended(kind: int, value: Any, loads: Callable[[Any], Any] | None) -> Any:
             return tuple(value)
         case Extension.LABELLED:
             name, details, plain = value
-            with labels.malformed(f"a record's {name!s:.80}"):
+            with labels.malformed("a record's value"):
                 return sample_types.TABLE[name].join(plain, labels.unpack(details))
         case Extension.COMPOSITE:
-            return _torch().compose(*value)
+            if not all(map(frameworks.adapter_of, value[2])):
+                raise TypeError("a tensor's parts are not tensors")
+            with labels.malformed("a record's tensor"):
+                return _torch().compose(*value)
         case Extension.PATH:
             return PosixPath(value)
         case Extension.PURE_PATH:

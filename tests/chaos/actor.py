@@ -106,10 +106,12 @@ class Actor:
         self._held.append((tensors, stamps := contents.verify(tensors)))
         return stamps
 
-    def opened(self, name, make):
+    def opened(self, name, make, outcome):
         """A queue or a cache, which stays open across orders."""
         if name not in self._opened:
+            outcome.built = True  # as any publisher, its maker may fail in a crash
             self._opened[name] = make(self.client)
+            outcome.built = False
         return self._opened[name]
 
     def recheck(self):

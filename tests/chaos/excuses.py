@@ -36,8 +36,6 @@ def excuse(order, outcome, since_crash, dead):
     elif error == "DaemonUnavailableError" and outcome.crashed:
         if kind in ("delete", "watch"):  # a step of `watch` raises once its `wait` is over
             return "a crash"
-        if kind in ("enqueue", "dequeue", "use_cache") and not (outcome.sent or outcome.received):
-            return "a crash while it was being made"
         if outcome.built or (
             kind in ("put", "put_many", "create", "share", "update") and not outcome.sightings
         ):

@@ -99,10 +99,10 @@ def visit(actor, order, outcome):
     with client.lease(order.name, owner=0) as held:
         outcome.sightings.append(sighting_of(held.entry, held.tensors))
         actor.hold(held.tensors)
+    outcome.built = True
     for forbidden in (client.get, client.delete):
         with pytest.raises(AccessDeniedError):
             forbidden(private, owner=0)
-    outcome.built = True
     client.put(private, contents.tree("abc", order.stamp, actor.random), strategy=order.strategy)
     assert set(actor.hold(client.get(private)).values()) == {order.stamp}, "two users' names mixed"
 
@@ -112,7 +112,7 @@ def open_queue(client):
 
 
 def enqueue(actor, order, outcome):
-    items = actor.opened("queue", open_queue)
+    items = actor.opened("queue", open_queue, outcome)
     with contextlib.suppress(queue.Full):
         for number in range(ITEMS_OF_AN_ORDER):
             item = (order.stamp, number, contents.tree([str(number)], order.stamp, actor.random))
@@ -124,7 +124,7 @@ def enqueue(actor, order, outcome):
 
 
 def dequeue(actor, order, outcome):
-    items = actor.opened("queue", open_queue)
+    items = actor.opened("queue", open_queue, outcome)
     with contextlib.suppress(queue.Empty):
         for _ in range(ITEMS_OF_AN_ORDER):
             if actor.random.random() < 0.2:
@@ -139,7 +139,9 @@ def use_cache(actor, order, outcome):
     when_full = actor.random.choice(["keep", "evict"])
     name, size = f"cache/{when_full}", "6MiB" if when_full == "evict" else "24MiB"
     cache = actor.opened(
-        name, lambda client: SharedCache(name, max_bytes=size, when_full=when_full, client=client)
+        name,
+        lambda client: SharedCache(name, max_bytes=size, when_full=when_full, client=client),
+        outcome,
     )
     for key in map(str, actor.random.sample(range(_CACHED_KEYS), 4)):
         tree = contents.tree([key], order.stamp, actor.random)

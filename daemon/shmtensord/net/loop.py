@@ -86,8 +86,9 @@ class Loop:
 
     def _sender_of(self, envelope: Envelope) -> tuple[SideSocket, Peer]:
         peers = self._context.peers
-        if envelope.op in (Adopt.op, Put.op) and envelope.token in peers.by_token:
-            # Its fds were sent first, but on the other socket, which we may not have read yet.
+        cancels = any(each not in self._store.leases for each in envelope.release or ())
+        if (cancels or envelope.op in (Adopt.op, Put.op)) and envelope.token in peers.by_token:
+            # A request's fds come first, but on the other socket, which we may not have read yet.
             peers.read(peers.by_token[envelope.token])
         side = peers.by_token.get(envelope.token)
         if not (side and side.peer):
