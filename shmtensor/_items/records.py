@@ -240,7 +240,8 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
     ) as cause:
         if isinstance(cause, ShmTensorError):
             raise
-        error = InvalidRequestError(f"a record is malformed ({cause!s:.200}); store it again")
+        what = f"{type(cause).__name__}: {cause!s:.200}"  # its repr may print a damaged tensor
+        error = InvalidRequestError(f"a record is malformed ({what}); store it again")
     raise error
 
 
