@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.fuzz import runner
 
-TARGETS = ["wire", "manifests", "records", "shared_lists", "caches", "checkpoints"]
+TARGETS = ["wire", "manifests", "node_types", "records", "shared_lists", "caches", "checkpoints"]
 
 
 def main():

@@ -32,6 +32,9 @@ def spans(tree):
 
 
 def _parts(tensor):
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for each in inner for part in _parts(each)]
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.is_sparse:

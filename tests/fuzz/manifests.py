@@ -48,12 +48,12 @@ def target(folder):
     torch.set_num_threads(1)  # a forked child would wait for the parent's pool
     with daemon_in(folder) as daemon:
         with daemon.connect() as client, contextlib.closing(RawClient(daemon.address)) as raw:
-            samples = [_sample(client, raw, tree) for tree in trees()]
+            samples = [sample(client, raw, tree) for tree in trees()]
         connect = functools.cache(lambda: (daemon.connect(), RawClient(daemon.address)))
         yield lambda random: attempt(random, *random.choice(samples), *connect())
 
 
-def _sample(client, raw, tree):
+def sample(client, raw, tree):
     client.put("w", tree)
     reply = raw.call("get", name="w")
     return msgpack.unpackb(reply["manifest"]), os.pread(raw.fds[-1], reply["sizes"][0], 0)
@@ -65,6 +65,11 @@ def attempt(random, fields, segment, client, raw):
         packed = msgpack.packb(fields | {key: mutate.value(random, fields[key], WORDS)})
     else:
         packed = mutate.packed(random, fields, WORDS)
+    return use(random, packed, segment, client, raw)
+
+
+def use(random, packed, segment, client, raw):
+    """Whether the daemon accepts the manifest."""
     with may_refuse():
         manifest.validate(packed, [len(segment)])
         _publish(raw, packed, segment)
