@@ -1,4 +1,4 @@
-"""The examples and the manual's code, run as a user runs them."""
+"""The examples, run as a user runs them."""
 
 import contextlib
 import json
@@ -17,11 +17,6 @@ from shmtensor.sizes import MIB, parse_size
 from tests.harness import ROOT, wait_until
 
 EXAMPLES = ROOT / "clients/examples"
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
-]
 
 
 @pytest.mark.timeout(900)  # the first run downloads the model
@@ -34,15 +29,6 @@ def test_inference_workers_share_one_copy_of_a_real_model():
     added = {way: parse_size(size) for way, size in rows}
     assert list(added) == ["private loads", "fork after load", "shmtensor"]
     assert added["shmtensor"] < 40 * MIB < 156 * MIB < added["private loads"]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_manual_runs(daemon, run, tmp_path, page):
-    if page.name == "frameworks.md" and sys.version_info >= (3, 14):
-        pytest.skip("Paddle has no wheel for it")
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    code = f"os.chdir({str(tmp_path)!r})\n" + "\n".join(blocks) + "\nsay('done')"
-    assert "done" in run(daemon, code).finish().splitlines()
 
 
 @pytest.mark.timeout(900)

@@ -167,5 +167,5 @@ def test_preload_takes_the_options_of_put_checkpoint():
 
 
 def test_the_docs_name_every_key():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = (ROOT / "docs/cli.md").read_text()
     assert [key for key in (*SETTINGS, *PRELOAD_KEYS) if f"`{key}`" not in page] == []
