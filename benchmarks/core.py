@@ -44,13 +44,19 @@ def get_beside_safetensors(client: shmtensor.Client, count: int, nbytes: int, ta
 def put_beside_memcpy(client: shmtensor.Client, strategy: Any) -> None:
     tensors, source, target = state_dict(300, GIB), np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
 
+    def pages_alone() -> None:
+        """The kernel's part of a put: it finds, zeroes and maps the pages. Nothing is copied."""
+        with client.create("weights", GIB, torch.uint8, strategy=strategy):
+            pass
+
     contestants: dict[str, Callable[[], object]] = {
         "put": lambda: client.put("weights", tensors, strategy=strategy),
+        "its new pages alone": pages_alone,
         "memcpy": lambda: np.copyto(target, source),
     }
     seconds = medians(contestants, rounds=11, between=lambda: delete_and_settle(client))
     ratio = seconds["put"] / seconds["memcpy"]
-    report(f"put / memcpy, 1 GiB, {strategy}", ratio, "<= 2.5", in_ms(seconds))
+    report(f"put / memcpy, 1 GiB, {strategy}", ratio, "<= 1.5", in_ms(seconds))
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _kib("/proc/self/status", "VmHWM")

@@ -47,7 +47,7 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
     dist.destroy_process_group()
     if rank == 0:
         what = f"broadcast of {mib} MiB, throughput over a bare dist.broadcast's"
-        report(what, seconds["bare"] / seconds["ours"], ">= 0.8", in_ms(seconds))
+        report(what, seconds["bare"] / seconds["ours"], ">= 0.9", in_ms(seconds))
 
 
 def main() -> None:

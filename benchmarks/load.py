@@ -8,6 +8,7 @@ import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import psutil
 
 import shmtensor
-from benchmarks.measure import private_daemon, report
+from benchmarks.measure import in_ms, medians, private_daemon, report
 from shmtensor.sizes import KIB, MIB
 
 _SPAWN: Any = multiprocessing.get_context("spawn")
@@ -85,12 +86,31 @@ def resident_mib(client: shmtensor.Client) -> float:
     return psutil.Process(client.stats().pid).memory_info().rss / MIB
 
 
-def fill(client: shmtensor.Client, start: int, stop: int) -> None:
+def fill(client: shmtensor.Client, start: int, stop: int, *, evictable: bool = False) -> None:
     for first in range(start, stop, 5000):
-        client.put_many({f"entry/{n}": _SMALL for n in range(first, min(first + 5000, stop))})
+        entries = {f"entry/{n}": _SMALL for n in range(first, min(first + 5000, stop))}
+        client.put_many(entries, evictable=evictable)
+
+
+def evicting_among_few_and_many() -> None:
+    names = map("new/{}".format, itertools.count())
+
+    def put(client: shmtensor.Client) -> object:
+        return client.put(next(names), _SMALL, evictable=True)
+
+    with contextlib.ExitStack() as stack:
+        contestants = {}
+        for count in (100, 100_000):
+            client = stack.enter_context(private_daemon("--max-entries", str(count)))
+            fill(client, 0, count, evictable=True)
+            contestants[f"{count:,}"] = partial(put, client)
+        seconds = medians(contestants, rounds=501)
+    ratio = seconds["100,000"] / seconds["100"]
+    report("a put that evicts, among 100,000 entries / among 100", ratio, "", in_ms(seconds))
 
 
 def main() -> None:
+    evicting_among_few_and_many()
     with private_daemon("--max-bytes", "128MiB") as client:
         small_gets(client, "alone")
         with beside(client, publishes_a_huge_manifest):

@@ -1,4 +1,4 @@
-"""`update` beside `put`, and new weights reaching 4 workers beside a safetensors file."""
+"""`update` beside `put`, clones and rollbacks, and the time until 4 workers serve new weights."""
 
 import multiprocessing
 import random
@@ -48,6 +48,25 @@ def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None
         detail = f"{in_ms(seconds)}; up to {held:.2f} copies, in "
         detail += f"{max(len(entry.segments) for entry in entries)} segments"
         report(f"put / update of 1%, {pattern}", put / seconds["update"], ">= 10", detail)
+
+
+def clones_and_rollbacks(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
+    draw = random.Random(0)
+    client.put("base", tensors, keep=2)
+    client.update("base", one_percent(tensors, draw))
+    contestants = {
+        "clone": lambda: client.clone("base", "alias"),
+        "rollback": lambda: client.rollback("base"),
+    }
+    for what, seconds in medians(contestants, rounds=41).items():
+        report(f"ms for a {what} of 1 GiB", seconds * 1000, "<= 10")
+    for tenant in range(10):
+        client.clone("base", f"tenant/{tenant}")
+        client.update(f"tenant/{tenant}", one_percent(tensors, draw))
+    held = client.stats().used_bytes / GIB
+    report("copies held by a base and 10 clones that each changed 1%", held, "<= 1.15")
+    for entry in client.list():
+        client.delete(entry.name)
 
 
 def local_check(client: shmtensor.Client) -> None:
@@ -121,6 +140,7 @@ def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> 
 def main() -> None:
     tensors = state_dict(COUNT, GIB)
     with private_daemon() as client, tempfile.TemporaryDirectory() as folder:
+        clones_and_rollbacks(client, tensors)
         update_beside_put(client, tensors)
         local_check(client)
         rollout(client, tensors, Path(folder))
