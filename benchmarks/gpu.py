@@ -71,10 +71,12 @@ def main() -> None:
     with private_daemon() as client, tempfile.NamedTemporaryFile() as file:
         tensors = state_dict(300, arguments.mib * MIB, torch.bfloat16)
         safetensors.torch.save_file(tensors, file.name)
-        pipes = []
+        pipes, workers = [], []
         for _ in range(arguments.workers):
             ours, theirs = context.Pipe()
-            context.Process(target=worker, args=(client, file.name, theirs), daemon=True).start()
+            process = context.Process(target=worker, args=(client, file.name, theirs), daemon=True)
+            process.start()
+            workers.append(process)
             theirs.close()
             pipes.append(ours)
 
@@ -100,6 +102,9 @@ def main() -> None:
             what = "the keeper's context included" if way == "attach" else "private copies"
             report(f"device MiB, {len(pipes)} workers, {what}", used)
         report("private load / attach", seconds["load"] / seconds["attach"], "", in_ms(seconds))
+        for pipe, process in zip(pipes, workers, strict=True):
+            pipe.send("")
+            process.join()
         transfers(client, tensors)
 
 

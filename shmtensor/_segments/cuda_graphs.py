@@ -4,25 +4,32 @@ While any thread captures a graph, waiting for the GPU would ruin the capture, s
 closed. And a graph goes on reading the addresses that it captured, so those weights must not move.
 """
 
+import contextlib
 import ctypes
 import functools
+import gc
 import os
 import sys
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from shmtensor._os.unpatched import RLock
+from shmtensor._os.unpatched import RLock, get_ident, sleep
 
-_lock = RLock()  # no capture begins while we close memory
-_hooks: dict[int, RemovableHandle] = {}  # by the id of each graph that is being captured
+_CAPTURE_SECONDS = 10  # no longer, as the thread that captures may be waiting for ours
+
+_lock = RLock()  # no capture begins while we open or close memory
+# For the id of each graph that is being captured: the thread that does it, and our hook.
+_capturing: dict[int, tuple[int, RemovableHandle]] = {}
 # The weights of the modules that ran in each graph, by address. This also keeps their memory.
 _captured: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+_unseen: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that are older than `watch`
 
 
 class Closing(NamedTuple):
@@ -53,7 +60,7 @@ class ClosedWhenSafe:
 
 def _close_all() -> None:
     with _lock:
-        while _unclosed and not _hooks and _unclosed[0].pid == os.getpid():
+        while _unclosed and not _capturing and _unclosed[0].pid == os.getpid():
             closing = _unclosed.popleft()
             try:
                 closing.wait()  # fails after a CUDA error, or in a capture that is not torch's
@@ -65,9 +72,29 @@ def _close_all() -> None:
             closing.close()
 
 
-def is_captured(tensor: Tensor) -> bool:
-    """Whether a graph that still exists reads this weight."""
-    return any(address_of(tensor) in weights for weights in [*_captured.values()])
+@contextlib.contextmanager
+def between_captures() -> Iterator[None]:
+    """For calls that CUDA may refuse, or hold against the graph, while another thread captures."""
+    deadline = time.monotonic() + _CAPTURE_SECONDS
+    while True:
+        with _lock:
+            others = {thread for thread, _ in [*_capturing.values()]} - {get_ident()}
+            if not others or time.monotonic() > deadline:
+                yield
+                return
+        sleep(0.005)
+
+
+def is_captured(weight: Tensor) -> bool:
+    """Whether a graph that still exists may read this weight."""
+    address = address_of(weight)
+    if any(address in weights for weights in [*_captured.values()]):
+        return True
+    # A graph that we did not see can read only memory that is older than ours: this process's own.
+    return bool(_unseen) and any(
+        0 <= address - block["address"] < block["total_size"]
+        for block in torch.cuda.memory_snapshot()
+    )
 
 
 def address_of(weight: Tensor) -> int:
@@ -88,18 +115,24 @@ def _note_weights(weights: dict[int, Tensor], module: nn.Module, _: object) -> N
 def watch() -> None:
     """From now on, notice each capture. Only a process that has our memory on a GPU calls this."""
     kind: Any = torch.cuda.CUDAGraph
+    _unseen.update(each for each in gc.get_objects() if kind in type(each).__mro__)
     begin, end, reset = kind.capture_begin, kind.capture_end, kind.reset
 
     def finish(graph: Any) -> None:
-        if hook := _hooks.pop(id(graph), None):
-            hook.remove()
+        if found := _capturing.pop(id(graph), None):
+            found[1].remove()
         _close_all()
 
     @functools.wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-        note = functools.partial(_note_weights, _captured.setdefault(graph, {}))
+        _unseen.discard(graph)
+        note: Any = _note_weights
+        if "torch._dynamo" in sys.modules:  # or a compiled module would try to compile the hook
+            note = torch.compiler.disable(note)
+        note = functools.partial(note, _captured.setdefault(graph, {}))
         with _lock:
-            _hooks[id(graph)] = nn.modules.module.register_module_forward_pre_hook(note)
+            hook = nn.modules.module.register_module_forward_pre_hook(note)
+            _capturing[id(graph)] = get_ident(), hook
         try:
             begin(graph, *args, **kwargs)
         except BaseException:
@@ -117,5 +150,6 @@ def watch() -> None:
     def reset_and_forget(graph: Any) -> None:
         reset(graph)
         _captured.pop(graph, None)
+        _unseen.discard(graph)
 
     kind.capture_begin, kind.capture_end, kind.reset = capture_begin, capture_end, reset_and_forget

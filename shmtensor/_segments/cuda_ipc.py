@@ -54,7 +54,6 @@ class GpuMemory(ClosedWhenSafe):
     """
 
     def __init__(self, storage: UntypedStorage, hold: Hold, device: str, index: int) -> None:
-        cuda_graphs.watch()
         self._open, self._device = [storage], device
         self.synchronize = partial(cuda.synchronize, index)
         self.closing = Closing(os.getpid(), self.synchronize, partial(_close, self._open, hold))
@@ -80,8 +79,10 @@ def open_segment(hold: Hold, segment: int, device: str) -> GpuMemory:
     index, export = cuda.index_of(device), commands.Export(hold.id, segment)
     handle = hold.connection.call(export, wait=_KEEPER_START_SECONDS).reply.handle
     assert handle
+    cuda_graphs.watch()
     try:
-        return GpuMemory(cuda.open_handle(handle, index), hold, device, index)
+        with cuda_graphs.between_captures():
+            return GpuMemory(cuda.open_handle(handle, index), hold, device, index)
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise OutOfSpaceError(

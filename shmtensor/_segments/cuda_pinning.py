@@ -31,7 +31,10 @@ class Pinned(ClosedWhenSafe):
             mapping.map(own, "read_only", as_shared=True)
         runtime, address = ctypes.CDLL(None), ctypes.c_void_p(mapping.address)
         size = ctypes.c_size_t(mapping.size)
-        if error := runtime.cudaHostRegister(address, size, _PORTABLE | _READ_ONLY):
+        # A new thread starts on cuda:0, where this call would make a context.
+        with cuda_graphs.between_captures(), torch.cuda.device(min(_in_use(), default=-1)):
+            error = runtime.cudaHostRegister(address, size, _PORTABLE | _READ_ONLY)
+        if error:
             runtime.cudaGetLastError()  # or torch's next call would report it
             cure = (
                 "this GPU cannot pin read-only memory"
@@ -43,10 +46,14 @@ class Pinned(ClosedWhenSafe):
         self.closing = Closing(os.getpid(), _wait_for_copies, partial(_unregister, mapping))
 
 
+def _in_use() -> list[int]:
+    """The GPUs on which this process has memory. A call on another would give it a context."""
+    return [*filter(torch.cuda.memory_reserved, range(torch.cuda.device_count()))]
+
+
 def _wait_for_copies() -> None:
-    for index in range(torch.cuda.device_count()):
-        if torch.cuda.memory_reserved(index):  # waiting for another would give it a context
-            cuda.synchronize(index)
+    for index in _in_use():
+        cuda.synchronize(index)
 
 
 def _unregister(mapping: Mapping) -> None:

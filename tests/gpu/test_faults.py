@@ -2,6 +2,8 @@
 
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from torch import nn
 
 import shmtensor
 from shmtensor import InvalidRequestError
-from shmtensor._segments import mapping
+from shmtensor._segments import cuda_graphs, mapping
 from tests.harness import MIB, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
@@ -88,6 +90,54 @@ def test_a_captured_graph_keeps_its_weights_and_an_update_is_refused_by_name(cli
     follower.close()
 
 
+def test_a_graph_from_before_our_first_call_protects_the_private_weights(daemon, client, run):
+    client.put_module("net", nn.Linear(4, 4), device="cuda")
+    code = """
+        import torch
+        model, graph = torch.nn.Linear(4, 4).cuda(), torch.cuda.CUDAGraph()
+        model(inputs := torch.ones(4, device="cuda"))
+        with torch.cuda.graph(graph):
+            model(inputs)
+        other = client.bind("net", torch.nn.Linear(4, 4))
+        client.put_module("next", other)
+        client.bind("next", other)
+        try:
+            client.bind("net", model)
+        except shmtensor.InvalidRequestError as error:
+            say(error)
+        graph.reset()
+        client.bind("net", model)
+    """
+    assert "CUDA graph" in run(daemon, code).finish()
+
+
+@pytest.mark.filterwarnings("ignore:.*global hooks")
+def test_a_compiled_module_can_be_captured(client):
+    client.put_module("net", net(), device="cuda")
+    model, inputs = client.bind("net", net()), torch.ones(4, device="cuda")
+    model.compile(backend="eager")
+    model(inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model(inputs)
+    client.put_module("net", net(), device="cuda")
+    with pytest.raises(InvalidRequestError, match="CUDA graph"):
+        client.bind("net", model)
+    graph.reset()
+
+
+def test_memory_is_not_opened_while_another_thread_captures(client, monkeypatch):
+    client.put("w", ones := torch.ones(4, device="cuda"))
+    is_waiting = threading.Event()
+    monkeypatch.setattr(cuda_graphs, "sleep", lambda _: is_waiting.set())
+    with ThreadPoolExecutor(1) as pool:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            got = pool.submit(client.get, "w")
+            wait_until(lambda: is_waiting.is_set() or got.done())
+            assert not got.done()
+            ones + 1
+        assert torch.equal(got.result(), ones)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_bound_model_keeps_its_parameters_and_can_be_scripted_and_compiled(client):
     client.put_module("net", published := net().cuda())
@@ -116,6 +166,27 @@ def test_a_cast_synchronizes_a_few_times_and_not_for_each_tensor(simulator, clie
     assert simulator.simWaits() - before <= 5
     got = client.get("net")
     assert all(torch.equal(got[k], v.bfloat16().cuda()) for k, v in model.state_dict().items())
+
+
+def test_a_trainer_updates_in_the_entrys_dtype_on_each_tensors_device(simulator, client):
+    model = nn.Sequential(*(nn.Linear(9, 9) for _ in range(150))).cuda()
+    model[0].cpu()
+    client.put_module("net", model, dtype="bfloat16")
+    with torch.no_grad():
+        for each in model.parameters():
+            each += 1
+    before = simulator.simWaits()
+    client.update("net", model)
+    assert simulator.simWaits() - before <= 8
+    got = client.get("net")
+    assert all(torch.equal(got[k], v.bfloat16()) for k, v in model.state_dict().items())
+
+
+def test_a_loader_pins_its_batches(client):
+    rows = torch.arange(40.0)[:, None].expand(40, MIB // 16)
+    kept = list(shmtensor.data.DataLoader(rows, num_workers=2, pin_memory=True, client=client))
+    assert [batch.unique().item() for batch in kept] == list(range(40))
+    assert all(batch.is_pinned() for batch in kept)
 
 
 def copied_pages(tensor):
@@ -169,6 +240,7 @@ def test_torchao_weights(client):
 
 def test_run_shares_a_model_on_the_gpu_only_if_asked(gpu, daemon, client, tmp_path):
     pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     from tests.library.test_hf import save_tiny
 
     save_tiny(tmp_path)

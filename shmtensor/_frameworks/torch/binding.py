@@ -150,7 +150,10 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
     if old.is_mkldnn:
         return "packed for oneDNN, which is a private copy; bind a module that is not packed"
     if old.device.type not in ("cpu", "meta") and old.device != new.device:
-        raise DeviceError(f"{name} is on {old.device} in the module, and {new.device} in the entry")
+        raise DeviceError(
+            f"{name} is on {old.device} in the module, and {new.device} in the entry; "
+            "call module.to('meta') first, or publish the entry on the module's device"
+        )
     if old.shape != new.shape:
         return f"{tuple(old.shape)} in the module, {tuple(new.shape)} in the entry"
     if old.dtype != new.dtype and not (old.is_floating_point() and new.is_floating_point()):

@@ -69,22 +69,31 @@ def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
-    leaf = deferred(tensor, dtype, lambda target: target.copy_(tensor))
+    def write(target: torch.Tensor) -> None:
+        target.copy_(tensor, non_blocking=target.is_cuda)
 
-    def fill_on_gpu(raw: torch.Tensor) -> None:
-        target = raw.view(dtype).as_strided(leaf.layout.shape, leaf.layout.strides)
-        target.copy_(tensor, non_blocking=True)
+    def fill_part(buffer: Buffer, offset: int) -> None:
+        target = torch.from_numpy(buffer).view(dtype)
+        target.copy_(tensor.view(-1)[offset // dtype.itemsize :][: len(target)])
 
-    return replace(leaf, fill_on_gpu=fill_on_gpu) if tensor.is_cuda else leaf
+    leaf = deferred(tensor, dtype, write, is_from_gpu=tensor.is_cuda)
+    is_divisible = tensor.is_cpu and tensor.is_contiguous() and tensor.numel()
+    return replace(leaf, fill_part=fill_part) if is_divisible else leaf
 
 
 def deferred(
-    like: torch.Tensor, dtype: torch.dtype, write: Callable[[torch.Tensor], object]
+    like: torch.Tensor,
+    dtype: torch.dtype,
+    write: Callable[[torch.Tensor], object],
+    *,
+    is_from_gpu: bool,
 ) -> Deferred:
     """A tensor with the shape and memory format of `like`, which `write` fills in the segment."""
     shape, strides = tuple(like.shape), torch.empty_like(like, device="meta").stride()
 
-    def fill(buffer: Buffer) -> None:
-        write(torch.from_numpy(buffer).view(dtype).as_strided(shape, strides))
+    def fill(raw: Buffer | torch.Tensor) -> None:
+        typed = (raw if isinstance(raw, torch.Tensor) else torch.from_numpy(raw)).view(dtype)
+        write(typed.as_strided(shape, strides))
 
-    return Deferred(Layout(dtype_name(dtype), shape, strides), fill)
+    layout = Layout(dtype_name(dtype), shape, strides)
+    return Deferred(layout, fill, fill_on_gpu=fill if is_from_gpu else None)

@@ -4,6 +4,7 @@ import copy
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from shmtensor._frameworks.torch import casting, modules, private_nn
 from shmtensor._frameworks.torch.modules import Model
 from shmtensor._frameworks.torch.subclasses import is_subclass
+from shmtensor._segments import cuda
 from shmtensor.errors import InvalidRequestError
 
 Gather = Callable[[Tensor], Tensor]  # gives the whole of a tensor that may be sharded
@@ -73,6 +75,8 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
             "publish all of it with put_module()"
         )
     once = _once_per_tie(found, old, {key: slots[name].tensor for name, key in keys.items()})
+    for index in {change.tensor.device.index for change in once.values() if change.tensor.is_cuda}:
+        cuda.synchronize(index)  # the optimizer's step may still be running, on another stream
     lock = threading.Lock()  # a segment is filled on several threads
     return {key: _leaf(key, change, old[key], dtype, lock) for key, change in once.items()}
 
@@ -156,6 +160,7 @@ def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threadin
 
     def write(target: Tensor) -> None:
         with lock, torch.no_grad():
-            target.copy_(change.compute())
+            target.copy_(change.compute(), non_blocking=tensor.is_cuda and target.is_cuda)
 
-    return casting.deferred(old, wanted, write)
+    leaf = casting.deferred(old, wanted, write, is_from_gpu=tensor.is_cuda)
+    return replace(leaf, device=cuda.name_of(old.device)) if old.is_cuda else leaf

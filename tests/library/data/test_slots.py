@@ -104,32 +104,6 @@ def test_a_batch_sent_on_is_copied(client):
     assert (arrived.item(), "shmtensor" in mapped_file(arrived)) == (0, False)
 
 
-def test_a_slot_outlives_the_copy_that_pins_it(client, monkeypatch):
-    """torch's real pinning thread, with a plain copy in place of the accelerator's."""
-    threads = set()
-
-    def pin(tensor, *_):
-        threads.add(threading.current_thread())
-        assert "shmtensor" in mapped_file(tensor)
-        return tensor.clone()
-
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    for name, result in {
-        "is_available": True,
-        "current_accelerator": torch.device("cuda"),
-        "current_device_index": 0,
-        "set_device_index": None,
-    }.items():
-        monkeypatch.setattr(torch.accelerator, name, lambda *_, result=result, **__: result)
-    if torch.__version__ < "2.7":
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    kept = list(DataLoader(Numbered(60, MIB // 4), num_workers=2, pin_memory=True, client=client))
-    assert [batch.unique().item() for batch in kept] == list(range(60))
-    assert len(threads - {threading.main_thread()}) == 1
-
-
 def fail_on_2(index):
     return 1 / (index - 2)
 
