@@ -65,8 +65,8 @@ def clones_and_rollbacks(client: shmtensor.Client, tensors: dict[str, Any]) -> N
         client.update(f"tenant/{tenant}", one_percent(tensors, draw))
     held = client.stats().used_bytes / GIB
     report("copies held by a base and 10 clones that each changed 1%", held, "<= 1.15")
-    for entry in client.list():
-        client.delete(entry.name)
+    for name in ("base", "alias", *(f"tenant/{tenant}" for tenant in range(10))):
+        client.delete(name)
 
 
 def local_check(client: shmtensor.Client) -> None:

@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from shmtensor._os.unpatched import RLock, get_ident, sleep
 
 _CAPTURE_SECONDS = 10  # no longer, as the thread that captures may be waiting for ours
 
 _lock = RLock()  # no capture begins while we open or close memory
-# For the id of each graph that is being captured: the thread that does it, and our hook.
-_capturing: dict[int, tuple[int, RemovableHandle]] = {}
+# For the id of each thread that is capturing, its graph's item of `_captured`.
+_capturing: dict[int, dict[int, Tensor]] = {}
 # The weights of the modules that ran in each graph, by address. This also keeps their memory.
 _captured: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
 _unseen: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that are older than `watch`
@@ -78,8 +77,7 @@ def between_captures() -> Iterator[None]:
     deadline = time.monotonic() + _CAPTURE_SECONDS
     while True:
         with _lock:
-            others = {thread for thread, _ in [*_capturing.values()]} - {get_ident()}
-            if not others or time.monotonic() > deadline:
+            if _capturing.keys() <= {get_ident()} or time.monotonic() > deadline:
                 yield
                 return
         sleep(0.005)
@@ -104,11 +102,25 @@ def address_of(weight: Tensor) -> int:
     return weight.data_ptr()
 
 
-def _note_weights(weights: dict[int, Tensor], module: nn.Module, _: object) -> None:
-    if torch.cuda.is_current_stream_capturing():  # other threads may be running other models
+def _note_weights(module: nn.Module) -> None:
+    if (weights := _capturing.get(get_ident())) is not None:
         for each in (*module.parameters(), *module.buffers()):
             if each.is_cuda and each.numel() and each.layout is torch.strided:
                 weights[address_of(each)] = each.detach()
+
+
+def _noting(call: Callable[..., Any]) -> Any:
+    """Wrap `Module.__call__`. A global hook would make compiled code recompile, in the capture."""
+    note: Any = _note_weights
+
+    def noting_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        note(module)
+        return call(module, *args, **kwargs)
+
+    if "torch._dynamo" not in sys.modules:
+        return noting_call
+    note = torch.compiler.disable(note)
+    return torch.compiler.disable(noting_call, recursive=False)
 
 
 @functools.cache
@@ -118,33 +130,31 @@ def watch() -> None:
     _unseen.update(each for each in gc.get_objects() if kind in type(each).__mro__)
     begin, end, reset = kind.capture_begin, kind.capture_end, kind.reset
 
-    def finish(graph: Any) -> None:
-        if found := _capturing.pop(id(graph), None):
-            found[1].remove()
+    module: Any = nn.Module
+    plain_call = module.__call__
+
+    def finish() -> None:
+        with _lock:
+            if _capturing.pop(get_ident(), None) is not None and not _capturing:
+                module.__call__ = plain_call
         _close_all()
 
     @functools.wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
-        _unseen.discard(graph)
-        note: Any = _note_weights
-        if "torch._dynamo" in sys.modules:  # or a compiled module would try to compile the hook
-            note = torch.compiler.disable(note)
-        note = functools.partial(note, _captured.setdefault(graph, {}))
+        nonlocal plain_call
         with _lock:
-            hook = nn.modules.module.register_module_forward_pre_hook(note)
-            _capturing[id(graph)] = get_ident(), hook
-        try:
             begin(graph, *args, **kwargs)
-        except BaseException:
-            finish(graph)
-            raise
+            if not _capturing:
+                module.__call__ = _noting(plain_call := module.__call__)
+            _capturing[get_ident()] = _captured.setdefault(graph, {})
+            _unseen.discard(graph)
 
     @functools.wraps(end)
     def capture_end(graph: Any) -> None:
         try:
             end(graph)
         finally:
-            finish(graph)
+            finish()
 
     @functools.wraps(reset)
     def reset_and_forget(graph: Any) -> None:

@@ -138,7 +138,9 @@ class Merge:
         """Refuse a change after which readers could not rebuild the container's class."""
         if (label := self._old_labels.get(path)) is None or (row := labels.row_of(label)).merges:
             return
-        if not row.accepts(labels.unpack(label.details), keys, key, item):
+        with labels.malformed(f"the {label.type} at {format_path(path)}"):
+            fits = row.accepts(labels.unpack(label.details), keys, key, item)
+        if not fits:
             raise InvalidRequestError(
                 f"cannot update {format_path((*path, key))}: the new value would not fit into "
                 f"that {label.type}; pass a whole {label.type}"

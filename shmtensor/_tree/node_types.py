@@ -126,6 +126,8 @@ def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def _require_fields(name: str, published: Any, own: Any) -> None:
+    if any(type(field) is not str for field in published):
+        raise TypeError("the name of a field is not text")
     if list(published) != list(own):
         raise InvalidRequestError(
             f"{name} has the fields {list(own)} in this process, and had {published!r:.200} when "

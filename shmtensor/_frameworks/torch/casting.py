@@ -91,7 +91,7 @@ def deferred(
     """A tensor with the shape and memory format of `like`, which `write` fills in the segment."""
     shape, strides = tuple(like.shape), torch.empty_like(like, device="meta").stride()
 
-    def fill(raw: Buffer | torch.Tensor) -> None:
+    def fill(raw: "Buffer | torch.Tensor") -> None:
         typed = (raw if isinstance(raw, torch.Tensor) else torch.from_numpy(raw)).view(dtype)
         write(typed.as_strided(shape, strides))
 

@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import signal
-import threading
 from multiprocessing.reduction import ForkingPickler
 
 import psutil
