@@ -21,8 +21,8 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
         nbytes = client.put("weights", state_dict(300, mib * MIB)).nbytes
         buffer = torch.ones(nbytes, dtype=torch.uint8)
 
-        def bare() -> None:
-            dist.broadcast(buffer, 0)
+        def bare(into_new_memory: bool = False) -> None:
+            dist.broadcast(torch.empty_like(buffer) if rank and into_new_memory else buffer, 0)
             dist.barrier()  # the sender returns before the receiver has it all
 
         def pages_alone() -> None:
@@ -42,8 +42,13 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             "bare": bare,
             "ours": lambda: broadcast("weights", client=client),
             "its new pages alone": pages_alone,
+            "bare, into a new tensor": lambda: bare(into_new_memory=True),
         }
-        seconds = medians(contestants, rounds, between)
+        # Each runs twice in a row, and the second is timed. A VM may hand freed memory back to its
+        # host within a second, which would slow whoever comes after a job that allocates nothing.
+        turns = {f"{name}{turn}": work for name, work in contestants.items() for turn in "12"}
+        timed = medians(turns, rounds, between)
+        seconds = {name: timed[f"{name}2"] for name in contestants}
     dist.destroy_process_group()
     if rank == 0:
         what = f"broadcast of {mib} MiB, throughput over a bare dist.broadcast's"
