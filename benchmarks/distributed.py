@@ -45,7 +45,7 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             "bare, into a new tensor": lambda: bare(into_new_memory=True),
         }
         # Each runs twice in a row, and the second is timed. A VM may hand freed memory back to its
-        # host within a second, which would slow whoever comes after a job that allocates nothing.
+        # host within seconds, which would slow whoever comes after a job that allocates nothing.
         turns = {f"{name}{turn}": work for name, work in contestants.items() for turn in "12"}
         timed = medians(turns, rounds, between)
         seconds = {name: timed[f"{name}2"] for name in contestants}
