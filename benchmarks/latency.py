@@ -1,8 +1,10 @@
 """A small `get` beside a bare ZeroMQ round trip, on an empty daemon and on a crowded one."""
 
+import gc
 import multiprocessing
 import resource
 import tempfile
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,7 +13,8 @@ import torch
 import zmq
 
 import shmtensor
-from benchmarks.measure import medians, private_daemon, report
+from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from shmtensor.sizes import MIB
 
 CALLS = 200  # back to back, in each turn
 ENTRIES, CLIENTS = 5000, 500
@@ -74,6 +77,9 @@ def main() -> None:
             "crowded": repeated(lambda: crowded.get("small")),
         }
         seconds = medians(contestants, rounds=31)
+        empty.put("model", state_dict(77, 156 * MIB, torch.bfloat16))
+        once = {"ZeroMQ": round_trip, "get": lambda: empty.get("model")}
+        cold = medians(once, rounds=31, between=lambda: (gc.collect(), time.sleep(0.1)))
         for helper in helpers:
             helper.terminate()
     detail = ", ".join(f"{name} {each / CALLS * 1e6:.0f} us" for name, each in seconds.items())
@@ -81,6 +87,8 @@ def main() -> None:
     report(what, seconds["get"] / seconds["ZeroMQ"], "<= 4", detail)
     what = f"the same get with {ENTRIES:,} entries and {CLIENTS} clients / without"
     report(what, seconds["crowded"] / seconds["get"], "<= 2")
+    what = "after a pause, get of 77 tensors / a bare round trip"
+    report(what, cold["get"] / cold["ZeroMQ"], "", in_ms(cold))
 
 
 if __name__ == "__main__":
