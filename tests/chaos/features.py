@@ -33,12 +33,27 @@ def alease(actor, order, outcome):
         actor.hold(held.tensors)
 
 
+def new_model():
+    model = torch.nn.Module()
+    for key, tensor in contents.model(0).items():
+        model.register_buffer(key, tensor)
+    return model
+
+
+def swap_in_mid_request(actor, order, outcome):
+    """On a name that only this seat writes, so that a version is sure to come during a request."""
+    client, name, outcome.built = actor.client, f"swapped/{order.seat}", True
+    client.put(name, contents.model(order.stamp))
+    with client.follow_module(name, new_model()) as follower, follower.current() as (model, _):
+        client.put(name, contents.model(0))
+        time.sleep(0.02)
+        stamps = contents.verify(dict(model.named_buffers()))
+        assert set(stamps.values()) == {order.stamp}, "a request's model moved"
+
+
 def follow_module(actor, order, outcome):
     if order.name not in actor.models:
-        model = torch.nn.Module()
-        for key, tensor in contents.model(0).items():
-            model.register_buffer(key, tensor)
-        actor.models[order.name] = actor.client.follow_module(order.name, model)
+        actor.models[order.name] = actor.client.follow_module(order.name, new_model())
     while True:
         with actor.models[order.name].current() as (model, entry):
             before = sighting_of(entry, dict(model.named_buffers()))
@@ -75,6 +90,8 @@ def clone_and_roll_back(actor, order, outcome):
         cloned = client.clone(order.name, name, version=seen.version, keep=3)
     assert actor.hold(client.get(name)) == seen.parts, "a clone differs from its source"
     client.put(name, contents.tree("abc", order.stamp, actor.random))
+    client.clone(name, alias := f"{name}/alias", version=cloned.version)
+    assert actor.hold(client.get(alias)) == seen.parts, "a clone is of another version"
     entry = client.rollback(name, cloned.version)
     assert entry.version > cloned.version + 1, "a rollback took an old number"
     assert actor.hold(client.get(name)) == seen.parts, "a rollback gave another version"

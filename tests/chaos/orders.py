@@ -34,7 +34,8 @@ PUBLISHING = ["put", "put_many", "create", "share", "get_or_create", "update"]
 # The weight of each kind of order. A "child" is what a fork in mid-operation leaves.
 ROLES = {
     "publisher": {"put": 8, "create": 5, "share": 4, "get_or_create": 5, "delete": 4}
-    | {"put_many": 3, "clone_and_roll_back": 2, "crowd": 3, "send": 2, "recheck": 2, "audit": 1},
+    | {"put_many": 3, "clone_and_roll_back": 2, "swap_in_mid_request": 1, "crowd": 3}
+    | {"send": 2, "recheck": 2, "audit": 1},
     "reader": {"get": 5, "lease": 5, "follow": 4, "watch": 2, "get_or_create": 3}
     | {"alease": 3, "follow_module": 3, "get_many": 3}
     | {"send": 3, "receive": 6, "recheck": 4, "audit": 1},
