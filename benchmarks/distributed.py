@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
             dist.barrier()
 
         between()
-        contestants = {
+        contestants: dict[str, Callable[[], object]] = {
             "bare": bare,
             "ours": lambda: broadcast("weights", client=client),
             "its new pages alone": pages_alone,

@@ -47,6 +47,12 @@ def repeated(call: Callable[[], object]) -> Callable[[], None]:
     return turn
 
 
+def pause() -> None:
+    """Let the CPU's caches go cold, and the other processes fall asleep."""
+    gc.collect()
+    time.sleep(0.1)
+
+
 def main() -> None:
     context = multiprocessing.get_context("spawn")
     with (
@@ -79,7 +85,7 @@ def main() -> None:
         seconds = medians(contestants, rounds=31)
         empty.put("model", state_dict(77, 156 * MIB, torch.bfloat16))
         once = {"ZeroMQ": round_trip, "get": lambda: empty.get("model")}
-        cold = medians(once, rounds=31, between=lambda: (gc.collect(), time.sleep(0.1)))
+        cold = medians(once, rounds=31, between=pause)
         for helper in helpers:
             helper.terminate()
     detail = ", ".join(f"{name} {each / CALLS * 1e6:.0f} us" for name, each in seconds.items())

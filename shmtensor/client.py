@@ -63,7 +63,7 @@ def connect(
     if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise InvalidRequestError(f"timeout is a positive number of seconds, not {timeout!r}")
     if label is not None:
-        check_name(label)
+        check_name(label, "label")
     path = addresses.given(address)
     connection = connection_to(
         Settings(path or (addresses.default() if start else addresses.find()), timeout, label)

@@ -11,6 +11,7 @@ from typing import Self
 
 from shmtensor._entries import draft
 from shmtensor._frameworks.trees import Viewing
+from shmtensor._os.terminal import printable
 from shmtensor._os.threads import start_thread
 from shmtensor._os.unpatched import Lock, RLock
 from shmtensor._os.weak_registry import WeakRegistry
@@ -174,7 +175,7 @@ class Following(ABC):
     def _report(self, error: Exception) -> None:
         if self._connection and str(error) != str(self.error):
             logging.getLogger("shmtensor").error(
-                "shmtensor: keeping the last version of %r: %s", self._name, str(error)
+                "shmtensor: keeping the last version of %r: %s", self._name, printable(str(error))
             )
         # The traceback's frames would keep this follower, and the refused version's memory, alive.
         error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -17,6 +17,7 @@ import typer
 import shmtensor
 from shmtensor._checkpoints.options import LoadOptions
 from shmtensor._entries.terms import terms_of
+from shmtensor._os.terminal import printable
 from shmtensor.sizes import format_size, parse_size
 from shmtensor_ctl.arguments import (
     Evictable,
@@ -32,7 +33,7 @@ from shmtensor_ctl.arguments import (
     daemon_of,
     pairs,
 )
-from shmtensor_ctl.output import print_json, printable
+from shmtensor_ctl.output import print_json
 
 
 class StrategyChoice(StrEnum):

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import shmtensor
+from shmtensor._os.terminal import printable
 from shmtensor._wire import address as addresses
 from shmtensor._wire.commands import ListFollowers
 from shmtensor_ctl import checkpoints, idle_entries, lifecycle, reports, rollouts, running
@@ -26,7 +27,7 @@ from shmtensor_ctl.arguments import (
     parse_age,
 )
 from shmtensor_ctl.doctor import examine
-from shmtensor_ctl.output import print_json, printable, show
+from shmtensor_ctl.output import print_json, show
 from shmtensor_ctl.top import frame, watch
 from shmtensor_ctl.usage import Usage
 

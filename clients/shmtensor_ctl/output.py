@@ -17,16 +17,12 @@ from rich.text import Text
 
 from shmtensor import Entry
 from shmtensor._os.accounts import user_name
+from shmtensor._os.terminal import printable
 
 _PIPE_WIDTH = 100_000  # so wide that no row wraps in a pipe, where grep needs whole lines
 _MOST_RICH_ROWS = 500  # Rich takes about a millisecond for each
 
 Row = dict[str, object]
-
-
-def printable(text: str) -> str:
-    """Escape control characters, which a terminal would obey and not show."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from shmtensor import Entry, FollowerStatus, Holder, Stats
+from shmtensor._os.terminal import printable
 from shmtensor.sizes import format_size
 from shmtensor_ctl.doctor import Finding
 from shmtensor_ctl.output import (
@@ -15,7 +16,6 @@ from shmtensor_ctl.output import (
     is_mine,
     print_rows,
     print_table,
-    printable,
     to_json,
 )
 
@@ -125,7 +125,12 @@ def stats(totals: Stats) -> None:
 def deleted(gone: Entry, still_held: list[Entry]) -> None:
     print(f"Deleted {gone.name} (version {gone.version}, {format_size(_size(gone))}).")
     for held in still_held:
-        print(f"{format_size(_size(held))} of version {held.version} is still held by:")
+        why = (
+            "is still held by:"
+            if held.holders
+            else "stays until its holders have had time to reconnect."
+        )
+        print(f"{format_size(_size(held))} of version {held.version} {why}")
         for holder in held.holders:
             print(f"  {printable(who(holder))}")
 

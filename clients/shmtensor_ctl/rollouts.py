@@ -65,6 +65,7 @@ def wait(
     entry = client.info(name, min_version=min_version, wait=left, owner=owner)
     if followers:
         _await_followers(client, name, owner, min_followers, deadline)
+        entry = client.info(name, owner=owner)
     print_json(asdict(entry)) if json else reports.entries([entry], with_state=False)
 
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from shmtensor._os.terminal import printable
 from shmtensor._wire import address as addresses
 from shmtensor_ctl.arguments import daemon_of
-from shmtensor_ctl.output import printable
 
 _STARTUP = Path(__file__).resolve().with_name("startup")
 

@@ -17,9 +17,10 @@ from rich.table import Table
 from rich.text import Text
 
 from shmtensor import Client, DaemonUnavailableError
+from shmtensor._os.terminal import printable
 from shmtensor.sizes import format_size
 from shmtensor_ctl import reports
-from shmtensor_ctl.output import Row, ago, is_mine, printable, table
+from shmtensor_ctl.output import Row, ago, is_mine, table
 from shmtensor_ctl.usage import Usage, saved
 
 # The lines that are not rows of a table: the summary, the two tables' headers, the blank lines
@@ -91,7 +92,9 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
         f"  pending {format_size(stats.pending_bytes)}",
         no_wrap=True,
     )
-    basis = Text("saved: against a private copy in each holder; mmap shares a file too", "dim")
+    basis = Text(
+        "saved: against a private copy in each holder (mmap of a file would save it too)", "dim"
+    )
     return Group(title, memory, totals, basis)
 
 

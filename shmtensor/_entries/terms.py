@@ -57,7 +57,10 @@ def device_name(device: object) -> str | None:
 def fingerprint_text(fingerprint: object) -> str | None:
     if fingerprint is None or isinstance(fingerprint, str):
         return fingerprint
-    text = _spelt_out(fingerprint)
+    try:
+        text = _spelt_out(fingerprint)
+    except RecursionError:
+        raise InvalidRequestError("the fingerprint is too deep, or contains itself") from None
     return "data:" + (text if len(text) < 200 else hashlib.sha256(text.encode()).hexdigest())
 
 

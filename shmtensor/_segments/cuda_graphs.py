@@ -133,10 +133,13 @@ def watch() -> None:
     module: Any = nn.Module
     plain_call = module.__call__
 
-    def finish() -> None:
+    def finish(graph: Any) -> None:
         with _lock:
-            if _capturing.pop(get_ident(), None) is not None and not _capturing:
-                module.__call__ = plain_call
+            for thread, weights in [*_capturing.items()]:  # it may have begun on another
+                if weights is _captured.get(graph):
+                    del _capturing[thread]
+                    if not _capturing:
+                        module.__call__ = plain_call
         _close_all()
 
     @functools.wraps(begin)
@@ -154,7 +157,7 @@ def watch() -> None:
         try:
             end(graph)
         finally:
-            finish()
+            finish(graph)
 
     @functools.wraps(reset)
     def reset_and_forget(graph: Any) -> None:

@@ -147,4 +147,5 @@ def in_notes(notes: Mapping[str, str]) -> dict[Path, Label]:
         return {}
     with malformed("the entry's types"):
         rows = msgpack.unpackb(base64.b64decode(notes[_NOTE]), use_list=False)
+        # The format `s` fails for a name that is not text.
         return {tuple(path): Label(f"{name:s}", details) for path, name, details in rows}

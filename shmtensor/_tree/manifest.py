@@ -134,7 +134,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         packed: bytes = msgpack.packb({"format": FORMAT, **vars(self)})
-        _check_size(packed)
+        check_size(len(packed))
         return packed
 
     @classmethod
@@ -161,7 +161,7 @@ def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
 
 
 def _validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
-    _check_size(packed)
+    check_size(len(packed))
     try:
         manifest = Manifest.decode(packed)
         _check_storages(manifest, segment_sizes)
@@ -195,12 +195,12 @@ def shifted(packed: bytes, offset: int) -> bytes:
     return manifest.encode()
 
 
-def _check_size(packed: bytes) -> None:
-    if len(packed) > MAX_BYTES:
+def check_size(nbytes: int) -> None:
+    if nbytes > MAX_BYTES:
         raise InvalidRequestError(
-            f"the manifest takes {format_size(len(packed))}, over the limit of "
-            f"{format_size(MAX_BYTES)}; store large str or bytes values as uint8 tensors, "
-            "or split the tree over several names"
+            f"the tree's keys, shapes and plain values take at least {nbytes:,} bytes, over the "
+            f"limit of {format_size(MAX_BYTES)}; store long lists of numbers, and large str or "
+            "bytes values, as arrays, or split the tree over several names"
         )
 
 

@@ -11,11 +11,12 @@ from shmtensor._tree import dtypes, labels
 from shmtensor._tree.labels import Label
 from shmtensor._tree.labels import Path as Path
 from shmtensor._tree.leaves import Composite, Deferred, Describe, Leaf, Source
-from shmtensor._tree.manifest import MAX_DEPTH, Layout, Manifest, Node
+from shmtensor._tree.manifest import MAX_DEPTH, Layout, Manifest, Node, check_size
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 _CONTAINERS = (dict, list, tuple)
 _VALUES = (type(None), bool, int, float, str, bytes)
+_TAG_BYTES = 7  # the least that a manifest spends on saying what kind a node is
 
 
 def format_path(path: Path) -> str:
@@ -36,6 +37,12 @@ class Flat:
     # then round as they did before, to the last bit.
     keeps_alignment: bool = False
     _indexes: dict[Hashable, int] = field(default_factory=dict)
+    _least_bytes: int = 0
+
+    def count(self, nbytes: int) -> None:
+        """Note a node of at least this size, so that a tree far too large is refused early."""
+        self._least_bytes += _TAG_BYTES + nbytes
+        check_size(self._least_bytes)
 
     def add(self, leaf: Leaf, path: Path) -> int:
         identity: Hashable = leaf
@@ -74,6 +81,7 @@ def node_of(value: Any, path: Path, flat: Flat) -> Node:
         if not isinstance(found, Composite):
             found = None if type(value) in _VALUES else labels.split(value)
             if found is None and not isinstance(value, Mapping | list | tuple):
+                flat.count(len(value) if isinstance(value, str | bytes) else 0)
                 return _value_node(value)
     except ShmTensorError as error:
         raise type(error)(f"cannot publish {format_path(path)}: {error}") from None
@@ -98,6 +106,7 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
             f"cannot publish {format_path(path[:4])}...: "
             f"the tree is more than {MAX_DEPTH} levels deep, or contains itself"
         )
+    flat.count(len(value))
     if not isinstance(value, Mapping):
         kind = "list" if isinstance(value, list) else "tuple"
         return (kind, [node_of(item, (*path, index), flat) for index, item in enumerate(value)])

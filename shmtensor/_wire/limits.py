@@ -31,10 +31,10 @@ def new_ids(count: int) -> list[str]:
     return os.urandom(12 * count).hex(" ", 12).split()
 
 
-def check_name(name: object) -> str:
+def check_name(name: object, what: str = "name") -> str:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise InvalidRequestError(
-            f"a name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
+            f"a {what} is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
         )
     return name
 

@@ -11,17 +11,48 @@ from shmtensor.errors import InvalidRequestError
 from shmtensor.sizes import format_size
 
 EMPTY = b"\x80"
+_NOT_PLAIN = (
+    "metadata must be a dict of plain data with str or int keys, "
+    f"at most {MAX_METADATA_DEPTH} levels deep"
+)
 
 
 def pack(metadata: object) -> bytes:
     if not isinstance(metadata, Mapping):
         raise InvalidRequestError(f"metadata must be a dict, not {type(metadata).__name__}")
+    _refuse_if_far_too_large(metadata)
     try:
         # Not with msgspec, which would silently turn a set or a date into a list or a text.
         packed: bytes = msgpack.packb(dict(metadata), default=as_plain)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError(f"cannot send this value: {error}") from None
     return packed
+
+
+def _refuse_if_far_too_large(metadata: Mapping[Any, Any]) -> None:
+    """Packing it first could take any amount of time and memory."""
+    level: list[Any] = [metadata]
+    least_bytes = depth = 0
+    while level := [
+        each for each in level if isinstance(each, Mapping | list | tuple | str | bytes)
+    ]:
+        _check_size(least_bytes := least_bytes + sum(map(len, level)))
+        if (depth := depth + 1) > MAX_METADATA_DEPTH + 1:
+            raise InvalidRequestError(_NOT_PLAIN)
+        containers = (each for each in level if not isinstance(each, str | bytes))
+        level = [
+            item
+            for each in containers
+            for item in (each.values() if isinstance(each, Mapping) else each)
+        ]
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_METADATA_BYTES:
+        raise InvalidRequestError(
+            f"metadata takes at least {nbytes:,} bytes, over the limit of "
+            f"{format_size(MAX_METADATA_BYTES)}; put large values in the tree"
+        )
 
 
 def unpack(packed: bytes) -> dict[str, Any]:
@@ -31,20 +62,13 @@ def unpack(packed: bytes) -> dict[str, Any]:
 
 def check(packed: bytes) -> bytes:
     """Refuse metadata that would break the listing of every other entry."""
-    if len(packed) > MAX_METADATA_BYTES:
-        raise InvalidRequestError(
-            f"metadata takes {format_size(len(packed))}, over the limit of "
-            f"{format_size(MAX_METADATA_BYTES)}; put large values in the tree"
-        )
+    _check_size(len(packed))
     try:
         metadata = unpack(packed)
     except (ValueError, TypeError):
         metadata = None
     if not (isinstance(metadata, dict) and _is_plain(metadata, MAX_METADATA_DEPTH)):
-        raise InvalidRequestError(
-            "metadata must be a dict of plain data with str or int keys, "
-            f"at most {MAX_METADATA_DEPTH} levels deep"
-        )
+        raise InvalidRequestError(_NOT_PLAIN)
     return packed
 
 

@@ -187,6 +187,13 @@ def test_an_idle_entry_expires_but_not_under_a_lease(client):
     wait_until(lambda: client.list() == [])
 
 
+def nested(depth, width=1):
+    value = []
+    for _ in range(depth):
+        value = [value] * width
+    return value
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -201,6 +208,13 @@ def test_an_idle_entry_expires_but_not_under_a_lease(client):
         (lambda c: c.put("w", 1, metadata={(1, 2): 3}), "str or int keys"),
         (lambda c: c.put("w", 1, metadata={"k": bytes(2 * MIB)}), "over the limit"),
         (lambda c: c.put("w", bytes(33 * MIB)), "over the limit of 32.0 MiB"),
+        (lambda c: c.put("w", [bytes(MIB)] * 100_000), "over the limit of 32.0 MiB"),
+        (lambda c: c.put("w", [[None] * MIB] * MIB), "long lists of numbers"),
+        (lambda c: c.put("w", 1, metadata={"k": ["a" * MIB] * 100_000}), "over the limit"),
+        (lambda c: c.put("w", 1, metadata={"k": nested(40, width=2)}), "over the limit"),
+        (lambda c: c.put("w", 1, metadata={"k": nested(5000)}), "32 levels"),
+        (lambda c: c.put("w", 1, fingerprint=nested(5000)), "too deep"),
+        (lambda c: shmtensor.connect(c.address, label="a\n"), "a label is"),
         (lambda c: c.get("w", version="1"), "version must be int"),
         (lambda c: c.get("w", wait=-1), "wait is a number"),
         (lambda c: c.get("w", mode="rw"), "unknown mode"),
@@ -336,3 +350,18 @@ def test_get_or_create_never_gives_less_than_min_version(client):
     assert client.get_or_create("w", lambda: 2, min_version=2) == 2
     with pytest.raises(InvalidRequestError, match="short of min_version=5"):
         client.get_or_create("w", list, min_version=5)
+
+
+def test_a_long_listing_has_every_name_that_is_replaced_meanwhile(daemon, client, run):
+    client.put_many({f"entry/{number}": number for number in range(5000)})
+    program = run(daemon, "client.put('z', 0); say('begun')\nwhile True: client.put('z', 0)")
+    assert program.hear() == "begun"
+    for with_all in (False, True) * 3:
+        assert [entry.state for entry in client.list("z*", all=with_all)].count("current") == 1
+
+
+def test_a_key_in_an_error_is_only_text(client):
+    client.put("w", {"x\x1b[31m\nforged": torch.ones(1)})
+    with pytest.raises(InvalidRequestError) as refusal:
+        client.bind("w", torch.nn.Linear(1, 1))
+    assert str(refusal.value).isprintable()

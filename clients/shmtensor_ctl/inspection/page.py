@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shmtensor import CheckpointError
+from shmtensor._os.terminal import printable
 from shmtensor.sizes import format_size
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
-from shmtensor_ctl.output import printable
 
 _PICTURE_LEVELS = 5
 # Nodes with less than this share of all the bytes are too thin to draw, and are merged into one

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
+from shmtensor._os.terminal import printable
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
-from shmtensor_ctl.output import printable
 
 _BAR = 10
 # A column is padded to at most this width, so that one long name does not widen every row.

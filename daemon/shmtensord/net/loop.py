@@ -109,6 +109,7 @@ class Loop:
         try:
             if job.steps:
                 self._waiting.add(job, None, began + next(job.steps))
+                job.seconds += time.monotonic() - began
                 return
             reply = handlers.run(self._context, job.request, job.op, job.frame)
         except StopIteration as end:
@@ -136,7 +137,7 @@ class Loop:
         self._router.tell(job.request.peer, reply)
         if self._on_answer:
             op = job.op if job.op in handlers.BY_OP else "unknown"
-            self._on_answer(op, reply.error, time.monotonic() - began)
+            self._on_answer(op, reply.error, job.seconds + time.monotonic() - began)
 
     def _apply_changes(self) -> None:
         """Free what has ended, and retry the requests that wait for a name that has changed."""

@@ -18,6 +18,7 @@ class Job:
     key: Key | None = None  # the name whose change wakes it
     wake_at: float = math.inf
     steps: Steps | None = None  # the rest of its work, once it has begun
+    seconds: float = 0  # that its earlier steps took
 
 
 class WaitList:

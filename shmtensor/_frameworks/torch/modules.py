@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shmtensor._frameworks.torch import private_nn, tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
+from shmtensor._os.terminal import printable
 from shmtensor.errors import InvalidRequestError
 
 Model = nn.Module | Mapping[str, Any]
@@ -130,4 +131,4 @@ def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
 
 def listing(names: list[str]) -> str:
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more
+    return printable(", ".join(names[:_MAX_NAMED])) + more

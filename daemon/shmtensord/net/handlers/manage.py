@@ -4,6 +4,7 @@ import fnmatch
 import heapq
 import re
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Raw
@@ -18,6 +19,7 @@ from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming, InSteps, NotYet, Steps
 from shmtensord.state import access, reports
 from shmtensord.state.model import Version
+from shmtensord.state.store import Store
 
 _LISTED_AT_ONCE = 100
 _ESCAPED = re.compile(r"\[([*?[])]")  # as `glob.escape` writes a character that would be special
@@ -44,27 +46,32 @@ def list_entries(context: Context, request: Incoming, command: commands.ListEntr
     raise InSteps(_listing(context, request, command, versions))
 
 
+def _as_of_now(
+    store: Store, versions: list[Version], were_current: set[Version], *, with_others: bool
+) -> Iterator[Version]:
+    """Since the listing began, a version may have been replaced or freed."""
+    for version in versions:
+        record = version.record
+        if version in were_current and record.key and (now := store.current.get(record.key)):
+            yield now
+        if with_others and version.state != "current" and store.versions.get(record.id) is version:
+            yield version
+
+
 def _listing(
     context: Context, request: Incoming, command: commands.ListEntries, versions: list[Version]
 ) -> Steps:
     """A long listing shows each entry as it is when its turn comes, and not all at one moment."""
     store, matches = context.store, re.compile(fnmatch.translate(command.pattern)).match
-    runs = []
+    runs, were_current = [], {each for each in versions if each.state == "current"}
     for start in range(0, len(versions), _LISTED_AT_ONCE):
         if start:
             yield 0
-        run = []
-        for version in versions[start : start + _LISTED_AT_ONCE]:
-            if not command.all and (key := version.record.key):
-                version = store.current.get(key, version)  # it may have been replaced by now
+        run, turn = [], versions[start : start + _LISTED_AT_ONCE]
+        for version in _as_of_now(store, turn, were_current, with_others=bool(command.all)):
             record = version.record
             if (
-                (
-                    store.versions.get(record.id) is version
-                    if command.all
-                    else version.state == "current"
-                )
-                and record.terms.part_of not in store.versions  # it counts in its queue's size
+                record.terms.part_of not in store.versions  # it counts in its queue's size
                 and matches(name := record.terms.name or "")
                 and access.may_see(request.peer, record)
             ):

@@ -1,5 +1,6 @@
 """From `begin` to `commit`."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -119,8 +120,9 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
     record, draft = earlier.record, store.versions[request.id]
     again = commands.Commit(request.id, record.absolute_manifest, False, record.id)
     again.segments = list(range(len(record.segments)))
+    checked = manifest.Summary(record.nbytes, record.num_tensors)
     try:
-        commit(context, request, again)
+        commit(context, request, again, lambda *_: checked)
     except ShmTensorError:
         _abort(context, request, draft)
         raise
@@ -239,12 +241,15 @@ def _commit_in_steps(context: Context, request: Incoming, command: commands.Comm
             raise Busy
         return checks[key].result()
 
-    while True:
-        try:
-            return commit(context, request, command, validate)
-        except Busy:  # nothing has changed yet
+    try:
+        while True:
+            with contextlib.suppress(Busy):  # nothing has changed yet
+                return commit(context, request, command, validate)
             while not all(check.done() for check in checks.values()):
                 yield _CHECK_PAUSE
+    finally:  # if the publisher has died, others need not wait for its check
+        for check in checks.values():
+            check.cancel()
 
 
 def commit(
