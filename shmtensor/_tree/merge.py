@@ -51,7 +51,8 @@ def _form(node: Node, layout_of: Callable[[int], Layout]) -> str:
         layout = layout_of(node)
         return f"{layout.dtype} {list(layout.shape)}"
     if node[0] == "composite":
-        return f"{node[2].get('dtype', node[1])} {list(node[2].get('shape', ()))}"
+        with labels.malformed(f"a {node[1]!r:.80} tensor"):
+            return f"{node[2].get('dtype', node[1])} {list(node[2].get('shape', ()))}"
     return "no tensor"
 
 
