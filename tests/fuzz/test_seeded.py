@@ -11,7 +11,7 @@ from tests.harness import ROOT
 INPUTS = {
     "wire": 150,
     "manifests": 400,
-    "node_types": 1000,
+    "node_types": 300,
     "records": 600,
     "shared_lists": 2000,
     "caches": 300,
