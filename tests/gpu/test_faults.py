@@ -111,7 +111,6 @@ def test_a_graph_from_before_our_first_call_protects_the_private_weights(daemon,
     assert "CUDA graph" in run(daemon, code).finish()
 
 
-@pytest.mark.filterwarnings("ignore:.*global hooks")
 def test_a_compiled_module_can_be_captured(client):
     client.put_module("net", net(), device="cuda")
     model, inputs = client.bind("net", net()), torch.ones(4, device="cuda")
@@ -150,6 +149,14 @@ def test_a_bound_model_keeps_its_parameters_and_can_be_scripted_and_compiled(cli
     assert views[0].is_cpu
     for each in (torch.jit.script(model), torch.compile(model, backend="eager", fullgraph=True)):
         assert torch.equal(each(inputs), published(inputs))
+
+
+def test_the_cure_for_a_module_on_another_device_works(client):
+    client.put_module("net", published := net())
+    model, inputs = net().cuda(), torch.ones(4)
+    with pytest.raises(shmtensor.DeviceError, match=r"module\.to\('meta'\)"):
+        client.bind("net", model)
+    assert torch.equal(client.bind("net", model.to("meta"))(inputs), published(inputs))
 
 
 def test_an_empty_tensor_can_be_saved(client, tmp_path):
