@@ -22,8 +22,8 @@ from PIL import Image, ImageFilter
 
 import shmtensor
 from benchmarks.measure import medians, private_daemon, report
+from shmtensor._units import GIB, KIB, format_size
 from shmtensor.data import CachedDataset, DataLoader, SharedCache
-from shmtensor.sizes import GIB, KIB, format_size
 
 _ROUNDS = 5
 

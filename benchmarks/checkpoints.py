@@ -13,7 +13,7 @@ import torch
 
 import shmtensor
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
-from shmtensor.sizes import GIB, KIB, MIB
+from shmtensor._units import GIB, KIB, MIB
 
 
 def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None:

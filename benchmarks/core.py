@@ -19,7 +19,7 @@ import torch
 
 import shmtensor
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
-from shmtensor.sizes import GIB, MIB
+from shmtensor._units import GIB, MIB
 
 STRATEGIES = ("file_descriptor", "file_system")
 

@@ -15,8 +15,8 @@ import torch.utils.data
 
 import shmtensor
 from benchmarks.measure import medians, private_daemon, report
+from shmtensor._units import MIB
 from shmtensor.data import DataLoader, SharedList
-from shmtensor.sizes import MIB
 
 
 class Endless(torch.utils.data.Dataset[Any]):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
+from shmtensor._units import MIB
 from shmtensor.distributed import broadcast
-from shmtensor.sizes import MIB
 
 RANKS = 2
 

@@ -13,7 +13,7 @@ import torch
 
 import shmtensor
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 
 def worker(client: shmtensor.Client, path: str, pipe: Connection) -> None:

@@ -14,7 +14,7 @@ import zmq
 
 import shmtensor
 from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 CALLS = 200  # back to back, in each turn
 ENTRIES, CLIENTS = 5000, 500

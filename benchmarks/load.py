@@ -17,7 +17,7 @@ import psutil
 
 import shmtensor
 from benchmarks.measure import in_ms, medians, private_daemon, report
-from shmtensor.sizes import KIB, MIB
+from shmtensor._units import KIB, MIB
 
 _SPAWN: Any = multiprocessing.get_context("spawn")
 _SMALL = np.ones(KIB, np.uint8)

@@ -18,7 +18,7 @@ import zmq
 
 import shmtensor
 from benchmarks.measure import medians, private_daemon, report
-from shmtensor.sizes import KIB, MIB, format_size
+from shmtensor._units import KIB, MIB, format_size
 
 _DEPTH = 8
 _FORK: Any = torch.multiprocessing.get_context("fork")

@@ -18,7 +18,7 @@ import torch
 import shmtensor
 from benchmarks.core import read_every_page
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
-from shmtensor.sizes import GIB
+from shmtensor._units import GIB
 
 COUNT = 300
 

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shmtensor import _moved
 from shmtensor.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -16,7 +15,7 @@ from shmtensor.errors import (
     VersionConflictError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDeniedError",
@@ -48,29 +47,28 @@ __all__ = [
 # small, and three of the submodules import a framework.
 _HOMES = {
     "client": ["Client", "allow_types", "connect", "empty_parameters", "unshared"],
-    "entry": ["Entry", "FollowerStatus", "Holder", "Stats"],
-    "following": ["Follower"],
-    "following_modules": ["ModuleFollower"],
-    "lease": ["Lease"],
+    "_wire.entry": ["Entry", "FollowerStatus", "Holder", "Stats"],
+    "_entries.following": ["Follower"],
+    "_models.following_modules": ["ModuleFollower"],
+    "_entries.lease": ["Lease"],
     "queue": ["Queue"],
-    "watching": ["Watch"],
+    "_entries.watching": ["Watch"],
     "data": [],
     "distributed": [],
     "hf": [],
-    "sizes": [],
 }
 
 if TYPE_CHECKING:
     from shmtensor import data as data
     from shmtensor import distributed as distributed
     from shmtensor import hf as hf
+    from shmtensor._entries.following import Follower
+    from shmtensor._entries.lease import Lease
+    from shmtensor._entries.watching import Watch
+    from shmtensor._models.following_modules import ModuleFollower
+    from shmtensor._wire.entry import Entry, FollowerStatus, Holder, Stats
     from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared
-    from shmtensor.entry import Entry, FollowerStatus, Holder, Stats
-    from shmtensor.following import Follower
-    from shmtensor.following_modules import ModuleFollower
-    from shmtensor.lease import Lease
     from shmtensor.queue import Queue
-    from shmtensor.watching import Watch
 else:
 
     def __getattr__(name: str) -> object:
@@ -83,6 +81,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
-
-
-_moved.install()

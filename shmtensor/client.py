@@ -15,10 +15,14 @@ from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
 from shmtensor._entries import clone, many, publish, read, update
+from shmtensor._entries.following import Follower
+from shmtensor._entries.lease import Lease
 from shmtensor._entries.terms import Metadata, terms_of
+from shmtensor._entries.watching import Watch
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
 from shmtensor._models import private_copies, pushing, weights
+from shmtensor._models.following_modules import ModuleFollower
 from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
@@ -35,13 +39,9 @@ from shmtensor._wire.commands import (
     ListEntries,
     ListFollowers,
 )
+from shmtensor._wire.entry import Entry, FollowerStatus, Stats
 from shmtensor._wire.limits import Strategy, check_name
-from shmtensor.entry import Entry, FollowerStatus, Stats
 from shmtensor.errors import InvalidRequestError
-from shmtensor.following import Follower
-from shmtensor.following_modules import ModuleFollower
-from shmtensor.lease import Lease
-from shmtensor.watching import Watch
 
 M = TypeVar("M")
 
@@ -88,7 +88,7 @@ def empty_parameters() -> AbstractContextManager[None]:
 
     Unlike under `torch.device("meta")`, their buffers and other tensors are real.
     """
-    from shmtensor._frameworks.torch import skeletons
+    from shmtensor._models.torch import skeletons
 
     return skeletons.empty_parameters()
 
@@ -213,11 +213,12 @@ class Client:
         The options are those of `put`.
         """
         from shmtensor._entries import share
+        from shmtensor._models.torch import modules
 
         terms = terms_of(
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
-        return share.share(self.connection, terms, tree_or_module)
+        return share.share(self.connection, terms, modules.tree_to_share(tree_or_module))
 
     def update(
         self,
@@ -430,16 +431,16 @@ class Client:
         )
         viewing = Viewing.of(keys, framework, mode, pin)
         viewing.check()
-        leased = publish.get_or_build(
+        grant = publish.get_or_build(
             self.connection,
             terms,
-            lambda draft: draft.write(trees.flatten(build()), keep=True),
+            lambda draft: draft.write(trees.flatten(build()), stay_leased=True),
             fingerprint,
             version,
             min_version,
             wait,
         )
-        return trees.view(leased, viewing)[0]
+        return trees.view(grant, viewing)[0]
 
     # Keeping up with a name
 
@@ -548,8 +549,8 @@ class Client:
         other options are those of `get`, but a module is bound whole and in its own framework.
         """
         viewing = weights.viewing(module, keys, framework, mode, pin)
-        leased = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
-        return weights.bind(name, module, leased, viewing, keep_private)
+        grant = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
+        return weights.bind(name, module, grant, viewing, keep_private)
 
     def get_or_create_module(
         self,

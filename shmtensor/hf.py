@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from shmtensor._frameworks.torch import modules
 from shmtensor._hf import interception, patching, revisions, sharing
 from shmtensor._hf.interception import Load
 from shmtensor._hf.sharing import IDLE_TTL, Destination, SharedLoad
+from shmtensor._models.torch import modules
 from shmtensor.client import Client, connect, unshared
 
 try:

@@ -9,16 +9,16 @@ from typing import Any, Generic, TypeVar
 from shmtensor._entries.containers import open_container
 from shmtensor._items import items, slots
 from shmtensor._items.codecs import Codec, Coder
-from shmtensor._items.queue_ends import Inbox, Outbox, Shared
+from shmtensor._items.queue import queue_layout
+from shmtensor._items.queue.ends import Inbox, Outbox, Shared
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
-from shmtensor._session.holds import Leased, Ticket
+from shmtensor._session.holds import Grant, Ticket
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
 from shmtensor._tree.leaves import Buffer
-from shmtensor._wire import queues
+from shmtensor._units import MIB, byte_count, format_size
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
-from shmtensor.sizes import MIB, byte_count, format_size
 
 T = TypeVar("T")
 
@@ -45,21 +45,21 @@ class Queue(Generic[T]):
     ) -> None:
         if isinstance(name, int):
             raise InvalidRequestError(f"a queue's first argument is its name; use maxsize={name}")
-        if not isinstance(maxsize, int) or maxsize > queues.MAX_ITEMS:
+        if not isinstance(maxsize, int) or maxsize > queue_layout.MAX_ITEMS:
             raise InvalidRequestError(
-                f"maxsize is an int of at most {queues.MAX_ITEMS}, not {maxsize!r:.80}"
+                f"maxsize is an int of at most {queue_layout.MAX_ITEMS}, not {maxsize!r:.80}"
             )
         limit = 0 if max_bytes is None else byte_count(max_bytes, "max_bytes")
         coder = Coder.of(codec)
         self._attach(open_container((client or connect()).connection, name, "queue"), name, coder)
         # The limits are the queue's, so a process that states none keeps those that it finds.
-        for word, value in ((queues.MAXSIZE, maxsize), (queues.MAX_BYTES, limit)):
+        for word, value in ((queue_layout.MAXSIZE, maxsize), (queue_layout.MAX_BYTES, limit)):
             if value > 0:
                 self._open().header[word] = value
 
-    def _attach(self, leased: Leased, name: str | None, coder: Coder | None) -> None:
+    def _attach(self, grant: Grant, name: str | None, coder: Coder | None) -> None:
         self.name, self._coder = name, coder
-        self._shared: Shared | None = Shared(leased)
+        self._shared: Shared | None = Shared(grant)
         self._outbox: Outbox | None = None
         self._inbox: Inbox | None = None
         _queues.add(self)
@@ -100,7 +100,7 @@ class Queue(Generic[T]):
     def _try_put(self, obj: T, block: bool) -> tuple[Outbox, items.Item, slots.Slot | None] | None:
         """All of a put that takes no waiting. If that is not enough, it returns how far it got."""
         shared, item = self._open(), items.Item(obj, self._coder, "cannot put item")
-        if 0 < (limit := shared.header[queues.MAX_BYTES]) < item.nbytes:
+        if 0 < (limit := shared.header[queue_layout.MAX_BYTES]) < item.nbytes:
             raise InvalidRequestError(
                 f"an item of {format_size(item.nbytes)} can never fit a queue of "
                 f"{format_size(limit)}; raise max_bytes"
@@ -174,7 +174,9 @@ class Queue(Generic[T]):
     # The rest of `multiprocessing.Queue`
 
     def qsize(self) -> int:
-        return queues.depth(self._open().notes.fd) + (len(self._inbox.notes) if self._inbox else 0)
+        return queue_layout.depth(self._open().notes.fd) + (
+            len(self._inbox.notes) if self._inbox else 0
+        )
 
     def empty(self) -> bool:
         return not self.qsize()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shmtensor.sizes import KIB, MIB, format_size
+from shmtensor._units import KIB, MIB, format_size
 
 GROUPS = ("workers", "bytes", "tensors", "entries", "model")
 

@@ -12,7 +12,7 @@ from benchmarks.peers.jobs import Job
 from benchmarks.peers.processes import Failure
 from benchmarks.peers.results import ADDED, NEW_READ, TABLES, TOTAL, Row
 from benchmarks.peers.teams import Team, require_room
-from shmtensor.sizes import KIB
+from shmtensor._units import KIB
 
 # Enough for every process to have imported and connected all that it will.
 PRIMER = Job("primer", 1, 1, 128 * KIB)

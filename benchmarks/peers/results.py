@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.peers.roster import OURS
-from shmtensor.sizes import MIB, format_size
+from shmtensor._units import MIB, format_size
 
 # A figure, or the reason why there is none.
 Cell = float | str

@@ -15,7 +15,7 @@ from benchmarks.peers import arguments, chart, memory, table, timing
 from benchmarks.peers.jobs import GROUPS, SCALES, Job, Scale
 from benchmarks.peers.results import Row
 from benchmarks.peers.teams import Team, start_together
-from shmtensor.sizes import MIB, format_size
+from shmtensor._units import MIB, format_size
 
 
 def main() -> None:

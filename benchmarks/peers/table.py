@@ -9,7 +9,7 @@ import psutil
 from benchmarks.peers.jobs import Scale
 from benchmarks.peers.results import TOTAL, Row, in_short
 from benchmarks.peers.roster import OURS, ROSTER, version_of
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 
 TIE = 0.05
 

@@ -14,7 +14,7 @@ from benchmarks.peers import processes
 from benchmarks.peers.jobs import Job
 from benchmarks.peers.processes import Failure, Remote
 from benchmarks.peers.roster import ROSTER
-from shmtensor.sizes import GIB, format_size
+from shmtensor._units import GIB, format_size
 
 START_SECONDS = 180
 

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import shmtensor
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 
 PROMPT = "The best way to learn a language is"
 # The name of each way, by how it starts a worker.

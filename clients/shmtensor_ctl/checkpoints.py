@@ -18,7 +18,7 @@ import shmtensor
 from shmtensor._checkpoints.options import LoadOptions
 from shmtensor._entries.terms import terms_of
 from shmtensor._os.terminal import printable
-from shmtensor.sizes import format_size, parse_size
+from shmtensor._units import format_size, parse_size
 from shmtensor_ctl.arguments import (
     Evictable,
     IdleTtl,

@@ -13,7 +13,6 @@ import typer
 import shmtensor
 from shmtensor._os.terminal import printable
 from shmtensor._wire import address as addresses
-from shmtensor._wire.commands import ListFollowers
 from shmtensor_ctl import checkpoints, idle_entries, lifecycle, reports, rollouts, running
 from shmtensor_ctl.arguments import (
     Daemon,
@@ -93,7 +92,7 @@ def info(
     entry, followers = client.info(name, version=version, owner=owner), []
     versions = client.list(glob.escape(name), all=True)
     kept = [each.version for each in versions if (each.owner, each.state) == (entry.owner, "kept")]
-    if entry.state == "current" and client.connection.open().supports(ListFollowers.op):
+    if entry.state == "current":
         followers = client.followers(name, owner=owner)
     if json:
         print_json(asdict(entry) | {"kept": kept, "followers": list(map(asdict, followers))})

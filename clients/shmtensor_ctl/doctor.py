@@ -17,8 +17,8 @@ from shmtensor._os import headroom, libc
 from shmtensor._os.handles import Handle
 from shmtensor._segments.host import HostWriter
 from shmtensor._segments.mapping import HUGE_PAGE
+from shmtensor._units import GIB, MIB, format_size
 from shmtensor._wire import address
-from shmtensor.sizes import GIB, MIB, format_size
 from shmtensor_ctl import logind
 from shmtensor_ctl.arguments import Daemon
 

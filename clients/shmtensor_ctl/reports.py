@@ -7,7 +7,7 @@ from rich.text import Text
 
 from shmtensor import Entry, FollowerStatus, Holder, Stats
 from shmtensor._os.terminal import printable
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 from shmtensor_ctl.doctor import Finding
 from shmtensor_ctl.output import (
     Row,

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from shmtensor import Client, DaemonUnavailableError
 from shmtensor._os.terminal import printable
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 from shmtensor_ctl import reports
 from shmtensor_ctl.output import Row, ago, is_mine, table
 from shmtensor_ctl.usage import Usage, saved

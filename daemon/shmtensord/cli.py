@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from shmtensor._os.handles import Handle
+from shmtensor._units import format_size
 from shmtensor._wire import address
 from shmtensor.errors import ShmTensorError
-from shmtensor.sizes import format_size
 from shmtensord.net.listeners import FolderTakenError, Listeners, is_supervised
 from shmtensord.service import manager
 from shmtensord.service.config import Config

@@ -23,9 +23,9 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._session.connection import Connection
 from shmtensor._tree import labels
 from shmtensor._tree.manifest import Layout
+from shmtensor._units import parse_size
 from shmtensor._wire.commands import Get
 from shmtensor.errors import CheckpointError, InvalidRequestError
-from shmtensor.sizes import parse_size
 
 _SUFFIX = ".safetensors"
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

@@ -16,7 +16,7 @@ from shmtensor._tree import dtypes
 from shmtensor._tree.devices import ALIGNMENT
 from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.manifest import Layout
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 _CHUNK = 2 * MIB  # small enough that bytes just read are still in the CPU's cache for the cast
 

@@ -30,8 +30,8 @@ from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.nodes import Flat, Path, format_path
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import Begin
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import MAX_METADATA_BYTES
-from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError
 
 

@@ -10,14 +10,13 @@ from shmtensor._entries.draft import Draft
 from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Grant
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
 from shmtensor._wire.commands import Account, Begin, Get, Info
-from shmtensor._wire.greeting import SHARED_SEGMENTS
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.metadata import pack
-from shmtensor.entry import Entry
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 _View = tuple[int, Layout]  # with its offset in the segment
@@ -41,22 +40,21 @@ def rollback(
 
 
 def clone(connection: Connection, terms: Begin, source: Get) -> Entry:
-    connection.open().require(SHARED_SEGMENTS)
-    leased = read.acquire(connection, source)
+    grant = read.acquire(connection, source)
     try:
-        return _publish(Draft(connection, terms), leased, source.owner)
+        return _publish(Draft(connection, terms), grant, source.owner)
     finally:
-        leased.hold.end()
+        grant.hold.end()
 
 
-def _publish(draft: Draft, leased: Leased, source_owner: Account) -> Entry:
-    terms, source, grant = draft.terms, leased.entry(), leased.grant
-    if grant.writable:
+def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
+    terms, source, reply = draft.terms, grant.entry(), grant.reply
+    if reply.writable:
         raise InvalidRequestError(
             f"{source.name!r} was made by share(), so it has no snapshot to clone; "
             "copy it with put(name, get(source))"
         )
-    if any(terms.device not in (None, device) for device in grant.devices):
+    if any(terms.device not in (None, device) for device in reply.devices):
         raise InvalidRequestError(
             f"a clone stays where its source is, on {source.device}; omit device=, "
             "or copy the entry with put(name, get(source), device=...)"
@@ -64,11 +62,11 @@ def _publish(draft: Draft, leased: Leased, source_owner: Account) -> Entry:
     on_host = source.device == HOST
     terms.strategy = terms.strategy or (source.strategy if on_host else None)
     terms.fingerprint, terms.metadata = source.fingerprint, terms.metadata or pack(source.metadata)
-    manifest, segments = Manifest.decode(grant.manifest), range(len(grant.sizes))
+    manifest, segments = Manifest.decode(reply.manifest), range(len(reply.sizes))
     has_new_readers = source.readers != "everyone" and (
         terms.readers not in (None, source.readers) or terms.owner not in (None, source_owner)
     )
-    buffers = Attachment.of(leased, "read_only").buffers
+    buffers = Attachment.of(grant, "read_only").buffers
     try:
         copied: dict[int, list[_View]] = {}
         if on_host and terms.strategy != source.strategy:
@@ -77,7 +75,7 @@ def _publish(draft: Draft, leased: Leased, source_owner: Account) -> Entry:
             views = _views_by_segment(manifest, segments)
             copied = {n: views[n] for n in [*buffers.unmapped] if _hides(buffers[n], views[n])}
         with draft.begin():
-            writers = draft.allocate([grant.sizes[n] for n in copied])
+            writers = draft.allocate([reply.sizes[n] for n in copied])
             for segment, writer in zip(copied, writers, strict=True):
                 writer.fill()
                 for view in copied[segment]:
@@ -86,7 +84,7 @@ def _publish(draft: Draft, leased: Leased, source_owner: Account) -> Entry:
             reused = [segment for segment in segments if segment not in copied]
             places = {segment: index for index, segment in enumerate([*copied, *reused])}
             manifest.storage_segments = [places[each] for each in manifest.storage_segments]
-            return draft.commit(manifest, base=grant.version_id, reused=reused)
+            return draft.commit(manifest, base=reply.version_id, reused=reused)
     finally:
         buffers.unmapped.clear()
 
@@ -109,25 +107,15 @@ def _hides(buffer: Buffer, views: Sequence[_View]) -> bool:
 def _gaps(views: Sequence[_View], size: int) -> Iterator[tuple[int, int]]:
     end = 0
     for start, layout in sorted(views):
-        if _is_dense(layout):
+        if layout.is_gapless:
             if start > end:
                 yield end, start
             end = max(end, start + layout.extent)
     yield end, size
 
 
-def _is_dense(layout: Layout) -> bool:
-    """Whether every byte from the view's first to its last belongs to one of its elements."""
-    covered = 1
-    for stride, length in sorted(zip(layout.strides, layout.shape, strict=True)):
-        if length > 1 and stride > covered:
-            return False
-        covered += stride * (length - 1)
-    return True
-
-
 def _array(buffer: Buffer, view: _View) -> Any:
     offset, layout = view
-    if _is_dense(layout):
+    if layout.is_gapless:
         return buffer[offset : offset + layout.extent]
     return np.ndarray(layout.shape, f"V{layout.itemsize}", buffer, offset, layout.byte_strides)

@@ -4,10 +4,10 @@ from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import get_or_build
 from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Grant
 from shmtensor._tree.manifest import Manifest
 from shmtensor._wire import commands
-from shmtensor.entry import Kind
+from shmtensor._wire.entry import Kind
 
 
 def open_container(
@@ -18,15 +18,14 @@ def open_container(
     evicts: bool = False,
     fingerprint: object = None,
     metadata: Metadata | None = None,
-) -> Leased:
+) -> Grant:
     """Lease the one with this name, which is made if there is none. The options are a cache's."""
     terms = terms_of(name, metadata, "file_descriptor", may_be_unnamed=True)
     terms.kind, terms.writable = kind, True
-    connection.open().require(commands.Equip.op)
 
     def build(draft: Draft) -> None:
         connection.call(commands.Equip(draft.hold.id, max_bytes, evicts))
-        draft.commit(Manifest(("value", None)), keep=True)
+        draft.commit(Manifest(("value", None)), stay_leased=True)
 
     if name is not None:
         return get_or_build(connection, terms, build, fingerprint, wait=connection.settings.timeout)

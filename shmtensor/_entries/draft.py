@@ -11,14 +11,13 @@ from shmtensor._segments import backends, file_descriptor
 from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Hold, Leased, Ticket
+from shmtensor._session.holds import Grant, Hold, Ticket
 from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.manifest import QUICK_TO_CHECK, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
 from shmtensor._wire import codec, commands
-from shmtensor._wire.greeting import KEEP, MEMFDS_BY_DEFAULT
-from shmtensor.entry import Entry
+from shmtensor._wire.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError
 
 # Each of these is called after every commit, with the daemon's address and the entry's name.
@@ -32,8 +31,6 @@ class Draft:
     """
 
     def __init__(self, connection: Connection, terms: commands.Begin, version_id: str = "") -> None:
-        if terms.keep:
-            connection.open().require(KEEP)
         self._connection, self.terms = connection, terms
         self._writers: list[SegmentWriter] = []
         self._committed = False
@@ -59,17 +56,17 @@ class Draft:
         self._connection.call(self.terms, hold=self.hold)
         return self
 
-    def begin_unless_current(self, min_version: int | None, wait: float | None) -> Leased | None:
+    def begin_unless_current(self, min_version: int | None, wait: float | None) -> Grant | None:
         """Lease the name's current version if it fits the terms. Else begin, and return None.
 
         Only one caller at a time may begin this way. The others wait, for up to `wait` seconds.
         """
         terms = codec.fields_of(self.terms)
         command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
-        leased = Leased(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
-        if leased.grant.version_id == self.hold.id:  # the daemon has made an earlier one current
+        grant = Grant(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
+        if grant.reply.version_id == self.hold.id:  # the daemon has made an earlier one current
             self._tell_listeners(self.terms.name)
-        return leased if leased.grant.manifest else None
+        return grant if grant.reply.manifest else None
 
     def begin_revision(self, wait: float | None) -> Ticket:
         """Begin on the terms of the current version, and return a ticket for that version.
@@ -125,30 +122,30 @@ class Draft:
 
     # Finishing
 
-    def write(self, flat: Flat, *, keep: bool = False) -> Entry:
+    def write(self, flat: Flat, *, stay_leased: bool = False) -> Entry:
         """Pack a tree into one segment per device, and commit it."""
         plans = Plans(flat, self.terms.device)
         self.fill(plans)
-        return self.commit(plans.manifest, keep=keep)
+        return self.commit(plans.manifest, stay_leased=stay_leased)
 
     def commit(
         self,
         manifest: Manifest,
         *,
-        keep: bool = False,
+        stay_leased: bool = False,
         base: str | None = None,
         reused: list[int] | None = None,
     ) -> Entry:
-        """With `keep`, `hold` goes on as an ordinary lease on the new version.
+        """With `stay_leased`, `hold` goes on as an ordinary lease on the new version.
 
         The version also gets the segments numbered `reused` of the version whose id is `base`. In
         the manifest, they come after its own.
         """
-        command = commands.Commit(self.hold.id, manifest.encode(), keep, base, reused)
+        command = commands.Commit(self.hold.id, manifest.encode(), stay_leased, base, reused)
         entry = self._connection.call(command).reply.entry
         self._committed = True
         self._tell_listeners(self.terms.name)
-        if not keep:
+        if not stay_leased:
             self.hold.end()
         return entry.unpacked()
 
@@ -167,11 +164,10 @@ class Draft:
 
     def publish_at_once(self, plans: Plans) -> Entry | None:
         """Instead of all the other steps: publish a small tree with one request, if that can be."""
-        channel, terms = self._connection.open(), self.terms
-        by_default = terms.strategy is None and channel.supports(MEMFDS_BY_DEFAULT)
+        terms = self.terms
+        strategy = terms.strategy or self._connection.open().default_strategy
         if not (
-            (by_default or terms.strategy == "file_descriptor")
-            and channel.supports(commands.Put.op)
+            strategy == "file_descriptor"
             and all(device == HOST and file_descriptor.fits(plan) for device, plan in plans.items())
         ):
             return None
@@ -189,8 +185,8 @@ class Draft:
         for listener in commit_listeners:
             listener(self._connection.settings.path, name)
 
-    def lease(self) -> Leased:
-        """After a commit with `keep`: a reader's lease on that version, even if it is replaced."""
+    def lease(self) -> Grant:
+        """After a commit with `stay_leased`: a lease on that version, even if it is replaced."""
         try:
             return Ticket(self._connection, self.hold.id).claim()
         finally:

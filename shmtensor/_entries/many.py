@@ -4,8 +4,7 @@ Small trees are packed into shared segments, where each has a *window*. Its mani
 the start of that window, so trees of one shape have the same manifest, which is handled once.
 """
 
-from collections.abc import Mapping as AnyMapping
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmtensor._entries.draft import Draft
@@ -13,33 +12,32 @@ from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.handles import Handle
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mapping, SharedMapping, Window
+from shmtensor._segments.mapping import MappedSegment, SharedMapping, Window
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.plan import Plan, Plans
-from shmtensor._wire.commands import BatchMember, Begin, CommitMany, GetMany, Open
+from shmtensor._units import MIB
+from shmtensor._wire.commands import BatchMember, Begin, GetMany, Open
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_batch
-from shmtensor._wire.replies import Grant, Opened
-from shmtensor.entry import Entry
+from shmtensor._wire.replies import Opened, VersionReply
 from shmtensor.errors import InvalidRequestError, ShmTensorError
-from shmtensor.sizes import MIB
 
 # A shared segment returns only when all of its entries are gone, so it is kept fairly small.
 _LARGEST_PACKED, _SHARED_SEGMENT = 2 * MIB, 32 * MIB
 _OPENED_AT_ONCE = 2048
 
 
-def put(connection: Connection, terms: Begin, named: AnyMapping[str, Any]) -> list[Entry]:
-    if not isinstance(named, AnyMapping):
+def put(connection: Connection, terms: Begin, named: Mapping[str, Any]) -> list[Entry]:
+    if not isinstance(named, Mapping):
         raise InvalidRequestError(
             f"put_many takes a dict of names and trees, not a {type(named).__name__}"
         )
     check_batch(named)
     if not named:
         return []
-    connection.open().require(CommitMany.op)
     segments: list[tuple[str, Plan]] = []
     manifests: dict[bytes, int] = {}
     members, flats, shared = [], [], -1  # `shared` is the segment that is being packed
@@ -93,9 +91,9 @@ def _view(
     opened: Opened, handles: Sequence[Handle], holds: Sequence[Hold], viewing: Viewing
 ) -> list[Any]:
     manifests = [Manifest.decode(packed) for packed in opened.manifests]
-    mode = trees.host_mode(viewing.mode, Grant()) if manifests else "shared"
+    mode = trees.host_mode(viewing.mode, VersionReply()) if manifests else "shared"
     found: list[Any] = [None] * len(opened.versions)
-    alike: list[dict[int, Mapping]] = [{} for _ in manifests]  # each by its place in `found`
+    alike: list[dict[int, MappedSegment]] = [{} for _ in manifests]  # each by its place in `found`
     wholes: dict[int, SharedMapping] = {}
     for place, (hold, version) in enumerate(zip(holds, opened.versions, strict=False)):
         if version is None or viewing.pin:
@@ -104,9 +102,9 @@ def _view(
             empty = Attachment(hold, mode)
             found[place] = trees.rebuild(manifests[version.manifest], empty, viewing)
         elif version.window is None:
-            alike[version.manifest][place] = mapping = Mapping(opened.sizes[segment])
+            alike[version.manifest][place] = mapping = MappedSegment(opened.sizes[segment])
             mapping.map(handles[segment].fd, mode)
-            mapping.keep_leased(hold, 0)
+            mapping.set_hold(hold, 0)
         else:
             offset, size = version.window
             # A name that is asked for twice must not see the writes to its twin.

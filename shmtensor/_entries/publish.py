@@ -17,7 +17,7 @@ from shmtensor._os import libc
 from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Grant
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.leaves import Source
@@ -25,8 +25,8 @@ from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plans
 from shmtensor._wire.commands import Begin
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_name, new_id
-from shmtensor.entry import Entry
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 
@@ -76,10 +76,10 @@ def create(
                 "it to another process all do that. Fill it in place, as with copy_()"
             )
         writer.seal()
-        draft.commit(manifest, keep=True)
+        draft.commit(manifest, stay_leased=True)
         # Only now is the tensor part of an entry. Until then it could not be sent as a handle.
         for number, mapping in attachment.mappings.items():
-            mapping.keep_leased(draft.hold, number)
+            mapping.set_hold(draft.hold, number)
 
 
 def _place_of(tensor: Any) -> tuple[int, Layout] | None:
@@ -117,10 +117,10 @@ def get_or_build(
     version: int | None = None,
     min_version: int | None = None,
     wait: float | None = None,
-) -> Leased:
+) -> Grant:
     """Lease the name's current version. If there is none that fits, one caller builds it.
 
-    That caller's `build` gets a draft that has begun, and must commit it with `keep`.
+    That caller's `build` gets a draft that has begun, and must commit it with `stay_leased`.
     """
     if version is not None:
         raise InvalidRequestError(
@@ -129,8 +129,8 @@ def get_or_build(
     terms.fingerprint = fingerprint_text(fingerprint)
     draft = Draft(connection, terms)
     with not_reentered(connection, terms.name):
-        if leased := draft.begin_unless_current(min_version, wait):
-            return leased
+        if grant := draft.begin_unless_current(min_version, wait):
+            return grant
         with draft:
             build(draft)
     libc.end_openmp_threads()  # a server may load its model this way, and then fork from C

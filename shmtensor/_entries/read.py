@@ -3,18 +3,18 @@
 from functools import partial
 from typing import Any
 
+from shmtensor._entries.lease import Lease
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Hold, Leased
+from shmtensor._session.holds import Grant, Hold
 from shmtensor._session.waiters import InLoop
 from shmtensor._wire.commands import Get
-from shmtensor.lease import Lease
 
 
-def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Leased:
+def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Grant:
     hold = Hold(connection)
-    return Leased(hold, *connection.call(command, hold=hold, wait=wait))
+    return Grant(hold, *connection.call(command, hold=hold, wait=wait))
 
 
 def get(connection: Connection, command: Get, wait: float | None, viewing: Viewing) -> Any:
@@ -35,9 +35,9 @@ async def lease_in_loop(
     waiter = InLoop()
     await waiter.aside(viewing.check)
 
-    async def acquire_in_loop() -> Leased:
+    async def acquire_in_loop() -> Grant:
         hold = Hold(connection)
-        return Leased(hold, *await connection.request(waiter, command, hold=hold, wait=wait))
+        return Grant(hold, *await connection.request(waiter, command, hold=hold, wait=wait))
 
     # The lease is in no variable here, or the traceback of a cancelled task would keep it alive.
     return await waiter.aside(partial(Lease, await acquire_in_loop(), viewing))

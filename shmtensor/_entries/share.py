@@ -8,7 +8,7 @@ import torch
 from torch import UntypedStorage
 
 from shmtensor._entries.draft import Draft
-from shmtensor._frameworks.torch import modules, private, storages
+from shmtensor._frameworks.torch import private, storages
 from shmtensor._frameworks.trees import flatten
 from shmtensor._os import handles
 from shmtensor._os.handles import Handle
@@ -18,7 +18,7 @@ from shmtensor._tree.leaves import Leaf, Source
 from shmtensor._tree.nodes import Path, format_path
 from shmtensor._tree.plan import Copy
 from shmtensor._wire.commands import Begin
-from shmtensor.entry import Entry
+from shmtensor._wire.entry import Entry
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 
@@ -38,13 +38,6 @@ def share(connection: Connection, terms: Begin, value: Any) -> Entry:
 
 def _share(draft: Draft, value: Any) -> Entry:
     draft.require_host("share()")
-    if isinstance(value, torch.nn.Module):
-        if packed := list(modules.repacked(value)):
-            raise InvalidRequestError(
-                f"cannot share {packed[0]}: torch keeps it in a private form; "
-                "share a dict of the module's other tensors"
-            )
-        value = modules.named_tensors(value)
     flat = flatten(value)
     sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
     found: dict[object, _UserStorage] = {}
@@ -73,7 +66,7 @@ def _share(draft: Draft, value: Any) -> Entry:
         replacements.append(storages.over_file(writer.handle.fd, writer.size))
         writer.close()
     draft.adopt([item.file for item in to_adopt if item.file])
-    entry = draft.commit(manifest, keep=bool(found))
+    entry = draft.commit(manifest, stay_leased=bool(found))
 
     # The caller's tensors change only after the commit, so a failure leaves them as they were.
     for item, replacement in zip(to_move, replacements, strict=True):

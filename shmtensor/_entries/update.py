@@ -15,14 +15,14 @@ from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import not_reentered
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased, Ticket
+from shmtensor._session.holds import Grant, Ticket
 from shmtensor._tree.devices import HOST, alignment_on, segment_size
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.merge import Merge, Piece
 from shmtensor._tree.plan import Copy, Plan, Plans
 from shmtensor._wire.commands import Begin, ListFollowers
-from shmtensor.entry import Entry
+from shmtensor._wire.entry import Entry
 from shmtensor.errors import InvalidRequestError, NotFoundError, VersionConflictError
 
 MAX_OVERHEAD = 1.5  # an entry's segments may take this many times the size of its tensors
@@ -42,8 +42,8 @@ def update(
             with contextlib.suppress(_BaseReplaced), Draft(connection, terms) as draft:
                 base = draft.begin_revision(wait)
                 with racing_with_put(terms):
-                    leased = base.claim()
-                return _write(draft, leased, changes(base), dtype)
+                    grant = base.claim()
+                return _write(draft, grant, changes(base), dtype)
 
 
 class _BaseReplaced(Exception):
@@ -63,11 +63,11 @@ def racing_with_put(terms: Begin) -> Iterator[None]:
         raise
 
 
-def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
-    base = Attachment.of(leased, "read_only")  # a segment is opened only if bytes move out of it
+def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
+    base = Attachment.of(grant, "read_only")  # a segment is opened only if bytes move out of it
     try:
-        sizes, devices = leased.grant.sizes, leased.grant.devices
-        merge = Merge(Manifest.decode(leased.grant.manifest), changed, frameworks.describe)
+        sizes, devices = grant.reply.sizes, grant.reply.devices
+        merge = Merge(Manifest.decode(grant.reply.manifest), changed, frameworks.describe)
         if dtype is not None:
             from shmtensor._frameworks.torch import casting
 
@@ -104,7 +104,7 @@ def _write(draft: Draft, leased: Leased, changed: Any, dtype: object) -> Entry:
 def _spare_followers(draft: Draft, misfits: Sequence[str]) -> None:
     """A follower that cannot bind a version stays on its last one, through later updates too."""
     connection, (name, owner) = draft.hold.connection, (draft.terms.name, draft.terms.owner)
-    if not (name and connection.open().supports(ListFollowers.op)):
+    if not name:
         return
     with racing_with_put(draft.terms):
         followers = connection.call(ListFollowers(name, owner)).reply.followers

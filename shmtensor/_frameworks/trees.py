@@ -9,12 +9,12 @@ from shmtensor._frameworks import Adapter, Framework
 from shmtensor._os.late_imports import np
 from shmtensor._segments import backends
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mapping, Mode
-from shmtensor._session.holds import Leased
+from shmtensor._segments.mapping import MappedSegment, Mode
+from shmtensor._session.holds import Grant
 from shmtensor._tree import labels, nodes
 from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest, Node
-from shmtensor._wire.replies import Grant
+from shmtensor._wire.replies import VersionReply
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 Key = str | int
@@ -56,36 +56,36 @@ class Viewing(NamedTuple):
         frameworks.adapter(self.framework)
 
 
-def view(leased: Leased, viewing: Viewing) -> tuple[Any, Attachment]:
+def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
     """The leased version as a tree of zero-copy tensors. If that fails, the lease ends at once."""
     unmapped: dict[int, Any] = {}
     try:
-        mode = "read_only" if viewing.pin else host_mode(viewing.mode, leased.grant)
-        attachment = Attachment.of(leased, mode)
+        mode = "read_only" if viewing.pin else host_mode(viewing.mode, grant.reply)
+        attachment = Attachment.of(grant, mode)
         attachment.buffers.pins = viewing.pin
         unmapped = attachment.buffers.unmapped
-        return rebuild(Manifest.decode(leased.grant.manifest), attachment, viewing), attachment
+        return rebuild(Manifest.decode(grant.reply.manifest), attachment, viewing), attachment
     except BaseException:
-        leased.hold.end()
+        grant.hold.end()
         raise
     finally:  # close the fds that no tensor needed, even if a traceback keeps this frame
-        leased.handles.clear()
+        grant.handles.clear()
         unmapped.clear()
 
 
-def host_mode(asked: Mode | None, grant: Grant) -> Mode:
-    if any(map(is_gpu, grant.devices)):
+def host_mode(asked: Mode | None, reply: VersionReply) -> Mode:
+    if any(map(is_gpu, reply.devices)):
         if asked not in (None, "shared"):
             raise InvalidRequestError(
                 f"mode={asked!r} cannot be had on a GPU, whose memory every holder can write; "
                 "omit mode=, and clone() what you mean to change"
             )
         return "copy_on_write"
-    if asked == "shared" and not grant.writable:
+    if asked == "shared" and not reply.writable:
         raise InvalidRequestError(
             "mode='shared' needs an entry made by share(); this one is an immutable snapshot"
         )
-    return asked or ("shared" if grant.writable else "copy_on_write")
+    return asked or ("shared" if reply.writable else "copy_on_write")
 
 
 def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
@@ -112,10 +112,12 @@ def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any
     return nodes.with_types(tree, found, with_torch=viewing.framework == "torch")
 
 
-def rebuild_alike(manifest: Manifest, memories: Sequence[Mapping], viewing: Viewing) -> list[Any]:
+def rebuild_alike(
+    manifest: Manifest, memories: Sequence[MappedSegment], viewing: Viewing
+) -> list[Any]:
     """As `rebuild` for each of these leased mappings, which all hold a tree of one manifest."""
 
-    def attached(some: Sequence[Mapping]) -> Attachment:
+    def attached(some: Sequence[MappedSegment]) -> Attachment:
         assert some[0].hold
         attachment = Attachment(some[0].hold, some[0].mode)
         attachment.mappings.update(enumerate(some))

@@ -23,12 +23,13 @@ from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.terms import device_name, terms_of
 from shmtensor._frameworks import trees
-from shmtensor._frameworks.torch import modules, skeletons, tensors
+from shmtensor._frameworks.torch import tensors
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._hf import arguments, revisions
 from shmtensor._hf.interception import Load
 from shmtensor._models import weights
-from shmtensor._session.holds import Leased
+from shmtensor._models.torch import modules, skeletons
+from shmtensor._session.holds import Grant
 from shmtensor._tree.devices import ALIGNMENT, is_gpu
 from shmtensor._tree.leaves import Source
 from shmtensor.client import Client
@@ -68,7 +69,7 @@ class Destination:
         metadata: dict[str, Any],
         fingerprint: str,
         build: Callable[[Draft], object],
-    ) -> Leased:
+    ) -> Grant:
         is_cache = self.put["idle_ttl"] is not None
         terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
         return publish.get_or_build(self.client.connection, terms, build, fingerprint)
@@ -160,20 +161,20 @@ class SharedLoad:
             flat.notes |= notes | ({"random": ""} if is_random else {})
             if _draws(lambda: weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)):
                 flat.notes["skeleton draws"] = ""
-            draft.write(flat, keep=True)
+            draft.write(flat, stay_leased=True)
 
         fingerprint = f"{revision} {identity}" if self._to.entry else revision
-        leased = self._to.get_or_build(name, metadata, fingerprint, build)
-        notes = weights.notes_of(leased)
+        grant = self._to.get_or_build(name, metadata, fingerprint, build)
+        notes = weights.notes_of(grant)
         if "random" in notes and self._as_if_private:
-            leased.hold.end()
+            grant.hold.end()
             raise _NotRebuildable
         self.loaded = None
         # Putting the generator back also undoes other threads' draws, so do it only if need be.
         with torch.random.fork_rng(devices=[], enabled="skeleton draws" in notes):
             model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)
         computed = skeletons.computed_buffers(model) if self._as_if_private else {}
-        weights.bind(name, model, leased, Viewing(), keep_private=False)
+        weights.bind(name, model, grant, Viewing(), keep_private=False)
         bound = modules.named_tensors(model) if computed else {}
         if not all(
             torch.equal(own.to(bound[key].dtype), bound[key]) for key, own in computed.items()
@@ -254,5 +255,7 @@ def swap_weights(
         digest.update(tensors.dense_bytes(leaf.owner)[1].data)
     fingerprint = digest.hexdigest()
     name = to.entry or f"{label}:{fingerprint[:8]}"
-    leased = to.get_or_build(name, {}, fingerprint, lambda draft: draft.write(flat, keep=True))
-    weights.bind(name, model, leased, Viewing(), keep_private=False, own=own)
+    grant = to.get_or_build(
+        name, {}, fingerprint, lambda draft: draft.write(flat, stay_leased=True)
+    )
+    weights.bind(name, model, grant, Viewing(), keep_private=False, own=own)

@@ -20,9 +20,9 @@ from shmtensor._items.codecs import Coder
 from shmtensor._tree import dtypes, labels
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.leaves import Buffer, Composite, Deferred, Leaf, Source
-from shmtensor._tree.manifest import MAX_DEPTH, Layout
+from shmtensor._tree.manifest import MAX_DEPTH, Layout, dense_size
+from shmtensor._units import MIB
 from shmtensor.errors import InvalidRequestError, ShmTensorError
-from shmtensor.sizes import MIB
 
 _AS_THEY_ARE = frozenset([type(None), bool, float, str, bytes])
 _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
@@ -203,10 +203,9 @@ def _view_at(offset: int, kind: int, dtype: str, shape: Any, *strides: Any) -> m
 @functools.lru_cache(1024)
 def _as_contiguous(layout: Layout) -> tuple[Layout, int, bool]:
     """Also its size, and whether `layout` holds the same bytes in another order."""
-    contiguous, reached = Layout.contiguous(layout.dtype, layout.shape), 1
-    for stride, length in sorted(zip(layout.strides, layout.shape, strict=True)):
-        reached *= length if stride == reached or length == 1 else 0
-    return contiguous, contiguous.extent, bool(reached) and not (layout.conj or layout.neg)
+    contiguous = Layout.contiguous(layout.dtype, layout.shape)
+    is_reordered = dense_size(layout) > 0 and not (layout.conj or layout.neg)
+    return contiguous, contiguous.extent, is_reordered
 
 
 def _gather(kind: int, value: Any, layout: Layout, buffer: Buffer) -> None:

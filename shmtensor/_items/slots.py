@@ -18,24 +18,23 @@ import numpy as np
 
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.terms import terms_of
-from shmtensor._items import janitor
+from shmtensor._items import arena_layout, janitor
+from shmtensor._items.arena_layout import FREE, LAST_SEAT, MARKS, QUEUED, RETIRED, SHAPE
 from shmtensor._os import locks
 from shmtensor._os.finalizer import Finalized
 from shmtensor._os.memory import array_interface
 from shmtensor._os.weak_registry import WeakRegistry
-from shmtensor._segments.mapping import HUGE_PAGE, Mapping
+from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import aligned
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor._wire import queues
+from shmtensor._units import KIB, MIB
 from shmtensor._wire.commands import GetStats
 from shmtensor._wire.limits import new_id
-from shmtensor._wire.queues import FREE, LAST_SEAT, MARKS, QUEUED, RETIRED, SHAPE
 from shmtensor.errors import DaemonUnavailableError
-from shmtensor.sizes import KIB, MIB
 
 IDLE = 2.0  # seconds after which an arena that has not been needed may be given up
 
@@ -47,16 +46,18 @@ class Arena:
     """An arena as either side has it mapped."""
 
     def __init__(self, fd: int, size: int, hold: Hold) -> None:
-        self.id, self.mapping = hold.version_id, Mapping(size)
+        self.id, self.mapping = hold.version_id, MappedSegment(size)
         self.mapping.map(fd, "shared")
-        self.mapping.keep_leased(hold, 0)
+        self.mapping.set_hold(hold, 0)
         self.mapping.reused = True
         self.flags = np.asarray(self.mapping).data
         shape: tuple[int, int] = SHAPE.unpack_from(self.flags)
         self.slot_size, self.count = shape
         self.first_slot = self.mapping.address + aligned(MARKS + self.count)
         self.last_used = time.monotonic()
-        self.key = bytes.fromhex(self.id[-2 * queues.ID_IN_NOTE :])  # its name in a queue's notes
+        self.key = bytes.fromhex(
+            self.id[-2 * arena_layout.ID_IN_NOTE :]
+        )  # its name in a queue's notes
 
     def marks(self) -> bytes:
         return bytes(self.flags[MARKS : MARKS + self.count])
@@ -93,7 +94,7 @@ class WritersArena(Arena):
         metadata = {"purpose": "a queue's items" if queue else "DataLoader batches", "slots": count}
         # Never `file_system`: /dev/shm is often tiny in a container.
         terms = terms_of(None, metadata, "file_descriptor", may_be_unnamed=True)
-        terms.part_of, digits = queue, 2 * queues.ID_IN_NOTE
+        terms.part_of, digits = queue, 2 * arena_layout.ID_IN_NOTE
         arena_id = queue[:-digits] + new_id()[-digits:] if queue else ""
         with Draft(connection, terms, arena_id).begin(writable=True) as draft:
             (writer,) = draft.allocate([size])
@@ -101,11 +102,11 @@ class WritersArena(Arena):
             SHAPE.pack_into(np.asarray(writer.mapping).data, 0, slot_size, count)
             writer.seal(writable=True)
             self._file = locks.reopen(writer.handle.fd)
-            locks.try_lock(self._file.fd, queues.WRITERS_SEAT)
+            locks.try_lock(self._file.fd, arena_layout.WRITERS_SEAT)
             super().__init__(self._file.fd, size, draft.hold)
             manifest = Manifest.of_views(0, [Layout.contiguous("uint8", [size])])
             manifest.place(0, manifest.add_storage(0, 0, size), 0)
-            draft.commit(manifest, keep=True)
+            draft.commit(manifest, stay_leased=True)
         self.uses: dict[int, weakref.ref[Slot]] = {}
 
     def is_viewed(self, slot: int) -> bool:
@@ -173,7 +174,7 @@ class Pool:
         alike = sum(arena.count for arena in self.arenas if size <= arena.slot_size <= 2 * size)
         count = max(1, alike // 4, min(8, MIB // size), _SMALLEST_ARENA // size)
         make = partial(
-            WritersArena, self._connection, self._queue, size, min(count, queues.MAX_SLOTS)
+            WritersArena, self._connection, self._queue, size, min(count, arena_layout.MAX_SLOTS)
         )
         for _ in range(_MAX_RESTARTS):
             try:
@@ -191,9 +192,9 @@ def slot_size(nbytes: int) -> int:
 
 class ReadersArena(Arena):
     def __init__(self, connection: Connection, arena_id: str) -> None:
-        hold, grant, handles = Ticket(connection, arena_id).claim(0)
+        hold, reply, handles = Ticket(connection, arena_id).claim(0)
         with locks.reopen(handles[0].fd) as file:  # the mapping keeps the lock
-            super().__init__(file.fd, grant.sizes[0], hold)
+            super().__init__(file.fd, reply.sizes[0], hold)
             # A seat that is still among the marks is a dead reader's, and the writer must see that.
             seats = sorted(set(range(QUEUED + 1, LAST_SEAT)) - set(self.marks()))
             self.seat = next((seat for seat in seats if locks.try_lock(file.fd, seat)), LAST_SEAT)

@@ -22,7 +22,7 @@ def unshared(value: Any, prefix: str = "") -> list[str]:
     if framework_of(value) == "paddle":
         return unshared(binder_of(value).named_tensors(value), prefix)
     if _is_module(value):
-        from shmtensor._frameworks.torch import modules
+        from shmtensor._models.torch import modules
 
         packed = [prefix + name for name in modules.repacked(value)]
         return unshared(modules.named_tensors(value), prefix) + packed

@@ -10,7 +10,7 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Ticket
 from shmtensor._wire.commands import Begin
-from shmtensor.entry import Entry
+from shmtensor._wire.entry import Entry
 
 
 def is_model(value: object) -> bool:
@@ -23,13 +23,13 @@ def is_model(value: object) -> bool:
 def push(
     connection: Connection, terms: Begin, model: Any, dtype: object, wait: float | None
 ) -> Entry:
-    from shmtensor._frameworks.torch import sharded, training
+    from shmtensor._models.torch import sharded, training
 
     def job(gather: training.Gather) -> Entry:
         def changes(base: Ticket) -> object:
             with update.racing_with_put(terms):
-                leased = base.claim()
-            return training.changes(model, trees.view(leased, Viewing())[0], gather, dtype)
+                grant = base.claim()
+            return training.changes(model, trees.view(grant, Viewing())[0], gather, dtype)
 
         return update.update(connection, terms, changes, None, wait)
 

@@ -15,7 +15,7 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._os import libc
 from shmtensor._segments.mapping import Mode
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Leased
+from shmtensor._session.holds import Grant
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._wire.commands import Begin, Get
@@ -36,14 +36,14 @@ def binder_of(model: object) -> Any:
     """The module that has `named_tensors`, `match` and `bind` for this kind of model."""
     if framework_of(model) == "paddle":
         return frameworks.adapter("paddle")
-    from shmtensor._frameworks.torch import binding
+    from shmtensor._models.torch import binding
 
     return binding
 
 
 def check_shareable(model: Any, keep_private: bool) -> None:
     if framework_of(model) == "torch" and not keep_private:
-        from shmtensor._frameworks.torch import modules
+        from shmtensor._models.torch import modules
 
         modules.refuse_repacked(model)
 
@@ -55,7 +55,8 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
         if dtype is not None:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
         return flat
-    from shmtensor._frameworks.torch import casting, modules, skeletons
+    from shmtensor._frameworks.torch import casting
+    from shmtensor._models.torch import modules, skeletons
 
     modules.refuse_flat_shards(model)
     flat.notes["habits"] = json.dumps(skeletons.habits(model))
@@ -70,7 +71,7 @@ def before_each_request(model: object) -> Callable[[], object]:
     """What a thread must call before it computes with a model that another thread has bound."""
     if framework_of(model) != "torch":
         return tuple
-    from shmtensor._frameworks.torch import derived
+    from shmtensor._models.torch import derived
 
     return derived.forget_casts
 
@@ -92,10 +93,10 @@ def viewing(
 class Weights:
     """A version's tensors, ready for a model."""
 
-    def __init__(self, name: str, leased: Leased, view: Viewing) -> None:
-        self._name, self._leased, self._view = name, leased, view
+    def __init__(self, name: str, grant: Grant, view: Viewing) -> None:
+        self._name, self._leased, self._view = name, grant, view
         with self._binding():
-            self._tensors, attachment = trees.view(leased, view)
+            self._tensors, attachment = trees.view(grant, view)
             self._on_gpu = bool(attachment.devices)
             if not isinstance(self._tensors, dict) or not all(
                 map(frameworks.adapter_of, self._tensors.values())
@@ -108,7 +109,7 @@ class Weights:
             ):
                 from shmtensor._frameworks.torch.subclasses import join_saved_by_torchao
 
-                if saved := notes_of(leased).get("torchao"):
+                if saved := notes_of(grant).get("torchao"):
                     self._tensors = join_saved_by_torchao(self._tensors, json.loads(saved))
 
     def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
@@ -150,7 +151,7 @@ class Weights:
         with self._binding():
             binder_of(model).bind(model, self._tensors | {name: named[name] for name in own})
             if self._on_gpu:
-                from shmtensor._frameworks.torch import losses
+                from shmtensor._models.torch import losses
 
                 losses.watch(model, self._leased.hold)
         return model
@@ -159,7 +160,7 @@ class Weights:
         """A second model beside one that is in use, unless no faithful one can be made."""
         if framework_of(model) != "torch":
             return None
-        from shmtensor._frameworks.torch import twins
+        from shmtensor._models.torch import twins
 
         with self._binding():
             twin: M | None = twins.twin_of(model)
@@ -177,19 +178,19 @@ class Weights:
 def bind(
     name: str,
     model: M,
-    leased: Leased,
+    grant: Grant,
     view: Viewing,
     keep_private: bool,
     own: Collection[str] = (),
 ) -> M:
     """The model keeps the tensors that are named in `own`, which the entry lacks."""
     try:
-        weights = Weights(name, leased, view)
+        weights = Weights(name, grant, view)
         with weights._binding():
             check_shareable(model, keep_private)
         weights.bind(model, own)
     except ShmTensorError:
-        leased.hold.end()  # now, even if a traceback keeps the tensors
+        grant.hold.end()  # now, even if a traceback keeps the tensors
         raise
     libc.return_free_memory()
     return model
@@ -204,13 +205,13 @@ def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
     return torch.inference_mode(False)
 
 
-def notes_of(leased: Leased) -> dict[str, str]:
-    return Manifest.decode(leased.grant.manifest).notes
+def notes_of(grant: Grant) -> dict[str, str]:
+    return Manifest.decode(grant.reply.manifest).notes
 
 
 def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
     """A model with no weights, in the training mode of the one that was published."""
-    from shmtensor._frameworks.torch import skeletons
+    from shmtensor._models.torch import skeletons
 
     try:
         with skeletons.empty_parameters():
@@ -246,7 +247,8 @@ def get_or_create(
     min_version: int | None,
     wait: float | None,
 ) -> M:
-    from shmtensor._frameworks.torch import casting, skeletons
+    from shmtensor._frameworks.torch import casting
+    from shmtensor._models.torch import skeletons
 
     build, skeleton, fingerprint, dtype, keep_private = recipe
     if skeleton and keep_private:
@@ -271,17 +273,17 @@ def get_or_create(
     def write(draft: Draft) -> None:
         if skeleton:
             skeletons.refuse_extra_state(load())
-        draft.write(flatten(load(), dtype, keep_private), keep=True)
+        draft.write(flatten(load(), dtype, keep_private), stay_leased=True)
 
     with contextlib.ExitStack() as stack:
         if skeleton is None:
             stack.enter_context(publish.one_at_a_time(connection, name, wait))
             load()
-        leased = publish.get_or_build(
+        grant = publish.get_or_build(
             connection, terms, write, fingerprint, version, min_version, wait
         )
-        model: M = from_skeleton(skeleton, notes_of(leased)) if skeleton and not loaded else load()
-        return bind(name, model, leased, view, keep_private)
+        model: M = from_skeleton(skeleton, notes_of(grant)) if skeleton and not loaded else load()
+        return bind(name, model, grant, view, keep_private)
 
 
 def _was_deployed(connection: Connection, command: Get, dtype: object) -> bool:
@@ -293,11 +295,11 @@ def _was_deployed(connection: Connection, command: Get, dtype: object) -> bool:
 
     command.describe = True
     try:
-        leased = read.acquire(connection, command)
+        grant = read.acquire(connection, command)
     except NotFoundError:
         return False
     found = {
-        tensors.DTYPES.get(each.dtype) for each in Manifest.decode(leased.grant.manifest).layouts
+        tensors.DTYPES.get(each.dtype) for each in Manifest.decode(grant.reply.manifest).layouts
     }
     floating = {each for each in found if each and casting.is_castable(each)}
-    return leased.entry().fingerprint is None and floating == {dtype}
+    return grant.entry().fingerprint is None and floating == {dtype}

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from shmtensor._units import KIB, MIB, format_size
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.sizes import KIB, MIB, format_size
 
 _SPARE = 32 * MIB  # for the rest of the process, and for page tables
 _UNLIMITED = 1 << 62

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from shmtensor._os.late_imports import np
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

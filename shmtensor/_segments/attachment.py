@@ -6,8 +6,8 @@ from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
 from shmtensor._segments import backends
 from shmtensor._segments.backends import DeviceMemory
-from shmtensor._segments.mapping import Mapping, Mode
-from shmtensor._session.holds import Hold, Leased
+from shmtensor._segments.mapping import MappedSegment, Mode
+from shmtensor._session.holds import Grant, Hold
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.leaves import Buffer, Source
 from shmtensor._tree.manifest import Layout
@@ -23,16 +23,16 @@ class Buffers(dict[int, Buffer]):
     def __init__(self, hold: Hold, mode: Mode) -> None:
         self._hold, self._mode = hold, mode
         self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size
-        self.mappings: dict[int, Mapping] = {}
+        self.mappings: dict[int, MappedSegment] = {}
         self.pins = False
 
     def __missing__(self, segment: int) -> Buffer:
         if segment not in self.unmapped:
             raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
         handle, size = self.unmapped.pop(segment)
-        mapping = self.mappings[segment] = Mapping(size)
+        mapping = self.mappings[segment] = MappedSegment(size)
         mapping.map(handle.fd, self._mode)
-        mapping.keep_leased(self._hold, segment)
+        mapping.set_hold(self._hold, segment)
         memory = backends.of_gpus().pin(mapping, handle.fd) if self.pins else mapping
         buffer = self[segment] = np.asarray(memory)
         return buffer
@@ -49,21 +49,21 @@ class Attachment:
         self.opened: dict[int, DeviceMemory] = {}  # those of them that have been opened
 
     @classmethod
-    def of(cls, leased: Leased, mode: Mode, first: int = 0) -> Self:
+    def of(cls, grant: Grant, mode: Mode, first: int = 0) -> Self:
         """Takes the handles out of `leased`. `first` is the number of its first segment."""
-        hold, grant, handles = leased
+        hold, reply, handles = grant
         attachment = cls(hold, mode)
         handles.reverse()
-        for index, (size, device) in enumerate(zip(grant.sizes, grant.devices, strict=True), first):
+        for index, (size, device) in enumerate(zip(reply.sizes, reply.devices, strict=True), first):
             if device == HOST:
                 attachment.buffers.unmapped[index] = (handles.pop(), size)
             else:
                 attachment.devices[index] = device
         return attachment
 
-    def add(self, segment: int, device: str, memory: Mapping | DeviceMemory) -> None:
+    def add(self, segment: int, device: str, memory: MappedSegment | DeviceMemory) -> None:
         """Add a segment that is open already."""
-        if isinstance(memory, Mapping):
+        if isinstance(memory, MappedSegment):
             self.mappings[segment], self.buffers[segment] = memory, np.asarray(memory)
         else:
             self.devices[segment], self.opened[segment] = device, memory

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
 from shmtensor._os.handles import Handle
-from shmtensor._segments.mapping import Mapping
+from shmtensor._segments.mapping import MappedSegment
 from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.plan import Plan
@@ -43,7 +43,7 @@ class SegmentWriter(ABC):
         """Fill the segment as the plan says, and seal it."""
 
     @abstractmethod
-    def expose(self) -> Mapping | DeviceMemory:
+    def expose(self) -> MappedSegment | DeviceMemory:
         """The segment's memory, zeroed, for a tensor that the user will fill in place."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ class DeviceBackendModule(BackendModule, Protocol):
 
     def open_segment(self, hold: Hold, segment: int, device: str) -> DeviceMemory: ...
 
-    def pin(self, mapping: Mapping, fd: int) -> object:
+    def pin(self, mapping: MappedSegment, fd: int) -> object:
         """An object that NumPy views as the mapping, which is page-locked while that lives."""
 
 

@@ -10,7 +10,7 @@ import torch
 from shmtensor._os.handles import Handle
 from shmtensor._segments import cuda, cuda_graphs
 from shmtensor._segments.cuda_graphs import ClosedWhenSafe, Closing
-from shmtensor._segments.mapping import Mapping
+from shmtensor._segments.mapping import MappedSegment
 from shmtensor.errors import DeviceError
 
 _PORTABLE, _READ_ONLY = 1, 8  # for every GPU; and since pinning for writes would copy each page
@@ -20,7 +20,7 @@ _NOT_SUPPORTED = 801
 class Pinned(ClosedWhenSafe):
     """`np.asarray(pinned)` gives the mapping's bytes. They are unpinned before the unmapping."""
 
-    def __init__(self, mapping: Mapping, fd: int) -> None:
+    def __init__(self, mapping: MappedSegment, fd: int) -> None:
         cuda.visible()
         cuda_graphs.watch()
         # Linux copies the pages of a private mapping to pin them for long, even just for reading.
@@ -56,5 +56,5 @@ def _wait_for_copies() -> None:
         cuda.synchronize(index)
 
 
-def _unregister(mapping: Mapping) -> None:
+def _unregister(mapping: MappedSegment) -> None:
     ctypes.CDLL(None).cudaHostUnregister(ctypes.c_void_p(mapping.address))

@@ -15,7 +15,7 @@ from shmtensor._os import libc
 from shmtensor._os.threads import in_parallel
 from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.plan import Plan
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 _BUFFER, _PIECE = 16 * MIB, 2 * MIB
 

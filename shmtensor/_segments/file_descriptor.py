@@ -10,9 +10,9 @@ from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
 from shmtensor._segments.host import HostWriter
 from shmtensor._tree.plan import Plan
+from shmtensor._units import KIB
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
-from shmtensor.sizes import KIB
 
 _SEAL_PATIENCE = 10.0
 _SMALL = 256 * KIB

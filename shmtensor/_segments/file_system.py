@@ -5,8 +5,8 @@ import os
 
 from shmtensor._os.headroom import Shortage
 from shmtensor._segments.host import HostWriter
+from shmtensor._units import format_size
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.sizes import format_size
 
 
 class FileWriter(HostWriter):

@@ -12,13 +12,13 @@ from shmtensor._os.late_imports import np
 from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._segments.backends import NewSegment, SegmentWriter
-from shmtensor._segments.mapping import HUGE_PAGE, Mapping
+from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._segments.room import require_room
 from shmtensor._session import forks
 from shmtensor._session.holds import Hold
 from shmtensor._tree.plan import Copy, Plan
+from shmtensor._units import MIB, format_size
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.sizes import MIB, format_size
 
 STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
 _RECHECK = 256 * MIB  # check the free memory this often, since other publishers may be taking it
@@ -30,7 +30,7 @@ class HostWriter(SegmentWriter):
     def __init__(self, handle: Handle, size: int, draft: Hold | None = None) -> None:
         self.handle, self.size, self._draft = handle, size, draft
         self._exposed = False
-        self.mapping = Mapping(size)
+        self.mapping = MappedSegment(size)
         _writers.add(self)  # before the shared mapping exists, so that no fork can miss it
         self.mapping.map(self.handle.fd, "shared")
 
@@ -67,7 +67,7 @@ class HostWriter(SegmentWriter):
             source.read_into(buffer[offset : offset + nbytes], address)
         self.seal()
 
-    def expose(self) -> Mapping:
+    def expose(self) -> MappedSegment:
         self.fill()
         self._exposed = True
         return self.mapping
@@ -106,7 +106,7 @@ class HostWriter(SegmentWriter):
     def grow(self, size: int) -> None:
         """Call this after the daemon has resized the file. The new part has yet to be filled."""
         self.mapping.clear()
-        self.size, self.mapping = size, Mapping(size)
+        self.size, self.mapping = size, MappedSegment(size)
         self.mapping.map(self.handle.fd, "shared")
 
     def seal(self, *, writable: bool = False) -> None:

@@ -10,8 +10,8 @@ from shmtensor._os import libc
 from shmtensor._os.finalizer import Finalized, Step
 from shmtensor._os.memory import array_interface, private_pages
 from shmtensor._session.holds import Hold
+from shmtensor._units import MIB, format_size
 from shmtensor.errors import OutOfSpaceError
-from shmtensor.sizes import MIB, format_size
 
 Mode = Literal["copy_on_write", "read_only", "shared"]
 Patch = list[tuple[int, bytes]]  # bytes to write, each at an offset in a mapping
@@ -28,7 +28,7 @@ _MODES = {
 }
 
 
-class Mapping(Finalized):
+class MappedSegment(Finalized):
     """A range of addresses. `np.asarray(mapping)` gives its bytes and keeps it alive.
 
     It has no `close`: nothing can unmap the memory under a live tensor.
@@ -68,12 +68,12 @@ class Mapping(Finalized):
         """
         self._mmap(self.address, self.size, mmap.PROT_READ, _ANONYMOUS | libc.MAP_FIXED)
 
-    def keep_leased(self, hold: Hold, segment: int) -> None:
+    def set_hold(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold, self.segment = hold, segment
         self._let_be_found()
 
-    def part_at(self, address: int) -> "Mapping | None":
+    def part_at(self, address: int) -> "MappedSegment | None":
         """What keeps the lease on the bytes at this address."""
         return self
 
@@ -114,7 +114,7 @@ class Mapping(Finalized):
             libc.memmove(self.address + offset, data, len(data))
 
 
-class SharedMapping(Mapping):
+class SharedMapping(MappedSegment):
     """A segment that several entries lie in. Each has a `Window` on it, which keeps its lease."""
 
     def __init__(self, size: int) -> None:
@@ -123,14 +123,14 @@ class SharedMapping(Mapping):
         self._offsets: list[int] = []
         self._let_be_found()
 
-    def part_at(self, address: int) -> Mapping | None:
+    def part_at(self, address: int) -> MappedSegment | None:
         if len(self._offsets) < len(self.windows):
             self._offsets = sorted(self.windows)
         index = bisect.bisect_right(self._offsets, address - self.address)
         return self.windows[self._offsets[index - 1]]() if index else None
 
 
-class Window(Mapping):
+class Window(MappedSegment):
     """It stands for the whole mapping, but `np.asarray` gives only its own part."""
 
     def __init__(self, whole: SharedMapping, offset: int, size: int, hold: Hold) -> None:
@@ -151,11 +151,11 @@ class Window(Mapping):
 # multiple of its step that it contains, which is one or two addresses. So `find` tries just the two
 # nearest multiples for each step in use, however many mappings there are. A sorted list would need
 # a lock, which a finalizer cannot take.
-_leased: dict[int, weakref.ref[Mapping]] = {}
+_leased: dict[int, weakref.ref[MappedSegment]] = {}
 _steps: set[int] = set()
 
 
-def find(address: int) -> Mapping | None:
+def find(address: int) -> MappedSegment | None:
     """The leased mapping that contains an address."""
     for step in _steps.copy():
         below = address - address % step

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from shmtensor._os.headroom import Shortage
 from shmtensor._session.holds import Hold
+from shmtensor._units import MIB
 from shmtensor._wire.commands import MakeRoom
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
-from shmtensor.sizes import MIB
 
 # An eviction frees nothing if some process still maps the memory. So we give up after a few, and
 # do not empty the whole cache in vain.

@@ -19,13 +19,13 @@ from shmtensor._os import handles, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.threads import start_thread
 from shmtensor._session.releases import Releases
+from shmtensor._units import format_size
 from shmtensor._wire import address, codec, greeting
 from shmtensor._wire.commands import RELEASE, Command, Envelope
 from shmtensor._wire.greeting import Hello, Tagged, Welcome
 from shmtensor._wire.limits import MAX_MESSAGE_BYTES
 from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
-from shmtensor.sizes import format_size
 
 # As plain ints, since pyzmq's enums are slow to compare and combine.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
@@ -90,7 +90,9 @@ class Channel:
             # would shift all deadlines earlier, and the daemon would refuse requests as too late.
             before = time.monotonic()
             welcome = self._greet(label, timeout)
-            self._token, self._features = welcome.token, welcome.features
+            self._token = welcome.token
+            self.default_strategy = welcome.default_strategy
+            self.daemon_version = welcome.version
             self._clock_offset = welcome.clock - before
             self._least_clock_offset = welcome.clock - time.monotonic()
             self._open_dealer()
@@ -108,8 +110,7 @@ class Channel:
             self._started = True
 
     def _greet(self, label: str | None, timeout: float) -> Welcome:
-        features = frozenset([greeting.IGNORES_UNKNOWN_FIELDS])
-        hello = Hello(greeting.PROTOCOL, label, socket.gethostname(), features)
+        hello = Hello(greeting.PROTOCOL, label, socket.gethostname())
         self._side.settimeout(timeout)
         self._side.connect(address.inside(self._folder, address.SIDE_SOCKET))
         self._side.send(codec.encode(hello), socket.MSG_NOSIGNAL)
@@ -131,17 +132,6 @@ class Channel:
         self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
         self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
 
-    def supports(self, feature: str) -> bool:
-        """Whether the daemon listed this feature in its greeting."""
-        return feature in self._features
-
-    def require(self, feature: str) -> None:
-        if feature not in self._features:
-            raise InvalidRequestError(
-                f"the daemon at {self.path} is older than this client, and lacks {feature!r}; it "
-                "needs upgrading: install this shmtensor for it, and run 'shmtensor-ctl restart'"
-            )
-
     def submit(
         self,
         command: Command[Any],
@@ -151,7 +141,6 @@ class Channel:
         fds: Sequence[int] = (),
     ) -> None:
         """Send a command that the daemon must not begin later than `timeout` + `wait` from now."""
-        self.require(command.op)
         now = time.monotonic()
         expires = now + timeout + self._clock_offset
         with self._lock:

@@ -22,7 +22,7 @@ from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._wire import codec
 from shmtensor._wire.commands import Command, Commit, CommitMany, Put, reply_type
 from shmtensor._wire.limits import check_wait, new_id
-from shmtensor._wire.replies import Grant, Leases, Reply
+from shmtensor._wire.replies import Reply, VersionIds, VersionReply
 from shmtensor.errors import DaemonUnavailableError
 
 R = TypeVar("R", bound=Reply)
@@ -126,12 +126,12 @@ class Connection(Dialer):
                     "the daemon restarted during the commit: the version was lost, or else it was "
                     "published and has been replaced since"
                 ) from None
-        if isinstance(answer.reply, Leases):
+        if isinstance(answer.reply, VersionIds):
             for each, version_id in zip(holds, answer.reply.version_ids, strict=True):
                 each.version_id = version_id
         elif hold:
             holds = [hold]
-            if isinstance(answer.reply, Grant) and answer.reply.version_id:
+            if isinstance(answer.reply, VersionReply) and answer.reply.version_id:
                 hold.version_id = answer.reply.version_id
         for each in holds:
             self.ledger.granted.add(each)

@@ -7,9 +7,9 @@ from shmtensor._os.handles import Handle
 from shmtensor._session.connection import Connection
 from shmtensor._session.ledger import LedgerItem, unclaimed
 from shmtensor._wire import commands
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import new_ids
-from shmtensor._wire.replies import Grant
-from shmtensor.entry import Entry
+from shmtensor._wire.replies import VersionReply
 
 
 class Hold(LedgerItem):
@@ -58,17 +58,17 @@ class Hold(LedgerItem):
         return Ticket(self.connection, self.version_id, hold.id)
 
 
-class Leased(NamedTuple):
+class Grant(NamedTuple):
     """A lease that has just been granted, with all that it takes to build the version's tensors."""
 
     hold: Hold
-    grant: Grant
+    reply: VersionReply
     handles: list[Handle]  # one for each segment in host memory
 
     def entry(self) -> Entry:
         """Only if the command asked the daemon to `describe` it."""
-        assert self.grant.entry
-        return self.grant.entry.unpacked()
+        assert self.reply.entry
+        return self.reply.entry.unpacked()
 
 
 class Ticket(NamedTuple):
@@ -78,8 +78,8 @@ class Ticket(NamedTuple):
     version_id: str
     lease_id: str | None = None  # the transfer lease to end, if that is what keeps the version
 
-    def claim(self, segment: int | None = None) -> Leased:
+    def claim(self, segment: int | None = None) -> Grant:
         """A lease, with the manifest and every handle, or with one segment's handle alone."""
         hold = Hold(self.connection, self.version_id)
         command = commands.Claim(self.version_id, self.lease_id, segment, describe=segment is None)
-        return Leased(hold, *self.connection.call(command, hold=hold))
+        return Grant(hold, *self.connection.call(command, hold=hold))

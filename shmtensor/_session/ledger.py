@@ -57,7 +57,7 @@ class Notice(LedgerItem):
         """Does not wait. If the daemon is away, it is told when it is back."""
         if not (channel and (compose := self._compose())) or channel.is_interrupted_here():
             return
-        with contextlib.suppress(ShmTensorError):  # an older daemon has no use for it
+        with contextlib.suppress(ShmTensorError):  # the next channel posts it again
             self._ledger.send(channel, compose(self.id), [self])
 
 
@@ -80,7 +80,7 @@ class Ledger:
     def resume(self, channel: Channel, items: Sequence[LedgerItem]) -> None:
         """Take these leases again, on a new channel."""
         if items:
-            leases = [commands.FormerLease(it.id, it.version_id, it.is_transfer) for it in items]
+            leases = [(it.id, it.version_id, it.is_transfer) for it in items]
             self.send(channel, commands.Resume(leases), items)
 
     def send(

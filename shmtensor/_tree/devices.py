@@ -1,6 +1,6 @@
 """Where a segment can be: in host memory, or on a GPU, whose name is `cuda:GPU-<uuid>`."""
 
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 HOST = "cpu"
 

@@ -22,8 +22,8 @@ import msgpack
 
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import ALIGNMENT
+from shmtensor._units import MIB, format_size
 from shmtensor.errors import InvalidRequestError
-from shmtensor.sizes import MIB, format_size
 
 FORMAT = 1
 MAX_BYTES = 32 * MIB
@@ -70,11 +70,22 @@ class Layout(NamedTuple):
         last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
         return (last + 1) * self.itemsize
 
+    @property
+    def is_gapless(self) -> bool:
+        """Whether every byte from the view's first to its last belongs to one of its elements."""
+        covered = 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length > 1 and stride > covered:
+                return False
+            covered += stride * (length - 1)
+        return True
+
 
 @functools.lru_cache(4096)
 def dense_size(layout: Layout) -> int:
-    """The view's extent, if it takes as many bytes as its elements do. Else 0."""
-    return layout.extent if layout.extent == math.prod(layout.shape) * layout.itemsize else 0
+    """The view's extent, if its elements fill that exactly, with no gap or overlap. Else 0."""
+    nbytes = math.prod(layout.shape) * layout.itemsize
+    return nbytes if layout.is_gapless and layout.extent == nbytes else 0
 
 
 @dataclass

@@ -12,9 +12,9 @@ from msgspec import Meta, Struct
 
 from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
+from shmtensor._wire.entry import Kind
 from shmtensor._wire.limits import MAX_BATCH, check_name
 from shmtensor._wire.replies import Reply
-from shmtensor.entry import Kind
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
 
@@ -73,14 +73,14 @@ class Selection(ByName[R_co]):
     min_version: Count | None = None
 
 
-class Get(Selection[replies.Grant]):
+class Get(Selection[replies.VersionReply]):
     """Take a lease on a version."""
 
     op, repeatable = "get", True
     describe: bool | None = False
 
 
-class GetMany(Command[replies.Leases]):
+class GetMany(Command[replies.VersionIds]):
     """Take a lease on a version of each name, all at one moment. `leases` are their ids."""
 
     op, repeatable = "get_many", True
@@ -113,7 +113,7 @@ class Transfer(Command[Reply]):
     version_id: Text
 
 
-class Claim(Command[replies.Grant]):
+class Claim(Command[replies.VersionReply]):
     """Take a lease on a version by its id, and end the `transfer` lease that kept it alive."""
 
     op, repeatable = "claim", True
@@ -123,17 +123,11 @@ class Claim(Command[replies.Grant]):
     describe: bool | None = False
 
 
-class FormerLease(Struct):
-    id: Text
-    version_id: Text
-    transfer: bool | None = False
-
-
 class Resume(Command[Reply]):
     """Take again the leases that were held before the daemon restarted."""
 
     op = "resume"
-    leases: list[FormerLease] | None = None
+    leases: list[tuple[Text, Text, bool]]  # each one's id, its version's, and if it is a transfer
 
 
 class Follow(ByName[Reply], kw_only=True):
@@ -192,7 +186,7 @@ class Put(Publication[replies.Description]):
     count: Annotated[int, Meta(ge=0, le=1)] = 0  # of fds; a tree with no tensors needs none
 
 
-class GetOrBegin(Publication[replies.Grant]):
+class GetOrBegin(Publication[replies.VersionReply]):
     """As `Get` if the current version fits the terms. Else as `Begin`, for one caller at a time.
 
     The reply has a manifest only in the first case.
@@ -269,7 +263,7 @@ class Commit(Command[replies.Description]):
     op, repeatable = "commit", True
     version_id: Text
     manifest: bytes
-    keep: bool | None = False  # the publisher's lease goes on, as an ordinary one
+    stay_leased: bool | None = False  # the publisher's lease goes on, as an ordinary one
     base: Text | None = None
     segments: list[int] | None = None
 

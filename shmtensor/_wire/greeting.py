@@ -3,28 +3,12 @@
 from msgspec import Struct
 
 from shmtensor._wire.commands import Text
+from shmtensor._wire.limits import Strategy
 
-PROTOCOL = 1
-
-# A client lists this feature to say that new fields in an `Entry`, `Holder` or `Stats` are safe.
-IGNORES_UNKNOWN_FIELDS = "ignores_unknown_fields"
-# A daemon lists this one if entries of different names may lie in one segment.
-SHARED_SEGMENTS = "shared_segments"
-# A daemon lists this one if it knows the put option `keep`.
-KEEP = "keep"
-# A daemon lists this one if its default strategy is `file_descriptor`.
-MEMFDS_BY_DEFAULT = "memfds_by_default"
+PROTOCOL = 2
 
 # The label of `shmtensor-ctl`, for which a full daemon still has a few connections.
 OPERATOR_LABEL = "shmtensor-ctl"
-
-# A daemon's features also include the `op` of each command that it has. The first release sent no
-# list, and had these. Never add to them.
-FIRST_FEATURES = frozenset(
-    {"begin", "get_or_begin", "revise", "allocate", "resize", "adopt", "commit"}
-    | {"get", "export", "transfer", "claim", "resume"}
-    | {"info", "list", "stats", "delete", "shutdown"}
-)
 
 
 class Hello(Struct):
@@ -33,7 +17,6 @@ class Hello(Struct):
     protocol: int
     label: Text | None = None
     hostname: Text | None = None
-    features: frozenset[Text] = frozenset()
 
 
 class Welcome(Struct):
@@ -42,7 +25,8 @@ class Welcome(Struct):
     protocol: int
     token: str  # each request carries it, which ties the request to this side socket
     clock: float  # the daemon's monotonic time
-    features: frozenset[str] = FIRST_FEATURES
+    version: str  # of the daemon's shmtensor
+    default_strategy: Strategy
 
 
 class Tagged(Struct):

@@ -8,8 +8,8 @@ import os
 from collections.abc import Collection
 from typing import Literal
 
+from shmtensor._units import MIB
 from shmtensor.errors import InvalidRequestError
-from shmtensor.sizes import MIB
 
 MAX_MESSAGE_BYTES = 64 * MIB
 MAX_METADATA_BYTES = MIB

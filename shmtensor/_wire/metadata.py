@@ -5,10 +5,10 @@ from typing import Any
 
 import msgpack
 
+from shmtensor._units import format_size
 from shmtensor._wire.codec import as_plain
 from shmtensor._wire.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
 from shmtensor.errors import InvalidRequestError
-from shmtensor.sizes import format_size
 
 EMPTY = b"\x80"
 _NOT_PLAIN = (

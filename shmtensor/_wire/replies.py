@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from shmtensor import errors
 from shmtensor._wire import metadata
+from shmtensor._wire.entry import Entry, FollowerStatus, Stats
 from shmtensor._wire.limits import MemoryKind
-from shmtensor.entry import Entry, FollowerStatus, Stats
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Allocation(Segments):
     strategy: MemoryKind = "cuda_ipc"  # the first release named the strategy only for host memory
 
 
-class Grant(Segments):
+class VersionReply(Segments):
     """A new lease. It has no manifest if only one segment was asked for."""
 
     version_id: str = ""
@@ -62,7 +62,7 @@ class Grant(Segments):
     entry: PackedEntry | None = None  # if the command asked to `describe` it
 
 
-class Leases(Reply):
+class VersionIds(Reply):
     version_ids: list[str]
 
 

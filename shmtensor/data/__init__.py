@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from shmtensor.data.cached_dataset import CachedDataset
-from shmtensor.data.shared_cache import CacheStats, SharedCache
-from shmtensor.data.shared_list import SharedList
+from shmtensor.data._cached_dataset import CachedDataset
+from shmtensor.data._shared_cache import CacheStats, SharedCache
+from shmtensor.data._shared_list import SharedList
 
 if TYPE_CHECKING:
-    from shmtensor.data.collator import SlotCollator
-    from shmtensor.data.loader import DataLoader
+    from shmtensor.data._collator import SlotCollator
+    from shmtensor.data._loader import DataLoader
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("DataLoader", "SlotCollator"):  # they import torch, which the rest do not need
-            from shmtensor.data import loader
+            from shmtensor.data import _loader
 
-            return getattr(loader, name)
+            return getattr(_loader, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

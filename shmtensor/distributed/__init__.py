@@ -14,13 +14,13 @@ from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest
 from shmtensor._wire import codec
 from shmtensor._wire.commands import Begin, Get
+from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_name, new_id
 from shmtensor._wire.replies import PackedEntry
 from shmtensor.client import Client, connect
-from shmtensor.distributed import chunks
-from shmtensor.distributed.links import Inbound, Outbound
-from shmtensor.distributed.ranks import Message, Ranks
-from shmtensor.entry import Entry
+from shmtensor.distributed import _chunks
+from shmtensor.distributed._links import Inbound, Outbound
+from shmtensor.distributed._ranks import Message, Ranks
 from shmtensor.errors import (
     DaemonUnavailableError,
     DeviceError,
@@ -105,26 +105,26 @@ class _Broadcast:
         return draft.begin()
 
     def _offer(self) -> Message:
-        leased = read.acquire(self._client.connection, Get(self._name, describe=True))
-        self._stack.callback(leased.hold.end)
-        self._stack.callback(leased.handles.clear)
-        grant = leased.grant
-        if any(map(is_gpu, grant.devices)):
+        grant = read.acquire(self._client.connection, Get(self._name, describe=True))
+        self._stack.callback(grant.hold.end)
+        self._stack.callback(grant.handles.clear)
+        reply = grant.reply
+        if any(map(is_gpu, reply.devices)):
             raise DeviceError(
                 "the entry is on a GPU; publish it with device='cpu', broadcast that, "
                 "and publish it to a GPU on each node"
             )
-        if grant.writable:
+        if reply.writable:
             raise InvalidRequestError(
                 "the entry was made by share(), and other nodes could not see writes to it; "
                 "broadcast a snapshot made by put()"
             )
-        manifest = Manifest.decode(grant.manifest)
-        segments = Attachment.of(leased, "read_only").buffers
-        self._chunks |= chunks.compact(manifest, segments)
-        assert grant.entry
+        manifest = Manifest.decode(reply.manifest)
+        segments = Attachment.of(grant, "read_only").buffers
+        self._chunks |= _chunks.compact(manifest, segments)
+        assert reply.entry
         return {
-            "entry": dataclasses.asdict(grant.entry),
+            "entry": dataclasses.asdict(reply.entry),
             "manifest": manifest.encode(),
             "chunks": [(offset, len(chunk)) for offset, chunk in self._chunks.items()],
         }
@@ -154,11 +154,11 @@ class _Broadcast:
         after = dict(itertools.pairwise(chain)).get(own)
         sender = None if after is None else Outbound(group, after)
         if self._chunks and sender:
-            chunks.send(self._chunks.values(), sender)
+            _chunks.send(self._chunks.values(), sender)
         elif own in chain[1:]:
             receiver = Inbound(group, chain[chain.index(own) - 1])
             for segment in self._segments:
-                chunks.receive(segment, offer["chunks"], receiver, sender)
+                _chunks.receive(segment, offer["chunks"], receiver, sender)
             self._markers_here()  # a daemon that lost the draft must be found before any commit
 
     def _commit(self) -> Message:

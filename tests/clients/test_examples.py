@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shmtensor.sizes import MIB, parse_size
+from shmtensor._units import MIB, parse_size
 from tests.harness import ROOT, wait_until
 
 EXAMPLES = ROOT / "clients/examples"

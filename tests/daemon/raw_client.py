@@ -13,7 +13,7 @@ SEALS = libc.F_SEAL_WRITE | libc.F_SEAL_SHRINK | libc.F_SEAL_GROW | libc.F_SEAL_
 
 
 class RawClient:
-    def __init__(self, folder, protocol=1, **greeting):
+    def __init__(self, folder, protocol=2, **greeting):
         self.folder = os.open(folder, os.O_RDONLY)
         self.side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.side.settimeout(PATIENCE)

@@ -6,7 +6,7 @@ A queue's item has the same form as a cache's value, and goes through the same c
 import contextlib
 
 import shmtensor
-from shmtensor._wire import caches
+from shmtensor._items.cache import cache_layout
 from shmtensor.data import SharedCache
 from tests.fuzz import bounds, mutate
 from tests.fuzz.runner import may_refuse
@@ -27,7 +27,7 @@ def attempt(random, address):
     cache[0] = random.sample([item for item in ITEMS if type(item) is not range], 3)
     file = cache._file
     if random.random() < 0.1:
-        words = range(caches.INDEX // 8, caches.level_start(1) // 8)
+        words = range(cache_layout.INDEX // 8, cache_layout.level_start(1) // 8)
         place = random.choice([word for word in words if file.header[word]])
         file.header[place] = random.choice(mutate.NUMBERS) % (1 << 64)
     else:

@@ -21,10 +21,9 @@ from tests.harness import PATIENCE, wait_until
 
 GPU = "cuda:GPU-" + "0" * 36
 GREETING = {
-    "protocol": 1,
+    "protocol": 2,
     "label": "fuzz",
     "hostname": "here",
-    "features": ["ignores_unknown_fields"],
 }
 TERMS = {"name": "w", "strategy": "file_descriptor", "writable": False, "fingerprint": "f"}
 TERMS |= {"metadata": msgpack.packb({"k": [1, {2: "x"}]}), "if_version": None, "idle_ttl": 1e6}
@@ -42,7 +41,7 @@ PUBLISH = [
     {"op": "begin", "id": "v1", **TERMS},
     {"op": "allocate", "version_id": "v1", "sizes": [8], "device": "cpu"},
     {"op": "resize", "version_id": "v1", "size": 16},
-    {"op": "commit", "version_id": "v1", "manifest": _manifest(), "keep": True},
+    {"op": "commit", "version_id": "v1", "manifest": _manifest(), "stay_leased": True},
 ]
 SEQUELS = [
     [
@@ -51,7 +50,7 @@ SEQUELS = [
         {"op": "claim", "version_id": "v1", "transfer": "t1", "segment": None, "describe": True},
         {"op": "export", "lease": "l1", "segment": 0},
         {"op": "release", "release": ["l1", "v1"]},
-        {"op": "resume", "leases": [{"id": "l1", "version_id": "v1", "transfer": False}]},
+        {"op": "resume", "leases": [["l1", "v1", False]]},
     ],
     [
         {"op": "revise", "id": "v2", "name": "w", "metadata": b"\x80", "if_version": None},
@@ -68,7 +67,7 @@ SEQUELS = [
     [
         {"op": "begin", "id": "v2", **TERMS, "name": None, "writable": True},
         {"op": "adopt", "id": "fds", "version_id": "v2", "count": 1},
-        {"op": "commit", "version_id": "v2", "manifest": _manifest(), "keep": True},
+        {"op": "commit", "version_id": "v2", "manifest": _manifest(), "stay_leased": True},
         {"op": "claim", "version_id": "v2", "segment": 0},
     ],
     [

@@ -16,9 +16,9 @@ import pytest
 import torch
 
 from shmtensor import InvalidRequestError, OutOfSpaceError, Queue
+from shmtensor._items.queue import queue_layout
 from shmtensor._os import locks
-from shmtensor._wire import queues
-from shmtensor.sizes import KIB, MIB
+from shmtensor._units import KIB, MIB
 from tests.harness import PATIENCE, START_METHODS, child, mapped_file, stop, wait_until
 
 Step = collections.namedtuple("Step", "observation reward")
@@ -160,11 +160,11 @@ def test_the_quota_pushes_back_too(start_daemon):
 
 def test_it_holds_as_many_items_as_it_says(client):
     queue = Queue(client=client)
-    for number in range(queues.MAX_ITEMS):
+    for number in range(queue_layout.MAX_ITEMS):
         queue.put_nowait(number)
     with pytest.raises(Full):
         queue.put_nowait(0)
-    assert drain(queue) == [*range(queues.MAX_ITEMS)]
+    assert drain(queue) == [*range(queue_layout.MAX_ITEMS)]
 
 
 def test_each_item_goes_to_one_consumer_in_its_producers_order(daemon, client, run):
@@ -242,7 +242,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
 def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     queue = Queue(maxsize=3, client=client)
     with locks.reopen(queue._shared.file.fd) as other:
-        assert locks.try_lock(other.fd, queues.TURN)
+        assert locks.try_lock(other.fd, queue_layout.TURN)
         for number in range(3):
             queue.put(number)
         with pytest.raises(Full):

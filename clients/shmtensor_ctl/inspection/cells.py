@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 from shmtensor_ctl.inspection.report import FileSize, Node, Report
 from shmtensor_ctl.output import to_json
 

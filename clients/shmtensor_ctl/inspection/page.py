@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shmtensor import CheckpointError
 from shmtensor._os.terminal import printable
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
 

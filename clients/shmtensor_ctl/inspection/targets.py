@@ -34,12 +34,12 @@ def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
 
 def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
     """Describe a live entry from its manifest alone, without mapping any of its segments."""
-    leased = read.acquire(connection, Get(name, version=version, describe=True))
-    leased.hold.end()
-    found, manifest = leased.entry(), Manifest.decode(leased.grant.manifest)
+    grant = read.acquire(connection, Get(name, version=version, describe=True))
+    grant.hold.end()
+    found, manifest = grant.entry(), Manifest.decode(grant.reply.manifest)
     storages = {
         index: SavedStorage(
-            name, nbytes, device=leased.grant.devices[manifest.storage_segments[index]]
+            name, nbytes, device=grant.reply.devices[manifest.storage_segments[index]]
         )
         for index, nbytes in enumerate(manifest.storage_sizes)
     }

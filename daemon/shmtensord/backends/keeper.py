@@ -11,9 +11,9 @@ import torch
 from torch import UntypedStorage
 
 from shmtensor._segments import cuda
+from shmtensor._units import format_size
 from shmtensor._wire import codec
 from shmtensor.errors import DeviceError, OutOfSpaceError, ShmTensorError
-from shmtensor.sizes import format_size
 from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
+from shmtensor._units import MIB
 from shmtensor._wire.limits import Strategy, new_id
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
-from shmtensor.sizes import MIB
 from shmtensord.backends.base import Backend
 from shmtensord.state.model import Segment
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from shmtensor._wire.entry import Stats
 from shmtensor._wire.limits import Strategy
 from shmtensor._wire.replies import Segments
-from shmtensor.entry import Stats
 from shmtensord.backends.registry import Backends
 from shmtensord.net.peers import Peers
 from shmtensord.net.request import Incoming

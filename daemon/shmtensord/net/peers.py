@@ -10,6 +10,7 @@ from collections.abc import Callable
 from shmtensor._os import handles
 from shmtensor._wire import codec
 from shmtensor._wire.greeting import OPERATOR_LABEL, Hello, Tagged
+from shmtensor._wire.limits import Strategy
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
@@ -37,12 +38,14 @@ class Peers:
         *,
         max_connections: int,
         admin_group: int | None,
-        features: frozenset[str],
+        default_strategy: Strategy,
         other_fds: Callable[[], int],
         evict_fds: Callable[[int], bool],
         on_hang_up: Callable[[Peer], None],
     ) -> None:
-        self._listener, self._epoll, self._features = listener, epoll, features
+        self._listener = listener
+        self._epoll = epoll
+        self._default_strategy = default_strategy
         self._max_connections, self._admin_group = max_connections, admin_group
         self._other_fds, self._evict_fds, self._on_hang_up = other_fds, evict_fds, on_hang_up
         self._by_fd: dict[int, SideSocket] = {}
@@ -101,7 +104,7 @@ class Peers:
                 else:
                     hello = codec.decode(packet.data, Hello)
                     self._admit(side, hello)
-                    peer = side.greet(hello, self._admin_group, self._features)
+                    peer = side.greet(hello, self._admin_group, self._default_strategy)
                     self.by_token[side.token] = self.by_id[peer.id] = side
         except Exception as error:
             side.refuse(for_client(error))

@@ -7,7 +7,6 @@ import zmq
 from shmtensor._wire import address, codec
 from shmtensor._wire.limits import MAX_MESSAGE_BYTES
 from shmtensor._wire.replies import Event, Reply
-from shmtensord.net import first_release
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.peers import Peers
 from shmtensord.state.model import Peer
@@ -41,16 +40,12 @@ class Router:
     def tell(self, peer: Peer, message: Reply | Event) -> None:
         """Does nothing if the peer has hung up."""
         if side := self._peers.by_id.get(peer.id):
-            self.send(side.identity, message, new_fields=side.ignores_unknown_fields)
+            self.send(side.identity, message)
 
-    def send(self, identity: bytes, message: Reply | Event, *, new_fields: bool = False) -> None:
+    def send(self, identity: bytes, message: Reply | Event) -> None:
         fields = {
             key: value for key, value in codec.fields_of(message).items() if value is not None
         }
-        if isinstance(message, Reply):
-            fields["id"] = message.id  # even if it is None, since released clients look it up
-        if not new_fields:
-            fields = {key: first_release.without_new_fields(value) for key, value in fields.items()}
         frame = codec.encode(fields)
         self._socket.send(identity, _SNDMORE)
         self._socket.send(frame)

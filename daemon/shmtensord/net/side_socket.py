@@ -15,11 +15,12 @@ from collections.abc import Sequence
 
 import psutil
 
+from shmtensor import __version__
 from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec, greeting
 from shmtensor._wire.greeting import Hello, Tagged, Welcome
-from shmtensor._wire.limits import MAX_SEGMENTS, new_id
+from shmtensor._wire.limits import MAX_SEGMENTS, Strategy, new_id
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
 from shmtensord.state import access
@@ -42,7 +43,6 @@ class SideSocket:
         self.token = os.urandom(16).hex()
         self.peer: Peer | None = None
         self.cgroup = ""
-        self.ignores_unknown_fields = False
         self.identity = b""  # of its ZeroMQ socket
         self.inbox: dict[str, list[Handle]] = {}
         self.opened = time.monotonic()
@@ -67,13 +67,12 @@ class SideSocket:
             poller.register(self.pidfd.fd, select.POLLIN)
         return bool(poller.poll(0))
 
-    def greet(self, hello: Hello, admin_group: int | None, features: frozenset[str]) -> Peer:
+    def greet(self, hello: Hello, admin_group: int | None, default_strategy: Strategy) -> Peer:
         if hello.protocol != greeting.PROTOCOL:
             raise InvalidRequestError(
                 f"the client speaks protocol {hello.protocol} and the daemon speaks protocol "
                 f"{greeting.PROTOCOL}; restart the daemon from the client's shmtensor"
             )
-        self.ignores_unknown_fields = greeting.IGNORES_UNKNOWN_FIELDS in hello.features
         self.cgroup = _cgroup(self._pid, hello.hostname or "")
         self.peer = Peer(
             groups=self._groups(),
@@ -85,7 +84,9 @@ class SideSocket:
             label=hello.label,
             hostname=hello.hostname or "",
         )
-        self._say(Welcome(greeting.PROTOCOL, self.token, time.monotonic(), features))
+        self._say(
+            Welcome(greeting.PROTOCOL, self.token, time.monotonic(), __version__, default_strategy)
+        )
         return self.peer
 
     def is_admin(self, admin_group: int | None) -> bool:

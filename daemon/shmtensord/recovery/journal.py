@@ -21,12 +21,12 @@ from collections.abc import Sequence
 
 from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import HOST
-from shmtensor.entry import State
+from shmtensor._wire.entry import State
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.registry import Backends
 from shmtensord.recovery import records
-from shmtensord.recovery.batches import Batches
+from shmtensord.recovery.batch_files import Batches
 from shmtensord.recovery.claims import Claims
 from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile

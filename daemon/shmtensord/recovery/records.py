@@ -18,8 +18,8 @@ from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST
 from shmtensor._wire import codec, metadata
 from shmtensor._wire.address import inside
+from shmtensor._wire.entry import State
 from shmtensor._wire.limits import check_name
-from shmtensor.entry import State
 from shmtensord.backends.open_files import Inode
 from shmtensord.state.model import Record
 

@@ -9,7 +9,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from shmtensor._tree.devices import HOST
-from shmtensor.entry import State, Stats
+from shmtensor._wire.entry import State, Stats
 from shmtensor.errors import ShmTensorError
 from shmtensord.state.store import Store
 

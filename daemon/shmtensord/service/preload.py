@@ -13,7 +13,7 @@ from typing import Any
 import shmtensor
 from shmtensor._os import libc
 from shmtensor._session import launch
-from shmtensor.sizes import format_size
+from shmtensor._units import format_size
 from shmtensord.service.config import Config, Preload
 
 _TIMEOUT = 60

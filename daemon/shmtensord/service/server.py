@@ -11,10 +11,9 @@ import time
 from typing import TYPE_CHECKING
 
 from shmtensor._os.handles import Handle
-from shmtensor._wire.greeting import MEMFDS_BY_DEFAULT
 from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
-from shmtensord.net import clock, handlers
+from shmtensord.net import clock
 from shmtensord.net.context import Context
 from shmtensord.net.handlers import containers
 from shmtensord.net.listeners import Listeners
@@ -77,13 +76,12 @@ class Server:
         )
         journal = Journal(listeners.folder, store, backends, FdStore(manager, passed))
         journal.recover(time.monotonic())
-        by_default = {MEMFDS_BY_DEFAULT} if config.strategy == "file_descriptor" else set()
         peers = Peers(
             listeners.side,
             epoll,
             max_connections=config.max_connections,
             admin_group=config.admin_group,
-            features=handlers.FEATURES | by_default,
+            default_strategy=config.strategy,
             other_fds=lambda: backends.num_fds,
             evict_fds=lambda count: self._context.evict(FDS, count),
             on_hang_up=lambda peer: self._loop.on_hang_up(peer),

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from shmtensor._os import headroom
+from shmtensor._units import parse_duration, parse_size
 from shmtensor._wire.limits import Strategy
-from shmtensor.sizes import parse_size
 
 Parser = Callable[[Any], object]
 
 _NUMBER = r"\d+(?:\.\d+)?"
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _NO_GID = 2**32 - 1
 
 
@@ -32,9 +31,7 @@ def size(value: object) -> int:
 
 
 def _duration(value: object) -> float:
-    pattern, wanted = rf"({_NUMBER}|inf)\s*([smhd]?)", "a duration; write it like 30, 10m or 12h"
-    number, unit = _match(pattern, value, wanted).groups()
-    return float(number) * _SECONDS_IN[unit]
+    return parse_duration(str(value))
 
 
 def _count(value: object) -> int:

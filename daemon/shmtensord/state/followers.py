@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shmtensor._wire.commands import Follow
-from shmtensor.entry import FollowerStatus
+from shmtensor._wire.entry import FollowerStatus
 from shmtensord.state import access
 from shmtensord.state.model import Key, Peer, Record
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from shmtensor._tree.devices import HOST
-from shmtensor.sizes import KIB, MIB, format_size
+from shmtensor._units import KIB, MIB, format_size
 from shmtensord.state.model import Record
 from shmtensord.state.usage import FDS, STORED, VERSIONS
 

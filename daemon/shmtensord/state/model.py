@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import shifted
 from shmtensor._wire.commands import Count, Seconds
+from shmtensor._wire.entry import Kind, State
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
-from shmtensor.entry import Kind, State
 from shmtensor.errors import InvalidRequestError
 
 T = TypeVar("T")

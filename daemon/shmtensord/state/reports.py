@@ -1,9 +1,10 @@
 """The store's state, as `Entry`, `Holder` and `Stats`."""
 
+from shmtensor import __version__
 from shmtensor._os.accounts import user_name
 from shmtensor._tree.devices import HOST
+from shmtensor._wire.entry import Holder, Stats
 from shmtensor._wire.replies import PackedEntry
-from shmtensor.entry import Holder, Stats
 from shmtensord.state.access import readers_name
 from shmtensord.state.model import ActiveLease, Peer, Version
 from shmtensord.state.store import Store
@@ -67,6 +68,7 @@ def stats(store: Store, pid: int, num_connections: int, ready: bool) -> Stats:
     used, committed = sum(by_device.values()), sum(accounts.committed.amounts.values())
     return Stats(
         pid=pid,
+        version=__version__,
         num_connections=num_connections,
         ready=ready,
         used_bytes=used,

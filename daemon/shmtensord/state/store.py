@@ -24,8 +24,8 @@ from math import inf
 
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Summary
+from shmtensor._wire.entry import State
 from shmtensor._wire.limits import MAX_SEGMENTS
-from shmtensor.entry import State
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Iterable, Sequence
 
 from shmtensor._tree.devices import HOST
-from shmtensor.entry import State
+from shmtensor._wire.entry import State
 from shmtensord.state.model import Record, Segment, Terms
 
 VERSIONS = "versions"

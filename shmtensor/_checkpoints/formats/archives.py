@@ -9,7 +9,7 @@ from typing import cast
 from shmtensor._checkpoints import files
 from shmtensor._checkpoints.contents import Member, SavedStorage
 from shmtensor._checkpoints.files import Cursor, File, truncated, unreadable
-from shmtensor.sizes import MIB, format_size
+from shmtensor._units import MIB, format_size
 
 DISTCP_CURE = (
     "convert its folder with 'python -m torch.distributed.checkpoint.format_utils "

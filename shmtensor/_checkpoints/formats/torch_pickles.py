@@ -14,7 +14,7 @@ from shmtensor._checkpoints.formats.pickles import StandIn
 from shmtensor._tree import allowed, dtypes
 from shmtensor._tree.labels import Label
 from shmtensor._tree.manifest import Layout
-from shmtensor.sizes import MIB
+from shmtensor._units import MIB
 
 _STORAGE_DTYPES = {
     "Double": "float64",

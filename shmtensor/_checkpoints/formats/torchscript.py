@@ -8,7 +8,7 @@ from shmtensor._checkpoints.contents import Checkpoint, Opaque, Script, Stored, 
 from shmtensor._checkpoints.files import unreadable
 from shmtensor._checkpoints.formats import torch_pickles
 from shmtensor._checkpoints.formats.archives import Archive
-from shmtensor.sizes import MIB, format_size
+from shmtensor._units import MIB, format_size
 
 _MAX_EXTRA_BYTES = MIB
 _MODULE = re.compile(

@@ -23,7 +23,7 @@ from shmtensor._frameworks.torch import composites, private, storages, tensors
 from shmtensor._frameworks.torch.storages import Place
 from shmtensor._os.handles import Handle
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mapping, Mode, Patch
+from shmtensor._segments.mapping import MappedSegment, Mode, Patch
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import DeviceError, ShmTensorError
@@ -57,14 +57,14 @@ def _send_segment(place: Place) -> _SentSegment | None:
 
 # The segments that have arrived before, so that many views of one share a single mapping.
 _shared: weakref.WeakValueDictionary[object, UntypedStorage] = weakref.WeakValueDictionary()
-_mappings: weakref.WeakValueDictionary[object, Mapping] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[object, MappedSegment] = weakref.WeakValueDictionary()
 
 
 def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
-    leased = ticket.claim(segment)
-    attachment = Attachment.of(leased, mode, segment)
+    grant = ticket.claim(segment)
+    attachment = Attachment.of(grant, mode, segment)
     if attachment.devices:
-        return storages.over_gpu(attachment, segment, 0, leased.grant.sizes[0])
+        return storages.over_gpu(attachment, segment, 0, grant.reply.sizes[0])
     if mode != "shared":
         return attachment
     key = (os.getpid(), ticket.version_id, segment)

@@ -9,7 +9,7 @@ from shmtensor._frameworks.torch import private
 from shmtensor._os import handles
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.cuda_ipc import GpuMemory
-from shmtensor._segments.mapping import Mapping, Mode, find
+from shmtensor._segments.mapping import MappedSegment, Mode, find
 from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Buffer
 
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     hold: Hold
     segment: int
     offset: int
-    mapping: Mapping | None = None  # None if torch maps the segment itself
+    mapping: MappedSegment | None = None  # None if torch maps the segment itself
     gpu_memory: GpuMemory | None = None  # kept open for as long as the storage lives
 
     @property

@@ -67,7 +67,7 @@ def test_an_unnamed_version_dies_with_its_last_holder(raw, client):
             (),
         )
     )
-    raw.call("commit", version_id=raw.draft, manifest=packed, keep=True)
+    raw.call("commit", version_id=raw.draft, manifest=packed, stay_leased=True)
     assert (client.list(), [entry.state for entry in client.list(all=True)]) == ([], ["unnamed"])
 
 
@@ -110,7 +110,7 @@ def test_unknown_operations_tokens_and_fields(raw):
 def test_another_protocol_version_is_told_both_numbers(raw, daemon):
     other = RawClient(daemon.address, protocol=99)
     other.close()
-    refused(other.welcome, "protocol 99 and the daemon speaks protocol 1")
+    refused(other.welcome, "protocol 99 and the daemon speaks protocol 2")
 
 
 def test_garbage_on_the_side_socket_ends_only_that_connection(raw):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shmtensor import NotFoundError, OutOfSpaceError
-from shmtensor.sizes import KIB
+from shmtensor._units import KIB
 from tests.harness import MIB, mapped_file, wait_until, with_small_tmpfs
 
 LARGE = np.zeros(65 * KIB, np.uint8)  # too large to be parked under file_descriptor

@@ -11,8 +11,8 @@ import torch.utils.data
 from PIL import Image
 
 from shmtensor import InvalidRequestError, OutOfSpaceError
+from shmtensor._units import KIB, MIB
 from shmtensor.data import CachedDataset, DataLoader, SharedCache
-from shmtensor.sizes import KIB, MIB
 from tests.harness import START_METHODS, stop
 
 POLICIES = ["keep", "evict"]

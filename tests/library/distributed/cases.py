@@ -33,7 +33,7 @@ from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._wire.commands import Begin, Get
-from shmtensor._wire.replies import Grant
+from shmtensor._wire.replies import VersionReply
 from tests.harness import MIB, PATIENCE, is_gone, wait_until
 
 RANK = int(os.environ["RANK"])
@@ -175,7 +175,7 @@ def dead_ranges_stay_behind():
     for got, (segment, offset, size) in zip(client.get("w"), places, strict=True):
         assert np.array_equal(got, content[segment, offset : offset + size])
         assert got.data_ptr() % 64 == offset % 64
-    assert Manifest.decode(read.acquire(client.connection, Get("w")).grant.manifest).notes
+    assert Manifest.decode(read.acquire(client.connection, Get("w")).reply.manifest).notes
     if NODE:
         assert len(entry.segments) == 1
         assert entry.bytes_by_device["cpu"] < 3 * MIB + 256
@@ -252,7 +252,7 @@ def what_cannot_travel_is_refused_with_the_cure():
 
     def as_if_on_a_gpu(*arguments, call=Connection.call, **given):
         answer = call(*arguments, **given)
-        if isinstance(answer.reply, Grant):
+        if isinstance(answer.reply, VersionReply):
             answer.reply.devices = ("cuda:GPU-0",)
         return answer
 

@@ -118,9 +118,9 @@ def test_new_readers_see_no_byte_outside_the_version(client, secret):
     assert first.segments[0] in client.update("w", {"secret": torch.zeros(1)}).segments
 
     def visible(name):
-        leased = read.acquire(client.connection, Get(name))
-        buffers = Attachment.of(leased, "read_only").buffers
-        return b"".join(buffers[index].tobytes() for index in range(len(leased.grant.sizes)))
+        grant = read.acquire(client.connection, Get(name))
+        buffers = Attachment.of(grant, "read_only").buffers
+        return b"".join(buffers[index].tobytes() for index in range(len(grant.reply.sizes)))
 
     client.clone("w", "own")
     client.clone("w", "open", readers="everyone")

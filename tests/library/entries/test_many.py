@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shmtensor import InvalidRequestError, NotFoundError, OutOfSpaceError, VersionConflictError
-from shmtensor.sizes import KIB, MIB
+from shmtensor._units import KIB, MIB
 from tests.harness import child
 
 pytestmark = pytest.mark.both_strategies

@@ -1,14 +1,14 @@
 """Finding the lease that an address lies in."""
 
-from shmtensor._segments.mapping import Mapping, find
+from shmtensor._segments.mapping import MappedSegment, find
 from tests.daemon.state.test_costs import lines_run_by
 
 SIZES = [1, 4095, 4096, 4097, 12_288, 100_000, (2 << 20) - 1, 2 << 20, 7 << 20]
 
 
 def leased(size):
-    mapping = Mapping(size)
-    mapping.keep_leased(None, 0)
+    mapping = MappedSegment(size)
+    mapping.set_hold(None, 0)
     return mapping
 
 

@@ -12,7 +12,7 @@ import torch
 
 from shmtensor import OutOfSpaceError
 from shmtensor._os import headroom
-from shmtensor.sizes import format_size, parse_size
+from shmtensor._units import format_size, parse_size
 from tests.harness import MIB, wait_until, with_small_tmpfs
 
 TRY_TO_FILL = """

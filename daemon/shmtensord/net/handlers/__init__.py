@@ -5,17 +5,16 @@ from typing import Any
 
 from shmtensor._wire import codec, commands
 from shmtensor._wire.commands import Command
-from shmtensor._wire.greeting import KEEP, SHARED_SEGMENTS
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import batches, containers, follow, manage, publish, read
+from shmtensord.net.handlers import containers, follow, manage, many, publish, read
 from shmtensord.net.request import Incoming
 
 _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
     commands.Get: read.get,
-    commands.GetMany: batches.get_many,
-    commands.Open: batches.open_many,
+    commands.GetMany: many.get_many,
+    commands.Open: many.open_many,
     commands.Export: read.export,
     commands.Transfer: read.transfer,
     commands.Claim: read.claim,
@@ -31,7 +30,7 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Adopt: publish.adopt,
     commands.Commit: publish.commit_soon,
     commands.Put: publish.put,
-    commands.CommitMany: batches.commit_many,
+    commands.CommitMany: many.commit_many,
     commands.Equip: containers.equip,
     commands.Grow: containers.grow,
     commands.Info: manage.info,
@@ -41,7 +40,6 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Shutdown: manage.shutdown,
 }
 BY_OP = {command.op: command for command in _HANDLERS}
-FEATURES = frozenset([*BY_OP, KEEP, SHARED_SEGMENTS])  # what the daemon lists in its greeting
 
 
 def run(context: Context, request: Incoming, op: str, frame: bytes) -> Reply:

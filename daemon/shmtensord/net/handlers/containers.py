@@ -8,14 +8,17 @@ import os
 import time
 from collections.abc import Iterator
 
+from shmtensor._items import arena_layout
+from shmtensor._items.cache import cache_layout
+from shmtensor._items.queue import queue_layout
 from shmtensor._os import libc, locks
 from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import HOST
-from shmtensor._wire import caches, commands, queues
+from shmtensor._units import GIB, format_size
+from shmtensor._wire import commands
 from shmtensor._wire.limits import new_id
 from shmtensor._wire.replies import PackedEntry, Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
-from shmtensor.sizes import GIB, format_size
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.publish import write_down
 from shmtensord.net.request import Incoming
@@ -31,12 +34,12 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply
     terms, max_bytes = draft.record.terms, command.max_bytes
     if terms.kind == "tree" or draft.record.segments or not terms.writable or terms.evictable:
         raise InvalidRequestError("only a new, writable queue or cache can be equipped")
-    if terms.kind == "cache" and not caches.MIN_BYTES <= max_bytes < 1 << 48:
+    if terms.kind == "cache" and not cache_layout.MIN_BYTES <= max_bytes < 1 << 48:
         raise InvalidRequestError(
             f"a cache's max_bytes is from 16 pages to 256TiB, not {max_bytes}"
         )
     # What each segment counts for. A queue's ring of totals has pages only if it has a max_bytes.
-    sizes = [mmap.PAGESIZE, 0, 0] if terms.kind == "queue" else [caches.level_start(1)]
+    sizes = [mmap.PAGESIZE, 0, 0] if terms.kind == "queue" else [cache_layout.level_start(1)]
     segments = [
         Segment(new_id(), size, "file_descriptor", cgroup=request.side.cgroup) for size in sizes
     ]
@@ -44,12 +47,12 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Reply
     context.free_what_ended()
     try:
         if terms.kind == "queue":
-            files = [_sparse_file(segments[0], queues.HEADER_SIZE), _pipe(), _pipe()]
+            files = [_sparse_file(segments[0], queue_layout.HEADER_SIZE), _pipe(), _pipe()]
         else:
-            files = [_sparse_file(segments[0], 2 * caches.log_start(max_bytes))]
+            files = [_sparse_file(segments[0], 2 * cache_layout.log_start(max_bytes))]
             with _header(files[0].fd) as header:
-                header[caches.MAX_BYTES] = max_bytes - mmap.PAGESIZE  # left for its record
-                header[caches.EVICTS], header[caches.LEVELS] = command.evicts, 1
+                header[cache_layout.MAX_BYTES] = max_bytes - mmap.PAGESIZE  # left for its record
+                header[cache_layout.EVICTS], header[cache_layout.LEVELS] = command.evicts, 1
     except OSError as error:
         context.store.release(request.peer, draft.record.id, time.monotonic())
         raise OutOfSpaceError(f"the daemon cannot create a {terms.kind}: {error}") from None
@@ -75,7 +78,7 @@ def _pipe() -> Handle:
 
 @contextlib.contextmanager
 def _header(cache: int) -> Iterator[memoryview]:
-    with mmap.mmap(cache, caches.INDEX) as start, memoryview(start).cast("Q") as words:
+    with mmap.mmap(cache, cache_layout.INDEX) as start, memoryview(start).cast("Q") as words:
         yield words
 
 
@@ -91,22 +94,24 @@ def grow(context: Context, request: Incoming, command: commands.Grow) -> Reply:
     if version.record.terms.kind != "cache":
         raise InvalidRequestError("only a cache can grow")
     with _header(_fds(context, version)[0]) as header:
-        levels, log_size = header[caches.LEVELS], header[caches.LOG_SIZE]
-        if command.levels > levels and caches.has_room_for(header, levels + 1):
+        levels, log_size = header[cache_layout.LEVELS], header[cache_layout.LOG_SIZE]
+        if command.levels > levels and cache_layout.has_room_for(header, levels + 1):
             levels += 1
-        elif command.log_size > log_size and not header[caches.IS_GROWN]:
-            log_size = caches.next_log_size(header, command.log_size)
+        elif command.log_size > log_size and not header[cache_layout.IS_GROWN]:
+            log_size = cache_layout.next_log_size(header, command.log_size)
         try:
-            _reserve(context, version, caches.level_start(levels) + log_size)
+            _reserve(context, version, cache_layout.level_start(levels) + log_size)
         except OutOfSpaceError:
-            if not (header[caches.EVICTS] and header[caches.LOG_SIZE]):
+            if not (header[cache_layout.EVICTS] and header[cache_layout.LOG_SIZE]):
                 raise
-            levels, log_size = header[caches.LEVELS], header[caches.LOG_SIZE]
-            header[caches.MAX_BYTES] = caches.level_start(levels) + log_size  # it makes do
-        header[caches.LEVELS], header[caches.LOG_SIZE] = levels, log_size
+            levels, log_size = header[cache_layout.LEVELS], header[cache_layout.LOG_SIZE]
+            header[cache_layout.MAX_BYTES] = (
+                cache_layout.level_start(levels) + log_size
+            )  # it makes do
+        header[cache_layout.LEVELS], header[cache_layout.LOG_SIZE] = levels, log_size
         locks.fence()
-        if log_size >= caches.largest_log(header):
-            header[caches.IS_GROWN] = 1
+        if log_size >= cache_layout.largest_log(header):
+            header[cache_layout.IS_GROWN] = 1
     return Reply()
 
 
@@ -129,9 +134,9 @@ def describe(context: Context, version: Version) -> PackedEntry:
     if entry.kind == "tree" or entry.state == "pending":
         return entry
     if entry.kind == "queue":
-        return changed(entry, depth=queues.depth(_fds(context, version)[1]))
+        return changed(entry, depth=queue_layout.depth(_fds(context, version)[1]))
     with _header(_fds(context, version)[0]) as header:
-        hits, misses = caches.hits_and_misses(header)
+        hits, misses = cache_layout.hits_and_misses(header)
     return changed(entry, hits=hits, misses=misses)
 
 
@@ -145,7 +150,7 @@ def sweep(context: Context) -> None:
             header, notes, _ = _fds(context, queue)
             is_needed = any(_is_needed(fd, header, notes) for fd in _fds(context, version))
         else:
-            is_needed = locks.is_locked(_fds(context, version)[0], queues.PRESENT, 1)
+            is_needed = locks.is_locked(_fds(context, version)[0], queue_layout.PRESENT, 1)
         store.review(version, is_needed=is_needed)
     context.free_what_ended()
 
@@ -153,6 +158,8 @@ def sweep(context: Context) -> None:
 def _is_needed(arena: int, header: int, notes: int) -> bool:
     if locks.is_locked(arena):  # by a process that was stopped while the daemon restarted
         return True
-    _, count = queues.SHAPE.unpack(os.pread(arena, queues.MARKS, 0).ljust(queues.MARKS))
-    marks = os.pread(arena, min(count, queues.MAX_SLOTS), queues.MARKS)
-    return queues.QUEUED in marks and not queues.is_drained(header, notes)
+    _, count = arena_layout.SHAPE.unpack(
+        os.pread(arena, arena_layout.MARKS, 0).ljust(arena_layout.MARKS)
+    )
+    marks = os.pread(arena, min(count, arena_layout.MAX_SLOTS), arena_layout.MARKS)
+    return arena_layout.QUEUED in marks and not queue_layout.is_drained(header, notes)

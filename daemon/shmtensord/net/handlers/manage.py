@@ -12,7 +12,6 @@ from msgspec import Raw
 from shmtensor._wire import codec, commands
 from shmtensor._wire.replies import Description, Listing, Reply, Totals
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
-from shmtensord.net import first_release
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.containers import describe
 from shmtensord.net.handlers.read import find
@@ -77,10 +76,7 @@ def _listing(
             ):
                 # By name, with the unnamed last. Then by version, with the pending ones last.
                 order = (not name, name, not record.number, record.number)
-                entry: object = describe(context, version)
-                if not request.side.ignores_unknown_fields:
-                    entry = first_release.without_new_fields(entry)
-                run.append((order, codec.encode(entry)))
+                run.append((order, codec.encode(describe(context, version))))
         runs.append(sorted(run))
     entries: list[Any] = []
     for _, packed in heapq.merge(*runs):

@@ -281,7 +281,7 @@ def commit(
         _abort(context, request, draft)
         raise
     store.commit(draft)
-    if not command.keep:
+    if not command.stay_leased:
         store.release(peer, record.id, now)
     return Description(reports.entry(store, draft), record.id)
 

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from shmtensor._wire import commands
-from shmtensor._wire.replies import Event, Grant, Reply
+from shmtensor._wire.replies import Event, Reply, VersionReply
 from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.net.context import Context
 from shmtensord.net.request import AnsweredLater, Busy, Incoming, NotYet
@@ -13,7 +13,7 @@ from shmtensord.state import access, reports
 from shmtensord.state.model import Key, Segment, Version, require_kind
 
 
-def get(context: Context, request: Incoming, command: commands.Get) -> Grant:
+def get(context: Context, request: Incoming, command: commands.Get) -> VersionReply:
     version = find(context, request, command)
     require_kind(version.record, "tree")
     return described(context, grant(context, request, version), version, command.describe)
@@ -40,7 +40,7 @@ def find_key(
 
 def grant(
     context: Context, request: Incoming, version: Version, segment: int | None = None
-) -> Grant:
+) -> VersionReply:
     """Give the client a lease, and the version's fds. With `segment`, just that segment's."""
     record = version.record
     access.require_reader(request.peer, record)
@@ -49,7 +49,7 @@ def grant(
         raise Busy
     context.store.acquire(request.peer, request.id, version, time.monotonic())
     manifest = record.absolute_manifest if segment is None else b""
-    reply = Grant(version_id=record.id, manifest=manifest, writable=record.terms.writable)
+    reply = VersionReply(version_id=record.id, manifest=manifest, writable=record.terms.writable)
     try:
         context.hand_over(request, segments, reply)
     except ShmTensorError:
@@ -58,7 +58,9 @@ def grant(
     return reply
 
 
-def described(context: Context, reply: Grant, version: Version, describe: bool | None) -> Grant:
+def described(
+    context: Context, reply: VersionReply, version: Version, describe: bool | None
+) -> VersionReply:
     reply.entry = reports.entry(context.store, version) if describe else None
     return reply
 
@@ -96,7 +98,7 @@ def transfer(context: Context, request: Incoming, command: commands.Transfer) ->
     return Reply()
 
 
-def claim(context: Context, request: Incoming, command: commands.Claim) -> Grant:
+def claim(context: Context, request: Incoming, command: commands.Claim) -> VersionReply:
     version = context.store.find_by_id(request.peer, command.version_id)
     sent = version.leases.get(command.transfer or "")
     reply = grant(context, request, version, command.segment)
@@ -113,11 +115,11 @@ def claim(context: Context, request: Incoming, command: commands.Claim) -> Grant
 def resume(context: Context, request: Incoming, command: commands.Resume) -> Reply:
     """A lease that cannot be taken again, as when its version was lost, is passed over."""
     store, peer = context.store, request.peer
-    for lease in command.leases or ():
-        if lease.transfer and context.journal.claims.has(lease.version_id, lease.id):
-            context.router.tell(peer, Event("claimed", lease.id))
+    for lease_id, version_id, is_transfer in command.leases:
+        if is_transfer and context.journal.claims.has(version_id, lease_id):
+            context.router.tell(peer, Event("claimed", lease_id))
             continue
         with contextlib.suppress(ShmTensorError):
-            version = store.find_by_id(peer, lease.version_id)
-            store.acquire(peer, lease.id, version, time.monotonic(), transfer=bool(lease.transfer))
+            version = store.find_by_id(peer, version_id)
+            store.acquire(peer, lease_id, version, time.monotonic(), transfer=is_transfer)
     return Reply()

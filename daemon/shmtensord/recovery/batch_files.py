@@ -1,0 +1,89 @@
+"""The file that holds the records of one `put_many`. `docs/protocol.md` describes its format.
+
+One file makes the batch all or nothing, and is far quicker to write than a file for each version.
+It begins with a byte for each version's state, which is overwritten in place.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shmtensor._os.handles import Handle
+from shmtensor._wire import codec
+from shmtensor._wire.address import inside
+from shmtensor._wire.entry import State
+from shmtensord.recovery import records
+from shmtensord.recovery.records import Saved
+from shmtensord.state.model import Record
+
+_LETTERS: dict[State | None, bytes] = {"current": b"c", "kept": b"k", "retired": b"r", None: b"-"}
+_STATES = {letter[0]: state for state, letter in _LETTERS.items()}
+
+
+@dataclass
+class _BatchFile:
+    folder: Handle
+    name: str
+    count: int  # of the records in it, with those of versions that are gone
+    members: dict[str, tuple[int, Saved]]  # by version id, each with its place in the file
+
+
+class Batches:
+    SUFFIX = ".batch"
+
+    def __init__(self) -> None:
+        self._file_of: dict[str, _BatchFile] = {}  # by version id
+
+    def __contains__(self, version_id: str) -> bool:
+        return version_id in self._file_of
+
+    def write(self, folder: Handle, batch: Sequence[Saved], name: str | None = None) -> None:
+        name = name or records.stem_of(batch[0].record) + self.SUFFIX
+        states = b"".join([_LETTERS[saved.state] for saved in batch])
+        records.write_whole(folder, name, states + b"\n" + records.checksummed(batch))
+        self._note(folder, name, len(batch), dict(enumerate(batch)))
+
+    def read(self, folder: Handle, name: str) -> list[Saved]:
+        """Raises ValueError if the file is damaged."""
+        with open(inside(folder, name), "rb") as file:
+            states, _, data = file.read().partition(b"\n")
+        batch, living = codec.decode(records.body_of(data), list[Saved]), {}
+        if not set(states) <= _STATES.keys():
+            raise ValueError("it gives a state that does not exist")
+        for place, (letter, saved) in enumerate(zip(states, batch, strict=True)):
+            if state := _STATES[letter]:
+                records.check(saved.record)
+                living[place] = saved if state == saved.state else replace(saved, state=state)
+        self._note(folder, name, len(batch), living)
+        return list(living.values())
+
+    def set_state(self, record: Record, state: State | None) -> None:
+        """None is for a version that is gone."""
+        file = self._file_of[record.id]
+        place, saved = file.members[record.id]
+        if state:
+            file.members[record.id] = (place, replace(saved, state=state))
+        else:
+            del file.members[record.id], self._file_of[record.id]
+        if not file.members:
+            records.remove_file(file.folder, file.name)
+            return
+        with (
+            contextlib.suppress(FileNotFoundError),
+            Handle(os.open(file.name, os.O_WRONLY, dir_fd=file.folder.fd)) as handle,
+        ):
+            os.pwrite(handle.fd, _LETTERS[state], place)
+        if len(file.members) == file.count // 4:  # or one survivor would keep a large file
+            with contextlib.suppress(OSError):  # the file is still right, if the folder is full
+                self.write(file.folder, [saved for _, saved in file.members.values()], file.name)
+
+    def remove_all(self, batch: Sequence[Record]) -> None:
+        """In one step, for a batch that is refused after it was written."""
+        files = {id(file): file for each in batch if (file := self._file_of.pop(each.id, None))}
+        for file in files.values():
+            records.remove_file(file.folder, file.name)
+
+    def _note(self, folder: Handle, name: str, count: int, living: dict[int, Saved]) -> None:
+        members = {saved.record.id: (place, saved) for place, saved in living.items()}
+        self._file_of |= dict.fromkeys(members, _BatchFile(folder, name, count, members))

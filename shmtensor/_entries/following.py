@@ -1,0 +1,285 @@
+"""Keep up with a name: a thread takes each new version, so that no request has to."""
+
+import contextlib
+import itertools
+import logging
+import os
+import weakref
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Self
+
+from shmtensor._entries import draft
+from shmtensor._entries.lease import Lease
+from shmtensor._entries.watching import Watch
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._os.terminal import printable
+from shmtensor._os.threads import start_thread
+from shmtensor._os.unpatched import Lock, RLock
+from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._session import forks
+from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Grant, Hold
+from shmtensor._session.ledger import Notice
+from shmtensor._session.waiters import InThread, Stopped, finish
+from shmtensor._wire.commands import Follow, Get, Info
+from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
+
+_RETRY_PAUSE = 0.5
+_LONGEST_REFUSAL = 1000
+
+
+class _Sleeper(InThread):
+    """The background thread's waiter. `asleep` is released when that thread begins to wait."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asleep = Lock()
+        self.asleep.acquire()
+
+    async def wait(self, seconds: float | None) -> bool:
+        if self.asleep.locked():
+            self.asleep.release()
+        return await super().wait(seconds)
+
+
+class Following(ABC):
+    """What the two kinds of follower share. If a version cannot be taken, the last one stays.
+
+    Normally a background thread takes each new version, and `current` makes no request. But there
+    are times when `current` must ask the daemon itself: after a fork, which the thread does not
+    survive, and after this process has published a version, which it expects to see at once.
+    `close` takes the same path, so that `current` finds the follower closed, and raises.
+
+    Each such event puts a new token in `_due`. Catching up copies the token that it saw at its
+    start to `_met`, so the follower is behind while the two differ. A boolean would not do: an
+    event that came in the middle of catching up would be forgotten when the flag was cleared.
+    """
+
+    error: Exception | None = None  # why the newest version is not the one in use
+    _waiter: _Sleeper | None = None  # the background thread's, while that runs
+    _binds_module = False
+    _refusal: str | None = None  # as `error`, but only if it is about the version `_newest`
+    _serving = _newest = 0  # the numbers of the version in use, and of the last one seen
+
+    def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
+        """`first` says which version to wait for before this returns."""
+        self._connection: Connection | None = connection
+        self._address, self._name, self._owner = connection.settings.path, first.name, first.owner
+        forks.notice()
+        self._uid, self._owner_found = os.geteuid(), first.owner
+        self._serials = itertools.count()
+        self._reset()
+        _followers.add(self)
+        self._met = self._due
+        self.refresh(min_version=first.min_version, wait=wait)
+        if self._notice:
+            connection.call(self._status(self._notice.id))  # so that it is known when we return
+        # uWSGI forks from C as soon as it has imported the program. If our thread had Python's
+        # global lock just then, the worker would wait for that lock for ever.
+        if self._waiter:
+            self._waiter.asleep.acquire(timeout=connection.settings.timeout)
+
+    def _reset(self) -> None:
+        """At first, and again in a forked child, which needs its own lock, thread and lease."""
+        self._taking, self._waiter = RLock(), None
+        self._version_id: str | None = None
+        self._notice: Notice | None = None
+        self._due = object()
+
+    def _whose(self) -> str | int | None:
+        """Names are per user. A worker that has given up root must still follow root's entry."""
+        return self._owner if os.geteuid() == self._uid else self._owner_found
+
+    def _announce(self) -> None:
+        """Tell the daemon how we stand, for `Client.followers`. Call this after each change."""
+        if (connection := self._connection) and (notice := self._notice):
+            notice.post(connection.channel)
+
+    def _status(self, notice_id: str) -> Follow:
+        return Follow(
+            self._name,
+            self._whose(),
+            follower=notice_id,
+            serial=next(self._serials),  # first, so that the highest comes with the latest state
+            version=self._serving,
+            newest=self._newest,
+            error=self._refusal,
+            binds_module=self._binds_module,
+        )
+
+    @abstractmethod
+    def _take(self, grant: Grant) -> None:
+        """Put this version to use, or raise and change nothing."""
+
+    @abstractmethod
+    def _let_go(self) -> None: ...
+
+    def refresh(self, *, min_version: int | None = None, wait: float | None = 0) -> None:
+        """Take the newest version now, waiting up to `wait` seconds for `min_version`."""
+        self._refresh(min_version, wait, patience=None)
+
+    def _refresh(self, min_version: int | None, wait: float | None, patience: float | None) -> None:
+        connection = self._connection_unless_closed()
+        wanted = (self._name, self._whose(), None, min_version)
+        # We wait outside the lock, so that the background thread can still take earlier versions.
+        newest = connection.call(Info(*wanted), wait=wait, patience=patience).reply
+        self._owner_found = newest.entry.owner
+        with self._taking:
+            if newest.version_id != self._version_id:
+                hold, command = Hold(self._connection_unless_closed()), Get(*wanted, describe=True)
+                # The lock belongs to the thread, so it would not keep out another greenlet.
+                waiter = InThread(may_switch=False)
+                answer = finish(connection.request(waiter, command, hold=hold, patience=patience))
+                self._move_to(Grant(hold, *answer))
+            self.error = None
+            self._keep_watching()
+
+    def _move_to(self, grant: Grant) -> None:
+        self._refusal, self._newest = None, grant.entry().version
+        try:
+            self._take(grant)
+        except BaseException as error:
+            grant.hold.end()
+            self._refusal = (str(error) or repr(error))[:_LONGEST_REFUSAL]
+            raise
+        else:
+            self._version_id = grant.hold.version_id
+        finally:
+            if self._serving and self._connection and not self._notice:
+                self._notice = Notice(self._connection.ledger, self._status)
+            self._announce()
+
+    def _refuse(self, error: Exception) -> None:
+        """The newest version was taken, but it turns out that it cannot be served."""
+        self._report(error)
+        if self._refusal is None:
+            self._refusal = str(error)[:_LONGEST_REFUSAL]
+            self._announce()
+
+    def _keep_watching(self) -> None:
+        if self._waiter is None and self._connection:
+            command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
+            watch, self._waiter = Watch(self._connection, command, None), _Sleeper()
+            start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
+
+    def _try_refresh(self) -> bool:
+        """Returns whether we are done: it worked, or it failed in a way that no retry can cure."""
+        try:
+            self._refresh(None, 0, patience=0)
+        except Exception as error:
+            self._report(error)
+            return not isinstance(error, DaemonUnavailableError | OutOfSpaceError)
+        return True
+
+    def _report(self, error: Exception) -> None:
+        if self._connection and str(error) != str(self.error):
+            logging.getLogger("shmtensor").error(
+                "shmtensor: keeping the last version of %r: %s", self._name, printable(str(error))
+            )
+        # The traceback's frames would keep this follower, and the refused version's memory, alive.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        self.error = error
+
+    def _is_behind(self) -> bool:
+        forks.notice()
+        return self._due is not self._met
+
+    def _catch_up(self) -> None:
+        with self._taking:
+            if (due := self._due) is not self._met:
+                self._connection_unless_closed()
+                self._try_refresh()
+                self._keep_watching()
+                self._met = due
+
+    def _connection_unless_closed(self) -> Connection:
+        if (connection := self._connection) is None:
+            raise InvalidRequestError(f"the follower of {self._name!r} is closed")
+        return connection
+
+    def close(self) -> None:
+        """Stop following. What `current` has given out stays valid."""
+        forks.notice()
+        with self._taking:
+            self._connection, self._due = None, object()
+            self.__del__()
+            if self._notice:
+                self._notice.end()
+            self._let_go()
+
+    def __del__(self) -> None:
+        if self._waiter:
+            self._waiter.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Follower(Following):
+    """Holds the newest version of a name. Get one from `Client.follow`."""
+
+    def __init__(
+        self, connection: Connection, first: Info, wait: float | None, viewing: Viewing
+    ) -> None:
+        viewing.check()
+        self._viewing = viewing
+        super().__init__(connection, first, wait)
+
+    def current(self) -> Lease:
+        """A lease of the caller's own. It keeps its version, whatever is published later."""
+        if self._is_behind():
+            self._catch_up()
+        return self._lease.copy()
+
+    def _take(self, grant: Grant) -> None:
+        self._lease = Lease(grant, self._viewing)
+        self._serving = self._lease.entry.version
+
+    def _let_go(self) -> None:
+        self._lease.release()
+
+
+def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) -> None:
+    """The background thread.
+
+    While it waits, it refers to the follower only weakly, so a follower that the user drops is
+    collected, and its `__del__` stops this thread.
+    """
+    with contextlib.suppress(Stopped):
+        while True:
+            seen, failure = watch.seen, None
+            try:
+                finish(watch.next(waiter))
+            except Exception as error:
+                failure = error
+            if (follower := reference()) is None:
+                return
+            if failure:
+                follower._report(failure)
+            done = not failure and follower._try_refresh()
+            del follower
+            if not done:
+                watch.seen = seen  # so that the watch reports the same version again
+                finish(waiter.wait(_RETRY_PAUSE))
+
+
+_followers: WeakRegistry[Following] = WeakRegistry()
+
+
+def _after_commit(address: Path, name: str | None) -> None:
+    for follower in _followers:
+        if (follower._address, follower._name) == (address, name):
+            follower._due = object()
+
+
+draft.commit_listeners.append(_after_commit)
+
+
+@forks.in_child
+def _reset_followers() -> None:
+    for follower in _followers:
+        follower._reset()

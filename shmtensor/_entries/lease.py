@@ -1,0 +1,74 @@
+"""A version's tensors and its entry, as one object that can be released or pickled."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from shmtensor._frameworks import trees
+from shmtensor._frameworks.trees import Viewing
+from shmtensor._segments.mapping import MappedSegment, Patch
+from shmtensor._session.holds import Grant, Hold, Ticket
+from shmtensor._wire.entry import Entry
+from shmtensor.errors import InvalidRequestError
+
+
+class _Held(NamedTuple):
+    tensors: Any
+    hold: Hold
+    mappings: dict[int, MappedSegment]
+
+
+class Lease:
+    """Keeps one version alive. So does every tensor taken from it, also after `release()`."""
+
+    entry: Entry  # the version, as it was described when the lease was taken
+
+    def __init__(self, grant: Grant, viewing: Viewing) -> None:
+        tensors, attachment = trees.view(grant, viewing)
+        self._held: _Held | None = _Held(tensors, grant.hold, attachment.mappings)
+        self._viewing, self.entry = viewing, grant.entry()
+
+    @property
+    def tensors(self) -> Any:
+        """The version's tree, as `Client.get` returns it."""
+        return self._unreleased().tensors
+
+    def release(self) -> None:
+        """Drop this object's hold. The lease ends when the last of its tensors has died too."""
+        self._held = None
+
+    def copy(self) -> "Lease":
+        """Another hold on the same tensors, to be released apart from this one."""
+        other = object.__new__(Lease)
+        other._held, other._viewing, other.entry = self._unreleased(), self._viewing, self.entry
+        return other
+
+    def _unreleased(self) -> _Held:
+        if (held := self._held) is None:
+            raise InvalidRequestError(f"the lease on {self.entry.name!r} was released")
+        held.hold.check()
+        return held
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce(Hold.transfer)
+
+    def _reduce(self, ticket_for: Callable[[Hold], Ticket]) -> tuple[Any, ...]:
+        _, hold, mappings = self._unreleased()
+        patches = {index: each.private_changes(0, each.size) for index, each in mappings.items()}
+        return _unpickle, (ticket_for(hold), self._viewing, patches)
+
+    def __repr__(self) -> str:
+        state = "" if self._held else ", released"
+        return f"<Lease on {self.entry.name!r} version {self.entry.version}{state}>"
+
+
+def _unpickle(ticket: Ticket, viewing: Viewing, patches: dict[int, Patch]) -> Lease:
+    lease = Lease(ticket.claim(), viewing)
+    for index, mapping in lease._unreleased().mappings.items():
+        mapping.apply(patches[index])
+    return lease

@@ -1,0 +1,93 @@
+"""A cache's index: from the hash of a key to the position of its value. `_wire.caches` lays it out.
+
+A reader takes no lock. It may see a hash beside another key's position, and so must check the key
+that is stored with the value. A writer locks a free place to take it, and takes another if that is
+locked, so a stopped writer holds nobody up. Two writers of a new key may thus give it two places.
+A later writer changes both.
+"""
+
+import mmap
+import sys
+
+import numpy as np
+
+from shmtensor._items.cache import cache_layout
+from shmtensor._items.cache.cache_layout import BUCKET, LEVELS, WAYS
+from shmtensor._os import locks
+
+NOWHERE = -1  # a place holds a position plus one, so that an untouched one holds none
+
+
+class Index:
+    """A *place* is the number of a hash's word in the file. Positions below `oldest` are gone."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._find, self._words = memory.find, memoryview(memory).cast("Q")
+        self._levels: list[tuple[int, int, int]] = []
+
+    def _current_levels(self) -> list[tuple[int, int, int]]:
+        """Each one's offset, and which bits of a hash choose its bucket; the newest first."""
+        if len(self._levels) != (count := self._words[LEVELS]):
+            starts = [cache_layout.level_start(level) for level in range(count + 1)]
+            self._levels = [
+                (starts[n], 2 * n, (starts[n + 1] - starts[n]) // BUCKET - 1) for n in range(count)
+            ][::-1]
+        return self._levels
+
+    def _buckets(self, digest: bytes) -> list[int]:
+        number, levels = int.from_bytes(digest), self._current_levels()
+        return [start + (number >> shift & mask) * BUCKET for start, shift, mask in levels]
+
+    def position(self, digest: bytes) -> int:
+        number = int.from_bytes(digest)
+        for start, shift, mask in self._current_levels():
+            start += (number >> shift & mask) * BUCKET
+            if (at := self._find(digest, start, start + 8 * WAYS)) >= 0:
+                return self._words[at // 8 + WAYS] - 1
+        return NOWHERE
+
+    def move(self, digest: bytes, position: int, buckets: list[int] | None = None) -> bool:
+        """Change the position of a key, and return whether it has a place."""
+        is_found = False
+        for start in buckets or self._buckets(digest):
+            at = start - 8
+            while (at := self._find(digest, at + 8, start + 8 * WAYS)) >= 0:
+                self._words[at // 8 + WAYS], is_found = position + 1, True
+        return is_found
+
+    def add(self, lock_fd: int, digest: bytes, position: int, oldest: int) -> bool:
+        """Take the key's own place, or else one whose position is below `oldest`, if any is."""
+        if self.move(digest, position, buckets := self._buckets(digest)):
+            return True
+        for start in buckets:
+            held = self._words[start // 8 + WAYS : start // 8 + 2 * WAYS].tolist()
+            while (least := 0 if 0 in held else min(held)) <= oldest:
+                way = held.index(least)
+                if self._take(lock_fd, start // 8 + way, least, digest, position):
+                    return True
+                held[way] = oldest + 1
+        return False
+
+    def oldest_rival(self, digest: bytes) -> int:
+        """The earliest position in any of the key's buckets."""
+        held = (self._words[start // 8 + WAYS :][:WAYS] for start in self._buckets(digest))
+        return min(map(min, held)) - 1
+
+    def _take(self, lock_fd: int, place: int, seen: int, digest: bytes, position: int) -> bool:
+        words = self._words
+        try:
+            if not locks.try_lock(lock_fd, 8 * place) or words[place + WAYS] != seen:
+                return False
+            words[place + WAYS] = 0  # in case we are killed before the last step
+            words[place] = int.from_bytes(digest, sys.byteorder)
+            words[place + WAYS] = position + 1
+            return True
+        finally:
+            locks.unlock(lock_fd, 8 * place)
+
+    def count(self, oldest: int) -> int:
+        """How many keys it has. This reads the whole index."""
+        stop = cache_layout.level_start(self._words[LEVELS])
+        table = np.asarray(self._words[cache_layout.INDEX // 8 : stop // 8]).reshape(-1, 2, WAYS)
+        hashes = np.sort(table[:, 0][table[:, 1] > oldest])
+        return hashes.size and 1 + int(np.count_nonzero(np.diff(hashes)))

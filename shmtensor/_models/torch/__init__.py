@@ -1,0 +1,1 @@
+"""Surgery on torch's modules."""

@@ -1,0 +1,84 @@
+"""What the daemon reports: entries, their holders, and totals. Times are Unix seconds."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["tree", "queue", "cache"]
+State = Literal["pending", "current", "kept", "retired", "unnamed"]
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has held `num_leases` leases on a version, the oldest from `since`."""
+
+    pid: int | None
+    command: str
+    label: str | None
+    hostname: str
+    since: float
+    num_leases: int = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One version of a name. A pending version has the number 0."""
+
+    name: str | None
+    version: int
+    state: State
+    nbytes: int
+    num_tensors: int
+    num_leases: int
+    holders: list[Holder]
+    strategy: str
+    device: str
+    owner: str
+    creator: Holder
+    metadata: dict[str, Any]
+    created: float
+    last_used: float
+    writable: bool
+    fingerprint: str | None
+    idle_ttl: float | None
+    evictable: bool
+    readers: str | None
+    segments: list[str]
+    bytes_by_device: dict[str, int]
+    record_bytes: int = 0  # what its plain values, keys and metadata count against the quota
+    keep: int = 0  # how many previous versions the name keeps while this one is current
+    kind: Kind = "tree"
+    # Only `info` and `list` give these: a queue's number of items, and a cache's counts.
+    depth: int | None = None
+    hits: int | None = None
+    misses: int | None = None
+
+
+@dataclass(frozen=True)
+class FollowerStatus:
+    """A follower of a name, and the `version` that it gives to new requests."""
+
+    pid: int | None
+    command: str
+    label: str | None
+    hostname: str
+    version: int
+    binds_module: bool  # whether it is from `follow_module`
+    error: str | None  # why it cannot move to the current version
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The daemon's totals. `used_bytes` counts each segment once, whatever its state."""
+
+    pid: int
+    version: str  # of the daemon's shmtensor
+    used_bytes: int
+    retired_bytes: int
+    pending_bytes: int
+    max_bytes: int
+    num_entries: int
+    num_leases: int
+    num_connections: int
+    ready: bool
+    bytes_by_device: dict[str, int]
+    stranded_bytes: int = 0  # left by deleted entries in segments that their neighbours still use
