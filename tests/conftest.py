@@ -15,6 +15,24 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, our daemons would ignore it too
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-slow",
+        action="store_true",
+        help="leave out the tests marked slow, unless an argument names them or their file",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--without-slow"):
+        return
+    folder = config.invocation_params.dir
+    named = {(folder / argument.partition("::")[0]).resolve() for argument in config.args}
+    slow = {item for item in items if item.get_closest_marker("slow") and item.path not in named}
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector from walking the frameworks that the test files import."""
