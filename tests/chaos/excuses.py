@@ -1,9 +1,8 @@
 """The errors that the docs allow, and when. Any other fails the run."""
 
+from shmtensord.state.grace import DEFAULT_GRACE, LONGEST_IF_CURRENT
 from tests.chaos.orders import DELETED
 
-# Seconds for which a restarted daemon waits for the holders of a version.
-_GRACE, _GRACE_IF_CURRENT = 5, 1
 _PEER_GONE = {"ConnectionRefusedError", "ConnectionResetError", "BrokenPipeError", "EOFError"}
 
 LEFT_NOTHING = {"a crash before the commit", "if_version did not match"}
@@ -18,18 +17,18 @@ def excuse(order, outcome, since_crash, dead):
     if kind == "load":
         if order.worker_killed and error == "RuntimeError" and "DataLoader worker" in message:
             return "its worker was killed"
-        if "daemon was restarted" in message and since_crash(order.began) > _GRACE:
+        if "daemon was restarted" in message and since_crash(order.began) > DEFAULT_GRACE:
             return "a holder came back too late"
     elif kind == "receive":
         gone = error == "NotFoundError" or (order.parcel.copied and error in _PEER_GONE)
         if gone and order.parcel.sender in dead:
             return "the sender has exited"
-        if error == "NotFoundError" and since_crash(order.parcel.sent) > _GRACE_IF_CURRENT:
+        if error == "NotFoundError" and since_crash(order.parcel.sent) > LONGEST_IF_CURRENT:
             return "a holder came back too late"
     elif error == "VersionConflictError" and outcome.if_version is not None:
         return "if_version did not match"
     elif error == "NotFoundError" and (outcome.sightings or outcome.built):  # asked for again
-        if outcome.crashed and since_crash(order.began) > _GRACE_IF_CURRENT:
+        if outcome.crashed and since_crash(order.began) > LONGEST_IF_CURRENT:
             return "a holder came back too late"
     elif error == "NotFoundError" and order.family in DELETED and kind != "get_or_create":
         return "no such name" if "no entry named" in message else None

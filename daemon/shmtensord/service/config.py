@@ -18,6 +18,7 @@ from shmtensor._wire import address as addresses
 from shmtensor._wire.limits import Strategy, check_name
 from shmtensor.errors import ShmTensorError
 from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS, size
+from shmtensord.state.grace import DEFAULT_GRACE
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Config:
     strategy: Strategy = "file_descriptor"
     shm_dir: Path = Path("/dev/shm")
     exit_when_idle: float = math.inf
+    grace: float = DEFAULT_GRACE
     max_connections: int = 4096
     max_leases: int = 1_000_000
     max_entries: int = 100_000

@@ -67,7 +67,7 @@ class Server:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         epoll.register(woken, select.EPOLLIN)
         limits = Limits(config.max_bytes, config.max_entries, config.max_leases, manager.capacity)
-        store = Store(limits, clock.to_unix)
+        store = Store(limits, clock.to_unix, config.grace)
         backends = Backends(
             folder_for(config.shm_dir, config.address),
             listeners.folder,

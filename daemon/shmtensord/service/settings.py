@@ -4,6 +4,7 @@ A parser takes the text of a flag or a variable, or any TOML value, and raises `
 """
 
 import grp
+import math
 import os
 import re
 from collections.abc import Callable
@@ -32,6 +33,13 @@ def size(value: object) -> int:
 
 def _duration(value: object) -> float:
     return parse_duration(str(value))
+
+
+def _grace(value: object) -> float:
+    seconds = _duration(value)
+    if seconds == math.inf:
+        raise ValueError("a grace must end, or replaced versions would stay; write it like 5s")
+    return seconds
 
 
 def _count(value: object) -> int:
@@ -109,6 +117,7 @@ SETTINGS = {
     "strategy": Setting(_strategy, "NAME", "file_descriptor (the default) or file_system"),
     "shm_dir": Setting(_folder, "DIR", "the tmpfs for file_system (default: /dev/shm)"),
     "exit_when_idle": Setting(_duration, "TIME", "stop after this long with no entry or client"),
+    "grace": Setting(_grace, "TIME", "how long a restart waits for holders (default: 5s)"),
     "max_connections": Setting(_count, "N", "the most clients at once (default: 4096)"),
     "max_leases": Setting(_count, "N", "the most leases at once (default: 1000000)"),
     "max_entries": Setting(_count, "N", "the most entries at once (default: 100000)"),

@@ -34,6 +34,7 @@ from shmtensor.errors import (
     VersionConflictError,
 )
 from shmtensord.state import access
+from shmtensord.state.grace import DEFAULT_GRACE, LONGEST_IF_CURRENT
 from shmtensord.state.history import History
 from shmtensord.state.idle import Deadlines, Evictables
 from shmtensord.state.limits import Limits
@@ -52,10 +53,7 @@ from shmtensord.state.numbers import LastNumbers
 from shmtensord.state.usage import FDS, VERSIONS, Accounts, Part, own_part, parts_of, segment_parts
 
 # After a restart the store knows of no leases, until their holders reconnect. So each restored
-# version counts as held for a *grace* of this many seconds. A current version gets less, since
-# its grace may delay a delete or an eviction that someone is waiting for. That is still more than
-# the second that a holder may let pass between two attempts to connect.
-_GRACE, _GRACE_IF_CURRENT = 5, 2
+# version counts as held for a *grace*.
 _MOST_EXPIRED = 256  # at a time, so that requests are served in between
 
 
@@ -64,7 +62,14 @@ class RoomAfterGraceError(OutOfSpaceError):
 
 
 class Store:
-    def __init__(self, limits: Limits, to_unix: Callable[[float], float] = float) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        to_unix: Callable[[float], float] = float,
+        grace: float = DEFAULT_GRACE,
+    ) -> None:
+        self._grace = grace
+        self._grace_if_current = min(grace, LONGEST_IF_CURRENT)
         self.limits, self.to_unix = limits, to_unix
         self.accounts, self.numbers = Accounts(), LastNumbers()
         self.versions: dict[str, Version] = {}
@@ -77,7 +82,7 @@ class Store:
         self.loose: dict[Version, None] = {}  # the longest unreviewed come first
         self._leases_of: dict[str, set[str]] = {}
         self._evictable, self._deadlines = Evictables(self.accounts.pinned), Deadlines()
-        self._graces: dict[int, list[Version]] = {}  # by their length
+        self._graces: dict[float, list[Version]] = {}  # by their length
         self._evictable_in_grace, self._restored_at = False, 0.0
         # What has happened lately. The store's owner does the I/O for each item, and removes it.
         self.ended: list[str] = []  # leases
@@ -293,7 +298,7 @@ class Store:
         self.accounts.exchange([], parts_of(record))
         version = self._add_version(record, now)
         version.in_grace, self._restored_at = True, now
-        grace = _GRACE_IF_CURRENT if key and current else _GRACE
+        grace = self._grace_if_current if key and current else self._grace
         self._graces.setdefault(grace, []).append(version)
         if key:
             self.numbers.raise_to(key, record.number)
@@ -327,7 +332,7 @@ class Store:
     @property
     def awaits_holders(self) -> bool:
         """Whether clients of the entries that were restored may have yet to connect again."""
-        return _GRACE_IF_CURRENT in self._graces
+        return self._grace_if_current in self._graces
 
     def delete(self, key: Key) -> Version:
         version = self.find(key)

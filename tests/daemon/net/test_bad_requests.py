@@ -87,7 +87,7 @@ def test_an_unnamed_version_dies_with_its_last_holder(raw, client):
 )
 def test_garbage_frames(raw, frames, cause):
     refused(reply := raw.exchange(*frames), cause)
-    assert reply["id"] is None  # which released clients look up in every reply
+    assert "id" not in reply
 
 
 def test_unknown_operations_tokens_and_fields(raw):

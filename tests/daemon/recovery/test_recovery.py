@@ -28,6 +28,12 @@ from shmtensord.state.store import Store
 from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
 
 
+@pytest.fixture
+def hasty_daemon(start_daemon, strategy, launcher):
+    """For a test that waits for the grace to end, and in which no holder has to be back by then."""
+    return start_daemon("--strategy", strategy, "--grace", "0.1", launcher=launcher)
+
+
 def described(client):
     return [dataclasses.replace(entry, last_used=0, holders=[]) for entry in client.list(all=True)]
 
@@ -67,7 +73,9 @@ def test_every_entry_and_lease_is_back_after_each_kill_9(daemon, client, run):
 
 
 @pytest.mark.both_strategies
-def test_a_crash_ends_drafts_and_carries_waits_over(daemon, client, run):
+def test_a_crash_ends_drafts_and_carries_waits_over(hasty_daemon, run):
+    daemon = hasty_daemon
+    client = daemon.connect()
     client.put("held", np.ones(1))
     holder = run(daemon, "w = client.get('held', framework='numpy'); say('held'); pause()")
     holder.hear()
@@ -342,7 +350,7 @@ def test_it_comes_back_with_its_runtime_folder_full(run, tmp_path):
     code = f"""
         import subprocess
         folder = {str(tmp_path / "run")!r}
-        subprocess.Popen([sys.executable, "-m", "shmtensord", "--address", folder])
+        subprocess.Popen([sys.executable, "-m", "shmtensord", "--address", folder, "--grace", "0"])
         client = shmtensor.connect(folder, timeout=60)
         try:
             for number in range(99):
