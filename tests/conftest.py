@@ -8,7 +8,10 @@ import pytest
 from hypothesis import settings
 
 from tests.harness import ROOT, STRATEGIES, Daemon, Program
-from tests.launcher import Launcher
+from tests.launcher import LAUNCHER
+
+# Its tests measure the daemon's size and watch how it starts.
+WITHOUT_LAUNCHER = ROOT / "tests/daemon/service/test_lifecycle.py"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,6 +56,24 @@ def quick_imports():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def launcher(quick_imports):
+    with contextlib.closing(LAUNCHER):
+        if "CUDA_SIM_FOLDER" not in os.environ:
+            LAUNCHER.enable()  # for the daemons that a whole file shares
+        yield LAUNCHER
+
+
+@pytest.fixture(autouse=True)
+def forks_where_they_will_do(request, launcher):
+    """Enabled anew for each test, since some libraries set variables as they are imported."""
+    is_marked = any(request.node.get_closest_marker(name) for name in ("no_launcher", "gpu"))
+    if is_marked or request.path == WITHOUT_LAUNCHER or "CUDA_SIM_FOLDER" in os.environ:
+        launcher.disable()
+    else:
+        launcher.enable()
+
+
 @pytest.fixture(autouse=True)
 def no_daemon_of_the_user(monkeypatch, tmp_path_factory):
     monkeypatch.delenv("SHMTENSOR_ADDRESS", raising=False)
@@ -84,16 +105,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("strategy", STRATEGIES)
 
 
-@pytest.fixture(scope="session")
-def launcher():
-    with contextlib.closing(Launcher()) as launcher:
-        yield launcher
-
-
 @pytest.fixture
-def daemon(start_daemon, strategy, launcher):
-    """A fork, which is quick. `start_daemon` runs the command itself."""
-    return start_daemon("--strategy", strategy, launcher=launcher)
+def daemon(start_daemon, strategy):
+    return start_daemon("--strategy", strategy)
 
 
 @pytest.fixture

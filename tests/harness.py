@@ -17,6 +17,7 @@ import pytest
 
 import shmtensor
 from shmtensor._wire.address import is_served
+from tests.launcher import LAUNCHER, template_for
 
 ROOT = Path(__file__).parent.parent
 STRATEGIES = ["file_descriptor", "file_system"]
@@ -78,10 +79,16 @@ def with_small_tmpfs(folder, size):
     return [*prefix, str(folder)]
 
 
-class Daemon:
-    """The `shmtensord` command, or with a `launcher`, a fork that skips Python's start."""
+def start_process(launcher, command, imports=None, **options):
+    if launcher:
+        return launcher.start(command, imports=imports, **options)
+    return subprocess.Popen(command, text=True, **options)
 
-    def __init__(self, address, *flags, prefix=(), launcher=None):
+
+class Daemon:
+    """The `shmtensord` command. With `launcher=None`, neither it nor its `ctl` is a fork."""
+
+    def __init__(self, address, *flags, prefix=(), launcher=LAUNCHER):
         self.address = Path(address)
         self.shm_dir = Path(tempfile.mkdtemp(prefix="test-", dir="/dev/shm"))
         self._log = self.address.with_suffix(".log")
@@ -97,10 +104,7 @@ class Daemon:
 
     def start(self):
         with self._log.open("a") as log:
-            if self._launcher:
-                self.process = self._launcher.start(self._flags, self._log)
-            else:
-                self.process = subprocess.Popen(self._command, stderr=log)
+            self.process = start_process(self._launcher, self._command, stderr=log)
         wait_until(lambda: self.process.poll() is not None or is_served(self.address))
         assert self.process.poll() is None, self.log()
         with self.connect(timeout=PATIENCE) as client:
@@ -111,7 +115,17 @@ class Daemon:
 
     def ctl(self, *arguments, check=True):
         command = [sys.executable, "-m", "shmtensor_ctl", "--address", str(self.address)]
-        result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+        command += map(str, arguments)
+        with tempfile.TemporaryFile("w+") as errors:
+            process = start_process(self._launcher, command, stdout=subprocess.PIPE, stderr=errors)
+            try:
+                with process.stdout:
+                    output = process.stdout.read()
+                status = process.wait()
+            finally:
+                process.kill()
+            errors.seek(0)
+            result = subprocess.CompletedProcess(command, status, output, errors.read())
         assert not check or result.returncode == 0, result.stderr
         return result
 
@@ -167,7 +181,10 @@ class Daemon:
 
 
 class Program:
-    """An unrelated Python process, with `client`, `say` and `pause` ready for its code."""
+    """An unrelated Python process, with `client`, `say` and `pause` ready for its code.
+
+    It is a fork where that makes no difference, or with `launcher=None`, a new interpreter.
+    """
 
     PRELUDE = """
 import os, sys, time
@@ -178,12 +195,14 @@ def say(*words): os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 def pause(): sys.stdin.readline()
 """
 
-    def __init__(self, code, env=None, prefix=()):
-        self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-c", self.PRELUDE + textwrap.dedent(code)],
+    def __init__(self, code, env=None, prefix=(), launcher=LAUNCHER):
+        code = textwrap.dedent(code)
+        self.process = start_process(
+            launcher,
+            [*prefix, sys.executable, "-c", self.PRELUDE + code],
+            imports=None if prefix else template_for(code),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            text=True,
             env=os.environ | {key: str(value) for key, value in (env or {}).items()},
             start_new_session=True,
         )
