@@ -107,8 +107,18 @@ class Daemon:
             self.process = start_process(self._launcher, self._command, stderr=log)
         wait_until(lambda: self.process.poll() is not None or is_served(self.address))
         assert self.process.poll() is None, self.log()
-        with self.connect(timeout=PATIENCE) as client:
-            self.pid = client.stats().pid
+        self.pid = self._wait_for_serving_process()
+
+    def _wait_for_serving_process(self):
+        try:
+            with self.connect(label="harness") as client:
+                return client.stats().pid
+        except shmtensor.ShmTensorError as error:
+            if "protocol" not in str(error):
+                raise
+        # It is of another release, and its refusal shows that it is serving.
+        (serving,) = psutil.Process(self.process.pid).children()
+        return serving.pid
 
     def connect(self, **options):
         return shmtensor.connect(self.address, **{"timeout": PATIENCE} | options)
@@ -158,8 +168,7 @@ class Daemon:
         """kill -9 the serving process, and wait for the next."""
         os.kill(self.pid, signal.SIGKILL)
         wait_until(lambda: is_gone(self.pid))
-        with self.connect(label="harness") as client:
-            self.pid = client.stats().pid
+        self.pid = self._wait_for_serving_process()
 
     def kill(self):
         """kill -9 the supervisor, which takes the serving process with it."""
@@ -235,6 +244,12 @@ def pause(): sys.stdin.readline()
         self.process.stdout.close()
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.close()
+
+
+def slow_except(quick, cases):
+    """Cases for `parametrize`, of which all but the quick ones are marked slow."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @contextlib.contextmanager

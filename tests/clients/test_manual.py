@@ -12,6 +12,7 @@ import pytest
 from tests.harness import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "systemd/README.md"]
+SLOW_PAGES = {"checkpoints.md", "guide.md", "models.md"}
 # What torchrun gives a job of one rank.
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -27,8 +28,11 @@ def commands(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if snippets(page, "python") or commands(page)],
-    ids=lambda page: page.name,
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in SLOW_PAGES else ())
+        for page in PAGES
+        if snippets(page, "python") or commands(page)
+    ],
 )
 def test_the_snippets_run(daemon, client, run, tmp_path, page):
     if page.name == "guide.md" and sys.version_info >= (3, 14):

@@ -6,13 +6,17 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.harness import ROOT
 
 CONTESTANTS = ["shmtensor", "safetensors", "torch-fd", "torch-fs"]
 
 
+@pytest.mark.slow
 def test_the_comparison_fills_every_cell_and_leaves_nothing_behind(tmp_path_factory):
-    output, temporary = tmp_path_factory.mktemp("output"), tmp_path_factory.mktemp("t")
+    output = tmp_path_factory.mktemp("output")
+    temporary = tmp_path_factory.mktemp("t")
     command = [sys.executable, "-m", "benchmarks.peers", "--scale", "tiny", "--output", output]
     command += ["--rows", "workers", "entries", "--only", *CONTESTANTS]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"TMPDIR": str(temporary)}, check=True)

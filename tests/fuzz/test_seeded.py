@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT
+from tests.harness import ROOT, slow_except
 
 INPUTS = {
     "wire": 150,
@@ -19,8 +19,9 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize(("target", "inputs"), INPUTS.items())
-def test_bad_input_is_refused_and_costs_nothing_else(target, inputs):
+@pytest.mark.parametrize("target", slow_except(["wire", "records"], INPUTS))
+def test_bad_input_is_refused_and_costs_nothing_else(target):
+    inputs = INPUTS[target]
     command = [sys.executable, "-m", "tests.fuzz", target, "--inputs", str(inputs)]
     env = os.environ | {"PYTHONHASHSEED": "0"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)

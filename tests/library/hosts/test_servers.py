@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.harness import PATIENCE, Daemon, wait_until
+from tests.harness import PATIENCE, Daemon, slow_except, wait_until
 
 HERE = Path(__file__).parent
 GUNICORN = [sys.executable, "-m", "gunicorn", "--bind", "unix:http.sock", "--umask", "0"]
@@ -71,7 +71,9 @@ def check_that_it_stops_cleanly(server, client):
     wait_until(lambda: client.stats().num_leases == 0)
 
 
-@pytest.mark.parametrize("name", SERVERS)
+@pytest.mark.parametrize(
+    "name", slow_except(["gunicorn sync --preload", "uwsgi processes"], SERVERS)
+)
 def test_a_web_server(daemon, client, run, folder, name):
     client.put("table", np.ones(4))
     server = run(daemon, execute(SERVERS[name]))
@@ -95,7 +97,7 @@ def test_workers_that_drop_root_go_on_following_roots_entry(run, folder):
         check_that_it_stops_cleanly(server, client)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "eventlet"])
+@pytest.mark.parametrize("pool", slow_except(["prefork"], ["prefork", "eventlet"]))
 def test_celery(daemon, client, run, folder, pool):
     (folder / "queue").mkdir()
     client.put("table", np.ones(4))
