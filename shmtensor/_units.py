@@ -6,7 +6,9 @@ from decimal import Decimal
 
 from shmtensor.errors import InvalidRequestError
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?|inf)\s*([smhd]?)", re.IGNORECASE)

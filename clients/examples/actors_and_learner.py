@@ -16,8 +16,10 @@ from torch.distributions import Categorical
 
 import shmtensor
 
-POLICY, ROLLOUTS = "examples/policy", "examples/rollouts"
-CHOICES, GAMES = 4, 256
+POLICY = "examples/policy"
+ROLLOUTS = "examples/rollouts"
+CHOICES = 4
+GAMES = 256
 
 
 def act() -> None:
@@ -36,7 +38,8 @@ def act() -> None:
 
 
 def learn(num_actors: int, steps: int) -> None:
-    client, policy = shmtensor.connect(label="learner"), nn.Linear(CHOICES, CHOICES)
+    client = shmtensor.connect(label="learner")
+    policy = nn.Linear(CHOICES, CHOICES)
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.1)
     client.put_module(POLICY, policy)
     # A short queue makes the actors wait, and so keeps their rollouts fresh.
@@ -46,7 +49,8 @@ def learn(num_actors: int, steps: int) -> None:
     try:
         for step in range(1, steps + 1):
             rollout = rollouts.get(timeout=120)
-            rewards, choices = rollout["rewards"], Categorical(logits=policy(rollout["states"]))
+            rewards = rollout["rewards"]
+            choices = Categorical(logits=policy(rollout["states"]))
             optimizer.zero_grad()
             (choices.log_prob(rollout["actions"]) * (rewards.mean() - rewards)).mean().backward()
             optimizer.step()

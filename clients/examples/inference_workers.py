@@ -65,7 +65,8 @@ class Worker(NamedTuple):
 
 def memory_of_family() -> int:
     """Anonymous and shared pages of this process and those below it, each page counted once."""
-    total, us = 0, psutil.Process()
+    total = 0
+    us = psutil.Process()
     for process in (us, *us.children(recursive=True)):
         rows = map(str.split, Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
         total += sum(int(row[1]) for row in rows if row[0] in ("Pss_Anon:", "Pss_Shmem:"))
@@ -91,13 +92,15 @@ def run_server(
     """Start the workers one at a time, and ask each one question."""
     context: Any = multiprocessing.get_context(method)
     context.set_forkserver_preload(imports)
-    shared, workers = method == "forkserver", []
+    shared = method == "forkserver"
+    workers = []
     with contextlib.ExitStack() as stack:
         if shared:
             stack.enter_context(own_daemon())
         model = load(model_id, shared) if method == "fork" else None
         for _ in range(count):
-            began, (pipe, theirs) = time.monotonic(), context.Pipe()
+            began = time.monotonic()
+            (pipe, theirs) = context.Pipe()
             process = context.Process(target=serve, args=(model, model_id, shared, theirs))
             process.start()
             stack.enter_context(pipe)

@@ -96,7 +96,8 @@ def deploy_a_bad_version(client: shmtensor.Client, model: nn.Sequential) -> None
     nn.init.constant_(model.get_parameter("16.bias"), 100)  # as if training had diverged
     deployed = client.update(NAME, model, metadata={"answer": answer(model)})
     gate()
-    if (loss := loss_of(client.bind(NAME, make_model())).item()) > 10:
+    loss = loss_of(client.bind(NAME, make_model())).item()
+    if loss > 10:
         print(f"version {deployed.version} is bad, with a loss of {loss:.0f}", flush=True)
         restored = client.rollback(NAME)
         gate()
@@ -109,11 +110,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    client, model = shmtensor.connect(label="trainer"), make_model()
+    client = shmtensor.connect(label="trainer")
+    model = make_model()
     client.put_module(NAME, model, keep=1, metadata={"answer": answer(model)})
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    ready, done = context.Barrier(arguments.workers + 1), context.Event()
+    ready = context.Barrier(arguments.workers + 1)
+    done = context.Event()
     workers = [
         context.Process(target=serve, args=(number, ready, done), daemon=True)
         for number in range(arguments.workers)

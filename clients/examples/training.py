@@ -20,7 +20,8 @@ from torch.utils.data import Dataset
 import shmtensor
 from shmtensor.data import CachedDataset, DataLoader, SharedList
 
-WIDTH, CLASSES = 256, 10
+WIDTH = 256
+CLASSES = 10
 AN_HOUR = 3600  # the daemon deletes the data once no job has held it for this long
 
 
@@ -79,7 +80,8 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     client = shmtensor.connect(label="training example")
-    name, samples = f"example/decoded/{arguments.rows}", Samples(client, arguments.rows)
+    name = f"example/decoded/{arguments.rows}"
+    samples = Samples(client, arguments.rows)
     dataset = CachedDataset(samples, name, max_bytes="1GiB", fingerprint="clipped", client=client)
     loader: DataLoader[Any] = DataLoader(
         dataset,
@@ -93,14 +95,17 @@ def main() -> None:
     model = torch.nn.Linear(WIDTH, CLASSES)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for epoch in range(1, arguments.epochs + 1):
-        correct, began, before = 0, time.monotonic(), client.info(name).misses or 0
+        correct = 0
+        began = time.monotonic()
+        before = client.info(name).misses or 0
         for features, labels in loader:
             logits = model(features)
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(logits, labels).backward()
             optimizer.step()
             correct += int((logits.argmax(1) == labels).sum())
-        seconds, decoded = time.monotonic() - began, (client.info(name).misses or 0) - before
+        seconds = time.monotonic() - began
+        decoded = (client.info(name).misses or 0) - before
         accuracy = correct / arguments.rows
         print(f"epoch {epoch}: {seconds:.1f} s, {decoded} decoded, accuracy {accuracy:.3f}")
 

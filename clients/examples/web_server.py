@@ -42,7 +42,8 @@ def complete(
     prompt: Annotated[str, Query(min_length=1, max_length=200)],
     tokens: Annotated[int, Query(ge=1, le=100)] = 12,
 ) -> dict[str, object]:
-    model, tokenizer = request.state.model, request.state.tokenizer
+    model = request.state.model
+    tokenizer = request.state.tokenizer
     output = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=tokens)
     return {
         "text": tokenizer.decode(output[0]),

@@ -48,7 +48,8 @@ def parse_age(text: str) -> float:
     The unit is required. If a bare '12' meant seconds, someone who meant hours would prune entries
     that they wanted to keep.
     """
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd])", text.strip()):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd])", text.strip())
+    if match:
         return float(match[1]) * _SECONDS_IN[match[2]]
     raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 10m, 12h or 7d")
 

@@ -140,7 +140,8 @@ def export(
     imports: Imports = None,
 ) -> None:
     """Write an entry as safetensors, or as torch.save would."""
-    added, client = pairs(metadata), daemon_of(context).client()
+    added = pairs(metadata)
+    client = daemon_of(context).client()
     _import(imports)
     options: dict[str, Any] = {"format": format.value, "max_shard_size": max_shard_size}
     with warnings.catch_warnings(record=True) as caught:

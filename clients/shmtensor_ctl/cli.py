@@ -89,7 +89,8 @@ def info(
 ) -> None:
     """Describe one entry, its kept versions, and who holds or follows it."""
     client = daemon_of(context).client()
-    entry, followers = client.info(name, version=version, owner=owner), []
+    entry = client.info(name, version=version, owner=owner)
+    followers = []
     versions = client.list(glob.escape(name), all=True)
     kept = [each.version for each in versions if (each.owner, each.state) == (entry.owner, "kept")]
     if entry.state == "current":
@@ -157,7 +158,8 @@ def doctor(
         print_json([{"check": check} | asdict(finding) for check, finding in found.items()])
     else:
         reports.findings(found)
-    if failed := [check for check, finding in found.items() if finding.status == "failure"]:
+    failed = [check for check, finding in found.items() if finding.status == "failure"]
+    if failed:
         raise shmtensor.ShmTensorError(f"failed checks: {', '.join(failed)}")
 
 
@@ -179,7 +181,8 @@ def rm(
     owner: Owner = None,
 ) -> None:
     """Delete entries, and say who still holds their memory."""
-    client, missing = daemon_of(context).client(), []
+    client = daemon_of(context).client()
+    missing = []
     if globs:
         matches = {pattern: list(_names_matching(client, pattern, owner)) for pattern in names}
         whose = "yours" if owner is None else f"user {owner}"

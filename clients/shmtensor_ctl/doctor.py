@@ -84,7 +84,8 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
     if not stats:
         detail = "no daemon answers, and one that connect() starts dies with its starter's cgroup"
         return Finding("skipped", detail, fix)
-    if not (command := _proc_file(stats.pid, "cmdline")):
+    command = _proc_file(stats.pid, "cmdline")
+    if not command:
         fix = "run doctor in the daemon's container, as its user"
         return Finding("skipped", "the daemon's process cannot be seen from here", fix)
     # systemd uses the unified hierarchy, which has no name, or on older machines one of its own.
@@ -224,7 +225,8 @@ def _huge_kib_mapped() -> int:
 
 
 def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:
-    if why := logind.why_files_stay(uid, root):
+    why = logind.why_files_stay(uid, root)
+    if why:
         return Finding("ok", why)
     return Finding(
         "warning",

@@ -49,7 +49,8 @@ def print_rows(rows: Sequence[Row]) -> None:
     columns = []
     for header in rows[0]:
         cells = [header.lstrip(">"), *(_text(row[header]) for row in rows)]
-        width, pad = max(map(len, cells)), str.rjust if header.startswith(">") else str.ljust
+        width = max(map(len, cells))
+        pad = str.rjust if header.startswith(">") else str.ljust
         columns.append([pad(cell, width) for cell in cells])
     print("\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True)))
 

@@ -137,7 +137,8 @@ def deleted(gone: Entry, still_held: list[Entry]) -> None:
 
 def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
     """Print each entry as soon as it is deleted, so that a later error does not hide it."""
-    verb, sizes = "Would delete" if dry_run else "Deleted", []
+    verb = "Would delete" if dry_run else "Deleted"
+    sizes = []
     for each in gone:
         sizes.append(_size(each))
         whose = "" if is_mine(each) else f" of {each.owner}"

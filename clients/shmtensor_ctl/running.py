@@ -27,7 +27,8 @@ def run(
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if gpu:
         os.environ["SHMTENSOR_RUN_ON_GPU"] = "1"  # for our sitecustomize
-    if (daemon := daemon_of(context)).address:
+    daemon = daemon_of(context)
+    if daemon.address:
         os.environ[addresses.VARIABLE] = str(daemon.path)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -30,7 +30,8 @@ _TROUBLE = "yellow"
 
 
 def watch(client: Client, interval: float) -> None:
-    console, path = Console(), client.address
+    console = Console()
+    path = client.address
     with (
         contextlib.suppress(KeyboardInterrupt),
         _keyboard() as wait_for_key,
@@ -55,7 +56,8 @@ def frame(usage: Usage, path: Path, height: int = sys.maxsize) -> RenderableType
     that they are still shown when a short terminal cuts the tables.
     """
     with_owner = not all(map(is_mine, usage.entries))
-    versions, holders = _versions(usage, with_owner), _holders(usage, with_owner)
+    versions = _versions(usage, with_owner)
+    holders = _holders(usage, with_owner)
     room = max(height - _FIXED_LINES, 4)
     for_versions = min(len(versions), max(room // 2, room - len(holders)))
     parts = [_summary(usage, path)]

@@ -24,7 +24,8 @@ class Usage:
 
     @classmethod
     def of(cls, client: Client) -> "Usage":
-        stats, entries = client.stats(), client.list(all=True)
+        stats = client.stats()
+        entries = client.list(all=True)
         pids = {holder.pid for entry in entries for holder in entry.holders if holder.pid}
         return cls(stats, entries, {pid: copied_by(pid) for pid in pids})
 
@@ -70,7 +71,8 @@ def copied_by(pid: int) -> dict[str, int]:
         return {}
     copied: Counter[str] = Counter()
     for mapping in mappings:
-        if match := _SEGMENT.search(mapping.path):
+        match = _SEGMENT.search(mapping.path)
+        if match:
             copied[match[1] or match[2]] += mapping.anonymous
     return copied
 

@@ -81,7 +81,8 @@ class Opaque(dict[Any, Any]):
 
     def __init__(self, kind: str, cure: str = "", parts: Any = ()) -> None:
         super().__init__(parts)
-        self.kind, self.cure = kind, cure
+        self.kind = kind
+        self.cure = cure
 
 
 class Marked:
@@ -180,7 +181,8 @@ def is_state_dict(node: Any) -> bool:
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if (pairs := children(node)) is None:
+    pairs = children(node)
+    if pairs is None:
         yield path, node
     else:
         for key, child in pairs:

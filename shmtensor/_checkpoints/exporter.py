@@ -43,7 +43,8 @@ def export(
     given: Mapping[str, str],
 ) -> bytes | None:
     """`given` is the caller's own metadata, which goes over the entry's."""
-    name, limit = command.name, _shard_limit(max_shard_size)
+    name = command.name
+    limit = _shard_limit(max_shard_size)
     if format not in get_args(ExportFormat):
         raise InvalidRequestError(f"format is 'safetensors' or 'torch', not {format!r:.80}")
     if not all(isinstance(text, str) for pair in given.items() for text in pair):
@@ -129,7 +130,8 @@ def _flatten(name: str, tree: Any) -> tuple[Tensors, dict[str, str]]:
         if key in tensors or key in values or key == safetensors.METADATA:
             fault = f"two things would have the key {key!r}; rename one"
         elif not isinstance(leaf, torch.Tensor):
-            values[key], fault = _text(leaf), None
+            values[key] = _text(leaf)
+            fault = None
         else:
             tensors[key], fault = leaf, _fault(key, leaf)
         if fault:

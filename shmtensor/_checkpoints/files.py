@@ -71,14 +71,16 @@ class DiskFile:
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise unreadable(path, "it is not a regular file", "save its contents to one first")
-        self.size, self._identity = status.st_size, _identity(status)
+        self.size = status.st_size
+        self._identity = _identity(status)
 
     def read_into(self, buffer: memoryview, position: int) -> None:
         """Fill `buffer`, then raise if the file has changed or been replaced since `__init__`."""
         fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         try:
             while buffer and (count := os.preadv(fd, [buffer], position)):
-                buffer, position = buffer[count:], position + count
+                buffer = buffer[count:]
+                position = position + count
             if buffer or _identity(os.fstat(fd)) != self._identity:
                 raise self._changed()
         finally:
@@ -95,7 +97,8 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 class MemoryFile:
     def __init__(self, data: bytes | bytearray | memoryview, name: str = "the given bytes") -> None:
         self._data = np.frombuffer(data, np.uint8)
-        self.name, self.size = name, len(self._data)
+        self.name = name
+        self.size = len(self._data)
 
     def read_into(self, buffer: memoryview, position: int) -> None:
         np.copyto(np.asarray(buffer), self._data[position : position + len(buffer)])
@@ -105,7 +108,8 @@ class Cursor(io.RawIOBase):
     """A file as a stream with a position of its own, so that threads need no lock."""
 
     def __init__(self, file: File, position: int = 0) -> None:
-        self._file, self._position = file, position
+        self._file = file
+        self._position = position
 
     def readable(self) -> bool:
         return True

@@ -56,7 +56,8 @@ class Filler:
 
     def _pour(self, stream: Stream, tensor: Stored, target: Buffer) -> None:
         """Fill `target` with the stream's next elements."""
-        old, new = tensor.layout.itemsize, dtypes.itemsize(self.dtype)
+        old = tensor.layout.itemsize
+        new = dtypes.itemsize(self.dtype)
         casting = self.dtype != tensor.layout.dtype
         count = max(_CHUNK // old, 1)
         scratch = np.empty(min(count, len(target) // new) * old, np.uint8) if casting else None

@@ -85,7 +85,8 @@ def choose(source: object, names: Collection[str], request: ReadRequest, fetch: 
     parts = sorted(folder for folder, found in families.items() if folder and found)
     is_pipeline = bool(parts) and PIPELINE_INDEX in names
     folders = parts if is_pipeline else [""]
-    variant, choice = request.variant, Choice({}, [])
+    variant = request.variant
+    choice = Choice({}, [])
     anywhere = {family.variant for folder in folders for family in families[folder]}
     for folder in [at for at in folders if at == request.component] or folders:
         where = f"{source}/{folder}" if folder else source
@@ -128,7 +129,8 @@ def rank_files(names: Collection[str], request: ReadRequest, fetch: Fetch) -> li
 
     An index does not count as one, since torch makes that from the ranks' files.
     """
-    pieces, others = ranks.files_among(names), [name for name in names if ".index." not in name]
+    pieces = ranks.files_among(names)
+    others = [name for name in names if ".index." not in name]
     is_other = pieces and not request.num_ranks and has_model(others, request.variant, fetch)
     return [] if is_other else pieces
 
@@ -156,7 +158,8 @@ def _config(folder: str, names: Collection[str], fetch: Fetch) -> _ModelConfig:
     fields, fault = _config_fields(path)
     if fault:
         return _ModelConfig(warning=f"{path} was ignored, as {fault}")
-    if (named := fields.get(_WEIGHTS_FIELD)) is None:
+    named = fields.get(_WEIGHTS_FIELD)
+    if named is None:
         return _ModelConfig(is_diffusers="_diffusers_version" in fields)
     if shards.stays_inside(named):
         named = str(PurePosixPath(named))
@@ -201,7 +204,8 @@ def _standard(names: Collection[str], variant: str | None, config: _ModelConfig)
 def _families(names: Iterable[str]) -> _Families:
     found: _Families = {}
     for name in names:
-        if (match := _NAME.fullmatch(name)) and not name.lower().startswith(_TRAINER_STATE):
+        match = _NAME.fullmatch(name)
+        if match and not name.lower().startswith(_TRAINER_STATE):
             variant = match["early"] or match["middle"] or match["old"] or match["late"]
             stem = match["stem"].lower() if match["known"] else match["stem"]
             found.setdefault(_Family(stem, match["suffix"].lower(), variant), []).append(match)
@@ -231,17 +235,20 @@ def _series(where: object, found: Sequence[re.Match[str]]) -> list[str]:
     if len(saves) > 1:
         cause = f"it mixes the shards of several saves: {some(saves.values())}"
         raise unreadable(where, cause, "remove the stale ones")
-    (total,), first = saves, found[0]
+    (total,) = saves
+    first = found[0]
     present: dict[int, str] = {}
     for match in found:
-        if (number := int(match["number"])) > total or number in present:
+        number = int(match["number"])
+        if number > total or number in present:
             cause = f"{match.string!r} is one shard too many for a save of {total}"
             raise unreadable(where, cause, "remove the stale ones")
         present[number] = match.string
     # Some tools count from 0, and then the "total" is either the count or the last number.
     start = min(*present, 1)
     last = max(*present, start + min(total, 99_999) - 1)
-    before, after = first.string[: first.start("number")], first.string[first.end("number") :]
+    before = first.string[: first.start("number")]
+    after = first.string[first.end("number") :]
     width = len(first["number"])
     return [present.get(n, f"{before}{n:0{width}}{after}") for n in range(start, last + 1)]
 

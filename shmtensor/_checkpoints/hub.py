@@ -88,7 +88,8 @@ def download(model_id: str, request: ReadRequest) -> Download:
         folder = Path(str(first)).parents[names[0].count("/")]
         # The cache notes a branch's commit only for a file that was asked for by that branch.
         # Without the note, the model could not be found offline.
-        if (branch := request.revision or "main") != folder.name:
+        branch = request.revision or "main"
+        if branch != folder.name:
             with contextlib.suppress(OSError):  # the cache may be read-only
                 (note := folder.parents[1] / "refs" / branch).parent.mkdir(
                     exist_ok=True, parents=True
@@ -101,7 +102,8 @@ def download(model_id: str, request: ReadRequest) -> Download:
     def fetch_one(name: str) -> Path:
         return fetch([name]) / name
 
-    if pieces := folders.rank_files(listing, request, fetch_one):
+    pieces = folders.rank_files(listing, request, fetch_one)
+    if pieces:
         return Download(fetch(pieces), listing, [])
     chosen = folders.choose(model_id, listing, request, fetch_one).files
     paths = {Path(at, name): at for at, names in chosen.items() for name in names}

@@ -47,7 +47,8 @@ def put_checkpoint(
 def load(
     connection: Connection, terms: Begin, source: Location, options: LoadOptions
 ) -> tuple[Entry, Checkpoint]:
-    dtype, steps = _dtype_name(options.dtype), _several(options.subtree)
+    dtype = _dtype_name(options.dtype)
+    steps = _several(options.subtree)
     request = ReadRequest(
         loading=True,
         variant=options.variant,
@@ -57,7 +58,8 @@ def load(
     )
     checkpoint = sources.read(source, request)
     tree = subtrees.subtree(checkpoint.source, checkpoint.tree, steps)
-    if prefixes := _several(options.strip_prefix):
+    prefixes = _several(options.strip_prefix)
+    if prefixes:
         tree = subtrees.strip_prefixes(checkpoint.source, tree, prefixes)
 
     terms.metadata = terms.metadata or metadata.pack(_what_fits(checkpoint.metadata))
@@ -114,7 +116,9 @@ class _Preparer:
     """Turns tensors into leaves that cast themselves and report progress. Tied ones stay tied."""
 
     def __init__(self, source: str, dtype: str | None, meter: Meter) -> None:
-        self._source, self._dtype, self._meter = source, dtype, meter
+        self._source = source
+        self._dtype = dtype
+        self._meter = meter
         self._made: dict[Hashable, Deferred] = {}
 
     def prepare(self, node: Any, path: Path) -> Any:
@@ -125,13 +129,15 @@ class _Preparer:
             raise unreadable(self._source, cause, "save the model once its weights are loaded")
         if isinstance(node, Marked):
             return Labelled(self.prepare(labels.row_of(node.label).plain(node), path), node.label)
-        if (pairs := children(node)) is not None:
+        pairs = children(node)
+        if pairs is not None:
             return rebuilt(node, [(key, self.prepare(item, (*path, key))) for key, item in pairs])
         identity = node if isinstance(node, Stored | Tiled) else _torch_view(node)
         if identity is None:
             return node
         if identity not in self._made:
-            if (leaf := self._deferred(node)) is None:
+            leaf = self._deferred(node)
+            if leaf is None:
                 return node
             self._made[identity] = leaf
             self._meter.total += leaf.layout.extent

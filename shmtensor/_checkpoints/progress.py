@@ -22,7 +22,8 @@ class Meter:
 
     def __init__(self, label: str, progress: Progress) -> None:
         self.total = self._done = 0
-        self._label, self._lock = label, threading.Lock()
+        self._label = label
+        self._lock = threading.Lock()
         self._callback = progress if callable(progress) else None
         self._bar: rich.progress.Progress | None = None
         self._show_at = time.monotonic() if progress is True else float("inf")

@@ -57,12 +57,14 @@ def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint
 
 def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> int:
     numbers = [tuple(map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match]
-    count, totals = max(rank for rank, _, _ in numbers), {total for _, _, total in numbers}
+    count = max(rank for rank, _, _ in numbers)
+    totals = {total for _, _, total in numbers}
     if len(totals) > 1:
         raise unreadable(folder, "its files come from different saves", _GATHER)
     if expected is not None and count != expected:
         raise unreadable(folder, f"found {count} ranks, not the {expected} expected", _GATHER)
-    (total,), present = totals, set(numbers)
+    (total,) = totals
+    present = set(numbers)
     for rank in range(1, count + 1):
         for part in range(1, total + 1):
             if (rank, part, total) not in present:

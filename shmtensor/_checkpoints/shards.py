@@ -50,7 +50,8 @@ def index_fields(index: File) -> dict[str, Any]:
 
 def weight_map(index: File) -> dict[str, str]:
     """The file that holds each key."""
-    if not (isinstance(found := index_fields(index).get("weight_map"), dict) and found):
+    found = index_fields(index).get("weight_map")
+    if not (isinstance(found, dict) and found):
         if "index" in Path(index.name).name.lower():
             raise broken_index(index.name, "it has no 'weight_map' of keys and their files")
         cause = "it is JSON, but not an index with a 'weight_map'"
@@ -92,7 +93,8 @@ def read_numbered(folder: Path, names: Sequence[str], loading: bool) -> Checkpoi
 def _read_all(
     source: Path, folder: Path, names: Sequence[str], loading: bool
 ) -> dict[str, Checkpoint]:
-    if missing := [name for name in names if not (folder / name).exists()]:
+    missing = [name for name in names if not (folder / name).exists()]
+    if missing:
         cause = f"{len(missing)} of its {len(names)} shards missing: {some(missing)}"
         present = {file.name.lower(): file.name for file in folder.iterdir()}
         others = [present[name.lower()] for name in missing if name.lower() in present]
@@ -112,7 +114,8 @@ def _read_all(
 def _merge(source: Path, shards: Sequence[Checkpoint], last_wins: bool = False) -> Checkpoint:
     whole = combined(source, f"{shards[0].format}, {len(shards)} shards", shards)
     for shard in shards:
-        if repeated := sorted(whole.tree.keys() & shard.tree.keys(), key=str):
+        repeated = sorted(whole.tree.keys() & shard.tree.keys(), key=str)
+        if repeated:
             cause = f"{Path(shard.source).name} repeats {some(repeated)} of another shard"
             if not last_wins:
                 raise unreadable(source, cause, FETCH_ALL)

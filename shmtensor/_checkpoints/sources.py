@@ -80,7 +80,8 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
             names = os.listdir(folder) + [
                 f"{at.parent.name}/{at.name}" for at in folder.glob("*/*")
             ]
-    if pieces := folders.rank_files(names, request, folder.joinpath):
+    pieces = folders.rank_files(names, request, folder.joinpath)
+    if pieces:
         _refuse_options(folder, request, "variant")
         return ranks.read(folder, pieces, request.num_ranks)
     is_distcp = any(name.endswith(".distcp") for name in names if "/" not in name)
@@ -89,7 +90,8 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
         raise unreadable(folder, cause, DISTCP_CURE)
     _refuse_options(folder, request, "num_ranks")
 
-    parts, choice = {}, folders.choose(folder, names, request, folder.joinpath)
+    parts = {}
+    choice = folders.choose(folder, names, request, folder.joinpath)
     for component, files in choice.files.items():
         if len(files) == 1:
             part = _read_weights(folder / component / files[0], request, folder / component)
@@ -98,7 +100,8 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
         parts[component] = _whole(part, request)
     next(iter(parts.values())).warnings += choice.warnings
     if "" in parts:
-        if extra := folders.extra_modules(names):
+        extra = folders.extra_modules(names)
+        if extra:
             parts[""].warnings.append(f"{folder} has more weights in {some(extra)}; load each too")
         return parts[""]
     pipeline = shards.combined(folder, "diffusers pipeline", parts.values())

@@ -45,7 +45,8 @@ def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
     origins: dict[Any, Any] = {}
     for key in node:
         new = _stripped(key, prefixes) if isinstance(key, str) else key
-        if (other := origins.setdefault(new, key)) != key:
+        other = origins.setdefault(new, key)
+        if other != key:
             cause = f"stripping prefixes would turn both {other!r} and {key!r} into {new!r}"
             raise unreadable(source, cause, "pick one of them with subtree")
     inner = rebuilt(node, [(key, strip_prefixes(source, node[key], prefixes)) for key in node])
@@ -57,7 +58,8 @@ def _renamed(node: Any, rename: Callable[[str], str | None], other_keys: bool = 
     keys = {key: rename(key) if isinstance(key, str) else key for key in node}
     kept = [key for key, new in keys.items() if new is not None and (other_keys or new is not key)]
     result = rebuilt(node, [(keys[key], node[key]) for key in kept])
-    if isinstance(versions := getattr(node, "_metadata", None), dict):
+    versions = getattr(node, "_metadata", None)
+    if isinstance(versions, dict):
         names = {name: rename(f"{name}.") for name in versions}
         result._metadata = OrderedDict(
             (new[:-1], versions[name]) for name, new in names.items() if new is not None

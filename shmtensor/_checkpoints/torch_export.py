@@ -21,7 +21,8 @@ class TorchFile:
     """Making one checks the tree, so that nothing is written for one that cannot be saved."""
 
     def __init__(self, name: str, tree: Any, metadata: dict[str, str]) -> None:
-        self._name, self._metadata = name, metadata
+        self._name = name
+        self._metadata = metadata
         self._labels: dict[Path, Label] = {}
         self._dtypes: dict[int, torch.dtype] = {}  # by the address of a storage
         self._tree = self._loadable(tree, ())
@@ -35,8 +36,10 @@ class TorchFile:
 
     def _loadable(self, value: Any, path: Path) -> Any:
         if _only_we_rebuild(value) and (split := labels.split(value)):
-            value, self._labels[path] = split.plain, split.label
-        if (pairs := children(value)) is not None:
+            value = split.plain
+            self._labels[path] = split.label
+        pairs = children(value)
+        if pairs is not None:
             return rebuilt(
                 value, [(key, self._loadable(item, (*path, key))) for key, item in pairs]
             )

@@ -64,7 +64,8 @@ def size(node: Node) -> str:
 
 def details(node: Node) -> tuple[str, str, str, str]:
     """The dtype, the shape, the strides, and whatever else there is to say."""
-    if not (tensor := node.tensor):
+    tensor = node.tensor
+    if not tensor:
         return (
             "",
             "",

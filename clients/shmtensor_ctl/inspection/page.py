@@ -115,7 +115,8 @@ def _picture(report: Report, roots: list[Node]) -> str:
         wide = [node for node in nodes if node.nbytes > report.nbytes * _THINNEST]
         if not wide or level == _PICTURE_LEVELS:
             return ""
-        if rest := sum(node.nbytes for node in nodes) - sum(node.nbytes for node in wide):
+        rest = sum(node.nbytes for node in nodes) - sum(node.nbytes for node in wide)
+        if rest:
             wide.append(Node(f"({len(nodes) - len(wide)} more)", rest))
         parts = []
         for index, node in enumerate(wide):

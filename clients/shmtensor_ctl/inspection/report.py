@@ -83,7 +83,8 @@ class Report:
 
 
 def of(checkpoint: Checkpoint) -> Report:
-    tally, script = _Tally(), checkpoint.script
+    tally = _Tally()
+    script = checkpoint.script
     tree = tally.node("", checkpoint.tree, ())
     constants = tally.node("CONSTANTS", script.constants, ("CONSTANTS",)) if script else None
     memory = sorted(tally.memory.values(), key=lambda row: -row.nbytes)
@@ -118,7 +119,8 @@ class _Tally:
             value = Stored(value.layout, SavedStorage("", value.layout.extent))
         if isinstance(value, Stored):
             return self._tensor(name, value, dotted(path))
-        if (pairs := children(value)) is None:
+        pairs = children(value)
+        if pairs is None:
             return Node(name, value=_shortened(value))
         before = len(self.tensors)
         nodes = [self.node(str(key), child, (*path, key)) for key, child in pairs]
@@ -128,7 +130,8 @@ class _Tally:
         return _branch(name, nodes, kind)
 
     def _tensor(self, name: str, stored: Stored, full_name: str) -> Node:
-        layout, storage = stored.layout, stored.storage
+        layout = stored.layout
+        storage = stored.storage
         if storage not in self._numbers:
             self._numbers[storage] = len(self._numbers)
             key = (layout.dtype, storage.device)

@@ -36,7 +36,8 @@ def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
     """Describe a live entry from its manifest alone, without mapping any of its segments."""
     grant = read.acquire(connection, Get(name, version=version, describe=True))
     grant.hold.end()
-    found, manifest = grant.entry(), Manifest.decode(grant.reply.manifest)
+    found = grant.entry()
+    manifest = Manifest.decode(grant.reply.manifest)
     storages = {
         index: SavedStorage(
             name, nbytes, device=grant.reply.devices[manifest.storage_segments[index]]

@@ -96,7 +96,8 @@ class Archive:
         This skips the checksum, as torch itself does. In return a read can begin anywhere in the
         member, so that several threads can share the work.
         """
-        info, file = self.infos[name], self.file
+        info = self.infos[name]
+        file = self.file
         if info.compress_type != zipfile.ZIP_STORED:
             return self.storage(name, big_endian=big_endian, device=device)
         header = files.read_range(file, info.header_offset, _LOCAL_HEADER.size)

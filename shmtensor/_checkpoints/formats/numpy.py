@@ -44,7 +44,8 @@ def read_npz(archive: Archive) -> Checkpoint:
 
 
 def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
-    if not (head := archive.head(name, _MAX_HEADER_BYTES)).startswith(MAGIC):
+    head = archive.head(name, _MAX_HEADER_BYTES)
+    if not head.startswith(MAGIC):
         return archive.read(name)  # as numpy.load gives it
     with io.BytesIO(head) as stream:
         shape, fortran, dtype = _header(stream)

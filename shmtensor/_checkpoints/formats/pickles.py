@@ -55,7 +55,8 @@ class StandIn:
     def __new__(cls, *arguments: Any, **_: Any) -> Self:
         # What a pickle uses as a class may itself be the result of a call, as under cloudpickle.
         self = object.__new__(cls if isinstance(cls, type) else type(cls))
-        self.arguments, self.items = arguments, {}
+        self.arguments = arguments
+        self.items = {}
         cls.calls.append(self)
         return self
 
@@ -144,8 +145,10 @@ class InertUnpickler(pickle._Unpickler):
         """
         load(self)
         made = self.stack[-1]
-        if inner := [self._nests.get(id(at), (1, len(at))) for at in made if type(at) is tuple]:
-            depth, size = 1 + max(at[0] for at in inner), len(made) + sum(at[1] for at in inner)
+        inner = [self._nests.get(id(at), (1, len(at))) for at in made if type(at) is tuple]
+        if inner:
+            depth = 1 + max(at[0] for at in inner)
+            size = len(made) + sum(at[1] for at in inner)
             if depth > 2 * MAX_DEPTH or size > _MAX_REPEATS + 100 * len(self.memo):
                 raise ValueError(f"its tuples nest {depth} levels deep, to {size:,} values")
             self._nests[id(made)] = depth, size, made
@@ -311,7 +314,8 @@ def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
 def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, raw: Any) -> Any:
     if not isinstance(raw, bytes):
         return Opaque("NumPy array of Python objects", UNSAFE_CURE)
-    dtype, file = _numpy_dtype(pickled_dtype), MemoryFile(raw, "a pickled array")
+    dtype = _numpy_dtype(pickled_dtype)
+    file = MemoryFile(raw, "a pickled array")
     storage = SavedStorage(file.name, file.size, lambda at: Cursor(file, at), not dtype.isnative)
     found = numpy_files.array(dtype, [*map(operator.index, shape)], fortran, storage)
     if isinstance(found, Stored) and found.layout.extent != file.size:

@@ -42,14 +42,16 @@ def read(file: File) -> Checkpoint:
     length = int.from_bytes(read_range(file, 0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise unreadable(file.name, f"its header claims {length:,} bytes, which the format forbids")
-    if (start := 8 + length) > file.size:
+    start = 8 + length
+    if start > file.size:
         raise truncated(file, start)
     header = json.loads(read_range(file, 8, length), object_pairs_hook=unique_keys)
     metadata = dict(header.pop(METADATA, None) or {})
     for key, fields in header.items():
         _check_fields(file, key, fields)
 
-    tensors, end = {}, 0
+    tensors = {}
+    end = 0
     for key, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         begin, stop = fields["data_offsets"]
         if begin != end:
@@ -58,7 +60,8 @@ def read(file: File) -> Checkpoint:
         end = stop
     if start + end > file.size:
         raise truncated(file, start + end)
-    if extra := file.size - start - end:
+    extra = file.size - start - end
+    if extra:
         raise unreadable(file.name, f"it has {extra:,} stray bytes after its last tensor")
     return Checkpoint(file.name, "safetensors", tensors, metadata=metadata)
 
@@ -70,7 +73,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if (first := found.setdefault(key, value)) is not value and first != value:
+        first = found.setdefault(key, value)
+        if first is not value and first != value:
             raise ValueError(f"the key {key!r} appears twice")
     return found
 
@@ -84,7 +88,8 @@ def _check_fields(file: File, key: str, fields: Any) -> None:
 
 
 def _tensor(file: File, key: str, fields: Any, start: int, nbytes: int) -> Stored | Opaque:
-    code, shape = fields["dtype"], fields["shape"]
+    code = fields["dtype"]
+    shape = fields["shape"]
     if code not in DTYPES and code not in _NARROW_BITS:
         cause = f"{key!r} has the unknown dtype {code!r:.40}"
         raise unreadable(file.name, cause, "upgrade shmtensor, or save it in another dtype")
@@ -105,7 +110,8 @@ def header(layouts: Iterable[tuple[str, Layout]], metadata: Mapping[str, str]) -
     fields: dict[str, Any] = {METADATA: dict(metadata)}
     end = 0
     for key, layout in layouts:
-        code, shape = CODES[layout.dtype], list(layout.shape)
+        code = CODES[layout.dtype]
+        shape = list(layout.shape)
         if code == "F4":
             shape[-1] *= 2
         fields[key] = {"dtype": code, "shape": shape, "data_offsets": [end, end + layout.extent]}

@@ -53,8 +53,10 @@ class TorchPickle:
         self._find = storage
         self.storages: dict[str, SavedStorage] = {}
         unpickler = pickles.InertUnpickler(stream, self._persistent)
-        start, root = stream.tell(), unpickler.load()
-        self.names, self.calls = list(unpickler.stand_ins), unpickler.calls
+        start = stream.tell()
+        root = unpickler.load()
+        self.names = list(unpickler.stand_ins)
+        self.calls = unpickler.calls
         self.nbytes = stream.tell() - start
         self.tree = pickles.plain(root, _tensor_or_same, self.nbytes)
 
@@ -65,7 +67,8 @@ class TorchPickle:
         dtype = _STORAGE_DTYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
         itemsize = dtypes.itemsize(dtype)
         count, offset = _numbers([count, view[0][1] if any(view) else 0])
-        if (key := pickles.text(key)) not in self.storages:
+        key = pickles.text(key)
+        if key not in self.storages:
             self.storages[key] = self._find(key, count * itemsize, pickles.text(device))
         return _Typed(self.storages[key], dtype, offset * itemsize)
 

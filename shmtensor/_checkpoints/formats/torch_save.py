@@ -61,14 +61,16 @@ def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
     if loading and archive.head(f"{root}/data.pkl", 2) == _PROTOCOL_2:
         tree = _load(archive.file, described)
     notes = json.loads(archive.read(name)) if (name := f"{root}/{NOTES}") in archive.infos else {}
-    if found := labels.in_notes(notes):
+    found = labels.in_notes(notes)
+    if found:
         tree = _with_marks(tree, (), found)
     metadata = dict(notes.get("metadata", {}))
     return Checkpoint(archive.file.name, "torch.save", tree, [], metadata, archive.members())
 
 
 def _with_marks(node: Any, path: Path, found: dict[Path, Label]) -> Any:
-    if (pairs := children(node)) is not None and not isinstance(node, Opaque):
+    pairs = children(node)
+    if pairs is not None and not isinstance(node, Opaque):
         node = rebuilt(node, [(key, _with_marks(item, (*path, key), found)) for key, item in pairs])
     return marked(node, found[path]) if path in found else node
 
@@ -84,7 +86,8 @@ def read_legacy(file: File, loading: bool) -> Checkpoint:
 
     _magic, _version, _system, described, keys = (TorchPickle(stream, storage) for _ in range(5))
     end = stream.tell()
-    if missing := described.storages.keys() - set(keys.tree):
+    missing = described.storages.keys() - set(keys.tree)
+    if missing:
         raise files.unreadable(file.name, f"it has no data for the storage {files.some(missing)}")
     for key in keys.tree:
         starts[key] = end + 8  # the data follows an 8-byte count of its elements
@@ -107,7 +110,8 @@ def _needs_torch(tree: Any) -> bool:
     seen: set[Stored] = set()
     pending = [tree]
     while pending:
-        if isinstance(node := pending.pop(), Opaque):
+        node = pending.pop()
+        if isinstance(node, Opaque):
             return True
         pending += [child for _, child in children(node) or ()]
         if isinstance(node, Stored) and node not in seen and (extent := node.layout.extent):
@@ -125,7 +129,8 @@ def _only_rebuilds(call: StandIn) -> bool:
     `weights_only=True` is not enough of a check, because it also allows calls that allocate any
     amount of memory, such as `bytearray(2**40)` and `torch.Tensor(2**40)`.
     """
-    if kind := allowed.find(call.name):
+    kind = allowed.find(call.name)
+    if kind:
         return not hasattr(kind, "__tensor_unflatten__")  # whose constructor may allocate
     # torch would pass this state to a tensor's `set_`, which can resize its storage.
     if call.state is not None:

@@ -72,7 +72,8 @@ def _state(file: str, module: Opaque, prefix: str, classes: _Classes) -> Iterato
         raise unreadable(file, f"{cause} can undo", cure)
     if module.kind not in classes:
         return
-    if (keys := classes[module.kind]) is None:
+    keys = classes[module.kind]
+    if keys is None:
         keys = [key for key, value in module.items() if isinstance(value, Stored)]
     yield from ((prefix + key, module[key]) for key in keys if module.get(key) is not None)
     for key, child in module.items():
