@@ -49,6 +49,7 @@ class Stored:
 
 
 def require_possible(layout: Layout) -> None:
+    """Raise ValueError if no tensor could have this layout."""
     try:
         check_layout(layout)
     except InvalidRequestError as error:
@@ -86,9 +87,10 @@ class Opaque(dict[Any, Any]):
 
 
 class Marked:
-    """A plain value that stands for one of the table of node types, such as a `torch.dtype`.
+    """A plain value that stands for one of a richer type, as a str may for a `torch.dtype`.
 
-    It behaves as the plain value does, so only publishing needs to know of it.
+    It behaves as the plain value does. Only publishing looks at its `label`, which tells readers
+    what type to rebuild.
     """
 
     label: Label
@@ -111,6 +113,7 @@ _KEPT_DICTS = (OrderedDict, Counter, MarkedDict)
 
 
 def marked(value: Any, label: Label) -> Any:
+    """The value with a label on it. Only a str, a tuple or a dict can carry one."""
     if type(value) not in _MARKED:
         return value
     result = _MARKED[type(value)](value)
@@ -137,6 +140,13 @@ class Script:
 
 @dataclass
 class Checkpoint:
+    """The description of a whole source.
+
+    The leaves of `tree` are `Stored`, `Tiled` and plain values, or real tensors if torch had to
+    load the file. `files` are the files that were read, and `archive` is the contents of a zip
+    file. `warnings` are for the user, about a choice that may not be what they meant.
+    """
+
     source: str
     format: str
     tree: Any
@@ -170,17 +180,20 @@ def rebuilt(node: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
     if isinstance(node, dict):
         result = type(node)(dict(pairs)) if isinstance(node, _KEPT_DICTS) else dict(pairs)
     else:
-        result = getattr(node, "_make", type(node))([child for _, child in pairs])
+        make = getattr(node, "_make", type(node))  # a named tuple is made from a list by `_make`
+        result = make([child for _, child in pairs])
     if type(result) is type(node) and hasattr(node, "__dict__"):
         vars(result).update(vars(node))
     return result
 
 
 def is_state_dict(node: Any) -> bool:
+    """Whether it is an ordinary dict, and not an `Opaque` or another type that extends dict."""
     return type(node) in (dict, OrderedDict)
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf of a tree, with the keys that lead to it."""
     pairs = children(node)
     if pairs is None:
         yield path, node

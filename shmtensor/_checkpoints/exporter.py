@@ -42,7 +42,10 @@ def export(
     max_shard_size: int | str | None,
     given: Mapping[str, str],
 ) -> bytes | None:
-    """`given` is the caller's own metadata, which goes over the entry's."""
+    """Write the version that `command` gets to `path`, or return its bytes if that is None.
+
+    `given` is the caller's own metadata, which overrides the entry's.
+    """
     name = command.name
     limit = _shard_limit(max_shard_size)
     if format not in get_args(ExportFormat):
@@ -63,12 +66,13 @@ def export(
         metadata |= values | {"format": "pt"} | dict(given)
         if path is None or not (limit or _is_folder(path)):
             return _export_one(path, f"model{_SUFFIX}", partial(_write, tensors, metadata))
-        _export_to(path, tensors, metadata, limit)
+        _export_shards(path, tensors, metadata, limit)
     return None
 
 
 @contextlib.contextmanager
 def _writing(path: FilePath | None) -> Iterator[None]:
+    """Turn a failure to write into a `CheckpointError` that names the path."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -82,6 +86,7 @@ def _writing(path: FilePath | None) -> Iterator[None]:
 
 
 def _warn_of_surprises(name: str, tree: Any, path: FilePath | None) -> None:
+    """Warn if safetensors loses the tree's shape, or the file's name promises another format."""
     surprises = []
     is_flat = hasattr(tree, "items") and all(torch.is_tensor(each) for each in tree.values())
     if not (is_flat or torch.is_tensor(tree)):
@@ -97,6 +102,7 @@ def _warn_of_surprises(name: str, tree: Any, path: FilePath | None) -> None:
 
 
 def _shard_limit(size: int | str | None) -> int | None:
+    """The option `max_shard_size` in bytes."""
     try:
         limit = parse_size(size) if isinstance(size, str) else size
     except ValueError as error:
@@ -107,6 +113,7 @@ def _shard_limit(size: int | str | None) -> int | None:
 
 
 def _text(value: Any) -> str:
+    """A value as text, which is all that safetensors' metadata can hold."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str):
         return value
@@ -115,8 +122,10 @@ def _text(value: Any) -> str:
 
 def _plain(tree: Any) -> Any:
     """A tree of only dicts, so that no tensor stays hidden in a value of another type."""
-    if not isinstance(tree, dict | list | tuple) and (split := labels.split(tree)):
-        tree = split.plain
+    if not isinstance(tree, dict | list | tuple):
+        split = labels.split(tree)
+        if split:
+            tree = split.plain
     pairs = children(tree)
     return tree if pairs is None else {key: _plain(child) for key, child in pairs}
 
@@ -133,13 +142,15 @@ def _flatten(name: str, tree: Any) -> tuple[Tensors, dict[str, str]]:
             values[key] = _text(leaf)
             fault = None
         else:
-            tensors[key], fault = leaf, _fault(key, leaf)
+            tensors[key] = leaf
+            fault = _fault(key, leaf)
         if fault:
             raise CheckpointError(f"cannot export {name!r} as safetensors: {fault}")
     return tensors, values
 
 
 def _fault(key: str, tensor: torch.Tensor) -> str | None:
+    """Why safetensors cannot hold this tensor, or None if it can."""
     if type(tensor) is not torch.Tensor:
         return f"{key!r} is a {type(tensor).__name__}, which the format lacks; {_WHOLE}"
     if tensor.layout != torch.strided:
@@ -155,6 +166,7 @@ def _layout(tensor: torch.Tensor) -> Layout:
 
 
 def _write(tensors: Tensors, metadata: Mapping[str, str], stream: BinaryIO) -> None:
+    """Write one safetensors file, a tensor at a time."""
     # Widest first, so that every tensor is aligned for those who map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     stream.write(safetensors.header([(key, _layout(each)) for key, each in ordered], metadata))
@@ -171,8 +183,10 @@ def _is_folder(path: FilePath) -> bool:
 def _export_one(
     path: FilePath | None, usual_name: str, write: Callable[[BinaryIO], object]
 ) -> bytes | None:
+    """Write a single file, or return its bytes. In a folder, it is called `usual_name`."""
     if path is None:
-        write(stream := io.BytesIO())
+        stream = io.BytesIO()
+        write(stream)
         return stream.getvalue()
     target = Path(path, usual_name if _is_folder(path) else "").expanduser()
     if target.exists() and not target.is_file():
@@ -181,9 +195,10 @@ def _export_one(
     return None
 
 
-def _export_to(
+def _export_shards(
     path: FilePath, tensors: Tensors, metadata: dict[str, str], limit: int | None
 ) -> None:
+    """Write as many files as `limit` calls for, and remove those of an earlier export."""
     target = Path(path).expanduser()
     if _is_folder(path) or target.suffix != _SUFFIX:
         target /= f"model{_SUFFIX}"
@@ -196,6 +211,7 @@ def _export_to(
 
 
 def _split(tensors: Tensors, limit: int) -> list[Tensors]:
+    """Group the tensors, in order, into shards of `limit` bytes. A larger tensor gets its own."""
     groups: list[Tensors] = [{}]
     used = 0
     for key, tensor in tensors.items():
@@ -208,6 +224,7 @@ def _split(tensors: Tensors, limit: int) -> list[Tensors]:
 
 
 def _sharded(stem: str, groups: list[Tensors], metadata: dict[str, str]) -> Writers:
+    """A writer for each shard and, last, for their index, named as transformers names them."""
     names = [f"{stem}-{n + 1:05}-of-{len(groups):05}{_SUFFIX}" for n in range(len(groups))]
     shards = dict(zip(names, groups, strict=True))
     index = {

@@ -16,6 +16,7 @@ FETCH_AGAIN = "download or save it again"
 
 
 def unreadable(name: object, cause: str, cure: str = FETCH_AGAIN) -> CheckpointError:
+    """The error for any fault in a checkpoint: which one, what is wrong, and what to do."""
     return CheckpointError(f"cannot read {name}: {cause}; {cure}")
 
 
@@ -51,6 +52,8 @@ def blaming(name: object) -> Iterator[None]:
 
 
 class File(Protocol):
+    """Bytes that any thread can read at any position. `name` is what errors call them."""
+
     name: str
     size: int
 
@@ -78,7 +81,10 @@ class DiskFile:
         """Fill `buffer`, then raise if the file has changed or been replaced since `__init__`."""
         fd = os.open(self.name, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            while buffer and (count := os.preadv(fd, [buffer], position)):
+            while buffer:
+                count = os.preadv(fd, [buffer], position)
+                if not count:  # the file has shrunk
+                    break
                 buffer = buffer[count:]
                 position = position + count
             if buffer or _identity(os.fstat(fd)) != self._identity:
@@ -91,10 +97,13 @@ class DiskFile:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file is written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class MemoryFile:
+    """Bytes that are already in memory, as a `File`. They are not copied."""
+
     def __init__(self, data: bytes | bytearray | memoryview, name: str = "the given bytes") -> None:
         self._data = np.frombuffer(data, np.uint8)
         self.name = name
@@ -118,7 +127,8 @@ class Cursor(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = max(origins[whence] + offset, 0)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -143,6 +153,7 @@ class _Buffered(io.BufferedReader):
 
 
 def stream(file: File) -> io.BufferedReader:
+    """The file as a buffered stream, for parsers such as zipfile and pickle."""
     return _Buffered(file)
 
 

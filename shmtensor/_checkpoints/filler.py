@@ -29,6 +29,7 @@ class Filler:
     advance: Callable[[int], None]
 
     def deferred(self, tensor: Stored | Tiled) -> Deferred:
+        """A leaf that reads the tensor when the publisher gives it its place in a segment."""
         layout = tensor.layout._replace(dtype=self.dtype)
         if isinstance(tensor, Tiled):
             return Deferred(layout, partial(self._tiles, tensor))
@@ -41,10 +42,12 @@ class Filler:
         return Deferred(layout, fill, fill_part=fill if divisible else None)
 
     def _part(self, tensor: Stored, buffer: Buffer, start: int = 0) -> None:
+        """Fill `buffer`, which is the part of the published tensor from byte `start` on."""
         with _open(tensor, start // dtypes.itemsize(self.dtype)) as stream:
             self._pour(stream, tensor, buffer)
 
     def _tiles(self, tensor: Tiled, buffer: Buffer) -> None:
+        """Fill `buffer` with a whole tensor, by reading each rank's piece into its region."""
         whole = buffer.view(f"u{dtypes.itemsize(self.dtype)}").reshape(tensor.layout.shape)
         for piece in tensor.pieces:
             with _open(piece.tensor, 0) as stream:
@@ -55,15 +58,17 @@ class Filler:
                         block[...] = target
 
     def _pour(self, stream: Stream, tensor: Stored, target: Buffer) -> None:
-        """Fill `target` with the stream's next elements."""
-        old = tensor.layout.itemsize
-        new = dtypes.itemsize(self.dtype)
+        """Fill `target` with the stream's next elements, a chunk at a time."""
+        old_size = tensor.layout.itemsize
+        new_size = dtypes.itemsize(self.dtype)
         casting = self.dtype != tensor.layout.dtype
-        count = max(_CHUNK // old, 1)
-        scratch = np.empty(min(count, len(target) // new) * old, np.uint8) if casting else None
-        for start in range(0, len(target), count * new):
-            out = target[start : start + count * new]
-            raw = out if scratch is None else scratch[: len(out) // new * old]
+        per_chunk = max(_CHUNK // old_size, 1)  # elements
+        scratch = None  # where a chunk is read before it is cast
+        if casting:
+            scratch = np.empty(min(per_chunk, len(target) // new_size) * old_size, np.uint8)
+        for start in range(0, len(target), per_chunk * new_size):
+            out = target[start : start + per_chunk * new_size]
+            raw = out if scratch is None else scratch[: len(out) // new_size * old_size]
             with blaming(tensor.storage.file):
                 if stream.readinto(raw.data) != len(raw):
                     raise EOFError("a tensor's data ends early")
@@ -78,12 +83,14 @@ class Filler:
 
 
 def _open(tensor: Stored, element: int) -> Stream:
+    """A stream of the tensor's bytes, from this element on."""
     assert tensor.storage.open
     with blaming(tensor.storage.file):
         return tensor.storage.open(tensor.offset + element * tensor.layout.itemsize)
 
 
 def _region(piece: RankPiece) -> tuple[slice, ...]:
+    """The slices of the whole tensor that a piece covers."""
     spans = zip(piece.corner, piece.tensor.layout.shape, strict=True)
     return tuple(slice(low, low + length) for low, length in spans)
 
@@ -96,7 +103,9 @@ def _blocks(region: Buffer) -> Iterator[Buffer]:
     """
     if region.flags.c_contiguous or region.nbytes <= _CHUNK:
         yield region
-    elif rows := _CHUNK // region[0].nbytes:
+        return
+    rows = _CHUNK // region[0].nbytes
+    if rows:
         yield from (region[first : first + rows] for first in range(0, len(region), rows))
     else:
         for row in region:

@@ -34,6 +34,15 @@ _DIFFUSERS = (
 _WEIGHTS_FIELD = "transformers_weights"
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")  # best first
 _TRAINER_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+# The name of a file of weights, or of an index. Releases of the libraries have put a variant such
+# as 'fp16' in four places, each of which has a group here:
+#
+#   early    model.fp16.safetensors, model.fp16-00001-of-00002.safetensors
+#   middle   model-00001-of-00002.fp16.safetensors
+#   old      model.safetensors.fp16.index.json
+#   late     model.safetensors.index.fp16.json
+#
+# An early variant is looked for only after a known stem, since 'sd-v1.5.safetensors' has none.
 _NAME = re.compile(
     rf"(?P<stem>(?P<known>{'|'.join(_STEMS)})|[^./][^/]*?)"
     r"(?(known)(?:\.safetensors|\.(?P<early>[^/]+?))??)"
@@ -60,12 +69,15 @@ class Choice(NamedTuple):
 
 
 class _Family(NamedTuple):
+    """What the files of one saved model have in common: a whole file, or shards and an index."""
+
     stem: str
     suffix: str
     variant: str | None
 
     @property
     def is_usual(self) -> bool:
+        """Whether transformers, diffusers or PEFT writes files with such names."""
         return self.stem in _STEMS and self.suffix in SUFFIXES[:2]
 
 
@@ -81,6 +93,12 @@ class _ModelConfig(NamedTuple):
 
 
 def choose(source: object, names: Collection[str], request: ReadRequest, fetch: Fetch) -> Choice:
+    """Choose the files to read from `names`, which are paths relative to the folder.
+
+    For each component, the first of these wins: the file that its config.json names, the name that
+    transformers or diffusers would take, or the only checkpoint that is there. `source` is what
+    messages call the folder.
+    """
     families = {folder: _families(_inside(folder, names)) for folder in {"", *_subfolders(names)}}
     parts = sorted(folder for folder, found in families.items() if folder and found)
     is_pipeline = bool(parts) and PIPELINE_INDEX in names
@@ -103,19 +121,31 @@ def choose(source: object, names: Collection[str], request: ReadRequest, fetch: 
         if not families[folder]:
             cure = f"name one of its subfolders: {some(parts)}" if parts else "check the path"
             raise unreadable(source, "it holds no safetensors, torch or NumPy weights", cure)
-        offered = {family.variant for family in families[folder]}
-        # As in diffusers, a component that lacks the variant keeps its plain weights.
-        own = variant if variant in offered or variant not in anywhere else None
-        if own not in offered:
-            cause = f"it has no variant {variant!r}" if variant else "it holds only variants"
-            others = some(sorted(filter(None, offered)))
-            cure = f"set variant to one of {others}" if others else "leave that option out"
-            raise unreadable(where, cause, cure)
+        own = _variant_to_read(where, families[folder], variant, anywhere)
         candidates = {key: found for key, found in families[folder].items() if key.variant == own}
         standard = _standard(_inside(folder, names), own, config)
-        files = choice.files[folder] = standard[:1] or _best(where, candidates)
+        files = standard[:1] or _best(where, candidates)
+        choice.files[folder] = files
         choice.warnings.extend(_doubts(where, files, candidates, is_standard=bool(standard)))
     return choice
+
+
+def _variant_to_read(
+    where: object, families: _Families, wanted: str | None, anywhere: set[str | None]
+) -> str | None:
+    """The variant to take from one folder, where None means the plain weights.
+
+    `anywhere` has the variants of all the components. As in diffusers, a component that lacks the
+    wanted one keeps its plain weights, provided that some other component has it.
+    """
+    offered = {family.variant for family in families}
+    own = wanted if wanted in offered or wanted not in anywhere else None
+    if own not in offered:
+        cause = f"it has no variant {wanted!r}" if wanted else "it holds only variants"
+        others = some(sorted(filter(None, offered)))
+        cure = f"set variant to one of {others}" if others else "leave that option out"
+        raise unreadable(where, cause, cure)
+    return own
 
 
 def has_model(names: Collection[str], variant: str | None, fetch: Fetch) -> bool:
@@ -146,11 +176,13 @@ def _subfolders(names: Iterable[str]) -> list[str]:
 
 
 def _inside(folder: str, names: Iterable[str]) -> list[str]:
+    """The names of the files directly in `folder`, which is '' for the top."""
     places = (name.rpartition("/") for name in names)
     return sorted(name for parent, _, name in places if parent == folder)
 
 
 def _config(folder: str, names: Collection[str], fetch: Fetch) -> _ModelConfig:
+    """Read the folder's config.json, in any letter case, if it has one."""
     spellings = [name for name in _inside(folder, names) if name.lower() == "config.json"]
     if not spellings:
         return _ModelConfig()
@@ -178,14 +210,14 @@ def _config_fields(path: Path) -> tuple[dict[str, Any], str | None]:
         data = path.read_bytes()
     except OSError as error:
         return {}, f"it cannot be read ({error.strerror})"
-    text = data.decode(json.detect_encoding(data), "replace")
     with blaming(path):
         try:
-            fields = json.loads(text)
+            fields = json.loads(data)
         except ValueError as error:
             fault = f"it is not valid JSON ({error})"
-            if _WEIGHTS_FIELD in text:
-                raise unreadable(path, fault, "correct it, or name the weights' file") from None
+            if _WEIGHTS_FIELD.encode() in data.replace(b"\0", b""):  # UTF-16 pads it with zeros
+                cure = "correct it and save it as UTF-8, or name the weights' file"
+                raise unreadable(path, fault, cure) from None
             return {}, fault
     if not isinstance(fields, dict):
         return {}, "it is not a JSON object"
@@ -202,6 +234,7 @@ def _standard(names: Collection[str], variant: str | None, config: _ModelConfig)
 
 
 def _families(names: Iterable[str]) -> _Families:
+    """Group the files of weights by the save that they belong to, without a trainer's state."""
     found: _Families = {}
     for name in names:
         match = _NAME.fullmatch(name)
@@ -271,11 +304,13 @@ def _doubts(where: object, files: list[str], families: _Families, is_standard: b
         for other in matches
         if not (other["index"] or other.string in files or (match["index"] and _is_shard(other)))
     ]
-    passed_over += [
-        matches[0].string
-        for family, matches in families.items()
-        if is_standard and family[:2] == ("adapter_model", "bin") != ("adapter_model", own.suffix)
-    ]
+    if is_standard and own.suffix != "bin":
+        # An adapter is no copy of the model, so it is worth a warning in this format too.
+        passed_over += [
+            matches[0].string
+            for family, matches in families.items()
+            if family.stem == "adapter_model" and family.suffix == "bin"
+        ]
     if passed_over:
         warnings.append(f"read {some(files, 1)} in {where}, and not {some(passed_over)}")
     if match["number"] and len(files) == int(match["total"]) and int(match["number"]) == 0:
@@ -287,4 +322,5 @@ def _doubts(where: object, files: list[str], families: _Families, is_standard: b
 
 
 def _is_shard(match: re.Match[str]) -> bool:
+    """Whether the name has a number that fits its total, as in '00002-of-00003'."""
     return bool(match["number"]) and int(match["number"]) <= int(match["total"])

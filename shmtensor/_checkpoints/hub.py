@@ -47,6 +47,8 @@ def cached(model_id: str, revision: str | None) -> Path | None:
 
 
 class Download(NamedTuple):
+    """Where a model's chosen files are in the cache."""
+
     folder: Path
     listing: list[str] | None  # all the model's files, unless the hub could not be asked
     warnings: list[str]
@@ -66,7 +68,8 @@ def download(model_id: str, request: ReadRequest) -> Download:
     except Exception as error:
         # Releases of huggingface_hub use different HTTP libraries, whose errors have no narrower
         # base class in common.
-        if _is_passing(error) and (folder := cached(model_id, request.revision)):
+        folder = cached(model_id, request.revision) if _is_temporary(error) else None
+        if folder:
             warning = f"using the cached copy of {model_id}, as the hub gave {_reason(error)}"
             offline = huggingface_hub.constants.HF_HUB_OFFLINE
             return Download(folder, None, [] if offline else [warning])
@@ -86,15 +89,7 @@ def download(model_id: str, request: ReadRequest) -> Download:
         except Exception as error:
             raise _failed(model_id, "its download failed, and", error) from error
         folder = Path(str(first)).parents[names[0].count("/")]
-        # The cache notes a branch's commit only for a file that was asked for by that branch.
-        # Without the note, the model could not be found offline.
-        branch = request.revision or "main"
-        if branch != folder.name:
-            with contextlib.suppress(OSError):  # the cache may be read-only
-                (note := folder.parents[1] / "refs" / branch).parent.mkdir(
-                    exist_ok=True, parents=True
-                )
-                note.write_text(folder.name)
+        _note_branch(folder, request.revision or "main")
         return folder
 
     listing = [sibling.rfilename for sibling in info.siblings or ()]
@@ -108,14 +103,33 @@ def download(model_id: str, request: ReadRequest) -> Download:
     chosen = folders.choose(model_id, listing, request, fetch_one).files
     paths = {Path(at, name): at for at, names in chosen.items() for name in names}
     folder = fetch([*map(str, paths), *{folders.PIPELINE_INDEX}.intersection(listing)])
+    # Only an index can say which shards belong to it, so those are fetched after it.
     for index in (path for path in paths if path.suffix == ".json"):
         names = set(shards.weight_map(DiskFile(folder / index)).values())
         fetch([str(Path(paths[index], name)) for name in sorted(names)])
     return Download(folder, listing, [])
 
 
+def _note_branch(snapshot: Path, branch: str) -> None:
+    """Note in the cache that the branch is at this snapshot's commit, so that it is found offline.
+
+    huggingface_hub notes that only for a file that was asked for by its branch. We ask by commit,
+    so that all the files come from the same one.
+    """
+    if branch == snapshot.name:  # the revision is itself a commit
+        return
+    note = snapshot.parents[1] / "refs" / branch
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        note.parent.mkdir(exist_ok=True, parents=True)
+        note.write_text(snapshot.name)
+
+
 def _model_info(model_id: str, revision: str | None) -> Any:
-    """`model_info` never tries again, so a busy hub is left to the helper that does."""
+    """Ask the hub for the model's commit and its list of files.
+
+    `model_info` never tries again. If the hub is busy (status 429), `http_backoff` waits until it
+    answers, and then we ask once more.
+    """
     from huggingface_hub import HfApi, utils
 
     ask = partial(HfApi().model_info, model_id, revision=revision, timeout=_PATIENCE)
@@ -130,15 +144,17 @@ def _model_info(model_id: str, revision: str | None) -> Any:
 
 
 def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, if the hub answered at all."""
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_temporary(error: Exception) -> bool:
     """False if the hub has said that the model or the revision is gone, or closed to this user."""
     return _status(error) not in (401, 403, 404)
 
 
 def _reason(error: Exception) -> str:
+    """An error as one short line."""
     status = f" (HTTP status {_status(error)})" if _status(error) else ""
     return f"{type(error).__name__}{status}: {' '.join(str(error).split()):.300}"
 

@@ -38,6 +38,7 @@ from shmtensor.errors import InvalidRequestError
 def put_checkpoint(
     connection: Connection, terms: Begin, source: Location, options: LoadOptions
 ) -> Entry:
+    """As `load`, with the warnings sent to the log."""
     entry, checkpoint = load(connection, terms, source, options)
     for warning in checkpoint.warnings:
         logging.getLogger("shmtensor.checkpoints").warning(warning)
@@ -47,6 +48,7 @@ def put_checkpoint(
 def load(
     connection: Connection, terms: Begin, source: Location, options: LoadOptions
 ) -> tuple[Entry, Checkpoint]:
+    """Publish the source on these terms. Its description comes back too, with any warnings."""
     dtype = _dtype_name(options.dtype)
     steps = _several(options.subtree)
     request = ReadRequest(
@@ -76,7 +78,10 @@ def load(
 
 
 def _several(value: Any) -> Sequence[Any]:
-    return () if value is None else (value,) if isinstance(value, str | int) else tuple(value)
+    """An option that takes one value or a sequence of them, as a sequence."""
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str | int) else tuple(value)
 
 
 def _dtype_name(dtype: object) -> str | None:
@@ -95,7 +100,7 @@ def _what_fits(found: dict[str, Any]) -> dict[str, str]:
     sizes = {
         key: len(ascii(key)) + len(ascii(text)) + 8
         for key, text in found.items()
-        if isinstance(text, str) and (key + text).encode(errors="replace").decode() == key + text
+        if isinstance(text, str) and _is_encodable(key + text)
     }
     excess = sum(sizes.values()) - MAX_METADATA_BYTES // 2
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -104,8 +109,13 @@ def _what_fits(found: dict[str, Any]) -> dict[str, str]:
     return {key: found[key] for key in sizes}
 
 
+def _is_encodable(text: str) -> bool:
+    """False if it has a lone surrogate, which JSON can hold and UTF-8 cannot."""
+    return text.encode(errors="replace").decode() == text
+
+
 def _flatten(source: str, tree: Any) -> Flat:
-    """If the tree holds something that cannot be shared, the fault is the file's."""
+    """Flatten the tree to publish it. What cannot be shared is blamed on the file."""
     try:
         return flatten(tree)
     except InvalidRequestError as error:
@@ -122,6 +132,7 @@ class _Preparer:
         self._made: dict[Hashable, Deferred] = {}
 
     def prepare(self, node: Any, path: Path) -> Any:
+        """The tree under `node`, ready to publish. It raises at anything that has no data."""
         if isinstance(node, Opaque):
             raise unreadable(self._source, f"{format_path(path)} is a {node.kind}", node.cure)
         if isinstance(node, Stored) and node.storage.open is None:
@@ -144,6 +155,7 @@ class _Preparer:
         return self._made[identity]
 
     def _deferred(self, tensor: Any) -> Deferred | None:
+        """The leaf for a tensor, or None for one that torch has loaded and that needs no cast."""
         if isinstance(tensor, Stored | Tiled):
             return Filler(self._cast(tensor.layout.dtype), self._meter.advance).deferred(tensor)
         from shmtensor._frameworks.torch import casting, tensors
@@ -160,15 +172,17 @@ class _Preparer:
         return Deferred(leaf.layout, fill)
 
     def _cast(self, dtype: str) -> str:
+        """The dtype in which a tensor that was saved as `dtype` is published."""
         return self._dtype if self._dtype and _floats(dtype) else dtype
 
 
 def _floats(dtype: str) -> bool:
+    """Whether the option `dtype` casts tensors of this dtype."""
     return "float" in dtype and "float4" not in dtype  # which packs two to a byte
 
 
 def _torch_view(value: Any) -> tuple[Hashable, ...] | None:
-    """What tied tensors have in common. None unless it is a dense tensor."""
+    """For a dense tensor that torch has loaded, a key that only tensors tied to it share."""
     torch = sys.modules.get("torch")
     if not (torch and type(value) in (torch.Tensor, torch.nn.Parameter)):
         return None

@@ -21,7 +21,8 @@ class Meter:
     """
 
     def __init__(self, label: str, progress: Progress) -> None:
-        self.total = self._done = 0
+        self.total = 0
+        self._done = 0
         self._label = label
         self._lock = threading.Lock()
         self._callback = progress if callable(progress) else None

@@ -21,6 +21,7 @@ from shmtensor._checkpoints.formats import signatures
 from shmtensor._tree.manifest import Layout
 
 SHARDING = "DCP_SHARDING_INFO"
+# The numbers are the rank, which of that rank's files this is, and how many each rank has.
 _NAME = re.compile(r"(?:sharded/)?shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
 _GATHER = "gather every rank's files, from one save, in one folder"
 
@@ -36,9 +37,10 @@ def files_among(names: Iterable[str]) -> list[str]:
 
 
 def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint:
+    """Describe the whole tensors that the ranks' files make up. `expected` is `num_ranks`."""
     count = _count_ranks(folder, names, expected)
     parts = [signatures.read(DiskFile(folder / name), loading=False) for name in names]
-    ranks = f"{count} rank{'s' * (count > 1)}"
+    ranks = f"{count} ranks" if count > 1 else f"{count} rank"
     whole = shards.combined(folder, f"torch.distributed.checkpoint, {ranks}", parts)
     whole.metadata = {key: text for key, text in whole.metadata.items() if "DCP_" not in key}
     pieces: dict[str, list[RankPiece]] = {}
@@ -56,6 +58,7 @@ def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint
 
 
 def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> int:
+    """How many ranks saved, going by the files' names. It raises if a file is missing."""
     numbers = [tuple(map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match]
     count = max(rank for rank, _, _ in numbers)
     totals = {total for _, _, total in numbers}
@@ -77,6 +80,7 @@ def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> in
 
 
 def pieces_of(part: Checkpoint) -> dict[str, RankPiece]:
+    """Each tensor of one rank's file, with its place in the whole, which the metadata gives."""
     if part.tree and SHARDING not in part.metadata:
         raise unreadable(part.source, f"it has no {SHARDING} to place its pieces", _GATHER)
     pieces = {}
@@ -94,6 +98,7 @@ def pieces_of(part: Checkpoint) -> dict[str, RankPiece]:
 
 
 def _join(folder: Path, key: str, pieces: list[RankPiece]) -> Stored | Tiled:
+    """The tensor that these pieces make up. It raises if they overlap or leave a gap."""
     kinds = {(piece.tensor.layout.dtype, len(piece.corner)) for piece in pieces}
     if len(kinds) > 1:
         cause = f"the pieces of {key!r} differ in dtype or dimensions: {some(sorted(kinds))}"
@@ -115,7 +120,9 @@ def _join(folder: Path, key: str, pieces: list[RankPiece]) -> Stored | Tiled:
         raise unreadable(folder, cause, _GATHER)
     covers = np.zeros([len(axis) - 1 for axis in cuts], np.int32)
     for box in boxes:
-        covers[tuple(slice(*map(at.index, span)) for at, span in zip(cuts, box, strict=True))] += 1
+        spans = zip(cuts, box, strict=True)
+        cells = tuple(slice(axis.index(low), axis.index(high)) for axis, (low, high) in spans)
+        covers[cells] += 1
     # The pieces have enough elements to fill the tensor, as checked above. So even a cell that none
     # covers means that two of them overlap somewhere else.
     if (covers != 1).any():

@@ -35,6 +35,7 @@ def broken_index(name: object, cause: str) -> CheckpointError:
 
 
 def index_fields(index: File) -> dict[str, Any]:
+    """The JSON object in an index, of shards or of a diffusers pipeline."""
     with blaming(index.name):
         text = read_range(index, 0, safetensors.MAX_HEADER_BYTES)
     try:
@@ -73,7 +74,11 @@ def stays_inside(name: object) -> TypeGuard[str]:
 
 
 def read_index(path: Path, loading: bool, folder: Path | None = None) -> Checkpoint:
-    """As in transformers, the index says only which files to read, from `folder`."""
+    """Describe the shards that an index names, which are in `folder` or else beside it.
+
+    As in transformers, the index says only which files to read. All their tensors are taken, even
+    those that it does not list.
+    """
     index = DiskFile(path)
     homes = weight_map(index)
     shards = _read_all(path, folder or path.parent, sorted(set(homes.values())), loading)
@@ -93,6 +98,7 @@ def read_numbered(folder: Path, names: Sequence[str], loading: bool) -> Checkpoi
 def _read_all(
     source: Path, folder: Path, names: Sequence[str], loading: bool
 ) -> dict[str, Checkpoint]:
+    """Describe each shard, by its name. `source` is what errors call the checkpoint."""
     missing = [name for name in names if not (folder / name).exists()]
     if missing:
         cause = f"{len(missing)} of its {len(names)} shards missing: {some(missing)}"
@@ -112,6 +118,7 @@ def _read_all(
 
 
 def _merge(source: Path, shards: Sequence[Checkpoint], last_wins: bool = False) -> Checkpoint:
+    """One state dict of all the shards'. A repeated key is an error, unless `last_wins`."""
     whole = combined(source, f"{shards[0].format}, {len(shards)} shards", shards)
     for shard in shards:
         repeated = sorted(whole.tree.keys() & shard.tree.keys(), key=str)

@@ -14,6 +14,7 @@ from shmtensor.errors import InvalidRequestError
 
 
 def read(source: Location, request: ReadRequest) -> Checkpoint:
+    """Describe a source. Text is a model id only if no file or folder has that name."""
     if isinstance(source, bytes | bytearray | memoryview):
         _refuse_options("bytes", request, "variant", "revision", "num_ranks")
         return _whole(signatures.read(MemoryFile(source), request.loading), request)
@@ -37,12 +38,14 @@ def read(source: Location, request: ReadRequest) -> Checkpoint:
 
 
 def _refuse_options(source: object, request: ReadRequest, *names: str) -> None:
+    """Raise if one of these options was given, since it means nothing for this source."""
     for name in names:
         if getattr(request, name) is not None:
             raise unreadable(source, f"{name} does not apply to it", "leave that option out")
 
 
 def _read_file(path: Path, request: ReadRequest) -> Checkpoint:
+    """Describe a file that the user named."""
     _refuse_options(path, request, "variant", "num_ranks")
     checkpoint = _read_weights(path, request)
     siblings = ranks.files_among(os.listdir(path.parent)) if ranks.files_among([path.name]) else []
@@ -63,6 +66,7 @@ def _whole(
 
 
 def _read_weights(path: Path, request: ReadRequest, folder: Path | None = None) -> Checkpoint:
+    """Describe one file or, if it is an index, the shards that it names."""
     file = DiskFile(path)
     if shards.is_json(file):
         return shards.read_index(path, request.loading, folder)
@@ -77,9 +81,8 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
     """
     if names is None:
         with blaming(folder):  # unlike glob, listdir reports a folder that cannot be read
-            names = os.listdir(folder) + [
-                f"{at.parent.name}/{at.name}" for at in folder.glob("*/*")
-            ]
+            names = os.listdir(folder)
+            names += [f"{path.parent.name}/{path.name}" for path in folder.glob("*/*")]
     pieces = folders.rank_files(names, request, folder.joinpath)
     if pieces:
         _refuse_options(folder, request, "variant")
@@ -99,15 +102,17 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
             part = shards.read_numbered(folder / component, files, request.loading)
         parts[component] = _whole(part, request)
     next(iter(parts.values())).warnings += choice.warnings
-    if "" in parts:
+    if "" in parts:  # one model, and not a pipeline
         extra = folders.extra_modules(names)
         if extra:
             parts[""].warnings.append(f"{folder} has more weights in {some(extra)}; load each too")
         return parts[""]
     pipeline = shards.combined(folder, "diffusers pipeline", parts.values())
     pipeline.tree = {component: part.tree for component, part in parts.items()}
-    if request.component not in parts and (absent := _models_of(folder) - parts.keys()):
-        pipeline.warnings.append(f"{folder} has no weights for {some(sorted(absent))}")
+    if request.component not in parts:
+        absent = _models_of(folder) - parts.keys()
+        if absent:
+            pipeline.warnings.append(f"{folder} has no weights for {some(sorted(absent))}")
     return pipeline
 
 

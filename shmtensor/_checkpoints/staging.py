@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-Writers = dict[str, Callable[[BinaryIO], object]]  # by file name, the one that readers open last
+# What writes each file, by its name. Files get their names in this order, so an index goes last.
+Writers = dict[str, Callable[[BinaryIO], object]]
 
 
 def install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> None:
@@ -33,6 +34,7 @@ def install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> No
             staging.rename(folder)
         else:
             for name in os.listdir(folder):
+                # A single file is left for `replace`, so that its name is never missing.
                 if stale and stale.fullmatch(name) and [name] != list(writers):
                     (folder / name).unlink()
             for name in writers:
@@ -41,6 +43,7 @@ def install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> No
 
 
 def _sync(path: Path) -> None:
+    """Wait until a file's data, or a folder's list of names, is on the disk."""
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)

@@ -15,13 +15,14 @@ _INNER_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_m
 
 
 def subtree(source: str, tree: Any, steps: Sequence[Key]) -> Any:
+    """The part of the tree that the steps lead to. `source` is what errors call the file."""
     for step in steps:
         tree = _descend(source, tree, str(step))
     return tree
 
 
 def _descend(source: str, node: Any, step: str) -> Any:
-    """A dot may separate levels of the tree, or the parts of a state dict's key."""
+    """Take one step down. A dot in it may separate levels of the tree, or the parts of a key."""
     inside = {str(key): child for key, child in children(node) or ()}
     if step in inside:
         return inside[step]
@@ -38,6 +39,7 @@ def _descend(source: str, node: Any, step: str) -> Any:
 
 
 def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
+    """Take the prefixes off the keys of every dict in the tree. It raises if two keys collide."""
     if type(node) in (list, tuple):
         return type(node)(strip_prefixes(source, item, prefixes) for item in node)
     if not is_state_dict(node):
@@ -54,7 +56,11 @@ def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
 
 
 def _renamed(node: Any, rename: Callable[[str], str | None], other_keys: bool = False) -> Any:
-    """A dict with new keys, or without those that get None. Its modules' versions follow them."""
+    """A dict with each key renamed, or dropped if `rename` gives None.
+
+    Keys that are not text stay only with `other_keys`. A state dict's `_metadata`, which has each
+    module's version under the module's name, is renamed to match.
+    """
     keys = {key: rename(key) if isinstance(key, str) else key for key in node}
     kept = [key for key, new in keys.items() if new is not None and (other_keys or new is not key)]
     result = rebuilt(node, [(keys[key], node[key]) for key in kept])
@@ -73,11 +79,14 @@ def _stripped(key: str, prefixes: Sequence[str]) -> str:
     Each is removed only once. In 'model.model.norm', the first 'model.' comes from a wrapper, and
     the second is part of the model's own key.
     """
-    unused = [prefix + "." * prefix[-1].isalnum() for prefix in prefixes if prefix]
+    # 'module' means 'module.', so that it does not bite into 'modules.0'.
+    unused = [f"{prefix}." if prefix[-1].isalnum() else prefix for prefix in prefixes if prefix]
     for wrapper in _INNER_WRAPPERS:
         while wrapper in unused and f".{wrapper}" in f".{key}":
             key = f".{key}".replace(f".{wrapper}", ".")[1:]
-    while prefix := next((prefix for prefix in unused if key.startswith(prefix)), None):
-        key = key.removeprefix(prefix)
-        unused.remove(prefix)
-    return key
+    while True:
+        found = next((prefix for prefix in unused if key.startswith(prefix)), None)
+        if found is None:
+            return key
+        key = key.removeprefix(found)
+        unused.remove(found)

@@ -18,7 +18,10 @@ from shmtensor.errors import CheckpointError
 
 
 class TorchFile:
-    """Making one checks the tree, so that nothing is written for one that cannot be saved."""
+    """A tree that is ready to be saved.
+
+    Making one checks the tree, so that nothing is written for one that cannot be saved.
+    """
 
     def __init__(self, name: str, tree: Any, metadata: dict[str, str]) -> None:
         self._name = name
@@ -28,6 +31,7 @@ class TorchFile:
         self._tree = self._loadable(tree, ())
 
     def write(self, stream: BinaryIO) -> None:
+        """Save the tree, and then add a member with our notes, which torch ignores."""
         torch.save(self._tree, stream)
         with zipfile.ZipFile(stream, "a") as archive:
             root = archive.namelist()[0].partition("/")[0]
@@ -35,7 +39,9 @@ class TorchFile:
             archive.writestr(f"{root}/{NOTES}", json.dumps(notes))
 
     def _loadable(self, value: Any, path: Path) -> Any:
-        if _only_we_rebuild(value) and (split := labels.split(value)):
+        """The tree under `value`, in only the types that `weights_only=True` accepts."""
+        split = labels.split(value) if _only_we_rebuild(value) else None
+        if split:
             value = split.plain
             self._labels[path] = split.label
         pairs = children(value)
@@ -44,7 +50,9 @@ class TorchFile:
                 value, [(key, self._loadable(item, (*path, key))) for key, item in pairs]
             )
         if isinstance(value, np.generic):
-            value = value.item() if value.dtype.kind not in "Mm" else self._refuse(value, path)
+            if value.dtype.kind in "Mm":  # a datetime or a timedelta
+                self._refuse(value, path)
+            value = value.item()
         if type(value) is torch.Tensor and value.layout == torch.strided and value.numel():
             # torch cannot save one storage under two dtypes.
             address = value.untyped_storage().data_ptr()
@@ -60,14 +68,17 @@ class TorchFile:
 
 
 class _NoBytes:
-    """pickle would save empty bytes as a call that `weights_only=True` refuses."""
+    """Pickles as empty bytes, which pickle itself saves as a call that torch refuses."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return codecs.encode, ("", "latin1")
 
 
 def _only_we_rebuild(value: object) -> bool:
-    """Such a value is saved as its plain one, with a label for `put_checkpoint`."""
+    """Whether `torch.load` would refuse the value's type.
+
+    Such a value is saved as a plain one, with a label by which `put_checkpoint` restores it.
+    """
     kind = type(value)
     if allowed.is_named_tuple(kind):
         return allowed.find(allowed.name_of(kind)) is not kind

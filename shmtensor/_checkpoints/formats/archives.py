@@ -21,6 +21,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class Archive:
+    """A zip file whose table of contents has been checked. `infos` has its members by name."""
+
     def __init__(self, file: File) -> None:
         self.file = file
         try:
@@ -54,22 +56,27 @@ class Archive:
         return [Member(name, at.file_size, at.compress_size) for name, at in self.infos.items()]
 
     def open(self, name: str, position: int = 0) -> io.BufferedIOBase:
+        """A stream of a member's bytes, from `position` on."""
         stream = cast(io.BufferedIOBase, self._zip.open(self.infos[name]))
         # torch can be told to save without checksums. It then writes zero, which zipfile would take
         # for a wrong checksum.
         if not self.infos[name].CRC:
             stream._expected_crc = None  # type: ignore[attr-defined]
-        while position and (skipped := stream.read(min(position, MIB))):
-            position -= len(
-                skipped
-            )  # read to skip, since from Python 3.12 `seek` stops the CRC check
+        # Skip by reading, since from Python 3.12 `seek` turns the checksum off.
+        while position:
+            skipped = stream.read(min(position, MIB))
+            if not skipped:
+                break
+            position -= len(skipped)
         return stream
 
     def head(self, name: str, nbytes: int) -> bytes:
+        """The first bytes of a member."""
         with self.open(name) as stream:
             return stream.read(nbytes)
 
     def read(self, name: str, limit: int = sys.maxsize) -> bytes:
+        """A member that is not a tensor, or its first `limit` bytes, against the allowance."""
         nbytes = min(self.infos[name].file_size, limit)
         self._allowance -= nbytes
         if self._allowance < 0:

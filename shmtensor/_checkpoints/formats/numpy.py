@@ -28,13 +28,12 @@ def read_npy(file: File) -> Checkpoint:
         file.name, file.size - start, lambda at: Cursor(file, start + at), not dtype.isnative
     )
     found = array(dtype, shape, fortran, storage)
-    if isinstance(found, Stored) and found.layout.extent > storage.nbytes:
-        raise truncated(file, start + found.layout.extent)
-    if (
-        isinstance(found, Stored)
-        and files.read_range(file, start + found.layout.extent, 6) == MAGIC
-    ):
-        raise unreadable(file.name, "it holds several arrays", "save them with numpy.savez")
+    if isinstance(found, Stored):
+        end = start + found.layout.extent
+        if end > file.size:
+            raise truncated(file, end)
+        if files.read_range(file, end, len(MAGIC)) == MAGIC:
+            raise unreadable(file.name, "it holds several arrays", "save them with numpy.savez")
     return Checkpoint(file.name, "NumPy .npy", found)
 
 
@@ -44,6 +43,7 @@ def read_npz(archive: Archive) -> Checkpoint:
 
 
 def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
+    """Describe one array of an .npz file."""
     head = archive.head(name, _MAX_HEADER_BYTES)
     if not head.startswith(MAGIC):
         return archive.read(name)  # as numpy.load gives it
@@ -57,6 +57,7 @@ def _member(archive: Archive, name: str) -> Stored | Opaque | bytes:
 
 
 def _header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read an array's shape, whether it is in Fortran order, and its dtype."""
     major, _ = npy.read_magic(stream)
     # The reader for version 2 serves for version 3 too. They differ only in how the field names of
     # a record are encoded, and records are refused anyway.
@@ -78,6 +79,7 @@ def checked(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def array(
     dtype: np.dtype[Any], shape: Sequence[int], fortran: bool, storage: SavedStorage
 ) -> Stored | Opaque:
+    """Describe the array that fills `storage`. It is `Opaque` if its dtype cannot be shared."""
     if dtype.hasobject:
         cure = "reading that would run a pickle, so save plain arrays"
         return Opaque("NumPy array of Python objects", cure)

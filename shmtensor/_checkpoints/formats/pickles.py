@@ -46,6 +46,13 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 class StandIn:
+    """Takes the place of a class or a function, and only notes what the pickle does with it.
+
+    There is a subclass for each `name` in the pickle. An instance is one call: it has the call's
+    `arguments`, the `state` that it was then given, and the `items` that were put into it. `calls`
+    lists every instance that one pickle has made.
+    """
+
     name: ClassVar[str]
     calls: ClassVar[list["StandIn"]]
     arguments: tuple[Any, ...]
@@ -76,10 +83,12 @@ class StandIn:
 
 
 class _DictWithAttributes(dict[Any, Any]):
-    pass
+    """A dict on which a pickle can set attributes, as it does for many classes that extend dict."""
 
 
 class _DictStandIn(StandIn):
+    """Stands in for a class that is only a dict with conveniences. Calling it gives a real dict."""
+
     def __new__(cls, *arguments: Any) -> Any:
         kind = OrderedDict if cls.name.endswith(".OrderedDict") else _DictWithAttributes
         # Pickles from Python 2 pass the items to the constructor, as a list.
@@ -108,12 +117,13 @@ class InertUnpickler(pickle._Unpickler):
         self._nests: dict[int, tuple[int, int, object]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
+        """The stand-in for a name. A name from Python 2 is changed to Python 3's first."""
         python_3 = (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
         full_name = ".".join(_compat_pickle.NAME_MAPPING.get((module, name), python_3))
         return self._getattr if full_name == "builtins.getattr" else self._stand_in(full_name)
 
     def _getattr(self, outer: Any, name: str) -> Any:
-        """Old protocols name a nested class this way, and all of them a bound method."""
+        """Stands in for `getattr`, by which a pickle names a nested class or a bound method."""
         if isinstance(outer, type) and issubclass(outer, StandIn):
             return self._stand_in(f"{outer.name:.200}.{text(name):.200}")
         return self._stand_in("builtins.getattr")(outer, name)
@@ -169,6 +179,7 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
     opened: set[StandIn] = set()
 
     def convert(original: Any) -> Any:
+        """Convert one value, within the limits on size, depth and cycles."""
         nonlocal allowance
         allowance -= 1 + (len(original) // 64 if type(original) in (str, bytes, bytearray) else 0)
         if allowance < 0:
@@ -183,6 +194,7 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
         return result
 
     def converted(value: Any) -> Any:
+        """Convert one value by its type, and its children with `convert`."""
         match value:
             case Opaque():
                 return Opaque(value.kind, value.cure, as_dict(value))
@@ -220,6 +232,7 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
         return value
 
     def as_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+        """Convert a dict. Keys that would become the same are told apart by a number."""
         result: dict[Any, Any] = {}
         for key, item in value.items():
             new = as_key(key)
@@ -229,6 +242,7 @@ def plain(root: Any, special: Callable[[Any], Any], nbytes: int) -> Any:
         return result
 
     def as_key(key: Any) -> Any:
+        """A key as a str or an int, the only kinds that a published tree has."""
         # Old versions of Lightning use a callback's class as the key for its state.
         if isinstance(key, type) and issubclass(key, StandIn):
             return key.name
@@ -277,8 +291,10 @@ def _meaning(call: StandIn, convert: Callable[[Any], Any]) -> Any:
             return version
         case "numpy", "dtype", _:
             return str(_numpy_dtype(call))
-        case "numpy", "scalar", (dtype, data) if isinstance(raw := convert(data), bytes):
-            return np.ndarray((), _numpy_dtype(dtype), raw)[()]
+        case "numpy", "scalar", (dtype, data):
+            raw = convert(data)
+            if isinstance(raw, bytes):
+                return np.ndarray((), _numpy_dtype(dtype), raw)[()]
         case "numpy", "_reconstruct", _:
             _, shape, dtype, fortran, data = call.state
             return _numpy_array(shape, dtype, fortran, convert(data))
@@ -299,6 +315,7 @@ def text(value: Any) -> str:
 
 
 def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
+    """The dtype that a pickled call of `numpy.dtype` would make."""
     if isinstance(call.arguments[0], type):  # `numpy.record`
         return np.dtype("V1")
     dtype: np.dtype[Any] = np.dtype(text(call.arguments[0])).newbyteorder(call.state[1])
@@ -312,6 +329,7 @@ def _numpy_dtype(call: StandIn) -> np.dtype[Any]:
 
 
 def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, raw: Any) -> Any:
+    """Describe an array whose bytes, `raw`, are inside the pickle itself."""
     if not isinstance(raw, bytes):
         return Opaque("NumPy array of Python objects", UNSAFE_CURE)
     dtype = _numpy_dtype(pickled_dtype)
@@ -324,6 +342,7 @@ def _numpy_array(shape: tuple[int, ...], pickled_dtype: StandIn, fortran: bool, 
 
 
 def _parts(call: StandIn) -> dict[Any, Any]:
+    """What to show inside an object: a module's tensors and children, or all that it was given."""
     state = call.state
     if isinstance(state, dict) and all(isinstance(state.get(key), dict) for key in _MODULE_PARTS):
         return {name: item for key in _MODULE_PARTS for name, item in state[key].items()}

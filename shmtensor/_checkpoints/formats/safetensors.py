@@ -35,10 +35,12 @@ _NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def matches(head: bytes) -> bool:
+    """Whether a file begins with a plausible 8-byte length, and then with a JSON object."""
     return head[4:8] == bytes(4) and head[8:].lstrip()[:1] in (b"{", b"") and any(head[:4])
 
 
 def read(file: File) -> Checkpoint:
+    """Describe the file. As the format demands, its tensors must cover the data exactly."""
     length = int.from_bytes(read_range(file, 0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise unreadable(file.name, f"its header claims {length:,} bytes, which the format forbids")
@@ -80,6 +82,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_fields(file: File, key: str, fields: Any) -> None:
+    """Raise unless a tensor's entry in the header has its three fields, of the right types."""
     match fields:
         case {"dtype": str(), "shape": list(shape), "data_offsets": [begin, end]}:
             if all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
@@ -88,6 +91,7 @@ def _check_fields(file: File, key: str, fields: Any) -> None:
 
 
 def _tensor(file: File, key: str, fields: Any, start: int, nbytes: int) -> Stored | Opaque:
+    """Describe the tensor whose data is the `nbytes` from `start` in the file."""
     code = fields["dtype"]
     shape = fields["shape"]
     if code not in DTYPES and code not in _NARROW_BITS:

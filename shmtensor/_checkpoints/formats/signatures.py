@@ -10,6 +10,7 @@ from shmtensor._checkpoints.formats.archives import Archive
 
 _CONVERT = "convert it to safetensors"
 _UNPACK = "unpack it first"
+# Files that people mistake for a checkpoint, by their first bytes: what each is, and the cure.
 _OTHERS = {
     b"version https://git-lfs": ("a Git LFS pointer, not the weights", "run 'git lfs pull'"),
     b"/annex/objects/": ("a git-annex pointer, not the weights", "run 'git annex get'"),
@@ -34,6 +35,7 @@ def is_known(file: File) -> bool:
 
 
 def read(file: File, loading: bool) -> Checkpoint:
+    """Describe one file of any format. With `loading`, the tree is the one to publish."""
     with blaming(file.name):
         checkpoint = _read(file, read_range(file, 0, 512), loading)
     checkpoint.files = [Member(file.name, file.size, file.size)]
@@ -54,6 +56,7 @@ def _read(file: File, head: bytes, loading: bool) -> Checkpoint:
 
 
 def _read_zip(archive: Archive, loading: bool) -> Checkpoint:
+    """Tell the zip formats apart by their members. torch puts all of its in one folder, `root`."""
     for root, _, name in (member.partition("/") for member in archive.infos):
         if name == "data.pkl":
             is_script = f"{root}/constants.pkl" in archive.infos
@@ -65,6 +68,7 @@ def _read_zip(archive: Archive, loading: bool) -> Checkpoint:
 
 
 def _identify(head: bytes) -> tuple[str, str]:
+    """What a file that we cannot read seems to be, and what the user can do about it."""
     if len(head) < 8:
         return "truncated" if head else "empty", FETCH_AGAIN
     if head[257:262] == b"ustar":

@@ -32,12 +32,15 @@ _STORAGE_DTYPES = {
     "QInt32": "int32",
     **dict.fromkeys(["Byte", "Untyped", "QUInt8", "QUInt4x2", "QUInt2x4"], "uint8"),
 }
-_ALONE = "only torch rebuilds that, so save it in a file that weights_only=True accepts"
+_TORCH_ONLY_CURE = "only torch rebuilds that, so save it in a file that weights_only=True accepts"
+# Calls that only wrap their first argument: as a Parameter, or as one of TorchScript's typed lists.
 _WRAPPERS = ("_rebuild_parameter", "build_", "restore_type_tag")
 
 
 @dataclass(frozen=True)
 class _Typed:
+    """A storage as the pickle refers to it: with a dtype, and from `offset` bytes on."""
+
     storage: SavedStorage
     dtype: str
     offset: int = 0
@@ -47,7 +50,12 @@ class _Typed:
 
 
 class TorchPickle:
-    """One pickle. `storage(key, nbytes, device)` says where each of its storages lies."""
+    """One pickle, read from `stream` with stand-ins.
+
+    `storage(key, nbytes, device)` says where in the file each of its storages lies. The result is
+    `tree`. `names` are the classes and functions that the pickle refers to, and `calls` is what it
+    does with them.
+    """
 
     def __init__(self, stream: Any, storage: Callable[[str, int, str], SavedStorage]) -> None:
         self._find = storage
@@ -61,6 +69,7 @@ class TorchPickle:
         self.tree = pickles.plain(root, _tensor_or_same, self.nbytes)
 
     def _persistent(self, saved: Any) -> Any:
+        """Resolve a persistent id, which is how torch refers to a storage outside the pickle."""
         if saved[0] == "module":  # a class, saved with its source
             return saved[1]
         _, kind, key, device, count, *view = saved
@@ -88,6 +97,7 @@ def in_archive(archive: Archive, root: str, name: str) -> TorchPickle:
 
 
 def _tensor_or_same(value: Any) -> Any:
+    """Describe what one of torch's calls would rebuild. Any other value is returned as it is."""
     if isinstance(value, _Typed):
         return Opaque("bare torch storage", "save a tensor over it")
     if not (isinstance(value, StandIn) and value.name.startswith("torch.")):
@@ -104,9 +114,11 @@ def _tensor_or_same(value: Any) -> Any:
             if math.prod(layout.shape) > 4 * typed.storage.nbytes + MIB:
                 raise ValueError(f"a tensor of shape {layout.shape} is larger than its storage")
             integers = Stored(layout, typed.storage, int(offset) * layout.itemsize)
-            return Opaque("quantized tensor", _ALONE, {"integers": integers, "scheme": scheme})
+            return Opaque(
+                "quantized tensor", _TORCH_ONLY_CURE, {"integers": integers, "scheme": scheme}
+            )
         case "_rebuild_sparse_tensor", (_, parts):
-            return Opaque("sparse tensor", _ALONE, enumerate(parts))
+            return Opaque("sparse tensor", _TORCH_ONLY_CURE, enumerate(parts))
         case "_rebuild_meta_tensor_no_storage", (dtype, shape, strides, _):
             layout = Layout(dtype.name.removeprefix("torch."), _numbers(shape), _numbers(strides))
             return Stored(layout, SavedStorage("", 0, device="meta"))
@@ -128,8 +140,9 @@ def _tensor_or_same(value: Any) -> Any:
 
 
 def _subclass_cure(name: str) -> str:
+    """What to tell a user whose file has a tensor of this subclass."""
     if allowed.find(name):
-        return _ALONE
+        return _TORCH_ONLY_CURE
     if name.startswith("torchao."):
         return f"import {name.rpartition('.')[0]!r:.200} first, as --import does for shmtensor-ctl"
     return (
@@ -141,6 +154,7 @@ def _subclass_cure(name: str) -> str:
 def _view(
     typed: _Typed, dtype: str, offset: int, shape: Any, strides: Any, flags: Any = None
 ) -> Stored:
+    """A dense tensor that begins `offset` elements into a storage, and must end within it."""
     conj, neg = (bool(flags and flags.get(flag)) for flag in ("conj", "neg"))
     layout = Layout(dtype, _numbers(shape), _numbers(strides), conj, neg)
     (start,) = _numbers([typed.offset + int(offset) * layout.itemsize])
@@ -150,6 +164,7 @@ def _view(
 
 
 def _numbers(values: Any) -> tuple[int, ...]:
+    """A shape, strides or offsets from the pickle, checked to be counts that fit in 64 bits."""
     numbers = tuple(_tensor_or_same(values))
     if not all(type(number) is int and 0 <= number < 1 << 63 for number in numbers):
         raise ValueError("a tensor's shape, strides or offset are not counts of elements")

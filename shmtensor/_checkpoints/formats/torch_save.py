@@ -35,6 +35,7 @@ LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 NOTES = "shmtensor.json"
 
 _PROTOCOL_2 = b"\x80\x02"  # the start of a protocol 2 pickle, the only kind weights_only=True reads
+# torch is given a file only if every name in it begins with one of these, or is an allowed class.
 _ALLOWED = (
     "torch.",
     "collections.OrderedDict",
@@ -44,6 +45,7 @@ _ALLOWED = (
     "builtins.complex",
     "builtins.bytearray",
 )
+# The calls that it may make: those that rebuild a tensor, and those that make small values.
 _REBUILDERS = (
     "_rebuild_tensor",
     "_rebuild_qtensor",
@@ -56,11 +58,13 @@ _HARMLESS = ("Size", "device", "_get_layout", "TorchVersion", "Counter", "set", 
 
 
 def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
+    """Describe a zip file from `torch.save`, whose members are in the folder `root`."""
     described = torch_pickles.in_archive(archive, root, "data")
     tree = described.tree
     if loading and archive.head(f"{root}/data.pkl", 2) == _PROTOCOL_2:
         tree = _load(archive.file, described)
-    notes = json.loads(archive.read(name)) if (name := f"{root}/{NOTES}") in archive.infos else {}
+    member = f"{root}/{NOTES}"
+    notes = json.loads(archive.read(member)) if member in archive.infos else {}
     found = labels.in_notes(notes)
     if found:
         tree = _with_marks(tree, (), found)
@@ -69,6 +73,7 @@ def read_zip(archive: Archive, root: str, loading: bool) -> Checkpoint:
 
 
 def _with_marks(node: Any, path: Path, found: dict[Path, Label]) -> Any:
+    """The tree with each label that `export` noted put back on its value."""
     pairs = children(node)
     if pairs is not None and not isinstance(node, Opaque):
         node = rebuilt(node, [(key, _with_marks(item, (*path, key), found)) for key, item in pairs])
@@ -76,6 +81,11 @@ def _with_marks(node: Any, path: Path, found: dict[Path, Label]) -> Any:
 
 
 def read_legacy(file: File, loading: bool) -> Checkpoint:
+    """Describe a file in the format that `torch.save` wrote before torch 1.6.
+
+    It is five pickles in a row. The fourth is the tree, and the fifth lists the storages' keys in
+    the order in which their data follows.
+    """
     stream = files.stream(file)
     starts: dict[str, int] = {}
 
@@ -114,7 +124,8 @@ def _needs_torch(tree: Any) -> bool:
         if isinstance(node, Opaque):
             return True
         pending += [child for _, child in children(node) or ()]
-        if isinstance(node, Stored) and node not in seen and (extent := node.layout.extent):
+        if isinstance(node, Stored) and node not in seen and node.layout.extent:
+            extent = node.layout.extent
             if extent > math.prod(node.layout.shape) * node.layout.itemsize:
                 return True
             seen.add(node)
@@ -148,7 +159,9 @@ def _only_rebuilds(call: StandIn) -> bool:
 
 
 def _load(file: File, described: TorchPickle) -> Any:
-    classes = {name: kind for name in described.names if (kind := allowed.find(name))}
+    """The tree to publish: loaded by torch if that is both needed and safe, or as described."""
+    found = {name: allowed.find(name) for name in described.names}
+    classes = {name: kind for name, kind in found.items() if kind}
     is_safe = all(name.startswith(_ALLOWED) or name in classes for name in described.names)
     if not (is_safe and all(map(_only_rebuilds, described.calls)) and _needs_torch(described.tree)):
         return described.tree
@@ -168,6 +181,7 @@ def _load(file: File, described: TorchPickle) -> Any:
 
 
 def _checked(value: Any) -> Any:
+    """A value that torch has loaded. It raises for a sparse tensor with an index out of range."""
     import torch
 
     from shmtensor._frameworks.torch import composites

@@ -11,6 +11,7 @@ from shmtensor._checkpoints.formats.archives import Archive
 from shmtensor._units import MIB, format_size
 
 _MAX_EXTRA_BYTES = MIB
+# The head of a module's class in the archive's code, which lists its parameters and buffers.
 _MODULE = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\])?", re.M
 )
@@ -21,7 +22,10 @@ _Classes = dict[str, list[str] | None]
 
 
 def read(archive: Archive, root: str, loading: bool) -> Checkpoint:
+    """Describe the archive. The tree is its module or, with `loading`, the module's state dict."""
+
     def under(folder: str) -> dict[str, str]:
+        """The members in a folder, by their paths within it."""
         prefix = f"{root}/{folder}/"
         return {n.removeprefix(prefix): n for n in archive.infos if n.startswith(prefix)}
 
@@ -49,12 +53,14 @@ def read(archive: Archive, root: str, loading: bool) -> Checkpoint:
 
 
 def _extra_text(archive: Archive, name: str) -> str:
+    """The start of a file that was saved with `_extra_files`, as text to show."""
     text = archive.read(name, _MAX_EXTRA_BYTES).decode(errors="backslashreplace")
     rest = archive.infos[name].file_size - _MAX_EXTRA_BYTES
     return text + (f"\n... and {format_size(rest)} more" if rest > 0 else "")
 
 
 def _classes(code: dict[str, str]) -> _Classes:
+    """Find the module classes in the archive's code, by their full names."""
     found: _Classes = {}
     for path, text in code.items():
         for match in _MODULE.finditer(text):

@@ -207,13 +207,23 @@ def test_a_shard_in_another_letter_case_is_named(refusal, tmp_path):
     assert f"match the letter case of '{SECOND.upper()}'" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_config_saved_on_windows(load, tmp_path, caplog, encoding):
     fill(tmp_path, ["model.safetensors a", "new.safetensors b"])
     text = '{\n"label": "café",\n"transformers_weights": "new.safetensors"\n}\n'
     (tmp_path / "Config.JSON").write_text(text, encoding, newline="\r\n")
     assert list(load(tmp_path)) == ["b"]
     assert not caplog.text
+
+
+def test_a_config_that_is_not_unicode_is_named(load, refusal, tmp_path, caplog):
+    fill(tmp_path, ["model.safetensors a", "new.safetensors b"])
+    config = tmp_path / "config.json"
+    config.write_text('{"label": "café"}', "cp1252")
+    assert list(load(tmp_path)) == ["a"]
+    assert "config.json was ignored" in caplog.text
+    config.write_text('{"label": "café", "transformers_weights": "new.safetensors"}', "cp1252")
+    assert "save it as UTF-8" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("named", ["gone.safetensors", "../outside.safetensors", "", 5])
@@ -230,5 +240,7 @@ def test_a_broken_config_stops_the_load_only_if_it_names_weights(load, refusal, 
         (tmp_path / "config.json").write_text(text)
         assert list(load(tmp_path)) == ["a"]
         assert "config.json was ignored" in caplog.text
-    (tmp_path / "config.json").write_text('{"transformers_weights": "new.safetensors",}')
-    assert "config.json: it is not valid JSON" in refusal(tmp_path)
+    broken = '{"transformers_weights": "new.safetensors",}'
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / "config.json").write_text(broken, encoding)
+        assert "config.json: it is not valid JSON" in refusal(tmp_path)

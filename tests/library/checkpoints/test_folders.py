@@ -1,5 +1,6 @@
 """Hugging Face folders, indexes, variants and model ids."""
 
+import contextlib
 import hashlib
 import http.server
 import io
@@ -7,7 +8,6 @@ import json
 import socket
 import sys
 import threading
-import time
 from functools import partial
 from pathlib import Path
 
@@ -170,15 +170,29 @@ def silent_hub(monkeypatch, tmp_path):
         yield server
 
 
+def requests_to(server):
+    """The first line of each request that is waiting at a server which accepts none."""
+    lines = []
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            connection, _ = server.accept()
+            with connection, connection.makefile() as request:
+                lines.append(request.readline())
+    return lines
+
+
 def test_a_mistyped_path_does_not_wait_for_the_network(refusal, silent_hub, tmp_path):
     (tmp_path / "runs").mkdir()
     for path in ("./model", "/models/a", "model.safetensors", "a/b.pt", "runs/best", "a/b/c"):
         assert "no such file or folder" in refusal(path)
-    with pytest.raises(BlockingIOError):
-        silent_hub.accept()
-    began = time.monotonic()
-    assert "no such file or folder, and as a model id" in refusal("rnus/best")
-    assert time.monotonic() - began < 5
+    assert requests_to(silent_hub) == []
+
+
+def test_a_path_that_may_be_a_model_id_asks_a_silent_hub_only_once(refusal, silent_hub):
+    message = refusal("rnus/best")
+    assert "no such file or folder, and as a model id" in message
+    assert "Timeout" in message
+    assert sum("rnus/best" in line for line in requests_to(silent_hub)) == 1
 
 
 @pytest.mark.parametrize("revision", [None, "main", "a" * 40])
