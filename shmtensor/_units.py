@@ -11,7 +11,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b?)", re.IGNORECASE)
-_DURATION = re.compile(r"(\d+(?:\.\d+)?|inf)\s*([smhd]?)", re.IGNORECASE)
+_DURATION = re.compile(r"(?P<number>\d+(?:\.\d+)?|inf)\s*(?P<unit>[smhd]?)", re.IGNORECASE)
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -47,10 +47,14 @@ def byte_count(size: int | str, what: str) -> int:
     return nbytes
 
 
-def parse_duration(text: str) -> float:
-    """'30' and '30s' are seconds, and '10m', '12h' and '7d' are minutes, hours and days."""
+def parse_duration(text: str, *, strict: bool = False) -> float:
+    """A duration in seconds: '30' and '30s' are seconds, '10m' minutes, '12h' hours and '7d' days.
+
+    `strict` is for a duration that decides what is deleted. It refuses the two forms by which
+    someone may mean a much longer time: '12' (for hours, say) and '1M' (for a month).
+    """
     match = _DURATION.fullmatch(text.strip())
-    if not match:
-        raise ValueError(f"{text!r} is not a duration; write it like 30, 10m or 12h")
-    number, unit = match.groups()
-    return float(number) * _SECONDS_IN[unit.lower()]
+    if not match or (strict and match["unit"] in ("", "M")):
+        examples = "90s, 10m, 12h or 7d" if strict else "30, 10m or 12h"
+        raise ValueError(f"{text!r} is not a duration; write it like {examples}")
+    return float(match["number"]) * _SECONDS_IN[match["unit"].lower()]

@@ -23,6 +23,7 @@ GAMES = 256
 
 
 def act() -> None:
+    """An actor: play with the newest policy, and send each batch of games to the learner."""
     with shmtensor.empty_parameters():
         skeleton = nn.Linear(CHOICES, CHOICES)
     follower = shmtensor.connect(label="actor").follow_module(POLICY, skeleton)
@@ -38,6 +39,7 @@ def act() -> None:
 
 
 def learn(num_actors: int, steps: int) -> None:
+    """The learner: start the actors, and publish a better policy after each rollout."""
     client = shmtensor.connect(label="learner")
     policy = nn.Linear(CHOICES, CHOICES)
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.1)
@@ -72,7 +74,10 @@ def main() -> None:
     parser.add_argument("--as-actor", action="store_true", help="be one actor, and not the learner")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    act() if arguments.as_actor else learn(arguments.actors, arguments.steps)
+    if arguments.as_actor:
+        act()
+    else:
+        learn(arguments.actors, arguments.steps)
 
 
 if __name__ == "__main__":

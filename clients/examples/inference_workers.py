@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 import psutil
 
 import shmtensor
-from shmtensor._units import format_size
 
 PROMPT = "The best way to learn a language is"
 # The name of each way, by how it starts a worker.
@@ -33,6 +32,7 @@ WAYS = {"spawn": "private loads", "fork": "fork after load", "forkserver": "shmt
 
 
 def load(model_id: str, shared: bool) -> Any:
+    """The model in bf16: the machine's one copy if `shared`, and otherwise a private one."""
     import torch
     import transformers
 
@@ -52,12 +52,15 @@ def serve(model: Any, model_id: str, shared: bool, pipe: Connection) -> None:
 
     model = model or load(model_id, shared)
     pipe.send("ready")
-    while tokens := pipe.recv():
+    while True:
+        tokens = pipe.recv()
         answer = model.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)
         pipe.send(answer[0].tolist())
 
 
 class Worker(NamedTuple):
+    """What was measured of one worker."""
+
     seconds: float  # until it was ready
     answer: list[int]
     memory: int  # of the whole server, once this worker had answered
@@ -75,6 +78,7 @@ def memory_of_family() -> int:
 
 @contextlib.contextmanager
 def own_daemon() -> Iterator[None]:
+    """Run a daemon below this process, so that its memory is counted with the workers'."""
     with tempfile.TemporaryDirectory() as address:
         os.environ["SHMTENSOR_ADDRESS"] = address
         command = [sys.executable, "-m", "shmtensord"]
@@ -117,7 +121,12 @@ def run_server(
     return workers
 
 
+def mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.1f} MiB"
+
+
 def compare(model_id: str, count: int) -> None:
+    """Run the server in each way, in a fresh process, and print what each way cost."""
     import transformers
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
@@ -135,9 +144,9 @@ def compare(model_id: str, count: int) -> None:
     print(f"\n{'':16}{'memory in all':>15}{'a further worker adds':>24}{'and is ready in':>18}")
     for way, (first, *further) in results.items():
         total = further[-1].memory
-        added = format_size((total - first.memory) // len(further))
+        added = mebibytes((total - first.memory) // len(further))
         seconds = statistics.median(worker.seconds for worker in further)
-        print(f"{way:16}{format_size(total):>15}{added:>24}{seconds:>16.2f} s")
+        print(f"{way:16}{mebibytes(total):>15}{added:>24}{seconds:>16.2f} s")
     print("\nMemory is anonymous and shared pages, each counted once, with the daemon's.")
     answers = {tuple(worker.answer) for workers in results.values() for worker in workers}
     if len(answers) > 1:

@@ -36,6 +36,7 @@ def answer(model: nn.Module) -> float:
 
 
 def serve(number: int, ready: Barrier, done: Event) -> None:
+    """A worker: answer from two threads, and check each answer against its version's stamp."""
     torch.set_num_threads(1)
     with shmtensor.empty_parameters():
         skeleton = make_model()
@@ -70,6 +71,7 @@ def serve(number: int, ready: Barrier, done: Event) -> None:
 
 
 def train(client: shmtensor.Client, model: nn.Sequential, steps: int) -> None:
+    """Tune the first and the last layer, and publish a version after each step."""
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(key.startswith(("0.", "16.")))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.002)
@@ -92,6 +94,7 @@ def gate() -> None:
 
 
 def deploy_a_bad_version(client: shmtensor.Client, model: nn.Sequential) -> None:
+    """Publish a broken model, find by its loss that it is bad, and roll it back."""
     good = client.info(NAME).version
     nn.init.constant_(model.get_parameter("16.bias"), 100)  # as if training had diverged
     deployed = client.update(NAME, model, metadata={"answer": answer(model)})

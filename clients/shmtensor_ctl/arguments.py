@@ -10,24 +10,28 @@ import typer
 import shmtensor
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
+from shmtensor._units import parse_duration
 from shmtensor._wire import address as addresses
 from shmtensor._wire.greeting import OPERATOR_LABEL
 from shmtensor_ctl.output import is_mine
 
 _PATIENCE = 1.0  # seconds to keep trying to connect, in case the daemon is just starting
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
 class Daemon:
+    """The daemon that a command is for, as `--address` and `--timeout` give it."""
+
     address: str | None
     timeout: float
 
     @property
     def path(self) -> Path:
+        """The daemon's runtime folder."""
         return addresses.given(self.address) or addresses.find()
 
     def connection(self, patience: float = _PATIENCE) -> Connection:
+        """Connect, and keep trying for `patience` seconds if no daemon is there yet."""
         connection = connection_to(Settings(self.path, min(self.timeout, 1e6), OPERATOR_LABEL))
         connection.open(patience=patience)
         return connection
@@ -38,23 +42,21 @@ class Daemon:
 
 
 def daemon_of(context: typer.Context) -> Daemon:
+    """The `Daemon` that `cli.options` made before the command began."""
     daemon: Daemon = context.obj
     return daemon
 
 
 def parse_age(text: str) -> float:
-    """A duration such as '12h', in seconds.
-
-    The unit is required. If a bare '12' meant seconds, someone who meant hours would prune entries
-    that they wanted to keep.
-    """
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd])", text.strip())
-    if match:
-        return float(match[1]) * _SECONDS_IN[match[2]]
-    raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 10m, 12h or 7d")
+    """The value of `prune --idle`, in seconds."""
+    try:
+        return parse_duration(text, strict=True)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None  # Typer would drop a ValueError's text
 
 
 def pairs(texts: list[str] | None) -> dict[str, str] | None:
+    """The values of `--metadata`, each KEY=VALUE, as a dict. None if there are none."""
     if not all("=" in text for text in texts or ()):
         raise typer.BadParameter("write it as KEY=VALUE", param_hint="--metadata")
     return dict(text.split("=", 1) for text in texts) if texts else None

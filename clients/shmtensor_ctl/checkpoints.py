@@ -63,6 +63,7 @@ Imports = Annotated[
 
 
 def _import(modules: list[str] | None) -> None:
+    """Import the modules of `--import`, so that the tensor classes that they define are allowed."""
     for module in modules or ():
         try:
             importlib.import_module(module)

@@ -120,9 +120,12 @@ def leases(context: typer.Context, pattern: Pattern = "*", json: Json = False) -
 
 @app.command()
 def stats(context: typer.Context, json: Json = False) -> None:
-    """Show the daemon's totals."""
+    """Show the daemon's version and totals."""
     totals = daemon_of(context).client().stats()
-    print_json(asdict(totals)) if json else reports.stats(totals)
+    if json:
+        print_json(asdict(totals))
+    else:
+        reports.stats(totals)
 
 
 @app.command()
@@ -193,8 +196,9 @@ def rm(
             deleted = client.delete(name, owner=owner)
         except shmtensor.NotFoundError as error:
             if not globs:  # a match that someone else has just deleted is gone, as was wanted
+                looks_like_glob = glob.escape(name) != name
                 hint = "; to delete every entry that matches it, add --glob"
-                missing.append(f"{error}{hint if glob.escape(name) != name else ''}")
+                missing.append(f"{error}{hint}" if looks_like_glob else str(error))
             continue
         older = client.list(glob.escape(name), all=True)
         held = [
@@ -252,6 +256,7 @@ app.command()(lifecycle.restart)
 
 
 def main() -> None:
+    """Run the command line, and turn any of our errors into one line on stderr."""
     try:
         app(prog_name="shmtensor-ctl")
     except shmtensor.ShmTensorError as error:

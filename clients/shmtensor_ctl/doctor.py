@@ -39,12 +39,15 @@ except DeviceError as error:
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check: what was seen, and unless that is fine, what to do about it."""
+
     status: Literal["ok", "skipped", "warning", "failure"]
     detail: str
     fix: str | None = None
 
 
 def examine(daemon: Daemon, shm_dir: Path) -> Iterator[tuple[str, Finding]]:
+    """Run every check, and yield its name and its finding."""
     found, stats = socket(daemon)
     yield "socket", found
     yield "lifetime", lifetime(daemon.path, stats)
@@ -58,6 +61,7 @@ def examine(daemon: Daemon, shm_dir: Path) -> Iterator[tuple[str, Finding]]:
 
 
 def socket(daemon: Daemon) -> tuple[Finding, Stats | None]:
+    """Check that the daemon answers. If it does, its totals come too, for the later checks."""
     path = daemon.path
     try:
         stats = daemon.client(patience=0).stats()
@@ -69,7 +73,8 @@ def socket(daemon: Daemon) -> tuple[Finding, Stats | None]:
         if not address.given(daemon.address):
             fix += ", or leave that to shmtensor.connect()"
         return Finding("warning", f"no daemon can be reached at {path}", fix), None
-    return Finding("ok", f"the daemon at {path} answers, with pid {stats.pid}"), stats
+    detail = f"the daemon at {path} answers, with pid {stats.pid} and version {stats.version}"
+    return Finding("ok", detail), stats
 
 
 def lifetime(path: Path, stats: Stats | None) -> Finding:
@@ -101,6 +106,7 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
 
 
 def permissions(path: Path) -> Finding:
+    """Check that the runtime folder is safe or can be made, and that we may use its sockets."""
     try:
         address.open_folder(path, as_guest=True)
     except FileNotFoundError:
@@ -143,6 +149,7 @@ def tmpfs(folder: Path) -> Finding:
 
 
 def fd_limits(stats: Stats | None) -> Finding:
+    """Check how many files this user's processes, and the daemon, may have open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     running = _fd_limit_of(stats.pid) if stats else None
     limit = running or hard  # a daemon raises its own limit to the hard one
@@ -225,6 +232,7 @@ def _huge_kib_mapped() -> int:
 
 
 def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:
+    """Check whether logging out would delete this user's file_system entries."""
     why = logind.why_files_stay(uid, root)
     if why:
         return Finding("ok", why)

@@ -24,5 +24,7 @@ def prune(
         with contextlib.suppress(NotFoundError, VersionConflictError):  # gone, or in use by now
             if not dry_run:
                 yield client.delete(name, owner=whose, if_idle=idle)
-            elif is_idle(entry := client.info(name, owner=whose)):
+                continue
+            entry = client.info(name, owner=whose)
+            if is_idle(entry):
                 yield entry

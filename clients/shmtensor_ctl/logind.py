@@ -12,6 +12,7 @@ _SETTING = re.compile(r"^[ \t]*(#?)RemoveIPC[ \t]*=[ \t]*(\w+)", re.MULTILINE)
 
 
 def why_files_stay(uid: int, root: Path) -> str | None:
+    """Why this user's files outlast a logout, or None if logind deletes them."""
     if not (root / "run/systemd/system").is_dir():
         return "systemd is not running here"
     if uid < _FIRST_ORDINARY_UID:

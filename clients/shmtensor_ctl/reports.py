@@ -3,21 +3,12 @@
 import os
 from collections.abc import Iterable
 
-from rich.text import Text
-
 from shmtensor import Entry, FollowerStatus, Holder, Stats
 from shmtensor._os.terminal import printable
 from shmtensor._units import format_size
 from shmtensor_ctl.doctor import Finding
-from shmtensor_ctl.output import (
-    Row,
-    ago,
-    duration,
-    is_mine,
-    print_rows,
-    print_table,
-    to_json,
-)
+from shmtensor_ctl.output import ago, duration, is_mine, show, to_json
+from shmtensor_ctl.tables import Cell, Row, Table
 
 _MAX_PIDS = 4
 _MAX_COMMAND = 80
@@ -25,36 +16,45 @@ _COLORS = {"ok": "green", "skipped": "dim", "warning": "yellow", "failure": "bol
 
 
 def entries(found: list[Entry], *, with_state: bool) -> None:
+    """Print a row for each version. A column is left out if it would say nothing for any row."""
+    if not found:
+        print("No entries.")
+        return
     on_gpus = any(entry.device != "cpu" for entry in found)
     with_contents = any(map(contents, found))
     with_owner = not all(map(is_mine, found))
-    rows = [
-        identity(entry, with_owner)
-        | ({"STATE": entry.state} if with_state else {})
-        | {
-            ">SIZE": format_size(_size(entry)),
-            ">TENSORS": entry.num_tensors,
-            ">LEASES": entry.num_leases,
-            "STRATEGY": entry.strategy,
-        }
-        | ({"ON": devices(entry.bytes_by_device)} if on_gpus else {})
-        | ({"CONTENTS": contents(entry)} if with_contents else {})
-        | {"USED": last_used(entry), "HELD BY": _pids(entry.holders)}
-        for entry in found
-    ]
-    print_rows(rows) if rows else print("No entries.")
+    rows = []
+    for entry in found:
+        row = identity(entry, with_owner)
+        if with_state:
+            row["STATE"] = entry.state
+        row[">SIZE"] = format_size(_size(entry))
+        row[">TENSORS"] = entry.num_tensors
+        row[">LEASES"] = entry.num_leases
+        row["STRATEGY"] = entry.strategy
+        if on_gpus:
+            row["ON"] = devices(entry.bytes_by_device)
+        if with_contents:
+            row["CONTENTS"] = contents(entry)
+        row["USED"] = last_used(entry)
+        row["HELD BY"] = _pids(entry.holders)
+        rows.append(row)
+    show(Table.of(rows))
 
 
 def entry(found: Entry, kept: list[int], followers: list[FollowerStatus]) -> None:
+    """Print all that is known of one version, and then its holders and its followers."""
+    size = format_size(found.nbytes)
+    if found.kind == "tree":
+        size += f" in {found.num_tensors} tensors"
+    access = "writable" if found.writable else "immutable"
     rows = {
         "name": _name(found),
         "version": f"{found.version} ({found.state})",
-        "size": format_size(found.nbytes)
-        + (f" in {found.num_tensors} tensors" * (found.kind == "tree")),
+        "size": size,
         "contents": contents(found),
         "other data": format_size(found.record_bytes) if found.record_bytes else None,
-        "memory": f"{found.strategy}, {found.device}, "
-        + ("writable" if found.writable else "immutable"),
+        "memory": f"{found.strategy}, {found.device}, {access}",
         "owner": found.owner,
         "readers": found.readers,
         "created": f"{ago(found.created)}, by {who(found.creator)}",
@@ -67,13 +67,13 @@ def entry(found: Entry, kept: list[int], followers: list[FollowerStatus]) -> Non
         "metadata": to_json(found.metadata) if found.metadata else None,
         "leases": found.num_leases,
     }
-    print_table(None, [row for row in rows.items() if row[1] is not None])
+    show(Table(None, [(label, value) for label, value in rows.items() if value is not None]))
     if found.holders:
         print()
         leases([found])
     if followers:
         print()
-        print_rows([_follower(each, found.version) for each in followers])
+        show(Table.of([_follower(each, found.version) for each in followers]))
 
 
 def _follower(follower: FollowerStatus, current: int) -> Row:
@@ -87,6 +87,7 @@ def _follower(follower: FollowerStatus, current: int) -> Row:
 
 
 def leases(found: list[Entry]) -> None:
+    """Print a row for each holder of each version."""
     with_owner = not all(map(is_mine, found))
     rows = [
         identity(entry, with_owner)
@@ -101,14 +102,19 @@ def leases(found: list[Entry]) -> None:
         for entry in found
         for holder in entry.holders
     ]
-    print_rows(rows) if rows else print("No leases.")
+    if rows:
+        show(Table.of(rows))
+    else:
+        print("No leases.")
 
 
 def stats(totals: Stats) -> None:
+    """Print the daemon's totals, with a line for each GPU that is in use."""
     on_gpus = dict(totals.bytes_by_device)
     on_host = on_gpus.pop("cpu", 0)
     rows = {
         "daemon pid": totals.pid,
+        "daemon version": totals.version,
         "ready": "yes" if totals.ready else "no, still preloading",
         "memory": f"{format_size(on_host)} of {format_size(totals.max_bytes)}",
         **{device: format_size(nbytes) for device, nbytes in on_gpus.items()},
@@ -119,10 +125,11 @@ def stats(totals: Stats) -> None:
         "leases": totals.num_leases,
         "connections": totals.num_connections,
     }
-    print_table(None, rows.items())
+    show(Table(None, list(rows.items())))
 
 
 def deleted(gone: Entry, still_held: list[Entry]) -> None:
+    """Say that an entry is deleted, and who keeps its versions' memory from being freed."""
     print(f"Deleted {gone.name} (version {gone.version}, {format_size(_size(gone))}).")
     for held in still_held:
         why = (
@@ -148,12 +155,13 @@ def pruned(gone: Iterable[Entry], *, dry_run: bool) -> None:
 
 
 def findings(found: dict[str, Finding]) -> None:
+    """Print the results of `doctor`, each with its fix under it."""
     rows: list[tuple[object, ...]] = []
     for check, finding in found.items():
-        rows.append((check, Text(finding.status, _COLORS[finding.status]), finding.detail))
+        rows.append((check, Cell(finding.status, _COLORS[finding.status]), finding.detail))
         if finding.fix:
-            rows.append(("", "", Text(f"Fix: {finding.fix}", "cyan")))
-    print_table(["CHECK", "RESULT", "DETAIL"], rows)
+            rows.append(("", "", Cell(f"Fix: {finding.fix}", "cyan")))
+    show(Table(["CHECK", "RESULT", "DETAIL"], rows))
 
 
 def identity(found: Entry, with_owner: bool) -> Row:
@@ -177,10 +185,12 @@ def last_used(found: Entry) -> str:
 
 
 def process(holder: Holder) -> str:
+    """A holder as a table's cell: '[label] python serve.py'."""
     return (f"[{holder.label}] " if holder.label else "") + _command(holder)
 
 
 def _size(found: Entry) -> int:
+    """The size of a version's tensors, with that of its plain values, keys and metadata."""
     return found.nbytes + found.record_bytes
 
 
@@ -194,6 +204,7 @@ def devices(nbytes: dict[str, int]) -> str:
 
 
 def _pids(holders: list[Holder]) -> str | None:
+    """The first few holders, by pid or else as 'label@hostname', and how many more there are."""
     names = [str(each.pid or f"{each.label or ''}@{each.hostname}") for each in holders]
     more = f" +{len(names) - _MAX_PIDS}" if len(names) > _MAX_PIDS else ""
     return " ".join(names[:_MAX_PIDS]) + more or None
@@ -210,5 +221,7 @@ def _command(holder: Holder | FollowerStatus) -> str:
 
 
 def who(holder: Holder | FollowerStatus) -> str:
+    """A process as part of a sentence: 'pid 7 [label]: python serve.py'."""
     pid = f"pid {holder.pid}" if holder.pid else "a process"
-    return f"{pid}{f' [{holder.label}]' if holder.label else ''}: {_command(holder)}"
+    label = f" [{holder.label}]" if holder.label else ""
+    return f"{pid}{label}: {_command(holder)}"

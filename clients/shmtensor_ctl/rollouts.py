@@ -66,7 +66,10 @@ def wait(
     if followers:
         _await_followers(client, name, owner, min_followers, deadline)
         entry = client.info(name, owner=owner)
-    print_json(asdict(entry)) if json else reports.entries([entry], with_state=False)
+    if json:
+        print_json(asdict(entry))
+    else:
+        reports.entries([entry], with_state=False)
 
 
 def _await_followers(
@@ -78,7 +81,8 @@ def _await_followers(
         behind = [
             each for each in listing.followers if each.error or each.version != listing.version
         ]
-        if not behind and (count := len(listing.followers)) >= fewest:
+        count = len(listing.followers)
+        if not behind and count >= fewest:
             typer.echo(f"Followers that serve version {listing.version}: {count}", err=True)
             return
         if (behind and all(each.error for each in behind)) or time.monotonic() > deadline:
@@ -91,7 +95,7 @@ def _await_followers(
         for each in behind
     )
     raise shmtensor.ShmTensorError(
-        f"{len(behind)} of {len(listing.followers)} followers do not serve version "
+        f"{len(behind)} of {count} followers do not serve version "
         f"{listing.version} of {name!r}: {reasons}"
     )
 
@@ -116,25 +120,23 @@ def clone(
     json: Json = False,
 ) -> None:
     """Publish SOURCE as the next version of NAME, with no copy."""
-    entry = (
-        daemon_of(context)
-        .client()
-        .clone(
-            source,
-            name,
-            version=version,
-            source_owner=source_owner,
-            metadata=pairs(metadata),
-            if_version=if_version,
-            readers=readers,
-            idle_ttl=idle_ttl,
-            evictable=evictable,
-            keep=keep,
-        )
+    client = daemon_of(context).client()
+    entry = client.clone(
+        source,
+        name,
+        version=version,
+        source_owner=source_owner,
+        metadata=pairs(metadata),
+        if_version=if_version,
+        readers=readers,
+        idle_ttl=idle_ttl,
+        evictable=evictable,
+        keep=keep,
     )
-    print_json(asdict(entry)) if json else print(
-        f"Cloned {source} to {name} (version {entry.version})."
-    )
+    if json:
+        print_json(asdict(entry))
+    else:
+        print(f"Cloned {source} to {name} (version {entry.version}).")
 
 
 def rollback(

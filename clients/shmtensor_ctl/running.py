@@ -1,4 +1,8 @@
-"""The command `run`."""
+"""The command `run`, which replaces this process with the user's program.
+
+The program is not edited or wrapped. It finds startup/sitecustomize.py on its PYTHONPATH, which
+Python imports before anything else, in the program and in each process below it.
+"""
 
 import os
 import signal
@@ -30,6 +34,7 @@ def run(
     daemon = daemon_of(context)
     if daemon.address:
         os.environ[addresses.VARIABLE] = str(daemon.path)
+    # The program would inherit the ignoring of these signals.
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -39,6 +44,5 @@ def run(
             printable(f"shmtensor-ctl: cannot run {command[0]!r}: {error.strerror}"),
             file=sys.stderr,
         )
-        raise typer.Exit(
-            127 if isinstance(error, FileNotFoundError) else 126
-        ) from None  # as shells do
+        status = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
+        raise typer.Exit(status) from None

@@ -1,4 +1,4 @@
-"""The live view."""
+"""`shmtensor-ctl top`: a screen of who holds the memory, drawn again at each interval."""
 
 import contextlib
 import os
@@ -10,17 +10,18 @@ import tty
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import rich.table
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
 from rich.text import Text
 
 from shmtensor import Client, DaemonUnavailableError
 from shmtensor._os.terminal import printable
 from shmtensor._units import format_size
 from shmtensor_ctl import reports
-from shmtensor_ctl.output import Row, ago, is_mine, table
+from shmtensor_ctl.output import ago, is_mine
+from shmtensor_ctl.tables import Cell, Row, Table
 from shmtensor_ctl.usage import Usage, saved
 
 # The lines that are not rows of a table: the summary, the two tables' headers, the blank lines
@@ -30,6 +31,7 @@ _TROUBLE = "yellow"
 
 
 def watch(client: Client, interval: float) -> None:
+    """Draw frames until the user quits. While the daemon is away, say so and keep trying."""
     console = Console()
     path = client.address
     with (
@@ -58,23 +60,25 @@ def frame(usage: Usage, path: Path, height: int = sys.maxsize) -> RenderableType
     with_owner = not all(map(is_mine, usage.entries))
     versions = _versions(usage, with_owner)
     holders = _holders(usage, with_owner)
+    # Each table gets half of the room, and whatever the other does not need.
     room = max(height - _FIXED_LINES, 4)
     for_versions = min(len(versions), max(room // 2, room - len(holders)))
     parts = [_summary(usage, path)]
     for rows, limit in ((versions, for_versions), (holders, room - for_versions)):
         if rows:
             shown = rows if len(rows) <= limit else rows[: limit - 1]
-            parts += ["", table(shown, one_line=True)]
+            parts += ["", Table.of(shown, overflow="cut")]
             if len(shown) < len(rows):
                 parts.append(Text(f"and {len(rows) - len(shown)} more", "dim"))
     return Group(*parts)
 
 
 def _summary(usage: Usage, path: Path) -> RenderableType:
+    """The lines above the tables: the daemon, its memory, and the totals."""
     stats = usage.stats
     on_gpus = dict(stats.bytes_by_device)
     on_host = on_gpus.pop("cpu", 0)
-    memory = Table.grid(padding=(0, 1))
+    memory = rich.table.Table.grid(padding=(0, 1))
     memory.add_row(
         f"memory {format_size(on_host)} of {format_size(stats.max_bytes)}",
         ProgressBar(stats.max_bytes, on_host, width=24, complete_style="green"),
@@ -101,6 +105,7 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
 
 
 def _versions(usage: Usage, with_owner: bool) -> list[Row]:
+    """A row for each version: the retired ones first, and then by size."""
     with_contents = any(map(reports.contents, usage.entries))
     return [
         reports.identity(entry, with_owner)
@@ -117,6 +122,7 @@ def _versions(usage: Usage, with_owner: bool) -> list[Row]:
 
 
 def _holders(usage: Usage, with_owner: bool) -> list[Row]:
+    """A row for each holder of each version: of retired ones first, then by pages dirtied."""
     held = [(e, holder, usage.dirtied(e, holder)) for e in usage.entries for holder in e.holders]
     held.sort(key=lambda each: (each[0].state != "retired", -(each[2] or 0)))
     return [
@@ -132,14 +138,14 @@ def _holders(usage: Usage, with_owner: bool) -> list[Row]:
     ]
 
 
-def _state(state: str) -> Text:
-    return Text(state, _TROUBLE if state == "retired" else "")
+def _state(state: str) -> Cell:
+    return Cell(state, _TROUBLE if state == "retired" else "")
 
 
-def _dirtied(nbytes: int | None) -> Text:
+def _dirtied(nbytes: int | None) -> Cell:
     if nbytes is None:
-        return Text("unknown", "dim")
-    return Text(format_size(nbytes), _TROUBLE if nbytes else "")
+        return Cell("unknown", "dim")
+    return Cell(format_size(nbytes), _TROUBLE if nbytes else "")
 
 
 @contextlib.contextmanager

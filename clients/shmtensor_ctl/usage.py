@@ -12,12 +12,16 @@ from typing import Any
 import psutil
 
 from shmtensor import Client, Entry, Holder, Stats
+from shmtensor._wire.entry import saved_bytes
 
+# A segment's id in the path of a mapping: of a memfd, or of the file_system strategy's file.
 _SEGMENT = re.compile(r"memfd:shmtensor-(\w+)|/(\w+)\.segment\b")
 
 
 @dataclass(frozen=True)
 class Usage:
+    """What one frame of `top` shows, gathered at one moment."""
+
     stats: Stats
     entries: list[Entry]
     copied: dict[int, dict[str, int]]  # bytes copied on write, by pid and segment
@@ -48,6 +52,7 @@ class Usage:
         return sum(map(saved, self.entries))
 
     def as_json(self) -> dict[str, Any]:
+        """The daemon's totals and entries, with the saved and dirtied bytes added to each."""
         entries = [
             asdict(entry)
             | {
@@ -79,5 +84,4 @@ def copied_by(pid: int) -> dict[str, int]:
 
 def saved(entry: Entry) -> int:
     """How much more memory it would take if each holding process had its own copy."""
-    processes = {holder.pid or holder for holder in entry.holders}
-    return entry.nbytes * max(len(processes) - 1, 0) * (entry.kind != "queue")
+    return saved_bytes(entry.kind, entry.nbytes, [holder.pid for holder in entry.holders])

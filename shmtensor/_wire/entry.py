@@ -1,5 +1,6 @@
 """What the daemon reports: entries, their holders, and totals. Times are Unix seconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,7 +22,16 @@ class Holder:
 
 @dataclass(frozen=True)
 class Entry:
-    """One version of a name. A pending version has the number 0."""
+    """One version of a name. A pending version has the number 0.
+
+    Its `state` is one of these:
+
+    - "pending": its publisher is still filling it, and no reader can get it.
+    - "current": it is what a reader of the name gets.
+    - "kept": it was replaced, and stays because of the put option `keep`.
+    - "retired": it was replaced or deleted, and stays only until its holders let go.
+    - "unnamed": it has no name, and stays only as long as it is held.
+    """
 
     name: str | None
     version: int
@@ -82,3 +92,18 @@ class Stats:
     ready: bool
     bytes_by_device: dict[str, int]
     stranded_bytes: int = 0  # left by deleted entries in segments that their neighbours still use
+
+
+def saved_bytes(kind: Kind, nbytes: int, pids: Sequence[int | None]) -> int:
+    """How much more memory a version would take if each process that holds it had its own copy.
+
+    `pids` has an item for each connection that holds the version. A process counts once however
+    many connections it has. One in another PID namespace has no pid, so there each connection
+    counts as a process.
+
+    A queue saves nothing: each item goes to one consumer, so no one would keep a copy of it all.
+    """
+    if kind == "queue":
+        return 0
+    num_processes = len(set(pids) - {None}) + pids.count(None)
+    return nbytes * max(num_processes - 1, 0)

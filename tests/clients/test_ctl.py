@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from shmtensor import Client, Entry, __version__
 from shmtensor._wire.limits import Strategy
-from shmtensor_ctl import cli, idle_entries
+from shmtensor_ctl import arguments, cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
 
@@ -61,12 +61,14 @@ def test_info_leases_and_stats(daemon, holder):
     (row,) = rows(daemon.ctl("leases"))[1:]
     assert row[:5] == ["llm/base", "1", "current", str(holder.pid), "1"]
     assert os.path.basename(sys.executable) in row
-    assert ["memory", "1.5", "MiB", "of"] in [row[:4] for row in rows(daemon.ctl("stats"))]
+    stats = rows(daemon.ctl("stats"))
+    assert ["memory", "1.5", "MiB", "of"] in [row[:4] for row in stats]
+    assert ["daemon", "version", __version__] in stats
 
 
 def test_every_reading_command_gives_json(daemon, holder):
-    def read(*arguments):
-        return json.loads(daemon.ctl(*arguments, "--json").stdout)
+    def read(*words):
+        return json.loads(daemon.ctl(*words, "--json").stdout)
 
     (entry,) = read("list")
     assert list(entry) == [field.name for field in dataclasses.fields(Entry)]
@@ -187,6 +189,19 @@ def test_wrong_usage_exits_with_2(daemon):
     assert daemon.ctl("rm", check=False).returncode == 2
     assert daemon.ctl("frobnicate", check=False).returncode == 2
     assert daemon.ctl("prune", "--idle", "12", check=False).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("10m", 600), (" 1.5 h", 5400), ("7D", 604800)]
+)
+def test_prune_takes_a_duration(text, seconds):
+    assert arguments.parse_age(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["12", "1M", "inf", "-1s", "2w", ""])
+def test_prune_refuses_a_duration_that_may_mean_another(text):
+    with pytest.raises(typer.BadParameter, match="write it like 90s"):
+        arguments.parse_age(text)
 
 
 def test_prune_spares_what_is_held_recent_or_another_users(daemon, client, holder):

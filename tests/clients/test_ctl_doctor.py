@@ -28,7 +28,7 @@ def examine(address, *flags, prefix=(), timeout=60):
 
 def test_a_daemon_that_answers_and_one_that_does_not(daemon):
     report = daemon.ctl("doctor").stdout
-    assert f"answers, with pid {daemon.pid}" in report
+    assert f"answers, with pid {daemon.pid} and version {shmtensor.__version__}" in report
     for check in ("permissions", "/dev/shm", "fd limits", "cgroup", "huge", "RemoveIPC", "CUDA"):
         assert f"\n{check}" in report
     stop(daemon.pid)

@@ -1,5 +1,6 @@
 """The examples, run as a user runs them."""
 
+import ast
 import contextlib
 import json
 import os
@@ -17,6 +18,18 @@ from shmtensor._units import MIB, parse_size
 from tests.harness import ROOT, wait_until
 
 EXAMPLES = ROOT / "clients/examples"
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_imports_only_public_names(example):
+    imported = []
+    for node in ast.walk(ast.parse(example.read_text())):
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imported += [f"{node.module}.{alias.name}" for alias in node.names]
+    assert "shmtensor" in imported
+    assert [name for name in imported if "._" in name] == []
 
 
 @pytest.mark.timeout(900)  # the first run downloads the model

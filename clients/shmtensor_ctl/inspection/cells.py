@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from shmtensor._units import format_size
 from shmtensor_ctl.inspection.report import FileSize, Node, Report
 from shmtensor_ctl.output import to_json
+from shmtensor_ctl.tables import Table
 
-# The headers, if there are any, and the rows. A header that starts with '>' is for a column of
-# numbers, which is aligned to the right.
-Table = tuple[Sequence[str] | None, list[Sequence[str]]]
-
+# The parts of a class's name that say nothing about it, in TorchScript and in torch.nn.
 _BOILERPLATE = re.compile(r"__torch__\.|___torch_mangle_\d+\.|torch\.nn\.modules\.\w+\.")
 
 NODE_HEADERS = ("NAME", ">SIZE", "SHARE", "DTYPE", "SHAPE", "STRIDES", "")
@@ -22,16 +20,18 @@ def summary(report: Report) -> Table:
         ("format", report.format),
         ("size", f"{format_size(report.nbytes)} in {report.num_tensors} tensors"),
     ]
-    return None, rows + [("warning", warning) for warning in report.warnings]
+    rows += [("warning", warning) for warning in report.warnings]
+    return Table(None, rows)
 
 
 def metadata(report: Report) -> Table:
     pairs = report.metadata.items()
-    return None, [(key, text if isinstance(text, str) else to_json(text)) for key, text in pairs]
+    rows = [(key, text if isinstance(text, str) else to_json(text)) for key, text in pairs]
+    return Table(None, rows)
 
 
 def memory(report: Report) -> Table:
-    return ("DTYPE", "DEVICE", ">STORAGES", ">SIZE", ">SHARE"), [
+    rows = [
         (
             at.dtype,
             at.device,
@@ -41,15 +41,16 @@ def memory(report: Report) -> Table:
         )
         for at in report.memory
     ]
+    return Table(("DTYPE", "DEVICE", ">STORAGES", ">SIZE", ">SHARE"), rows)
 
 
 def files(found: list[FileSize]) -> Table:
-    return ("NAME", ">SIZE", ">STORED"), [
-        (file.name, format_size(file.nbytes), format_size(file.stored_bytes)) for file in found
-    ]
+    rows = [(file.name, format_size(file.nbytes), format_size(file.stored_bytes)) for file in found]
+    return Table(("NAME", ">SIZE", ">STORED"), rows)
 
 
 def share(nbytes: int, report: Report) -> str:
+    """These bytes as a percentage of all the report's."""
     return f"{nbytes / max(report.nbytes, 1):.1%}"
 
 
@@ -59,6 +60,7 @@ def name(node: Node) -> str:
 
 
 def size(node: Node) -> str:
+    """A tensor's whole size, even if it is tied, or the bytes under a container."""
     return "" if node.value else format_size(node.tensor.nbytes if node.tensor else node.nbytes)
 
 
@@ -66,12 +68,8 @@ def details(node: Node) -> tuple[str, str, str, str]:
     """The dtype, the shape, the strides, and whatever else there is to say."""
     tensor = node.tensor
     if not tensor:
-        return (
-            "",
-            "",
-            "",
-            f"= {node.value}" if node.value else _BOILERPLATE.sub("", node.kind or ""),
-        )
+        note = f"= {node.value}" if node.value else _BOILERPLATE.sub("", node.kind or "")
+        return "", "", "", note
     notes = [f"on {tensor.device}"] if tensor.device != "cpu" else []
     if tensor.tied_to is not None:
         notes.append(f"tied to {tensor.tied_to}")
@@ -81,4 +79,5 @@ def details(node: Node) -> tuple[str, str, str, str]:
 
 
 def top_level(root: Node) -> list[Node]:
+    """The nodes that a tree is shown from. A plain container at the root gets no row."""
     return root.children if root.children and not root.kind else [root]

@@ -9,6 +9,7 @@ from shmtensor._os.terminal import printable
 from shmtensor._units import format_size
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
+from shmtensor_ctl.tables import Table
 
 _PICTURE_LEVELS = 5
 # Nodes with less than this share of all the bytes are too thin to draw, and are merged into one
@@ -44,6 +45,7 @@ summary.row > :first-child::before { content: "\\25B8"; margin-left: -1em; float
 
 
 def write(report: Report, path: Path) -> None:
+    """Save the page, unless that would overwrite a file of the checkpoint."""
     if any(path.exists() and path.samefile(file.name) for file in report.files):
         raise CheckpointError(
             f"cannot write {path}: it is the checkpoint itself; name another file"
@@ -55,6 +57,7 @@ def write(report: Report, path: Path) -> None:
 
 
 def render(report: Report) -> str:
+    """The whole page. A section with nothing in it is left out."""
     roots = [*cells.top_level(report.tree), *filter(None, [report.constants])]
     sections = {
         "Where the bytes are": _picture(report, roots),
@@ -86,19 +89,25 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _table(table: cells.Table) -> str:
-    headers, rows = table
-    styles = [' class="number"' * header.startswith(">") for header in headers or ("", "")]
+def _table(table: Table) -> str:
+    """The table as HTML, or nothing if it has no rows."""
+    if not table.rows:
+        return ""
+    styles = [' class="number"' if is_numeric else "" for is_numeric in table.numeric]
 
-    def line(tag: str, texts: Iterable[str]) -> str:
-        pairs = zip(styles, texts, strict=True)
-        return f"<tr>{''.join(f'<{tag}{at}>{_text(cell)}</{tag}>' for at, cell in pairs)}</tr>\n"
+    def line(tag: str, values: Iterable[object]) -> str:
+        pairs = zip(styles, values, strict=True)
+        inside = "".join(f"<{tag}{style}>{_text(str(value))}</{tag}>" for style, value in pairs)
+        return f"<tr>{inside}</tr>\n"
 
-    head = line("th", [header.lstrip(">") for header in headers]) if headers else ""
-    return f"<table>{head}{''.join(line('td', row) for row in rows)}</table>" if rows else ""
+    head = line("th", table.titles) if table.headers else ""
+    body = "".join(line("td", row) for row in table.rows)
+    return f"<table>{head}{body}</table>"
 
 
 def _texts(texts: dict[str, str]) -> str:
+    """Files of text, each in a block that can be folded."""
+
     def lines(text: str) -> str:
         return "\n".join(_text(line.expandtabs()) for line in text.splitlines())
 
@@ -135,6 +144,8 @@ def _picture(report: Report, roots: list[Node]) -> str:
 
 
 def _tree(report: Report, root: Node) -> str:
+    """The tree as nested <details> elements, which a browser folds with no script."""
+
     def row(node: Node, level: int) -> str:
         spans = (
             f'<span style="--level: {level}">{_text(cells.name(node))}</span>'
@@ -145,7 +156,7 @@ def _tree(report: Report, root: Node) -> str:
         if not node.children:
             return f'<div class="row">{spans}</div>\n'
         inside = "".join(row(child, level + 1) for child in node.children)
-        state = " open" * (level < _OPEN_LEVELS)
+        state = " open" if level < _OPEN_LEVELS else ""
         return f'<details{state}><summary class="row">{spans}</summary>\n{inside}</details>\n'
 
     head = "".join(

@@ -22,6 +22,11 @@ _MAX_KEY_LEVELS = 16
 
 @dataclass
 class Tensor:
+    """One tensor. Those with the same number in `storage` view the same memory.
+
+    `tied_to` is the name under which the very same tensor came earlier, if it did.
+    """
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -51,6 +56,8 @@ class Node:
 
 @dataclass
 class Memory:
+    """The storages of one dtype on one device."""
+
     dtype: str
     device: str
     nbytes: int = 0
@@ -59,6 +66,8 @@ class Memory:
 
 @dataclass
 class FileSize:
+    """A file, or a member of a zip archive. `stored_bytes` is its size when compressed."""
+
     name: str
     nbytes: int
     stored_bytes: int
@@ -66,6 +75,8 @@ class FileSize:
 
 @dataclass
 class Report:
+    """All that is known of the target. `constants`, `code` and `extra_files` are TorchScript's."""
+
     source: str
     format: str
     nbytes: int
@@ -83,6 +94,7 @@ class Report:
 
 
 def of(checkpoint: Checkpoint) -> Report:
+    """Make the report of a checkpoint."""
     tally = _Tally()
     script = checkpoint.script
     tree = tally.node("", checkpoint.tree, ())
@@ -107,6 +119,8 @@ def of(checkpoint: Checkpoint) -> Report:
 
 
 class _Tally:
+    """Turns a checkpoint's tree into `Node`s, and lists the tensors and storages that it meets."""
+
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
         self.memory: dict[tuple[str, str], Memory] = {}
@@ -115,6 +129,7 @@ class _Tally:
         self._first_names: dict[Stored, str] = {}
 
     def node(self, name: str, value: Any, path: Path) -> Node:
+        """The node for a value. A list with no tensor in it is shown as one plain value."""
         if isinstance(value, Tiled):
             value = Stored(value.layout, SavedStorage("", value.layout.extent))
         if isinstance(value, Stored):
@@ -130,6 +145,7 @@ class _Tally:
         return _branch(name, nodes, kind)
 
     def _tensor(self, name: str, stored: Stored, full_name: str) -> Node:
+        """The node for a tensor, which counts only bytes that no earlier tensor has counted."""
         layout = stored.layout
         storage = stored.storage
         if storage not in self._numbers:
@@ -166,6 +182,7 @@ def _shortened(value: object) -> str:
 
 
 def _branch(name: str, nodes: list[Node], kind: str | None = None, level: int = 0) -> Node:
+    """The node for a container. `level` is how many dots of its keys have been split so far."""
     nested = list(_as_modules(nodes, level)) if level < _MAX_KEY_LEVELS else nodes
     if all(node.name.isdecimal() and len(node.name) < 20 for node in nested):
         # Files sort their keys as text, which puts layer 10 before layer 2.

@@ -27,7 +27,8 @@ def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
     try:
         return entry(daemon.connection(), target, None)
     except (NotFoundError, DaemonUnavailableError, InvalidRequestError) as error:
-        if hub.may_be_id(target) and (folder := hub.cached(target, request.revision)):
+        folder = hub.cached(target, request.revision) if hub.may_be_id(target) else None
+        if folder:
             return replace(sources.read_folder(folder, request), source=target)
         raise NotFoundError(f"there is no file or folder {target!r}, and {error}") from None
 
@@ -60,6 +61,7 @@ def entry(connection: Connection, name: str, version: int | None) -> Checkpoint:
 
 
 def _composite(kind: str, params: dict[str, Any], parts: list[Any]) -> Opaque:
+    """Show a tensor that is made of others, such as a sparse one, as its parts."""
     if kind == SUBCLASS:
         shown = {key: value for key, value in params.items() if key not in ("class", "recipe")}
         return Opaque(str(params.get("class")), parts=dict(enumerate(parts)) | shown)

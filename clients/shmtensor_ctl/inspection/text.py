@@ -3,26 +3,25 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-from rich.cells import cell_len
-
 from shmtensor._os.terminal import printable
+from shmtensor_ctl import output
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
+from shmtensor_ctl.tables import Table
 
 _BAR = 10
-# A column is padded to at most this width, so that one long name does not widen every row.
-_MAX_PADDING = 90
 _MAX_CELL = 400
 
 
 def show(report: Report, depth: int | None) -> None:
+    """Print the report, with `depth` levels of its tree, or all of them."""
     _section("", cells.summary(report))
     _section("Metadata", cells.metadata(report))
     _section("Memory", cells.memory(report))
     for title, root in (("Tree", report.tree), ("Constants", report.constants)):
         if root:
             rows = _rows(report, cells.top_level(root), 0, depth)
-            _section(title, (cells.NODE_HEADERS, list(rows)))
+            _section(title, Table(cells.NODE_HEADERS, list(rows)))
     _section("Files", cells.files(report.files if len(report.files) > 1 else []))
     _section("Archive", cells.files(report.archive))
     for title, texts in (("Code", report.code), ("Extra file", report.extra_files)):
@@ -35,6 +34,7 @@ def show(report: Report, depth: int | None) -> None:
 def _rows(
     report: Report, nodes: list[Node], level: int, depth: int | None
 ) -> Iterator[Sequence[str]]:
+    """A row for each node, followed by the rows of its children, indented."""
     for node in nodes:
         name = "  " * level + cells.name(node)
         yield name, cells.size(node), _bar(node.nbytes, report), *cells.details(node)
@@ -43,33 +43,22 @@ def _rows(
 
 
 def _bar(nbytes: int, report: Report) -> str:
+    """A bar as long as these bytes' share of the whole, to an eighth of a character."""
     full, eighths = divmod(round(8 * _BAR * nbytes / max(report.nbytes, 1)), 8)
     if "utf" not in sys.stdout.encoding.lower():
         return "#" * full
     return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
-def _section(title: str, table: cells.Table) -> None:
-    """Print a table under a title.
-
-    The columns are aligned by hand, because a Rich table takes seconds to lay out ten thousand
-    rows, and wraps long lines, which spoils the tree's indentation.
-    """
-    headers, rows = table
-    if not rows:
+def _section(title: str, table: Table) -> None:
+    """Print a table, indented under its title. One with no rows is left out."""
+    if not table.rows:
         return
-    numeric = [header.startswith(">") for header in headers or ("", "")]
-    lines = [[header.lstrip(">") for header in headers]] if headers else []
-    lines += [[_cell(cell) for cell in row] for row in rows]
-    widths = [min(max(map(cell_len, column)), _MAX_PADDING) for column in zip(*lines, strict=True)]
     if title:
         print(f"\n{title}")
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        padded = zip(line, gaps, numeric, strict=True)
-        text = "  ".join(gap + cell if right else cell + gap for cell, gap, right in padded)
-        print(("  " if title else "") + text.rstrip())
+    rows = [[_shortened(str(cell)) for cell in row] for row in table.rows]
+    output.show(Table(table.headers, rows, overflow="spill", indent="  " if title else ""))
 
 
-def _cell(text: str) -> str:
-    return printable(text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "...")
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..."

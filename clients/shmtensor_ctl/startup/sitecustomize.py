@@ -9,6 +9,8 @@ import sys
 
 
 class _PatchOnImport:
+    """An import hook that turns sharing on when transformers or diffusers is first imported."""
+
     is_done = False
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
@@ -25,6 +27,10 @@ class _PatchOnImport:
 
 
 def _run_the_one_that_we_hide() -> None:
+    """Import the environment's own sitecustomize, if it has one.
+
+    Python imports only the first module of that name on its path, which is this one.
+    """
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     ours = sys.modules.pop(__name__)

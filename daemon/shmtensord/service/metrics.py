@@ -9,10 +9,12 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from shmtensor._tree.devices import HOST
-from shmtensor._wire.entry import State, Stats
+from shmtensor._wire.entry import State, Stats, saved_bytes
 from shmtensor.errors import ShmTensorError
+from shmtensord.state import reports
 from shmtensord.state.store import Store
 
+# The fields of `Stats` that each have a gauge, with its help text.
 _TOTALS = {
     "max_bytes": "The quota for host memory.",
     "retired_bytes": "Memory that only deleted or replaced versions use.",
@@ -25,6 +27,8 @@ _BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)
 
 
 class Metrics:
+    """The gauges and counters, and an HTTP server that serves them from a thread of its own."""
+
     def __init__(self, host: str, port: int) -> None:
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -55,6 +59,7 @@ class Metrics:
             ) from error
 
     def update(self, store: Store, stats: Stats) -> None:
+        """Set every gauge. The daemon's loop calls this about once a second."""
         for key, gauge in self._totals.items():
             gauge.set(getattr(stats, key))
         self._devices.update(stats.bytes_by_device)
@@ -62,9 +67,10 @@ class Metrics:
             self._used.labels(device).set(stats.bytes_by_device.get(device, 0))
         for state in get_args(State):
             self._versions.labels(state).set(store.accounts.states.get(state, 0))
-        self._saved.set(_saved_bytes(store))
+        self._saved.set(_total_saved(store))
 
     def count(self, op: str, error: str | None, seconds: float) -> None:
+        """Note one answered request. `error` is the name of its error's class, if it failed."""
         self._seconds.labels(op).observe(seconds)
         if error:
             self._errors.labels(op, error).inc()
@@ -74,10 +80,17 @@ class Metrics:
         self._server.server_close()
 
 
-def _saved_bytes(store: Store) -> int:
-    """A process counts once, though it may have several connections."""
-    saved = 0
+def _total_saved(store: Store) -> int:
+    """The figure that `shmtensor-ctl top` shows, over the versions of every user."""
+    total = 0
     for version in {lease.version for lease in store.leases.values()}:
-        processes = {lease.peer.pid or lease.peer.id for lease in version.leases.values()}
-        saved += version.record.nbytes * max(len(processes) - 1, 0)
-    return saved
+        record = version.record
+        if record.terms.part_of in store.versions:  # a queue's items, which count as the queue
+            continue
+        kind = record.terms.kind
+        # A cache grows, so its size has to be added up. A report does that, but making one for
+        # every tree as well would hold up the daemon's loop.
+        nbytes = record.nbytes if kind == "tree" else reports.entry(store, version).nbytes
+        pids = {lease.peer.id: lease.peer.pid for lease in version.leases.values()}
+        total += saved_bytes(kind, nbytes, list(pids.values()))
+    return total

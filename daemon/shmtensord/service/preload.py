@@ -20,10 +20,13 @@ _TIMEOUT = 60
 
 
 def start(config: Config) -> subprocess.Popen[bytes] | None:
-    """The child exits with 0 once every name is there. None if there is nothing to load."""
+    """Start the child, or return None if there is nothing to load.
+
+    The child exits with status 0 once every name is there.
+    """
     if not config.preload:
         return None
-    # A file, since a full pipe would block the daemon.
+    # The child gets its job in a file, since writing to a full pipe would block the daemon.
     with open(libc.memfd_create("preload"), "w+b") as job:
         pickle.dump((os.getpid(), config), job)
         job.seek(0)
@@ -36,9 +39,10 @@ def start(config: Config) -> subprocess.Popen[bytes] | None:
 
 
 def _main() -> int:
+    """The child: load each checkpoint in turn, and go on to the next if one fails."""
     libc.die_with_parent()  # the next serving process starts a child of its own
     parent, config = pickle.load(sys.stdin.buffer)
-    if os.getppid() != parent:
+    if os.getppid() != parent:  # it died before `die_with_parent` took effect
         return 1
     status = 0
     with shmtensor.connect(config.address, timeout=_TIMEOUT, label="preload") as client:
@@ -52,6 +56,7 @@ def _main() -> int:
 
 
 def _load(client: "shmtensor.Client", preload: Preload) -> None:
+    """Publish one checkpoint, unless its name is already there."""
     # Asked first, so that a recovered entry does not need its source.
     with contextlib.suppress(shmtensor.NotFoundError):
         client.info(preload.name, owner=preload.options.get("owner"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import socket
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shmtensor import NotFoundError
+from shmtensor import NotFoundError, Queue, connect
+from shmtensor.data import SharedCache
 from tests.daemon.raw_client import RawClient
 from tests.harness import MIB, PATIENCE, ROOT, wait_until
 
@@ -68,6 +70,38 @@ def test_gauges_follow_the_store_and_come_back_after_a_crash(daemon, client, run
     assert not any("secret" in sample for sample in scrape(port))
     daemon.crash()
     wait_until(lambda: scrape(port)["shmtensor_entries"] == 1)
+
+
+def test_the_gauge_and_top_agree_on_what_is_saved(daemon, client, run, port):
+    client.put("tree", np.ones(MIB, np.uint8))
+    cache = SharedCache("cache", max_bytes="16MiB", client=client)
+    cache[0] = np.ones(2 * MIB, np.uint8)
+    queue = Queue("queue", client=client)
+    queue.put(np.ones(4 * MIB, np.uint8))
+    holder = """
+        from shmtensor import Queue
+        from shmtensor.data import SharedCache
+        tree = client.get("tree", framework="numpy")
+        cache = SharedCache("cache", max_bytes="16MiB", client=client)
+        queue = Queue("queue", client=client)
+        item = queue.get()
+        say("held")
+        pause()
+    """
+    run(daemon, holder).hear()
+    # This process holds the tree through two connections, and still counts once.
+    with (
+        connect(daemon.address, label="second") as second,
+        second.lease("tree", framework="numpy"),
+        client.lease("tree", framework="numpy"),
+    ):
+        seen = json.loads(daemon.ctl("top", "--json").stdout)
+        entries = {entry["name"]: entry for entry in seen["entries"]}
+        assert [len(entries[name]["holders"]) for name in ("tree", "cache", "queue")] == [3, 2, 2]
+        assert entries["tree"]["saved_bytes"] == MIB
+        assert entries["cache"]["saved_bytes"] == entries["cache"]["nbytes"] >= 2 * MIB
+        assert entries["queue"]["saved_bytes"] == 0
+        wait_until(lambda: scrape(port)["shmtensor_saved_bytes"] == seen["saved_bytes"])
 
 
 def test_requests_are_counted_and_every_metric_is_documented(client, port):
