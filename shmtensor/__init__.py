@@ -1,8 +1,17 @@
-"""One copy of your tensors in shared memory, for every process on the machine."""
+"""One copy of your tensors in shared memory, for every process on the machine.
+
+    client = shmtensor.connect()
+    client.put("weights", model.state_dict())  # in one process
+    tensors = client.get("weights")  # in any other, with no copy
+
+`Client` has the calls. `Queue` passes items between processes, `data` has datasets and a loader,
+`hf` shares Hugging Face models, and `distributed` copies an entry to other machines.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
+from shmtensor import _stored_pickles
 from shmtensor.errors import (
     AccessDeniedError,
     CheckpointError,
@@ -43,6 +52,8 @@ __all__ = [
     "unshared",
 ]
 
+_stored_pickles.install()
+
 # The other names are imported on first use. The daemon imports this package too, and must stay
 # small, and three of the submodules import a framework.
 _HOMES = {
@@ -76,7 +87,9 @@ else:
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _HOMES.items():
             if name in names:
-                return globals().setdefault(name, getattr(__getattr__(module), name))
+                home = importlib.import_module(f"{__name__}.{module}")
+                globals()[name] = getattr(home, name)  # so that the next use does not come here
+                return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -21,7 +21,7 @@ from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._entries.watching import Watch
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
-from shmtensor._models import private_copies, pushing, weights
+from shmtensor._models import building, private_copies, pushing, weights
 from shmtensor._models.following_modules import ModuleFollower
 from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
@@ -65,10 +65,9 @@ def connect(
     if label is not None:
         check_name(label, "label")
     path = addresses.given(address)
-    connection = connection_to(
-        Settings(path or (addresses.default() if start else addresses.find()), timeout, label)
-    )
-    if start is None:
+    folder = path or (addresses.default() if start else addresses.find())
+    connection = connection_to(Settings(folder, timeout, label))
+    if start is None:  # whoever names a daemon, or runs the system's, is the one to start it
         start = path is None and connection.settings.path != addresses.SYSTEM
     connection.open(start=start)
     return Client(connection)
@@ -99,7 +98,11 @@ def unshared(module_or_tree: object) -> list[str]:
 
 
 class Client:
-    """Thread-safe, usable after a fork, and picklable. Get one from `connect`."""
+    """The calls to one daemon. Get one from `connect`.
+
+    It is thread-safe, usable after a fork, and picklable. `put` documents the options of all calls
+    that publish, and `get` those of all calls that read.
+    """
 
     address: Path  # the daemon's runtime folder
 
@@ -164,7 +167,8 @@ class Client:
         The options are those of `put`, and apply to each. Small trees share segments.
         """
         options = (metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner)
-        return many.put(self.connection, terms_of(None, *options, keep, may_be_unnamed=True), trees)
+        terms = terms_of(None, *options, keep, may_be_unnamed=True)
+        return many.put(self.connection, terms, trees)
 
     def create(
         self,
@@ -587,9 +591,9 @@ class Client:
         terms = terms_of(
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
-        recipe = weights.Recipe(build, skeleton, fingerprint, dtype, keep_private)
+        recipe = building.Recipe(build, skeleton, fingerprint, dtype, keep_private)
         viewing = weights.viewing(None, keys, framework, mode, pin)
-        return weights.get_or_create(
+        return building.get_or_create(
             self.connection, terms, recipe, viewing, version, min_version, wait
         )
 
@@ -704,8 +708,10 @@ class Client:
     def close(self) -> None:
         """Give up this client. Tensors and leases from it stay valid, and keep their leases."""
         forks.notice()
-        connection, self._connection = self._connection, None
-        if connection and (channel := connection.channel):
+        connection = self._connection
+        self._connection = None
+        channel = connection.channel if connection else None
+        if channel:
             # If nothing else uses the connection, it hangs up now. Wait for its sockets to close.
             still_used = weakref.ref(connection)
             del connection
@@ -715,7 +721,8 @@ class Client:
     @property
     def connection(self) -> Connection:
         """For the rest of the package; not part of the public surface."""
-        if (connection := self._connection) is None:
+        connection = self._connection
+        if connection is None:
             raise InvalidRequestError("this client is closed; call shmtensor.connect() again")
         return connection
 

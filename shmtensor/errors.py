@@ -40,6 +40,7 @@ class DeviceError(ShmTensorError):
     """A device is missing or cannot be used."""
 
 
+# For a client to raise what the daemon has sent. It has only the classes above.
 BY_NAME: dict[str, type[ShmTensorError]] = {
     kind.__name__: kind for kind in ShmTensorError.__subclasses__()
 }

@@ -104,7 +104,10 @@ def from_pretrained(
     with interception.handled_by(share):
         result = loader(source, **kwargs | _pinned(model_class, source, kwargs))
     parts = result if isinstance(result, torch.nn.Module) else getattr(result, "components", result)
-    if private := unshared(named := modules.named_tensors(parts)):
+    # The class may have added layers that no `from_pretrained` loaded. They get one more entry.
+    named = modules.named_tensors(parts)
+    private = unshared(named)
+    if private:
         label = sharing.label_of(source, model_class)
         sharing.swap_weights(parts, label, destination("rest"), own=named.keys() - private)
     return result

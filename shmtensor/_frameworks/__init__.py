@@ -1,4 +1,26 @@
-"""One thin adapter module per framework, each imported when its tensors are first met."""
+"""Tensors of each framework, to and from plain bytes. Whole models are in `_models`.
+
+The layers below know only layouts and addresses. An *adapter* translates for one framework. It is a
+module with the four functions of `Adapter`, and is imported when its tensors are first met, so a
+program pays for no framework that it does not use.
+
+On the way in, `trees.flatten` calls `describe` on each tensor, which copies nothing, and gives:
+
+    a Source       the layout and the address of bytes that can be copied as they are
+    a Deferred     a layout, and a function that will write the bytes into the segment
+    a Composite    the plain parts of a sparse, quantized or subclassed tensor
+
+On the way out, `trees.view` decodes the manifest. It calls `check` on each layout, `rebuild` to lay
+tensors over the mapped segments, and `compose` to join the parts of composites. Any framework can
+read what another has published, if it has the dtype and the layout.
+
+Every adapter obeys three rules:
+
+- `rebuild` never copies. If the framework would, the adapter raises with the cause and the cure.
+- Each tensor refers to its mapping, and through that to the lease. So the lease ends when the last
+  tensor dies, and never before.
+- The tensors are the framework's ordinary ones, so a file that they are saved to loads without us.
+"""
 
 import functools
 import importlib
@@ -26,6 +48,8 @@ class ViewError(InvalidRequestError):
 
 
 class Adapter(Protocol):
+    """What each adapter module offers. Errors say "it"; the caller adds the tensor's name."""
+
     def describe(self, tensor: Any) -> Leaf | Composite:
         """Where a tensor's bytes are. Raises with the cause and the cure if it cannot be shared."""
 
@@ -43,6 +67,7 @@ class Adapter(Protocol):
 
 @functools.cache
 def adapter(framework: str) -> Adapter:
+    """The adapter for a framework's name. The first call imports the framework."""
     if framework not in _TENSOR_CLASSES:
         raise InvalidRequestError(
             f"unknown framework {framework!r}; choose from {', '.join(_TENSOR_CLASSES)}"

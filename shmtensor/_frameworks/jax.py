@@ -27,7 +27,8 @@ def describe(array: jax.Array) -> Leaf:
         raise InvalidRequestError("it is a random key; publish jax.random.key_data() of it")
     if not array.is_fully_addressable:
         raise DeviceError("other processes hold shards of it; use process_allgather() first")
-    if (platform := next(iter(array.devices())).platform) != "cpu":
+    platform = next(iter(array.devices())).platform
+    if platform != "cpu":
         raise DeviceError(f"it is on a {platform}; move it with jax.device_get() first")
     # This waits for the computation, and joins any shards.
     return numpy.describe(np.asarray(array))
@@ -38,7 +39,8 @@ def check(layout: Layout) -> None:
         raise InvalidRequestError(f"JAX has no {layout.dtype}; {numpy.elsewhere(layout.dtype)}")
     numpy.refuse_lazy(layout)
     dtype = dtypes.as_numpy(layout.dtype)
-    if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+    narrowed = jax.dtypes.canonicalize_dtype(dtype)
+    if narrowed != dtype:
         raise InvalidRequestError(
             f"JAX would narrow its {dtype} to {narrowed}; "
             f"set JAX_ENABLE_X64=1, or publish it as {narrowed}"

@@ -19,7 +19,8 @@ def describe(array: NDArray[Any]) -> Leaf:
             f"it is a {type(array).__name__}, and would come back as a plain array; "
             "convert it with np.asarray()"
         )
-    name, itemsize = dtypes.name_of_numpy(array.dtype), array.itemsize
+    name = dtypes.name_of_numpy(array.dtype)
+    itemsize = array.itemsize
     if array.dtype.isnative and all(step >= 0 and step % itemsize == 0 for step in array.strides):
         strides = tuple([step // itemsize for step in array.strides])
         return Source(Layout(name, array.shape, strides), array.ctypes.data, array)
@@ -37,6 +38,7 @@ def check(layout: Layout) -> None:
 
 
 def refuse_lazy(layout: Layout) -> None:
+    """Raise for a view that torch has only flagged as conjugated or negated."""
     if layout.conj or layout.neg:
         raise InvalidRequestError(
             "it is a lazy conj or neg view, which only torch has; "
@@ -54,7 +56,8 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     arrays = []
     for view in views:
         layout = manifest.layouts[manifest.view_layouts[view]]
-        dtype, storage = dtypes.as_numpy(layout.dtype), manifest.view_storages[view]
+        dtype = dtypes.as_numpy(layout.dtype)
+        storage = manifest.view_storages[view]
         if storage == NO_STORAGE:
             array = np.empty(layout.shape, dtype)
         else:

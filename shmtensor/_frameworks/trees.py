@@ -39,6 +39,7 @@ class Viewing(NamedTuple):
     def of(
         cls, keys: Iterable[Key] | None, framework: Framework, mode: Mode | None, pin: bool = False
     ) -> Self:
+        """From a caller's arguments, in which `keys` may be a single key or any iterable."""
         if keys is not None:
             keys = (keys,) if isinstance(keys, str | int) else tuple(keys)
         return cls(keys, framework, mode, pin)
@@ -74,6 +75,7 @@ def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
 
 
 def host_mode(asked: Mode | None, reply: VersionReply) -> Mode:
+    """How to map the version's host segments. Raises if it cannot have the mode `asked` for."""
     if any(map(is_gpu, reply.devices)):
         if asked not in (None, "shared"):
             raise InvalidRequestError(
@@ -89,6 +91,7 @@ def host_mode(asked: Mode | None, reply: VersionReply) -> Mode:
 
 
 def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
+    """The manifest's tree, or the keys that `viewing` picks, over the attachment's memory."""
     adapter = frameworks.adapter(viewing.framework)
     root = manifest.tree if viewing.keys is None else _select(manifest.tree, viewing.keys)
     built: Any = None
@@ -105,7 +108,8 @@ def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any
         tree = nodes.unflatten(root, built, partial(_compose, adapter, {}))
     except InvalidRequestError as error:
         raise _naming_the_tensor(error, manifest, root, adapter, built) from None
-    if not (manifest.notes and (found := labels.in_notes(manifest.notes))):
+    found = labels.in_notes(manifest.notes) if manifest.notes else None
+    if not found:  # it has only plain dicts, lists and tuples
         return tree
     if viewing.keys is not None:  # some of its keys make a plain dict, whatever the whole was
         found.pop((), None)
@@ -127,7 +131,8 @@ def rebuild_alike(
     if viewing.keys is not None or manifest.notes or len(memories) == 1:
         return [rebuild(manifest, attached([each]), viewing) for each in memories]
     first = rebuild(manifest, attached(memories[:1]), viewing)  # it raises for them all
-    adapter, count = frameworks.adapter(viewing.framework), len(manifest.view_layouts)
+    adapter = frameworks.adapter(viewing.framework)
+    count = len(manifest.view_layouts)
     rest = manifest.repeated(len(memories) - 1)
     built = adapter.rebuild(rest, range(len(rest.view_layouts)), attached(memories[1:]))
     compose = partial(_compose, adapter, {})
@@ -168,10 +173,12 @@ def _naming_the_tensor(
 
 
 def _select(root: Node, keys: Sequence[Key]) -> Node:
+    """The node of a dict that has only these of the root's keys."""
     if type(root) is int or root[0] != "dict":
         raise InvalidRequestError("keys= picks from a dict, and this entry is not one")
     children = dict(zip(root[1], root[2], strict=True))
-    if missing := [key for key in keys if key not in children]:
+    missing = [key for key in keys if key not in children]
+    if missing:
         raise NotFoundError(
             f"the entry has no key {missing[0]!r}; its {len(children)} keys begin {root[1][:5]}"
         )

@@ -24,6 +24,7 @@ WEIGHTS = {
     *("dtype", "torch_dtype", "ignore_mismatched_sizes", "key_mapping", "subfolder", "variant"),
     *("use_safetensors", "use_kernels", "quantization_config", "gguf_file"),
 }
+# The arguments that rule out sharing, by the reason.
 _REFUSED = {
     "it spreads the weights over several places": "device_map tp_plan tp_size device_mesh "
     "distributed_config parallel_config",
@@ -39,6 +40,7 @@ _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def refusal(key: str, reason: str) -> InvalidRequestError:
+    """The error for an argument with which a model cannot be shared."""
     return InvalidRequestError(
         f"a model loaded with {key}= cannot be shared, since {reason}; omit it, or keep the model "
         "private with the class's own from_pretrained()"
@@ -46,10 +48,15 @@ def refusal(key: str, reason: str) -> InvalidRequestError:
 
 
 def checked(load: Load) -> tuple[Load, object]:
-    """The load, into host memory and without what it leaves at the default; and its device."""
+    """The load in one spelling, and the device that it asks for. Raises if it cannot be shared.
+
+    The result loads into host memory, and omits the arguments that are at their default.
+    """
     kwargs = {key: value for key, value in load.kwargs.items() if value is not None}
+    # For an argument that goes on to the config or the model, None may not be the default.
     kwargs |= dict.fromkeys(load.kwargs.keys() - kwargs.keys() - _KNOWN)
-    if (device := _one_device(kwargs)) is not None:
+    device = _one_device(kwargs)
+    if device is not None:
         del kwargs["device_map"]
     for reason, keys in _REFUSED.items():
         for key in keys.split():
@@ -75,6 +82,7 @@ def _one_device(kwargs: Mapping[str, Any]) -> object:
 
 
 def dtype_of(load: Load) -> Any:
+    """The dtype that the caller asked for, under either of its names."""
     return load.kwargs.get("dtype", load.kwargs.get("torch_dtype"))
 
 

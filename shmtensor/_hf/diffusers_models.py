@@ -19,12 +19,16 @@ def fetch(load: Load) -> str:
 
 
 def needs_own_load(load: Load) -> bool:
+    """Whether the config alone cannot rebuild the model, as when it is quantized."""
     return "quantization_config" in load.kwargs
 
 
 class DiffusersBlueprint:
+    """The `sharing.Blueprint` of a diffusers model."""
+
     def __init__(self, load: Load) -> None:
-        self._load, self._given = load, arguments.for_constructors(load)
+        self._load = load
+        self._given = arguments.for_constructors(load)
         self._config = load.model_class.load_config(load.source, **arguments.hub_of(load))
         dtype = arguments.dtype_of(load)
         self._dtype = dtype if isinstance(dtype, torch.dtype) else torch.get_default_dtype()

@@ -48,7 +48,10 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 
 
 def install() -> None:
-    """The wrappers stay for good, and do nothing while there is no handler."""
+    """Wrap the base classes: now if they are imported, and otherwise when they are.
+
+    The wrappers stay for good, and do nothing while there is no handler.
+    """
     if _WATCHER not in sys.meta_path:
         sys.meta_path.insert(0, _WATCHER)
     for name in _BASE_CLASSES.keys() & sys.modules.keys():
@@ -56,17 +59,20 @@ def install() -> None:
 
 
 def _wrap(module: ModuleType) -> None:
+    """Wrap `from_pretrained` of the module's base class, unless that has been done."""
     base: Any = getattr(module, _BASE_CLASSES[module.__name__], None)
     if base is None or hasattr(base.from_pretrained, "_shmtensor"):
         return
-    original, library = base.from_pretrained.__func__, module.__name__.partition(".")[0]
+    original = base.from_pretrained.__func__
+    library = module.__name__.partition(".")[0]
 
     @functools.wraps(original)
     def from_pretrained(
         cls: type, pretrained_model_name_or_path: Any, *more: Any, **kw: Any
     ) -> Any:
         load = Load(library, cls, pretrained_model_name_or_path, more, kw, original)
-        if (handler := _here.get(next(reversed(everywhere), None))) is None:
+        handler = _here.get(next(reversed(everywhere), None))  # this thread's comes first
+        if handler is None:
             return load.run()
         with handled_by(None):  # a model that loads another as its part is shared as one
             return handler(load)

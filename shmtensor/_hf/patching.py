@@ -19,7 +19,9 @@ _TIMEOUT = 10.0
 
 
 def patch(client: Client | None = None, *, gpu: bool = False) -> contextlib.ExitStack:
-    handler, undo = partial(_load, client, gpu, set()), contextlib.ExitStack()
+    """Handle every thread's loads, until the result is closed."""
+    handler = partial(_load, client, gpu, set())
+    undo = contextlib.ExitStack()
     interception.install()
     interception.everywhere.append(handler)
     undo.callback(interception.everywhere.remove, handler)
@@ -27,6 +29,7 @@ def patch(client: Client | None = None, *, gpu: bool = False) -> contextlib.Exit
 
 
 def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -> Any:
+    """Share the load, or else run it as usual. `reported` has the causes already warned of."""
     from shmtensor._hf.sharing import Destination, SharedLoad
 
     shared = None
@@ -48,8 +51,10 @@ def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -
 
 
 def _connected(client: Client | None) -> Client:
+    """A client whose daemon answers. Raises soon if it does not, so as not to stall a load."""
     if client is None:
-        if (path := address.given(None)) is None:
+        path = address.given(None)
+        if path is None:
             return connect()
         client = Client(connection_to(Settings(path, _TIMEOUT, None)))
     client.connection.open(patience=_PATIENCE)

@@ -13,6 +13,7 @@ _SUFFIXES = (".json", ".safetensors", ".bin", ".py")
 
 
 def digest(value: object) -> str:
+    """A short hash of plain data."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
@@ -38,7 +39,10 @@ def files_of(folder: Path) -> list[Path]:
 
 
 def stamp(files: Sequence[Path]) -> str:
-    """This is quick, and changes whenever the contents do. A `chmod` changes it too."""
+    """A hash of the files' identities, sizes and times.
+
+    This is quick, and changes whenever the contents do. A `chmod` changes it too.
+    """
     states = ((file.name, file.stat()) for file in files)
     return digest(
         [(n, s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in states]
@@ -46,6 +50,7 @@ def stamp(files: Sequence[Path]) -> str:
 
 
 def contents(files: Sequence[Path]) -> str:
+    """A hash of the files' names and bytes, which takes reading them all."""
     with ThreadPoolExecutor() as pool:
         return digest(list(pool.map(_contents, files)))
 

@@ -47,7 +47,8 @@ class Blueprint(Protocol):
     def notes(self, model: Any) -> dict[str, str] | None:
         """What the next two need to know of a loaded model. None if they cannot rebuild it."""
 
-    def skeleton(self, notes: dict[str, str]) -> Any: ...
+    def skeleton(self, notes: dict[str, str]) -> Any:
+        """Build the model from its config. This is called under `empty_parameters`."""
 
     def finish(self, model: Any, notes: dict[str, str]) -> None:
         """The last steps of a load, for a skeleton that has been bound."""
@@ -58,7 +59,7 @@ class Destination:
     """Where shared weights go."""
 
     client: Client
-    entry: str | None = None
+    entry: str | None = None  # the name that the caller chose, if any
     device: object = None
     put: dict[str, Any] = field(default_factory=lambda: {"idle_ttl": IDLE_TTL})
     may_be_on_gpu: bool = True
@@ -70,26 +71,30 @@ class Destination:
         fingerprint: str,
         build: Callable[[Draft], object],
     ) -> Grant:
+        """Lease the version with this fingerprint, which one caller builds if there is none."""
         is_cache = self.put["idle_ttl"] is not None
         terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
         return publish.get_or_build(self.client.connection, terms, build, fingerprint)
 
 
 class _NotRebuildable(Exception):
-    pass
+    """A skeleton would differ from the loaded model, so this caller must load for itself."""
 
 
 class SharedLoad:
-    """With `as_if_private`, the program must not be able to tell this from a load of its own.
+    """One load, on its way to a model with shared weights.
 
-    Then weights that the checkpoint lacks, such as a new head's, get this process's random values.
+    With `as_if_private`, the program must not be able to tell this from a load of its own. Then
+    weights that the checkpoint lacks, such as a new head's, get this process's random values.
     """
 
     def __init__(self, load: Load, to: Destination, *, as_if_private: bool = False) -> None:
         if load.source is None:
             raise arguments.refusal("state_dict", "only the first caller loads")
         load, device = arguments.checked(load._replace(source=os.fspath(load.source)))
-        self._load, self._to, self._as_if_private = load, to, as_if_private
+        self._load = load
+        self._to = to
+        self._as_if_private = as_if_private
         to.device = device if to.device is None else to.device
         self._library = importlib.import_module(f"{__package__}.{load.library}_models")
         self._is_local = os.path.exists(load.source)
@@ -98,6 +103,7 @@ class SharedLoad:
         self._random: set[str] = set()  # the names of its weights that no file gave
 
     def model(self) -> Any:
+        """Bind a skeleton if that gives the same model. Else load, and swap the weights."""
         load = self._load
         if self._as_if_private and torch.get_default_device().type == "meta":
             return load.run()  # it has no weights to share
@@ -119,14 +125,14 @@ class SharedLoad:
             if self.loaded is None:
                 self._load_privately()
             own = self._random if self._as_if_private else ()
-            swap_weights(self.loaded, label, self._to, own, keep_alignment=self._as_if_private)
+            swap_weights(self.loaded, label, self._to, own, same_alignment=self._as_if_private)
         return self.loaded.to(self._to.device) if self._on_gpu() else self.loaded
 
     def _on_gpu(self) -> bool:
         return is_gpu(device_name(self._to.device))
 
     def _load_privately(self) -> bool:
-        """Returns whether the result depends on the random number generator."""
+        """Run the real load. Returns whether it has drawn random numbers."""
         before = torch.get_rng_state()
         with skeletons.empty_parameters(False):
             self.loaded, report = self._load.run(output_loading_info=True)
@@ -135,8 +141,11 @@ class SharedLoad:
         return not torch.equal(before, torch.get_rng_state())
 
     def _from_skeleton(self) -> Any:
-        model_class, files = self._load.model_class, self._files()
-        stamp, revision = revisions.stamp(files), ""
+        """The usual way, in which only the first caller loads. May raise `_NotRebuildable`."""
+        model_class = self._load.model_class
+        files = self._files()
+        stamp = revisions.stamp(files)
+        revision = ""
         if not self._is_local:
             revision = revisions.commit_of(self._library.fetch(self._load), self._origin)
             self._load.kwargs["revision"] = revision  # so that every file is of this commit
@@ -184,6 +193,7 @@ class SharedLoad:
         return model
 
     def _files(self) -> list[Path]:
+        """The local files that the load may read. There are none for a model on the hub."""
         if not self._is_local:
             return []
         path = Path(self._origin, self._load.kwargs.get("subfolder", ""))
@@ -200,6 +210,8 @@ class SharedLoad:
         return None
 
     def _identity(self, blueprint: Blueprint) -> str:
+        """A hash of all but the files that decides the weights. Callers share if it is equal."""
+
         def plain(value: Any) -> object:
             if isinstance(value, torch.dtype):
                 return str(value)
@@ -210,7 +222,8 @@ class SharedLoad:
                 "load the model yourself, and use Client.get_or_create_module()"
             )
 
-        load, module = self._load, self._load.model_class.__module__
+        load = self._load
+        module = self._load.model_class.__module__
         described = [
             *(self._origin, "" if "_modules." in module else module, load.model_class.__qualname__),
             *(self._library.VERSION, self._on_gpu() and device_name(self._to.device)),
@@ -228,30 +241,36 @@ def _draws(work: Callable[[], object]) -> bool:
     """Whether it takes random numbers. They are given back."""
     before = torch.get_rng_state()
     work()
-    if drew := not torch.equal(before, torch.get_rng_state()):
+    drew = not torch.equal(before, torch.get_rng_state())
+    if drew:
         torch.set_rng_state(before)
     return drew
 
 
 def label_of(origin: str, model_class: type) -> str:
+    """The readable start of an entry's name."""
     readable = f"{origin.lstrip('/')[-120:]}:{model_class.__name__[:80]}"
     return f"hf/{''.join(filter(str.isprintable, readable))}"
 
 
 def swap_weights(
-    model: Any, label: str, to: Destination, own: Collection[str], *, keep_alignment: bool = False
+    model: Any, label: str, to: Destination, own: Collection[str], *, same_alignment: bool = False
 ) -> None:
-    """Share all but a loaded model's `own` tensors with the processes that have the same."""
+    """Share all but a loaded model's `own` tensors with the processes that have the same.
+
+    With `same_alignment`, each tensor is as aligned in the entry as it is now, since a CPU's
+    kernels may round differently at another alignment.
+    """
     modules.refuse_repacked(model)
     named = modules.named_tensors(model)
-    kept = {id(named[name]) for name in own if name in named}
-    own = {name for name, tensor in named.items() if id(tensor) in kept}
+    own_ids = {id(named[name]) for name in own if name in named}
+    own = {name for name, tensor in named.items() if id(tensor) in own_ids}  # with their ties
     flat = trees.flatten({name: tensor for name, tensor in named.items() if name not in own})
-    flat.keeps_alignment = keep_alignment
+    flat.keeps_alignment = same_alignment
     digest = hashlib.sha256(ascii((flat.root, flat.notes, device_name(to.device))).encode())
     for leaf in flat.leaves:
         assert isinstance(leaf, Source)
-        digest.update(ascii((leaf.layout, keep_alignment * leaf.address % ALIGNMENT)).encode())
+        digest.update(ascii((leaf.layout, same_alignment * leaf.address % ALIGNMENT)).encode())
         digest.update(tensors.dense_bytes(leaf.owner)[1].data)
     fingerprint = digest.hexdigest()
     name = to.entry or f"{label}:{fingerprint[:8]}"

@@ -47,20 +47,32 @@ def needs_own_load(load: Load) -> bool:
 
 
 class TransformersBlueprint:
+    """The `sharing.Blueprint` of a transformers model.
+
+    It repeats the steps of `from_pretrained` that are not about weights, so that a bound skeleton
+    has the config, the generation config and the quantizer that a loaded model has.
+    """
+
     def __init__(self, load: Load) -> None:
-        self._load, self._hub, kwargs = load, arguments.hub_of(load), load.kwargs
+        self._load = load
+        self._hub = arguments.hub_of(load)
+        kwargs = load.kwargs
         self._given = arguments.for_constructors(load)
-        if isinstance(config := kwargs.get("config", load.source), str | os.PathLike):
+        config = kwargs.get("config", load.source)
+        if isinstance(config, str | os.PathLike):
             gguf = {key: kwargs[key] for key in {"gguf_file"} & kwargs.keys()}
             config, rest = load.model_class.config_class.from_pretrained(
                 config, return_unused_kwargs=True, **gguf, **self._hub, **self._given
             )
         else:
-            config, rest = copy.deepcopy(config), self._given
-        self._config, self._for_model = config, {k: rest[k] for k in rest.keys() & self._given}
+            config = copy.deepcopy(config)
+            rest = self._given
+        self._config = config
+        self._for_model = {k: rest[k] for k in rest.keys() & self._given}
         for key in {"attn_implementation", "experts_implementation"} & self._given.keys():
             self._for_model.pop(key, None)
-            if (value := self._given.pop(key)) is not None:
+            value = self._given.pop(key)
+            if value is not None:
                 setattr(config, f"_{key}", value)
         self._saved_quantization = getattr(config, "quantization_config", None)
         _check_method(kwargs.get("quantization_config"))
@@ -102,7 +114,9 @@ class TransformersBlueprint:
             self._add_quantizer(model)
 
     def _load_generation_config(self, model: Any) -> None:
-        kwargs, source = self._load.kwargs, self._load.source
+        """As `from_pretrained` does, which in newer versions has a method for it."""
+        kwargs = self._load.kwargs
+        source = self._load.source
         given = kwargs.get("generation_config")
         if hasattr(model, "adjust_generation_fn"):
             hub = dict.fromkeys(arguments.HUB) | {"subfolder": ""} | self._hub
@@ -124,11 +138,13 @@ class TransformersBlueprint:
         from transformers.quantizers import AutoHfQuantizer
 
         settings: Any = self._load.kwargs.get("quantization_config")
-        if (saved := self._saved_quantization) is not None:
+        saved = self._saved_quantization
+        if saved is not None:
             settings = AutoHfQuantizer.merge_quantization_configs(saved, settings)
         model.hf_quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=saved is not None)
         model.config.quantization_config = settings = model.hf_quantizer.quantization_config
-        model.is_quantized, model.quantization_method = True, settings.quant_method
+        model.is_quantized = True
+        model.quantization_method = settings.quant_method
         model.hf_quantizer.postprocess_model(model)
 
 
@@ -136,13 +152,16 @@ blueprint = TransformersBlueprint
 
 
 def _method(settings: Any) -> str | None:
+    """The name of the method in a quantization config, which may be an object or a dict."""
     if isinstance(settings, dict):
         return settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else None)
     return getattr(getattr(settings, "quant_method", None), "value", None)
 
 
 def _check_method(settings: Any) -> None:
-    if settings is None or (method := _method(settings)) in ("torchao", "quanto", "gguf"):
+    """Raise for a method of quantization whose weights cannot be shared."""
+    method = _method(settings)
+    if settings is None or method in ("torchao", "quanto", "gguf"):
         return
     if not getattr(settings, "dequantize", False):
         reason = f"layers of the method {method} keep state outside their tensors"
@@ -156,6 +175,7 @@ def _dtype_key(config: Any) -> str:
 
 
 def _without(fields: Any, ignored: set[str]) -> Any:
+    """A config's dict without these keys, at any depth."""
     if not isinstance(fields, dict):
         return fields
     return {str(key): _without(item, ignored) for key, item in fields.items() if key not in ignored}

@@ -4,6 +4,15 @@ If no request is using the model when a version arrives, it is bound to that ver
 Otherwise it is left alone until its last request ends. Meanwhile, new requests get a *twin*: a
 second set of module objects, bound to the new version. If a model cannot have a twin, new requests
 wait for it to become idle instead.
+
+So a follower is in one of three states, which change only under its lock, `_gate`:
+
+    _pending    _twin    A new request
+    None        None     gets the user's own model, which is up to date
+    set         set      gets the twin
+    set         None     waits for the own model to become idle
+
+`_take` leaves the first state, and `_settle` returns to it.
 """
 
 import threading
@@ -13,8 +22,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shmtensor._entries.following import Following
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models import weights as models
-from shmtensor._models.weights import Weights
+from shmtensor._models.weights import Weights, before_each_request, check_shareable
 from shmtensor._os import libc
 from shmtensor._os.late_imports import asyncio
 from shmtensor._os.unpatched import RLock
@@ -29,12 +37,16 @@ M = TypeVar("M")
 
 
 class _User(NamedTuple):
+    """Who makes a request: a thread, and in an event loop, a task of it."""
+
     thread: int
     task: object = None
 
 
 @dataclass(eq=False)
 class _Bound(Generic[M]):
+    """The user's own model or a twin, with the version that it is on."""
+
     model: M
     entry: Entry
     users: list[_User] = field(default_factory=list)  # one for each request
@@ -45,15 +57,18 @@ class _Pending(NamedTuple):
 
     weights: Weights
     entry: Entry
-    since: float
+    since: float  # when the wait for an idle model began, by `time.monotonic`
 
 
 class _NeverIdle(ShmTensorError):
-    pass
+    """The follower's `error` while overlapping requests hold the model on an old version."""
 
 
 class ModuleFollower(Following, Generic[M]):
-    """Get one from `Client.follow_module`."""
+    """Binds a model to each new version of a name. Get one from `Client.follow_module`.
+
+    Run each request inside `with follower.current() as (model, entry):`.
+    """
 
     _binds_module = True
 
@@ -66,19 +81,21 @@ class ModuleFollower(Following, Generic[M]):
         model: M,
         keep_private: bool,
     ) -> None:
-        models.check_shareable(model, keep_private)
-        self._model, self._viewing = model, viewing
+        check_shareable(model, keep_private)
+        self._model = model
+        self._viewing = viewing
         self._patience = connection.settings.timeout
         self._own: _Bound[M] | None = None
         self._twin: _Bound[M] | None = None
         self._pending: _Pending | None = None
         self._dtypes: dict[str, object] = {}
         self._private: dict[str, str] = {}
-        self._before_request = models.before_each_request(model)
+        self._before_request = before_each_request(model)
         super().__init__(connection, first, wait)
         libc.return_free_memory()
 
     def _reset(self) -> None:
+        """At the start, and in a forked child, where the other threads' requests never end."""
         super()._reset()
         self._gate = RLock()
         self._waiting: set[Waiter] = set()
@@ -90,6 +107,7 @@ class ModuleFollower(Following, Generic[M]):
         return Request(self)
 
     async def _enter(self, waiter: Waiter, user: _User) -> _Bound[M]:
+        """Start a request. One that is nested in another of the same user does not wait."""
         if self._is_behind():
             await waiter.aside(self._catch_up)
         # The requests that are running may themselves be waiting for this one, which would be a
@@ -98,7 +116,8 @@ class ModuleFollower(Following, Generic[M]):
         while True:
             with self._gate:
                 self._settle_or_report()
-                left, bound = deadline - time.monotonic(), self._twin or self._own
+                left = deadline - time.monotonic()
+                bound = self._twin or self._own
                 assert bound
                 if not self._is_outdated(bound) or user in bound.users or left <= 0:
                     self._before_request()
@@ -108,6 +127,7 @@ class ModuleFollower(Following, Generic[M]):
             await waiter.wait(left)
 
     def _is_outdated(self, bound: _Bound[M]) -> bool:
+        """Whether a newer version waits for this model. Reports a wait that is too long."""
         if self._pending is None or bound is self._twin:
             return False
         if time.monotonic() - self._pending.since >= self._patience:
@@ -120,19 +140,26 @@ class ModuleFollower(Following, Generic[M]):
         return True
 
     def _leave(self, bound: _Bound[M], user: _User) -> None:
+        """End a request, which may leave the model idle for a pending version."""
         with self._gate:
             bound.users.remove(user)
             self._empty_if_done(bound)
             self._settle_or_report()
 
     def _take(self, grant: Grant) -> None:
+        """A new version has arrived. If it does not fit, raise, and serve on as before."""
         weights = Weights(self._name, grant, self._viewing)
-        entry, dtypes = grant.entry(), weights.same_dtypes(self._dtypes)
+        entry = grant.entry()
+        dtypes = weights.same_dtypes(self._dtypes)
         private = weights.same_private(self._private)
         with self._gate:
-            twin, earlier = None, self._pending
-            if self._own and self._own.users and (twin := weights.bind_twin(self._model)) is None:
-                weights.check(self._model)
+            twin = None
+            if self._own and self._own.users:
+                twin = weights.bind_twin(self._model)
+                if twin is None:  # so nothing has yet shown that the version fits
+                    weights.check(self._model)
+            earlier = self._pending
+            # If requests were waiting already, a newer version does not restart their clock.
             since = earlier.since if earlier and not self._twin else time.monotonic()
             self._pending = _Pending(weights, entry, since)
             self._serve_twin(None if twin is None else _Bound(twin, entry))
@@ -141,15 +168,19 @@ class ModuleFollower(Following, Generic[M]):
             except ShmTensorError:
                 self._pending = earlier
                 raise
-            self._dtypes, self._private = dtypes, private
+            self._dtypes = dtypes
+            self._private = private
 
     def _settle(self) -> None:
         """If a version is pending and the user's own model is idle, bind it, and drop the twin."""
-        if (pending := self._pending) and not (self._own and self._own.users):
+        pending = self._pending
+        if pending and not (self._own and self._own.users):
             pending.weights.bind(self._model)  # if Ctrl-C cuts this short, it is done again
-            self._own, self._pending = _Bound(self._model, pending.entry), None
+            self._own = _Bound(self._model, pending.entry)
+            self._pending = None
             if isinstance(self.error, _NeverIdle):
-                self.error = self._refusal = None
+                self.error = None
+                self._refusal = None
             self._serve_twin(None)
 
     def _settle_or_report(self) -> None:
@@ -157,15 +188,19 @@ class ModuleFollower(Following, Generic[M]):
         try:
             self._settle()
         except ShmTensorError as error:
-            self._pending = self._version_id = None
+            self._pending = None
+            self._version_id = None
             self._serve_twin(None)
             self._refuse(error)
 
     def _serve_twin(self, twin: _Bound[M] | None) -> None:
-        earlier, self._twin = self._twin, twin
+        """Give new requests this twin, or with None the own model, and wake those that wait."""
+        earlier = self._twin
+        self._twin = twin
         if earlier:
             self._empty_if_done(earlier)
-        if (bound := twin or self._own) and bound.entry.version != self._serving:
+        bound = twin or self._own
+        if bound and bound.entry.version != self._serving:
             self._serving = bound.entry.version
             self._announce()
         while self._waiting:
@@ -186,13 +221,17 @@ class ModuleFollower(Following, Generic[M]):
 
 
 class Request(Generic[M]):
+    """What `ModuleFollower.current` returns: a context manager for one use."""
+
     def __init__(self, follower: ModuleFollower[M]) -> None:
-        self._follower, self._entered = follower, threading.Lock()
+        self._follower = follower
+        self._entered = threading.Lock()
 
     async def _enter(self, waiter: Waiter, user: _User) -> tuple[M, Entry]:
         if not self._entered.acquire(blocking=False):
             raise InvalidRequestError("call current() again for each 'with'")
-        self._bound, self._user = await self._follower._enter(waiter, user), user
+        self._bound = await self._follower._enter(waiter, user)
+        self._user = user
         return self._bound.model, self._bound.entry
 
     def __enter__(self) -> tuple[M, Entry]:

@@ -15,9 +15,11 @@ from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 
 def unshared(value: Any, prefix: str = "") -> list[str]:
+    """The dotted names of the private tensors in `value`, whose own name is `prefix`."""
     if not prefix and isinstance(value, Iterator | ValuesView):
         value = list(value)
-    if (items := _items(value)) is not None:
+    items = _items(value)
+    if items is not None:
         return [name for key, item in items for name in unshared(item, f"{prefix}{key}.")]
     if framework_of(value) == "paddle":
         return unshared(binder_of(value).named_tensors(value), prefix)
@@ -35,6 +37,7 @@ def unshared(value: Any, prefix: str = "") -> list[str]:
 
 
 def _items(value: Any) -> Iterable[tuple[object, Any]] | None:
+    """A container's keys and items. None for any other value."""
     if isinstance(value, list | tuple):
         return enumerate(value)
     if isinstance(value, Mapping):
@@ -50,7 +53,8 @@ def _is_module(value: object) -> bool:
 
 def _is_shared(value: Any) -> bool:
     """Anything that is not a tensor, or has no bytes, is no private copy either."""
-    if (adapter := frameworks.adapter_of(value)) is None:
+    adapter = frameworks.adapter_of(value)
+    if adapter is None:
         return True
     if hasattr(value, "__tensor_flatten__"):
         return all(_is_shared(getattr(value, name)) for name in value.__tensor_flatten__()[0])
@@ -66,9 +70,10 @@ def _is_shared(value: Any) -> bool:
         from shmtensor._frameworks.torch import storages
 
         place = storages.locate(value.untyped_storage())
-        if not (place and place.mapping):
+        if not (place and place.mapping):  # on a GPU or from `share`, a write copies nothing
             return place is not None
     address = leaf.address if isinstance(leaf, Source) else np.asarray(value).ctypes.data
-    if (found := mapping.find(address)) is None:
+    found = mapping.find(address)
+    if found is None:
         return False
     return found.mode != "copy_on_write" or not private_pages(address, leaf.layout.extent)

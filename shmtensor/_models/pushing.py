@@ -23,6 +23,7 @@ def is_model(value: object) -> bool:
 def push(
     connection: Connection, terms: Begin, model: Any, dtype: object, wait: float | None
 ) -> Entry:
+    """Publish what the model has trained as the next version. If it is sharded, all ranks call."""
     from shmtensor._models.torch import sharded, training
 
     def job(gather: training.Gather) -> Entry:

@@ -5,29 +5,27 @@ import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries import publish, read
-from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os import libc
 from shmtensor._segments.mapping import Mode
-from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
-from shmtensor._wire.commands import Begin, Get
-from shmtensor._wire.limits import check_name
-from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
+from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 M = TypeVar("M")
 
-_SAVED_BY_TORCHAO = "_qdata"  # is in the key of some inner tensor of each of its classes
+# torchao saves a quantized weight to safetensors as several tensors. Whatever the weight's class,
+# one of them has this in its key.
+_SAVED_BY_TORCHAO = "_qdata"
 
 
 def framework_of(model: object) -> Framework:
+    """Anything but a Paddle layer counts as torch's, whose code refuses what is no model."""
     layer = getattr(sys.modules.get("paddle.nn"), "Layer", ())
     return "paddle" if isinstance(model, layer) else "torch"
 
@@ -35,13 +33,16 @@ def framework_of(model: object) -> Framework:
 def binder_of(model: object) -> Any:
     """The module that has `named_tensors`, `match` and `bind` for this kind of model."""
     if framework_of(model) == "paddle":
-        return frameworks.adapter("paddle")
+        from shmtensor._models import paddle
+
+        return paddle
     from shmtensor._models.torch import binding
 
     return binding
 
 
 def check_shareable(model: Any, keep_private: bool) -> None:
+    """Raise if torch has repacked some weights, unless the caller lets those stay private."""
     if framework_of(model) == "torch" and not keep_private:
         from shmtensor._models.torch import modules
 
@@ -49,6 +50,11 @@ def check_shareable(model: Any, keep_private: bool) -> None:
 
 
 def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
+    """The model's weights, ready to be published.
+
+    A torch model adds two notes to the manifest: "habits", which a skeleton copies, and with
+    `keep_private`, "private", the digests of the weights that were left out.
+    """
     check_shareable(model, keep_private)
     flat = trees.flatten(binder_of(model).named_tensors(model))
     if framework_of(model) != "torch":
@@ -70,7 +76,7 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
 def before_each_request(model: object) -> Callable[[], object]:
     """What a thread must call before it computes with a model that another thread has bound."""
     if framework_of(model) != "torch":
-        return tuple
+        return lambda: None
     from shmtensor._models.torch import derived
 
     return derived.forget_casts
@@ -91,10 +97,16 @@ def viewing(
 
 
 class Weights:
-    """A version's tensors, ready for a model."""
+    """A version's tensors, ready for a model.
+
+    Making one maps the version, and checks that it is a flat dict of tensors. A follower holds on
+    to one until its model is idle. Every error names the entry.
+    """
 
     def __init__(self, name: str, grant: Grant, view: Viewing) -> None:
-        self._name, self._leased, self._view = name, grant, view
+        self._name = name
+        self._grant = grant
+        self._view = view
         with self._binding():
             self._tensors, attachment = trees.view(grant, view)
             self._on_gpu = bool(attachment.devices)
@@ -109,7 +121,8 @@ class Weights:
             ):
                 from shmtensor._frameworks.torch.subclasses import join_saved_by_torchao
 
-                if saved := notes_of(grant).get("torchao"):
+                saved = notes_of(grant).get("torchao")
+                if saved:
                     self._tensors = join_saved_by_torchao(self._tensors, json.loads(saved))
 
     def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
@@ -131,7 +144,7 @@ class Weights:
 
         The model would otherwise compute with its old private weights beside the new shared ones.
         """
-        digests: dict[str, str] = json.loads(notes_of(self._leased).get("private", "{}"))
+        digests: dict[str, str] = json.loads(notes_of(self._grant).get("private", "{}"))
         with self._binding():
             for name, digest in digests.items():
                 if earlier.get(name, digest) != digest:
@@ -147,13 +160,16 @@ class Weights:
             binder_of(model).match(model, self._tensors)
 
     def bind(self, model: M, own: Collection[str] = ()) -> M:
+        """Point the model at these tensors, but for its `own`, which the entry lacks."""
         named = binder_of(model).named_tensors(model) if own else {}
         with self._binding():
             binder_of(model).bind(model, self._tensors | {name: named[name] for name in own})
-            if self._on_gpu:
+            if framework_of(model) == "torch":
                 from shmtensor._models.torch import losses
 
-                losses.watch(model, self._leased.hold)
+                losses.forget(model)
+                if self._on_gpu:
+                    losses.watch(model, self._grant.hold)
         return model
 
     def bind_twin(self, model: M) -> M | None:
@@ -168,6 +184,7 @@ class Weights:
 
     @contextlib.contextmanager
     def _binding(self) -> Iterator[None]:
+        """The setting for each step: outside inference mode, with the entry's name in errors."""
         try:
             with _outside_inference_mode(self._view):
                 yield
@@ -183,7 +200,10 @@ def bind(
     keep_private: bool,
     own: Collection[str] = (),
 ) -> M:
-    """The model keeps the tensors that are named in `own`, which the entry lacks."""
+    """Bind the model to a leased version. If that fails, the lease ends at once.
+
+    The tensors that are named in `own`, which the entry lacks, stay as they are.
+    """
     try:
         weights = Weights(name, grant, view)
         with weights._binding():
@@ -192,7 +212,7 @@ def bind(
     except ShmTensorError:
         grant.hold.end()  # now, even if a traceback keeps the tensors
         raise
-    libc.return_free_memory()
+    libc.return_free_memory()  # malloc would otherwise hold on to the old weights' memory
     return model
 
 
@@ -206,6 +226,7 @@ def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
 
 
 def notes_of(grant: Grant) -> dict[str, str]:
+    """What the publisher recorded beside the tensors."""
     return Manifest.decode(grant.reply.manifest).notes
 
 
@@ -226,80 +247,3 @@ def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
     if "habits" in notes:
         skeletons.take_habits(model, json.loads(notes["habits"]))
     return model
-
-
-class Recipe(NamedTuple, Generic[M]):
-    """The arguments of `Client.get_or_create_module` that say how the model is made."""
-
-    build: Callable[[], M]
-    skeleton: Callable[[], M] | None
-    fingerprint: object
-    dtype: object
-    keep_private: bool
-
-
-def get_or_create(
-    connection: Connection,
-    terms: Begin,
-    recipe: Recipe[M],
-    view: Viewing,
-    version: int | None,
-    min_version: int | None,
-    wait: float | None,
-) -> M:
-    from shmtensor._frameworks.torch import casting
-    from shmtensor._models.torch import skeletons
-
-    build, skeleton, fingerprint, dtype, keep_private = recipe
-    if skeleton and keep_private:
-        raise InvalidRequestError(
-            "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
-        )
-    name = check_name(terms.name)
-    if dtype is not None:
-        wanted = casting.floating_dtype(dtype)
-        if fingerprint is not None or not _was_deployed(connection, Get(name, terms.owner), wanted):
-            fingerprint = (fingerprint, str(wanted))
-    loaded: list[M] = []
-
-    def load() -> Any:
-        if not loaded:
-            with skeletons.empty_parameters(False):
-                loaded.append(build())
-            if framework_of(loaded[0]) != "torch":
-                raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
-        return loaded[0]
-
-    def write(draft: Draft) -> None:
-        if skeleton:
-            skeletons.refuse_extra_state(load())
-        draft.write(flatten(load(), dtype, keep_private), stay_leased=True)
-
-    with contextlib.ExitStack() as stack:
-        if skeleton is None:
-            stack.enter_context(publish.one_at_a_time(connection, name, wait))
-            load()
-        grant = publish.get_or_build(
-            connection, terms, write, fingerprint, version, min_version, wait
-        )
-        model: M = from_skeleton(skeleton, notes_of(grant)) if skeleton and not loaded else load()
-        return bind(name, model, grant, view, keep_private)
-
-
-def _was_deployed(connection: Connection, command: Get, dtype: object) -> bool:
-    """Whether a `put` or a `clone` has given the name weights of this dtype.
-
-    A worker that starts afterwards must take those, and not build the first ones again.
-    """
-    from shmtensor._frameworks.torch import casting, tensors
-
-    command.describe = True
-    try:
-        grant = read.acquire(connection, command)
-    except NotFoundError:
-        return False
-    found = {
-        tensors.DTYPES.get(each.dtype) for each in Manifest.decode(grant.reply.manifest).layouts
-    }
-    floating = {each for each in found if each and casting.is_castable(each)}
-    return grant.entry().fingerprint is None and floating == {dtype}

@@ -57,7 +57,8 @@ def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
 
 def _refuse_to_cast(path: nodes.Path, params: dict[str, Any], dtype: torch.dtype) -> None:
     """A subclass computes in its own dtype, so it would not work beside tensors that were cast."""
-    if (own := DTYPES[params["dtype"]]) != dtype and is_castable(own):
+    own = DTYPES[params["dtype"]]
+    if own != dtype and is_castable(own):
         raise InvalidRequestError(
             f"cannot cast {nodes.format_path(path)} from {own} to {dtype}: it is a "
             f"{params['class']}; cast the model before you quantize it, and omit dtype="
@@ -65,10 +66,13 @@ def _refuse_to_cast(path: nodes.Path, params: dict[str, Any], dtype: torch.dtype
 
 
 def cast_bytes(source: Buffer, old: str, target: Buffer, new: str) -> None:
+    """Fill `target` with the values in `source`. `old` and `new` name their dtypes."""
     torch.from_numpy(target).view(DTYPES[new]).copy_(torch.from_numpy(source).view(DTYPES[old]))
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
+    """A leaf that writes the tensor as `dtype`. A contiguous one can be written part by part."""
+
     def write(target: torch.Tensor) -> None:
         target.copy_(tensor, non_blocking=target.is_cuda)
 
@@ -89,7 +93,8 @@ def deferred(
     is_from_gpu: bool,
 ) -> Deferred:
     """A tensor with the shape and memory format of `like`, which `write` fills in the segment."""
-    shape, strides = tuple(like.shape), torch.empty_like(like, device="meta").stride()
+    shape = tuple(like.shape)
+    strides = torch.empty_like(like, device="meta").stride()
 
     def fill(raw: "Buffer | torch.Tensor") -> None:
         typed = (raw if isinstance(raw, torch.Tensor) else torch.from_numpy(raw)).view(dtype)

@@ -10,7 +10,8 @@ from shmtensor._tree.leaves import SUBCLASS, Composite
 from shmtensor._tree.manifest import Layout, check_layout
 from shmtensor.errors import InvalidRequestError
 
-_BY_ROW, _BY_COLUMN = ("sparse_csr", "sparse_bsr"), ("sparse_csc", "sparse_bsc")
+_BY_ROW = ("sparse_csr", "sparse_bsr")
+_BY_COLUMN = ("sparse_csc", "sparse_bsc")
 _INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _QUANTIZED = {n: getattr(torch, n) for n in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")}
 
@@ -20,9 +21,11 @@ def name_of(value: torch.dtype | torch.layout) -> str:
 
 
 def decompose(tensor: Tensor) -> Composite:
+    """The parts of a sparse or quantized tensor, as views of its own memory."""
     if tensor.is_quantized:
         return _decompose_quantized(tensor)
-    tensor, kind = tensor.detach(), name_of(tensor.layout)
+    tensor = tensor.detach()
+    kind = name_of(tensor.layout)
     params: dict[str, Any] = {"shape": tuple(tensor.shape)}
     if kind == "sparse_coo":
         params["coalesced"] = tensor.is_coalesced()
@@ -39,6 +42,7 @@ def decompose(tensor: Tensor) -> Composite:
 
 
 def _decompose_quantized(tensor: Tensor) -> Composite:
+    """Its integers, and if it is quantized by channel, its scales and zero points."""
     params: dict[str, Any] = {"dtype": name_of(tensor.dtype)}
     raw = torch.empty(0, dtype=_INTEGERS.get(tensor.dtype, torch.uint8), device="cpu")
     geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
@@ -67,7 +71,10 @@ def _check_inside(
 
 
 def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
-    """The daemon has checked each part's bounds, but not that the parts fit together."""
+    """Join what `decompose` took apart, here or in `subclasses`.
+
+    The daemon has checked each part's bounds, but not that the parts fit together.
+    """
     if kind == SUBCLASS:
         return subclasses.compose(params, parts)
     if kind not in ("quantized", "sparse_coo", *_BY_ROW, *_BY_COLUMN):
@@ -89,6 +96,7 @@ def compose(kind: str, params: dict[str, Any], parts: list[Tensor]) -> Tensor:
 
 
 def compose_sparse(kind: str, params: dict[str, Any], parts: list[Tensor], *, scan: bool) -> Tensor:
+    """With `scan`, torch also reads every index, to check that it is in range."""
     options: dict[str, Any] = {"size": params["shape"], "device": "cpu", "check_invariants": scan}
     if min(params["shape"], default=0) < 0:
         raise ValueError(f"its shape is {params['shape']}")
@@ -109,24 +117,32 @@ def _check_compressed(
     """Check the parts' shapes. torch does so only in a slow check that also reads every index."""
     if starts.dtype != indices.dtype or starts.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"its indices are {starts.dtype} and {indices.dtype}")
-    at, count, axis = starts.dim() - 1, indices.shape[-1], int(kind in _BY_COLUMN)
+    at = starts.dim() - 1  # where the rows are in the shape, after any batch dimensions
+    count = indices.shape[-1]
+    axis = int(kind in _BY_COLUMN)
     block = values.shape[at + 1 : at + 3] if kind in ("sparse_bsr", "sparse_bsc") else ()
     if block and (0 in block or shape[at] % block[0] or shape[at + 1] % block[1]):
         raise ValueError(f"blocks of {tuple(block)} do not tile its shape, {shape}")
-    batch, lines = shape[:at], shape[at + axis] // (block[axis] if block else 1)
+    batch = shape[:at]
+    lines = shape[at + axis] // (block[axis] if block else 1)
     expected = (*batch, lines + 1), (*batch, count), (*batch, count, *block, *shape[at + 2 :])
-    if (found := (starts.shape, indices.shape, values.shape)) != expected or len(shape) < at + 2:
+    found = (starts.shape, indices.shape, values.shape)
+    if found != expected or len(shape) < at + 2:
         raise ValueError(f"its shape is {shape}, and its parts' are {[*map(tuple, found)]}")
 
 
 def _compose_quantized(params: dict[str, Any], raw: Tensor, *channels: Tensor) -> Tensor:
-    options = {"dtype": (dtype := _QUANTIZED[params["dtype"]]), "device": "cpu"}
+    """torch cannot wrap integers, so make an empty quantized tensor and give it their storage."""
+    dtype = _QUANTIZED[params["dtype"]]
+    options = {"dtype": dtype, "device": "cpu"}
     if raw.dtype != _INTEGERS.get(dtype, torch.uint8):
         raise ValueError(f"it is {dtype}, and its integers are {raw.dtype}")
-    offset, shape, strides = (
-        (0, raw.shape, raw.stride()) if dtype in _INTEGERS else params["packed"]
-    )
-    if dtype not in _INTEGERS:  # counted in elements, not bytes
+    if dtype in _INTEGERS:
+        offset = 0
+        shape: Any = raw.shape
+        strides = raw.stride()
+    else:
+        offset, shape, strides = params["packed"]  # counted in elements, not bytes
         check_layout(Layout("uint8", shape, strides))
         _check_inside(raw.untyped_storage(), dtype, raw.storage_offset() + offset, shape, strides)
     if channels:

@@ -68,5 +68,6 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def register() -> None:
+    """Put our wrappers in place of the two calls, for the whole process."""
     UntypedStorage.share_memory_ = _warning_of_the_copy(UntypedStorage.share_memory_)  # type: ignore[method-assign]
     private.wrap_coalesced_broadcast(_sparing_equal_tensors)

@@ -1,7 +1,7 @@
 """Our calls to private parts of torch. Its tests fail if torch changes one.
 
-Those that concern modules are in `private_nn`. The exceptions are the calls for CUDA IPC, in
-`_segments/cuda.py`, and the method of torch's DataLoader that `data/loader.py` overrides.
+Those that concern modules are in `_models/torch/private_nn.py`. The other exceptions are the calls
+for CUDA IPC, in `_segments/cuda.py`, and the method of torch's DataLoader that ours overrides.
 """
 
 import os
@@ -21,6 +21,7 @@ empty_per_channel_quantized: Callable[..., Tensor] = torch._empty_per_channel_af
 
 
 def identity(storage: UntypedStorage) -> int:
+    """A number that is the same for all Python objects of one storage."""
     return cast(int, storage._cdata)
 
 
@@ -53,6 +54,7 @@ def shared_file(storage: UntypedStorage) -> tuple[Handle, int] | None:
 
 
 def can_swap_memory() -> bool:
+    """Whether this torch is new enough for `swap_memory`."""
     return hasattr(UntypedStorage, "_swap_data_ptr_")
 
 
@@ -106,4 +108,5 @@ def broadcast_buckets(tensors: list[Tensor], nbytes: int) -> Iterator[list[Tenso
 
 
 def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix instructions, which change how weights are packed."""
     return torch.cpu._is_amx_tile_supported()

@@ -1,7 +1,11 @@
 """Send our tensors through torch.multiprocessing as handles.
 
-Left alone, torch would copy the whole storage into memory of its own and repoint the sender.
-Pages that the sender has changed privately travel with the handle, as a patch.
+Left alone, torch would copy the whole storage into memory of its own and repoint the sender. We
+send a ticket instead, with which the receiver leases the version and maps the segment itself. Pages
+that the sender has changed privately travel with the ticket, as a patch.
+
+The `_reduce` functions run in the sender, and name the functions that run in the receiver. Only
+multiprocessing's pickler uses them, so none of these names gets into a file.
 """
 
 import contextlib
@@ -46,8 +50,10 @@ _in_this_pickle: weakref.WeakValueDictionary[object, _SentSegment] = weakref.Wea
 
 
 def _send_segment(place: Place) -> _SentSegment | None:
+    """What stands for the segment in the pickle. None if the daemon gives no lease for it."""
     key = (threading.get_ident(), place.hold.id, place.segment)
-    if (segment := _in_this_pickle.get(key)) is None:
+    segment = _in_this_pickle.get(key)
+    if segment is None:
         # If no lease can be had, the caller sends a copy. Raising would not help: a queue pickles
         # in a thread of its own, where an error just drops the message.
         with contextlib.suppress(ShmTensorError):
@@ -61,6 +67,7 @@ _mappings: weakref.WeakValueDictionary[object, MappedSegment] = weakref.WeakValu
 
 
 def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | UntypedStorage:
+    """Claim the lease, and open the segment in the mode that the sender had."""
     grant = ticket.claim(segment)
     attachment = Attachment.of(grant, mode, segment)
     if attachment.devices:
@@ -75,11 +82,14 @@ def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | U
 
 
 def _reduce_storage(storage: UntypedStorage) -> Any:
-    if (place := storages.locate(storage)) is None:
+    """Send a ticket if possible; else the storage's file, if it has one; else a copy."""
+    place = storages.locate(storage)
+    if place is None:
         return reductions.reduce_storage(storage)
-    if place.mapping and place.mapping.reused:
+    if place.mapping and place.mapping.reused:  # a slot, which will get other contents
         return _reduce_copy(storage)
-    if segment := _send_segment(place):
+    segment = _send_segment(place)
+    if segment:
         patch = (
             place.mapping.private_changes(place.offset, storage.nbytes()) if place.mapping else []
         )
@@ -87,7 +97,8 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         return _rebuild_storage, (segment, *span, patch, place.hold.id)
     if place.gpu_memory:
         raise DeviceError("cannot send a tensor whose memory on the GPU is gone")
-    if storage.is_shared() and (file := private.shared_file(storage)):
+    file = private.shared_file(storage) if storage.is_shared() else None
+    if file:
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
     warnings.warn(
@@ -105,7 +116,7 @@ def _rebuild_storage(
     offset: int,
     nbytes: int,
     patch: Patch,
-    origin: str = "",
+    origin: str,
 ) -> UntypedStorage:
     """The storage at `offset` of a segment that has arrived, with the sender's changes applied.
 
@@ -121,23 +132,31 @@ def _rebuild_storage(
         source.mappings[segment].apply(patch)
         _mappings[key] = source.mappings[segment]
         return storage
+    return _part_of(source, offset, nbytes)
+
+
+def _part_of(source: UntypedStorage, offset: int, nbytes: int) -> UntypedStorage:
+    """A slice of a storage, which still leads to the lease if the whole does."""
     if nbytes == source.nbytes():
         return source
     part: UntypedStorage = source[offset : offset + nbytes]
-    if place := storages.locate(source):
+    place = storages.locate(source)
+    if place:
         storages.tag(part, place._replace(offset=offset))
     return part
 
 
 def _rebuild_from_file(fd: Any, offset: int, nbytes: int) -> UntypedStorage:
     handle = Handle(fd.detach())
-    return _rebuild_storage(storages.over_file(handle.fd, offset + nbytes), 0, offset, nbytes, [])
+    return _part_of(storages.over_file(handle.fd, offset + nbytes), offset, nbytes)
 
 
 def _reduce_copy(storage: UntypedStorage) -> Any:
+    """Have torch send a copy, so that it does not repoint the sender's own storage."""
     copy = storage.clone()
     # A new process inherits the copy's fd only after the pickling, so it must stay open till then.
-    if (launch := get_spawning_popen()) is not None:
+    launch = get_spawning_popen()
+    if launch is not None:
         vars(launch).setdefault("_shmtensor_copies", []).append(copy)
     return _same, (copy,)
 
@@ -162,8 +181,12 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     storage: UntypedStorage | _SentSegment = tensor.untyped_storage()
     offset = int(tensor.storage_offset()) * tensor.element_size()
     reused = place.mapping and place.mapping.reused
-    if place.mode == "shared" and not reused and (segment := _send_segment(place)):
-        storage, offset = segment, offset + place.offset
+    if place.mode == "shared" and not reused:
+        # It arrives over the whole segment, since a slice of that would not be `is_shared()`.
+        segment = _send_segment(place)
+        if segment:
+            storage = segment
+            offset += place.offset
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     layout = tensors.layout_of(tensor)
     return _rebuild_tensor, (storage, offset, layout, is_parameter, tensor.requires_grad)
@@ -179,6 +202,7 @@ def _rebuild_tensor(
 
 
 def register() -> None:
+    """Take over from torch's reducers, which we still call for tensors that are not ours."""
     ForkingPickler.register(UntypedStorage, _reduce_storage)
     ForkingPickler.register(Tensor, _reduce_tensor)
     ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)

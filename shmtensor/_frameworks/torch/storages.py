@@ -47,16 +47,20 @@ def locate(storage: UntypedStorage) -> Place | None:
     tagged_address, place = getattr(storage, _TAG, (None, None))
     if address == tagged_address:  # `resize_` and `share_memory_` move a storage
         return place
-    if not storage.resizable() and (found := find(address)) and found.hold:
+    # A storage that was made through NumPy has no tag, but lies in one of our mappings.
+    found = None if storage.resizable() else find(address)
+    if found and found.hold:
         return Place(found.hold, found.segment, address - found.address, found)
     return None
 
 
 def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:
+    """A storage over a part of a mapping, which it keeps alive."""
     return torch.from_numpy(buffer[offset : offset + nbytes]).untyped_storage()
 
 
 def over_gpu(attachment: Attachment, segment: int, offset: int, nbytes: int) -> UntypedStorage:
+    """A storage over a part of a segment on a GPU."""
     memory = attachment.on_device(segment)
     assert isinstance(memory, GpuMemory)
     storage = private.borrow(memory.storage, offset, nbytes)
@@ -65,6 +69,7 @@ def over_gpu(attachment: Attachment, segment: int, offset: int, nbytes: int) -> 
 
 
 def over_file(fd: int, size: int) -> UntypedStorage:
+    """A storage over a file that torch maps itself, so that all see each other's writes."""
     try:
         return private.shared_storage(fd, size)
     except RuntimeError as error:

@@ -22,15 +22,18 @@ from shmtensor.errors import InvalidRequestError
 # torchao and optimum-quanto have these words in the names of the classes whose bytes are arranged
 # for the kernels of the CPU that packed them.
 _PACKED_FOR_ONE_CPU = re.compile(rb"Opaque|CPU|TinyGemm")
-# An attribute of such a tensor. `torch.save` keeps it, so a file also says where it was packed.
+# An attribute of such a tensor. `torch.save` writes it, as plain text, so that a file also says
+# where it was packed. Saved files have this name, so it must not change.
 _PACKED_ON = "_shmtensor_packed_on"
 
 
 def is_subclass(tensor: Tensor) -> bool:
+    """Whether its class is any but torch's plain Tensor and Parameter."""
     return type(tensor) not in (Tensor, torch.nn.Parameter)
 
 
 def decompose(tensor: Tensor) -> Composite:
+    """Its plain inner tensors, with a recipe for building it from them again."""
     parts: list[Tensor] = []
     recipe = labels.pack(_recipe(tensor, parts))
     params = {
@@ -81,7 +84,9 @@ def _refuse_hopeless(tensor: Tensor) -> None:
 
 
 def compose(params: dict[str, Any], parts: list[Tensor]) -> Tensor:
-    if (cpu := params.get("cpu")) and cpu != _this_cpu():
+    """Build the tensor again. Its class must be one that this process allows."""
+    cpu = params.get("cpu")
+    if cpu and cpu != _this_cpu():
         raise InvalidRequestError(
             f"its bytes are packed for one kind of CPU, {cpu}, and this process has {_this_cpu()}; "
             "quantize the model on this kind, or with a scheme that any CPU can read, such as "
@@ -95,6 +100,7 @@ def compose(params: dict[str, Any], parts: list[Tensor]) -> Tensor:
 
 
 def _build(recipe: Any, parts: list[Tensor]) -> Tensor:
+    """Follow what `_recipe` wrote. A number stands for that one of the `parts`."""
     if type(recipe) is int:
         return parts[recipe]
     name, inner, context, shape, strides = recipe

@@ -37,6 +37,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def describe(tensor: Tensor) -> Source | Composite:
+    """Where its bytes are, or its parts. Raises with the cause and the cure if it has none."""
     if tensor.is_nested:
         raise InvalidRequestError("it is a nested tensor; publish the list that unbind() gives")
     if subclasses.is_subclass(tensor):
@@ -52,8 +53,10 @@ def describe(tensor: Tensor) -> Source | Composite:
                 "a sparse or quantized tensor is shared on the host; call .cpu() on it"
             )
         return composites.decompose(tensor)
-    layout, storage = layout_of(tensor), tensor.untyped_storage()
-    if (extent := dense_size(layout) or layout.extent) and (
+    layout = layout_of(tensor)
+    storage = tensor.untyped_storage()
+    extent = dense_size(layout) or layout.extent
+    if extent and (
         not storage.data_ptr()
         or tensor.storage_offset() * tensor.element_size() + extent > storage.nbytes()
     ):
@@ -72,6 +75,7 @@ def check(layout: Layout) -> None:
 
 
 def over_storage(storage: UntypedStorage, offset: int, layout: Layout) -> Tensor:
+    """A tensor that starts `offset` bytes into the storage."""
     tensor = torch.empty(0, dtype=DTYPES[layout.dtype], device=storage.device)
     tensor.set_(storage, offset // layout.itemsize, layout.shape, layout.strides)
     return _with_flags(tensor, layout)
@@ -82,6 +86,8 @@ def _with_flags(tensor: Tensor, layout: Layout) -> Tensor:
     return private.neg_view(tensor) if layout.neg else tensor
 
 
+# The array's shape, dtype and strides in bytes; and if NumPy lacks the tensor's dtype, so that the
+# array has integers of that size, the dtype to view them as.
 _Recipe = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...] | None, torch.dtype | None]
 
 
@@ -106,7 +112,8 @@ def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
 @functools.lru_cache(1024)
 def viewer(layout: Layout) -> Callable[[Buffer, int], Tensor]:
     """As `over_buffer`, for many tensors of one layout."""
-    if (recipe := _recipe(layout)) is None or 0 in layout.shape:
+    recipe = _recipe(layout)
+    if recipe is None or 0 in layout.shape:
         return lambda buffer, offset: over_storage(
             storages.over_range(buffer, offset, layout.extent), 0, layout
         )
@@ -121,16 +128,17 @@ def viewer(layout: Layout) -> Callable[[Buffer, int], Tensor]:
 
 def simple_bytes(tensor: Any) -> tuple[int, str] | None:
     """The address and the dtype of a plain, contiguous tensor in host memory. Else None."""
-    if (
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and (dtype := _SIMPLE_DTYPES.get(tensor.dtype))
-        and not (tensor.is_nested or tensor.is_neg())
-        and tensor.is_contiguous()
-        and (start := (storage := tensor.untyped_storage()).data_ptr())
-        and 0 < (address := tensor.data_ptr()) <= start + storage.nbytes() - tensor.nbytes
-    ):
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    dtype = _SIMPLE_DTYPES.get(tensor.dtype)
+    if not dtype or tensor.is_nested or tensor.is_neg() or not tensor.is_contiguous():
+        return None
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    if not start:  # its storage has been freed
+        return None
+    address = tensor.data_ptr()
+    if 0 < address <= start + storage.nbytes() - tensor.nbytes:
         return address, dtype
     return None
 
@@ -140,23 +148,30 @@ _SIMPLE_DTYPES = {dtype: name for name, dtype in DTYPES.items() if not dtype.is_
 
 def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
     """A tensor's dtype, and its values in row-major order."""
-    if not isinstance(leaf := describe(tensor), Source):
+    leaf = describe(tensor)
+    if not isinstance(leaf, Source):
         raise InvalidRequestError(f"it is a {leaf.kind} tensor; convert it to a plain one")
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return leaf.layout.dtype, dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
-    view_storages, view_offsets = manifest.view_storages, manifest.view_offsets
-    segments, starts = manifest.storage_segments, manifest.storage_offsets
+    """A tensor for each view. Most take the quick way of `_each_alone`."""
+    view_storages = manifest.view_storages
+    view_offsets = manifest.view_offsets
+    segments = manifest.storage_segments
+    starts = manifest.storage_offsets
     shared = attachment.mode == "shared"
     opened: dict[int, UntypedStorage] = {}
 
-    def with_own_storage(view: int) -> Tensor:
-        layout, storage = manifest.layouts[manifest.view_layouts[view]], view_storages[view]
+    def over_its_storage(view: int) -> Tensor:
+        """The general way, in which views of one storage get one storage here too."""
+        layout = manifest.layouts[manifest.view_layouts[view]]
+        storage = view_storages[view]
         if storage == NO_STORAGE:
             return over_storage(UntypedStorage(device="cpu"), 0, layout)
-        segment, start = segments[storage], starts[storage]
+        segment = segments[storage]
+        start = starts[storage]
         if 0 in layout.shape and segment in attachment.devices:  # its one byte only names the GPU
             device = f"cuda:{cuda.index_of(attachment.devices[segment])}"
             return over_storage(UntypedStorage(device=device), 0, layout)
@@ -173,11 +188,12 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
         return over_storage(opened[storage], view_offsets[view], layout)
 
     if shared or attachment.devices:
-        return [with_own_storage(view) for view in views]
+        return [over_its_storage(view) for view in views]
 
     recipes = [_recipe(layout) for layout in manifest.layouts]
     crowded = {NO_STORAGE}  # the storages that do not belong to exactly one view
-    if len(used := set(view_storages)) < len(view_storages):
+    used = set(view_storages)
+    if len(used) < len(view_storages):
         crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
     if all(recipes) and crowded.isdisjoint(used):
         return _each_alone(manifest, views, recipes, attachment)
@@ -187,7 +203,7 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
         if recipes[manifest.view_layouts[view]] and view_storages[view] not in crowded
     ]
     built = dict(zip(alone, _each_alone(manifest, alone, recipes, attachment), strict=True))
-    return [built[view] if view in built else with_own_storage(view) for view in views]
+    return [built[view] if view in built else over_its_storage(view) for view in views]
 
 
 def _each_alone(
@@ -206,7 +222,8 @@ def _each_alone(
     columns = zip(*(recipe or (None,) * 4 for recipe in recipes), strict=True)
     shapes, carriers, strides, casts = map(of_layouts, columns)
     buffers = _picker(of_storages(manifest.storage_segments))(attachment.buffers)
-    starts, offsets = of_storages(manifest.storage_offsets), of_views(manifest.view_offsets)
+    starts = of_storages(manifest.storage_offsets)
+    offsets = of_views(manifest.view_offsets)
     places = map(operator.add, starts, offsets) if any(offsets) else starts
     array: Any = np.ndarray
     tensors = map(torch.from_numpy, map(array, shapes, carriers, buffers, places, strides))
@@ -216,4 +233,5 @@ def _each_alone(
 
 
 def _picker(indexes: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
+    """A function that takes these items from a sequence. `itemgetter` gives a single one bare."""
     return operator.itemgetter(*indexes) if len(indexes) > 1 else lambda items: [items[indexes[0]]]

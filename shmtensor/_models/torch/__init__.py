@@ -1,1 +1,26 @@
-"""Surgery on torch's modules."""
+"""Surgery on torch's modules: swapping their weights without changing what they compute.
+
+A *slot* is a place where a module has a parameter or a buffer, and `modules` finds them all by
+name. Filling the slots is the easy part. The hard part is whatever else refers to the old weights,
+since it would go on computing with the old values, and hold the old version in memory. The rule is
+that each such thing is either brought along, or refused by name before anything changes.
+
+`binding.bind` takes these steps. Only the first two may refuse.
+
+1. It compares the slots with the entry: names, shapes, dtypes, devices and ties.
+2. `dependents` plans for the rest. `loose_tensors` finds the tensors outside the slots, `views`
+   works out the same view of the new weight, and `derived` recognises copies that would go stale.
+3. `derived` empties torch's caches of the old weights.
+4. Each slot gets its new tensor. A Parameter stays the same Python object if it can, because
+   optimizers and hooks refer to it.
+5. The views are moved, and what torch's own layers derive from a weight is computed again.
+
+The other modules each serve one feature:
+
+    skeletons    building a model without allocating its parameters
+    twins        a second set of module objects, for a follower whose model is busy
+    training     what a trainer has changed, under the entry's names
+    sharded      gathering those changes from the ranks of an FSDP2 model
+    losses       making a model raise once its memory on a GPU is gone
+    private_nn   every use of a private part of torch's modules and compilers
+"""

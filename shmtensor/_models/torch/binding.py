@@ -33,6 +33,8 @@ _UNTRAINED = (
 
 
 class Match(NamedTuple):
+    """What `match` has found out, so that `bind` need not search again."""
+
     parts: dict[str, nn.Module]
     slots: dict[str, TensorSlot]
     dependents: Dependents
@@ -40,7 +42,8 @@ class Match(NamedTuple):
 
 def match(model: Model, tensors: Mapping[str, Tensor]) -> Match:
     """Raises unless every slot has a tensor that fits. Changes nothing."""
-    slots = modules.slots_of(parts := modules.submodules(model))
+    parts = modules.submodules(model)
+    slots = modules.slots_of(parts)
     tensors = _completed(slots, tensors)
     _refuse(_mismatches(slots, tensors))
     _refuse(
@@ -52,6 +55,7 @@ def match(model: Model, tensors: Mapping[str, Tensor]) -> Match:
 
 
 def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
+    """Point the model at `tensors`. If any does not fit, raise and change nothing."""
     parts, slots, dependents = match(model, tensors)
     parameters: dict[int, Tensor] = {}  # by their tensor's id, since tied names have one tensor
     replaced: dict[int, Tensor] = {}  # by the old tensor's id
@@ -61,8 +65,12 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
         new = dependents.tensors[name]
         if is_parameter:
             if id(new) not in parameters:
-                is_taken = replaced.get(id(old)) is old
-                parameters[id(new)] = (modules.parameter_like if is_taken else _repoint)(old, new)
+                # If the module ties two names and the entry does not, the first has taken the
+                # old object, and the second needs a new one.
+                if replaced.get(id(old)) is old:
+                    parameters[id(new)] = modules.parameter_like(old, new)
+                else:
+                    parameters[id(new)] = _repoint(old, new)
             new = parameters[id(new)]
         bound[name] = new
         replaced.setdefault(id(old), new)
@@ -91,15 +99,20 @@ def _completed(slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]) -> M
 
 
 def _moves_under_a_graph(slot: TensorSlot, new: Tensor) -> bool:
-    old, address_of = slot.tensor, cuda_graphs.address_of
-    return old.is_cuda and cuda_graphs.is_captured(old) and address_of(old) != address_of(new)
+    """A CUDA graph replays with the addresses that it captured, whatever we bind."""
+    old = slot.tensor
+    if not (old.is_cuda and cuda_graphs.is_captured(old)):
+        return False
+    return cuda_graphs.address_of(old) != cuda_graphs.address_of(new)
 
 
 def _repoint(old: Tensor, new: Tensor) -> Tensor:
     """Keep the Parameter object if possible, as optimizers, hooks and compiled code refer to it."""
     if _is_ordinary(old) and _is_ordinary(new) and not old.is_meta:
         fits = (old.dtype, old.device) == (new.dtype, new.device)
-        old.data, old.grad = new, old.grad if fits else None
+        old.data = new
+        if not fits:
+            old.grad = None
         torch.autograd.graph.increment_version(old)  # so that no backward pass spans two versions
         return old
     parameter = modules.parameter_like(old, new)
@@ -116,13 +129,16 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _refuse(problems: Mapping[str, list[str]]) -> None:
-    if found := [text.format(modules.listing(names)) for text, names in problems.items() if names]:
+    """Raise one error for all problems. Each is a message, with the names that it concerns."""
+    found = [text.format(modules.listing(names)) for text, names in problems.items() if names]
+    if found:
         raise InvalidRequestError("; ".join(found))
 
 
 def _mismatches(
     slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]
 ) -> dict[str, list[str]]:
+    """The names that only one side has, or whose tensors differ, in the form for `_refuse`."""
     differences = []
     first_names: dict[tuple[int, str], str] = {}
     for name, slot in slots.items():
@@ -132,7 +148,9 @@ def _mismatches(
                 differences.append(
                     f"{name} (the same module as {first}, but another tensor in the entry)"
                 )
-            elif difference := _difference(name, slot.tensor, tensors[name]):
+                continue
+            difference = _difference(name, slot.tensor, tensors[name])
+            if difference:
                 differences.append(f"{name} ({difference})")
     return {
         _LACKING: [name for name in slots if name not in tensors],
@@ -142,6 +160,7 @@ def _mismatches(
 
 
 def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
+    """Why `new` cannot take the place of `old`, if it cannot."""
     if type(old).__name__ == "ErasedTensor":
         return "discarded by Inductor; turn freezing_discard_parameters off"
     if hasattr(old, "full_tensor"):
@@ -168,7 +187,8 @@ def _lost_to_optimizers(slots: dict[str, TensorSlot], tensors: Mapping[str, Tens
     new_of_old: dict[int, int] = {}
     changing = {}
     for name, slot in slots.items():
-        old, new = id(slot.tensor), id(tensors[name])
+        old = id(slot.tensor)
+        new = id(tensors[name])
         partners = old_of_new.setdefault(new, old), new_of_old.setdefault(old, new)
         if slot.is_parameter and slot.tensor.requires_grad and partners != (old, new):
             changing[name] = old

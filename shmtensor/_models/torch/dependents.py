@@ -30,41 +30,47 @@ _DIVERGED = (
 
 
 class Dependents:
-    """Making one changes nothing. It reads the old weights, so it comes before binding."""
+    """A plan for the tensors that depend on a model's weights.
+
+    Making one changes nothing. It reads the old weights, so it comes before binding. The caller
+    raises if there are `problems`; otherwise it binds `tensors`, and then calls `move`.
+    """
 
     def __init__(
         self, parts: Mapping[str, nn.Module], old: Mapping[str, Tensor], new: Mapping[str, Tensor]
     ) -> None:
-        self._parts, self._old, self._index = parts, old, views.WeightIndex(old)
+        self._parts = parts
+        self._old = old
+        self._index = views.WeightIndex(old)
         self.tensors = dict(new)  # what to bind, by name
         self.problems: dict[str, list[str]] = defaultdict(list)  # names, by their message
         self.held = loose_tensors.find(parts)
-        self._moves: list[
-            tuple[HeldTensor, str, Tensor]
-        ] = []  # with the weight's name, and the result
+        # Each view, with the name of its weight, and the same view of the new weight.
+        self._moves: list[tuple[HeldTensor, str, Tensor]] = []
         for name, weight in old.items():
             if not isinstance(weight, nn.Parameter):
-                self._keep_buffer_a_view(name, weight)
+                self._plan_buffer(name, weight)
         for held in self.held:
-            if problem := self._plan(held):
+            problem = self._plan(held)
+            if problem:
                 self.problems[problem].append(held.attribute.name)
         for module in parts.values():
             for constant in private_nn.script_constants(module):
                 self.problems[_TRACED] += self._index.overlapping(constant)
 
-    def _keep_buffer_a_view(self, name: str, buffer: Tensor) -> None:
-        """A cast stores the two apart, and an update could then change just one of them."""
+    def _plan_buffer(self, name: str, buffer: Tensor) -> None:
+        """If a buffer is a view of a parameter, make it the same view of the new parameter.
+
+        A cast stores the two apart, and an update could then change just one of them.
+        """
         for base in self._index.overlapping(buffer):
             if not isinstance(self._old[base], nn.Parameter):
                 continue
-            view, stored = (
-                views.moved(buffer, self._old[base], self.tensors[base]),
-                self.tensors[name],
-            )
-            if view is None or (view.data_ptr(), view.stride()) == (
-                stored.data_ptr(),
-                stored.stride(),
-            ):
+            view = views.moved(buffer, self._old[base], self.tensors[base])
+            stored = self.tensors[name]
+            if view is None:
+                continue
+            if view.data_ptr() == stored.data_ptr() and view.stride() == stored.stride():
                 continue
             if torch.equal(view, stored):
                 self.tensors[name] = view
@@ -74,15 +80,21 @@ class Dependents:
 
     def _plan(self, held: HeldTensor) -> str | None:
         """Note how to move a tensor, if it needs moving. Returns the problem if it cannot be."""
-        tensor, (prefix, module, key, _) = held.tensor, held.attribute
+        tensor = held.tensor
+        prefix, module, key, _ = held.attribute
         if derived.is_recomputed(module, key):
             return None
-        if bases := self._index.overlapping(tensor):
+        bases = self._index.overlapping(tensor)
+        if bases:
+            if held.is_array:
+                return _UNMOVABLE
+            # Try first the weight that is this very tensor, and then those of its own module.
             bases.sort(
                 key=lambda name: (self._old[name] is not tensor, not name.startswith(prefix))
             )
-            for name in () if held.is_array else bases:
-                if (view := views.moved(tensor, self._old[name], self.tensors[name])) is not None:
+            for name in bases:
+                view = views.moved(tensor, self._old[name], self.tensors[name])
+                if view is not None:
                     self._moves.append((held, name, view))
                     return None
             return _UNMOVABLE
@@ -98,7 +110,10 @@ class Dependents:
         return _COPY if is_stale else None
 
     def move(self, bound: Mapping[str, Tensor], replaced: Mapping[int, Tensor]) -> None:
-        """`bound` has the module's weights now, and `replaced` has them by the old ones' ids."""
+        """Carry out the plan, once the slots are filled.
+
+        `bound` has the module's weights now by name, and `replaced` has them by the old ones' ids.
+        """
         new = dict(replaced)
         for held, name, view in self._moves:
             if replaced.get(id(held.tensor)) is held.tensor:
@@ -116,6 +131,7 @@ class Dependents:
 
 
 def has_hidden_views(parts: Mapping[str, nn.Module], weights: Mapping[str, Tensor]) -> bool:
+    """Whether a view of a weight is somewhere, such as a closure, that a twin would share."""
     index = views.WeightIndex(weights)
     return any(
         held.is_hidden and index.overlapping(held.tensor) for held in loose_tensors.find(parts)

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 from shmtensor._frameworks.torch import subclasses
 from shmtensor._models.torch import private_nn, views
 
-_last_binding = object()
+_last_binding = object()  # a new one at each binding, by which a thread sees that there was one
 _this_thread = threading.local()
 
 
@@ -73,6 +73,9 @@ def would_be_stale(tensor: Tensor, old: Tensor, new: Tensor) -> bool:
         return False
     if views.is_computed(tensor):
         return True
-    if old.is_meta or not (dense := tensor.detach().to_dense()).any():  # zeros prove nothing
+    if old.is_meta:
+        return False
+    dense = tensor.detach().to_dense()
+    if not dense.any():  # zeros prove nothing
         return False
     return any(torch.equal(dense, form.to(dense)) for form in forms)

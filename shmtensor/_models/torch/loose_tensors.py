@@ -18,6 +18,8 @@ _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, CodeType)
 
 
 class Attribute(NamedTuple):
+    """An attribute of a module that is no parameter, buffer or submodule."""
+
     prefix: str
     module: nn.Module
     key: str
@@ -29,6 +31,8 @@ class Attribute(NamedTuple):
 
 
 class HeldTensor(NamedTuple):
+    """A tensor, and the attribute through which a module reaches it."""
+
     attribute: Attribute
     tensor: Tensor
     # True inside anything but plain lists, tuples, dicts and modules, such as a closure. We cannot
@@ -38,12 +42,14 @@ class HeldTensor(NamedTuple):
 
 
 def find(parts: Mapping[str, nn.Module]) -> list[HeldTensor]:
+    """Search the attributes of these modules, breadth first, for tensors and arrays over them."""
     queue = deque(
         (Attribute(prefix, module, key, value), value, 0)
         for prefix, module in parts.items()
         for key, value in private_nn.plain_attributes(module).items()
     )
-    found, own = [], set(map(id, parts.values()))
+    found = []
+    own = set(map(id, parts.values()))
     seen: dict[tuple[int, bool], object] = {}
     while queue:
         attribute, value, depth = queue.popleft()  # `depth` counts from the first other object
@@ -55,7 +61,8 @@ def find(parts: Mapping[str, nn.Module]) -> list[HeldTensor]:
         elif id(value) not in own and (id(value), depth > 0) not in seen:
             if type(value) is not tuple:  # each attribute that has this tuple needs a new one
                 seen[id(value), depth > 0] = value
-            if not depth and (places := _places(value)) is not None:
+            places = None if depth else _places(value)
+            if places is not None:
                 items = places.values() if isinstance(places, dict) else places
                 queue += [(attribute, item, 0) for item in items if not isinstance(item, _OPAQUE)]
             elif depth < _MAX_DEPTH and len(seen) < _MAX_SEARCHED:
@@ -71,6 +78,7 @@ def _places(value: Any) -> Any:
 
 
 def _referents(value: object) -> list[object]:
+    """The objects that `value` refers to, which might lead to a tensor."""
     items: Iterable[object] = gc.get_referents(value)
     if isinstance(value, FunctionType):  # whose globals would lead everywhere
         items = value.__closure__, value.__defaults__, value.__kwdefaults__
@@ -89,11 +97,13 @@ def replace(
 
 
 def _replaced(value: Any, new: Mapping[int, Tensor], done: set[int]) -> Any:
+    """The value with its tensors replaced: in place, unless it is a tensor or a tuple."""
     if isinstance(value, Tensor):
         return new.get(id(value), value)
     if type(value) is tuple:
         return tuple(_replaced(item, new, done) for item in value)
-    if id(value) not in done and (places := _places(value)) is not None:
+    places = _places(value)
+    if places is not None and id(value) not in done:
         done.add(id(value))
         for key, item in list(places.items() if isinstance(places, dict) else enumerate(places)):
             places[key] = _replaced(item, new, done)

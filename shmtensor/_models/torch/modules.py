@@ -19,6 +19,8 @@ _MAX_NAMED = 5
 
 
 class TensorSlot(NamedTuple):
+    """A place for a parameter or a buffer: `tensor` is the `attribute` of `owner`."""
+
     owner: nn.Module
     attribute: str
     tensor: Tensor
@@ -45,7 +47,8 @@ def roots(prefix: str, value: object) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _descend(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if (inner := private_nn.wrapped_module(module)) is not None:
+    inner = private_nn.wrapped_module(module)
+    if inner is not None:
         yield from _descend(prefix, inner)
         return
     yield prefix, module
@@ -59,6 +62,7 @@ def slots(model: Model) -> dict[str, TensorSlot]:
 
 
 def slots_of(parts: dict[str, nn.Module]) -> dict[str, TensorSlot]:
+    """As `slots`, from the result of `submodules`."""
     found = {}
     for prefix, module in parts.items():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -101,7 +105,9 @@ def _digest(value: Any) -> str:
 
 
 def refuse_repacked(model: Model) -> None:
-    if names := list(repacked(model)):
+    """Raise if the model has weights that no entry can hold."""
+    names = list(repacked(model))
+    if names:
         raise InvalidRequestError(
             f"torch keeps {listing(names)} in a private form, which each process must pack for "
             "itself; pass keep_private=True to leave a copy of those in each process and share "
@@ -122,7 +128,10 @@ def refuse_flat_shards(model: Model) -> None:
 
 
 def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
-    """A subclass keeps its inner tensors in its attributes, so those must not be carried over."""
+    """A Parameter over `tensor`, with the attributes and the `requires_grad` of `old`.
+
+    A subclass has its inner tensors in its attributes, so those must not be carried over.
+    """
     is_quantizing = is_subclass(tensor) and not is_subclass(old)
     parameter = nn.Parameter(tensor, old.requires_grad and not is_quantizing)
     if not is_subclass(old):
@@ -131,6 +140,7 @@ def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
 
 
 def listing(names: list[str]) -> str:
+    """The first few names, for an error message."""
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     return printable(", ".join(names[:_MAX_NAMED])) + more
 
@@ -139,7 +149,8 @@ def tree_to_share(tree_or_module: object) -> object:
     """What `share` publishes: for a module, a dict of its parameters and buffers."""
     if not isinstance(tree_or_module, nn.Module):
         return tree_or_module
-    if packed := list(repacked(tree_or_module)):
+    packed = list(repacked(tree_or_module))
+    if packed:
         raise InvalidRequestError(
             f"cannot share {packed[0]}: torch keeps it in a private form; "
             "share a dict of the module's other tensors"

@@ -94,6 +94,7 @@ def script_constants(module: nn.Module) -> Iterator[Tensor]:
 
 
 def remove_pre_hooks(module: nn.Module, kind: type) -> None:
+    """Remove the forward pre-hooks of one class, for which we have no handles."""
     for key, hook in list(module._forward_pre_hooks.items()):
         if isinstance(hook, kind):
             del module._forward_pre_hooks[key]
@@ -111,6 +112,7 @@ def weight_hooks(module: nn.Module) -> Iterator[tuple[str, Callable[[], Tensor]]
 
 
 def is_rnn_weight_list(module: nn.Module, attribute: str) -> bool:
+    """Whether this is the list in which an RNN has its parameters a second time."""
     return attribute == "_flat_weights" and isinstance(module, nn.RNNBase)
 
 

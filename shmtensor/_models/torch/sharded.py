@@ -32,6 +32,7 @@ def on_first_rank(model: Model, job: Callable[[Callable[[Tensor], Tensor]], T]) 
     indexes = {id(shard): index for index, shard in enumerate(shards)}
 
     def tell(message: object = None) -> Any:
+        """Every rank calls this, and gets the first rank's message."""
         box = [message]
         for group in groups:  # one for each dimension of the mesh
             dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
@@ -45,7 +46,8 @@ def on_first_rank(model: Model, job: Callable[[Callable[[Tensor], Tensor]], T]) 
     def gather(tensor: Tensor) -> Tensor:
         return whole(tell(indexes[id(tensor)])) if id(tensor) in indexes else tensor
 
-    if not any(map(dist.get_rank, groups)):
+    is_first_rank = not any(map(dist.get_rank, groups))
+    if is_first_rank:
         try:
             result = job(gather)
         except Exception as error:
@@ -53,8 +55,10 @@ def on_first_rank(model: Model, job: Callable[[Callable[[Tensor], Tensor]], T]) 
             raise
         tell(result)
         return result
-    while isinstance(message := tell(), int):
+    message = tell()
+    while isinstance(message, int):  # the index of a tensor to gather
         whole(message)
+        message = tell()
     if isinstance(message, Exception):
         raise message
     outcome: T = message

@@ -17,7 +17,9 @@ _emptied = WeakIdKeyDictionary()  # each parameter's stand-in on meta, so that t
 
 @contextlib.contextmanager
 def empty_parameters(on: bool = True) -> Iterator[None]:
-    outer, _emptying.on = getattr(_emptying, "on", False), on
+    """Inside, the parameters that this thread registers go to the meta device, or do not."""
+    outer = getattr(_emptying, "on", False)
+    _emptying.on = on
     try:
         yield
     finally:
@@ -25,6 +27,7 @@ def empty_parameters(on: bool = True) -> Iterator[None]:
 
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
+    """torch calls this for every parameter that is registered. None leaves it as it is."""
     if (
         not getattr(_emptying, "on", False)
         or type(parameter) is not nn.Parameter
@@ -50,7 +53,9 @@ def habits(model: Model) -> dict[str, list[str]]:
 
 
 def take_habits(model: Model, taken: dict[str, list[str]]) -> None:
-    training, learning = set(taken["training"]), set(taken["requires_grad"])
+    """Give a skeleton the `habits` of the model that was published."""
+    training = set(taken["training"])
+    learning = set(taken["requires_grad"])
     for key, module in submodules(model).items():
         module.training = key in training
     for name, slot in slots(model).items():
@@ -68,6 +73,7 @@ def computed_buffers(model: Model) -> dict[str, Tensor]:
 
 
 def refuse_extra_state(model: Model) -> None:
+    """Raise if a module has state beyond its tensors, which only a real load gives it."""
     stateful = [
         f"{prefix}_extra_state"
         for prefix, module in submodules(model).items()

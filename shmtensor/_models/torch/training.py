@@ -28,6 +28,8 @@ _LEFT_OUT_OF_FILES = re.compile(
 
 
 class _Trained(NamedTuple):
+    """A changed tensor. `compute` gives its whole value, which may take a gather or a merge."""
+
     tensor: Tensor  # in the module; it has the shape of the result
     compute: Callable[[], Tensor]
     is_merged: bool = False
@@ -61,6 +63,7 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
             and not _is_same(gather(tensor), old[keys[name]])
         ):
             found[keys[name]] = _Trained(tensor, partial(gather, tensor))
+    # A PEFT layer whose adapters the entry lacks is pushed with them merged into its base.
     for prefix, layer in parts.items():
         if not (hasattr(layer, "get_base_layer") and hasattr(layer, "merge")):
             continue
@@ -69,7 +72,10 @@ def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, 
         if absent and (f"{prefix}base_layer.weight" in keys or not absent.isdisjoint(lacking)):
             lacking = [name for name in lacking if not name.startswith(prefix)]
             for name, change in _merged(prefix, layer, gather):
-                found.update({keys[name]: change}) if name in keys else lacking.append(name)
+                if name in keys:
+                    found[keys[name]] = change
+                else:
+                    lacking.append(name)
     if lacking:
         raise InvalidRequestError(
             f"the entry lacks {modules.listing(lacking)}, which the module trains; "
@@ -143,7 +149,8 @@ def _once_per_tie(
 
 def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threading.Lock) -> object:
     """A tensor that needs no work, or else one that is computed when its turn comes."""
-    tensor, wanted = change.tensor, old.dtype
+    tensor = change.tensor
+    wanted = old.dtype
     if tensor.shape != old.shape:
         raise InvalidRequestError(
             f"{key} has the shape {tuple(old.shape)} in the entry, and {tuple(tensor.shape)} in "

@@ -29,6 +29,7 @@ def twin_of(model: Any) -> Any:
         copies[id(slot.tensor)] = (
             modules.parameter_like(slot.tensor, alias) if slot.is_parameter else alias
         )
+    # If the twin leads back to one of these, a call of it might end up in the first model.
     forbidden = {*copies, *map(id, parts.values())}
     try:
         twin = _copy(model, copies)
@@ -39,6 +40,7 @@ def twin_of(model: Any) -> Any:
 
 
 def empty(twin: Any) -> None:
+    """Make a twin drop its tensors, even if someone still refers to it."""
     for module in modules.submodules(twin).values():
         vars(module).clear()
 
@@ -48,6 +50,7 @@ class _HiddenReferences(Exception):
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Copy the modules and the plain containers, and share the rest. `copies` is by id."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, nn.Module):
@@ -83,7 +86,8 @@ def _reaches(start: object, forbidden: set[int]) -> bool:
     seen: dict[int, object] = {}
     queue = [start]
     while queue:
-        if id(item := queue.pop()) in forbidden or len(seen) > _MAX_SEARCHED:
+        item = queue.pop()
+        if id(item) in forbidden or len(seen) > _MAX_SEARCHED:
             return True
         if id(item) in seen or isinstance(item, type | ModuleType | Tensor | CodeType | str):
             continue

@@ -13,23 +13,28 @@ _STAND_IN = "_shmtensor_stand_in"
 
 
 class _Extent(NamedTuple):
+    """The bytes of a storage from a tensor's first element to its last."""
+
     storage: int
     start: int  # in bytes
     stop: int
 
 
 def _extent(tensor: Tensor) -> _Extent | None:
+    """None for a tensor with no elements, or one that is not plain and strided."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return None
     if tensor.is_nested or tensor.is_quantized or not tensor.numel():
         return None
-    storage, first = tensor.untyped_storage(), int(tensor.storage_offset())
+    storage = tensor.untyped_storage()
+    first = int(tensor.storage_offset())
     last = first + sum((size - 1) * step for size, step in _steps(tensor))
     identity = private.identity(getattr(storage, _STAND_IN, storage))
     return _Extent(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
+    """The length and the stride of each dimension whose stride matters."""
     return [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]
 
 
@@ -51,11 +56,13 @@ class WeightIndex:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._by_storage: dict[int, list[tuple[str, _Extent]]] = defaultdict(list)
         for name, weight in weights.items():
-            if span := _extent(weight):
+            span = _extent(weight)
+            if span:
                 self._by_storage[span.storage].append((name, span))
 
     def overlapping(self, tensor: Tensor) -> list[str]:
-        if (span := _extent(tensor)) is None:
+        span = _extent(tensor)
+        if span is None:
             return []
         candidates = self._by_storage.get(span.storage, ())
         return [name for name, at in candidates if at.start < span.stop and span.start < at.stop]
@@ -63,14 +70,11 @@ class WeightIndex:
 
 def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """The tensor that is to `new` what `view` is to `old`, if strides can express it."""
-    inner, outer = _extent(view), _extent(old)
+    inner = _extent(view)
+    outer = _extent(old)
     assert inner and outer  # noqa: PT018
-    if (inner, view.shape, view.stride(), view.dtype) == (
-        outer,
-        old.shape,
-        old.stride(),
-        old.dtype,
-    ):
+    is_alike = (view.shape, view.stride(), view.dtype) == (old.shape, old.stride(), old.dtype)
+    if inner == outer and is_alike:  # it is the whole weight
         if view.is_conj() == old.is_conj():
             return new.detach()
         return new.detach().conj()

@@ -337,6 +337,7 @@ def test_a_follower_passes_over_a_version_whose_private_weights_changed(client, 
     assert served(follower) == (2, pack(net)(X).tolist())
 
 
+@pytest.mark.slow
 def test_code_that_inductor_froze_is_compiled_again_and_lets_go_of_the_old_version(
     daemon, run, tmp_path
 ):

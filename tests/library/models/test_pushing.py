@@ -130,6 +130,7 @@ def train_sharded(rank, store, address):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_fsdp2_and_ddp_on_two_ranks(daemon, client, tmp_path):
     client.put_module("w", small())
     arguments = (tmp_path / "store", daemon.address)

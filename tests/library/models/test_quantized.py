@@ -94,6 +94,7 @@ def test_it_goes_through_files(client, tmp_path, scheme):
     assert_shared_and_equal(client.bind("again", skeleton()), source)
 
 
+@pytest.mark.slow
 def test_the_cli_inspects_with_no_import_and_its_cure_for_the_rest_works(daemon, client, tmp_path):
     client.put_module("m", source := quantized())
     path = tmp_path / "m.pt"
@@ -260,6 +261,7 @@ def test_bitsandbytes_is_refused_before_anything_loads(client, folder):
 
 
 @pytest.mark.timeout(900)  # the first run downloads the model
+@pytest.mark.slow
 def test_a_further_worker_of_a_real_model_adds_almost_no_weights(daemon, client, run):
     model_id = "HuggingFaceTB/SmolLM2-135M-Instruct"
     private = hf.AutoModelForCausalLM.from_pretrained(model_id, **options("int8"))

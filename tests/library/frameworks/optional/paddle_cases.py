@@ -5,7 +5,7 @@ from paddle import nn
 
 import shmtensor
 from shmtensor import InvalidRequestError
-from shmtensor._frameworks.paddle import bind, named_tensors
+from shmtensor._models.paddle import bind, named_tensors
 from tests.library.frameworks.optional import samples
 from tests.library.frameworks.optional.samples import (
     DTYPES,
