@@ -35,6 +35,7 @@ def save_ddpm(folder):
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [5, 4])
 def test_unedited_programs_share_their_models_and_compute_the_same(
     daemon, client, tmp_path, release
