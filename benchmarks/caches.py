@@ -76,8 +76,13 @@ def scale(client: shmtensor.Client) -> None:
             work(key)
         return (time.perf_counter() - began) / len(keys)
 
-    cache, value = SharedCache("keys", max_bytes="1GiB", client=client), np.ones(16, np.float32)
-    put, figures = lambda key: cache.__setitem__(key, value), []
+    cache = SharedCache("keys", max_bytes="1GiB", client=client)
+    value = np.ones(16, np.float32)
+    figures = []
+
+    def put(key: int) -> None:
+        cache[key] = value
+
     for start, stop in ((0, 10_000), (10_000, 990_000), (990_000, 1_000_000)):
         putting = each_takes(put, range(start, stop))
         figures.append((putting, each_takes(cache.get, random.sample(range(stop), 10_000))))
@@ -129,7 +134,8 @@ def main() -> None:
     torch.set_num_threads(1)
     with private_daemon() as client:
         for nbytes, count in ((147 * KIB, 500), (1536, 4000)):
-            array, size = np.ones(nbytes, np.uint8), format_size(nbytes)
+            array = np.ones(nbytes, np.uint8)
+            size = format_size(nbytes)
             compare(client, f"an array of {size}", array, count)
             compare(client, f"a tensor of {size} and a label", (torch.from_numpy(array), 1), count)
         scale(client)

@@ -84,7 +84,8 @@ def growth(records: Sequence[Any], method: str) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    image, tiny = torch.rand(3, 224, 224), torch.rand(4)
+    image = torch.rand(3, 224, 224)
+    tiny = torch.rand(4)
     fields = {f"field{n}": torch.rand(16) for n in range(20)}
     compressed = zlib.compress(
         np.random.default_rng(0).integers(0, 32, 224 * 224 * 3, np.uint8).data

@@ -80,9 +80,10 @@ def producing(ends: Ends, nbytes: int) -> Iterator[Callable[[int], list[float]]]
     orders, theirs = _FORK.Pipe()
 
     def produce() -> None:
-        put, item = ends.open_put(), torch.ones(nbytes // 8, dtype=torch.float64)
+        put = ends.open_put()
+        item = torch.ones(nbytes // 8, dtype=torch.float64)
         stamp = item.numpy()
-        while count := theirs.recv():
+        for count in iter(theirs.recv, 0):
             stamp[0] = time.perf_counter()
             for _ in range(count):
                 put(item)
@@ -96,7 +97,8 @@ def producing(ends: Ends, nbytes: int) -> Iterator[Callable[[int], list[float]]]
             waits.append(time.perf_counter() - values[0])
         return waits
 
-    (producer := _FORK.Process(target=produce)).start()
+    producer = _FORK.Process(target=produce)
+    producer.start()
     try:
         yield consume
     finally:

@@ -21,7 +21,8 @@ def open_container(
 ) -> Grant:
     """Lease the one with this name, which is made if there is none. The options are a cache's."""
     terms = terms_of(name, metadata, "file_descriptor", may_be_unnamed=True)
-    terms.kind, terms.writable = kind, True
+    terms.kind = kind
+    terms.writable = True
 
     def build(draft: Draft) -> None:
         connection.call(commands.Equip(draft.hold.id, max_bytes, evicts))

@@ -3,14 +3,17 @@
 import struct
 
 # An arena begins with a flag, its slots' size and number, and then one *mark* for each slot.
-RETIRED, MARKS = 0, 24
-SHAPE, MAX_SLOTS = struct.Struct("8xQQ"), 1 << 16
+RETIRED = 0  # the offset of the flag, which says that no slot may be used again
+SHAPE = struct.Struct("8xQQ")
+MARKS = 24  # the offset of the first mark
+MAX_SLOTS = 1 << 16
 
 # A mark is FREE, QUEUED, or else the *seat* of the reader that holds the slot. A process has a lock
 # on the arena's byte with the number of its seat for as long as it has the arena mapped.
-FREE, QUEUED = 0, 1
-WRITERS_SEAT, LAST_SEAT = QUEUED, 255
-
+FREE = 0
+QUEUED = 1
+WRITERS_SEAT = QUEUED
+LAST_SEAT = 255  # shared by the readers that find no other
 
 # How many bytes from the end of an arena's id name it in a queue's notes.
 ID_IN_NOTE = 5

@@ -34,7 +34,8 @@ class Coder(NamedTuple):
 
     def encode(self, value: object) -> Any:
         """As `dumps`, but if that pickles a view, it takes just the view's own values."""
-        if torch := sys.modules.get("torch"):
+        torch = sys.modules.get("torch")
+        if torch:
             copyreg.dispatch_table.setdefault(torch.Tensor, _reduce_tensor)
         token = _is_encoding.set(True)
         try:

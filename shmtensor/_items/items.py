@@ -32,10 +32,12 @@ class Item(records.Encoder):
         A record that is small beside its tensors does not count, so four of 1 MiB fit in 4 MiB.
         """
         nbytes = sum([piece[1] for piece in self.pieces])
-        return nbytes + len(self._record) * (len(self._record) * 16 > nbytes)
+        if len(self._record) * 16 > nbytes:
+            nbytes += len(self._record)
+        return nbytes
 
     def write(self, view: memoryview, address: int) -> None:
-        """`address` is that of `view`."""
+        """Copy the item to the start of `view`, whose address is `address`."""
         for offset, nbytes, source, _ in self.pieces:
             if isinstance(source, int):
                 libc.memmove(address + offset, source, nbytes)
@@ -47,6 +49,7 @@ class Item(records.Encoder):
         view[self.end : self.size] = self._record
 
     def copy(self) -> Buffer:
+        """The item's bytes, in this process's own memory."""
         buffer = np.empty(self.size, np.uint8)
         self.write(buffer.data, buffer.ctypes.data)
         return buffer
@@ -54,5 +57,6 @@ class Item(records.Encoder):
 
 def read(buffer: Buffer, coder: Coder | None) -> Any:
     """The item that begins `buffer`. Its tensors are views of that."""
-    start, stop = HEAD.unpack_from(view := buffer.data)
+    view = buffer.data
+    start, stop = HEAD.unpack_from(view)
     return records.decode(view[start:stop], buffer, coder and coder.loads)

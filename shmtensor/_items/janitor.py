@@ -12,6 +12,8 @@ _ROUND = 0.5  # seconds
 
 
 class Untidy(Protocol):
+    """Something that has memory which it may stop needing."""
+
     def tidy(self, now: float) -> bool:
         """Called with `forks.lock` held. Returns whether to call it again."""
 
@@ -21,6 +23,7 @@ _is_running = False
 
 
 def watch(owner: Untidy) -> None:
+    """Call `owner.tidy` in every round, until that returns False or the owner dies."""
     global _is_running
     with forks.lock:
         _watched.add(owner)
@@ -35,6 +38,7 @@ def _run() -> None:
 
 
 def _tidy_all() -> bool:
+    """One round. Returns whether there must be another."""
     global _is_running
     with forks.lock:
         _watched.difference_update([each for each in _watched if not each.tidy(time.monotonic())])

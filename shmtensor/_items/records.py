@@ -1,7 +1,11 @@
 """A record: msgpack, with extensions for what msgpack would change or cannot hold.
 
 The bytes of its tensors lie beside it. A `SharedList` is made of records, and so are the items of
-queues and caches.
+queues and caches. A record names each tensor by its dtype, its shape and an offset in those bytes,
+so reading one copies no tensor.
+
+The daemon checks no record, and any process that shares one may have damaged it. So `decode` checks
+that each view lies within the bytes, and runs no code but the reader's own codec.
 """
 
 import enum
@@ -29,20 +33,25 @@ _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
 
 
 class Extension(enum.IntEnum):
+    """These numbers are in stored data, and so can never change."""
+
     TUPLE = 1
-    INT = 2
+    INT = 2  # one that needs more than 64 bits
     COMPLEX = 3
     PATH = 4
     PURE_PATH = 5
-    SCALAR = 6
+    SCALAR = 6  # NumPy's
     ARRAY = 7
     TENSOR = 8
-    CODED = 9
-    LABELLED = 10
-    COMPOSITE = 11
+    CODED = 9  # what the user's codec made of an object
+    LABELLED = 10  # an object of one of the classes in `sample_types`
+    COMPOSITE = 11  # a tensor that is made of several, such as a sparse one
 
 
-_VIEWS = _ARRAY, _TENSOR = Extension.ARRAY.value, Extension.TENSOR.value
+# Plain ints, which are faster to look up than an enum's members.
+_ARRAY = Extension.ARRAY.value
+_TENSOR = Extension.TENSOR.value
+_VIEWS = (_ARRAY, _TENSOR)
 _PATHS = {PosixPath: Extension.PATH, PurePosixPath: Extension.PURE_PATH}
 _SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
 _SHORT_EXTENSION = b"\xc7"  # in msgpack; its length and its kind follow
@@ -63,16 +72,61 @@ class _CodecFailure(Exception):
     """Wraps an error from the user's codec, so that it is not reported as a damaged record."""
 
 
-def _pack(value: object) -> bytes:
-    packed: bytes = msgpack.Packer(unicode_errors=_TEXT_ERRORS).pack(value)
-    return packed
+# What reading a record takes: the bytes of its tensors, and the codec's `loads` if there is one.
+_Context = tuple[Buffer, Callable[[Any], Any] | None]
 
 
-def _extension_of(kind: int, payload: object) -> msgpack.ExtType:
-    return tuple.__new__(msgpack.ExtType, (kind, _pack(payload)))  # its own checks are slow
+class _Records(labels.Dialect):
+    """How a record's extensions are read."""
+
+    tuple_code = Extension.TUPLE.value
+    scalar_code = Extension.SCALAR.value
+    view_codes = _VIEWS
+    text_errors = _TEXT_ERRORS
+
+    def view(self, code: int, payload: bytes, context: _Context) -> Any:
+        data, _ = context
+        viewer, offset, end = _view_in(code, payload)
+        if end > len(data):
+            raise ValueError(f"a view from byte {offset} to {end} is out of bounds")
+        return viewer(data, offset)
+
+    def rebuild(self, code: int, value: Any, context: _Context) -> Any:
+        _, loads = context
+        match code:
+            case Extension.LABELLED:
+                name, details, plain = value
+                with labels.malformed("a record's value"):
+                    return sample_types.TABLE[name].join(plain, labels.unpack(details))
+            case Extension.COMPOSITE:
+                if not all(map(frameworks.adapter_of, value[2])):
+                    raise TypeError("a tensor's parts are not tensors")
+                with labels.malformed("a record's tensor"):
+                    return _torch().compose(*value)
+            case Extension.PATH:
+                return PosixPath(value)
+            case Extension.PURE_PATH:
+                return PurePosixPath(value)
+            case Extension.INT:
+                return int(value, 16)
+            case Extension.COMPLEX:
+                return complex(*value)
+            case Extension.CODED if loads:
+                try:
+                    return loads(value)
+                except Exception as error:
+                    raise _CodecFailure(error) from None
+            case Extension.CODED:
+                raise InvalidRequestError("this record needs the codec that it was stored with")
+        raise ValueError(f"it has a value of the unknown kind {code}")
+
+
+_RECORDS = _Records()
+_extension_of = _RECORDS.extension
 
 
 def alignment(nbytes: int) -> int:
+    """Where a tensor of this size may begin. A small one is not worth a cache line's padding."""
     return 64 if nbytes >= 1024 else 16
 
 
@@ -86,33 +140,40 @@ class Encoder:
         appears twice. Otherwise every tensor comes back contiguous, with bytes of its own.
         """
         self.pieces: list[Piece] = []
-        self.end, self._coder, self._as_is = start, coder, as_is
+        self.end = start
+        self._coder = coder
+        self._as_is = as_is
         self._seen: dict[int, msgpack.ExtType] = {}  # by the tensor's id
 
     def encode(self, record: object, failure: str) -> bytes:
         """If the record cannot be stored, the error begins with `failure`."""
         try:
-            return _pack(self._plain(record, MAX_DEPTH))
+            plain = self._plain(record, MAX_DEPTH)
         except _Refusal as refusal:
             message = f"{failure}{refusal.path[:200]}: {refusal}"
             raise InvalidRequestError(message) from refusal.__cause__
+        packed: bytes = msgpack.Packer(unicode_errors=_TEXT_ERRORS).pack(plain)
+        return packed
 
     def _plain(self, value: Any, depth: int) -> Any:
+        """The value in the types that msgpack gives back unchanged, and extensions for the rest."""
         kind = type(value)
         if kind in _AS_THEY_ARE or (kind is int and -(1 << 63) <= value < 1 << 64):
             return value
         if depth == 0:
             raise _Refusal(f"it is more than {MAX_DEPTH} levels deep, or contains itself")
         if kind not in (dict, list, tuple):
-            if (found := self._seen.get(id(value)) or self._simple_tensor(value)) is not None:
-                return found
-            return self._extension(value, depth - 1)
-        key, items = None, []
+            found = self._seen.get(id(value)) or self._simple_tensor(value)
+            return found or self._extension(value, depth - 1)
+        key = None  # where we are, for the error
+        items = []
         try:
             for key, item in value.items() if kind is dict else enumerate(value):  # noqa: B007
                 items.append(self._plain(item, depth - 1))
             if kind is dict:
-                keys = [k if type(k) is str else self._plain(key := k, depth - 1) for k in value]
+                keys = []
+                for key in value:
+                    keys.append(key if type(key) is str else self._plain(key, depth - 1))
                 return dict(zip(keys, items, strict=True))
         except _Refusal as refusal:
             refusal.path = f"[{key!r}]{refusal.path}"
@@ -130,19 +191,25 @@ class Encoder:
             ):
                 view = (_ARRAY, _SIMPLE_DTYPES[value.dtype], value.shape)
                 return self._add(value, value.data.cast("B"), value.nbytes, view)
-        elif type(value).__module__ == "torch" and (found := _torch().simple_bytes(value)):
-            return self._add(value, found[0], value.nbytes, (_TENSOR, found[1], value.shape))
+        elif type(value).__module__ == "torch":
+            found = _torch().simple_bytes(value)
+            if found:
+                source, dtype = found
+                return self._add(value, source, value.nbytes, (_TENSOR, dtype, value.shape))
         return None
 
     def _add(self, value: Any, source: Any, nbytes: int, view: tuple[Any, ...]) -> msgpack.ExtType:
+        """Give a tensor its offset. `view` is the other arguments of `_view_at`."""
         offset = self.end + -self.end % alignment(nbytes)
         self.pieces.append((offset, nbytes, source, value))
-        self.end, extension = offset + nbytes, _view_at(offset, *view)
+        self.end = offset + nbytes
+        extension = _view_at(offset, *view)
         if self._as_is:
             self._seen[id(value)] = extension
         return extension
 
     def _extension(self, value: Any, depth: int) -> msgpack.ExtType:
+        """Anything but a plain value or container. What has no extension goes to the codec."""
         kind = type(value)
         if kind is int:
             return _extension_of(Extension.INT, hex(value))
@@ -152,16 +219,16 @@ class Encoder:
             return _extension_of(_PATHS[kind], os.fspath(value))
         try:
             if isinstance(value, np.generic):
-                scalar = np.asarray(value)
-                dtype = dtypes.name_of_numpy(scalar.dtype)
-                return _extension_of(Extension.SCALAR, (dtype, scalar.tobytes()))
-            if isinstance(leaf := frameworks.describe(value), Source | Deferred):
+                return _RECORDS.scalar(value)
+            leaf = frameworks.describe(value)
+            if isinstance(leaf, Source | Deferred):
                 return self._tensor(value, leaf)
             # A codec comes first, since it gives back the very class where we give a likeness.
             if self._coder is None and isinstance(leaf, Composite):
                 parts = self._plain(leaf.parts, depth)
                 return _extension_of(Extension.COMPOSITE, (leaf.kind, leaf.params, parts))
-            if self._coder is None and (row := sample_types.type_of(value)):
+            row = sample_types.type_of(value) if self._coder is None else None
+            if row:
                 plain, details = row.split(value)
                 labelled = (row.name, labels.pack(details), self._plain(plain, depth))
                 return _extension_of(Extension.LABELLED, labelled)
@@ -177,7 +244,9 @@ class Encoder:
         return _extension_of(Extension.CODED, self._plain(coded, depth))
 
     def _tensor(self, value: Any, leaf: Leaf) -> msgpack.ExtType:
-        kind, layout = _ARRAY if isinstance(value, np.ndarray) else _TENSOR, leaf.layout
+        """Its bytes are taken as they lie if that will do, and are otherwise gathered."""
+        kind = _ARRAY if isinstance(value, np.ndarray) else _TENSOR
+        layout = leaf.layout
         if kind == _TENSOR and not hasattr(value, "untyped_storage"):
             raise InvalidRequestError("only torch and NumPy are kept; convert it with np.asarray()")
         contiguous, nbytes, is_dense = _as_contiguous(layout)
@@ -197,6 +266,7 @@ def _torch() -> Any:
 
 @functools.lru_cache(1024)
 def _view_at(offset: int, kind: int, dtype: str, shape: Any, *strides: Any) -> msgpack.ExtType:
+    """A tensor's extension. It is cached, since the items of one queue tend to be alike."""
     return _extension_of(kind, (dtype, shape, offset, *strides))
 
 
@@ -209,6 +279,7 @@ def _as_contiguous(layout: Layout) -> tuple[Layout, int, bool]:
 
 
 def _gather(kind: int, value: Any, layout: Layout, buffer: Buffer) -> None:
+    """Have the tensor's own framework copy it, from any strides or device, into `buffer`."""
     _viewer(kind, layout)(buffer, 0)[...] = value if kind == _ARRAY else value.detach()
 
 
@@ -216,7 +287,9 @@ def _gather(kind: int, value: Any, layout: Layout, buffer: Buffer) -> None:
 def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
     """A function that gives the tensor at an offset in a buffer."""
     if kind == Extension.ARRAY:
-        shape, dtype, strides = layout.shape, dtypes.as_numpy(layout.dtype), layout.byte_strides
+        shape = layout.shape
+        dtype = dtypes.as_numpy(layout.dtype)
+        strides = layout.byte_strides
         return lambda buffer, offset: np.ndarray(shape, dtype, buffer, offset, strides)
     return _torch().viewer(layout)  # type: ignore[no-any-return]
 
@@ -225,8 +298,9 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
     """A record. Its tensors and arrays are views of `data`."""
     try:
         if packed[:1] == _SHORT_EXTENSION and packed[2] in _VIEWS and packed[1] + 3 == len(packed):
-            return _view(packed[2], bytes(packed[3:]), data)  # a lone tensor, at twice the speed
-        return _unpack(packed, data, loads, MAX_DEPTH + 1)
+            # The record is a lone tensor, which we read at twice the speed without msgpack.
+            return _RECORDS.view(packed[2], bytes(packed[3:]), (data, loads))
+        return _RECORDS.unpack(packed, MAX_DEPTH + 1, (data, loads))
     except _CodecFailure as failure:
         error = failure.args[0]
     except (
@@ -244,68 +318,17 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
     raise error
 
 
-def _unpack(packed: Any, data: Buffer, loads: Callable[[Any], Any] | None, depth: int) -> Any:
-    # Each level uses so much of the C stack that we would crash before Python's recursion limit.
-    if depth < 0:
-        raise ValueError(f"it is more than {MAX_DEPTH} levels deep")
-
-    def extended(kind: int, payload: bytes) -> Any:
-        if kind in _VIEWS:
-            return _view(kind, payload, data)
-        return _extended(kind, _unpack(payload, data, loads, depth - 1), loads)
-
-    return msgpack.unpackb(
-        packed, ext_hook=extended, strict_map_key=False, unicode_errors=_TEXT_ERRORS
-    )
-
-
-def _view(kind: int, payload: bytes, data: Buffer) -> Any:
-    viewer, offset, end = _view_in(kind, payload)
-    if end > len(data):
-        raise ValueError(f"a view from byte {offset} to {end} is out of bounds")
-    return viewer(data, offset)
-
-
 @functools.lru_cache(1024)
 def _view_in(kind: int, payload: bytes) -> tuple[Callable[[Buffer, int], Any], int, int]:
-    """Refuses a negative offset or an object dtype, with which NumPy would read wild memory."""
+    """The reverse of `_view_at`: the tensor's viewer, and where its bytes start and end.
+
+    It refuses a negative offset or an object dtype, with which NumPy would read wild memory.
+    """
     dtype, shape, offset, *strides = msgpack.unpackb(payload, use_list=False)
     layout = Layout(dtype, shape, *strides[:1]) if strides else Layout.contiguous(dtype, shape)
     dtypes.itemsize(dtype)
     if min(0, offset, *shape, *layout.strides) < 0 or len(shape) != len(layout.strides):
         raise ValueError(f"a view has the shape {shape} and the offset {offset}")
-    return _viewer(kind, layout), offset, (extent := layout.extent) and offset + extent
-
-
-def _extended(kind: int, value: Any, loads: Callable[[Any], Any] | None) -> Any:
-    match kind:
-        case Extension.TUPLE:
-            return tuple(value)
-        case Extension.LABELLED:
-            name, details, plain = value
-            with labels.malformed("a record's value"):
-                return sample_types.TABLE[name].join(plain, labels.unpack(details))
-        case Extension.COMPOSITE:
-            if not all(map(frameworks.adapter_of, value[2])):
-                raise TypeError("a tensor's parts are not tensors")
-            with labels.malformed("a record's tensor"):
-                return _torch().compose(*value)
-        case Extension.PATH:
-            return PosixPath(value)
-        case Extension.PURE_PATH:
-            return PurePosixPath(value)
-        case Extension.SCALAR:
-            dtypes.itemsize(value[0])  # refuses what no manifest could name
-            return np.frombuffer(value[1], dtypes.as_numpy(value[0]))[0]
-        case Extension.INT:
-            return int(value, 16)
-        case Extension.COMPLEX:
-            return complex(*value)
-        case Extension.CODED if loads:
-            try:
-                return loads(value)
-            except Exception as error:
-                raise _CodecFailure(error) from None
-        case Extension.CODED:
-            raise InvalidRequestError("this record needs the codec that it was stored with")
-    raise ValueError(f"it has a value of the unknown kind {kind}")
+    extent = layout.extent
+    end = offset + extent if extent else 0  # an empty tensor is in bounds wherever it is
+    return _viewer(kind, layout), offset, end

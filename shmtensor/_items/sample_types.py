@@ -10,7 +10,8 @@ from shmtensor._tree.node_types import NodeType, imported
 class BatchEncodings(NodeType):
     """What a tokenizer returns. Its `encodings` give `word_ids()` and the like."""
 
-    name, plain = "BatchEncoding", dict
+    name = "BatchEncoding"
+    plain = dict
 
     def matches(self, value: Any) -> bool:
         return type(value) in imported("transformers.tokenization_utils_base", self.name)
@@ -33,7 +34,8 @@ class BatchEncodings(NodeType):
 class BatchFeatures(NodeType):
     """What an image processor or a feature extractor returns."""
 
-    name, plain = "BatchFeature", dict
+    name = "BatchFeature"
+    plain = dict
 
     def matches(self, value: Any) -> bool:
         return type(value) in (
@@ -50,7 +52,8 @@ class BatchFeatures(NodeType):
 class Images(NodeType):
     """Pillow's, as their decoded pixels. Of `info`, only the plain values are kept."""
 
-    name, plain = "PIL.Image", object
+    name = "PIL.Image"
+    plain = object
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, imported("PIL.Image", "Image"))

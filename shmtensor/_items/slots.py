@@ -1,7 +1,7 @@
 """Slots: reusable places for an item or a batch, which one process fills and another reads.
 
 An *arena* is one segment of equal slots, owned by the daemon as an unnamed version. Through the
-marks at its start, which `_wire.queues` lays out, the two sides take turns with no message:
+marks at its start, which `arena_layout` lays out, the two sides take turns with no message:
 
 - The writer marks a slot as QUEUED. The reader marks it with its own seat, and then as FREE when
   the last view of it dies.
@@ -38,7 +38,8 @@ from shmtensor.errors import DaemonUnavailableError
 
 IDLE = 2.0  # seconds after which an arena that has not been needed may be given up
 
-_SMALLEST_SLOT, _SMALLEST_ARENA = 512, 32 * KIB
+_SMALLEST_SLOT = 512
+_SMALLEST_ARENA = 32 * KIB
 _MAX_RESTARTS = 8  # of the daemon while we make one arena; our request may be what crashes it
 
 
@@ -46,7 +47,8 @@ class Arena:
     """An arena as either side has it mapped."""
 
     def __init__(self, fd: int, size: int, hold: Hold) -> None:
-        self.id, self.mapping = hold.version_id, MappedSegment(size)
+        self.id = hold.version_id
+        self.mapping = MappedSegment(size)
         self.mapping.map(fd, "shared")
         self.mapping.set_hold(hold, 0)
         self.mapping.reused = True
@@ -55,11 +57,11 @@ class Arena:
         self.slot_size, self.count = shape
         self.first_slot = self.mapping.address + aligned(MARKS + self.count)
         self.last_used = time.monotonic()
-        self.key = bytes.fromhex(
-            self.id[-2 * arena_layout.ID_IN_NOTE :]
-        )  # its name in a queue's notes
+        # Its name in a queue's notes.
+        self.key = bytes.fromhex(self.id[-2 * arena_layout.ID_IN_NOTE :])
 
     def marks(self) -> bytes:
+        """A copy of the slots' marks, which other processes may change at any time."""
         return bytes(self.flags[MARKS : MARKS + self.count])
 
 
@@ -67,7 +69,8 @@ class Use(Finalized):
     """One item's time in a slot. Every view of the item keeps this alive."""
 
     def __init__(self, arena: Arena, number: int) -> None:
-        self.arena, self.number = arena, number
+        self.arena = arena
+        self.number = number
         self.address = arena.first_slot + number * arena.slot_size
 
     @property
@@ -88,13 +91,18 @@ class Slot(Use):
 
 
 class WritersArena(Arena):
+    """A new arena. Only the process that made it ever fills its slots."""
+
     def __init__(self, connection: Connection, queue: str | None, slot_size: int, count: int):
+        """`queue` is the id of the queue that it is for, or None if it is for batches."""
         size = aligned(MARKS + count) + slot_size * count
         size += -size % HUGE_PAGE if size > 8 * HUGE_PAGE else 0
         metadata = {"purpose": "a queue's items" if queue else "DataLoader batches", "slots": count}
         # Never `file_system`: /dev/shm is often tiny in a container.
         terms = terms_of(None, metadata, "file_descriptor", may_be_unnamed=True)
-        terms.part_of, digits = queue, 2 * arena_layout.ID_IN_NOTE
+        terms.part_of = queue
+        # Its id differs from its queue's only in the last digits, so a note need hold only those.
+        digits = 2 * arena_layout.ID_IN_NOTE
         arena_id = queue[:-digits] + new_id()[-digits:] if queue else ""
         with Draft(connection, terms, arena_id).begin(writable=True) as draft:
             (writer,) = draft.allocate([size])
@@ -110,11 +118,17 @@ class WritersArena(Arena):
         self.uses: dict[int, weakref.ref[Slot]] = {}
 
     def is_viewed(self, slot: int) -> bool:
+        """Whether the writer itself still uses the slot."""
         return slot in self.uses and self.uses[slot]() is not None
 
     def take(self) -> Slot | None:
-        marks, slot = self.marks(), -1
-        while (slot := marks.find(FREE, slot + 1)) >= 0:
+        """The first free slot, if any. Call it with `forks.lock` held."""
+        marks = self.marks()
+        slot = -1
+        while True:
+            slot = marks.find(FREE, slot + 1)
+            if slot < 0:
+                return None
             # Another thread may have queued the slot and dropped its view since we read the marks.
             if self.is_viewed(slot) or self.flags[MARKS + slot] != FREE:
                 continue
@@ -124,9 +138,9 @@ class WritersArena(Arena):
             if self.flags[RETIRED]:
                 return None
             use = Slot(self, slot)
-            self.uses[slot], self.last_used = weakref.ref(use), time.monotonic()
+            self.uses[slot] = weakref.ref(use)
+            self.last_used = time.monotonic()
             return use
-        return None
 
     def free_abandoned(self, is_drained: Callable[[], bool]) -> None:
         """Free the slots whose reader has died, and those whose note was lost."""
@@ -134,21 +148,29 @@ class WritersArena(Arena):
         self.uses = {slot: self.uses[slot] for slot in viewed}
         before = self.marks()
         for mark in set(before) - {FREE}:
-            if is_drained() if mark == QUEUED else not locks.is_locked(self._file.fd, mark, 1):
-                for slot, (old, new) in enumerate(zip(before, self.marks(), strict=True)):
-                    if old == new == mark and slot not in viewed:
-                        self.flags[MARKS + slot] = FREE
+            if mark == QUEUED:
+                is_abandoned = is_drained()
+            else:
+                is_abandoned = not locks.is_locked(self._file.fd, mark, 1)
+            if not is_abandoned:
+                continue
+            # That verdict holds only for the slots that had the mark both before it and after.
+            for slot, (old, new) in enumerate(zip(before, self.marks(), strict=True)):
+                if old == new == mark and slot not in viewed:
+                    self.flags[MARKS + slot] = FREE
 
 
 class Pool:
     """A writer's side. It never waits for a slot, so a reader that keeps all cannot stall it."""
 
     def __init__(self, connection: Connection, queue: str | None = None) -> None:
-        self._connection, self._queue = connection, queue
+        self._connection = connection
+        self._queue = queue
         self.arenas: list[WritersArena] = []  # the oldest come first, and are used first
         _sides.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """An arena has one writer, so a copy of the pool starts with none."""
         return Pool, (self._connection, self._queue)
 
     def take_free(self, nbytes: int) -> Slot | None:
@@ -156,17 +178,21 @@ class Pool:
         size = slot_size(nbytes)
         with forks.lock:
             for arena in self.arenas:
-                if size <= arena.slot_size <= 2 * size and (slot := arena.take()):
-                    return slot
+                if size <= arena.slot_size <= 2 * size:
+                    slot = arena.take()
+                    if slot:
+                        return slot
         return None
 
     def take(self, nbytes: int) -> Slot:
         """As `take_free`, but it asks the daemon for another arena if need be."""
-        while (slot := self.take_free(nbytes)) is None:
+        while True:
+            slot = self.take_free(nbytes)
+            if slot:
+                return slot
             arena = self._new_arena(slot_size(nbytes))
             with forks.lock:
                 self.arenas.append(arena)
-        return slot
 
     def _new_arena(self, size: int) -> WritersArena:
         # A new arena has a quarter as many slots as all the others together. So a reader that
@@ -191,6 +217,8 @@ def slot_size(nbytes: int) -> int:
 
 
 class ReadersArena(Arena):
+    """Another process's arena, in which we have a lease and a seat."""
+
     def __init__(self, connection: Connection, arena_id: str) -> None:
         hold, reply, handles = Ticket(connection, arena_id).claim(0)
         with locks.reopen(handles[0].fd) as file:  # the mapping keeps the lock
@@ -208,25 +236,30 @@ class Receiver:
 
     def __init__(self, connection: Connection, *, forgets: bool = False) -> None:
         """If it `forgets`, it lets go by itself of the arenas that have been idle for a while."""
-        self._connection, self._forgets = connection, forgets
+        self._connection = connection
+        self._forgets = forgets
         self.arenas: dict[str, ReadersArena] = {}
         self._viewed = weakref.WeakValueDictionary[str, ReadersArena]()  # also after `forget`
         _sides.add(self)
 
     def claim(self, arena_id: str) -> ReadersArena:
-        if arena := self.arenas.get(arena_id) or self._viewed.get(arena_id):
+        """The arena with this id. If it is not mapped yet, this asks the daemon."""
+        arena = self.arenas.get(arena_id) or self._viewed.get(arena_id)
+        if arena:
             return arena
         return self._viewed.setdefault(arena_id, ReadersArena(self._connection, arena_id))
 
     def open(self, arena: ReadersArena, slot: int) -> Buffer:
         """The slot's bytes. The slot is the writer's again when the last view of them dies."""
-        use, free = Use(arena, slot), partial(arena.flags.__setitem__, MARKS + slot, FREE)
+        use = Use(arena, slot)
+        free = partial(arena.flags.__setitem__, MARKS + slot, FREE)
         with forks.lock:
             arena.flags[MARKS + slot] = arena.seat
             use.finalize_with([*locks.fence_steps(), free])
             if self._forgets and not self.arenas:
                 janitor.watch(self)
-            self.arenas[arena.id], arena.last_used = arena, time.monotonic()
+            arena.last_used = time.monotonic()
+            self.arenas[arena.id] = arena
         return np.asarray(use)
 
     def forget(self, arena_id: str) -> None:
@@ -234,6 +267,7 @@ class Receiver:
         self.arenas.pop(arena_id, None)
 
     def tidy(self, now: float) -> bool:
+        """For the janitor: forget the arenas that have been idle."""
         for arena in [*self.arenas.values()]:
             if now - arena.last_used > IDLE:
                 self.forget(arena.id)
@@ -246,6 +280,7 @@ _mapped: WeakRegistry[ReadersArena] = WeakRegistry()
 
 @forks.before
 def _retire_arenas_in_use() -> None:
+    """The child will have our views too, and one mark cannot tell when both are done with them."""
     for arena in _mapped:
         if arena.seat in arena.marks():
             arena.flags[RETIRED] = 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
 
-from shmtensor._items.loader import parcels
+from shmtensor._items.loader.sender import Sender
 from shmtensor.client import Client, connect
 
 
@@ -22,7 +22,7 @@ class SlotCollator:
         if isinstance(collate_fn, SlotCollator):
             collate_fn = collate_fn.collate_fn
         self.collate_fn: Callable[..., Any] = collate_fn or default_collate
-        self._sender = parcels.Sender((client or connect()).connection, None, self.collate_fn)
+        self._sender = Sender((client or connect()).connection, None, self.collate_fn)
 
     def __call__(self, samples: Any) -> Any:
         return self._sender(samples) if get_worker_info() else self.collate_fn(samples)

@@ -1,18 +1,22 @@
 """torch's DataLoader, with batches that travel through reused slots of shared memory."""
 
 import copy
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch.utils.data
 
 from shmtensor._items.loader import parcels
+from shmtensor._items.loader.sender import Sender
+from shmtensor._items.loader.worker_context import WorkerContext
 from shmtensor.client import Client, connect
 from shmtensor.data._cached_dataset import CachedDataset
 from shmtensor.data._collator import SlotCollator
 
 T_co = TypeVar("T_co", covariant=True)
+
+_TORCHS_CONTEXT: Any = torch.utils.data.DataLoader.multiprocessing_context  # a property
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -34,30 +38,33 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.client = client
 
     @property
-    def collate_fn(self) -> Callable[..., Any]:
-        """The user's own, except for Accelerate.
+    def multiprocessing_context(self) -> Any:
+        """With workers, a context that starts them as the given one does, and adds the slots.
 
-        Its `prepare()` builds one of torch's loaders from our attributes, and has no hook. So it
-        gets a `collate_fn` that brings the slots along.
+        Accelerate's `prepare()` drops this loader and builds one of torch's from its attributes.
+        This is the attribute that brings the slots along.
         """
-        own: Callable[..., Any] = vars(self)["collate_fn"]
-        is_accelerate = sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader"
-        return SlotCollator(own, client=self.client) if is_accelerate and self.num_workers else own
+        given = _TORCHS_CONTEXT.fget(self)
+        if self.num_workers == 0:
+            return given
+        return WorkerContext(given, partial(SlotCollator, client=self.client))
 
-    @collate_fn.setter
-    def collate_fn(self, function: Callable[..., Any]) -> None:
-        vars(self)["collate_fn"] = function
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        _TORCHS_CONTEXT.fset(self, context)
 
     def _get_iterator(self) -> Any:
         if self.num_workers == 0:  # nothing travels, so no daemon is needed
             return super()._get_iterator()
         self.client = self.client or connect()
-        self.client.connection.open()
+        connection = self.client.connection
+        connection.open()
+        collate_fn = self.collate_fn
+        if type(collate_fn) is SlotCollator:
+            collate_fn = collate_fn.collate_fn
+        key, receiver = parcels.open_route(connection)
         stand_in = copy.copy(self)  # `collate_fn` stays the user's, for code that reads it
-        own = (
-            self.collate_fn.collate_fn if type(self.collate_fn) is SlotCollator else self.collate_fn
-        )
-        stand_in.collate_fn, receiver = parcels.open_route(self.client.connection, own)
+        stand_in.collate_fn = Sender(connection, key, collate_fn)
         iterator: Any = super(DataLoader, stand_in)._get_iterator()
-        iterator.shmtensor_receiver = receiver
+        iterator.shmtensor_receiver = receiver  # so the workers' arenas are unmapped when it dies
         return iterator

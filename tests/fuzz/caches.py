@@ -21,11 +21,12 @@ def target(folder):
 
 
 def attempt(random, address):
-    when_full, client = random.choice(["keep", "evict"]), shmtensor.connect(address)
+    when_full = random.choice(["keep", "evict"])
+    client = shmtensor.connect(address)
     cache = SharedCache("c", max_bytes="128KiB", when_full=when_full, client=client)
     client.delete("c")
     cache[0] = random.sample([item for item in ITEMS if type(item) is not range], 3)
-    file = cache._file
+    file = cache._cache.file()
     if random.random() < 0.1:
         words = range(cache_layout.INDEX // 8, cache_layout.level_start(1) // 8)
         place = random.choice([word for word in words if file.header[word]])
@@ -34,7 +35,8 @@ def attempt(random, address):
         size = 16 if random.random() < 0.2 else file._append(0)
         file._bytes[:size] = mutate.data(random, bytes(file._bytes[:size])).ljust(size)[:size]
     with may_refuse():
-        spans = [*bounds.spans(value := cache.get(0))]
+        value = cache.get(0)
+        spans = [*bounds.spans(value)]
         assert all(stop - start <= 128 * 1024 for start, stop in spans)
         return value is not None
     return False

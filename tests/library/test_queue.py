@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import copy
 import fractions
 import multiprocessing
 import os
@@ -241,7 +242,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
 
 def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     queue = Queue(maxsize=3, client=client)
-    with locks.reopen(queue._shared.file.fd) as other:
+    with locks.reopen(queue._queue.shared().file.fd) as other:
         assert locks.try_lock(other.fd, queue_layout.TURN)
         for number in range(3):
             queue.put(number)
@@ -356,3 +357,12 @@ def test_a_queue_that_only_forked_children_have_lives_on(client):
         for stage in stages:
             stage.kill()
             stage.join()
+
+
+def test_a_copy_stays_open_when_the_original_is_closed(client):
+    queue = Queue(client=client)
+    twin = copy.copy(queue)
+    queue.put(1)
+    queue.close()
+    assert twin.get() == 1
+    assert (repr(queue), repr(twin)) == ("<Queue, closed>", "<Queue, 0 items>")

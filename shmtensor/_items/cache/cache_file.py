@@ -1,13 +1,7 @@
 """One process's use of a cache's file. Values are appended to a log, and then put in the index.
 
-A *position* counts the bytes that were ever appended before a value. A cache that evicts wraps its
-log into a ring, so the oldest values are overwritten first. Three things keep that safe:
-
-- Every process has the same opening of the file, from the daemon. `lseek` on it adds to its offset
-  atomically, and that is how a writer takes a range of the log with no lock.
-- A reader checks, after it has copied a value, that no writer has taken that range since.
-- A writer locks its range of a ring, and others pass over a range that is locked. So one that was
-  stopped for a whole lap cannot overwrite newer values when it goes on.
+A *position* counts the bytes that were ever appended before a value. This package's docstring tells
+why the order of the steps here is safe.
 """
 
 from __future__ import annotations
@@ -42,29 +36,36 @@ class Own:
         self.file: Handle = locks.reopen(fd)
         self.lock = unpatched.Lock()  # a lock on the file does not keep our own threads apart
         rows = range(cache_layout.ROW, cache_layout.INDEX, cache_layout.ROW)
-        self.row = next((row for row in rows if locks.try_lock(self.file.fd, row)), rows[-1]) // 8
+        row = next((row for row in rows if locks.try_lock(self.file.fd, row)), rows[-1])
+        self.row = row // 8  # the word that counts our hits; the next one counts our misses
 
 
 class CacheFile:
+    """A mapped cache. Keys and values are only bytes here."""
+
     def __init__(self, grant: Grant) -> None:
-        self.hold, (self._file,) = grant.hold, grant.handles
+        self.hold = grant.hold
+        (self._file,) = grant.handles
         self._start = os.fstat(self._file.fd).st_size // 2  # of the log
         memory = mmap.mmap(self._file.fd, self._start)
-        self.header, self._index = memoryview(memory).cast("Q"), Index(memory)
+        self.header = memoryview(memory).cast("Q")
+        self._index = Index(memory)
         mapping = MappedSegment(2 * self._start)
         mapping.map(self._file.fd, "shared")
         self._log: Buffer = np.asarray(mapping)[self._start :]
-        self._bytes, self._address = self._log.data, mapping.address + self._start
+        self._bytes = self._log.data
+        self._address = mapping.address + self._start
         self._evicts = bool(self.header[EVICTS])
         self._own: Own | None = None
         _files.add(self)
 
     def _open_own(self) -> Own:
-        own = self._own = Own(self._file.fd)
+        own = Own(self._file.fd)
+        self._own = own
         return own
 
     def _append(self, nbytes: int) -> int:
-        """Returns the end of the log."""
+        """Take the next `nbytes` of the log, atomically, and return its new end."""
         return os.lseek(self._file.fd, nbytes, os.SEEK_CUR)
 
     def _oldest(self) -> int:
@@ -77,7 +78,8 @@ class CacheFile:
 
     def _spans(self, position: int, size: int) -> list[tuple[int, int]]:
         """A value's offset and size in the log, or its two parts' if the ring ends in it."""
-        offset = position % (ring := self.header[LOG_SIZE])
+        ring = self.header[LOG_SIZE]
+        offset = position % ring
         first = ring - offset
         return [(offset, size)] if first >= size else [(offset, first), (0, size - first)]
 
@@ -87,7 +89,8 @@ class CacheFile:
         """A copy of the key's item. The key, which states its own length, is stored after it."""
         buffer = None
         # The value's address depends on the position, so no CPU reads the value too early.
-        if (position := self._index.position(_digest(key))) == NOWHERE:
+        position = self._index.position(_digest(key))
+        if position == NOWHERE:
             pass
         elif self._evicts:
             buffer = self._read_ring(position, key)
@@ -95,10 +98,12 @@ class CacheFile:
             stop = position + items.HEAD.unpack_from(self._bytes, position)[1]
             if self._bytes[stop : stop + len(key)] == key:
                 buffer = self._log[position:stop].copy()
-        self.header[(self._own or self._open_own()).row + (buffer is None)] += 1
+        own = self._own or self._open_own()
+        self.header[own.row + 1 if buffer is None else own.row] += 1
         return buffer
 
     def _read_ring(self, position: int, key: bytes) -> Buffer | None:
+        """Copy first, and then check that no writer took the range in the meantime."""
         locks.fence()
         ring = self.header[LOG_SIZE]
         _, size = items.HEAD.unpack_from(self._bytes, position % ring)
@@ -116,13 +121,14 @@ class CacheFile:
 
     @property
     def nbytes(self) -> int:
-        return cache_layout.level_start(self.header[LEVELS]) + min(
-            self._append(0), self.header[LOG_SIZE]
-        )
+        """The bytes in use, of the index and of the log."""
+        log_size = min(self._append(0), self.header[LOG_SIZE])
+        return cache_layout.level_start(self.header[LEVELS]) + log_size
 
     # Writing
 
     def could_hold(self, key: bytes, item: items.Item) -> bool:
+        """Whether the value would fit if the log were empty, and as large as it may grow."""
         size = _size(key, item)
         return size <= self.header[LOG_SIZE] or size <= cache_layout.largest_log(self.header)
 
@@ -132,16 +138,19 @@ class CacheFile:
     def write(self, key: bytes, item: items.Item) -> bool:
         """Returns False if the cache is too full for it."""
         forks.notice()
-        if (position := self._store(key, item)) == NOWHERE:
+        position = self._store(key, item)
+        if position == NOWHERE:
             return False
-        digest, own = _digest(key), self._own or self._open_own()
-        locks.fence()
+        digest = _digest(key)
+        own = self._own or self._open_own()
+        locks.fence()  # the value must be whole before the index names it
         while True:
             with own.lock:
                 if self._index.add(own.file.fd, digest, position, self._oldest()):
                     return True
             if not self._grow_index():
                 break
+        # The index is full for good. A cache that evicts gives up the oldest key in the way.
         with own.lock:
             oldest = self._index.oldest_rival(digest) + 1
             return self._evicts and self._index.add(own.file.fd, digest, position, oldest)
@@ -151,14 +160,16 @@ class CacheFile:
         size = _size(key, item)
         for _ in range(_MOST_TRIES):
             # A value that will not fit must not use up the room that smaller ones could have.
-            if (end := self._append(0) + size) > self.header[LOG_SIZE] and not (
+            end = self._append(0) + size
+            if end > self.header[LOG_SIZE] and not (
                 self.could_hold(key, item) and self._reaches(end) and size <= self.header[LOG_SIZE]
             ):
                 break
             end = self._append(size)
             if end > self.header[LOG_SIZE] and not self._reaches(end):
                 break
-            if ((position := end - size) - 1) // HUGE_PAGE != (end - 1) // HUGE_PAGE:
+            position = end - size
+            if (position - 1) // HUGE_PAGE != (end - 1) // HUGE_PAGE:
                 self._allocate(position, end)
             if not self._evicts:
                 self._copy(position, key, item)
@@ -186,7 +197,9 @@ class CacheFile:
         self._bytes[stop : stop + len(key)] = key
 
     def _write_ring(self, position: int, key: bytes, item: items.Item) -> bool:
-        spans, own = self._spans(position, _size(key, item)), self._own or self._open_own()
+        """Returns False if another writer has part of the range, or has lapped us."""
+        spans = self._spans(position, _size(key, item))
+        own = self._own or self._open_own()
         with own.lock:
             try:
                 if not all(locks.try_lock(own.file.fd, self._start + at, n) for at, n in spans):
@@ -196,7 +209,8 @@ class CacheFile:
                 if len(spans) == 1:
                     self._copy(spans[0][0], key, item)
                 else:
-                    (offset, first), data = spans[0], item.copy().tobytes() + key
+                    offset, first = spans[0]
+                    data = item.copy().tobytes() + key
                     self._bytes[offset : offset + len(data[:first])] = data[:first]
                     self._bytes[: len(data[first:])] = data[first:]
                 return True
@@ -215,7 +229,9 @@ class CacheFile:
         return self._evicts or end <= header[LOG_SIZE]
 
     def _grow_index(self) -> bool:
-        if not cache_layout.has_room_for(self.header, levels := self.header[LEVELS] + 1):
+        """Ask the daemon for another level. Returns False if there is no room for one."""
+        levels = self.header[LEVELS] + 1
+        if not cache_layout.has_room_for(self.header, levels):
             return False
         more = cache_layout.level_start(levels) - cache_layout.level_start(levels - 1)
         self._grow(Grow(self.hold.version_id, levels=levels), more)
@@ -227,6 +243,7 @@ class CacheFile:
 
 
 def _size(key: bytes, item: items.Item) -> int:
+    """What a value and its key take in the log."""
     size = item.size + len(key)
     return size + -size % items.HEAD.size  # so that the ring never ends in a head
 

@@ -1,4 +1,4 @@
-"""A cache's index: from the hash of a key to the position of its value. `_wire.caches` lays it out.
+"""A cache's index: from the hash of a key to the position of its value. `cache_layout` lays it out.
 
 A reader takes no lock. It may see a hash beside another key's position, and so must check the key
 that is stored with the value. A writer locks a free place to take it, and takes another if that is
@@ -22,27 +22,39 @@ class Index:
     """A *place* is the number of a hash's word in the file. Positions below `oldest` are gone."""
 
     def __init__(self, memory: mmap.mmap) -> None:
-        self._find, self._words = memory.find, memoryview(memory).cast("Q")
+        self._find = memory.find
+        self._words = memoryview(memory).cast("Q")
+        # Each level's offset, and which bits of a hash choose its bucket; the newest level first.
         self._levels: list[tuple[int, int, int]] = []
 
-    def _current_levels(self) -> list[tuple[int, int, int]]:
-        """Each one's offset, and which bits of a hash choose its bucket; the newest first."""
-        if len(self._levels) != (count := self._words[LEVELS]):
-            starts = [cache_layout.level_start(level) for level in range(count + 1)]
-            self._levels = [
-                (starts[n], 2 * n, (starts[n + 1] - starts[n]) // BUCKET - 1) for n in range(count)
-            ][::-1]
-        return self._levels
+    def _read_levels(self) -> list[tuple[int, int, int]]:
+        """Catch up with the levels that the daemon has added."""
+        levels = []
+        for level in reversed(range(self._words[LEVELS])):
+            start = cache_layout.level_start(level)
+            num_buckets = (cache_layout.level_start(level + 1) - start) // BUCKET
+            levels.append((start, 2 * level, num_buckets - 1))
+        self._levels = levels  # in one step, since other threads read it
+        return levels
 
     def _buckets(self, digest: bytes) -> list[int]:
-        number, levels = int.from_bytes(digest), self._current_levels()
+        """The offset of the key's bucket in each level."""
+        levels = self._levels
+        if len(levels) != self._words[LEVELS]:
+            levels = self._read_levels()
+        number = int.from_bytes(digest)
         return [start + (number >> shift & mask) * BUCKET for start, shift, mask in levels]
 
     def position(self, digest: bytes) -> int:
+        """Where the key's value is, or NOWHERE. For speed, this does the work of `_buckets` too."""
+        levels = self._levels
+        if len(levels) != self._words[LEVELS]:
+            levels = self._read_levels()
         number = int.from_bytes(digest)
-        for start, shift, mask in self._current_levels():
+        for start, shift, mask in levels:
             start += (number >> shift & mask) * BUCKET
-            if (at := self._find(digest, start, start + 8 * WAYS)) >= 0:
+            at = self._find(digest, start, start + 8 * WAYS)
+            if at >= 0:
                 return self._words[at // 8 + WAYS] - 1
         return NOWHERE
 
@@ -50,22 +62,29 @@ class Index:
         """Change the position of a key, and return whether it has a place."""
         is_found = False
         for start in buckets or self._buckets(digest):
-            at = start - 8
-            while (at := self._find(digest, at + 8, start + 8 * WAYS)) >= 0:
-                self._words[at // 8 + WAYS], is_found = position + 1, True
+            stop = start + 8 * WAYS
+            at = self._find(digest, start, stop)
+            while at >= 0:
+                self._words[at // 8 + WAYS] = position + 1
+                is_found = True
+                at = self._find(digest, at + 8, stop)
         return is_found
 
     def add(self, lock_fd: int, digest: bytes, position: int, oldest: int) -> bool:
         """Take the key's own place, or else one whose position is below `oldest`, if any is."""
-        if self.move(digest, position, buckets := self._buckets(digest)):
+        buckets = self._buckets(digest)
+        if self.move(digest, position, buckets):
             return True
         for start in buckets:
             held = self._words[start // 8 + WAYS : start // 8 + 2 * WAYS].tolist()
-            while (least := 0 if 0 in held else min(held)) <= oldest:
+            while True:
+                least = 0 if 0 in held else min(held)  # the search is faster than `min`
+                if least > oldest:
+                    break
                 way = held.index(least)
                 if self._take(lock_fd, start // 8 + way, least, digest, position):
                     return True
-                held[way] = oldest + 1
+                held[way] = oldest + 1  # another writer was first, so try the next
         return False
 
     def oldest_rival(self, digest: bytes) -> int:
@@ -74,6 +93,7 @@ class Index:
         return min(map(min, held)) - 1
 
     def _take(self, lock_fd: int, place: int, seen: int, digest: bytes, position: int) -> bool:
+        """Give the place to this key, unless it is locked or has changed from what was `seen`."""
         words = self._words
         try:
             if not locks.try_lock(lock_fd, 8 * place) or words[place + WAYS] != seen:

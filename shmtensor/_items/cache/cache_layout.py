@@ -14,16 +14,20 @@ import mmap
 from shmtensor._units import KIB, MIB
 
 # The header's 64-bit words.
-# WARNED names the last `CachedDataset` that has warned of a failure.
+# IS_GROWN says that LOG_SIZE is final. WARNED names the last `CachedDataset` that has warned of a
+# failure.
 MAX_BYTES, EVICTS, LEVELS, LOG_SIZE, IS_GROWN, WARNED = range(6)
 
 # Each process counts its hits and misses in a row of its own, which is a line of the CPU's cache.
-ROW, NUM_ROWS = 64, 127
+ROW = 64
+NUM_ROWS = 127
 INDEX = ROW * (1 + NUM_ROWS)
 
-BUCKET, WAYS = 512, 32  # a bucket's bytes, and how many keys it holds
+BUCKET = 512  # bytes
+WAYS = 32  # keys in a bucket
 _FIRST_LEVEL = 16 * KIB
-_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 * MIB
+_PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 * MIB
 MIN_BYTES = 16 * _PAGE
 
 _LARGEST_STEP = 64 * MIB
@@ -35,15 +39,17 @@ def level_start(level: int) -> int:
 
 
 def log_start(max_bytes: int) -> int:
+    """The offset of the log, which is also half the size of the file."""
     return max_bytes + -max_bytes % _HUGE_PAGE  # the index can never reach it
 
 
 def has_room_for(header: memoryview, levels: int) -> bool:
+    """Whether an index of this many levels fits beside the log as that is now."""
     return level_start(levels) + header[LOG_SIZE] <= header[MAX_BYTES]
 
 
 def largest_log(header: memoryview) -> int:
-    """It leaves a little for the index, in case later values are smaller, and so more."""
+    """How far the log may grow. The index keeps a little room, in case later values are smaller."""
     levels = header[LEVELS]
     while level_start(levels + 1) <= header[MAX_BYTES] // 64:
         levels += 1
@@ -59,5 +65,6 @@ def next_log_size(header: memoryview, needed: int) -> int:
 
 def hits_and_misses(start: memoryview) -> tuple[int, int]:
     """`start` holds the file's 64-bit words, at least up to the index."""
-    rows, step = start[ROW // 8 : INDEX // 8], ROW // 8
+    rows = start[ROW // 8 : INDEX // 8]
+    step = ROW // 8
     return sum(rows[::step]), sum(rows[1::step])

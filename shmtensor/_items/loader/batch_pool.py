@@ -13,6 +13,8 @@ _IDLE_BATCHES = 64  # after which a worker gives up an arena that it has not nee
 
 
 class BatchPool:
+    """A pool whose slots follow the size of recent batches. Its time is counted in batches."""
+
     def __init__(self, connection: Connection) -> None:
         self._pool = slots.Pool(connection)
         self._recent: deque[int] = deque(maxlen=_RECENT_BATCHES)
@@ -21,6 +23,7 @@ class BatchPool:
         self.dropped: list[str] = []  # arenas that the trainer has yet to hear of
 
     def take(self, nbytes: int) -> slots.Slot:
+        """A slot of at least this size. It first gives up the arenas that are of no more use."""
         self._clock += 1
         size = slots.slot_size(max(nbytes, *self._recent, _MIN_SLOT))
         for arena in [arena for arena in self._pool.arenas if self._is_spent(arena, size)]:
@@ -53,6 +56,7 @@ class BatchPool:
         self._recent.append(nbytes)
 
     def _is_spent(self, arena: slots.Arena, size: int) -> bool:
+        """Whether to give the arena up, now that slots of this size are wanted."""
         if arena.flags[RETIRED] or not size <= arena.slot_size <= 2 * size:
             return QUEUED not in arena.marks()  # the trainer has a lease for what it holds
         is_idle = self._clock - self._last_used.get(arena.id, 0) > _IDLE_BATCHES

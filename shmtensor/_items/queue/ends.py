@@ -1,4 +1,4 @@
-"""One process's two ends of a queue. `_wire.queues` describes what they share with the others.
+"""One process's two ends of a queue. `queue_layout` describes what they share with the others.
 
 No method here waits for an item or for room, and no process waits without end for another's lock.
 """
@@ -30,7 +30,8 @@ from shmtensor._session.holds import Grant
 from shmtensor._tree.leaves import Buffer
 from shmtensor.errors import NotFoundError, OutOfSpaceError
 
-_PATIENCE, _PAUSE = 0.5, 0.0001  # with a producer that has the turn, and between two tries
+_PATIENCE = 0.5  # seconds that we wait for a producer that has the turn
+_PAUSE = 0.0001  # seconds between two tries for the turn
 
 
 class Shared:
@@ -52,7 +53,9 @@ class Shared:
         return bool(self.header[MAXSIZE] or self.header[MAX_BYTES])
 
     def has_room(self, item: items.Item | None = None) -> bool:
-        header, depth = self.header, queue_layout.depth(self.notes.fd)
+        """Whether the limits allow this item, or with None the smallest one."""
+        header = self.header
+        depth = queue_layout.depth(self.notes.fd)
         if depth >= (header[MAXSIZE] or queue_layout.MAX_ITEMS):
             return False
         if not (depth and header[MAX_BYTES]):
@@ -67,10 +70,14 @@ class Shared:
         self.header[SENT] = sent + 1
 
     def _total(self, sent: int) -> int:
+        """The bytes of the first `sent` items that were ever sent."""
         return self.header[TOTALS + sent % RING]
 
     def write(self, note: bytes) -> bool:
-        """A pipe starts small, since Linux limits the size of all of a user's pipes together."""
+        """Returns False if the pipe is full and cannot grow.
+
+        A pipe starts small, since Linux limits the size of all of a user's pipes together.
+        """
         while True:
             try:
                 return bool(os.write(self.notes.fd, note))
@@ -90,6 +97,7 @@ class Shared:
             os.write(self.bell.fd, b"\0")
 
     def pass_ring_on(self) -> None:
+        """After a wait: other producers may be waiting for the ring that we have used up."""
         self.header[IS_AWAITED] = 1
         if self.has_room():
             self.ring()
@@ -102,8 +110,11 @@ class Shared:
 
 
 class Outbox:
+    """A producer's end: its slots, and its turn at the limits."""
+
     def __init__(self, shared: Shared) -> None:
-        self._shared, self._file = shared, locks.reopen(shared.file.fd)
+        self._shared = shared
+        self._file = locks.reopen(shared.file.fd)
         self.pool = slots.Pool(shared.hold.connection, shared.hold.version_id)
         # A lock on the file does not keep our own threads apart. A signal handler may put too.
         self._lock = unpatched.RLock()
@@ -152,15 +163,18 @@ class Outbox:
         self._is_patient = True
 
     def _write(self, slot: slots.Slot) -> bool:
+        # The mark comes first, or it could overwrite that of a consumer who has read the note.
         slot.mark(arena_layout.QUEUED)
-        if not (
-            is_sent := self._shared.write(slot.arena.key + slot.number.to_bytes(NOTE - ID_IN_NOTE))
-        ):
+        note = slot.arena.key + slot.number.to_bytes(NOTE - ID_IN_NOTE)
+        is_sent = self._shared.write(note)
+        if not is_sent:
             slot.mark(arena_layout.FREE)
         return is_sent
 
     def tidy(self, now: float) -> bool:
-        shared, arenas = self._shared, self.pool.arenas
+        """For the janitor: take back the slots of the dead, and give up arenas that are idle."""
+        shared = self._shared
+        arenas = self.pool.arenas
         for arena in [*arenas]:
             arena.free_abandoned(lambda: queue_layout.is_drained(shared.file.fd, shared.notes.fd))
             is_idle = now - arena.last_used > slots.IDLE and not any(arena.marks())
@@ -171,8 +185,11 @@ class Outbox:
 
 
 class Inbox:
+    """A consumer's end: it reads notes, and opens the slots that they name."""
+
     def __init__(self, shared: Shared) -> None:
-        self._shared, self._file = shared, locks.reopen(shared.file.fd)
+        self._shared = shared
+        self._file = locks.reopen(shared.file.fd)
         self._receiver = slots.Receiver(shared.hold.connection, forgets=True)
         self._prefix = shared.hold.version_id[: -2 * ID_IN_NOTE]
         self._lock = unpatched.Lock()

@@ -1,8 +1,7 @@
 """The shared memory of a queue and of its arenas. The library uses it, and the daemon reads it.
 
-A queue has three segments: a header, a pipe of *notes*, and a pipe that serves as a *bell*. An item
-lies in a slot of an *arena*, a segment that its producer made, and its note says where. The kernel
-hands each note whole to one reader, in order, and so there is no lock that a reader could keep.
+A queue has three segments: a header, a pipe of *notes*, and a pipe that serves as a *bell*. This
+package's docstring tells how they work together.
 """
 
 import fcntl
@@ -28,6 +27,7 @@ PRESENT = 2  # shared by all who have the queue, also a forked child, which has 
 
 
 def depth(notes: int) -> int:
+    """How many items are queued. `notes` is the fd of the pipe."""
     return int.from_bytes(fcntl.ioctl(notes, termios.FIONREAD, bytes(4)), sys.byteorder) // NOTE
 
 

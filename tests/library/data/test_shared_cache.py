@@ -19,7 +19,7 @@ POLICIES = ["keep", "evict"]
 
 
 def pages_of(cache):
-    return os.fstat(cache._file._file.fd).st_blocks * 512
+    return os.fstat(cache._cache.file()._file.fd).st_blocks * 512
 
 
 def test_it_is_a_mapping_that_gives_copies(daemon, client):

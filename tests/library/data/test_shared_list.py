@@ -197,8 +197,11 @@ def test_a_plain_pickle_keeps_the_list_only_for_a_moment(daemon, client):
         pickle.loads(pickled)
 
 
-def test_torch_save_writes_the_records(daemon, client, tmp_path):
-    torch.save({"data": SharedList([torch.arange(3), "a"], client=client)}, tmp_path / "list.pt")
+@pytest.mark.parametrize("protocol", [2, pickle.DEFAULT_PROTOCOL])
+def test_torch_save_writes_the_records(daemon, client, tmp_path, protocol):
+    saved = {"data": SharedList([torch.arange(3), "a"], client=client)}
+    torch.save(saved, tmp_path / "list.pt", pickle_protocol=protocol)
+    del saved
     daemon.wait_until_empty()
     first, second = torch.load(tmp_path / "list.pt", weights_only=False)["data"]
     assert (first.tolist(), second) == ([0, 1, 2], "a")

@@ -1,5 +1,8 @@
 """Batches travel through slots under the libraries that build their own DataLoader."""
 
+import multiprocessing
+import os
+
 import pytest
 import torch
 
@@ -14,6 +17,10 @@ def check(features):
     assert "shmtensor" in mapped_file(features)
     assert (features == features[:, :1]).all()
     return features[:, 0].int().tolist()
+
+
+def doubled(samples):
+    return torch.utils.data.default_collate(samples) * 2
 
 
 def test_a_collator_serves_any_loader_and_its_memory_returns(daemon, client):
@@ -33,6 +40,26 @@ def test_accelerate_needs_no_added_line(client, method):
     accelerator = Accelerator(cpu=True)
     loader = accelerator.skip_first_batches(accelerator.prepare(ours), 1)
     assert [n for batch in loader for n in check(batch)] == [*range(4, 32)]
+
+
+@pytest.mark.parametrize("method", [None, "fork"])
+def test_a_loader_rebuilt_from_our_attributes_may_add_to_the_collate_fn(client, method):
+    ours = DataLoader(FEATURES, 4, num_workers=1, multiprocessing_context=method, client=client)
+    context = ours.multiprocessing_context
+    assert context.get_start_method() == (method or multiprocessing.get_start_method())
+    assert (ours.collate_fn, ours.worker_init_fn) == (torch.utils.data.default_collate, None)
+    rebuilt = torch.utils.data.DataLoader(
+        FEATURES, 4, num_workers=1, multiprocessing_context=context, collate_fn=doubled
+    )
+    assert [n for batch in rebuilt for n in check(batch)] == [*range(0, 64, 2)]
+
+
+def test_our_context_starts_other_processes_unchanged(client):
+    ours = DataLoader(FEATURES, num_workers=1, multiprocessing_context="fork", client=client)
+    process = ours.multiprocessing_context.Process(target=os._exit, args=(7,))
+    process.start()
+    process.join()
+    assert process.exitcode == 7
 
 
 def test_the_trainer_of_transformers_needs_one(client, tmp_path):

@@ -27,15 +27,19 @@ class SegmentStream:
         """Returns the offset at which `data` begins."""
         if alignment > 1:
             self._pending += bytes(-len(self._pending) % alignment)
-        offset, taken = self.size, 0
-        while len(data) - taken >= (room := self._STEP - len(self._pending)):
+        offset = self.size
+        taken = 0
+        room = self._STEP - len(self._pending)
+        while len(data) - taken >= room:
             self._pending += data[taken : taken + room]
             taken += room
             self._flush()
+            room = self._STEP
         self._pending += data[taken:]
         return offset
 
     def seal(self) -> None:
+        """Write what is pending. If nothing was ever written, the draft gets no segment."""
         if self._pending:
             self._flush()
         if self._segment:
@@ -49,4 +53,5 @@ class SegmentStream:
             (self._segment,) = self._draft.allocate([size])
         source = np.frombuffer(self._pending, np.uint8)
         self._segment.fill([Copy(self._written, source.ctypes.data, source.size)], self._written)
-        self._written, self._pending = size, bytearray()
+        self._written = size
+        self._pending = bytearray()
