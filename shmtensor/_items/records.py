@@ -54,7 +54,7 @@ _TENSOR = Extension.TENSOR.value
 _VIEWS = (_ARRAY, _TENSOR)
 _PATHS = {PosixPath: Extension.PATH, PurePosixPath: Extension.PURE_PATH}
 _SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
-_SHORT_EXTENSION = b"\xc7"  # in msgpack; its length and its kind follow
+_SHORT_EXTENSION = 0xC7  # the first byte of one in msgpack; its length and its kind follow
 
 
 # A tensor's offset and size, its bytes, and the tensor itself. The bytes are given as an address,
@@ -297,7 +297,7 @@ def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
 def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
     """A record. Its tensors and arrays are views of `data`."""
     try:
-        if packed[:1] == _SHORT_EXTENSION and packed[2] in _VIEWS and packed[1] + 3 == len(packed):
+        if packed[0] == _SHORT_EXTENSION and packed[2] in _VIEWS and packed[1] + 3 == len(packed):
             # The record is a lone tensor, which we read at twice the speed without msgpack.
             return _RECORDS.view(packed[2], bytes(packed[3:]), (data, loads))
         return _RECORDS.unpack(packed, MAX_DEPTH + 1, (data, loads))
