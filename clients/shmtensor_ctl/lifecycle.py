@@ -1,19 +1,39 @@
-"""The commands that stop or restart the daemon, and wait for that to be done."""
+"""The commands that stop or restart the daemon, and wait for that to be done.
+
+Each asks the daemon with a request, which any admin may send from any container. A daemon of
+another protocol, as after an upgrade, would not understand that. It gets a signal instead.
+"""
 
 import contextlib
+import signal
 import time
 from collections.abc import Callable
 
+import psutil
 import typer
 
 import shmtensor
 from shmtensor._wire.commands import Shutdown
-from shmtensor_ctl.arguments import daemon_of
+from shmtensor._wire.greeting import PROTOCOL, OtherProtocolError
+from shmtensor_ctl import serving_process
+from shmtensor_ctl.arguments import Daemon, daemon_of
+
+_NOT_RESTARTED = "has not restarted; see its log"
 
 
 def shutdown(context: typer.Context) -> None:
     """Stop the daemon. Tensors that processes hold stay valid."""
     daemon = daemon_of(context)
+    try:
+        has_stopped = _stop_by_request(daemon)
+    except OtherProtocolError:
+        has_stopped = _end_by_signal(daemon, signal.SIGTERM)
+    if not has_stopped:
+        raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
+    print("The daemon has stopped.")
+
+
+def _stop_by_request(daemon: Daemon) -> bool:
     connection = daemon.connection()
     channel = connection.open()
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
@@ -21,22 +41,65 @@ def shutdown(context: typer.Context) -> None:
     # Closing its connections is the last thing that the daemon does. Once ours is closed, a new
     # daemon can start in the same folder.
     channel.join(daemon.timeout)
-    if not channel.closed:
-        raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
-    print("The daemon has stopped.")
+    return channel.closed
+
+
+def _end_by_signal(daemon: Daemon, number: signal.Signals) -> bool:
+    """SIGTERM is a full stop, and SIGKILL a restart. Returns whether the process ended in time."""
+    process = serving_process.find(daemon.path, daemon.timeout)
+    try:
+        if number == signal.SIGKILL:
+            serving_process.require_restarter(process, daemon.path, daemon.timeout)
+        process.send_signal(number)
+        process.wait(daemon.timeout)
+    except psutil.TimeoutExpired:
+        return False
+    except psutil.AccessDenied:
+        raise shmtensor.AccessDeniedError(
+            f"you may not signal the daemon (pid {process.pid}); run this command as its own user"
+        ) from None
+    except (psutil.NoSuchProcess, FileNotFoundError):
+        raise shmtensor.DaemonUnavailableError(
+            "the serving process has just ended by itself; try again"
+        ) from None
+    return True
 
 
 def restart(context: typer.Context) -> None:
     """Replace the serving process, as after an upgrade. Entries in host memory stay."""
     daemon = daemon_of(context)
-    client = daemon.client()
-    old, deadline = client.stats().pid, time.monotonic() + daemon.timeout
+    try:
+        pid = _restart(daemon)
+    except OtherProtocolError as error:
+        news = f"has restarted, and speaks protocol {error.daemon_protocol}"
+        if error.daemon_protocol < PROTOCOL:
+            raise shmtensor.ShmTensorError(
+                f"the daemon {news}, not {PROTOCOL}, since it runs from another installation than "
+                "this command; upgrade shmtensor there too, and restart it again"
+            ) from None
+        print(f"The daemon {news}. To use it, upgrade the shmtensor of this command.")
+    else:
+        print(f"The daemon has restarted, with pid {pid}.")
+
+
+def _restart(daemon: Daemon) -> int:
+    """Returns the new pid. An `OtherProtocolError` from here is about the new serving process."""
+    try:
+        client = daemon.client()
+        old = client.stats().pid
+    except OtherProtocolError:
+        return _restart_by_signal(daemon)
+    deadline = time.monotonic() + daemon.timeout
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
         client.connection.call(Shutdown(restart=True))
-    new = await_stats(
-        client, lambda now: now.pid != old, deadline, "has not restarted; see its log"
-    )
-    print(f"The daemon has restarted, with pid {new.pid}.")
+    return await_stats(client, lambda now: now.pid != old, deadline, _NOT_RESTARTED).pid
+
+
+def _restart_by_signal(daemon: Daemon) -> int:
+    if _end_by_signal(daemon, signal.SIGKILL):
+        with contextlib.suppress(shmtensor.DaemonUnavailableError):
+            return daemon.client().stats().pid  # the manager's socket holds us until one serves
+    raise shmtensor.DaemonUnavailableError(f"the time is up, and the daemon {_NOT_RESTARTED}")
 
 
 def await_stats(
@@ -45,10 +108,12 @@ def await_stats(
     deadline: float,
     otherwise: str,
 ) -> shmtensor.Stats:
+    """Ask until the stats are as `wanted`. At the deadline, the error ends with `otherwise`."""
     while True:
         with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may be restarting
             client.connection.open(patience=0)
-            if wanted(totals := client.stats()):
+            totals = client.stats()
+            if wanted(totals):
                 return totals
         if time.monotonic() > deadline:
             raise shmtensor.DaemonUnavailableError(f"the time is up, and the daemon {otherwise}")

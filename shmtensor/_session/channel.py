@@ -28,11 +28,14 @@ from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
 
 # As plain ints, since pyzmq's enums are slow to compare and combine.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_NOBLOCK = int(zmq.NOBLOCK)
 # A release normally goes out at once, in a message of its own, which adds a third to the cost of a
 # `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
 # as busy after 16 requests in a row that each came within 1 ms of the last.
-_BUSY_STREAK, _BUSY_MS = 16, 1
+_BUSY_STREAK = 16
+_BUSY_MS = 1
 # A channel keeps nine fds: its folder, its side socket, and seven inside libzmq. The rest are for
 # the files that libc opens for a moment in each new thread.
 _FDS = 12
@@ -56,6 +59,11 @@ class Call:
 
 
 class Channel:
+    """Made, then started, then closed for good: by `stop`, or because the daemon has hung up.
+
+    Its thread calls `on_event` for each message that is no reply, and `on_close` at the end.
+    """
+
     def __init__(
         self,
         path: Path,
@@ -65,34 +73,38 @@ class Channel:
         on_event: Callable[[Event], None],
         on_close: Callable[[], None],
     ) -> None:
-        """Raises OSError if no daemon answers."""
+        """Raises OSError if no daemon answers, and the daemon's own error if it refuses us."""
         self.path = path
         self.closed = False
         self.resumed = False  # whether the dialer has taken this process's leases again on it
-        self._on_event, self._on_close = on_event, on_close
+        self._on_event = on_event
+        self._on_close = on_close
         self._lock = unpatched.RLock()  # never taken twice, but this kind knows its owner
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, Call] = {}  # those that await a reply, by id
         self._releases = releases
         self._stopping = False
-        self._streak, self._last_sent = 0, 0.0
+        self._streak = 0  # how many requests in a row came close together
+        self._last_sent = 0.0
         self._reader: int | None = None  # its thread's id
         self._first_reader = unpatched.Lock()  # a second thread from `start` finds it taken
         self._running = unpatched.Lock()  # held until the thread has closed the sockets
         self._running.acquire()
-        self._started = self._ended = False
+        self._started = False
+        self._ended = False
         self._failure: Exception | None = None  # what stopped the thread, if not the daemon
         # libzmq aborts the whole process if it runs out of fds while it starts its threads.
         handles.require_free(_FDS)
         self._folder = address.open_folder(path, as_guest=True)
         self._side = unpatched.Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            # Our clock is read before the daemon's. If it were read after, any pause in between
-            # would shift all deadlines earlier, and the daemon would refuse requests as too late.
             before = time.monotonic()
             welcome = self._greet(label, timeout)
             self._token = welcome.token
             self.default_strategy = welcome.default_strategy
             self.daemon_version = welcome.version
+            # The daemon read its clock at some point during the greeting, so we know only bounds
+            # for how far it is ahead of ours. Deadlines use the upper one. With the lower, a pause
+            # in the greeting would make the daemon refuse later requests as too late.
             self._clock_offset = welcome.clock - before
             self._least_clock_offset = welcome.clock - time.monotonic()
             self._open_dealer()
@@ -114,11 +126,11 @@ class Channel:
         self._side.settimeout(timeout)
         self._side.connect(address.inside(self._folder, address.SIDE_SOCKET))
         self._side.send(codec.encode(hello), socket.MSG_NOSIGNAL)
-        if not (data := self._side.recv(1 << 16)):
+        answer = self._side.recv(1 << 16)
+        if not answer:
             raise ConnectionResetError("the daemon hung up")
         self._side.setblocking(False)
-        codec.decode(data, Reply).raise_if_error()
-        return codec.decode(data, Welcome)
+        return greeting.read_welcome(answer, self.path)
 
     def _open_dealer(self) -> None:
         try:
@@ -128,7 +140,7 @@ class Channel:
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
         self._dealer.linger = 0
-        self._dealer.hwm = 0
+        self._dealer.hwm = 0  # no limit on the messages that wait, so a send never blocks
         self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
         self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
 
@@ -220,6 +232,7 @@ class Channel:
         return self._lock._is_owned() or self._reader == unpatched.get_ident()  # type: ignore[attr-defined]
 
     def gone(self) -> ShmTensorError:
+        """The error for a call that this channel will never answer."""
         if self._failure:
             return ShmTensorError(
                 f"the thread that reads replies in this process failed with {self._failure!r}; "
@@ -236,11 +249,12 @@ class Channel:
             return
         self._reader = unpatched.get_ident()
         poller = unpatched.poll()
-        side, bell = self._side.fileno(), self._releases.bell
+        side = self._side.fileno()
+        bell = self._releases.bell
         poller.register(self._dealer.fileno(), select.POLLIN)
         poller.register(bell, select.POLLIN)
         poller.register(side, select.POLLRDHUP)  # only for the hang-up; fds come with replies
-        muted = False
+        muted = False  # while the channel is busy, releases do not wake this thread
         answered: list[Call] = []
         try:
             self._releases.mute(False)
@@ -255,7 +269,8 @@ class Channel:
                     if time.monotonic() - self._last_sent >= _BUSY_MS / 1000:
                         self._streak = 0
                     if muted != (self._streak >= _BUSY_STREAK):
-                        self._releases.mute(muted := not muted)
+                        muted = not muted
+                        self._releases.mute(muted)
                     if self._releases.ids and not (muted or self._stopping):
                         self._send(Envelope(self._token, RELEASE), {})
                     self._receive_replies(answered)
@@ -273,23 +288,27 @@ class Channel:
                     call.done()
                 self._close()
             finally:
-                self._ended, self._reader = True, None  # a later thread may get the same id
+                self._ended = True
+                self._reader = None  # a later thread may get the same id
                 self._running.release()
 
     def _receive_replies(self, answered: list[Call]) -> None:
+        """Fill in each call whose reply has come, and add it to `answered`."""
         while self._readable():
             frame = self._dealer.recv(_NOBLOCK)
             header = codec.decode(frame, Reply)
             if header.id is None:
                 self._on_event(codec.decode(frame, Event))
                 continue
-            call, expected = self._calls.get(header.id), header.handles or 0
+            call = self._calls.get(header.id)
+            expected = header.handles or 0
             # The fds of a cancelled or failed request must be read too, and are closed at once.
             # The daemon stops sending fds to a client that leaves many of them unread.
             while call is None or header.error or len(call.handles) < expected:
                 if not self._receive_handles():
                     break
-            if call := self._calls.pop(header.id, None):
+            call = self._calls.pop(header.id, None)  # its caller may have cancelled it meanwhile
+            if call:
                 if len(call.handles) < expected:
                     call.handles.clear()
                     header = Reply.of_error(handles.out_of_fds("this process"))
@@ -302,7 +321,8 @@ class Channel:
         packet = handles.receive(self._side)
         if not (packet and packet.data):
             return False
-        if call := self._calls.get(codec.decode(packet.data, Tagged).id):
+        call = self._calls.get(codec.decode(packet.data, Tagged).id)
+        if call:
             call.handles += packet.handles
         return True
 

@@ -17,18 +17,18 @@ from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.channel import Call, Channel, CutOff
 from shmtensor._session.dialer import Dialer, Settings
-from shmtensor._session.ledger import LedgerItem, unclaimed
+from shmtensor._session.ledger import Registration, unclaimed
 from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._wire import codec
 from shmtensor._wire.commands import Command, Commit, CommitMany, Put, reply_type
 from shmtensor._wire.limits import check_wait, new_id
 from shmtensor._wire.replies import Reply, VersionIds, VersionReply
-from shmtensor.errors import DaemonUnavailableError
+from shmtensor.errors import DaemonUnavailableError, ShmTensorError
 
 R = TypeVar("R", bound=Reply)
 
 _MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
-_LAST_CHANCE = 0.05
+_LAST_CHANCE = 0.05  # seconds that any wait for the daemon gets, even when the time is up
 
 
 class Answer(NamedTuple, Generic[R]):
@@ -37,6 +37,8 @@ class Answer(NamedTuple, Generic[R]):
 
 
 class Connection(Dialer):
+    """Any number of threads and tasks may share one. Get it from `connection_to`."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._spare: Connection | None = None
@@ -62,8 +64,8 @@ class Connection(Dialer):
         self,
         command: Command[R],
         *,
-        hold: LedgerItem | None = None,
-        holds: Sequence[LedgerItem] = (),
+        hold: Registration | None = None,
+        holds: Sequence[Registration] = (),
         wait: float | None = 0,
         fds: Sequence[int] = (),
         patience: float | None = None,
@@ -80,8 +82,8 @@ class Connection(Dialer):
         waiter: Waiter,
         command: Command[R],
         *,
-        hold: LedgerItem | None = None,
-        holds: Sequence[LedgerItem] = (),
+        hold: Registration | None = None,
+        holds: Sequence[Registration] = (),
         wait: float | None = 0,
         fds: Sequence[int] = (),
         patience: float | None = None,
@@ -93,13 +95,16 @@ class Connection(Dialer):
         `patience` is how long to wait for a daemon to be there at all, by default the connection's
         timeout. The whole call, with any retries, takes at most that timeout plus `wait`.
         """
-        if (usable := self.usable()) is not self:
+        usable = self.usable()
+        if usable is not self:
             return await usable.request(
                 waiter, command, hold=hold, holds=holds, wait=wait, fds=fds, patience=patience
             )
-        request_id, wait = hold.id if hold else new_id(), check_wait(wait)
+        request_id = hold.id if hold else new_id()
+        wait = check_wait(wait)
         began = time.monotonic()
-        ends, crashes = began + (math.inf if wait is None else wait), 0
+        ends = began + (math.inf if wait is None else wait)
+        crashes = 0
 
         def timeout() -> float:
             """What is left of the timeout, which starts to run out when the wait is over."""
@@ -126,6 +131,7 @@ class Connection(Dialer):
                     "the daemon restarted during the commit: the version was lost, or else it was "
                     "published and has been replaced since"
                 ) from None
+        # Note what each hold now leases, so that it can be taken again after a restart.
         if isinstance(answer.reply, VersionIds):
             for each, version_id in zip(holds, answer.reply.version_ids, strict=True):
                 each.version_id = version_id
@@ -136,9 +142,9 @@ class Connection(Dialer):
         for each in holds:
             self.ledger.granted.add(each)
         # If the daemon has just restarted, a new channel may already have taken the ledger's
-        # leases again, without these.
+        # leases again, without these. The call has succeeded, even if that daemon refuses us.
         if holds and channel.closed:
-            with contextlib.suppress(DaemonUnavailableError):
+            with contextlib.suppress(ShmTensorError):
                 self.ledger.resume(await self._open(waiter, timeout(), 0), holds)
         return answer
 
@@ -152,6 +158,7 @@ class Connection(Dialer):
         wait: float | None,
         fds: Sequence[int],
     ) -> Answer[R]:
+        """One attempt, on one channel. If it fails or is interrupted, the request is cancelled."""
         try:
             channel.submit(command, call, timeout, wait, fds)
             while not (call.header or call.cut_off):  # an earlier call may wake the waiter late
@@ -171,6 +178,7 @@ class Connection(Dialer):
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Only the settings travel. The receiver uses its own connection to the same daemon."""
         return _unpickle, (self.settings,)
 
 
@@ -189,7 +197,8 @@ def connection_to(settings: Settings) -> Connection:
 def _unpickle(settings: Settings) -> Connection:
     # The last one stays open. Otherwise a process that receives a stream of tensors, and drops
     # each before the next arrives, would hang up and dial again for every one.
-    _last_unpickled[:] = [connection := connection_to(settings)]
+    connection = connection_to(settings)
+    _last_unpickled[:] = [connection]
     return connection
 
 

@@ -29,6 +29,8 @@ class Settings(NamedTuple):
 
 
 class Dialer:
+    """Has at most one open channel, and the ledger that outlasts each of them."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._reset()
@@ -37,7 +39,8 @@ class Dialer:
         self.channel: Channel | None = None
         self.ledger = Ledger()
         # Both are held while dialling. The first knows its owner; the second says if it is held.
-        self._lock, self._busy = unpatched.RLock(), unpatched.Lock()
+        self._lock = unpatched.RLock()
+        self._busy = unpatched.Lock()
 
     def reset_after_fork(self) -> None:
         """The inherited sockets and leases are still the parent's, so the child starts afresh."""
@@ -63,16 +66,24 @@ class Dialer:
         return dialling or bool(self.channel and self.channel.is_interrupted_here())
 
     def _live(self) -> Channel | None:
+        """The channel, if it is open and has been told all that the ledger has."""
         channel = self.channel
         return channel if channel and channel.resumed and not channel.closed else None
 
     async def _open(
         self, waiter: Waiter, timeout: float, patience: float | None, start: bool = False
     ) -> Channel:
-        """Without `patience`, all of this takes at most `timeout`. With it, each attempt does."""
-        path, pause = self.settings.path, 0.002
+        """Dial until a daemon answers. If one refuses us, raise at once, and start no other.
+
+        Without `patience`, all of this takes at most `timeout`. With it, each attempt does.
+        """
+        path = self.settings.path
+        pause = 0.002
         deadline = time.monotonic() + (timeout if patience is None else patience)
-        while not (channel := self._live()):
+        while True:
+            channel = self._live()
+            if channel:
+                return channel
             left = deadline - time.monotonic()
             # While another caller is dialling, just wait. In an event loop, each attempt of our
             # own would tie up one of the executor's few threads.
@@ -80,9 +91,11 @@ class Dialer:
                 raise self._no_answer()
             if not self._busy.locked() or left <= 0:
                 dial = partial(self._dial, max(left, 0.05) if patience is None else timeout)
-                if channel := await waiter.aside(dial):
-                    break
-                if (left := deadline - time.monotonic()) < 0:
+                channel = await waiter.aside(dial)
+                if channel:
+                    return channel
+                left = deadline - time.monotonic()
+                if left < 0:
                     raise DaemonUnavailableError(
                         f"no daemon is running at {path}; "
                         f"start one with 'shmtensord --address {path}'"
@@ -91,11 +104,11 @@ class Dialer:
                     launch.start_daemon(path, left)
             await waiter.wait(pause)
             pause = min(pause * 2, 0.05)
-        return channel
 
     def _dial(self, seconds: float) -> Channel | None:
         """One attempt. None if no daemon is there."""
-        (path, _, label), ledger = self.settings, self.ledger
+        path, _, label = self.settings
+        ledger = self.ledger
         try:
             with self._lock, self._busy:
                 if self.channel is None or self.channel.closed:
@@ -137,7 +150,9 @@ class Dialer:
 
 
 def _after_close(reference: weakref.ref[Dialer]) -> None:
-    if (dialer := reference()) and dialer.ledger.held():
+    """Runs in a channel's thread, once that channel has closed."""
+    dialer = reference()
+    if dialer and dialer.ledger.held():
         dialer.ledger.on_daemon_gone()
         start_thread(_redial, (reference,))
 
@@ -145,12 +160,18 @@ def _after_close(reference: weakref.ref[Dialer]) -> None:
 def _redial(reference: weakref.ref[Dialer]) -> None:
     """Reconnect in the background for as long as there are leases.
 
-    A process that only computes makes no call, and its memory must still count as held.
+    A process that only computes makes no call, and its memory must still count as held. A
+    refusal does not end the attempts, which slow to one a second: a daemon that is full, or that
+    speaks another protocol, may be restarted as one that admits us.
     """
     pause = 0.01
-    while (dialer := reference()) and dialer.ledger.held():
+    while True:
+        dialer = reference()
+        if not (dialer and dialer.ledger.held()):
+            return
         with contextlib.suppress(ShmTensorError):
             dialer.open(patience=0)
             return
-        del dialer
-        unpatched.sleep(pause := min(pause * 2, 1))
+        del dialer  # or this thread would keep the connection alive
+        pause = min(pause * 2, 1)
+        unpatched.sleep(pause)

@@ -35,7 +35,8 @@ def in_child(hook: Hook) -> Hook:
 
 def notice() -> None:
     """If this process was forked with no hook, do now what the hook would have done."""
-    if (pid := os.getpid()) != _pid:
+    pid = os.getpid()
+    if pid != _pid:
         with _resetting.setdefault(pid, RLock()):  # several of the child's threads may get here
             if pid != _pid:
                 _reset_child()

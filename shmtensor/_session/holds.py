@@ -1,48 +1,74 @@
 """A lease as the library holds it, and how it passes to another process."""
 
+import logging
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from shmtensor._os.handles import Handle
 from shmtensor._session.connection import Connection
-from shmtensor._session.ledger import LedgerItem, unclaimed
+from shmtensor._session.ledger import Registration, unclaimed
 from shmtensor._wire import commands
 from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import new_ids
 from shmtensor._wire.replies import VersionReply
+from shmtensor.errors import DeviceError
 
 
-class Hold(LedgerItem):
+class Hold(Registration):
     """One lease. It ends when this object dies, so whatever uses the memory must refer to it.
 
     Make the hold first, and pass it to the request that takes the lease. Then no interrupt can
     leave a lease without an owner.
     """
 
+    lost: str | None = None  # if its memory on a GPU is gone, the message that says so
+    on_loss: tuple[Callable[[str], object], ...] = ()  # each is then called with that message
     _before_transfer: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, connection: Connection, version_id: str = "", lease_id: str = "") -> None:
         self.connection = connection.usable()
-        super().__init__(self.connection.ledger, version_id, lease_id)
+        self.version_id = version_id
+        super().__init__(self.connection.ledger, lease_id)
 
     @classmethod
     def many(cls, connection: Connection, count: int) -> list[Self]:
-        connection, holds = connection.usable(), [cls.__new__(cls) for _ in range(count)]
+        """Quicker than making each on its own, which would ask the kernel for every id."""
+        connection = connection.usable()
+        holds = [cls.__new__(cls) for _ in range(count)]
         for hold, lease_id in zip(holds, new_ids(count), strict=True):
             hold.connection = connection
-            LedgerItem.__init__(hold, connection.ledger, "", lease_id)
+            Registration.__init__(hold, connection.ledger, lease_id)
         return holds
+
+    def end(self) -> None:
+        self._ledger.on_gpus.pop(self.id, None)
+        super().end()
+
+    def check(self) -> None:
+        """Raise if the leased memory is gone."""
+        if self.lost:
+            raise DeviceError(self.lost)
 
     def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
         """Mark a lease on GPU memory, which is lost if the daemon or the GPU's keeper dies.
 
         `before_transfer` must wait until this process's writes to that memory are complete.
         """
-        self._ledger.on_gpus[self.id] = self
+        # The callback must not refer to `self`, or the lease would never end.
+        on_gpus = self._ledger.on_gpus
+        lease_id = self.id
+        on_gpus[lease_id] = weakref.WeakMethod(self._lose, lambda _: on_gpus.pop(lease_id, None))
         self._before_transfer = (*self._before_transfer, before_transfer)
 
+    def _lose(self, why: str) -> None:
+        self.lost = f"tensors on a GPU are no longer valid, since {why}; publish and get them again"
+        for tell in self.on_loss:
+            tell(self.lost)
+        logging.getLogger("shmtensor").critical("shmtensor: %s", self.lost)
+
     def ticket(self) -> "Ticket":
-        """It serves only for as long as something else keeps the version alive."""
+        """It takes no lease, so it serves only while something else keeps the version alive."""
         return Ticket(self.connection, self.version_id)
 
     def transfer(self) -> "Ticket":

@@ -1,4 +1,4 @@
-"""Start a daemon on demand."""
+"""Starts a daemon for `connect`. A lock on the daemon's log lets one process do so at a time."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from shmtensor._wire import address
 from shmtensor.errors import DaemonUnavailableError
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 10  # after which such a daemon exits, if it has no entry and no client
 _OF_A_SERVICE = ("NOTIFY_SOCKET", "FDSTORE", "LISTEN_", "WATCHDOG_")
 
 
@@ -35,6 +35,7 @@ def start_daemon(path: Path, timeout: float) -> None:
 
 
 def _run(path: Path, timeout: float) -> None:
+    """The command returns once its sockets listen, and leaves the daemon in the background."""
     command = [_python(), "-P", "-m", "shmtensord", "--address", os.fspath(path), "--detach"]
     # The daemon that had the folder may still be on its way out. Then ours exits quietly, and the
     # caller tries again.

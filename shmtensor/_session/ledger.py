@@ -1,10 +1,9 @@
-"""The leases that this process holds at one daemon.
+"""What one daemon knows about this process, and would forget in a restart.
 
-A daemon that restarts has forgotten all leases, so the client keeps this list to take them again.
+The client keeps this list so that it can tell the next serving process all of it again.
 """
 
 import contextlib
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,45 +16,45 @@ from shmtensor._session.releases import Releases
 from shmtensor._wire import commands
 from shmtensor._wire.limits import new_id
 from shmtensor._wire.replies import Event
-from shmtensor.errors import DeviceError, ShmTensorError
+from shmtensor.errors import ShmTensorError
 
 
-class LedgerItem(Finalized):
-    """What a ledger knows of one lease. The lease ends when this object dies."""
+class Registration(Finalized):
+    """Anything that the daemon remembers for this process under an id, until this object dies.
 
-    lost: str | None = None  # if its memory on a GPU is gone, the message that says so
-    on_loss: tuple[Callable[[str], object], ...] = ()  # each is then called with that message
-    ended = is_transfer = False
+    There are two kinds. A `Hold` registers a lease, and a `Notice` a follower's status.
+    """
 
-    def __init__(self, ledger: "Ledger", version_id: str, lease_id: str = "") -> None:
-        self.id, self.version_id, self._ledger = lease_id or new_id(), version_id, ledger
+    ended = False
+    version_id = ""  # of the version that it keeps alive, if it keeps one
+    is_transfer = False  # whether it waits for another process to claim it
+
+    def __init__(self, ledger: "Ledger", given_id: str = "") -> None:
+        self.id = given_id or new_id()
+        self._ledger = ledger
         self.finalize_with(ledger.releases.steps(self.id))
 
     def end(self) -> None:
-        self._ledger.on_gpus.pop(self.id, None)
+        """Tell the daemon to forget it now, without waiting for this object to die."""
         self.ended = True
         self.finalize()
 
-    def check(self) -> None:
-        """Raise if the leased memory is gone."""
-        if self.lost:
-            raise DeviceError(self.lost)
 
+class Notice(Registration):
+    """A status that the daemon shows to others. It keeps no memory alive.
 
-class Notice(LedgerItem):
-    """Something that the daemon should know until this object dies, also after a restart.
-
-    `compose` is a method that takes the notice's id, and returns the command that says it.
+    `compose` is a method that takes the notice's id, and returns the command with the status.
     """
 
     def __init__(self, ledger: "Ledger", compose: Callable[[str], commands.Command[Any]]) -> None:
-        super().__init__(ledger, "")
+        super().__init__(ledger)
         self._compose = weakref.WeakMethod(compose)
         ledger.notices.add(self)
 
     def post(self, channel: Channel | None) -> None:
-        """Does not wait. If the daemon is away, it is told when it is back."""
-        if not (channel and (compose := self._compose())) or channel.is_interrupted_here():
+        """Send the status, without waiting. If the daemon is away, it is told when it is back."""
+        compose = self._compose()
+        if not (channel and compose) or channel.is_interrupted_here():
             return
         with contextlib.suppress(ShmTensorError):  # the next channel posts it again
             self._ledger.send(channel, compose(self.id), [self])
@@ -63,51 +62,54 @@ class Notice(LedgerItem):
 
 # The transfer leases that wait for another process to claim them. Nothing else refers to them, so
 # this keeps them alive, and with them their connection.
-unclaimed: dict[str, LedgerItem] = {}
+unclaimed: dict[str, Registration] = {}
 
 
 class Ledger:
+    """One connection's registrations. It refers to them weakly, so it keeps none from ending."""
+
     def __init__(self) -> None:
         self.releases = Releases()
-        self.granted: WeakRegistry[LedgerItem] = WeakRegistry()
+        self.granted: WeakRegistry[Registration] = WeakRegistry()  # the holds that have a lease
         self.notices: WeakRegistry[Notice] = WeakRegistry()
         # Host memory outlives the daemon for as long as it is mapped. Memory on a GPU does not.
-        self.on_gpus: weakref.WeakValueDictionary[str, LedgerItem] = weakref.WeakValueDictionary()
+        # For each lease on such memory, this has the method to call with the cause of its loss.
+        self.on_gpus: dict[str, weakref.WeakMethod[Callable[[str], None]]] = {}
 
-    def held(self) -> list[LedgerItem]:
-        return [item for item in self.granted if not item.ended]
+    def held(self) -> list[Registration]:
+        return [hold for hold in self.granted if not hold.ended]
 
-    def resume(self, channel: Channel, items: Sequence[LedgerItem]) -> None:
+    def resume(self, channel: Channel, holds: Sequence[Registration]) -> None:
         """Take these leases again, on a new channel."""
-        if items:
-            leases = [(it.id, it.version_id, it.is_transfer) for it in items]
-            self.send(channel, commands.Resume(leases), items)
+        if holds:
+            leases = [(hold.id, hold.version_id, hold.is_transfer) for hold in holds]
+            self.send(channel, commands.Resume(leases), holds)
 
     def send(
-        self, channel: Channel, command: commands.Command[Any], about: Sequence[LedgerItem]
+        self, channel: Channel, command: commands.Command[Any], about: Sequence[Registration]
     ) -> None:
         """There is no need to wait for the answer, since the daemon serves requests in order."""
         channel.submit(command, Call(new_id(), done=lambda: None), threading.TIMEOUT_MAX)
-        for item in about:
+        for registration in about:
             # If it ended a moment ago, its release may have overtaken our request. Send it again.
-            if item.ended:
-                self.releases.add(item.id)
+            if registration.ended:
+                self.releases.add(registration.id)
 
     def on_event(self, event: Event) -> None:
-        if event.event == "claimed" and (item := unclaimed.pop(event.lease, None)):
-            item.end()
+        """Act on a message that the daemon has sent unasked."""
+        if event.event == "claimed":
+            transfer = unclaimed.pop(event.lease, None)
+            if transfer:
+                transfer.end()
         elif event.event == "lost":
             self._report_loss(event.lease, "its GPU's keeper died")
 
     def on_daemon_gone(self) -> None:
-        for item in self.held():
-            self._report_loss(item.id, "the daemon went away")
+        for hold in self.held():
+            self._report_loss(hold.id, "the daemon went away")
 
     def _report_loss(self, lease_id: str, why: str) -> None:
-        if item := self.on_gpus.pop(lease_id, None):
-            item.lost = (
-                f"tensors on a GPU are no longer valid, since {why}; publish and get them again"
-            )
-            for tell in item.on_loss:
-                tell(item.lost)
-            logging.getLogger("shmtensor").critical("shmtensor: %s", item.lost)
+        reference = self.on_gpus.pop(lease_id, None)
+        lose = reference() if reference else None
+        if lose:
+            lose(why)

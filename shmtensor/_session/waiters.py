@@ -22,11 +22,16 @@ from shmtensor._os.unpatched import in_greenlet, poll
 T = TypeVar("T")
 
 _FOREVER = threading.TIMEOUT_MAX / 2
-_SPIN, _LONGEST_POLL = 0.0001, 86400
-_MOMENT, _LONGEST_PAUSE = 0.001, 0.02
+_SPIN = 0.0001  # seconds for which a thread looks at an fd before it goes to sleep on it
+_LONGEST_POLL = 86400  # poll() cannot take much longer timeouts
+# A greenlet's pauses between two looks for a reply grow from the first of these to the second.
+_MOMENT = 0.001
+_LONGEST_PAUSE = 0.02
 
 
 class Waiter(Protocol):
+    """One caller's way to wait."""
+
     @property
     def wake(self) -> Callable[[], object]:
         """Ends one `wait`, from any thread."""
@@ -46,7 +51,10 @@ class Stopped(BaseException):
 
 
 class InThread:
-    """Under gevent or eventlet, other greenlets run during a long wait, if it `may_switch`."""
+    """Blocks the calling thread.
+
+    Under gevent or eventlet, other greenlets run during a long wait, if it `may_switch`.
+    """
 
     def __init__(self, *, may_switch: bool = True) -> None:
         self._wakes: SimpleQueue[bool] = SimpleQueue()
@@ -54,7 +62,7 @@ class InThread:
         self.wake = partial(self._wakes.put, True)
 
     def stop(self) -> None:
-        """Takes no lock, so a finalizer may call it."""
+        """Make `wait` raise `Stopped`. Takes no lock, so a finalizer may call it."""
         self._wakes.put(False)
 
     async def wait(self, seconds: float | None) -> bool:
@@ -63,11 +71,16 @@ class InThread:
             return self._block(seconds)
         # A real thread cannot wake a greenlet. Most replies come at once, so block for a moment.
         # After that, let the other greenlets run, and look now and then.
-        deadline, pause = time.monotonic() + seconds, _MOMENT
+        deadline = time.monotonic() + seconds
+        pause = _MOMENT
         woken = self._block(min(seconds, _MOMENT))
-        while not woken and (left := deadline - time.monotonic()) > 0:
+        while not woken:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
             time.sleep(min(pause, left))
-            woken, pause = self._block(0), min(pause * 2, _LONGEST_PAUSE)
+            woken = self._block(0)
+            pause = min(pause * 2, _LONGEST_PAUSE)
         return woken
 
     def _block(self, seconds: float) -> bool:
@@ -96,8 +109,11 @@ class InThread:
 
 
 class InLoop:
+    """Suspends the calling task, so that the rest of its asyncio loop goes on."""
+
     def __init__(self) -> None:
-        self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
 
     def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
@@ -130,6 +146,7 @@ class InLoop:
 
 
 def finish(steps: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that waits only through an `InThread`, and so never suspends."""
     try:
         steps.send(None)
     except StopIteration as end:

@@ -14,6 +14,7 @@ VARIABLE = "SHMTENSOR_ADDRESS"
 
 REQUEST_SOCKET = "requests.sock"
 SIDE_SOCKET = "handles.sock"
+LOCK = "lock"  # the file that a daemon locks, to keep a second one out of its folder
 
 SYSTEM = Path("/run/shmtensor")
 
@@ -29,6 +30,7 @@ def given(address: Address | None) -> Path | None:
 
 
 def default() -> Path:
+    """The folder of this user's own daemon."""
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
     # After su or sudo the variable may still name another user's folder.
     if runtime.is_absolute() and os.path.isdir(runtime) and runtime.stat().st_uid == os.geteuid():
@@ -43,6 +45,7 @@ def find() -> Path:
 
 
 def is_served(path: Path) -> bool:
+    """Whether something listens there. It may be of any protocol, or too busy to answer."""
     try:
         folder = Handle(os.open(path, os.O_PATH))
     except OSError:
@@ -67,7 +70,8 @@ def open_folder(path: Path, *, create: bool = False, as_guest: bool = False) -> 
             raise
         kind = AccessDeniedError if isinstance(error, PermissionError) else InvalidRequestError
         raise kind(f"cannot use the folder {path}: {error.strerror}") from None
-    found, me = os.fstat(folder.fd), os.geteuid()
+    found = os.fstat(folder.fd)
+    me = os.geteuid()
     hosted = (
         as_guest
         and found.st_mode & stat.S_IXOTH

@@ -28,6 +28,7 @@ def new_id() -> str:
 
 
 def new_ids(count: int) -> list[str]:
+    """As `new_id`, with one system call for all of them."""
     return os.urandom(12 * count).hex(" ", 12).split()
 
 

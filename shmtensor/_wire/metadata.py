@@ -10,7 +10,7 @@ from shmtensor._wire.codec import as_plain
 from shmtensor._wire.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
 from shmtensor.errors import InvalidRequestError
 
-EMPTY = b"\x80"
+EMPTY = b"\x80"  # {}, packed
 _NOT_PLAIN = (
     "metadata must be a dict of plain data with str or int keys, "
     f"at most {MAX_METADATA_DEPTH} levels deep"
@@ -30,21 +30,25 @@ def pack(metadata: object) -> bytes:
 
 
 def _refuse_if_far_too_large(metadata: Mapping[Any, Any]) -> None:
-    """Packing it first could take any amount of time and memory."""
+    """Packing it first could take any amount of time and memory.
+
+    So walk it one level at a time, and count a byte for each item and each character.
+    """
     level: list[Any] = [metadata]
-    least_bytes = depth = 0
-    while level := [
-        each for each in level if isinstance(each, Mapping | list | tuple | str | bytes)
-    ]:
-        _check_size(least_bytes := least_bytes + sum(map(len, level)))
-        if (depth := depth + 1) > MAX_METADATA_DEPTH + 1:
-            raise InvalidRequestError(_NOT_PLAIN)
+    least_bytes = 0
+    for _ in range(MAX_METADATA_DEPTH + 1):
+        least_bytes += sum(map(len, level))
+        _check_size(least_bytes)
         containers = (each for each in level if not isinstance(each, str | bytes))
         level = [
             item
             for each in containers
             for item in (each.values() if isinstance(each, Mapping) else each)
+            if isinstance(item, Mapping | list | tuple | str | bytes)
         ]
+        if not level:
+            return
+    raise InvalidRequestError(_NOT_PLAIN)
 
 
 def _check_size(nbytes: int) -> None:

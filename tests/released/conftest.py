@@ -1,14 +1,28 @@
-"""The released code itself, taken from git's history."""
+"""Other releases beside today's: the real code of past ones from git, and a made-up later one."""
 
 import compileall
+import contextlib
+import functools
+import re
+import shutil
 import subprocess
 
+import psutil
 import pytest
 
-from tests.harness import ROOT
+from shmtensor._wire.greeting import OtherProtocolError
+from tests.harness import ROOT, Daemon
 
-RELEASE = "24b2ffa"
+FIRST, SECOND = RELEASES = ["24b2ffa", "48bed02"]  # both speak protocol 1
+LATER = "later"  # today's code, but with the protocol number 99
 PACKAGES = ["shmtensor", "daemon/shmtensord", "clients/shmtensor_ctl"]
+
+
+def extract(commit, folder, paths=PACKAGES):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, *paths], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks commit {commit}; run 'git fetch --unshallow'")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
 class Installation:
@@ -28,17 +42,59 @@ class Installation:
             link.symlink_to(package)
 
 
+class OtherDaemon(Daemon):
+    """A daemon that today's client cannot ask for its pid, until its `installation` is upgraded."""
+
+    def __init__(self, address, installation, *flags, prefix=()):
+        self.installation = installation
+        super().__init__(address, *flags, prefix=[*prefix, *installation.prefix], launcher=None)
+
+    def start(self):
+        with pytest.raises(OtherProtocolError):
+            super().start()
+        self.pid = self.serving_pid()
+
+    def serving_pid(self):
+        started = psutil.Process(self.process.pid)
+        (serving,) = started.children() or [started]  # the second, if there is no supervisor
+        return serving.pid
+
+
 @pytest.fixture(scope="session")
-def released_checkout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp(RELEASE)
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks commit {RELEASE}; run 'git fetch --unshallow'")
-    subprocess.run(["tar", "-x", "-C", folder, *PACKAGES], input=archive.stdout, check=True)
-    compileall.compile_dir(folder, quiet=1)
-    return folder
+def checkout_of(tmp_path_factory):
+    @functools.cache
+    def checkout_of(release):
+        folder = tmp_path_factory.mktemp(release)
+        if release == LATER:
+            for package in PACKAGES:
+                shutil.copytree(ROOT / package, folder / package)
+            greeting = folder / "shmtensor/_wire/greeting.py"
+            greeting.write_text(
+                re.sub(r"(?m)^PROTOCOL = .*", "PROTOCOL = 99", greeting.read_text())
+            )
+        else:
+            extract(release, folder)
+        compileall.compile_dir(folder, quiet=1)
+        return folder
+
+    return checkout_of
 
 
 @pytest.fixture
-def released(released_checkout, tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("site"), released_checkout)
+def install(checkout_of, tmp_path_factory):
+    """Makes a new `Installation` of a release."""
+    return lambda release: Installation(tmp_path_factory.mktemp("site"), checkout_of(release))
+
+
+@pytest.fixture
+def start_release(install, tmp_path_factory):
+    """Starts a daemon of another release, from an installation of its own."""
+    with contextlib.ExitStack() as stack:
+
+        def start(release, *flags, address=None, prefix=()):
+            address = address or tmp_path_factory.mktemp("run") / "daemon"
+            daemon = OtherDaemon(address, install(release), *flags, prefix=prefix)
+            stack.callback(daemon.close)
+            return daemon
+
+        yield start

@@ -15,11 +15,12 @@ from shmtensor.errors import ShmTensorError
 NOTIFY_SOCKET = "notify.sock"
 _SOCKETS = {address.REQUEST_SOCKET: socket.SOCK_STREAM, address.SIDE_SOCKET: socket.SOCK_SEQPACKET}
 
+# Who may connect besides our own user: a group by its id, everyone, or no one.
 Users = int | Literal["everyone"] | None
 
 
 class FolderTakenError(ShmTensorError):
-    pass
+    """Another daemon has the lock on the runtime folder."""
 
 
 def is_supervised(passed: list[tuple[str, Handle]]) -> bool:
@@ -30,7 +31,8 @@ def is_supervised(passed: list[tuple[str, Handle]]) -> bool:
 class Listeners:
     """The two sockets, and the lock that keeps a second daemon from taking them.
 
-    The sockets' file modes decide who may connect.
+    The sockets' file modes decide who may connect. Whatever is among the `passed` fds is used as
+    it is, and the rest is made here. Our supervisor passes everything, and systemd the sockets.
     """
 
     def __init__(self, path: Path, users: Users, passed: list[tuple[str, Handle]]) -> None:
@@ -49,6 +51,7 @@ class Listeners:
                 f"socket activation needs ListenStream= for {address.REQUEST_SOCKET} "
                 f"and ListenSequentialPacket= for {address.SIDE_SOCKET}"
             )
+        # Whether the sockets are from a socket unit of systemd, directly or through a supervisor.
         self._activated = bool(given) and ("activated" in named or not self.supervised)
         if not given:
             if users is not None:
@@ -56,20 +59,21 @@ class Listeners:
             for name, kind in _SOCKETS.items():
                 by_kind[kind] = self.bind(name, kind, users)
                 by_kind[kind].listen(socket.SOMAXCONN)
-        self.requests, self.side = (by_kind[kind] for kind in _SOCKETS.values())
+        self.requests = by_kind[socket.SOCK_STREAM]
+        self.side = by_kind[socket.SOCK_SEQPACKET]
         self.requests.setblocking(False)
         self.side.setblocking(False)
 
     def _take_lock(self, path: Path) -> Handle:
-        lock = Handle(os.open("lock", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self.folder.fd))
+        lock = Handle(os.open(address.LOCK, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=self.folder.fd))
         try:
             fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            # Clients of the first release look for the words "already serves" in this message.
             raise FolderTakenError(f"another daemon already serves {path}") from None
         return lock
 
     def bind(self, name: str, kind: socket.SocketKind, users: Users) -> socket.socket:
+        """Make a socket in the folder, which only we and these `users` can open."""
         self._unlink(name)  # a daemon that was killed leaves its sockets behind
         sock = socket.socket(socket.AF_UNIX, kind)
         sock.bind(address.inside(self.folder, name))

@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable
 
 from shmtensor._os import handles
-from shmtensor._wire import codec
-from shmtensor._wire.greeting import OPERATOR_LABEL, Hello, Tagged
+from shmtensor._wire import codec, greeting
+from shmtensor._wire.greeting import OPERATOR_LABEL, Greeting, Hello, Tagged
 from shmtensor._wire.limits import Strategy
-from shmtensor.errors import OutOfSpaceError, ShmTensorError
+from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
 
 log = logging.getLogger("shmtensord")
 
-_BATCH = 64
-_GREETING_SECONDS = 60
+_BATCH = 64  # packets read from one socket before the others get a turn
+_GREETING_SECONDS = 60  # after which a client that has not greeted is dropped
+_MOST_LOGGED = 1000  # clients of another protocol
 # libzmq aborts the whole process if it has no fd with which to accept a connection. So we count
 # our fds, and refuse clients and segments before the limit is reached.
 _OWN_FDS = 40
@@ -27,10 +28,17 @@ _FDS_PER_CONNECTION = 3  # its side socket, its pidfd and its ZeroMQ socket
 _MOST_FDS_FOR_READERS = 64 * _FDS_PER_CONNECTION  # which segments leave free
 # `shmtensor-ctl` is the cure for a full daemon, so it may have this many connections past either
 # limit. Their fds come out of those for refusals, and leave enough of them for one at a time.
-_SPARE_CONNECTIONS, _SPARE_CONNECTIONS_OF_ADMINS = 2, 4
+_SPARE_CONNECTIONS = 2
+_SPARE_CONNECTIONS_OF_ADMINS = 4
 
 
 class Peers:
+    """Accepts clients, admits or refuses each at its greeting, and notices when it goes.
+
+    `other_fds` counts the fds that segments take. `evict_fds` tries to free so many of those, and
+    returns whether it could. `on_hang_up` is called for each admitted client that has gone.
+    """
+
     def __init__(
         self,
         listener: socket.socket,
@@ -46,13 +54,17 @@ class Peers:
         self._listener = listener
         self._epoll = epoll
         self._default_strategy = default_strategy
-        self._max_connections, self._admin_group = max_connections, admin_group
-        self._other_fds, self._evict_fds, self._on_hang_up = other_fds, evict_fds, on_hang_up
+        self._max_connections = max_connections
+        self._admin_group = admin_group
+        self._other_fds = other_fds
+        self._evict_fds = evict_fds
+        self._on_hang_up = on_hang_up
         self._by_fd: dict[int, SideSocket] = {}
         self.by_token: dict[str, SideSocket] = {}
         self.by_id: dict[str, SideSocket] = {}
         self._strangers: set[SideSocket] = set()  # which have yet to greet
         self._senders: set[SideSocket] = set()  # which have ever sent fds
+        self._logged: set[str] = set()  # the clients of another protocol that the log has named
         self.last_seen = time.monotonic()
         # Edge-triggered, so that running out of fds does not make the loop spin.
         epoll.register(listener, select.EPOLLIN | select.EPOLLET)
@@ -61,7 +73,7 @@ class Peers:
         return bool(self._by_fd)
 
     def on_ready(self, fd: int) -> bool:
-        """False if the fd is not one of ours."""
+        """Attend to an fd that the loop has found ready. False if it is not one of ours."""
         side = self._by_fd.get(fd)
         if side is None and fd != self._listener.fileno():
             return False
@@ -75,6 +87,7 @@ class Peers:
         return True
 
     def tick(self, now: float) -> None:
+        """Drop the clients that never greeted, and accept those that had to wait for fds."""
         for side in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
             self._drop(side)
         self._accept()
@@ -91,26 +104,46 @@ class Peers:
                 self._epoll.register(fd, select.EPOLLIN)
 
     def read(self, side: SideSocket) -> None:
+        """Take what a client has sent: its greeting, and after that, fds. An error drops it."""
         try:
             for _ in range(_BATCH):
-                if (packet := handles.receive(side.socket, self._free_fds())) is None:
+                packet = handles.receive(side.socket, self._free_fds())
+                if packet is None:
                     return
                 if not packet.data:
                     self._drop(side)
                     return
                 if side.peer:
-                    side.keep(codec.decode(packet.data, Tagged).id, packet.handles)
+                    side.add_to_inbox(codec.decode(packet.data, Tagged).id, packet.handles)
                     self._senders.add(side)
                 else:
-                    hello = codec.decode(packet.data, Hello)
-                    self._admit(side, hello)
-                    peer = side.greet(hello, self._admin_group, self._default_strategy)
-                    self.by_token[side.token] = self.by_id[peer.id] = side
+                    self._greet(side, packet.data)
         except Exception as error:
             side.refuse(for_client(error))
             self._drop(side)
 
+    def _greet(self, side: SideSocket, message: bytes) -> None:
+        # The number comes first, since in another protocol the other fields may mean anything.
+        self._require_our_protocol(side, codec.decode(message, Greeting).protocol)
+        hello = codec.decode(message, Hello)
+        self._admit(side, hello)
+        peer = side.greet(hello, self._admin_group, self._default_strategy)
+        self.by_token[side.token] = side
+        self.by_id[peer.id] = side
+
+    def _require_our_protocol(self, side: SideSocket, protocol: int) -> None:
+        if protocol == greeting.PROTOCOL:
+            return
+        # A client with leases dials again for as long as it lives, so name each only once.
+        who = side.describe()
+        if who not in self._logged and len(self._logged) < _MOST_LOGGED:
+            self._logged.add(who)
+            log.warning("%s is refused: it speaks protocol %d", who, protocol)
+        # Clients of protocol 1 raise this kind at once. They would wait out an unavailable daemon.
+        raise InvalidRequestError(greeting.describe_mismatch(protocol, greeting.PROTOCOL))
+
     def _admit(self, side: SideSocket, hello: Hello) -> None:
+        """Raise unless there is room for one more connection."""
         spare = 0
         if hello.label == OPERATOR_LABEL:
             is_admin = side.is_admin(self._admin_group)
@@ -138,13 +171,15 @@ class Peers:
         self._strangers.discard(side)
         self._senders.discard(side)
         self.last_seen = time.monotonic()
-        if peer := side.peer:
-            del self.by_token[side.token], self.by_id[peer.id]
-            self._on_hang_up(peer)
+        if side.peer:
+            del self.by_token[side.token]
+            del self.by_id[side.peer.id]
+            self._on_hang_up(side.peer)
 
     def _free_fds(self) -> int:
-        kept = sum(len(fds) for each in self._senders for fds in each.inbox.values())
-        own = _FDS_PER_CONNECTION * (len(self.by_id) + len(self._strangers)) + kept
+        """How many more fds the budget allows. It is negative while we use the reserve."""
+        received = sum(len(fds) for each in self._senders for fds in each.inbox.values())
+        own = _FDS_PER_CONNECTION * (len(self.by_id) + len(self._strangers)) + received
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return limit - own - self._other_fds() - _OWN_FDS - _FDS_FOR_REFUSALS
 

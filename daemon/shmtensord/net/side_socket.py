@@ -19,10 +19,9 @@ from shmtensor import __version__
 from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec, greeting
-from shmtensor._wire.greeting import Hello, Tagged, Welcome
+from shmtensor._wire.greeting import Hello, Refusal, Tagged, Welcome
 from shmtensor._wire.limits import MAX_SEGMENTS, Strategy, new_id
-from shmtensor._wire.replies import Reply
-from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
+from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.state import access
 from shmtensord.state.model import Peer
 
@@ -34,6 +33,8 @@ _SO_PEERGROUPS = 59
 
 
 class SideSocket:
+    """The daemon's end. It has a `peer` only once the client has greeted and been admitted."""
+
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self.socket = sock
@@ -44,9 +45,9 @@ class SideSocket:
         self.peer: Peer | None = None
         self.cgroup = ""
         self.identity = b""  # of its ZeroMQ socket
-        self.inbox: dict[str, list[Handle]] = {}
+        self.inbox: dict[str, list[Handle]] = {}  # fds that it has sent, by their request's id
         self.opened = time.monotonic()
-        self._unread = 0
+        self._unread = 0  # at most this many of the fds that we sent are still unread
         # A forked child may keep the socket open, so end-of-file alone can miss a death.
         self.pidfd: Handle | None = None
         with contextlib.suppress(OSError):  # not on old kernels
@@ -54,6 +55,7 @@ class SideSocket:
 
     @property
     def fds(self) -> list[int]:
+        """Those that the loop must watch."""
         return [self.socket.fileno()] + ([self.pidfd.fd] if self.pidfd else [])
 
     def has_died(self) -> bool:
@@ -68,11 +70,7 @@ class SideSocket:
         return bool(poller.poll(0))
 
     def greet(self, hello: Hello, admin_group: int | None, default_strategy: Strategy) -> Peer:
-        if hello.protocol != greeting.PROTOCOL:
-            raise InvalidRequestError(
-                f"the client speaks protocol {hello.protocol} and the daemon speaks protocol "
-                f"{greeting.PROTOCOL}; restart the daemon from the client's shmtensor"
-            )
+        """Note who the client is, and send it the welcome."""
         self.cgroup = _cgroup(self._pid, hello.hostname or "")
         self.peer = Peer(
             groups=self._groups(),
@@ -89,6 +87,12 @@ class SideSocket:
         )
         return self.peer
 
+    def describe(self) -> str:
+        """The client's process, for the log."""
+        if not self._pid:
+            return f"a process of uid {self._uid} in another PID namespace"
+        return f"pid {self._pid} of uid {self._uid}"
+
     def is_admin(self, admin_group: int | None) -> bool:
         return access.is_admin(self._uid, self._groups(), admin_group)
 
@@ -100,14 +104,16 @@ class SideSocket:
         return (self._gid, *array("I", others))
 
     def refuse(self, error: ShmTensorError) -> None:
-        self._say(Reply.of_error(error))
+        refusal = Refusal.of_error(error)
+        refusal.protocol = greeting.PROTOCOL
+        self._say(refusal)
 
-    def _say(self, message: Welcome | Reply) -> None:
+    def _say(self, message: Welcome | Refusal) -> None:
         with contextlib.suppress(OSError):  # it has hung up, which the loop will see
             self.socket.send(codec.encode(message), socket.MSG_NOSIGNAL)
 
-    def keep(self, request_id: str, received: list[Handle]) -> None:
-        """Hold fds for the request that follows them. Those past the limit are closed."""
+    def add_to_inbox(self, request_id: str, received: list[Handle]) -> None:
+        """Set fds aside for the request that follows them. Those past the limit are closed."""
         if received and sum(map(len, self.inbox.values())) < MAX_SEGMENTS:
             self.inbox.setdefault(request_id, []).extend(received)
 
@@ -115,7 +121,8 @@ class SideSocket:
         """Whether the client must read the fds that it was sent before it gets any more."""
         if self._unread >= _MAX_UNREAD:
             queued = fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
-            self._unread = self._unread if any(queued) else 0
+            if not any(queued):
+                self._unread = 0
         return self._unread >= _MAX_UNREAD
 
     def send_handles(self, request_id: str, fds: Sequence[int]) -> None:
@@ -151,6 +158,7 @@ def _cgroup(pid: int, hostname: str) -> str:
 
 
 def _command(pid: int) -> str:
+    """A process's command line, for listings. It is empty if we cannot see it."""
     try:
         text = shlex.join(psutil.Process(pid).cmdline()) if pid else ""
     except (psutil.Error, OSError):

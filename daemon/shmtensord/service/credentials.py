@@ -21,7 +21,8 @@ def require_true_credentials() -> None:
         listener.bind(f"\0shmtensord-{os.urandom(16).hex()}")
         listener.listen()
         listener.settimeout(_PATIENCE)
-        if not (child := os.fork()):
+        child = os.fork()
+        if child == 0:
             try:
                 _connect(listener)
             finally:
@@ -43,6 +44,7 @@ def require_true_credentials() -> None:
 
 
 def _connect(listener: socket.socket) -> None:
+    """In the child: become another user if we can, connect, and say who we really are."""
     with contextlib.suppress(OSError):  # only root can, and for others the pid must do
         os.seteuid(_NOBODY)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:

@@ -20,6 +20,8 @@ _NAME = "settings"
 
 
 class LastGood:
+    """Call `choose` for the settings, and then start on them inside `trying`."""
+
     def __init__(self, passed: list[tuple[str, Handle]]) -> None:
         self._file = dict(passed).get(_NAME)
         self._config: Config | None = None
@@ -30,7 +32,8 @@ class LastGood:
 
     def choose(self, argv: Sequence[str]) -> tuple[Config, str | None]:
         """The settings to start on. If they are not the ones given, also a complaint to log."""
-        good, fault = self._config, self._fault
+        good = self._config
+        fault = self._fault
         if good is None:
             return load(argv), None
         try:
@@ -42,8 +45,8 @@ class LastGood:
         if fault:
             return good, f"{fault} (so the last good settings stay in force)"
         # Between them, these two say where the entries are.
-        kept = dataclasses.replace(given, address=good.address, shm_dir=good.shm_dir)
-        return kept, None if kept == given else "a new address or shm_dir needs a full stop"
+        chosen = dataclasses.replace(given, address=good.address, shm_dir=good.shm_dir)
+        return chosen, None if chosen == given else "a new address or shm_dir needs a full stop"
 
     @contextlib.contextmanager
     def trying(self, config: Config, manager: Manager) -> Iterator[None]:
@@ -52,7 +55,8 @@ class LastGood:
             yield
         except Exception as error:
             # If the last good ones fail as well, the next start tries the given ones again.
-            if good := self._config:
+            good = self._config
+            if good:
                 fault = None if config == good else f"a start on new settings failed: {error}"
                 self._write(good, fault, manager)
             raise
@@ -67,7 +71,8 @@ class LastGood:
         values["preload"] = tuple(Preload(**table) for table in values["preload"])
         # Another release may have written them, with more settings or fewer.
         known = {field.name for field in dataclasses.fields(Config)} & values.keys()
-        self._config, self._fault = Config(**{key: values[key] for key in known}), saved["fault"]
+        self._config = Config(**{key: values[key] for key in known})
+        self._fault = saved["fault"]
 
     def _write(self, config: Config, fault: str | None, manager: Manager) -> None:
         text = json.dumps({"config": dataclasses.asdict(config), "fault": fault}, default=str)

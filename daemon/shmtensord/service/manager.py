@@ -13,8 +13,8 @@ from array import array
 from shmtensor._os.handles import Handle
 from shmtensor.errors import OutOfSpaceError
 
-FIRST_FD = 3
-EXIT_RESTART = 75
+FIRST_FD = 3  # the number of the first fd that is passed
+EXIT_RESTART = 75  # asks the manager for a new serving process
 EXIT_CONFIGURATION = 78  # after which the units do not restart
 MAX_STORED = 20_000  # their names come back in one environment variable, of at most 128 KiB
 # systemd compares each fd that it is given with all those that it has, and does so again at every
@@ -23,21 +23,29 @@ MAX_STORED_IN_SYSTEMD = 1024
 
 
 def has_fd_store() -> bool:
+    """Whether a manager has started us, and offers a store with at least one place."""
     return "NOTIFY_SOCKET" in os.environ and os.environ.get("FDSTORE", "0").strip("0").isdecimal()
 
 
 def take_passed_fds() -> list[tuple[str, Handle]]:
-    pid, count, names = (os.environ.pop(f"LISTEN_{key}", "") for key in ("PID", "FDS", "FDNAMES"))
-    if pid != str(os.getpid()):
+    """The fds that the manager has passed, with their names. A second call finds none."""
+    pid = os.environ.pop("LISTEN_PID", "")
+    count = os.environ.pop("LISTEN_FDS", "")
+    names = os.environ.pop("LISTEN_FDNAMES", "")
+    if pid != str(os.getpid()):  # they were meant for a process that started us
         return []
-    named, fds = dict(enumerate(names.split(":"), FIRST_FD)), range(FIRST_FD, FIRST_FD + int(count))
+    named = dict(enumerate(names.split(":"), FIRST_FD))
+    fds = range(FIRST_FD, FIRST_FD + int(count))
     for fd in fds:
         os.set_inheritable(fd, False)
     return [(named.get(fd, ""), Handle(fd)) for fd in fds]
 
 
 class Manager:
-    """Takes its variables out of the environment, so that no child speaks in our name."""
+    """Our line to the manager. If there is none, notices go nowhere.
+
+    It takes the manager's socket out of the environment, so that no child speaks in our name.
+    """
 
     def __init__(self, *, is_systemd: bool = True) -> None:
         # One place in the store is for the last good settings.
@@ -46,7 +54,8 @@ class Manager:
         self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
         self._last_ping = 0.0
         self._socket: socket.socket | None = None
-        if path := os.environ.pop("NOTIFY_SOCKET", ""):
+        path = os.environ.pop("NOTIFY_SOCKET", "")
+        if path:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             self._socket.settimeout(10)
             self._socket.connect("\0" + path[1:] if path.startswith("@") else path)
@@ -57,14 +66,14 @@ class Manager:
                 self._socket.send(notice.encode())
 
     def ping(self) -> None:
-        if (
-            self._watchdog_seconds
-            and time.monotonic() > self._last_ping + self._watchdog_seconds / 4
-        ):
+        """Tell systemd's watchdog that we are alive, if that is due."""
+        due = self._last_ping + self._watchdog_seconds / 4
+        if self._watchdog_seconds and time.monotonic() > due:
             self._last_ping = time.monotonic()
             self.tell("WATCHDOG=1")
 
     def store(self, name: str, fd: int) -> None:
+        """Have the manager hold a copy of this fd, and pass it to each later serving process."""
         assert self._socket
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [fd]))
         try:

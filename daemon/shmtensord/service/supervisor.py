@@ -22,7 +22,7 @@ from shmtensord.service import manager
 
 log = logging.getLogger("shmtensord")
 
-_SPARE_FDS = 32
+_SPARE_FDS = 32  # of our limit, which the store leaves for our own use
 _TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
 # A serving process that crashes before it has been ready for _SHORT_LIFE seconds had a short life.
@@ -58,6 +58,7 @@ def _pauses() -> Iterator[float]:
 
 
 def _ending(status: int) -> str:
+    """How a process ended, in words for the log."""
     try:
         return signal.Signals(-status).name if status < 0 else f"status {status}"
     except ValueError:  # most realtime signals have no name
@@ -65,24 +66,34 @@ def _ending(status: int) -> str:
 
 
 class Supervisor:
+    """Runs one serving process after another, until a full stop.
+
+    The first is a fork that calls `serve`. Each later one is a new interpreter, given `argv`.
+    """
+
     def __init__(self, listeners: Listeners, serve: Callable[[], int], argv: Sequence[str]) -> None:
-        self._listeners, self._serve, self._argv = listeners, serve, argv
+        self._listeners = listeners
+        self._serve = serve
+        self._argv = argv
         self._outer = manager.Manager()  # such as a systemd unit with no fd store
         self._notices = listeners.bind(NOTIFY_SOCKET, socket.SOCK_DGRAM, None)
-        self._wake, self._waker = socket.socketpair()
+        self._wake, self._waker = socket.socketpair()  # through which a signal ends `_sleep`
         # A shell script starts a background job with SIGINT ignored, yet may stop it with one.
         self._stop_signals = {signal.SIGINT, *stop_signals()}
-        self._stored: dict[str, Handle] = {}
-        self._ready_at = math.inf
-        self._has_served = self._stopping = False
+        self._stored: dict[str, Handle] = {}  # the fd store, by name
+        self._ready_at = math.inf  # when the present serving process said that it was ready
+        self._has_served = False
+        self._stopping = False
 
     def run(self) -> int:
+        """Returns the status with which the supervisor should exit."""
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in self._stop_signals:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        status, pauses = self._one_life(first=True), _pauses()
+        status = self._one_life(first=True)
+        pauses = _pauses()
         while self._should_restart(status):
             asked = status == manager.EXIT_RESTART
             if asked or time.monotonic() - self._ready_at >= _SHORT_LIFE:
@@ -96,6 +107,7 @@ class Supervisor:
         return 0 if self._stopping else abs(status)
 
     def _should_restart(self, status: int) -> bool:
+        """Once any process has served, we never give up, since the store may hold entries."""
         self._has_served |= status == manager.EXIT_RESTART or self._ready_at < math.inf
         failed_to_start = status > 0 and not self._has_served
         if not status or failed_to_start or self._stopping:
@@ -106,12 +118,16 @@ class Supervisor:
         when = f" in {pause:g} s, since it keeps crashing" if pause else ""
         log.error("the serving process ended with %s, and is restarted%s", _ending(status), when)
         deadline = time.monotonic() + pause
-        while not self._stopping and (left := deadline - time.monotonic()) > 0:
+        while not self._stopping:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
             self._sleep(left)
 
     def _one_life(self, first: bool) -> int:
         """Run a serving process. Returns its exit status, or minus the signal that killed it."""
-        self._ready_at, told = math.inf, False
+        self._ready_at = math.inf
+        told = False  # to stop
         try:
             pid = self._spawn(first)
         except OSError as error:  # what killed the last one may have left no memory or pids
@@ -134,7 +150,11 @@ class Supervisor:
             self._wake.recv(4096)
 
     def _read_notices(self) -> None:
-        while packet := handles.receive(self._notices):
+        """Store and discard fds as asked, and pass any other notice on to our own manager."""
+        while True:
+            packet = handles.receive(self._notices)
+            if not packet:
+                return
             fields = dict(line.partition("=")[::2] for line in packet.data.decode().splitlines())
             if "FDSTORE" in fields and packet.handles:
                 self._stored[fields["FDNAME"]] = packet.handles[0]
@@ -146,19 +166,21 @@ class Supervisor:
                 self._outer.tell(packet.data.decode())
 
     def _spawn(self, first: bool) -> int:
+        """Start a serving process, and return its pid."""
         supervisor = os.getpid()
         # The child starts with our handlers, which would swallow a stop signal. So the signals are
         # blocked across the fork, and the child unblocks them once it has its own handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, self._stop_signals)
         try:
-            if pid := os.fork():
+            pid = os.fork()
+            if pid:
                 return pid
         finally:
             if os.getpid() == supervisor:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, self._stop_signals)
         try:
             libc.die_with_parent()
-            if os.getppid() == supervisor:
+            if os.getppid() == supervisor:  # or else it died before that call took effect
                 self._become_server(first)
         except BaseException:
             log.exception("the serving process failed")
@@ -166,6 +188,7 @@ class Supervisor:
             os._exit(1)
 
     def _become_server(self, first: bool) -> NoReturn:
+        """In the child: lay out the fds and the environment as systemd would, and serve."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         named = self._listeners.fds() | {name: handle.fd for name, handle in self._stored.items()}

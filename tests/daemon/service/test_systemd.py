@@ -23,6 +23,7 @@ from tests.daemon.service.service_manager import (
 )
 from tests.daemon.service.test_credentials import REFUSAL, SANDBOX
 from tests.harness import ROOT, wait_until
+from tests.released.conftest import RELEASES, SECOND, extract
 
 SCOPES = ["user", "system"]
 
@@ -105,6 +106,47 @@ def test_entries_and_leases_outlive_every_kind_of_restart(systemd, scope, run):
     systemd.systemctl("start", SERVICE)
     holder.resume()
     assert holder.hear() == f"{address} file_system"
+
+
+USE_RELEASE = "import sys; sys.path[:0] = ['/run/released', '/run/released/daemon']"
+
+
+def boot_release(systemd, release, run):
+    """With a released daemon, which has an entry of each strategy."""
+    systemd.boot()
+    (systemd.folder / "released").mkdir()
+    extract(release, systemd.folder / "released")
+    systemd.write("etc/shmtensord.toml", "")
+    systemd.install_command(USE_RELEASE)
+    prefix = [*systemd.inside(ALICE, [DAEMON]), "PYTHONPATH=/run/released:/run/packages"]
+    holder = run(None, HOLDER, prefix=[*prefix, "sh", "-c", f'exec {PYTHON} "$@"'])
+    holder.hear()
+    systemd.install_command()
+
+
+def listed(systemd):
+    return [entry["name"] for entry in json.loads(systemd.ctl("list", "--json"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scope", "release"), list(zip(SCOPES, RELEASES, strict=True)))
+def test_restart_upgrades_a_released_daemon(systemd, run, release):
+    boot_release(systemd, release, run)
+    old = systemd.serving_pid()
+    output = systemd.ctl("restart")
+    assert output == f"The daemon has restarted, with pid {systemd.serving_pid(other_than=old)}."
+    assert listed(systemd) == ["file_descriptor", "file_system"]
+
+
+@pytest.mark.slow
+def test_restart_sends_no_signal_that_the_unit_would_not_survive_and_its_cure_works(systemd, run):
+    systemd.write(f"units/{SERVICE}.d/once.conf", "[Service]\nRestart=no\n")
+    boot_release(systemd, SECOND, run)
+    old = systemd.serving_pid()
+    refusal = systemd.run("sh", "-c", f"! {PYTHON} -m shmtensor_ctl restart 2>&1")
+    assert systemd.serving_pid() == old
+    systemd.run(*re.search("'(systemctl .*)'", " ".join(refusal.split()))[1].split())
+    assert listed(systemd) == ["file_descriptor", "file_system"]
 
 
 def test_a_run_of_crashes_does_not_drop_the_store(systemd, run):
