@@ -113,8 +113,10 @@ def test_restart_spares_a_daemon_that_its_supervisor_would_not_bring_back(start_
         assert_restart_leaves_it_alone(daemon, f"kill -CONT {daemon.process.pid}")
     finally:
         os.kill(daemon.process.pid, signal.SIGCONT)
-    (daemon.address / "requests.sock").unlink()
-    assert_restart_leaves_it_alone(daemon, "requests.sock has been removed")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
+        client.connect(str(daemon.address / "handles.sock"))  # with none, it would stop by itself
+        (daemon.address / "requests.sock").unlink()
+        assert_restart_leaves_it_alone(daemon, "requests.sock has been removed")
 
 
 def test_restart_spares_a_daemon_with_no_supervisor(start_release):

@@ -52,15 +52,8 @@ def open_cache(client):
     return SharedCache("values", max_bytes="1MiB", when_full="evict", client=client)
 
 
-@pytest.mark.parametrize(
-    ("release", "how"),
-    [
-        (SECOND, "restart"),
-        pytest.param(SECOND, "crash", marks=pytest.mark.slow),
-        pytest.param(FIRST, "restart", marks=pytest.mark.slow),
-        pytest.param(FIRST, "crash", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("how", ["restart", "crash"])
+@pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_an_upgrade_in_place_keeps_everything(start_release, install, run, release, how):
     daemon = start_release(release)
     code = PUBLISH + (PUBLISH_MORE if release == SECOND else "")
@@ -98,12 +91,12 @@ def test_a_running_client_is_told_to_restart_and_its_memory_never_changes(
     """It cannot take its leases again, so the new daemon frees all that it held."""
     daemon = start_release(release)
     hold = f"""
+        import torch
         held = []
         for strategy in {STRATEGIES}:
             for size, count in {SIZES}.items():
                 client.put(f"{{strategy}}/{{size}}", np.full(count, 7), strategy=strategy)
                 held.append(client.get(f"{{strategy}}/{{size}}", framework="numpy"))
-            import torch
             shared = torch.full((9000,), 7)
             client.share(f"{{strategy}}/shared", shared, strategy=strategy)
             held.append(shared.numpy())
@@ -152,7 +145,8 @@ def test_a_running_client_is_told_to_restart_and_its_memory_never_changes(
         names = [entry.name for entry in client.list()]
         for name in names:
             client.delete(name)
-        wait_until(lambda: client.list(all=True) == [])
+        # The queue stays, since the daemon sees by a lock that the old program has it open.
+        wait_until(lambda: all(entry.kind == "queue" for entry in client.list(all=True)))
         for strategy in STRATEGIES:
             for name in names:
                 client.put(name, np.zeros(SIZES["large"], int), strategy=strategy)
