@@ -7,7 +7,7 @@ import pytest
 
 import shmtensor
 from shmtensor.data import SharedCache
-from tests.harness import ROOT, STRATEGIES, wait_until
+from tests.harness import MIB, ROOT, STRATEGIES, wait_until
 from tests.released.conftest import FIRST, SECOND
 
 SIZES = {"small": 3, "large": 1 << 18}  # the second release stores the two in different ways
@@ -81,6 +81,18 @@ def test_an_upgrade_in_place_keeps_everything(start_release, install, run, relea
                 assert np.array_equal(queue.get_nowait(), np.full(10**number, number))
                 assert np.array_equal(cache[number], np.full(100, number))
             assert queue.empty()
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_a_released_supervisor_hands_over_the_last_good_settings(start_release, tmp_path, release):
+    file = tmp_path / "shmtensord.toml"
+    file.write_text("max_bytes = '64MiB'")
+    daemon = start_release(release, "--config", str(file))
+    if release == FIRST:  # which stored none itself
+        upgrade(daemon)
+    file.unlink()
+    upgrade(daemon, "crash")
+    assert daemon.connect().stats().max_bytes == 64 * MIB
 
 
 @pytest.mark.slow

@@ -11,8 +11,7 @@ import pytest
 from shmtensor._os.handles import Handle
 from shmtensord.service.config import load
 from shmtensord.service.last_good import LastGood
-from tests.harness import MIB, PATIENCE, ROOT
-from tests.released.conftest import released, released_checkout  # noqa: F401
+from tests.harness import MIB, PATIENCE
 
 
 @pytest.fixture
@@ -49,15 +48,6 @@ def test_a_crash_comes_back_on_the_latest_settings_that_worked(start_daemon, lau
     command = [sys.executable, "-m", "shmtensord", "--address", daemon.address, "--config", file]
     first_start = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (first_start.returncode, "cannot read it" in first_start.stderr) == (1, True)
-
-
-def test_they_are_kept_by_a_released_supervisor_too(start_daemon, released, file):  # noqa: F811
-    daemon = start_daemon("--config", str(file), prefix=released.prefix)
-    daemon.connect().put("w", np.ones(1))
-    released.install(ROOT)
-    daemon.crash()
-    file.unlink()
-    assert quota_after_a_crash(daemon) == 64
 
 
 def after_a_start_on(config):
