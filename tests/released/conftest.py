@@ -49,10 +49,10 @@ class OtherDaemon(Daemon):
         self.installation = installation
         super().__init__(address, *flags, prefix=[*prefix, *installation.prefix], launcher=None)
 
-    def start(self):
+    def _wait_for_serving_process(self):
         with pytest.raises(OtherProtocolError):
-            super().start()
-        self.pid = self.serving_pid()
+            self.connect(label="harness")
+        return self.serving_pid()
 
     def serving_pid(self):
         started = psutil.Process(self.process.pid)

@@ -10,7 +10,6 @@ import shutil
 import stat
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from tests.harness import PATIENCE, ROOT, wait_until
 
 SYSTEMD = "/lib/systemd/systemd"
 PYTHON = "/usr/bin/python3"  # the tests' own may be in a folder that other users cannot read
-PACKAGES = Path(sysconfig.get_path("purelib"))
+PACKAGES = Path(psutil.__file__).parents[1]  # where the tests' dependencies are installed
 UNSHARE = ["unshare", "--mount", "--pid", "--cgroup", "--net", "--ipc", "--uts", "--mount-proc"]
 UNSHARE += ["--kill-child"]
 SERVICE = "shmtensord.service"

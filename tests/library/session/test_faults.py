@@ -201,7 +201,6 @@ def test_ctrl_c_in_a_wait_leaves_the_client_usable(daemon, client, run):
     assert program.finish() == "0 2.0"
 
 
-@pytest.mark.slow
 def test_ctrl_c_at_any_point_leaks_nothing(daemon, run):
     code = """
         import gc, random, signal
