@@ -50,8 +50,8 @@ class OtherDaemon(Daemon):
         super().__init__(address, *flags, prefix=[*prefix, *installation.prefix], launcher=None)
 
     def _wait_for_serving_process(self):
-        with pytest.raises(OtherProtocolError):
-            self.connect(label="harness")
+        with contextlib.suppress(OtherProtocolError):
+            self.connect(label="harness").close()
         return self.serving_pid()
 
     def serving_pid(self):
@@ -95,6 +95,8 @@ def start_release(install, tmp_path_factory):
             address = address or tmp_path_factory.mktemp("run") / "daemon"
             daemon = OtherDaemon(address, install(release), *flags, prefix=prefix)
             stack.callback(daemon.close)
+            with pytest.raises(OtherProtocolError):  # or it is today's code that runs
+                daemon.connect()
             return daemon
 
         yield start

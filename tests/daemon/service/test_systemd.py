@@ -128,7 +128,6 @@ def listed(systemd):
     return [entry["name"] for entry in json.loads(systemd.ctl("list", "--json"))]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("scope", "release"), list(zip(SCOPES, RELEASES, strict=True)))
 def test_restart_upgrades_a_released_daemon(systemd, run, release):
     boot_release(systemd, release, run)
