@@ -34,6 +34,7 @@ def _reporting_errors(work: Callable[[], int]) -> int:
 
 
 def _start() -> int:
+    """Serve, if a service manager will hold our fds through a crash. Else be that manager."""
     passed = manager.take_passed_fds()
     config, complaint = LastGood(passed).choose(sys.argv[1:])
     _log_to_stderr(config.log_level)
@@ -60,6 +61,7 @@ def _listen(config: Config, passed: list[tuple[str, Handle]]) -> Listeners:
 
 
 def _supervise(config: Config, passed: list[tuple[str, Handle]]) -> int:
+    """Open the sockets, and fork one serving process after another on them."""
     listeners = _listen(config, passed)
     passed.clear()  # the listeners have their own copies
     if config.detach:
@@ -72,7 +74,8 @@ def _serve(config: Config, passed: list[tuple[str, Handle]]) -> int:
     # Imported here, so that the supervisor stays small: it needs neither ZeroMQ nor msgspec.
     from shmtensord.service.server import Server
 
-    if supervised := is_supervised(passed):
+    supervised = is_supervised(passed)
+    if supervised:
         leave_terminal_signals_to_supervisor()
     holder = manager.Manager(is_systemd=not supervised)
     with LastGood(passed).trying(config, holder):
@@ -93,7 +96,8 @@ class _JournalFormatter(logging.Formatter):
 
 
 def _log_to_stderr(level: str) -> None:
-    stderr, handler = os.fstat(sys.stderr.fileno()), logging.StreamHandler()
+    stderr = os.fstat(sys.stderr.fileno())
+    handler = logging.StreamHandler()
     if os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
         handler.setFormatter(_JournalFormatter())
     else:

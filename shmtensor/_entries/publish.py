@@ -17,23 +17,25 @@ from shmtensor._os import libc
 from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Grant
+from shmtensor._session.holds import Grant, Hold
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plans
-from shmtensor._wire.commands import Begin
+from shmtensor._wire.commands import LOCK_PREFIX, Begin, Lock
 from shmtensor._wire.entry import Entry
-from shmtensor._wire.limits import check_name, new_id
+from shmtensor._wire.limits import check_name
 from shmtensor.errors import DeviceError, InvalidRequestError
 
 
 def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
+    """Publish a copy of a tree: with one request if it is small, and else step by step."""
     with Draft(connection, terms) as draft:
         plans = Plans(flat, terms.device)
-        if entry := draft.publish_at_once(plans):
+        entry = draft.publish_at_once(plans)
+        if entry:
             return entry
         draft.begin().fill(plans)
         return draft.commit(plans.manifest)
@@ -47,11 +49,14 @@ def create(
     dtype: Any,
     framework: Framework | None,
 ) -> Iterator[Any]:
+    """Yield a new tensor in shared memory, and publish it once the caller has filled it."""
     if framework == "jax":
         raise InvalidRequestError("a JAX array cannot be filled in place; use framework='numpy'")
     name, usual_framework = _dtype_name(dtype)
-    framework, device = framework or usual_framework, terms.device or HOST
-    adapter, layout = frameworks.adapter(framework), Layout.contiguous(name, _shape(shape))
+    framework = framework or usual_framework
+    device = terms.device or HOST
+    adapter = frameworks.adapter(framework)
+    layout = Layout.contiguous(name, _shape(shape))
     adapter.check(layout)
     if is_gpu(device) and framework != "torch":
         raise DeviceError("only a torch tensor can be created on a GPU; pass a torch dtype")
@@ -83,6 +88,7 @@ def create(
 
 
 def _place_of(tensor: Any) -> tuple[int, Layout] | None:
+    """Where and how a tensor lies in memory."""
     leaf = frameworks.describe(tensor)
     return (leaf.address, leaf.layout) if isinstance(leaf, Source) else None
 
@@ -129,7 +135,8 @@ def get_or_build(
     terms.fingerprint = fingerprint_text(fingerprint)
     draft = Draft(connection, terms)
     with not_reentered(connection, terms.name):
-        if grant := draft.begin_unless_current(min_version, wait):
+        grant = draft.begin_unless_current(min_version, wait)
+        if grant:
             return grant
         with draft:
             build(draft)
@@ -139,29 +146,36 @@ def get_or_build(
 
 @contextlib.contextmanager
 def one_at_a_time(connection: Connection, name: str | None, wait: float | None) -> Iterator[None]:
-    """A lock for the whole machine, which is released even if its holder is killed.
+    """Hold this user's lock of this name, which is released even if its holder is killed.
 
-    The daemon lets one caller at a time build a name. So this begins a build of a name of its own,
-    with a fingerprint that nothing can match, and never commits it.
+    Callers get it in the order in which they ask. If the daemon restarts, the holder takes the lock
+    again as it does its leases, and the daemon gives it to no one else during the grace.
     """
-    terms = Begin(f"{check_name(name)[:240]} (loading)", fingerprint=new_id())
-    with not_reentered(connection, terms.name), Draft(connection, terms) as draft:
-        draft.begin_unless_current(None, wait)
-        yield
+    name = check_name(name)
+    hold = Hold(connection, LOCK_PREFIX + name)
+    with not_reentered(connection, name, is_lock=True):
+        try:
+            connection.call(Lock(name), hold=hold, wait=wait)
+            yield
+        finally:
+            hold.end()
 
 
-_building: set[object] = set()
+_turns: set[object] = set()  # the builds and the locks that threads of this process are in
 
 
 @contextlib.contextmanager
-def not_reentered(connection: Connection, name: str | None) -> Iterator[None]:
-    key = (os.getpid(), threading.get_ident(), connection.settings.path, name)
-    if key in _building:
+def not_reentered(
+    connection: Connection, name: str | None, *, is_lock: bool = False
+) -> Iterator[None]:
+    """Raise if this thread is already building this name, or with `is_lock`, holds its lock."""
+    turn = (os.getpid(), threading.get_ident(), connection.settings.path, name, is_lock)
+    if turn in _turns:
         raise InvalidRequestError(
             f"build() for {name!r} asked for that same name, and would wait for itself"
         )
     try:
-        _building.add(key)
+        _turns.add(turn)
         yield
     finally:
-        _building.discard(key)
+        _turns.discard(turn)

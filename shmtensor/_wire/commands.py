@@ -40,6 +40,8 @@ RELEASE = "release"  # the op of an envelope that has no command in it, and gets
 
 
 class Command(Struct, Generic[R_co]):
+    """The base of all commands. `op` is the name by which the daemon finds the handler."""
+
     op: ClassVar[str]
     # Whether the client may send it again when a crash cut it off. That is safe if it changes
     # nothing that outlives the crash, or if the daemon can tell a repeat by the version's id.
@@ -76,14 +78,16 @@ class Selection(ByName[R_co]):
 class Get(Selection[replies.VersionReply]):
     """Take a lease on a version."""
 
-    op, repeatable = "get", True
-    describe: bool | None = False
+    op = "get"
+    repeatable = True
+    describe: bool = False
 
 
 class GetMany(Command[replies.VersionIds]):
     """Take a lease on a version of each name, all at one moment. `leases` are their ids."""
 
-    op, repeatable = "get_many", True
+    op = "get_many"
+    repeatable = True
     names: Annotated[list[str], Meta(max_length=MAX_BATCH)]
     leases: list[Text]
     owner: Account = None
@@ -94,7 +98,8 @@ class GetMany(Command[replies.VersionIds]):
 class Open(Command[replies.Opened]):
     """Get the manifests and the fds of leased versions: of as many as fit in one reply."""
 
-    op, repeatable = "open", True
+    op = "open"
+    repeatable = True
     version_ids: Annotated[list[Text], Meta(max_length=MAX_BATCH)]
 
 
@@ -109,31 +114,51 @@ class Export(Command[replies.DeviceHandle]):
 class Transfer(Command[Reply]):
     """Take a lease that another process may claim."""
 
-    op, repeatable = "transfer", True
+    op = "transfer"
+    repeatable = True
     version_id: Text
 
 
 class Claim(Command[replies.VersionReply]):
     """Take a lease on a version by its id, and end the `transfer` lease that kept it alive."""
 
-    op, repeatable = "claim", True
+    op = "claim"
+    repeatable = True
     version_id: Text
     transfer: Text | None = None
     segment: Count | None = None  # get this segment alone, and no manifest
-    describe: bool | None = False
+    describe: bool = False
 
 
 class Resume(Command[Reply]):
-    """Take again the leases that were held before the daemon restarted."""
+    """Take again the leases and the locks that were held before the daemon restarted."""
 
     op = "resume"
     leases: list[tuple[Text, Text, bool]]  # each one's id, its version's, and if it is a transfer
 
 
+class Lock(Command[Reply]):
+    """Take the caller's user's lock of this name, when it is free and after those who asked before.
+
+    It ends as a lease does: when the request's id is released, or its holder hangs up.
+    """
+
+    op = "lock"
+    repeatable = True
+    name: str
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+
+
+LOCK_PREFIX = "lock:"  # in `Resume`, this and a lock's name stand in place of a version's id
+
+
 class Follow(ByName[Reply], kw_only=True):
     """Say how a follower stands. The daemon remembers that until `follower` is released."""
 
-    op, repeatable = "follow", True
+    op = "follow"
+    repeatable = True
     follower: Text
     serial: Count  # of two reports that overtake each other, the higher one counts
     version: Count  # the one that it serves
@@ -143,7 +168,10 @@ class Follow(ByName[Reply], kw_only=True):
 
 
 class ListFollowers(ByName[replies.FollowerListing]):
-    op, repeatable = "followers", True
+    """Ask how each follower of a name stands."""
+
+    op = "followers"
+    repeatable = True
 
 
 # Publishing
@@ -162,7 +190,7 @@ class Publication(Command[R_co]):
     readers: Account = None
     owner: Account = None
     fingerprint: Text | None = None
-    writable: bool | None = False
+    writable: bool = False
     keep: Count | None = None  # by default, as many as the version that it replaces
     kind: Kind = "tree"
     part_of: Text | None = None  # the id of the queue whose items it will hold
@@ -175,13 +203,15 @@ class Publication(Command[R_co]):
 class Begin(Publication[Reply]):
     """Begin a pending version. The request's id names it, and also the publisher's lease on it."""
 
-    op, repeatable = "begin", True
+    op = "begin"
+    repeatable = True
 
 
 class Put(Publication[replies.Description]):
     """Begin and commit in one step. The version lies in a sealed memfd, sent just before."""
 
-    op, repeatable = "put", True
+    op = "put"
+    repeatable = True
     manifest: bytes = b""
     count: Annotated[int, Meta(ge=0, le=1)] = 0  # of fds; a tree with no tensors needs none
 
@@ -192,15 +222,17 @@ class GetOrBegin(Publication[replies.VersionReply]):
     The reply has a manifest only in the first case.
     """
 
-    op, repeatable = "get_or_begin", True
+    op = "get_or_begin"
+    repeatable = True
     min_version: Count | None = None
-    describe: bool | None = False
+    describe: bool = False
 
 
 class Revise(ByName[replies.Revision]):
     """As `Begin`, for one caller at a time, on the terms of the name's current version."""
 
-    op, repeatable = "revise", True
+    op = "revise"
+    repeatable = True
     metadata: bytes | None = None
     if_version: Count | None = None
 
@@ -217,7 +249,8 @@ class Equip(Command[Reply]):
 class Grow(Command[Reply]):
     """Let a cache's index have this many levels, or its log this many bytes, if it has room."""
 
-    op, repeatable = "grow", True
+    op = "grow"
+    repeatable = True
     version_id: Text
     levels: Count = 0
     log_size: Count = 0
@@ -260,10 +293,11 @@ class Adopt(Command[Reply]):
 class Commit(Command[replies.Description]):
     """Publish a pending version. It may reuse some `segments` of another version, its `base`."""
 
-    op, repeatable = "commit", True
+    op = "commit"
+    repeatable = True
     version_id: Text
     manifest: bytes
-    stay_leased: bool | None = False  # the publisher's lease goes on, as an ordinary one
+    stay_leased: bool = False  # the publisher's lease goes on, as an ordinary one
     base: Text | None = None
     segments: list[int] | None = None
 
@@ -280,7 +314,8 @@ class BatchMember(Struct, array_like=True):
 class CommitMany(Command[replies.Published]):
     """Publish several versions, or none, on the terms and in the segments of a pending one."""
 
-    op, repeatable = "commit_many", True
+    op = "commit_many"
+    repeatable = True
     version_id: Text
     manifests: list[bytes]
     members: Annotated[list[BatchMember], Meta(min_length=1, max_length=MAX_BATCH)]
@@ -292,25 +327,36 @@ class CommitMany(Command[replies.Published]):
 class Info(Selection[replies.Description]):
     """Describe a version. With `after`, it must be another than the one with that id."""
 
-    op, repeatable = "info", True
+    op = "info"
+    repeatable = True
     after: Text | None = None
 
 
 class ListEntries(Command[replies.Listing]):
-    op, repeatable = "list", True
+    """Describe the entries whose names match a glob. With `all`, versions in any state."""
+
+    op = "list"
+    repeatable = True
     pattern: Text
-    all: bool | None = False
+    all: bool = False
 
 
 class GetStats(Command[replies.Totals]):
-    op, repeatable = "stats", True
+    """Ask for the daemon's totals."""
+
+    op = "stats"
+    repeatable = True
 
 
 class Delete(ByName[replies.Description]):
+    """Delete an entry. With `if_idle`, only if no one has held it for so many seconds."""
+
     op = "delete"
     if_idle: Seconds | None = None
 
 
 class Shutdown(Command[Reply]):
+    """Stop the daemon. With `restart`, a new serving process takes over its entries."""
+
     op = "shutdown"
-    restart: bool | None = False
+    restart: bool = False

@@ -1,7 +1,7 @@
 """Everything that the daemon sends on the request socket."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
@@ -16,10 +16,9 @@ class PackedEntry(Entry):
     """An `Entry` as it travels. The daemon passes the metadata on without unpacking it."""
 
     metadata: bytes  # type: ignore[assignment]
-    state: str  # type: ignore[assignment]  # a later daemon may have more states
-    kind: str = "tree"  # type: ignore[assignment]
 
     def unpacked(self, **changes: Any) -> Entry:
+        """The entry as a user gets it, with `changes` to its fields."""
         entry = object.__new__(Entry)  # a frozen dataclass's own `__init__` is ten times slower
         vars(entry).update(vars(self), metadata=metadata.unpack(self.metadata), **changes)
         return entry
@@ -49,12 +48,17 @@ class Segments(Reply):
     devices: tuple[str, ...] = ()
 
 
-class Allocation(Segments):
-    strategy: MemoryKind = "cuda_ipc"  # the first release named the strategy only for host memory
+class Allocation(Segments, kw_only=True):
+    """New segments, for their publisher to fill."""
+
+    strategy: MemoryKind
 
 
 class VersionReply(Segments):
-    """A new lease. It has no manifest if only one segment was asked for."""
+    """A new lease. It has no manifest if only one segment was asked for.
+
+    A `GetOrBegin` that has begun a version is answered with none of these fields.
+    """
 
     version_id: str = ""
     manifest: bytes = b""
@@ -71,7 +75,7 @@ class Opening(Struct, array_like=True):
 
     manifest: int  # an index into the reply's manifests
     segment: int | None  # an index into the reply's segments
-    window: tuple[int, int] | None  # as in a `Member` of a batch
+    window: tuple[int, int] | None  # as in a `BatchMember`
 
 
 class Opened(Segments):
@@ -94,8 +98,10 @@ class DeviceHandle(Reply):
 
 
 class Description(Reply):
+    """One version."""
+
     entry: PackedEntry
-    version_id: str = ""
+    version_id: str
     # For `info`, by the daemon's monotonic clock: the time of the commit, and that of this reply.
     published: float | None = None
     clock: float | None = None
@@ -123,11 +129,11 @@ class Totals(Reply):
 
 
 class Event(Struct):
-    """News of a lease, sent unasked. A client ignores the kinds that it does not know.
+    """News of a lease, sent unasked.
 
     `claimed`: another process has taken over this transfer lease.
     `lost`: the lease's memory on a GPU is gone.
     """
 
-    event: str = ""
-    lease: str = ""
+    event: Literal["claimed", "lost"]
+    lease: str

@@ -30,9 +30,21 @@ class RawClient:
         self.dealer.send_multipart(frames)
         return msgpack.unpackb(self.dealer.recv())
 
-    def call(self, op, **fields):
+    def send(self, op, **fields):
         envelope = {"op": op, "id": os.urandom(12).hex(), "token": self.welcome["token"]}
-        reply = self.exchange(msgpack.packb(envelope | fields))
+        self.dealer.send(msgpack.packb(envelope | fields))
+
+    def call(self, op, **fields):
+        self.send(op, **fields)
+        return self.receive()
+
+    def leave_waiting(self, op, **fields):
+        """Send a request, and see that the daemon has read it and not answered it."""
+        self.send(op, **{"wait": None} | fields)
+        assert "stats" in self.call("stats")
+
+    def receive(self):
+        reply = msgpack.unpackb(self.dealer.recv())
         if reply.get("handles"):
             self.fds += socket.recv_fds(self.side, 4096, 253)[1]
         return reply

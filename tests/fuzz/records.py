@@ -157,12 +157,15 @@ def _serve(store, backends, journal):
         manifest.validate(record.manifest, [segment.size for segment in record.segments])
     for key in store.current:
         msgpack.packb((*key, store.next_number(key)))
-    store.end_grace(math.inf, 10.0)
+    store.grace.end_if_due(math.inf, 10.0)
     store.expire(20.0)
     for key in list(store.current):
         store.delete(key)
-    journal.update_records()
-    for segment in store.freed:
+    for record in store.changes.dropped:
+        journal.remove(record)
+    for version in store.changes.demoted:
+        journal.demote(version)
+    for segment in store.changes.freed:
         journal.fd_store.discard(segment)
         backends.of(segment).free(segment)
     assert (store.versions, store.accounts.total.amounts, backends.num_fds) == ({}, {}, 0)

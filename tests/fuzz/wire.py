@@ -72,6 +72,8 @@ SEQUELS = [
     ],
     [
         {"op": "info", "name": "w", "version": None, "after": "v2", "wait": 0, "expires": 1e18},
+        {"op": "lock", "id": "k1", "name": "w", "wait": 0},
+        {"op": "resume", "leases": [["k2", "lock:x", False]]},
         {"op": "list", "pattern": "[v-x]*", "all": True},
         {"op": "stats", "release": ["v1"]},
         {"op": "delete", "name": "w", "if_idle": 0, "owner": None},

@@ -11,15 +11,18 @@ from shmtensord.backends.registry import Backends
 from shmtensord.net.peers import Peers
 from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
+from shmtensord.net.wait_list import WaitList
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import reports
 from shmtensord.state.followers import Followers
-from shmtensord.state.model import Record, Segment
+from shmtensord.state.model import Record, Segment, Version
 from shmtensord.state.store import Store
 
 
 @dataclass
 class Context:
+    """The parts of the daemon, and the few steps that join the store to the I/O around it."""
+
     store: Store
     backends: Backends
     journal: Journal
@@ -29,6 +32,7 @@ class Context:
     stop: Callable[[], None]
     restart: Callable[[], None]
     followers: Followers = field(default_factory=Followers)
+    waiting: WaitList = field(default_factory=WaitList)
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def stats(self) -> Stats:
@@ -36,26 +40,41 @@ class Context:
 
     def hand_over(self, request: Incoming, segments: Sequence[Segment], reply: Segments) -> None:
         """Send the client the fds of those segments that have one, and describe all in `reply`."""
-        handles = [handle for each in segments if (handle := self.backends.of(each).handle(each))]
-        request.side.send_handles(request.id, [handle.fd for handle in handles])
-        reply.handles = len(handles)
+        # The handles must outlive the sending, since that of a parked segment closes as it dies.
+        handles = [self.backends.of(segment).handle(segment) for segment in segments]
+        fds = [handle.fd for handle in handles if handle]
+        request.side.send_handles(request.id, fds)
+        reply.handles = len(fds)
         reply.sizes = tuple([segment.size for segment in segments])
         reply.devices = tuple([segment.device for segment in segments])
 
+    def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
+        """As the store's `add_segments`. The new ones may need the fds of those that it evicts."""
+        self.store.add_segments(draft, segments, self.peers.fds_for_segments())
+        self.apply_changes()
+
     def evict(self, resource: str, amount: int, draft: Record | None = None) -> bool:
-        """As the store's `evict`, for a caller that needs the room at once."""
-        done = self.store.evict(resource, amount, draft)
-        self.free_what_ended()
+        """As the store's `room.evict`, for a caller that needs the room at once."""
+        done = self.store.room.evict(resource, amount, draft)
+        self.apply_changes()
         return done
 
-    def free_what_ended(self) -> None:
-        """The store does no I/O, and only lists what has ended. This acts on those lists."""
-        store = self.store
-        if store.demoted or store.dropped:
-            self.journal.update_records()
-        while store.ended:
-            self.backends.release(store.ended.pop())
-        while store.freed:
-            segment = store.freed.pop()
+    def apply_changes(self) -> None:
+        """Do the I/O for all that has happened in the store. Nothing else reads its `changes`.
+
+        Records go before segments, so that no crash leaves a record of a segment that is gone.
+        A handler may call this: waiting requests are only marked here, and the loop resumes them.
+        """
+        changes = self.store.changes
+        while changes.dropped:
+            self.journal.remove(changes.dropped.pop())
+        while changes.demoted:
+            self.journal.demote(changes.demoted.pop())
+        while changes.ended_leases:
+            self.backends.release(changes.ended_leases.pop())
+        while changes.freed:
+            segment = changes.freed.pop()
             self.journal.fd_store.discard(segment)
             self.backends.of(segment).free(segment)
+        while changes.topics:
+            self.waiting.changed.add(changes.topics.pop())

@@ -13,52 +13,62 @@ from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidR
 from shmtensord.net import handlers
 from shmtensord.net.context import Context
 from shmtensord.net.peers import for_client
-from shmtensord.net.request import AnsweredLater, Busy, Incoming, InSteps, NotYet
+from shmtensord.net.request import Incoming
 from shmtensord.net.side_socket import SideSocket
-from shmtensord.net.wait_list import Job, WaitList
+from shmtensord.net.wait_list import Job
+from shmtensord.net.waits import Change, Pause
 from shmtensord.state.model import Peer
-from shmtensord.state.store import RoomAfterGraceError
 
-_BUSY_PAUSE = 0.005
 _BATCH = 64  # requests served before the other sockets get a turn
 
 OnAnswer = Callable[[str, str | None, float], None]  # takes the op, any error, and the seconds
 
 
 class Loop:
+    """Runs the handlers. `on_answer` is told of each reply, for the metrics."""
+
     def __init__(self, context: Context, epoll: select.epoll, on_answer: OnAnswer | None) -> None:
-        self._context, self._epoll, self._on_answer = context, epoll, on_answer
-        self._store, self._router = context.store, context.router
-        self._waiting = WaitList()
+        self._context = context
+        self._epoll = epoll
+        self._on_answer = on_answer
+        self._store = context.store
+        self._router = context.router
+        self._waiting = context.waiting
         epoll.register(self._router.fd, select.EPOLLIN)
 
     def turn(self, until: float) -> None:
         """Serve what is ready. If nothing is, sleep at most `until` this monotonic time."""
-        context, router = self._context, self._router
+        context = self._context
+        router = self._router
         for job in self._waiting.take_due(time.monotonic()):
-            self._attempt(job)
-        self._apply_changes()
+            self._run(job)
+        self._catch_up()
         pause = min(until, self._waiting.next_wake) - time.monotonic()
         for fd, _ in self._epoll.poll(0 if router.has_request() else max(pause, 0)):
-            if fd != router.fd and not context.peers.on_ready(fd):
-                context.backends.gpus.keepers.on_ready(fd)
+            if fd != router.fd:
+                if not context.peers.on_ready(fd):
+                    context.backends.gpus.keepers.on_ready(fd)
+                # What a hang-up has freed goes to those who waited, and not to a new request.
+                self._catch_up()
         for _ in range(_BATCH):
             if not router.has_request():
                 break
             self._serve(*router.receive())
-            self._apply_changes()
+            self._catch_up()
 
     def on_hang_up(self, peer: Peer) -> None:
         self._waiting.disconnect(peer)
         self._context.followers.disconnect(peer)
+        self._store.locks.disconnect(peer)
         self._store.disconnect(peer, time.monotonic())
 
     def on_device_lost(self, device: str) -> None:
         for lease in self._store.lose(device, time.monotonic()):
             self._router.tell(lease.peer, Event("lost", lease.id))
-        self._context.free_what_ended()
+        self._context.apply_changes()
 
     def _serve(self, identity: bytes, frames: list[bytes]) -> None:
+        """Take in one message, which may be anything at all."""
         try:
             if len(frames) > 1:
                 raise InvalidRequestError(f"a request is one frame, not {len(frames)}")
@@ -73,12 +83,13 @@ class Loop:
                 raise InvalidRequestError("the request has no 'id'")
             handles = side.inbox.pop(envelope.id, [])
             request = Incoming(envelope.id, peer, side, handles, envelope.first_sent)
-            now, wait = time.monotonic(), math.inf if envelope.wait is None else envelope.wait
+            now = time.monotonic()
+            wait = math.inf if envelope.wait is None else envelope.wait
             if envelope.expires is not None and now > envelope.expires + wait:
                 raise DaemonUnavailableError(
                     "the request timed out before the daemon could begin it"
                 )
-            self._attempt(Job(request, envelope.op, frames[0], now + wait))
+            self._run(Job(request, envelope.op, now + wait), frames[0])
         except Exception as error:
             reply = Reply.of_error(for_client(error))
             reply.id = _id_in(frames[0])
@@ -86,7 +97,9 @@ class Loop:
 
     def _sender_of(self, envelope: Envelope) -> tuple[SideSocket, Peer]:
         peers = self._context.peers
-        cancels = any(each not in self._store.leases for each in envelope.release or ())
+        cancels = envelope.release and any(
+            each not in self._store.leases for each in envelope.release
+        )
         if (cancels or envelope.op in (Adopt.op, Put.op)) and envelope.token in peers.by_token:
             # A request's fds come first, but on the other socket, which we may not have read yet.
             peers.read(peers.by_token[envelope.token])
@@ -96,55 +109,61 @@ class Loop:
         return side, side.peer
 
     def _release(self, side: SideSocket, peer: Peer, ids: list[str]) -> None:
-        for lease_id in ids:
-            self._waiting.cancel(peer, lease_id)
-            side.inbox.pop(lease_id, None)
-            self._context.followers.remove(peer, lease_id)
-            self._store.release(peer, lease_id, time.monotonic())
-        self._apply_changes()
+        """End whatever of the peer's has one of these ids."""
+        for each in ids:
+            self._waiting.cancel(peer, each)
+            side.inbox.pop(each, None)
+            self._context.followers.remove(peer, each)
+            self._store.locks.release(peer, each)
+            self._store.release(peer, each, time.monotonic())
+        self._catch_up()
 
-    def _attempt(self, job: Job) -> None:
-        """Run a request's handler. Then either answer, or put the request on the wait list."""
+    def _run(self, job: Job, frame: bytes = b"") -> None:
+        """Begin a handler on its `frame`, or resume it. Then answer, unless it waits."""
         began = time.monotonic()
         try:
-            if job.steps:
-                self._waiting.add(job, None, began + next(job.steps))
+            outcome = job.steps or handlers.run(self._context, job.request, job.op, frame)
+            if isinstance(outcome, Reply):
+                reply = outcome
+            else:
+                job.steps = outcome
+                self._put_aside(job, next(outcome), began)
                 job.seconds += time.monotonic() - began
                 return
-            reply = handlers.run(self._context, job.request, job.op, job.frame)
         except StopIteration as end:
             reply = end.value
-        except InSteps as long:
-            job.steps = long.steps
-            self._attempt(job)
-            return
-        except AnsweredLater:
-            return
-        except (Busy, RoomAfterGraceError):
-            job.steps = None
-            self._waiting.add(job, None, began + _BUSY_PAUSE)
-            return
-        except NotYet as not_yet:
-            if began < job.until:
-                self._waiting.add(job, not_yet.key, job.until)
-                return
-            reply = Reply.of_error(not_yet.error)
         except Exception as error:
             reply = Reply.of_error(for_client(error))
         # Before the reply: once a client has heard of a `delete`, no crash may bring it back.
-        self._context.free_what_ended()
+        self._context.apply_changes()
         reply.id = job.request.id
         self._router.tell(job.request.peer, reply)
         if self._on_answer:
             op = job.op if job.op in handlers.BY_OP else "unknown"
             self._on_answer(op, reply.error, job.seconds + time.monotonic() - began)
 
-    def _apply_changes(self) -> None:
-        """Free what has ended, and retry the requests that wait for a name that has changed."""
-        self._context.free_what_ended()
-        while self._store.changed:
-            for job in self._waiting.take_for(self._store.changed.pop()):
-                self._attempt(job)
+    def _put_aside(self, job: Job, awaited: Pause | Change, now: float) -> None:
+        """Put a job on the wait list. If it may wait no longer, raise its refusal."""
+        if isinstance(awaited, Pause):
+            self._waiting.add(job, None, now + awaited.seconds)
+        elif awaited.refusal is None:
+            self._waiting.add(job, awaited.topic, math.inf)
+        elif now < job.until:
+            self._waiting.add(job, awaited.topic, job.until)
+        else:
+            assert job.steps
+            job.steps.close()
+            # A copy, or the error and this frame would keep each other alive until a collection.
+            raise type(awaited.refusal)(*awaited.refusal.args)
+
+    def _catch_up(self) -> None:
+        """Act on the store's changes, and resume the requests that were waiting for them."""
+        self._context.apply_changes()
+        changed = self._waiting.changed
+        while changed:
+            for job in self._waiting.take_for(changed.pop()):
+                self._run(job)
+            self._context.apply_changes()
 
 
 def _id_in(frame: bytes) -> str | None:

@@ -1,6 +1,5 @@
-"""A request as its handler sees it, and the ways in which a handler may put off its answer."""
+"""A request as its handler sees it."""
 
-from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -8,8 +7,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import ByName, GetMany, Publication
 from shmtensor._wire.limits import Strategy
-from shmtensor._wire.replies import Reply
-from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.errors import InvalidRequestError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state import access
 from shmtensord.state.model import Key, Peer, Terms
@@ -28,12 +26,14 @@ class Incoming:
     first_sent: float | None = None  # if it is a repeat, after a crash
 
     def owner(self, command: ByName[Any] | Publication[Any] | GetMany) -> int:
+        """The uid whose names the command is about: by default, the sender's."""
         return self.peer.uid if command.owner is None else access.uid_of(command.owner)
 
     def key(self, command: ByName[Any]) -> Key:
         return Key(self.owner(command), command.name)
 
     def terms(self, command: Publication[Any], default_strategy: Strategy) -> Terms:
+        """The command's terms, checked, and with users and groups as numbers."""
         strategy: Any = command.strategy or default_strategy
         if strategy not in _STRATEGIES:
             raise InvalidRequestError(
@@ -42,7 +42,7 @@ class Incoming:
         return Terms(
             name=command.name,
             strategy=strategy,
-            writable=bool(command.writable),
+            writable=command.writable,
             metadata=metadata.check(command.metadata or metadata.EMPTY),
             fingerprint=command.fingerprint,
             if_version=command.if_version,
@@ -55,30 +55,3 @@ class Incoming:
             kind=command.kind,
             part_of=command.part_of,
         )
-
-
-@dataclass
-class NotYet(Exception):
-    """Run the request again when `key` changes. If it may wait no longer, answer with `error`."""
-
-    key: Key
-    error: ShmTensorError
-
-
-class Busy(Exception):
-    """Run the request again in a moment."""
-
-
-class AnsweredLater(Exception):
-    """The handler has arranged for the reply to be sent when it is ready."""
-
-
-# Each step yields the seconds to let pass before the next. The last returns the reply.
-Steps = Generator[float, None, Reply]
-
-
-@dataclass
-class InSteps(Exception):
-    """The rest of the work is long, so other requests are served between its steps."""
-
-    steps: Steps

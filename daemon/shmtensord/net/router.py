@@ -12,13 +12,18 @@ from shmtensord.net.peers import Peers
 from shmtensord.state.model import Peer
 
 # As plain ints, since pyzmq's enums are slow to compare and combine.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_SNDMORE, _RCVMORE = int(zmq.SNDMORE), int(zmq.RCVMORE)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_SNDMORE = int(zmq.SNDMORE)
+_RCVMORE = int(zmq.RCVMORE)
 
 
 class Router:
+    """A ROUTER on the listening socket that we were given. It knows a client by an *identity*."""
+
     def __init__(self, listeners: Listeners, peers: Peers) -> None:
-        self._peers, self._context = peers, zmq.Context()
+        self._peers = peers
+        self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.sndhwm = 0  # no limit: at its limit, a ROUTER drops replies silently
@@ -32,17 +37,20 @@ class Router:
 
     def receive(self) -> tuple[bytes, list[bytes]]:
         """The sender's ZeroMQ identity, and the frames of its message."""
-        identity, frames = self._socket.recv(), [self._socket.recv()]
+        identity = self._socket.recv()
+        frames = [self._socket.recv()]
         if self._socket.get(_RCVMORE):
             frames += self._socket.recv_multipart()
         return identity, frames
 
     def tell(self, peer: Peer, message: Reply | Event) -> None:
         """Does nothing if the peer has hung up."""
-        if side := self._peers.by_id.get(peer.id):
+        side = self._peers.by_id.get(peer.id)
+        if side:
             self.send(side.identity, message)
 
     def send(self, identity: bytes, message: Reply | Event) -> None:
+        """Fields that are None are left out."""
         fields = {
             key: value for key, value in codec.fields_of(message).items() if value is not None
         }

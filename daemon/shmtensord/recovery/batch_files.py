@@ -21,7 +21,7 @@ _LETTERS: dict[State | None, bytes] = {"current": b"c", "kept": b"k", "retired":
 _STATES = {letter[0]: state for state, letter in _LETTERS.items()}
 
 
-@dataclass
+@dataclass(eq=False)
 class _BatchFile:
     folder: Handle
     name: str
@@ -30,6 +30,8 @@ class _BatchFile:
 
 
 class Batches:
+    """The batch files that exist. `in` tells whether a version's record is in one."""
+
     SUFFIX = ".batch"
 
     def __init__(self) -> None:
@@ -39,6 +41,7 @@ class Batches:
         return version_id in self._file_of
 
     def write(self, folder: Handle, batch: Sequence[Saved], name: str | None = None) -> None:
+        """Write a new file, or with a `name`, replace that one."""
         name = name or records.stem_of(batch[0].record) + self.SUFFIX
         states = b"".join([_LETTERS[saved.state] for saved in batch])
         records.write_whole(folder, name, states + b"\n" + records.checksummed(batch))
@@ -48,11 +51,13 @@ class Batches:
         """Raises ValueError if the file is damaged."""
         with open(inside(folder, name), "rb") as file:
             states, _, data = file.read().partition(b"\n")
-        batch, living = codec.decode(records.body_of(data), list[Saved]), {}
+        batch = codec.decode(records.body_of(data), list[Saved])
+        living = {}
         if not set(states) <= _STATES.keys():
             raise ValueError("it gives a state that does not exist")
         for place, (letter, saved) in enumerate(zip(states, batch, strict=True)):
-            if state := _STATES[letter]:
+            state = _STATES[letter]
+            if state:
                 records.check(saved.record)
                 living[place] = saved if state == saved.state else replace(saved, state=state)
         self._note(folder, name, len(batch), living)
@@ -65,7 +70,8 @@ class Batches:
         if state:
             file.members[record.id] = (place, replace(saved, state=state))
         else:
-            del file.members[record.id], self._file_of[record.id]
+            del file.members[record.id]
+            del self._file_of[record.id]
         if not file.members:
             records.remove_file(file.folder, file.name)
             return
@@ -80,8 +86,8 @@ class Batches:
 
     def remove_all(self, batch: Sequence[Record]) -> None:
         """In one step, for a batch that is refused after it was written."""
-        files = {id(file): file for each in batch if (file := self._file_of.pop(each.id, None))}
-        for file in files.values():
+        files = {self._file_of.pop(each.id) for each in batch if each.id in self._file_of}
+        for file in files:
             records.remove_file(file.folder, file.name)
 
     def _note(self, folder: Handle, name: str, count: int, living: dict[int, Saved]) -> None:

@@ -24,8 +24,12 @@ def _digest(version_id: str, lease_id: str) -> bytes:
 
 
 class Claims:
+    """When the file has twice as many digests as it must keep, the older half is dropped."""
+
     def __init__(self, folder: Handle) -> None:
-        self._folder, self._file, data = folder, None, b""
+        self._folder = folder
+        self._file: Handle | None = None
+        data = b""
         with contextlib.suppress(OSError):
             self._file = Handle(os.open(_NAME, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder.fd))
             data = os.pread(self._file.fd, 2 * _KEPT * _DIGEST_BYTES, 0)
@@ -36,7 +40,8 @@ class Claims:
         return _digest(version_id, lease_id) in self._digests
 
     def add(self, version_id: str, lease_id: str) -> None:
-        if (digest := _digest(version_id, lease_id)) in self._digests:
+        digest = _digest(version_id, lease_id)
+        if digest in self._digests:
             return
         if len(self._digests) >= 2 * _KEPT:
             self._digests = dict.fromkeys(list(self._digests)[-_KEPT:])
@@ -45,6 +50,7 @@ class Claims:
         self._digests[digest] = None
 
     def _write(self, data: bytes, offset: int) -> None:
+        """A write at offset 0 replaces the whole file."""
         try:
             if self._file:
                 os.pwrite(self._file.fd, data, offset)

@@ -35,7 +35,8 @@ class FdStore:
 
     def __init__(self, holder: FdHolder, passed: list[tuple[str, Handle]]) -> None:
         """`passed` are the named fds that this process was started with."""
-        self._holder, mark = holder, dict(passed).get(_EPOCH)
+        self._holder = holder
+        mark = dict(passed).get(_EPOCH)
         self.is_new = mark is None
         if mark is None:
             mark = Handle(libc.memfd_create("epoch"))
@@ -57,14 +58,17 @@ class FdStore:
             raise ValueError("its memory is not in the fd store")
         found = list(zip(segments, (self._passed[each] for each in inodes), strict=True))
         for segment, (_, handle) in found:
-            if (size := os.fstat(handle.fd).st_size) < segment.size:
+            size = os.fstat(handle.fd).st_size
+            if size < segment.size:
                 raise ValueError(f"a segment holds {size} bytes of {segment.size}")
         self._names |= {segment.id: name for segment, (name, _) in found}
         return [handle for _, (_, handle) in found]
 
     def discard_the_rest(self) -> None:
+        """Free the stored fds that no version has taken back."""
         in_use = set(self._names.values())
-        if orphans := {name for name, _ in self._passed.values()} - in_use:
+        orphans = {name for name, _ in self._passed.values()} - in_use
+        if orphans:
             logging.getLogger("shmtensord").warning(
                 "%d stored segments have no record, and are freed", len(orphans)
             )
@@ -77,12 +81,14 @@ class FdStore:
     # While serving
 
     def add(self, segment: Segment, fd: int) -> Inode:
+        """Store a segment's fd, if that is not done yet. Returns what a record knows it by."""
         if segment.id not in self._names:
             self._holder.store(self._unused_names[-1], fd)
             self._names[segment.id] = self._unused_names.pop()
         return inode(fd)
 
     def discard(self, segment: Segment) -> None:
-        if name := self._names.pop(segment.id, None):
+        name = self._names.pop(segment.id, None)
+        if name:
             self._holder.discard(name)
             self._unused_names.append(name)

@@ -32,7 +32,7 @@ from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile
 from shmtensord.recovery.records import OtherFormatError, Saved
 from shmtensord.state import usage
-from shmtensord.state.model import Record
+from shmtensord.state.model import Record, Version
 from shmtensord.state.store import Store
 
 log = logging.getLogger("shmtensord")
@@ -43,13 +43,19 @@ class FolderFullError(Exception):
 
     def __init__(self, resource: str, shortfall: int, message: str) -> None:
         super().__init__(message)
-        self.resource, self.shortfall = resource, shortfall
+        self.resource = resource
+        self.shortfall = shortfall
 
 
 class Journal:
+    """Keeps the files in step with the store. `folder` is the runtime folder."""
+
     def __init__(self, folder: Handle, store: Store, backends: Backends, fd_store: FdStore) -> None:
-        self._store, self._backends, self.fd_store = store, backends, fd_store
-        self._files, self._named_files = backends.files, backends.named_files
+        self._store = store
+        self._backends = backends
+        self.fd_store = fd_store
+        self._files = backends.files
+        self._named_files = backends.named_files
         with contextlib.suppress(FileExistsError):
             os.mkdir("state", 0o700, dir_fd=folder.fd)
         self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
@@ -62,6 +68,9 @@ class Journal:
     # At start
 
     def recover(self, now: float) -> None:
+        """Fill the store from the records, and free whatever memory no record names."""
+        if not self.fd_store.is_new:
+            self._store.grace.expect_clients()
         try:
             self._numbers.load()
         except OtherFormatError as error:
@@ -75,11 +84,11 @@ class Journal:
                 if record.key:  # a crash may have come between the record and its number
                     self._numbers.catch_up(record.key, record.number)
                 self._reopen(saved)
-                self._store.restore(record, now, current=saved.state != "retired")
+                self._store.grace.restore(record, now, current=saved.state != "retired")
             except (FileNotFoundError, ValueError) as error:
                 if self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
-                self._remove(record)
+                self.remove(record)
         for record in (saved.record for saved in found if saved.state == "kept"):
             # If the version that replaced it is lost, it must not pass for the newest.
             newest = record.key and self._store.current.get(record.key)
@@ -97,18 +106,18 @@ class Journal:
 
     def _read_records(self) -> tuple[list[Saved], bool]:
         """The sound records, and whether there is none that we had to leave unread."""
-        found, all_understood, folders = [], True, {Lifetime.FD_STORE: self._state}
+        found = []
+        all_understood = True
+        folders = {Lifetime.FD_STORE: self._state}
         if self._named_files.has_folder():
             folders[Lifetime.FILE] = self._named_files.folder()
         for lifetime, folder in folders.items():
             for name in records.file_names(folder):
                 try:
-                    is_batch = name.endswith(Batches.SUFFIX)
-                    read = (
-                        self._batches.read(folder, name)
-                        if is_batch
-                        else [records.read(folder, name)]
-                    )
+                    if name.endswith(Batches.SUFFIX):
+                        read = self._batches.read(folder, name)
+                    else:
+                        read = [records.read(folder, name)]
                     if any(self._backends.lifetime(each.record) is not lifetime for each in read):
                         raise ValueError("its strategy is not that of its folder")
                     found += read
@@ -121,6 +130,7 @@ class Journal:
         return found, all_understood
 
     def _reopen(self, saved: Saved) -> None:
+        """Give a version's segments back to their back ends, or raise if its memory is gone."""
         record = saved.record
         if self._is_in_files(record):
             self._named_files.restore(record.segments)
@@ -137,7 +147,7 @@ class Journal:
 
     # While serving
 
-    def keep(self, batch: Sequence[Record]) -> None:
+    def save(self, batch: Sequence[Record]) -> None:
         """Call this before the commit, which must not happen if this raises. It may be repeated.
 
         After a crash, either all of these versions come back or none does.
@@ -147,11 +157,11 @@ class Journal:
             self._write(batch)
             where = usage.RUNTIME_FOLDER
             for record in batch:  # last, so that a version that is refused uses up no number
-                if key := record.key:
-                    self._numbers.keep(key, record.number)
+                if record.key:
+                    self._numbers.raise_to(record.key, record.number)
         except OSError as error:
             self._batches.remove_all(batch)
-            self._remove(batch[0])
+            self.remove(batch[0])
             message = f"the daemon cannot write to its {where}: {error.strerror}"
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise OutOfSpaceError(message) from None
@@ -163,16 +173,19 @@ class Journal:
             raise FolderFullError(where, shortfall, f"{message}; {cure}") from None
 
     def _write(self, batch: Sequence[Record]) -> None:
+        """Park or store the segments, and then write the records that name them."""
         segments = {segment.id: segment for record in batch for segment in record.segments}
         for segment in segments.values():
             if segment.parked:
                 self._backends.folder_of(segment).park(segment)
         if any(segment.device != HOST for segment in segments.values()):
             batch = [record for record in batch if self._folder_of(record)]
-        if not (batch and (folder := self._folder_of(batch[0]))):
+        folder = self._folder_of(batch[0]) if batch else None
+        if not folder:
             return
         state: State = "current" if batch[0].key else "retired"
-        inodes, epoch = {}, self.fd_store.epoch if folder is self._state else None
+        inodes = {}
+        epoch = self.fd_store.epoch if folder is self._state else None
         for segment in segments.values():
             if epoch and segment.device == HOST and not segment.parked:
                 inodes[segment.id] = self.fd_store.add(segment, self._files.handles[segment.id].fd)
@@ -187,24 +200,29 @@ class Journal:
         else:
             self._batches.write(folder, saved)
 
-    def update_records(self) -> None:
-        """Rename or remove the records of the versions that the store has demoted or dropped.
+    def demote(self, version: Version) -> None:
+        """Write down that a version is now kept or retired, unless it has gone altogether."""
+        record = version.record
+        if record.id not in self._store.versions:
+            return
+        if record.id in self._batches:
+            self._batches.set_state(record, version.state)
+            return
+        folder = self._folder_of(record)
+        if folder:
+            records.demote(folder, record, version.state)
 
-        Call this before freeing their segments, so that no record names a segment that is gone.
-        """
-        demoted, dropped = self._store.demoted, self._store.dropped
-        while dropped:
-            self._remove(dropped.pop())
-        while demoted:
-            record = (version := demoted.pop()).record
-            if record.id not in self._store.versions:
-                continue
-            if record.id in self._batches:
-                self._batches.set_state(record, version.state)
-            elif folder := self._folder_of(record):
-                records.demote(folder, record, version.state)
+    def remove(self, record: Record) -> None:
+        """Call this before the version's segments are freed."""
+        if record.id in self._batches:
+            self._batches.set_state(record, None)
+            return
+        folder = self._folder_of(record)
+        if folder:
+            records.remove(folder, record)
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
+        """At a full stop the fd store is emptied, so the records of what is in it must go too."""
         if not store_survives:
             for name in records.file_names(self._state):
                 records.remove_file(self._state, name)
@@ -212,12 +230,6 @@ class Journal:
         if forget_numbers:
             self._numbers.remove()
             self.claims.remove()
-
-    def _remove(self, record: Record) -> None:
-        if record.id in self._batches:
-            self._batches.set_state(record, None)
-        elif folder := self._folder_of(record):
-            records.remove(folder, record)
 
     def _is_in_files(self, record: Record) -> bool:
         return self._backends.lifetime(record) is Lifetime.FILE

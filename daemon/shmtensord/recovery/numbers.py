@@ -33,10 +33,14 @@ class NumberFile:
     """
 
     def __init__(self, folder: Handle, numbers: LastNumbers) -> None:
-        self._folder, self._numbers = folder, numbers
-        self._file: Handle | None = None  # while the file may lack something that `numbers` has
+        self._folder = folder
+        self._numbers = numbers
+        self._file: Handle | None = (
+            None  # None while the file may lack something that `numbers` has
+        )
 
     def load(self) -> None:
+        """Read the file, in either format. A damaged row costs only itself."""
         try:
             with open(inside(self._folder, _NAME), "rb") as file:
                 data = file.read()
@@ -48,11 +52,12 @@ class NumberFile:
                 if 0 < number < MAX_NUMBER:
                     self._numbers.load(row, digest, number)
             self._open()
-        elif type(found := _value_at(data, 0)[0]) is int and found not in (1, _FORMAT):
+            return
+        found, _ = _value_at(data, 0)
+        if type(found) is int and found not in (1, _FORMAT):
             raise OtherFormatError(found, _FORMAT)
-        else:
-            for key, number in _lines_of_format_1(data):
-                self._numbers.raise_to(key, number)
+        for key, number in _lines_of_format_1(data):
+            self._numbers.raise_to(key, number)
 
     def require_current(self) -> None:
         """Write the whole file, if it is missing, is of format 1, or has missed a change."""
@@ -63,7 +68,7 @@ class NumberFile:
             write_whole(self._folder, _NAME, bytes(table))
             self._open()
 
-    def keep(self, key: Key, number: int) -> None:
+    def raise_to(self, key: Key, number: int) -> None:
         """Raise a name's number, in the file and then in memory."""
         self.require_current()
         self._numbers.raise_to(key, number, self._write_row)
@@ -72,7 +77,7 @@ class NumberFile:
         """Write a number that was found in a record now if we can, and else at the next chance."""
         try:
             if self._file:
-                self.keep(key, number)
+                self.raise_to(key, number)
         except OSError:
             self._file = None
 
@@ -93,15 +98,17 @@ def _packed(row: int, digest: bytes, number: int) -> bytes:
 
 
 def _lines_of_format_1(data: bytes) -> Iterator[tuple[Key, int]]:
-    position = 0
+    """Format 1 is the msgpack value 1, and then a *line* `[uid, name, number]` for each commit."""
+    position = data.find(_LINE_START)
     # A line that is damaged, or that a crash cut short, must not cost those after it.
-    while (position := data.find(_LINE_START, position)) >= 0:
+    while position >= 0:
         match _value_at(data, position):
             case [int(owner), str(name), int(number)], length if 0 < number < MAX_NUMBER:
                 yield Key(owner, name), number
                 position += length
             case _:
                 position += 1
+        position = data.find(_LINE_START, position)
 
 
 def _value_at(data: bytes, position: int) -> tuple[Any, int]:

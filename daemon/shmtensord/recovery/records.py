@@ -41,6 +41,8 @@ class OtherFormatError(Exception):
 
 @dataclass(frozen=True)
 class Saved:
+    """A record as it is stored."""
+
     record: Record
     state: State  # an unnamed version counts as retired
     # For a version in the fd store: that store's epoch, and the inode of each segment not parked.
@@ -90,7 +92,9 @@ def checksummed(body: object) -> bytes:
 
 
 def body_of(data: bytes) -> bytes:
-    if (found := codec.decode(data, _AnyFormat).format) != FORMAT:
+    """Undo `checksummed`. The format is read first, since another may have other fields."""
+    found = codec.decode(data, _AnyFormat).format
+    if found != FORMAT:
         raise OtherFormatError(found)
     outer = codec.decode(data, _RecordFile)
     if zlib.crc32(outer.body) != outer.crc32:
@@ -104,6 +108,7 @@ def write(folder: Handle, saved: Saved) -> None:
 
 
 def demote(folder: Handle, record: Record, state: State) -> None:
+    """A file's suffix is its version's state, so one rename changes that."""
     stem = inside(folder, stem_of(record))
     for before in ("current", "kept"):
         with contextlib.suppress(FileNotFoundError):
@@ -131,7 +136,8 @@ def read(folder: Handle, name: str) -> Saved:
     """Raises ValueError if the file is damaged."""
     with open(inside(folder, name), "rb") as file:
         body = body_of(file.read())
-    record, place = codec.decode(body, Record), codec.decode(body, _PlaceInFdStore)
+    record = codec.decode(body, Record)
+    place = codec.decode(body, _PlaceInFdStore)
     if not name.startswith(stem_of(record)):
         raise ValueError("its id is not that of its file")
     check(record)
@@ -155,7 +161,8 @@ def check(record: Record) -> None:
     metadata.check(record.terms.metadata)
     sizes = [segment.size for segment in record.segments]
     if record.is_relative:
-        if len(sizes) != 1 or not (window := record.window):
+        window = record.window if len(sizes) == 1 else None
+        if not window:
             raise ValueError("it has no window")
         sizes = [manifest.check_window(*window, sizes[0])]
     manifest.validate(record.manifest, sizes)

@@ -32,6 +32,8 @@ class Preload:
 
 @dataclass(frozen=True)
 class Config:
+    """Every setting, with its default. `daemon/shmtensord.toml` says what each means."""
+
     address: Path = field(default_factory=addresses.default)
     max_bytes: int = field(default_factory=lambda: size("80%"))
     strategy: Strategy = "file_descriptor"
@@ -57,7 +59,8 @@ def load(argv: Sequence[str]) -> Config:
     values = _from_file(Path(file)) if file else {}
     for key, setting in SETTINGS.items():
         variable = f"SHMTENSOR_{key.upper()}"
-        if key not in flags and (text := os.environ.get(variable)):
+        text = os.environ.get(variable)
+        if text and key not in flags:
             with _blaming(variable):
                 values[key] = setting.parse(text)
     config = Config(**values | flags)
@@ -67,6 +70,7 @@ def load(argv: Sequence[str]) -> Config:
 
 
 def _from_file(path: Path) -> dict[str, Any]:
+    """The settings that a file gives. Its relative paths start at its own folder."""
     with _blaming(str(path)):
         table = tomllib.loads(_read(path))
         _refuse_unknown(table, [*SETTINGS, "preload"])
@@ -101,7 +105,9 @@ def _preloads(tables: Any, folder: Path) -> tuple[Preload, ...]:
 
 
 def _preload(table: dict[str, Any], folder: Path) -> Preload:
-    if stray := sorted(table.keys() & SETTINGS.keys() - PRELOAD_KEYS.keys()):
+    # In TOML, a key below a table's heading belongs to that table, which is easily overlooked.
+    stray = sorted(table.keys() & SETTINGS.keys() - PRELOAD_KEYS.keys())
+    if stray:
         raise ValueError(f"{stray[0]}: move this key above the first [[preload]] line")
     _refuse_unknown(table, PRELOAD_KEYS)
     options: dict[str, Any] = {}
@@ -129,6 +135,7 @@ def _refuse_unknown(table: dict[str, Any], known: Collection[str]) -> None:
 
 @contextmanager
 def _blaming(place: str) -> Iterator[None]:
+    """Put `place` before the message of any error in the block."""
     try:
         yield
     except (ValueError, ShmTensorError) as error:

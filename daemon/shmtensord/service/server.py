@@ -15,7 +15,7 @@ from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import containers
+from shmtensord.net.handlers import queues
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
@@ -41,6 +41,11 @@ _FULL_COLLECTION = 600.0
 
 
 class Server:
+    """One serving process. Making it recovers the entries that the one before it left.
+
+    `passed` are the named fds that the service manager has kept for us.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -48,13 +53,14 @@ class Server:
         listeners: Listeners,
         passed: list[tuple[str, Handle]],
     ) -> None:
-        self._config, self._manager, self._listeners = config, manager, listeners
+        self._config = config
+        self._manager = manager
+        self._listeners = listeners
         gc.disable()  # `_tick` collects
-        sys.setswitchinterval(
-            0.0002
-        )  # the loop waits this long for a thread that checks a manifest
+        # The loop waits this long for the GIL while a thread checks a manifest.
+        sys.setswitchinterval(0.0002)
         self._next_full_collection = time.monotonic() + _FULL_COLLECTION
-        self._status: int | None = None
+        self._status: int | None = None  # the exit status, once we are to stop
         self._idled_out = False
         for number in stop_signals():
             signal.signal(number, lambda *_: self._stop())
@@ -106,11 +112,13 @@ class Server:
         next_tick = last_tick = time.monotonic()
         served = 0.0  # for how many seconds we have been answering
         while self._status is None:
-            if (now := time.monotonic()) >= next_tick:
+            now = time.monotonic()
+            if now >= next_tick:
                 # A late tick means that we were stopped or busy, and holders could not reach us.
                 served += min(now - last_tick, _TICK)
-                last_tick, next_tick = now, now + _TICK
-                self._context.store.end_grace(served, now)
+                last_tick = now
+                next_tick = now + _TICK
+                self._context.store.grace.end_if_due(served, now)
                 if self._expire(now):  # more may be due, but requests have their turn first
                     next_tick = now
                 self._tick(now)
@@ -128,19 +136,25 @@ class Server:
         self._stop(EXIT_RESTART)
 
     def _expire(self, now: float) -> bool:
-        for version in (expired := self._context.store.expire(now)):
+        """Delete some of the entries whose `idle_ttl` has run out. False if there were none."""
+        expired = self._context.store.expire(now)
+        for version in expired:
             log.info("%r was idle for its idle_ttl, and is deleted", version.record.terms.name)
         return bool(expired)
 
     def _tick(self, now: float) -> None:
-        context, store, peers = self._context, self._context.store, self._context.peers
+        """One round of housekeeping."""
+        context = self._context
+        store = context.store
+        peers = context.peers
         self._manager.ping()
-        if is_due := now >= self._next_full_collection:
+        is_due = now >= self._next_full_collection
+        if is_due:
             self._next_full_collection = now + _FULL_COLLECTION
         gc.collect(2 if is_due else 0)
         peers.tick(now)
         context.backends.gpus.keepers.tick()
-        containers.sweep(context)
+        queues.sweep(context)
         if not context.ready:
             self._check_preload()
         if self._metrics and now >= self._next_metrics:
@@ -159,7 +173,9 @@ class Server:
             self._stop()
 
     def _check_preload(self) -> None:
-        if (status := self._preload.poll() if self._preload else 0) is None:
+        """Report that we are ready, once the process that preloads checkpoints has ended."""
+        status = self._preload.poll() if self._preload else 0
+        if status is None:
             return
         if status:
             log.error("preloading failed, with status %d", status)
@@ -173,7 +189,8 @@ class Server:
 
     def _close(self) -> None:
         """Committed versions stay as they are, for the next serving process."""
-        context, store = self._context, self._context.store
+        context = self._context
+        store = context.store
         if self._preload:
             self._preload.kill()
             self._preload.wait()
@@ -185,8 +202,8 @@ class Server:
             # No holder will come back, so the files of retired and unnamed versions must go now.
             for peer in {lease.peer for lease in store.leases.values()}:
                 store.disconnect(peer, time.monotonic())
-            store.end_grace(math.inf, time.monotonic())
-        context.free_what_ended()
+            store.grace.end_if_due(math.inf, time.monotonic())
+        context.apply_changes()
         context.journal.close(store_survives=not full_stop, forget_numbers=self._idled_out)
         context.backends.close()
         if full_stop:

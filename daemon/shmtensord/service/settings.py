@@ -53,14 +53,15 @@ def _text(value: object) -> str:
 
 
 def _folder(value: object) -> Path:
-    if "://" in (text := _text(value)):
+    text = _text(value)
+    if "://" in text:
         raise ValueError(f"expected a folder, not {text!r}")
     return Path(os.path.expanduser(text))
 
 
 def _group(value: object) -> int:
-    if str(value).isdecimal() and (gid := int(str(value))) < _NO_GID:
-        return gid
+    if str(value).isdecimal() and int(str(value)) < _NO_GID:
+        return int(str(value))
     try:
         return grp.getgrnam(str(value)).gr_gid
     except KeyError:
@@ -91,12 +92,15 @@ def _log_level(value: object) -> str:
 
 
 def _match(pattern: str, value: object, wanted: str) -> re.Match[str]:
-    if match := re.fullmatch(pattern, str(value).strip()):
+    match = re.fullmatch(pattern, str(value).strip())
+    if match:
         return match
     raise ValueError(f"{value!r} is not {wanted}")
 
 
 def _of_type(wanted: str, *kinds: type) -> Parser:
+    """A parser that takes a TOML value as it is, if it has one of these types."""
+
     def check(value: object) -> object:
         if type(value) not in kinds:
             raise ValueError(f"{value!r} is not {wanted}")
@@ -106,6 +110,8 @@ def _of_type(wanted: str, *kinds: type) -> Parser:
 
 
 class Setting(NamedTuple):
+    """How to read a setting, and what `--help` says of it."""
+
     parse: Parser
     metavar: str
     meaning: str

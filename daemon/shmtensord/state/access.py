@@ -22,6 +22,7 @@ def may_read(peer: Peer, record: Record) -> bool:
 
 
 def may_see(peer: Peer, record: Record) -> bool:
+    """An admin may list and describe any entry, though not read its tensors."""
     return peer.admin or may_read(peer, record)
 
 
@@ -59,6 +60,7 @@ def gid_of(group: str | int) -> int:
 
 
 def _id_of(account: str | int, kind: str, look_up: Callable[[str], int]) -> int:
+    """The number of a user or a group, which is given by name or by number."""
     with contextlib.suppress(KeyError, ValueError):
         found = (
             int(account) if isinstance(account, int) or account.isdecimal() else look_up(account)
@@ -69,4 +71,6 @@ def _id_of(account: str | int, kind: str, look_up: Callable[[str], int]) -> int:
 
 
 def readers_name(gid: int | None) -> str | None:
-    return None if gid is None else "everyone" if gid == EVERYONE else group_name(gid)
+    if gid is None:
+        return None
+    return "everyone" if gid == EVERYONE else group_name(gid)

@@ -9,6 +9,8 @@ from shmtensord.state.model import Key, Peer, Record
 
 
 class Followers:
+    """A follower is a client's object that moves to each new version of a name."""
+
     def __init__(self) -> None:
         self.count = 0
         self._keys: dict[str, dict[str, Key]] = {}  # by the peer's id, and then the follower's
@@ -18,6 +20,7 @@ class Followers:
         return self._keys.get(peer.id, {}).get(follower_id) == key
 
     def note(self, peer: Peer, key: Key, report: Follow) -> None:
+        """Take in a follower's report, unless a later one has overtaken it."""
         place = (peer.id, report.follower)
         if self.has(peer, report.follower, key) and (
             self._reports[key][place][1].serial > report.serial
@@ -29,7 +32,8 @@ class Followers:
         self.count += 1
 
     def remove(self, peer: Peer, follower_id: str) -> None:
-        if key := self._keys.get(peer.id, {}).pop(follower_id, None):
+        key = self._keys.get(peer.id, {}).pop(follower_id, None)
+        if key:
             self.count -= 1
             del self._reports[key][peer.id, follower_id]
             if not self._reports[key]:
@@ -41,6 +45,7 @@ class Followers:
         self._keys.pop(peer.id, None)
 
     def of(self, key: Key, current: Record) -> Iterator[FollowerStatus]:
+        """How each follower of a name stands towards its `current` version."""
         for peer, report in self._reports.get(key, {}).values():
             # An error about an earlier version says nothing of this one.
             error = report.error if report.newest == current.number else None

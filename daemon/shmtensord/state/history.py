@@ -7,6 +7,8 @@ from shmtensord.state.model import Key, Version
 
 
 class History:
+    """Indexes of the kept and the retired versions. The table of versions keeps them in step."""
+
     def __init__(self) -> None:
         self.by_number: dict[tuple[Key, int], Version] = {}
         self._kept: dict[Key, OrderedDict[Version, None]] = {}
@@ -31,7 +33,8 @@ class History:
                 del self._kept[key]
 
     def note_replaced(self, key: Key, version: Version) -> None:
-        if (fingerprint := version.record.terms.fingerprint) is not None:
+        fingerprint = version.record.terms.fingerprint
+        if fingerprint is not None:
             self._replaced.setdefault(key, {}).setdefault(fingerprint, {})[version] = None
 
     def note_deleted(self, key: Key) -> None:
@@ -40,7 +43,8 @@ class History:
     def forget(self, key: Key, version: Version) -> None:
         """Call this when a retired version is gone."""
         self.by_number.pop((key, version.record.number), None)
-        groups, fingerprint = self._replaced.get(key, {}), version.record.terms.fingerprint or ""
+        groups = self._replaced.get(key, {})
+        fingerprint = version.record.terms.fingerprint or ""
         if version in groups.get(fingerprint, ()):
             del groups[fingerprint][version]
             if not groups[fingerprint]:

@@ -25,7 +25,8 @@ class Evictables:
         return version in self._members
 
     def add(self, version: Version, *, as_oldest: bool = False) -> None:
-        parts = self._members[version] = parts_of(version.record)
+        parts = parts_of(version.record)
+        self._members[version] = parts
         self._pinned.remove(parts)
         for _, takes in parts:
             for resource in takes:
@@ -34,14 +35,17 @@ class Evictables:
                     self._queues[resource].move_to_end(version, last=False)
 
     def discard(self, version: Version) -> None:
-        if parts := self._members.pop(version, None):
+        parts = self._members.pop(version, None)
+        if parts:
             self._pinned.add(parts)
             for resource in {resource for _, takes in parts for resource in takes}:
-                del (queue := self._queues[resource])[version]
+                queue = self._queues[resource]
+                del queue[version]
                 if not queue:
                     del self._queues[resource]
 
     def oldest(self, resource: str, but: Version | None) -> Version:
+        """The least recently used one that takes some of this resource. There must be one."""
         return next(version for version in self._queues[resource] if version is not but)
 
 
@@ -54,11 +58,13 @@ class Deadlines:
         self._earliest = 0  # nothing is filed under an earlier second
 
     def add(self, version: Version, deadline: float) -> None:
-        second = self._second_of[version] = max(int(deadline), self._earliest)
+        second = max(int(deadline), self._earliest)
+        self._second_of[version] = second
         self._by_second.setdefault(second, {})[version] = deadline
 
     def discard(self, version: Version) -> None:
-        if (second := self._second_of.pop(version, None)) is not None:
+        second = self._second_of.pop(version, None)
+        if second is not None:
             del self._by_second[second][version]
             if not self._by_second[second]:
                 del self._by_second[second]

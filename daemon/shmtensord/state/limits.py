@@ -12,7 +12,8 @@ from shmtensord.state.usage import FDS, STORED, VERSIONS
 # taken, the rest are saved for large segments: a small one is *parked* in a file that stays closed.
 # That costs a copy in the daemon's loop, and an `open` for each reader, so the first few never are.
 _NEVER_PARKED = 512
-_LARGEST_PARKED, _LARGEST_PARKED_OF_A_BATCH = 256 * KIB, 16 * MIB
+_LARGEST_PARKED = 256 * KIB
+_LARGEST_PARKED_OF_A_BATCH = 16 * MIB
 
 _FEWER_SEGMENTS = (
     "delete entries, publish with evictable=True, or put() many tensors as one entry, which "
@@ -22,6 +23,8 @@ _FEWER_SEGMENTS = (
 
 @dataclass(frozen=True)
 class Limits:
+    """The settings' limits, and the number of fds that the service manager will hold for us."""
+
     max_bytes: int
     max_entries: float = inf
     max_leases: float = inf
@@ -39,13 +42,15 @@ class Limits:
         """Only a version's sole segment is parked, so that no `get` has to open many files."""
         if open_segments <= max(self.fd_store_capacity / 2, _NEVER_PARKED) or record.terms.writable:
             return False
-        if len(record.segments) != 1 or (segment := record.segments[0]).device != HOST:
+        if len(record.segments) != 1 or record.segments[0].device != HOST:
             return False
+        (segment,) = record.segments
         if segment.window and segment.window[1] <= _LARGEST_PARKED:
             return segment.size <= _LARGEST_PARKED_OF_A_BATCH
         return segment.size <= _LARGEST_PARKED
 
     def refusal(self, resource: str, used: int, more: int) -> str:
+        """The message for a publisher that needs `more` of a resource than is left."""
         if resource == VERSIONS:
             return (
                 f"the daemon has {used} entries and other versions, its limit; "

@@ -44,15 +44,15 @@ class Peer:
 
 @dataclass(frozen=True)
 class Segment:
+    """One block of shared memory. Several versions may lie in it."""
+
     id: str
     size: int
     strategy: MemoryKind
     device: str = HOST
     cgroup: str = ""  # stands for its publisher's, to which the kernel charges its pages
     parked: bool = False  # it is a file that the daemon opens for each reader, and so takes no fd
-    window: tuple[int, int] | None = (
-        None  # this version's offset and size in it, if it is a batch's
-    )
+    window: tuple[int, int] | None = None  # in a batch's segment, this version's offset and size
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Record:
     manifest: bytes = b""
     nbytes: int = 0
     num_tensors: int = 0
-    published: Seconds | None = None  # by the monotonic clock; the first release did not store it
+    published: Seconds | None = None  # by the monotonic clock; the oldest records lack it
     is_relative: bool = False  # whether the manifest counts from the start of its segment's window
 
     @property
@@ -107,21 +107,26 @@ class Record:
     @property
     def absolute_manifest(self) -> bytes:
         """As a reader of whole segments needs it."""
-        return shifted(self.manifest, window[0]) if (window := self.window) else self.manifest
+        window = self.window
+        return shifted(self.manifest, window[0]) if window else self.manifest
 
 
 @dataclass(eq=False)
 class Version:
+    """A record, with what changes as it is used. Times are by the monotonic clock."""
+
     record: Record
     state: State
     last_used: float
     leases: dict[str, "ActiveLease"] = field(default_factory=dict)
-    in_grace: bool = False
+    in_grace: bool = False  # it was restored, and counts as held until its holders can be back
     is_equipped: bool = False  # only for a pending queue or cache
 
 
 @dataclass(eq=False, slots=True)
 class ActiveLease:
+    """The daemon's record of one lease."""
+
     id: str
     peer: Peer
     version: Version
@@ -131,7 +136,8 @@ class ActiveLease:
 
 def require_kind(record: Record, wanted: Kind) -> None:
     """An entry is never read as one of another kind, nor replaced by one."""
-    if (kind := record.terms.kind) != wanted:
+    kind = record.terms.kind
+    if kind != wanted:
         opener = {"tree": "get()", "queue": "shmtensor.Queue", "cache": "SharedCache"}[kind]
         raise InvalidRequestError(
             f"{record.terms.name!r} is a {kind}, not a {wanted}; open it with {opener}, "

@@ -29,7 +29,8 @@ class LastNumbers:
     def __init__(self) -> None:
         # Python's own objects would take ten times the memory of these packed items.
         self._buckets = [bytearray() for _ in range(_BUCKETS)]
-        self._floor, self.num_rows = 0, 1
+        self._floor = 0
+        self.num_rows = 1  # with the floor's
 
     def last(self, key: Key, current: int | None = None) -> int:
         """For a name with no row, the number of its `current` version is better than the floor."""
@@ -42,7 +43,8 @@ class LastNumbers:
         if number <= (self._floor if at < 0 else _ITEM.unpack_from(bucket, at)[1]):
             return
         if at < 0 and self.num_rows > MAX_NAMES and bucket:
-            at, floor = 0, max(self._floor, _ITEM.unpack_from(bucket)[1])
+            at = 0  # a bucket's first item is the one that has gone longest without a change
+            floor = max(self._floor, _ITEM.unpack_from(bucket)[1])
             on_change(0, FLOOR, floor)
             self._floor = floor
         row = self.num_rows if at < 0 else _ITEM.unpack_from(bucket, at)[2]
@@ -72,7 +74,8 @@ class LastNumbers:
     def _find(self, key: Key) -> tuple[bytes, bytearray, int]:
         """A name's digest, its bucket, and its offset there, which is -1 if it has no row."""
         digest = hashlib.sha256(f"{key.owner} {key.name}".encode()).digest()[:8]
-        at = (bucket := self._bucket(digest)).find(digest)
-        while at > 0 and at % _ITEM.size:
+        bucket = self._bucket(digest)
+        at = bucket.find(digest)
+        while at > 0 and at % _ITEM.size:  # the same bytes, by chance, in the middle of an item
             at = bucket.find(digest, at + 1)
         return digest, bucket, at

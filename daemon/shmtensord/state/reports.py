@@ -16,7 +16,9 @@ def _holder(peer: Peer, since: float, num_leases: int) -> Holder:
 
 
 def entry(store: Store, version: Version) -> PackedEntry:
-    record, terms = version.record, version.record.terms
+    """Describe a version. A queue's size includes that of its parts."""
+    record = version.record
+    terms = record.terms
     by_peer: dict[str, list[ActiveLease]] = {}
     for lease in version.leases.values():
         by_peer.setdefault(lease.peer.id, []).append(lease)
@@ -65,7 +67,8 @@ def stats(store: Store, pid: int, num_connections: int, ready: bool) -> Stats:
     """A segment counts as retired or pending only if no longer-lived version shares it."""
     accounts = store.accounts
     by_device = accounts.total.bytes_by_device()
-    used, committed = sum(by_device.values()), sum(accounts.committed.amounts.values())
+    used = sum(by_device.values())
+    committed = sum(accounts.committed.amounts.values())
     return Stats(
         pid=pid,
         version=__version__,

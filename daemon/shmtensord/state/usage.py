@@ -20,8 +20,12 @@ RUNTIME_FOLDER = "runtime folder"  # bytes there
 # A segment, or a version apart from its segments: an id, and what it takes of each resource.
 Part = tuple[str, dict[str, int]]
 
-_UNCOMMITTED, _PASSING = (None, "pending"), (None, "pending", "retired")
-_ALLOWANCE, _ALLOWANCE_PER_TENSOR = 512, 128
+# The states that `Accounts.committed` and `Accounts.lasting` leave out.
+_UNCOMMITTED = (None, "pending")
+_PASSING = (None, "pending", "retired")
+
+_ALLOWANCE = 512
+_ALLOWANCE_PER_TENSOR = 128
 _REST_OF_A_RECORD = 1024  # about what its file holds besides the manifest and the metadata
 
 
@@ -51,19 +55,23 @@ def folder_of(terms: Terms) -> str:
 
 
 def own_part(record: Record) -> Part:
+    """What a version takes apart from its segments."""
     takes = {VERSIONS: 1, folder_of(record.terms): _in_pages(_size_of(record) + _REST_OF_A_RECORD)}
-    if charged := record_bytes(record):
+    charged = record_bytes(record)
+    if charged:
         takes[HOST] = charged
     # A publisher chooses its version's id. The prefix keeps that apart from the ids of segments.
     return "version " + record.id, takes
 
 
 def segment_parts(segments: Iterable[Segment], terms: Terms) -> list[Part]:
+    """What each segment takes, in a version with these terms."""
     parts = []
     for segment in segments:
         takes = {segment.device: segment.size}
         if segment.device == HOST:
-            pages = takes[charged_to(segment.cgroup)] = _in_pages(segment.size)
+            pages = _in_pages(segment.size)
+            takes[charged_to(segment.cgroup)] = pages
             if segment.strategy == "file_system":
                 takes[TMPFS] = pages
             elif segment.parked:
@@ -94,27 +102,32 @@ class Footprint:
 
     def __init__(self) -> None:
         self.amounts: dict[str, int] = {}  # with no zeros, since cgroups come and go
-        self.references: dict[str, int] = {}
+        self.references: dict[str, int] = {}  # how many of the versions have each part
 
     def __getitem__(self, resource: str) -> int:
         return self.amounts.get(resource, 0)
 
     def add(self, parts: Iterable[Part]) -> None:
-        amounts, references = self.amounts, self.references
+        amounts = self.amounts
+        references = self.references
         for part, takes in parts:
-            count = references[part] = references.get(part, 0) + 1
+            count = references.get(part, 0) + 1
+            references[part] = count
             if count == 1:
                 for resource, amount in takes.items():
                     amounts[resource] = amounts.get(resource, 0) + amount
 
     def remove(self, parts: Iterable[Part]) -> None:
-        amounts, references = self.amounts, self.references
+        amounts = self.amounts
+        references = self.references
         for part, takes in parts:
-            if count := references.pop(part) - 1:
+            count = references.pop(part) - 1
+            if count:
                 references[part] = count
                 continue
             for resource, amount in takes.items():
-                if left := amounts.pop(resource, 0) - amount:
+                left = amounts.pop(resource, 0) - amount
+                if left:
                     amounts[resource] = left
 
     def change(self, parts: Iterable[Part], *, is_added: bool) -> None:
@@ -125,6 +138,8 @@ class Footprint:
 
 
 class Accounts:
+    """Running totals, so that neither a limit's check nor `stats` has to walk the versions."""
+
     def __init__(self) -> None:
         self.total = Footprint()
         self.pinned = Footprint()  # what would be left if everything were evicted that may be
@@ -135,7 +150,7 @@ class Accounts:
         self.states: dict[State, int] = {}  # how many versions are in each
 
     def exchange(self, old: Sequence[Part], new: Sequence[Part]) -> None:
-        """For a version that cannot be evicted at present."""
+        """Count `new` parts in place of `old` ones, for a version that is not evictable now."""
         for footprint in (self.total, self.pinned):
             footprint.remove(old)
             footprint.add(new)
@@ -149,14 +164,17 @@ class Accounts:
         if old in _UNCOMMITTED and new in _UNCOMMITTED:
             return
         parts = [(segment.id, {segment.device: segment.size}) for segment in record.segments]
-        if charged := record_bytes(record):
+        charged = record_bytes(record)
+        if charged:
             parts.append(("version " + record.id, {HOST: charged}))
-        if (was_committed := old not in _UNCOMMITTED) != (new not in _UNCOMMITTED):
+        was_committed = old not in _UNCOMMITTED
+        if was_committed != (new not in _UNCOMMITTED):
             self.committed.change(parts, is_added=not was_committed)
             for each in record.segments:
                 if each.window:
                     offset, size = each.window
                     gap = [(each.id, {HOST: each.size}), (f"{each.id} {offset}", {HOST: -size})]
                     self.stranded.change(gap, is_added=not was_committed)
-        if (was_lasting := old not in _PASSING) != (new not in _PASSING):
+        was_lasting = old not in _PASSING
+        if was_lasting != (new not in _PASSING):
             self.lasting.change(parts, is_added=not was_lasting)

@@ -76,12 +76,12 @@ def test_an_unnamed_version_dies_with_its_last_holder(raw, client):
     [
         ([b""], "not valid msgpack"),
         ([b"\xc1garbage"], "not valid msgpack"),
-        ([b"\x91" * 5000], "must be a map, not array"),
+        ([b"\x91" * 5000], "Expected `object`, got `array`"),
         ([b"\x81\xa1k" + b"\x91" * 50_000], "not valid msgpack"),
-        ([b"\x81\x90\x00"], "keys must be str"),
-        ([msgpack.packb([1])], "must be a map"),
-        ([msgpack.packb({})], "no 'token'"),
-        ([msgpack.packb({"id": 5})], "id must be str"),
+        ([b"\x81\x90\x00"], "Expected `str`, got `array` - at `key`"),
+        ([msgpack.packb([1])], "Expected `object`"),
+        ([msgpack.packb({})], "missing required field `token`"),
+        ([msgpack.packb({"id": 5})], "got `int` - at `$.id`"),
         ([b"a", b"b"], "one frame, not 2"),
     ],
 )
@@ -93,8 +93,8 @@ def test_garbage_frames(raw, frames, cause):
 def test_unknown_operations_tokens_and_fields(raw):
     refused(raw.call("eval"), "unknown operation 'eval'")
     refused(raw.call("stats", token="guess"), "token", "AccessDeniedError")
-    refused(raw.call("get", name="w", wait=float("nan")), "wait must be finite")
-    refused(raw.call("stats", release=[1]), "release[0] must be str")
+    refused(raw.call("get", name="w", wait=float("nan")), "at `$.wait`")
+    refused(raw.call("stats", release=[1]), "at `$.release[0]`")
     refused(raw.call("begin", name="w", metadata=b"\xc1"), "metadata must be")
     refused(
         raw.call("commit", version_id="none", manifest=b""), "was lost", "DaemonUnavailableError"
@@ -209,7 +209,7 @@ def test_a_greeting_nested_too_deep_to_print(raw):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as side:
         side.connect(f"/proc/self/fd/{raw.folder}/handles.sock")
         side.send(b"\x81\xa8protocol" + b"\x91" * 1010 + b"\x01")
-        refused(msgpack.unpackb(side.recv(4096)), "protocol must be int")
+        refused(msgpack.unpackb(side.recv(4096)), "at `$.protocol`")
 
 
 def test_only_snapshots_with_the_same_strategy_share_segments(client, raw):

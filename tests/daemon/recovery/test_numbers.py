@@ -23,7 +23,7 @@ def test_a_name_keeps_a_few_bytes_however_long_it_is(tmp_path):
     tracemalloc.start()
     try:
         for number in range(10_000):
-            file.keep(Key(0, f"{number:255}"), 1)
+            file.raise_to(Key(0, f"{number:255}"), 1)
         memory, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -40,7 +40,7 @@ def test_past_the_cap_nothing_grows_and_no_number_is_used_twice(tmp_path, monkey
         key = Key(0, str(step if step < 50 else step * step % 307))
         number = numbers.last(key) + 1
         assert number == 1 if step < 50 else number > highest.get(key, 0)
-        file.keep(key, number)
+        file.raise_to(key, number)
         highest[key] = number
         if step % 97 == 0:
             file, numbers = opened(tmp_path)
@@ -52,10 +52,10 @@ def test_past_the_cap_nothing_grows_and_no_number_is_used_twice(tmp_path, monkey
 def test_a_cut_or_damaged_row_costs_no_other(tmp_path):
     file, _ = opened(tmp_path)
     for name in "abcd":
-        file.keep(Key(0, name), 5)
+        file.raise_to(Key(0, name), 5)
     data = (tmp_path / "numbers").read_bytes()
     (tmp_path / "numbers").write_bytes(data[:32] + b"\xff" * 16 + data[48:-3])
-    opened(tmp_path)[0].keep(Key(0, "e"), 1)
+    opened(tmp_path)[0].raise_to(Key(0, "e"), 1)
     assert [opened(tmp_path)[1].last(Key(0, name)) for name in "abcde"] == [5, 0, 5, 0, 1]
 
 

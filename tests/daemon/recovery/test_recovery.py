@@ -332,15 +332,15 @@ def test_a_held_entry_is_not_evicted_before_its_holder_is_back():
     old, new, peer = Store(Limits(10)), Store(Limits(10)), Peer("peer", 0, 1, "", None, "")
     draft = old.begin(peer, "cached", Terms("cached", evictable=True), 0)
     old.add_segments(draft, [Segment("first", 8, "file_descriptor")])
-    new.restore(old.finish(draft, b"", Summary(0, 0), 0), now=100)
+    new.grace.restore(old.finish(draft, b"", Summary(0, 0), 0), now=100)
     wanted = (
         new.begin(peer, "next", Terms("next"), 100),
         [Segment("second", 8, "file_descriptor")],
     )
-    new.end_grace(served=1.5, now=200)
+    new.grace.end_if_due(served=1.5, now=200)
     with pytest.raises(OutOfSpaceError):
         new.add_segments(*wanted)
-    new.end_grace(served=2, now=201)
+    new.grace.end_if_due(served=2, now=201)
     new.add_segments(*wanted)
     assert list(new.versions) == ["next"]
 

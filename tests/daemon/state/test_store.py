@@ -132,7 +132,9 @@ class StoreMachine(RuleBasedStateMachine):
         self.store.numbers = old.numbers
         for version in sorted(old.versions.values(), key=lambda v: v.record.number):
             if version.state != "pending":
-                self.store.restore(version.record, self.now, current=version.state == "current")
+                self.store.grace.restore(
+                    version.record, self.now, current=version.state == "current"
+                )
         self.files = {s.id: s for v in self.store.versions.values() for s in v.record.segments}
         self.leases = {
             lease_id: (peer, version_id)
@@ -141,7 +143,7 @@ class StoreMachine(RuleBasedStateMachine):
         }
         for lease_id, (peer, version_id) in self.leases.items():
             self.store.acquire(peer, lease_id, self.store.versions[version_id], self.now)
-        self.store.end_grace(math.inf, self.now)
+        self.store.grace.end_if_due(math.inf, self.now)
 
     @rule()
     def tick(self):
@@ -162,8 +164,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     @invariant()
     def every_byte_is_counted_once_and_freed_once(self):
-        while self.store.freed:
-            del self.files[self.store.freed.pop().id]
+        while self.store.changes.freed:
+            del self.files[self.store.changes.freed.pop().id]
         used = {segment for v in self.store.versions.values() for segment in v.record.segments}
         assert used == set(self.files.values())
         assert self.store.accounts.total["cpu"] == sum(segment.size for segment in used) <= QUOTA
@@ -172,7 +174,7 @@ class StoreMachine(RuleBasedStateMachine):
     def the_records_rebuild_the_entries(self):
         rebuilt = Store(Limits(QUOTA))
         for record in self.current.values():
-            rebuilt.restore(record, self.now)
+            rebuilt.grace.restore(record, self.now)
         assert {key: v.record for key, v in rebuilt.current.items()} == self.current
         segments = {segment for record in self.current.values() for segment in record.segments}
         assert rebuilt.accounts.total["cpu"] == sum(segment.size for segment in segments)

@@ -1,4 +1,8 @@
-"""One handler for each command. A handler returns the reply, or raises."""
+"""One handler for each command. A handler returns the reply, or raises.
+
+One that may have to wait is a generator. The docstring of `shmtensord.net` has the rules for that,
+and `shmtensor._wire.commands` says what each command means.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +12,30 @@ from shmtensor._wire.commands import Command
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import containers, follow, manage, many, publish, read
+from shmtensord.net.handlers import (
+    build,
+    caches,
+    follow,
+    locking,
+    manage,
+    many,
+    publish,
+    queues,
+    read,
+)
 from shmtensord.net.request import Incoming
+from shmtensord.net.waits import Steps
 
-_HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] = {
+Handler = Callable[[Context, Incoming, Any], Reply | Steps[Reply]]
+
+
+def _equip(context: Context, request: Incoming, command: commands.Equip) -> Steps[Reply]:
+    kind = context.store.draft(request.peer, command.version_id).record.terms.kind
+    equip = caches.equip if kind == "cache" else queues.equip
+    return equip(context, request, command)
+
+
+_HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.Get: read.get,
     commands.GetMany: many.get_many,
     commands.Open: many.open_many,
@@ -19,20 +43,21 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
     commands.Transfer: read.transfer,
     commands.Claim: read.claim,
     commands.Resume: read.resume,
+    commands.Lock: locking.lock,
     commands.Follow: follow.follow,
     commands.ListFollowers: follow.list_followers,
     commands.Begin: publish.begin,
-    commands.GetOrBegin: publish.get_or_begin,
-    commands.Revise: publish.revise,
+    commands.GetOrBegin: build.get_or_begin,
+    commands.Revise: build.revise,
     commands.Allocate: publish.allocate,
     commands.MakeRoom: publish.make_room,
     commands.Resize: publish.resize,
     commands.Adopt: publish.adopt,
-    commands.Commit: publish.commit_soon,
+    commands.Commit: publish.commit,
     commands.Put: publish.put,
     commands.CommitMany: many.commit_many,
-    commands.Equip: containers.equip,
-    commands.Grow: containers.grow,
+    commands.Equip: _equip,
+    commands.Grow: caches.grow,
     commands.Info: manage.info,
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,
@@ -42,7 +67,9 @@ _HANDLERS: dict[type[Command[Any]], Callable[[Context, Incoming, Any], Reply]] =
 BY_OP = {command.op: command for command in _HANDLERS}
 
 
-def run(context: Context, request: Incoming, op: str, frame: bytes) -> Reply:
-    if (command := BY_OP.get(op)) is None:
+def run(context: Context, request: Incoming, op: str, frame: bytes) -> Reply | Steps[Reply]:
+    """Decode a request's command, and call its handler."""
+    command = BY_OP.get(op)
+    if command is None:
         raise InvalidRequestError(f"unknown operation {op!r:.80}")
     return _HANDLERS[command](context, request, codec.decode(frame, command))

@@ -8,43 +8,39 @@ from shmtensor._units import MIB
 from shmtensor._wire import commands
 from shmtensor._wire.limits import check_batch
 from shmtensor._wire.replies import Opened, Opening, Published, VersionIds
-from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.net.context import Context
-from shmtensord.net.handlers.publish import write_down
-from shmtensord.net.handlers.read import find_key
-from shmtensord.net.request import Busy, Incoming
+from shmtensord.net.handlers.committing import commit_draft
+from shmtensord.net.handlers.read import find
+from shmtensord.net.request import Incoming
+from shmtensord.net.waits import A_MOMENT, Change, Steps
 from shmtensord.state import access, reports
 from shmtensord.state.model import Key, Record, Segment, Version, changed, require_kind
 
-_MOST_FDS, _MOST_MANIFEST_BYTES = 64, 4 * MIB  # in one reply to `open`
+# In one reply to `open`.
+_MOST_FDS = 64
+_MOST_MANIFEST_BYTES = 4 * MIB
 
 
-def commit_many(context: Context, request: Incoming, command: commands.CommitMany) -> Published:
-    store, peer = context.store, request.peer
+def commit_many(
+    context: Context, request: Incoming, command: commands.CommitMany
+) -> Steps[Published]:
+    store = context.store
     ids = [f"{command.version_id}.{index}" for index in range(len(command.members))]
     if request.first_sent and all(each in store.versions for each in ids):  # our reply was lost
-        return _published(context, [store.find_by_id(peer, each) for each in ids])
-    draft = store.draft(peer, command.version_id)
-    segments = draft.record.segments
-    if draft.record.terms.writable:
+        return _published(context, [store.find_by_id(request.peer, each) for each in ids])
+    if store.draft(request.peer, command.version_id).record.terms.writable:
         raise InvalidRequestError("only snapshots can be published as a batch")
-    for segment in segments:
-        context.backends.of(segment).check(segment, writable=False)
-    versions = store.finish_many(draft, _records(context, draft.record, command, ids))
-    try:
-        for segment in segments:
-            context.backends.of(segment).seal(segment, peer.uid, writable=False)
-        write_down(context, [version.record for version in versions])
-    except Exception:
-        for version in versions:
-            store.abort(version)
-        raise
-    for version in versions:
-        store.commit(version)
+
+    def finish(draft: Version) -> list[Version]:
+        return store.finish_many(draft, _records(context, draft.record, command, ids))
+
+    versions = yield from commit_draft(context, request, command.version_id, finish)
     return _published(context, versions)
 
 
 def _published(context: Context, versions: list[Version]) -> Published:
+    """Versions that differ only in name and number share one entry in the reply."""
     reply = Published([], [], [version.record.number for version in versions])
     indexes: dict[object, int] = {}
     for version in versions:
@@ -60,10 +56,14 @@ def _published(context: Context, versions: list[Version]) -> Published:
 def _records(
     context: Context, draft: Record, command: commands.CommitMany, ids: list[str]
 ) -> list[Record]:
-    check_batch(names := {member.name for member in command.members})
+    """A record for each member of a batch, with its manifest checked, on the draft's terms."""
+    names = {member.name for member in command.members}
+    check_batch(names)
     if len(names) < len(ids):
         raise InvalidRequestError("a batch has a name twice")
-    now, records, filled = time.monotonic(), [], [0] * len(draft.segments)
+    now = time.monotonic()
+    records = []
+    filled = [0] * len(draft.segments)
     draft = changed(draft, created=context.store.to_unix(now), published=now)
     for version_id, member in zip(ids, command.members, strict=True):
         try:
@@ -104,11 +104,22 @@ def _segments_of(
     return tuple([changed(segments[index], window=member.window) for index in member.segments])
 
 
-def get_many(context: Context, request: Incoming, command: commands.GetMany) -> VersionIds:
-    store, peer, owner, now = context.store, request.peer, request.owner(command), time.monotonic()
+def get_many(context: Context, request: Incoming, command: commands.GetMany) -> Steps[VersionIds]:
+    """It takes no lease until every name is there, and then takes all of them or none."""
+    store = context.store
+    peer = request.peer
+    owner = request.owner(command)
     if len(command.leases) != len(command.names):
         raise InvalidRequestError("get_many needs the id of one lease for each name")
-    versions = [find_key(context, request, Key(owner, name), command) for name in command.names]
+    versions: list[Version] = []
+    while len(versions) < len(command.names):
+        key = Key(owner, command.names[len(versions)])
+        try:
+            versions.append(find(context, request, key, command))
+        except NotFoundError as missing:
+            versions.clear()  # those found so far may be replaced during the wait
+            yield Change(key, missing)
+    now = time.monotonic()
     for index, version in enumerate(versions):
         try:
             access.require_reader(peer, version.record)
@@ -121,10 +132,12 @@ def get_many(context: Context, request: Incoming, command: commands.GetMany) -> 
     return VersionIds([version.record.id for version in versions])
 
 
-def open_many(context: Context, request: Incoming, command: commands.Open) -> Opened:
-    if request.side.is_congested():
-        raise Busy
-    reply, nbytes = Opened(), 0
+def open_many(context: Context, request: Incoming, command: commands.Open) -> Steps[Opened]:
+    """Versions often share a manifest or a segment, and the reply has each of those once."""
+    while request.side.is_congested():
+        yield A_MOMENT
+    reply = Opened()
+    nbytes = 0
     segments: list[Segment] = []
     manifest_indexes: dict[bytes, int] = {}
     segment_indexes: dict[str, int] = {}

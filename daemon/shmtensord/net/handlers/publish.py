@@ -1,23 +1,20 @@
-"""From `begin` to `commit`."""
+"""From `begin` to `commit`: a publisher's draft, its segments, and its manifest."""
 
-import contextlib
-import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from shmtensor._os import handles, headroom
+from shmtensor._os import handles
 from shmtensor._os.handles import Handle
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
-from shmtensor._wire import commands, metadata
-from shmtensor._wire.limits import check_name, new_id
-from shmtensor._wire.replies import Allocation, Description, Reply, Revision, Room
+from shmtensor._wire import commands
+from shmtensor._wire.limits import new_id
+from shmtensor._wire.replies import Allocation, Description, Reply, Room
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,
-    NotFoundError,
     OutOfSpaceError,
     ShmTensorError,
 )
@@ -25,163 +22,85 @@ from shmtensord.backends import file_descriptor
 from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
-from shmtensord.net.handlers.read import described, grant
-from shmtensord.net.request import Busy, Incoming, InSteps, NotYet, Steps
-from shmtensord.recovery.journal import FolderFullError
+from shmtensord.net.handlers.committing import commit_draft
+from shmtensord.net.request import Incoming
+from shmtensord.net.waits import A_MOMENT, Pause, Steps, with_room
 from shmtensord.state import access, reports, usage
-from shmtensord.state.model import Key, Record, Segment, Terms, Version, changed, require_kind
+from shmtensord.state.model import Key, Segment, Version
+
+# Checks a manifest against the sizes of its segments, as `manifest.validate` does.
+Validate = Callable[[bytes, Sequence[int]], manifest.Summary]
 
 _checker = ThreadPoolExecutor(1, "checker")
-_CHECK_PAUSE = 0.002
+_WHILE_CHECKING = Pause(0.002)
 
 
-def begin(
+# Beginning
+
+
+def begin(context: Context, request: Incoming, command: commands.Begin) -> Steps[Reply]:
+    yield from with_room(context.store, lambda: begin_draft(context, request, command))
+    return Reply()
+
+
+def begin_draft(
     context: Context,
     request: Incoming,
     command: commands.Publication[Any],
     *,
     as_builder: bool = False,
-) -> Reply:
-    terms, owner = request.terms(command, context.default_strategy), request.owner(command)
+) -> Version:
+    """Begin a version on the command's terms, with the request's id."""
+    terms = request.terms(command, context.default_strategy)
+    owner = request.owner(command)
     access.require_owner(request.peer, owner, "publish")
     if terms.writable:
         access.require_no_readers(terms)
         if owner != request.peer.uid:
             raise InvalidRequestError("writable memory is for one user; omit owner=")
-    context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=as_builder)
-    return Reply()
+    now = time.monotonic()
+    return context.store.begin(request.peer, request.id, terms, now, as_builder=as_builder)
 
 
-def put(context: Context, request: Incoming, command: commands.Put) -> Description:
-    store, last_step = context.store, commands.Commit(request.id, command.manifest)
-    if request.first_sent is not None:
-        if request.id in store.versions:
-            return commit(context, request, last_step)
-        _require_unchanged(context, Key(request.owner(command), command.name or ""), request)
-    if len(request.handles) != command.count:  # the kernel drops the fds that we have no room for
-        raise handles.out_of_fds("the daemon")
-    if command.writable or command.strategy != "file_descriptor":
-        raise InvalidRequestError("put is for snapshots with the strategy file_descriptor")
-    begin(context, request, command)
-    draft = store.versions[request.id]
-    try:
-        for handle in request.handles:
-            segment = file_descriptor.identify(handle, request.side.cgroup)
-            if segment.id in store.accounts.total.references:
-                raise InvalidRequestError("that memfd is a segment already")
-            store.add_segments(draft, [segment], context.peers.fds_for_segments())
-            context.free_what_ended()
-            # A copy, since a request that waits for room is run again, with the same handles.
-            context.backends.files.add(segment, Handle(os.dup(handle.fd)))
-        return commit(context, request, last_step)
-    except Exception:
-        _abort(context, request, draft)
-        raise
+def abort_draft(context: Context, request: Incoming, version_id: str) -> None:
+    """A draft ends with its publisher's lease. This does nothing if it has ended already."""
+    context.store.release(request.peer, version_id, time.monotonic())
 
 
-def _require_unchanged(context: Context, key: Key, repeat: Incoming) -> None:
-    """If the name has changed since the first attempt, that attempt may have been carried out."""
-    if current := context.store.current.get(key):
-        is_unchanged = (current.record.published or 0) < (repeat.first_sent or 0)
-    else:
-        is_unchanged = context.store.next_number(key) == 1
-    if not is_unchanged:
-        raise DaemonUnavailableError("the version may have been published; publish it again")
+# Segments
 
 
-def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBegin) -> Reply:
-    key, store = Key(request.owner(command), check_name(command.name)), context.store
-    terms, wanted = request.terms(command, context.default_strategy), command.min_version or 0
-    version = store.current.get(key)
-    if (
-        version
-        and version.record.terms.kind == terms.kind
-        and terms.fingerprint in (None, version.record.terms.fingerprint)
-        and all(terms.device in (None, segment.device) for segment in version.record.segments)
-        and version.record.number >= wanted
-    ):
-        return described(context, grant(context, request, version), version, command.describe)
-    access.require_owner(request.peer, key.owner, "build")
-    if wanted > store.next_number(key):
-        raise InvalidRequestError(
-            f"building {key.name!r} would give version {store.next_number(key)}, "
-            f"short of min_version={wanted}; wait for that with get()"
-        )
-    _require_no_builder(context, key)
-    earlier = _built_before(context, key, terms)
-    if not (earlier and access.may_read(request.peer, earlier.record)):
-        return begin(context, request, command, as_builder=True)
-    # As when old and new workers start in turn. The new version shares all of its segments, and
-    # has the metadata that was published with them.
-    command.metadata = earlier.record.terms.metadata
-    reply = begin(context, request, command, as_builder=True)
-    if earlier.record.id not in store.versions:  # it was evicted to make room for the draft
-        return reply
-    record, draft = earlier.record, store.versions[request.id]
-    again = commands.Commit(request.id, record.absolute_manifest, False, record.id)
-    again.segments = list(range(len(record.segments)))
-    checked = manifest.Summary(record.nbytes, record.num_tensors)
-    try:
-        commit(context, request, again, lambda *_: checked)
-    except ShmTensorError:
-        _abort(context, request, draft)
-        raise
-    return described(context, grant(context, request, draft), draft, command.describe)
+def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Steps[Allocation]:
+    store = context.store
+    device = command.device or HOST
+    while True:
+        draft = store.draft(request.peer, command.version_id)
+        if not command.sizes or min(command.sizes) <= 0:
+            raise InvalidRequestError("sizes must be one or more positive ints")
+        kind = kind_for(device, draft.record.terms.strategy)
+        if is_gpu(device):
+            access.require_no_readers(draft.record.terms)
+        elif context.backends.files.still_freeing or request.side.is_congested():
+            # The publisher may be counting on the memory of an entry that it has just deleted.
+            yield A_MOMENT
+            continue
+        sizes = [segment_size(size, device) for size in command.sizes]
+        segments = [Segment(new_id(), size, kind, device, request.side.cgroup) for size in sizes]
+        try:
+            context.add_segments(draft, segments)
+            break
+        except OutOfSpaceError:
+            if not store.grace.shields_evictables:
+                raise
+            yield A_MOMENT
 
-
-def _built_before(context: Context, key: Key, terms: Terms) -> Version | None:
-    """A version that has been replaced, and that holds what a build on these terms would give."""
-    if terms.fingerprint is None or terms.writable:
-        return None
-    for version in context.store.history.replaced(key, terms.fingerprint):
-        old = version.record.terms
-        if (old.strategy, old.readers, old.device) == (terms.strategy, terms.readers, terms.device):
-            return version
-    return None
-
-
-def revise(context: Context, request: Incoming, command: commands.Revise) -> Revision:
-    key, new_metadata = request.key(command), command.metadata and metadata.check(command.metadata)
-    access.require_owner(request.peer, key.owner, "update")
-    _require_no_builder(context, key)
-    base = context.store.find(key).record
-    access.require_reader(request.peer, base)
-    require_kind(base, "tree")
-    if base.terms.writable:
-        raise InvalidRequestError(
-            f"{key.name!r} was made by share(), so it has no snapshot to update; "
-            "write to its tensors in place"
-        )
-    terms = changed(
-        base.terms,
-        metadata=new_metadata or base.terms.metadata,
-        if_version=base.number if command.if_version is None else command.if_version,
-        owner=key.owner,
-        keep=None,
-    )
-    context.store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
-    return Revision(base.id)
-
-
-def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Allocation:
-    draft, device = context.store.draft(request.peer, command.version_id), command.device or HOST
-    if not command.sizes or min(command.sizes) <= 0:
-        raise InvalidRequestError("sizes must be one or more positive ints")
-    kind = kind_for(device, draft.record.terms.strategy)
-    if is_gpu(device):
-        access.require_no_readers(draft.record.terms)
-    elif context.backends.files.still_freeing or request.side.is_congested():
-        raise Busy  # the publisher may be counting on the memory of an entry that it just deleted
-    sizes = [segment_size(size, device) for size in command.sizes]
-    segments = [Segment(new_id(), size, kind, device, request.side.cgroup) for size in sizes]
-    context.store.add_segments(draft, segments, context.peers.fds_for_segments())
-    context.free_what_ended()  # the new segments may need the fds of those that were evicted
+    reply = Allocation(strategy=kind)
     try:
         for segment in segments:
             context.backends.of(segment).allocate(segment)
-        context.hand_over(request, segments, reply := Allocation(strategy=kind))
+        context.hand_over(request, segments, reply)
     except ShmTensorError:
-        _abort(context, request, draft)
+        abort_draft(context, request, command.version_id)
         raise
     return reply
 
@@ -193,118 +112,169 @@ def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -
     return Room(context.evict(resource, command.size, draft))
 
 
-def resize(context: Context, request: Incoming, command: commands.Resize) -> Reply:
-    draft = context.store.draft(request.peer, command.version_id)
-    last = draft.record.segments[-1] if draft.record.segments else None
-    if not (command.size and last and context.backends.of(last).is_resizable(last)):
-        raise InvalidRequestError("only a segment just allocated can be resized, and not to 0")
+def resize(context: Context, request: Incoming, command: commands.Resize) -> Steps[Reply]:
+    def reserve() -> Segment:
+        draft = context.store.draft(request.peer, command.version_id)
+        last = draft.record.segments[-1] if draft.record.segments else None
+        if not (command.size and last and context.backends.of(last).is_resizable(last)):
+            raise InvalidRequestError("only a segment just allocated can be resized, and not to 0")
+        return context.store.resize_last_segment(draft, command.size)
+
+    resized = yield from with_room(context.store, reserve)
     try:
-        context.backends.of(last).resize(context.store.resize_last_segment(draft, command.size))
+        context.backends.of(resized).resize(resized)
     except OSError as error:
-        _abort(context, request, draft)
+        abort_draft(context, request, command.version_id)
         raise InvalidRequestError(f"cannot resize the segment: {error.strerror}") from None
     return Reply()
 
 
-def adopt(context: Context, request: Incoming, command: commands.Adopt) -> Reply:
-    draft, owner = context.store.draft(request.peer, command.version_id), request.peer.uid
-    if not draft.record.terms.writable:
+def adopt(context: Context, request: Incoming, command: commands.Adopt) -> Steps[Reply]:
+    files = context.backends.files
+    owner = request.peer.uid
+    if not context.store.draft(request.peer, command.version_id).record.terms.writable:
         raise InvalidRequestError("only a writable version can adopt memory")
-    if len(request.handles) != command.count:  # the kernel drops the fds that we have no room for
-        raise handles.out_of_fds("the daemon")
-    files, strategy = context.backends.files, draft.record.terms.strategy
-    by_inode: dict[Inode, Segment] = {}  # a file that is sent twice is one segment
-    segments = [
-        by_inode.setdefault(inode(handle.fd), files.identify(handle, owner, strategy))
-        for handle in request.handles
-    ]
-    context.store.add_segments(draft, segments, context.peers.fds_for_segments())
+    _require_handles(request, command.count)
+
+    def reserve() -> list[Segment]:
+        draft = context.store.draft(request.peer, command.version_id)
+        strategy = draft.record.terms.strategy
+        by_inode: dict[Inode, Segment] = {}  # a file that is sent twice is one segment
+        segments = [
+            by_inode.setdefault(inode(handle.fd), files.identify(handle, owner, strategy))
+            for handle in request.handles
+        ]
+        context.add_segments(draft, segments)
+        return segments
+
+    segments = yield from with_room(context.store, reserve)
     for segment, handle in zip(segments, request.handles, strict=True):
         files.add(segment, handle, writable_by=owner)
     return Reply()
 
 
-def commit_soon(context: Context, request: Incoming, command: commands.Commit) -> Description:
-    """As `commit`, but other requests are served while a large manifest is checked."""
-    if len(command.manifest) <= manifest.QUICK_TO_CHECK:
-        return commit(context, request, command)
-    raise InSteps(_commit_in_steps(context, request, command))
+def _require_handles(request: Incoming, count: int) -> None:
+    if len(request.handles) != count:  # the kernel drops the fds that we have no room for
+        raise handles.out_of_fds("the daemon")
 
 
-def _commit_in_steps(context: Context, request: Incoming, command: commands.Commit) -> Steps:
-    checks: dict[tuple[int, ...], Future[manifest.Summary]] = {}  # by the segments' sizes
-
-    def validate(packed: bytes, sizes: Sequence[int]) -> manifest.Summary:
-        if (key := tuple(sizes)) not in checks:
-            checks[key] = _checker.submit(manifest.validate, packed, sizes)
-        if not checks[key].done():
-            raise Busy
-        return checks[key].result()
-
-    try:
-        while True:
-            with contextlib.suppress(Busy):  # nothing has changed yet
-                return commit(context, request, command, validate)
-            while not all(check.done() for check in checks.values()):
-                yield _CHECK_PAUSE
-    finally:  # if the publisher has died, others need not wait for its check
-        for check in checks.values():
-            check.cancel()
+# Committing
 
 
-def commit(
+def commit(context: Context, request: Incoming, command: commands.Commit) -> Steps[Description]:
+    validate: Validate = manifest.validate
+    is_long = len(command.manifest) > manifest.QUICK_TO_CHECK
+    if is_long and not _committed_before(context, request, command.version_id):
+        validate = yield from _validate_in_thread(context, request, command)
+    version = _committed_before(context, request, command.version_id)
+    if version is None:
+        version = yield from commit_one(context, request, command, validate)
+    return Description(reports.entry(context.store, version), command.version_id)
+
+
+def _committed_before(context: Context, request: Incoming, version_id: str) -> Version | None:
+    """The version, if this request is the repeat of a commit whose reply was lost."""
+    version = context.store.versions.get(version_id)
+    if version and version.state != "pending" and version.record.creator.uid == request.peer.uid:
+        return version
+    return None
+
+
+def commit_one(
     context: Context,
     request: Incoming,
     command: commands.Commit,
-    validate: Callable[[bytes, Sequence[int]], manifest.Summary] = manifest.validate,
-) -> Description:
-    store, peer, now = context.store, request.peer, time.monotonic()
-    version = store.versions.get(command.version_id)
-    if version and version.state != "pending" and version.record.creator.uid == peer.uid:
-        # Our first reply was lost.
-        return Description(reports.entry(store, version), command.version_id)
-    draft, reused = store.draft(peer, command.version_id), []
-    if command.segments:
-        reused = store.reusable(draft, store.find_by_id(peer, command.base or ""), command.segments)
-    own, writable = draft.record.segments, draft.record.terms.writable
-    if draft.record.terms.kind != "tree" and not draft.is_equipped:
-        raise InvalidRequestError("a queue or a cache must be equipped before its commit")
-    for segment in own:
-        context.backends.of(segment).check(segment, writable=writable)
-    summary = validate(command.manifest, [segment.size for segment in (*own, *reused)])
-    record = store.finish(draft, command.manifest, summary, now, reused)
-    try:
-        for segment in own:
-            context.backends.of(segment).seal(segment, peer.uid, writable=writable)
-        write_down(context, [record])
-    except Exception:
-        _abort(context, request, draft)
-        raise
-    store.commit(draft)
+    validate: Validate = manifest.validate,
+) -> Steps[Version]:
+    """Commit a draft as one version."""
+
+    def finish(draft: Version) -> list[Version]:
+        reused = _reused_segments(context, request, command, draft)
+        if draft.record.terms.kind != "tree" and not draft.is_equipped:
+            raise InvalidRequestError("a queue or a cache must be equipped before its commit")
+        sizes = [segment.size for segment in (*draft.record.segments, *reused)]
+        summary = validate(command.manifest, sizes)
+        context.store.finish(draft, command.manifest, summary, time.monotonic(), reused)
+        return [draft]
+
+    (version,) = yield from commit_draft(context, request, command.version_id, finish)
     if not command.stay_leased:
-        store.release(peer, record.id, now)
-    return Description(reports.entry(store, draft), record.id)
+        context.store.release(request.peer, command.version_id, version.last_used)
+    return version
 
 
-def write_down(context: Context, records: Sequence[Record]) -> None:
-    """Make sure that finished versions can last, or raise. They must be committed next."""
-    # Plain values lie in the daemon's own memory, whose limits the publisher cannot see.
-    short = (nbytes := sum(map(usage.record_bytes, records))) and headroom.shortage(nbytes)
-    if short and not context.evict(HOST, short.nbytes, records[0]):
-        raise OutOfSpaceError(f"the daemon is short of memory: {short.message}")
-    while True:
-        try:
-            return context.journal.keep(records)
-        except FolderFullError as full:
-            if not context.evict(full.resource, full.shortfall, records[0]):
-                raise OutOfSpaceError(str(full)) from None
+def _reused_segments(
+    context: Context, request: Incoming, command: commands.Commit, draft: Version
+) -> list[Segment]:
+    if not command.segments:
+        return []
+    base = context.store.find_by_id(request.peer, command.base or "")
+    return context.store.reusable(draft, base, command.segments)
 
 
-def _abort(context: Context, request: Incoming, draft: Version) -> None:
-    context.store.release(request.peer, draft.record.id, time.monotonic())
+def _validate_in_thread(
+    context: Context, request: Incoming, command: commands.Commit
+) -> Steps[Validate]:
+    """Check a long manifest while others are served. Returns a function that has the result."""
+    draft = context.store.draft(request.peer, command.version_id)
+    segments = (*draft.record.segments, *_reused_segments(context, request, command, draft))
+    checked_sizes = [segment.size for segment in segments]
+    check = _checker.submit(manifest.validate, command.manifest, checked_sizes)
+    try:
+        while not check.done():
+            yield _WHILE_CHECKING
+    finally:  # if the publisher has died, others need not wait for its check
+        check.cancel()
+
+    def result(_: bytes, sizes: Sequence[int]) -> manifest.Summary:
+        if list(sizes) != checked_sizes:
+            raise InvalidRequestError("the version's segments changed during its commit")
+        return check.result()
+
+    return result
 
 
-def _require_no_builder(context: Context, key: Key) -> None:
-    if builder := context.store.builders.get(key):
-        pid = builder.record.creator.pid
-        raise NotYet(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
+# All in one request
+
+
+def put(context: Context, request: Incoming, command: commands.Put) -> Steps[Description]:
+    store = context.store
+    last_step = commands.Commit(request.id, command.manifest)
+    if request.first_sent is not None:
+        if request.id in store.versions:
+            return (yield from commit(context, request, last_step))
+        _require_unchanged(context, Key(request.owner(command), command.name or ""), request)
+    _require_handles(request, command.count)
+    if command.writable or command.strategy != "file_descriptor":
+        raise InvalidRequestError("put is for snapshots with the strategy file_descriptor")
+    yield from with_room(store, lambda: begin_draft(context, request, command))
+    try:
+        if request.handles:
+            (memfd,) = request.handles
+            yield from with_room(store, lambda: _add_memfd(context, request, memfd))
+        version = yield from commit_one(context, request, last_step)
+    except Exception:
+        abort_draft(context, request, request.id)
+        raise
+    return Description(reports.entry(store, version), request.id)
+
+
+def _add_memfd(context: Context, request: Incoming, memfd: Handle) -> None:
+    """Make a memfd that the publisher has filled the segment of the request's draft."""
+    draft = context.store.draft(request.peer, request.id)
+    segment = file_descriptor.identify(memfd, request.side.cgroup)
+    if segment.id in context.store.accounts.total.references:
+        raise InvalidRequestError("that memfd is a segment already")
+    context.add_segments(draft, [segment])
+    context.backends.files.add(segment, memfd)
+
+
+def _require_unchanged(context: Context, key: Key, repeat: Incoming) -> None:
+    """If the name has changed since the first attempt, that attempt may have been carried out."""
+    current = context.store.current.get(key)
+    if current:
+        is_unchanged = (current.record.published or 0) < (repeat.first_sent or 0)
+    else:
+        is_unchanged = context.store.next_number(key) == 1
+    if not is_unchanged:
+        raise DaemonUnavailableError("the version may have been published; publish it again")
