@@ -83,7 +83,8 @@ def no_daemon_of_the_user(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def start_daemon(tmp_path_factory):
-    folder, numbers = tmp_path_factory.mktemp("run"), itertools.count()
+    folder = tmp_path_factory.mktemp("run")
+    numbers = itertools.count()
     with contextlib.ExitStack() as stack:
 
         def start(*flags, address=None, **options):

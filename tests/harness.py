@@ -30,10 +30,12 @@ multiprocessing.set_forkserver_preload(["torch"])
 
 def wait_until(condition, timeout=PATIENCE):
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, f"not true within {timeout} s"
         time.sleep(0.005)
-    return result
 
 
 def is_gone(pid):

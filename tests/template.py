@@ -80,11 +80,12 @@ def take_on(streams, env, folder, session):
     os.environ.clear()
     os.environ.update(env)
     # Python's own `random` seeds itself again after a fork. These do not.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if process := sys.modules.get("multiprocessing.process"):
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "multiprocessing.process" in sys.modules:
+        process = sys.modules["multiprocessing.process"]
         process.current_process().authkey = os.urandom(32)
         process.ORIGINAL_DIR = folder
 

@@ -48,13 +48,15 @@ def may_refuse():
 
 
 def run(name, attempt, seeds, seconds):
-    context, deadline = multiprocessing.get_context("fork"), time.monotonic() + seconds
+    context = multiprocessing.get_context("fork")
+    deadline = time.monotonic() + seconds
     tally = context.RawValue(Tally)
     while tally.inputs < len(seeds) and time.monotonic() < deadline:
         child = context.Process(target=_work, args=(name, attempt, seeds, deadline, tally))
         child.start()
         child.join()
-        if status := child.exitcode:
+        status = child.exitcode
+        if status:
             cause = "it spins" if status == -signal.SIGPROF else f"it died with status {status}"
             _report(name, seeds[tally.inputs], cause)
             tally.inputs += 1
@@ -78,9 +80,8 @@ def _work(name, attempt, seeds, deadline, tally):
         except Exception as error:
             tally.failed += 1
             last = traceback.extract_tb(error.__traceback__)[-1]
-            if (
-                kind := (type(error), last.filename, last.lineno, str(error)[-20:])
-            ) not in reported:
+            kind = (type(error), last.filename, last.lineno, str(error)[-20:])
+            if kind not in reported:
                 reported.add(kind)
                 _report(name, seed, traceback.format_exc(limit=-8))
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -15,7 +15,8 @@ from safetensors.torch import save
 import shmtensor
 from shmtensor import CheckpointError
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 CODE = """import transformers
 class Net(transformers.GPT2Model):
     commit = {!r}
@@ -24,7 +25,8 @@ class Net(transformers.GPT2Model):
 
 class HubHandler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub = self.server
+        path = self.path.partition("?")[0]
         hub.tokens.add(self.headers["Authorization"])
         _, is_file, rest = path.partition("/resolve/")
         revision, _, name = rest.partition("/")
@@ -36,7 +38,8 @@ class HubHandler(http.server.BaseHTTPRequestHandler):
         body = files.get(name) if is_file else json.dumps(info).encode()
         status, code = (200, "") if body else (404, "EntryNotFound")
         if commit not in hub.commits:
-            status, code = 404, "RevisionNotFound"
+            status = 404
+            code = "RevisionNotFound"
         status, code = hub.answer(name) or (status, code)
         body = body if status == 200 else b""
         self.send_response(status)
@@ -57,9 +60,12 @@ class HubHandler(http.server.BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     """Every repository has the same commits. `answer` sees each file's name, and may refuse."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as hub:
-        hub.commits, hub.branches, hub.tokens = {}, {"main": OLD}, set()
+        hub.commits = {}
+        hub.branches = {"main": OLD}
+        hub.tokens = set()
         hub.answer = lambda name: None
-        endpoint, constants = f"http://127.0.0.1:{hub.server_port}", huggingface_hub.constants
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        constants = huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -137,7 +143,8 @@ def test_the_hubs_refusal_of_a_model_is_passed_on(client, hub):
 
 @pytest.fixture
 def shards(hub):
-    index, shard = "model.safetensors.index.json", "model-00001-of-00001.safetensors"
+    index = "model.safetensors.index.json"
+    shard = "model-00001-of-00001.safetensors"
     for value, commit in enumerate((OLD, NEW)):
         listing = json.dumps({"weight_map": {"w": shard}}).encode()
         hub.commits[commit] = {index: listing, shard: save({"w": torch.tensor([value])})}
@@ -169,7 +176,8 @@ def test_a_checkpoints_error_has_the_hubs_as_its_cause(client, hub, shards):
 
     hub.answer = lambda name: (403, "GatedRepo") if name else None
     assert refusal() is huggingface_hub.errors.GatedRepoError
-    hub.answer, hub.branches = lambda name: None, {"removed": OLD}
+    hub.answer = lambda name: None
+    hub.branches = {"removed": OLD}
     client.put_checkpoint("m", "hf://owner/name", revision="removed")
     hub.branches.clear()
     assert refusal(revision="removed") is huggingface_hub.errors.RevisionNotFoundError

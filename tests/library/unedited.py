@@ -50,7 +50,8 @@ def training():
 
 
 if __name__ == "__main__":
-    models, results = [], {}
+    models = []
+    results = {}
     for name in sys.argv[1:]:
         torch.manual_seed(0)
         model, result = globals()[name]()

@@ -139,7 +139,12 @@ def test_a_finalizer_may_call_from_inside_any_step_of_a_call(daemon, client, run
 def test_update_does_not_retry_the_callers_own_error(client, error):
     class Failing(Mapping):
         calls = 0
-        __iter__, __len__ = lambda self: iter("a"), lambda self: 1
+
+        def __iter__(self):
+            return iter("a")
+
+        def __len__(self):
+            return 1
 
         def __getitem__(self, key):
             self.calls += 1
