@@ -19,6 +19,7 @@ from shmtensor._segments.host import HostWriter
 from shmtensor._segments.mapping import HUGE_PAGE
 from shmtensor._units import GIB, MIB, format_size
 from shmtensor._wire import address
+from shmtensor._wire.greeting import OtherProtocolError
 from shmtensor_ctl import logind
 from shmtensor_ctl.arguments import Daemon
 
@@ -65,6 +66,10 @@ def socket(daemon: Daemon) -> tuple[Finding, Stats | None]:
     path = daemon.path
     try:
         stats = daemon.client(patience=0).stats()
+    except OtherProtocolError as error:
+        # The error ends with its cure, which depends on whether the daemon or we are the older.
+        detail, _, fix = str(error).rpartition("; ")
+        return Finding("failure", detail, fix), None
     except ShmTensorError as error:
         if address.is_served(path):
             fix = "read the daemon's log; resume it if it is suspended, or else start it again"
@@ -86,6 +91,9 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
         "run it on its own before any client starts: with shmtensor's systemd units, with "
         f"'systemd-run --user shmtensord --address {path}', or in a sidecar container"
     )
+    if not stats and address.is_served(path):
+        detail = "the daemon has not told us its pid"
+        return Finding("skipped", detail, "mend what the socket check found, and run doctor again")
     if not stats:
         detail = "no daemon answers, and one that connect() starts dies with its starter's cgroup"
         return Finding("skipped", detail, fix)

@@ -11,8 +11,10 @@ import pytest
 import shmtensor
 from shmtensor._os import headroom
 from shmtensor._session import launch
+from shmtensor._wire import greeting
 from shmtensor_ctl import doctor
-from tests.harness import MIB, is_gone, stop, wait_until, with_small_tmpfs
+from shmtensor_ctl.arguments import Daemon
+from tests.harness import MIB, PATIENCE, is_gone, stop, wait_until, with_small_tmpfs
 
 
 def examine(address, *flags, prefix=(), timeout=60):
@@ -33,6 +35,19 @@ def test_a_daemon_that_answers_and_one_that_does_not(daemon):
         assert f"\n{check}" in report
     stop(daemon.pid)
     assert examine(daemon.address, timeout=0.1)["socket"]["status"] == "failure"
+
+
+@pytest.mark.parametrize(
+    ("ahead", "fix"), [(1, "run 'shmtensor-ctl restart'"), (-1, "the daemon's release")]
+)
+def test_a_daemon_of_another_protocol(daemon, monkeypatch, ahead, fix):
+    theirs = greeting.PROTOCOL
+    monkeypatch.setattr(greeting, "PROTOCOL", theirs + ahead)
+    found, stats = doctor.socket(Daemon(str(daemon.address), PATIENCE))
+    assert found.status == "failure"
+    assert found.detail.endswith(f"the daemon speaks protocol {theirs}")
+    assert fix in found.fix
+    assert "has not told us its pid" in doctor.lifetime(daemon.address, stats).detail
 
 
 def test_no_daemon_and_few_fds_are_only_warnings(tmp_path):
