@@ -1,6 +1,9 @@
 """A manifest: a tree of tensor views over storages, each a range of a segment.
 
-The daemon calls `validate` once, at commit. Readers then `decode` the same bytes and trust them.
+It is stored as one msgpack map. The daemon calls `validate` once, at commit. That has msgspec check
+the fields against the types of `_Stored`, and then checks what types cannot say: that each index
+points at something, and that each view stays inside its memory. Readers `decode` the same bytes and
+trust them, since checking the types again would slow every `get` of a large tree.
 
 A tree node is a view's index, or one of:
 
@@ -16,9 +19,10 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import msgpack
+import msgspec
 
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import ALIGNMENT
@@ -33,21 +37,28 @@ NO_STORAGE = -1  # of a view on the host with no elements
 QUICK_TO_CHECK = 64 * 1024  # bytes of a manifest that the daemon checks in a few milliseconds
 _OFTEN_REPEATED = 2048  # small entries tend to have the same manifest, of up to this many bytes
 
+_MAX_INT64 = (1 << 63) - 1
+
 Node = Any
+_T = TypeVar("_T")
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_INT64)]
+_PerDimension = Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 
 
 class Layout(NamedTuple):
     """How a view reads its bytes. Strides count elements."""
 
     dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    conj: bool = False
-    neg: bool = False
+    shape: _PerDimension
+    strides: _PerDimension
+    conj: bool = False  # torch's flag for "read each element as its complex conjugate"
+    neg: bool = False  # and that for "read each element negated"
 
     @classmethod
     def contiguous(cls, dtype: str, shape: Sequence[int]) -> Self:
-        strides, step = [], 1
+        """The layout in which elements follow each other, with the last dimension innermost."""
+        strides = []
+        step = 1
         for length in reversed(shape):
             strides.append(step)
             step *= max(length, 1)
@@ -90,7 +101,13 @@ def dense_size(layout: Layout) -> int:
 
 @dataclass
 class Manifest:
-    """Storages and views are held as columns, which decode many times faster than rows."""
+    """A tree, and where the bytes of each of its tensors are.
+
+    Storages and views are held as columns, which decode many times faster than rows. So storage `s`
+    is `storage_sizes[s]` bytes, from `storage_offsets[s]` in the segment `storage_segments[s]`. And
+    view `v` reads the storage `view_storages[v]` from `view_offsets[v]` on, with the layout
+    `layouts[view_layouts[v]]`. A layout that many views have is listed once.
+    """
 
     tree: Node = None
     layouts: list[Layout] = field(default_factory=list)
@@ -116,12 +133,14 @@ class Manifest:
         )
 
     def add_storage(self, segment: int, offset: int, nbytes: int) -> int:
+        """Returns the index of the new storage."""
         self.storage_segments.append(segment)
         self.storage_offsets.append(offset)
         self.storage_sizes.append(nbytes)
         return len(self.storage_sizes) - 1
 
     def place(self, view: int, storage: int, offset: int) -> None:
+        """Say that a view begins `offset` bytes into a storage."""
         self.view_storages[view] = storage
         self.view_offsets[view] = offset
 
@@ -150,16 +169,55 @@ class Manifest:
 
     @classmethod
     def decode(cls, packed: bytes) -> Self:
+        """Read a manifest that `validate` has passed. Its columns come as tuples."""
         fields = msgpack.unpackb(packed, use_list=False)
-        if (found := operator.index(fields.pop("format"))) != FORMAT:
-            raise InvalidRequestError(
-                f"the manifest has format {found}, and this shmtensor reads format {FORMAT}"
-            )
+        _require_format(fields.pop("format"))
         fields["layouts"] = [Layout(*layout) for layout in fields["layouts"]]
         return cls(**fields)
 
 
+class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+    """The types of a stored manifest's fields. `Manifest` says what they mean."""
+
+    format: int
+    tree: msgspec.Raw  # decoded apart, just as readers do, and checked by `_count_tensors`
+    layouts: list[Layout]
+    storage_segments: list[_Count]
+    storage_offsets: list[_Count]
+    storage_sizes: list[Annotated[int, msgspec.Meta(ge=1, le=_MAX_INT64)]]
+    view_layouts: list[_Count]
+    view_storages: list[Annotated[int, msgspec.Meta(ge=NO_STORAGE)]]
+    view_offsets: list[_Count]
+    notes: dict[str, str] = {}
+
+
+class _AnyFormat(msgspec.Struct):
+    """The one field that a manifest of every format has."""
+
+    format: int
+
+
+def _read_as(kind: type[_T], packed: bytes) -> _T:
+    try:
+        return msgspec.msgpack.decode(packed, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise _malformed(error) from None
+
+
+def _require_format(found: int) -> None:
+    if found != FORMAT:
+        raise InvalidRequestError(
+            f"the manifest has format {found}, and this shmtensor reads format {FORMAT}"
+        )
+
+
+def _malformed(cause: object) -> InvalidRequestError:
+    return InvalidRequestError(f"the manifest is malformed: {str(cause) or repr(cause):.200}")
+
+
 class Summary(NamedTuple):
+    """What the daemon learns from a valid manifest. `nbytes` is the size of all its storages."""
+
     nbytes: int
     num_tensors: int
 
@@ -173,18 +231,18 @@ def validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
 
 def _validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
     check_size(len(packed))
+    # The format comes first, since another may have other fields. Reading it also passes over all
+    # the bytes, so an array that claims more items than it has is refused before it gets memory.
+    _require_format(_read_as(_AnyFormat, packed).format)
+    stored = _read_as(_Stored, packed)
     try:
-        manifest = Manifest.decode(packed)
-        _check_storages(manifest, segment_sizes)
-        _check_views(manifest)
-        if not all(type(text) is str for text in manifest.notes.values()):
-            raise InvalidRequestError("the manifest's notes must be strings")
-        num_tensors = _count_tensors(manifest.tree, len(manifest.view_layouts), MAX_DEPTH)
-    except InvalidRequestError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, MemoryError) as error:
-        raise InvalidRequestError(f"the manifest is malformed: {error!r:.200}") from None
-    return Summary(sum(manifest.storage_sizes), num_tensors)
+        tree = msgpack.unpackb(stored.tree, use_list=False)
+    except (ValueError, TypeError, MemoryError) as error:
+        raise _malformed(error) from None
+    _check_storages(stored, segment_sizes)
+    _check_views(stored)
+    num_tensors = _count_tensors(tree, len(stored.view_layouts), MAX_DEPTH)
+    return Summary(sum(stored.storage_sizes), num_tensors)
 
 
 _validate_or_recall = functools.lru_cache(256)(_validate)
@@ -215,17 +273,19 @@ def check_size(nbytes: int) -> None:
         )
 
 
-def _check_integers(what: str, values: Sequence[Any], low: int = 0, high: int = 1 << 63) -> None:
-    if type(values) is not tuple or not set(map(type, values)) <= {int}:
-        raise InvalidRequestError(f"the manifest's {what} must be an array of integers")
-    if values and not (low <= min(values) and max(values) < high):
-        raise InvalidRequestError(f"the manifest's {what} must be from {low} to {high - 1}")
+def _check_indexes(column: str, indexes: Sequence[int], count: int) -> None:
+    """Each must point into a list of `count` items. Their type has ruled out any too low."""
+    if indexes and max(indexes) >= count:
+        raise InvalidRequestError(
+            f"the manifest's {column} must be less than {count}, and one is {max(indexes)}"
+        )
 
 
-def _check_storages(manifest: Manifest, segment_sizes: Sequence[int]) -> None:
-    _check_integers("storage_segments", manifest.storage_segments, high=len(segment_sizes))
-    _check_integers("storage_offsets", manifest.storage_offsets)
-    _check_integers("storage_sizes", manifest.storage_sizes, low=1)
+def _check_storages(manifest: _Stored, segment_sizes: Sequence[int]) -> None:
+    count = len(manifest.storage_sizes)
+    if not count == len(manifest.storage_segments) == len(manifest.storage_offsets):
+        raise _malformed("its three columns of storages differ in length")
+    _check_indexes("storage_segments", manifest.storage_segments, len(segment_sizes))
     for segment, offset, size in zip(
         manifest.storage_segments, manifest.storage_offsets, manifest.storage_sizes, strict=True
     ):
@@ -237,29 +297,42 @@ def _check_storages(manifest: Manifest, segment_sizes: Sequence[int]) -> None:
 
 
 def check_layout(layout: Layout) -> None:
-    _check_integers("shapes", layout.shape)
-    _check_integers("strides", layout.strides)
-    if not len(layout.shape) == len(layout.strides) <= MAX_DIMENSIONS:
-        raise InvalidRequestError(
-            f"a view needs one stride per dimension, and at most {MAX_DIMENSIONS} dimensions"
-        )
-    if type(layout.conj) is not bool or type(layout.neg) is not bool:
-        raise InvalidRequestError("a view's conj and neg must be booleans")
+    """Refuse a layout from outside, such as from a file, that no valid manifest could hold."""
+    try:
+        typed = msgspec.convert(layout._asdict(), _LayoutFields)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"a view's layout is malformed: {error}") from None
+    if (typed.shape, typed.strides) != (layout.shape, layout.strides):  # a list passes `convert`
+        raise InvalidRequestError("a view's shape and strides must be tuples")
+    _check_size_of(layout)
+
+
+# With the fields by name, so that an error says "shape" where it would say "[1]".
+_LayoutFields: Any = msgspec.defstruct("_LayoutFields", [*Layout.__annotations__.items()])
+
+
+def _check_size_of(layout: Layout) -> None:
+    """Make sure that a layout of the right types has a size, and that 64 bits can hold it."""
+    if len(layout.shape) != len(layout.strides):
+        raise InvalidRequestError("a view needs one stride per dimension")
     try:
         nbytes = math.prod(filter(None, layout.shape)) * layout.itemsize
     except KeyError:
         raise InvalidRequestError(f"unknown dtype {layout.dtype!r:.40}") from None
-    if max((nbytes, *layout.byte_strides)) >= 1 << 63:
+    if max((nbytes, *layout.byte_strides)) > _MAX_INT64:
         raise InvalidRequestError(f"a view of shape {layout.shape} overflows 64 bits")
 
 
-def _check_views(manifest: Manifest) -> None:
-    starts, sizes = manifest.storage_offsets, manifest.storage_sizes
-    _check_integers("view_layouts", manifest.view_layouts, high=len(manifest.layouts))
-    _check_integers("view_storages", manifest.view_storages, NO_STORAGE, len(sizes))
-    _check_integers("view_offsets", manifest.view_offsets)
+def _check_views(manifest: _Stored) -> None:
+    starts = manifest.storage_offsets
+    sizes = manifest.storage_sizes
+    if not len(manifest.view_layouts) == len(manifest.view_storages) == len(manifest.view_offsets):
+        raise _malformed("its three columns of views differ in length")
+    _check_indexes("view_layouts", manifest.view_layouts, len(manifest.layouts))
+    _check_indexes("view_storages", manifest.view_storages, len(sizes))
     for layout in manifest.layouts:
-        check_layout(layout)
+        _check_size_of(layout)
+    # For each layout, the bytes that it spans and their alignment.
     needs = [(layout.extent, dtypes.ITEMSIZES.get(layout.dtype, 1)) for layout in manifest.layouts]
     for index, storage, offset in zip(
         manifest.view_layouts, manifest.view_storages, manifest.view_offsets, strict=True
@@ -278,13 +351,35 @@ def _check_views(manifest: Manifest) -> None:
 
 
 def _is_shallow(value: object, depth: int) -> bool:
+    """Whether it is a plain value, or tuples of such values at most `depth` levels deep."""
     if type(value) is tuple:
         return depth > 0 and all(_is_shallow(item, depth - 1) for item in value)
     return value is None or type(value) in (bool, int, float, str)
 
 
+def _is_scalar(dtype: str, raw: bytes) -> bool:
+    """Whether NumPy can read these bytes as one element of that type."""
+    try:
+        if dtype.startswith("<U"):
+            raw.decode("utf-32-le", "surrogatepass")  # or NumPy would raise a SystemError
+        return len(raw) == dtypes.itemsize(dtype)
+    except (KeyError, UnicodeDecodeError):
+        return False
+
+
+def _is_hex(digits: str) -> bool:
+    try:
+        int(digits, 16)
+    except ValueError:
+        return False
+    return True
+
+
 def _count_tensors(node: Node, num_views: int, depth: int) -> int:
-    """Check a tree's nodes, and count its tensors."""
+    """Check a tree's nodes, and count its tensors. It may go `depth` containers deeper.
+
+    Patterns stand in for msgspec's types here, which cannot say "str or bytes", nor limit a depth.
+    """
     if type(node) is int and 0 <= node < num_views:
         return 1
     match node:
@@ -295,15 +390,15 @@ def _count_tensors(node: Node, num_views: int, depth: int) -> int:
             pass
         case ("value", None | int() | float() | str() | bytes()):
             return 0
-        case ("int", str(digits)):
-            int(digits, 16)
+        case ("int", str(digits)) if _is_hex(digits):
             return 0
-        case ("scalar", str(dtype), bytes(raw)) if len(raw) == dtypes.itemsize(dtype):
-            if dtype.startswith("<U"):
-                raw.decode("utf-32-le", "surrogatepass")  # or NumPy would raise a SystemError
+        case ("scalar", str(dtype), bytes(raw)) if _is_scalar(dtype, raw):
             return 0
-        case ("composite", str(), dict(params), views) if _is_shallow((*params.values(),), 3):
-            _check_integers("composite parts", views, high=num_views)
+        case ("composite", str(), dict(params), tuple(views)) if _is_shallow(
+            tuple(params.values()), 3
+        ):
+            if not all(type(view) is int and 0 <= view < num_views for view in views):
+                raise InvalidRequestError("a part of a composite is an unknown view")
             return 1
         case _:
             raise InvalidRequestError("the manifest's tree has a malformed node or an unknown view")
