@@ -111,10 +111,20 @@ def test_new_readers_see_no_byte_outside_the_version(client, secret):
         "tiny": (both[:, 0].clone(), both[:1, 1].clone()),
         "interleaved": (both[:, 0], both[:, 1]),
     }[secret]
-    first = client.put("w", {"public": public, "secret": hidden, "large": full(2)})
-    assert client.clone("w", "whole", readers="everyone").segments == first.segments or (
-        secret == "interleaved"
-    )
+    tree = {"public": public, "secret": hidden, "large": full(2)}
+    first = client.put("w", tree)
+
+    def assert_holds(name, expected):
+        found = client.get(name)
+        assert list(found) == list(expected)
+        for key, tensor in expected.items():
+            assert torch.equal(found[key], torch.as_tensor(tensor)), key
+
+    # With nothing to hide, a clone shares the segment. But a view with gaps does not vouch for the
+    # bytes between its elements, so interleaved views are copied, each element by itself.
+    whole = client.clone("w", "whole", readers="everyone")
+    assert (whole.segments == first.segments) == (secret != "interleaved")
+    assert_holds("whole", tree)
     assert first.segments[0] in client.update("w", {"secret": torch.zeros(1)}).segments
 
     def visible(name):
@@ -125,7 +135,7 @@ def test_new_readers_see_no_byte_outside_the_version(client, secret):
     client.clone("w", "own")
     client.clone("w", "open", readers="everyone")
     assert (b"\x53" in visible("own"), b"\x53" in visible("open")) == (True, False)
-    assert repr(client.get("open")) == repr(client.get("w"))
+    assert_holds("open", tree | {"secret": torch.zeros(1)})
 
 
 def test_a_rollback_is_the_next_version_on_the_names_present_terms(client):
