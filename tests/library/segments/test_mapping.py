@@ -1,5 +1,9 @@
 """Finding the lease that an address lies in."""
 
+import gc
+
+import pytest
+
 from shmtensor._segments.mapping import MappedSegment, find
 from tests.daemon.state.test_costs import lines_run_by
 
@@ -23,6 +27,15 @@ def test_every_address_leads_to_its_own_mapping_until_that_dies():
     assert {find(address) for address in addresses} == {None}
 
 
+@pytest.fixture
+def no_collections():
+    """A collection runs finalizers and Hypothesis's callback, whose lines would be counted."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
 def test_a_search_runs_no_more_lines_among_more_mappings():
     mappings = [leased(size) for size in SIZES]
     among_few = lines_run_by(lambda: find(0))
