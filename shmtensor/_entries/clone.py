@@ -19,19 +19,22 @@ from shmtensor._wire.entry import Entry
 from shmtensor._wire.metadata import pack
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
-_View = tuple[int, Layout]  # with its offset in the segment
+_View = tuple[int, Layout]  # a view's offset in its segment, and its layout
 
 
 def rollback(
     connection: Connection, name: str, version: int | None, owner: Account, if_version: int | None
 ) -> Entry:
+    """Publish an earlier version's contents as the next version, on the name's present terms."""
     now = connection.call(Info(name, owner)).reply.entry
     wanted = now.version - 1 if version is None else version
     if version is None and wanted == 0:
         raise NotFoundError(f"cannot roll back: {name!r} has had no version before this one")
     # If a deploy comes in between, this must fail rather than undo that one too.
     terms = Begin(name, if_version=now.version if if_version is None else if_version, owner=owner)
-    terms.idle_ttl, terms.evictable, terms.readers = now.idle_ttl, now.evictable, now.readers
+    terms.idle_ttl = now.idle_ttl
+    terms.evictable = now.evictable
+    terms.readers = now.readers
     try:
         return clone(connection, terms, Get(name, owner, wanted, describe=True))
     except NotFoundError as error:
@@ -40,6 +43,7 @@ def rollback(
 
 
 def clone(connection: Connection, terms: Begin, source: Get) -> Entry:
+    """Publish the version that `source` asks for once more, on these terms."""
     grant = read.acquire(connection, source)
     try:
         return _publish(Draft(connection, terms), grant, source.owner)
@@ -48,7 +52,14 @@ def clone(connection: Connection, terms: Begin, source: Get) -> Entry:
 
 
 def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
-    terms, source, reply = draft.terms, grant.entry(), grant.reply
+    """Reuse each segment of the source, unless it must be copied.
+
+    It must if the clone is to have another strategy, or if the clone's new readers would find bytes
+    in it that are no part of this version.
+    """
+    terms = draft.terms
+    source = grant.entry()
+    reply = grant.reply
     if reply.writable:
         raise InvalidRequestError(
             f"{source.name!r} was made by share(), so it has no snapshot to clone; "
@@ -61,8 +72,10 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
         )
     on_host = source.device == HOST
     terms.strategy = terms.strategy or (source.strategy if on_host else None)
-    terms.fingerprint, terms.metadata = source.fingerprint, terms.metadata or pack(source.metadata)
-    manifest, segments = Manifest.decode(reply.manifest), range(len(reply.sizes))
+    terms.fingerprint = source.fingerprint
+    terms.metadata = terms.metadata or pack(source.metadata)
+    manifest = Manifest.decode(reply.manifest)
+    segments = range(len(reply.sizes))
     has_new_readers = source.readers != "everyone" and (
         terms.readers not in (None, source.readers) or terms.owner not in (None, source_owner)
     )
@@ -73,13 +86,16 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
             copied = _views_by_segment(manifest, segments)
         elif has_new_readers:  # a reader can see all of a segment, and not only its tensors
             views = _views_by_segment(manifest, segments)
-            copied = {n: views[n] for n in [*buffers.unmapped] if _hides(buffers[n], views[n])}
+            for segment in list(buffers.unmapped):  # a lookup in `buffers` takes it off that dict
+                if _hides(buffers[segment], views[segment]):
+                    copied[segment] = views[segment]
         with draft.begin():
             writers = draft.allocate([reply.sizes[n] for n in copied])
             for segment, writer in zip(copied, writers, strict=True):
                 writer.fill()
                 for view in copied[segment]:
-                    _array(np.asarray(writer.mapping), view)[...] = _array(buffers[segment], view)
+                    target = _array(np.asarray(writer.mapping), view)
+                    target[...] = _array(buffers[segment], view)
                 writer.seal()
             reused = [segment for segment in segments if segment not in copied]
             places = {segment: index for index, segment in enumerate([*copied, *reused])}
@@ -105,6 +121,10 @@ def _hides(buffer: Buffer, views: Sequence[_View]) -> bool:
 
 
 def _gaps(views: Sequence[_View], size: int) -> Iterator[tuple[int, int]]:
+    """The ranges of a segment that no gapless view covers.
+
+    A view with gaps counts as covering nothing, since another tensor may lie between its elements.
+    """
     end = 0
     for start, layout in sorted(views):
         if layout.is_gapless:
@@ -115,6 +135,7 @@ def _gaps(views: Sequence[_View], size: int) -> Iterator[tuple[int, int]]:
 
 
 def _array(buffer: Buffer, view: _View) -> Any:
+    """A view's own bytes, without those in its gaps, as an array that can be copied."""
     offset, layout = view
     if layout.is_gapless:
         return buffer[offset : offset + layout.extent]

@@ -31,7 +31,8 @@ class Draft:
     """
 
     def __init__(self, connection: Connection, terms: commands.Begin, version_id: str = "") -> None:
-        self._connection, self.terms = connection, terms
+        self._connection = connection
+        self.terms = terms
         self._writers: list[SegmentWriter] = []
         self._committed = False
         self.hold = Hold(connection, lease_id=version_id)
@@ -52,6 +53,7 @@ class Draft:
     # The three ways to begin
 
     def begin(self, *, writable: bool = False) -> Self:
+        """Begin at once, whoever else is publishing this name."""
         self.terms.writable = writable
         self._connection.call(self.terms, hold=self.hold)
         return self
@@ -63,7 +65,8 @@ class Draft:
         """
         terms = codec.fields_of(self.terms)
         command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
-        grant = Grant(self.hold, *self._connection.call(command, hold=self.hold, wait=wait))
+        reply, handles = self._connection.call(command, hold=self.hold, wait=wait)
+        grant = Grant(self.hold, reply, handles)
         if grant.reply.version_id == self.hold.id:  # the daemon has made an earlier one current
             self._tell_listeners(self.terms.name)
         return grant if grant.reply.manifest else None
@@ -86,10 +89,12 @@ class Draft:
         return cast(list[HostWriter], self.allocate_on(HOST, sizes))
 
     def allocate_on(self, device: str, sizes: Sequence[int]) -> list[SegmentWriter]:
+        """Add new segments on a device, and return a writer for each."""
         if not sizes:
             return []
         reply, handles = self._connection.call(commands.Allocate(self.hold.id, [*sizes], device))
-        backend, files = backends.of_kind(reply.strategy), iter(handles)
+        backend = backends.of_kind(reply.strategy)
+        files = iter(handles)
         for size in sizes:
             new = NewSegment(self.hold, len(self._writers), size, device, next(files, None))
             self._writers.append(backend.writer(new))
@@ -136,7 +141,7 @@ class Draft:
         base: str | None = None,
         reused: list[int] | None = None,
     ) -> Entry:
-        """With `stay_leased`, `hold` goes on as an ordinary lease on the new version.
+        """Make the version current. With `stay_leased`, `hold` goes on as an ordinary lease on it.
 
         The version also gets the segments numbered `reused` of the version whose id is `base`. In
         the manifest, they come after its own.
@@ -163,7 +168,10 @@ class Draft:
         ]
 
     def publish_at_once(self, plans: Plans) -> Entry | None:
-        """Instead of all the other steps: publish a small tree with one request, if that can be."""
+        """Publish a small tree with one request, in place of all the other steps.
+
+        Returns None, having done nothing, if the tree or its strategy needs those steps.
+        """
         terms = self.terms
         strategy = terms.strategy or self._connection.open().default_strategy
         if not (
@@ -174,7 +182,8 @@ class Draft:
         command = commands.Put(**codec.fields_of(terms), manifest=plans.manifest.encode())
         if len(command.manifest) > QUICK_TO_CHECK:
             return None
-        command.strategy, command.count = "file_descriptor", len(plans)
+        command.strategy = "file_descriptor"
+        command.count = len(plans)
         with contextlib.ExitStack() as files:
             fds = [files.enter_context(file_descriptor.sealed(plan)).fd for plan in plans.values()]
             entry = self._connection.call(command, fds=fds).reply.entry

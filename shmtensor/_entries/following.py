@@ -60,14 +60,18 @@ class Following(ABC):
     _waiter: _Sleeper | None = None  # the background thread's, while that runs
     _binds_module = False
     _refusal: str | None = None  # as `error`, but only if it is about the version `_newest`
-    _serving = _newest = 0  # the numbers of the version in use, and of the last one seen
+    _serving = 0  # the number of the version in use
+    _newest = 0  # and that of the last one seen
 
     def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
         """`first` says which version to wait for before this returns."""
         self._connection: Connection | None = connection
-        self._address, self._name, self._owner = connection.settings.path, first.name, first.owner
+        self._address = connection.settings.path
+        self._name = first.name
+        self._owner = first.owner
         forks.notice()
-        self._uid, self._owner_found = os.geteuid(), first.owner
+        self._uid = os.geteuid()
+        self._owner_found = first.owner
         self._serials = itertools.count()
         self._reset()
         _followers.add(self)
@@ -82,7 +86,8 @@ class Following(ABC):
 
     def _reset(self) -> None:
         """At first, and again in a forked child, which needs its own lock, thread and lease."""
-        self._taking, self._waiter = RLock(), None
+        self._taking = RLock()
+        self._waiter = None
         self._version_id: str | None = None
         self._notice: Notice | None = None
         self._due = object()
@@ -93,7 +98,10 @@ class Following(ABC):
 
     def _announce(self) -> None:
         """Tell the daemon how we stand, for `Client.followers`. Call this after each change."""
-        if (connection := self._connection) and (notice := self._notice):
+        # Each is read once, since another thread may close the follower meanwhile.
+        connection = self._connection
+        notice = self._notice
+        if connection and notice:
             notice.post(connection.channel)
 
     def _status(self, notice_id: str) -> Follow:
@@ -113,7 +121,8 @@ class Following(ABC):
         """Put this version to use, or raise and change nothing."""
 
     @abstractmethod
-    def _let_go(self) -> None: ...
+    def _let_go(self) -> None:
+        """Drop the version in use, since the follower is closing."""
 
     def refresh(self, *, min_version: int | None = None, wait: float | None = 0) -> None:
         """Take the newest version now, waiting up to `wait` seconds for `min_version`."""
@@ -127,16 +136,20 @@ class Following(ABC):
         self._owner_found = newest.entry.owner
         with self._taking:
             if newest.version_id != self._version_id:
-                hold, command = Hold(self._connection_unless_closed()), Get(*wanted, describe=True)
+                hold = Hold(self._connection_unless_closed())
+                command = Get(*wanted, describe=True)
                 # The lock belongs to the thread, so it would not keep out another greenlet.
                 waiter = InThread(may_switch=False)
                 answer = finish(connection.request(waiter, command, hold=hold, patience=patience))
                 self._move_to(Grant(hold, *answer))
             self.error = None
-            self._keep_watching()
+            self._ensure_watching()
 
     def _move_to(self, grant: Grant) -> None:
-        self._refusal, self._newest = None, grant.entry().version
+        """Take a version. Whether that works or not, tell the daemon how we stand."""
+        number = grant.entry().version
+        self._refusal = None
+        self._newest = number
         try:
             self._take(grant)
         except BaseException as error:
@@ -157,11 +170,13 @@ class Following(ABC):
             self._refusal = str(error)[:_LONGEST_REFUSAL]
             self._announce()
 
-    def _keep_watching(self) -> None:
+    def _ensure_watching(self) -> None:
+        """Start the background thread, unless it runs already or the follower is closed."""
         if self._waiter is None and self._connection:
             command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
-            watch, self._waiter = Watch(self._connection, command, None), _Sleeper()
-            start_thread(_keep_up, (weakref.ref(self), watch, self._waiter))
+            watch = Watch(self._connection, command, None)
+            self._waiter = _Sleeper()
+            start_thread(_follow_in_background, (weakref.ref(self), watch, self._waiter))
 
     def _try_refresh(self) -> bool:
         """Returns whether we are done: it worked, or it failed in a way that no retry can cure."""
@@ -173,6 +188,7 @@ class Following(ABC):
         return True
 
     def _report(self, error: Exception) -> None:
+        """Put a failure in `error`, and log it unless it repeats the last one."""
         if self._connection and str(error) != str(self.error):
             logging.getLogger("shmtensor").error(
                 "shmtensor: keeping the last version of %r: %s", self._name, printable(str(error))
@@ -187,14 +203,16 @@ class Following(ABC):
 
     def _catch_up(self) -> None:
         with self._taking:
-            if (due := self._due) is not self._met:
+            due = self._due
+            if due is not self._met:
                 self._connection_unless_closed()
                 self._try_refresh()
-                self._keep_watching()
+                self._ensure_watching()
                 self._met = due
 
     def _connection_unless_closed(self) -> Connection:
-        if (connection := self._connection) is None:
+        connection = self._connection
+        if connection is None:
             raise InvalidRequestError(f"the follower of {self._name!r} is closed")
         return connection
 
@@ -202,7 +220,9 @@ class Following(ABC):
         """Stop following. What `current` has given out stays valid."""
         forks.notice()
         with self._taking:
-            self._connection, self._due = None, object()
+            # In this order, so that an interrupt cannot leave it closed but seemingly up to date.
+            self._due = object()
+            self._connection = None
             self.__del__()
             if self._notice:
                 self._notice.end()
@@ -243,7 +263,9 @@ class Follower(Following):
         self._lease.release()
 
 
-def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) -> None:
+def _follow_in_background(
+    reference: weakref.ref[Following], watch: Watch, waiter: InThread
+) -> None:
     """The background thread.
 
     While it waits, it refers to the follower only weakly, so a follower that the user drops is
@@ -251,12 +273,14 @@ def _keep_up(reference: weakref.ref[Following], watch: Watch, waiter: InThread) 
     """
     with contextlib.suppress(Stopped):
         while True:
-            seen, failure = watch.seen, None
+            seen = watch.seen
+            failure = None
             try:
                 finish(watch.next(waiter))
             except Exception as error:
                 failure = error
-            if (follower := reference()) is None:
+            follower = reference()
+            if follower is None:
                 return
             if failure:
                 follower._report(failure)
@@ -271,6 +295,7 @@ _followers: WeakRegistry[Following] = WeakRegistry()
 
 
 def _after_commit(address: Path, name: str | None) -> None:
+    """This process has published a version, so its followers of that name are behind."""
     for follower in _followers:
         if (follower._address, follower._name) == (address, name):
             follower._due = object()

@@ -1,7 +1,7 @@
 """`put_many` and `get_many`: a few requests for any number of entries.
 
-Small trees are packed into shared segments, where each has a *window*. Its manifest counts from
-the start of that window, so trees of one shape have the same manifest, which is handled once.
+Small trees lie together in a *packed* segment, where each has a *window*. A tree's manifest counts
+from the start of its window, so trees of one shape have the same manifest, which is handled once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.handles import Handle
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import MappedSegment, SharedMapping, Window
+from shmtensor._segments.mapping import MappedSegment, PackedSegment, Window
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
@@ -25,12 +25,14 @@ from shmtensor._wire.limits import check_batch
 from shmtensor._wire.replies import Opened, VersionReply
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
-# A shared segment returns only when all of its entries are gone, so it is kept fairly small.
-_LARGEST_PACKED, _SHARED_SEGMENT = 2 * MIB, 32 * MIB
+_LARGEST_PACKED_TREE = 2 * MIB
+# A packed segment is freed only when all of its entries are gone, so it must not be very large.
+_LARGEST_PACKED_SEGMENT = 32 * MIB
 _OPENED_AT_ONCE = 2048
 
 
 def put(connection: Connection, terms: Begin, named: Mapping[str, Any]) -> list[Entry]:
+    """Plan every tree, fill all the segments under one draft, and commit the entries together."""
     if not isinstance(named, Mapping):
         raise InvalidRequestError(
             f"put_many takes a dict of names and trees, not a {type(named).__name__}"
@@ -40,19 +42,23 @@ def put(connection: Connection, terms: Begin, named: Mapping[str, Any]) -> list[
         return []
     segments: list[tuple[str, Plan]] = []
     manifests: dict[bytes, int] = {}
-    members, flats, shared = [], [], -1  # `shared` is the segment that is being packed
+    members = []
+    flats = []  # they keep alive the memory that the plans point to
+    packing = -1  # the index of the segment that is being packed
     for name, tree in named.items():
         try:
-            flats.append(trees.flatten(tree))  # it keeps alive what the plans point to
+            flats.append(trees.flatten(tree))
             plans = Plans(flats[-1], terms.device)
             manifest = manifests.setdefault(plans.manifest.encode(), len(manifests))
         except ShmTensorError as error:
             raise type(error)(f"in {name!r}: {error}") from None
-        if len(plans) == 1 and (plan := plans.get(HOST)) and plan.size <= _LARGEST_PACKED:
-            if shared < 0 or segments[shared][1].size + plan.size > _SHARED_SEGMENT:
-                shared = len(segments)
+        plan = plans.get(HOST)
+        if plan and len(plans) == 1 and plan.size <= _LARGEST_PACKED_TREE:
+            if packing < 0 or segments[packing][1].size + plan.size > _LARGEST_PACKED_SEGMENT:
+                packing = len(segments)
                 segments.append((HOST, Plan(Manifest())))
-            members.append(BatchMember(name, manifest, [shared], segments[shared][1].append(plan)))
+            window = segments[packing][1].append(plan)
+            members.append(BatchMember(name, manifest, [packing], window))
         else:
             first = len(segments)
             segments += plans.items()
@@ -67,6 +73,7 @@ def put(connection: Connection, terms: Begin, named: Mapping[str, Any]) -> list[
 def get(
     connection: Connection, command: GetMany, wait: float | None, viewing: Viewing
 ) -> list[Any]:
+    """Lease every name with one request, then open the versions a part at a time."""
     viewing.check()
     check_batch(command.names)
     holds = Hold.many(connection, len(command.names))
@@ -74,7 +81,8 @@ def get(
     found: list[Any] = []
     try:
         connection.call(command, holds=holds, wait=wait)
-        while rest := holds[len(found) : len(found) + _OPENED_AT_ONCE]:
+        while len(found) < len(holds):
+            rest = holds[len(found) : len(found) + _OPENED_AT_ONCE]
             opened, handles = connection.call(Open([hold.version_id for hold in rest]))
             try:
                 found += _view(opened, handles, rest, viewing)
@@ -90,27 +98,36 @@ def get(
 def _view(
     opened: Opened, handles: Sequence[Handle], holds: Sequence[Hold], viewing: Viewing
 ) -> list[Any]:
+    """The trees of the versions that the daemon has opened, which may be fewer than `holds`.
+
+    Those with the same manifest are first collected, and then built together, which is faster.
+    """
     manifests = [Manifest.decode(packed) for packed in opened.manifests]
     mode = trees.host_mode(viewing.mode, VersionReply()) if manifests else "shared"
     found: list[Any] = [None] * len(opened.versions)
     alike: list[dict[int, MappedSegment]] = [{} for _ in manifests]  # each by its place in `found`
-    wholes: dict[int, SharedMapping] = {}
+    wholes: dict[int, PackedSegment] = {}
     for place, (hold, version) in enumerate(zip(holds, opened.versions, strict=False)):
         if version is None or viewing.pin:
             found[place], _ = trees.view(Ticket(hold.connection, hold.version_id).claim(), viewing)
-        elif (segment := version.segment) is None:
+            continue
+        segment = version.segment
+        if segment is None:
             empty = Attachment(hold, mode)
             found[place] = trees.rebuild(manifests[version.manifest], empty, viewing)
         elif version.window is None:
-            alike[version.manifest][place] = mapping = MappedSegment(opened.sizes[segment])
+            mapping = MappedSegment(opened.sizes[segment])
             mapping.map(handles[segment].fd, mode)
             mapping.set_hold(hold, 0)
+            alike[version.manifest][place] = mapping
         else:
             offset, size = version.window
+            whole = wholes.get(segment)
             # A name that is asked for twice must not see the writes to its twin.
-            if (whole := wholes.get(segment)) is None or offset in whole.windows:
-                whole = wholes[segment] = SharedMapping(opened.sizes[segment])
+            if whole is None or offset in whole.windows:
+                whole = PackedSegment(opened.sizes[segment])
                 whole.map(handles[segment].fd, mode)
+                wholes[segment] = whole
             alike[version.manifest][place] = Window(whole, offset, size, hold)
     for manifest, memories in zip(manifests, alike, strict=True):
         if memories:

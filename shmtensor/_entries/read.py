@@ -13,6 +13,7 @@ from shmtensor._wire.commands import Get
 
 
 def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Grant:
+    """Take a lease, and map nothing yet."""
     hold = Hold(connection)
     return Grant(hold, *connection.call(command, hold=hold, wait=wait))
 

@@ -24,11 +24,13 @@ from shmtensor.errors import DeviceError, InvalidRequestError
 
 @dataclass
 class _UserStorage:
+    """One of the caller's storages, and the path of the first tensor that was found in it."""
+
     storage: UntypedStorage
     path: Path
     file: Handle | None  # if it is in shared memory already, the file behind that
-    offset: int = 0
-    index: int = 0
+    offset: int = 0  # in that file
+    index: int = 0  # of its storage in the manifest, and of its segment
 
 
 def share(connection: Connection, terms: Begin, value: Any) -> Entry:
@@ -37,6 +39,7 @@ def share(connection: Connection, terms: Begin, value: Any) -> Entry:
 
 
 def _share(draft: Draft, value: Any) -> Entry:
+    """Copy each private storage into a new segment, and hand over those that are shared already."""
     draft.require_host("share()")
     flat = flatten(value)
     sources = [_torch_source(*pair) for pair in zip(flat.leaves, flat.paths, strict=True)]
@@ -77,6 +80,7 @@ def _share(draft: Draft, value: Any) -> Entry:
 
 
 def _refuse_overlaps(items: list[_UserStorage]) -> None:
+    """Each storage moves to a segment of its own, which would part two that overlap."""
     ordered = sorted(items, key=lambda item: item.storage.data_ptr())
     for first, second in itertools.pairwise(ordered):
         if first.storage.data_ptr() + first.storage.nbytes() > second.storage.data_ptr():
@@ -101,6 +105,7 @@ def _torch_source(leaf: Leaf, path: Path) -> Source:
 
 
 def _examine(storage: UntypedStorage, path: Path) -> _UserStorage:
+    """Find the file behind a storage that is in shared memory. One with no file must be moved."""
     if not storage.is_shared():
         if private.can_swap_memory():
             return _UserStorage(storage, path, None)

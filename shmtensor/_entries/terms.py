@@ -55,6 +55,7 @@ def device_name(device: object) -> str | None:
 
 
 def fingerprint_text(fingerprint: object) -> str | None:
+    """The text by which the daemon compares a fingerprint. Long data is hashed."""
     if fingerprint is None or isinstance(fingerprint, str):
         return fingerprint
     try:

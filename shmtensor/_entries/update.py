@@ -52,7 +52,10 @@ class _BaseReplaced(Exception):
 
 @contextlib.contextmanager
 def racing_with_put(terms: Begin) -> Iterator[None]:
-    """Only for our own requests. The caller's code may raise these errors for other reasons."""
+    """Turn the errors that mean "a put has replaced our base" into `_BaseReplaced`.
+
+    Wrap only our own requests in this. The caller's code may raise them for other reasons.
+    """
     try:
         yield
     except NotFoundError:
@@ -64,35 +67,39 @@ def racing_with_put(terms: Begin) -> Iterator[None]:
 
 
 def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
+    """Merge the changes into the granted version, and commit the result."""
     base = Attachment.of(grant, "read_only")  # a segment is opened only if bytes move out of it
     try:
-        sizes, devices = grant.reply.sizes, grant.reply.devices
+        sizes = grant.reply.sizes
+        devices = grant.reply.devices
         merge = Merge(Manifest.decode(grant.reply.manifest), changed, frameworks.describe)
         if dtype is not None:
             from shmtensor._frameworks.torch import casting
 
             casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
-        if misfits := merge.misfits():
+        misfits = merge.misfits()
+        if misfits:
             _spare_followers(draft, misfits)
         plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
-        kept = []
+        reused = []
         for device in dict.fromkeys(devices):
             pieces = [piece for piece in merge.pieces if devices[piece.segment] == device]
-            kept += _worth_keeping(pieces, sizes, plans.get(device), device)
+            reused += _worth_reusing(pieces, sizes, plans.get(device), device)
         source_of = functools.cache(base.as_source)
         for piece in merge.pieces:
-            if piece.segment not in kept:
-                merge.place(
-                    piece, _move(piece, source_of(piece.segment), plans[devices[piece.segment]])
-                )
-        indexes = {segment: index for index, segment in enumerate(kept, len(plans))}
+            if piece.segment not in reused:
+                plan = plans[devices[piece.segment]]
+                merge.place(piece, _move(piece, source_of(piece.segment), plan))
+        # In the new manifest, the reused segments come after the new ones.
+        indexes = {segment: index for index, segment in enumerate(reused, len(plans))}
         for piece in merge.pieces:
-            if (index := indexes.get(piece.segment)) is not None:
+            if piece.segment in indexes:
+                index = indexes[piece.segment]
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
         draft.fill(plans)
         manifest = merge.complete(plans.manifest)
         with racing_with_put(draft.terms):
-            return draft.commit(manifest, base=base.hold.version_id, reused=kept)
+            return draft.commit(manifest, base=base.hold.version_id, reused=reused)
     finally:
         # Let go now, even if a traceback keeps this frame. But memory that is open on a GPU needs
         # its lease, which then ends when that memory is closed.
@@ -102,14 +109,19 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
 
 
 def _spare_followers(draft: Draft, misfits: Sequence[str]) -> None:
-    """A follower that cannot bind a version stays on its last one, through later updates too."""
-    connection, (name, owner) = draft.hold.connection, (draft.terms.name, draft.terms.owner)
+    """Refuse changes that a following module could not bind.
+
+    Such a follower would stay on its last version, through later updates too.
+    """
+    connection = draft.hold.connection
+    name = draft.terms.name
     if not name:
         return
     with racing_with_put(draft.terms):
-        followers = connection.call(ListFollowers(name, owner)).reply.followers
+        followers = connection.call(ListFollowers(name, draft.terms.owner)).reply.followers
     # One that is stuck already may need just this update.
-    if live := [each for each in followers if each.binds_module and not each.error]:
+    live = [each for each in followers if each.binds_module and not each.error]
+    if live:
         more = f", and {len(misfits) - 3} more" if len(misfits) > 3 else ""
         raise InvalidRequestError(
             f"cannot update {name!r}, since the module that follows it in pid {live[0].pid} could "
@@ -125,19 +137,20 @@ def _move(piece: Piece, source: Source, plan: Plan) -> int:
     return plan.manifest.add_storage(plan.segment, offset, piece.size)
 
 
-def _worth_keeping(
+def _worth_reusing(
     pieces: Sequence[Piece], sizes: Sequence[int], plan: Plan | None, device: str
 ) -> list[int]:
+    """Measure what one device's pieces and plan take, for `segments_to_reuse`."""
     live: Counter[int] = Counter()
     alignment = alignment_on(device)
     for piece in pieces:
         live[piece.segment] += piece.size + -piece.size % alignment
     added = plan.size if plan else 0
     own = sum(piece.size for piece in pieces) + (plan.nbytes if plan else 0)
-    return segments_to_keep(live, sizes, added, own, device)
+    return segments_to_reuse(live, sizes, added, own, device)
 
 
-def segments_to_keep(
+def segments_to_reuse(
     live: Mapping[int, int], sizes: Sequence[int], added: int, own: int, device: str = HOST
 ) -> list[int]:
     """The old segments that the new version should share. The rest have their bytes moved.
@@ -147,18 +160,18 @@ def segments_to_keep(
     """
     # While the segments waste too much, give up the emptiest. At least a third of such a segment
     # is dead, so we never copy more than twice the bytes that we free.
-    kept = sorted(live, key=lambda segment: live[segment] / sizes[segment], reverse=True)
-    while kept and (
-        segment_size(added, device) + sum(sizes[segment] for segment in kept) > own * MAX_OVERHEAD
+    reused = sorted(live, key=lambda segment: live[segment] / sizes[segment], reverse=True)
+    while reused and (
+        segment_size(added, device) + sum(sizes[segment] for segment in reused) > own * MAX_OVERHEAD
     ):
-        added += live[kept.pop()]
+        added += live[reused.pop()]
     # If there are too many segments, give up the smallest. We go on down to half the limit, so
     # that the next updates have room, but only while each is no larger than the new segment is by
     # then. A byte that moves thus lands in a segment twice as large, and so it moves seldom.
-    if len(kept) >= MAX_SEGMENTS:
-        kept.sort(key=live.__getitem__, reverse=True)
-        while len(kept) >= MAX_SEGMENTS or (
-            len(kept) > MAX_SEGMENTS // 2 and live[kept[-1]] <= added
+    if len(reused) >= MAX_SEGMENTS:
+        reused.sort(key=live.__getitem__, reverse=True)
+        while len(reused) >= MAX_SEGMENTS or (
+            len(reused) > MAX_SEGMENTS // 2 and live[reused[-1]] <= added
         ):
-            added += live[kept.pop()]
-    return kept
+            added += live[reused.pop()]
+    return reused

@@ -23,7 +23,9 @@ class Watch:
     """
 
     def __init__(self, connection: Connection, command: Info, wait: float | None) -> None:
-        self._connection, self._command, self._wait = connection, command, check_wait(wait)
+        self._connection = connection
+        self._command = command
+        self._wait = check_wait(wait)
         # The id of the last version told of. Its number would not do, since a daemon that has
         # lost its runtime folder numbers versions from 1 again.
         self.seen = command.after
@@ -32,7 +34,10 @@ class Watch:
         self._since = (time.monotonic(), time.time()) if command.min_version is None else None
 
     async def next(self, waiter: Waiter) -> Entry:
-        began, warned, command = time.monotonic(), False, self._command
+        """The next version. While there is no daemon, this tries again until `wait` runs out."""
+        began = time.monotonic()
+        warned = False
+        command = self._command
         while True:
             command.after = self.seen
             left = self._wait and max(self._wait - (time.monotonic() - began), 0)
@@ -49,7 +54,9 @@ class Watch:
                 await waiter.wait(_REDIAL_PAUSE)
                 continue
             since = self._since
-            self.seen, command.min_version, self._since = reply.version_id, None, None
+            self.seen = reply.version_id
+            command.min_version = None
+            self._since = None
             if since is None or _is_newer(reply, *since, asked=began):
                 return reply.entry.unpacked()
 
@@ -68,8 +75,11 @@ class Watch:
 
 def _is_newer(reply: Description, monotonic: float, unix: float, asked: float) -> bool:
     """Whether a version was published after a moment, which is given by both of our clocks."""
-    if reply.published is None or reply.clock is None:  # the first release knew only the wall clock
+    # The monotonic clock is better, since no one can set it back. But a record that the first
+    # release stored has only the wall clock's time, and such records outlast an upgrade.
+    if reply.published is None:
         return reply.entry.created >= unix
+    assert reply.clock is not None  # every reply to `info` has it
     # The daemon's monotonic clock is ours too, unless one of us is in a time namespace.
     now = time.monotonic()
     offset = 0 if asked <= reply.clock <= now else reply.clock - now

@@ -1,1 +1,23 @@
-"""What the operating system provides: libc, fds, threads, accounts and memory limits."""
+"""What the operating system provides: libc, fds, threads, accounts and memory limits.
+
+Nothing here knows of entries or tensors. The library and the daemon both build on it. Most of these
+modules do something that the standard library seems to do already, and exist because the library
+runs inside other people's programs, where four things can happen at any moment:
+
+Ctrl-C. Python may raise KeyboardInterrupt between any two bytecodes, so a `try` or a `__del__` that
+is written in Python can be cut short. `finalizer` cleans up with C calls alone, `handles` uses that
+to own each fd, and `threads` starts and awaits threads in ways that an interrupt cannot break.
+
+A kill or a fork. `locks` are the kernel's, so one that a dead process held is free again.
+`weak_registry` lets a fork hook find the objects that a child must reset.
+
+A patched interpreter. gevent and eventlet replace threads, locks and sockets with their own.
+`unpatched` has the real ones.
+
+A lack of memory. Linux does not refuse a page of shared memory; it kills the process that touches
+it. `headroom` reads the limits of the machine and of each cgroup, so that we can raise instead.
+
+The rest are small. `libc` has the C calls that Python lacks, `memory` reads this process's memory
+by address, `late_imports` keeps NumPy and asyncio out of start-up, `accounts` names users and
+groups, and `terminal` makes users' text safe to print.
+"""

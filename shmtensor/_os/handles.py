@@ -38,6 +38,8 @@ class Handle(Finalized):
 
 
 class Packet(NamedTuple):
+    """One message from a socket, with the fds that came along."""
+
     data: bytes  # empty at end-of-file
     handles: list[Handle]  # fewer than were sent, if this process is out of fds
 
@@ -50,7 +52,8 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[int], patience: float =
     """
     for start in range(0, len(fds), _MAX_FDS):
         if patience:
-            (room := poll()).register(sock, select.POLLOUT)
+            room = poll()
+            room.register(sock, select.POLLOUT)
             room.poll(1000 * min(patience, 86400))
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds[start : start + _MAX_FDS]))
         sock.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
@@ -84,6 +87,7 @@ def require_free(count: int) -> None:
 
 
 def out_of_fds(who: str) -> OutOfSpaceError:
+    """The error to raise when `who`, such as "this process", can open no more files."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return OutOfSpaceError(
         f"{who} is out of file descriptors (its limit is {limit}); raise 'ulimit -n', or publish "

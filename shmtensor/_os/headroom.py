@@ -19,8 +19,10 @@ _MACHINE = "the machine"
 
 # Looking takes longer than a small put. So each look that finds room also covers what follows it,
 # up to this many bytes and seconds. `_SPARE` has room for that in 32 processes at once.
-_COVERED_BYTES, _COVERED_SECONDS = MIB, 0.05
-_covered_bytes, _covered_until = 0, 0.0
+_COVERED_BYTES = MIB
+_COVERED_SECONDS = 0.05
+_covered_bytes = 0  # what is left of the last look's cover
+_covered_until = 0.0
 
 # A cgroup's files for its limits and usage, and the prefix of its hierarchical statistics.
 _FILES = {
@@ -32,12 +34,16 @@ Place = Literal["machine", "cgroup", "tmpfs"]
 
 
 class Shortage(NamedTuple):
+    """Memory that is missing, and the message for the user if it cannot be freed."""
+
     where: Place
     nbytes: int  # how many more must be free
     message: str
 
 
 class Limit(NamedTuple):
+    """The memory of the machine or of one cgroup, in bytes. Its file cache counts as free."""
+
     where: str
     total: int
     free: int
@@ -69,7 +75,8 @@ def shortage(nbytes: int) -> Shortage | None:
         return None
     tightest = min(limits(), key=lambda limit: limit.free)
     left = tightest.free - _SPARE - nbytes
-    _covered_bytes, _covered_until = min(left, _COVERED_BYTES), time.monotonic() + _COVERED_SECONDS
+    _covered_bytes = min(left, _COVERED_BYTES)
+    _covered_until = time.monotonic() + _COVERED_SECONDS
     if left >= 0:
         return None
     return Shortage(
@@ -82,7 +89,8 @@ def shortage(nbytes: int) -> Shortage | None:
 
 
 def require(nbytes: int) -> None:
-    if short := shortage(nbytes):
+    short = shortage(nbytes)
+    if short:
         raise OutOfSpaceError(short.message)
 
 
@@ -94,6 +102,7 @@ def _limit_in(path: Path) -> int:
 
 
 def _counters(path: Path) -> dict[str, int]:
+    """Read a file in which each line is a name and a number."""
     return {key: int(value) for key, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
@@ -107,7 +116,9 @@ def _cgroups(proc: Path) -> list[tuple[str, Path]]:
 
 @functools.lru_cache(1)
 def _mounted(proc: Path, memberships: str) -> list[tuple[str, Path]]:
-    found, paths = [], {}
+    """Find the folders for `memberships`, which is the text of /proc/self/cgroup."""
+    found = []
+    paths = {}
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):

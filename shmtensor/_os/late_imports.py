@@ -11,6 +11,8 @@ __all__ = ["asyncio", "np"]
 
 
 class _LateModule:
+    """Stands for a module, and imports it when an attribute is first asked for."""
+
     def __init__(self, name: str) -> None:
         self._module_name = name
 
@@ -25,4 +27,5 @@ if TYPE_CHECKING:
 
     import numpy as np
 else:
-    asyncio, np = _LateModule("asyncio"), _LateModule("numpy")
+    asyncio = _LateModule("asyncio")
+    np = _LateModule("numpy")

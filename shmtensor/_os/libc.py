@@ -14,11 +14,16 @@ MAP_FIXED = 0x10
 MAP_NORESERVE = 0x40 if os.uname().machine.startswith("ppc") else 0x4000
 MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
-F_ADD_SEALS, F_GET_SEALS = 1033, 1034
-F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1, 2, 4, 8
+F_ADD_SEALS = 1033
+F_GET_SEALS = 1034
+F_SEAL_SEAL = 1
+F_SEAL_SHRINK = 2
+F_SEAL_GROW = 4
+F_SEAL_WRITE = 8
 FIXED_SIZE_SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL
 IMMUTABLE_SEALS = FIXED_SIZE_SEALS | F_SEAL_WRITE
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
 _SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
@@ -41,7 +46,8 @@ def return_free_memory() -> None:
 
     glibc holds on to freed blocks of up to 32 MiB, and most of a model's tensors are that small.
     """
-    if trim := getattr(_libc, "malloc_trim", None):
+    trim = getattr(_libc, "malloc_trim", None)
+    if trim:
         trim(0)
 
 
@@ -50,11 +56,13 @@ def end_openmp_threads() -> None:
 
     A forked child would wait for ever for those threads. torch starts new ones when it needs them.
     """
-    if pause := getattr(_libc, "omp_pause_resource_all", None):
+    pause = getattr(_libc, "omp_pause_resource_all", None)
+    if pause:
         pause(_OMP_PAUSE_SOFT)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends."""
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 

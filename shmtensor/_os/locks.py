@@ -22,6 +22,7 @@ def reopen(fd: int) -> Handle:
 
 
 def try_lock(fd: int, start: int, length: int = 1, *, shared: bool = False) -> bool:
+    """Lock these bytes. Returns False if another opening's lock is in the way."""
     kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(kind, os.SEEK_SET, start, length, 0))

@@ -34,7 +34,8 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
     A process that has changed its user may not read its page map. Then the whole range counts as
     written, unless the kernel's totals show that nothing in its mapping is.
     """
-    first, last = address // mmap.PAGESIZE, -(-(address + nbytes) // mmap.PAGESIZE)
+    first = address // mmap.PAGESIZE
+    last = (address + nbytes + mmap.PAGESIZE - 1) // mmap.PAGESIZE  # one past the last page
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
             words = os.pread(pagemap.fileno(), 8 * (last - first), 8 * first)
@@ -42,6 +43,7 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
         private = (flags != 0) & (flags & 1 == 0)  # present (4) or swapped (2), and not file (1)
     except (OSError, ValueError):
         private = np.full(last - first, _may_be_written(address, nbytes))
+    # The pages at which `private` changes are, in turn, the start and the end of each range.
     edges = np.flatnonzero(np.diff(private, prepend=False, append=False)) + first
     return [
         (start, min(start + _MAX_RANGE, stop))
@@ -51,6 +53,7 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
 
 
 def _may_be_written(address: int, nbytes: int) -> bool:
+    """False only if the kernel counts no copied page in any mapping that this range touches."""
     try:
         with open("/proc/self/smaps", "rb") as smaps:
             regions = re.findall(_REGION, smaps.read())

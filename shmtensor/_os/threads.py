@@ -20,6 +20,7 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     failures: list[BaseException] = []
 
     def drain(busy: Lock) -> None:
+        """Hold `busy` while working, so that taking it is a way to wait for this thread."""
         try:
             with busy:
                 while True:

@@ -26,9 +26,12 @@ __all__ = [
 
 
 def _original(module: str, name: str) -> Any:
-    if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched(module):
+    """A name of the standard library, as it was before any patch."""
+    gevent = sys.modules.get("gevent.monkey")
+    if gevent and gevent.is_module_patched(module):
         return gevent.get_original(module, name)
-    if (eventlet := sys.modules.get("eventlet.patcher")) and eventlet.already_patched:
+    eventlet = sys.modules.get("eventlet.patcher")
+    if eventlet and eventlet.already_patched:
         return getattr(eventlet.original(module), name)
     return getattr(importlib.import_module(module), name)
 
@@ -40,10 +43,12 @@ if TYPE_CHECKING:
     from threading import Lock, RLock
     from time import sleep
 else:
-    Lock, RLock = _original("_thread", "allocate_lock"), _original("_thread", "RLock")
+    Lock = _original("_thread", "allocate_lock")
+    RLock = _original("_thread", "RLock")
     get_ident = _original("_thread", "get_ident")
     start_new_thread = _original("_thread", "start_new_thread")
-    poll, sleep = _original("select", "poll"), _original("time", "sleep")
+    poll = _original("select", "poll")
+    sleep = _original("time", "sleep")
     Socket = _original("socket", "socket")
 
 

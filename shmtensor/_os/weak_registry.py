@@ -18,5 +18,6 @@ class WeakRegistry(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         for reference in self._references.copy():
-            if (item := reference()) is not None:
+            item = reference()
+            if item is not None:
                 yield item

@@ -21,28 +21,35 @@ class Buffers(dict[int, Buffer]):
     """
 
     def __init__(self, hold: Hold, mode: Mode) -> None:
-        self._hold, self._mode = hold, mode
+        self._hold = hold
+        self._mode = mode
         self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size
         self.mappings: dict[int, MappedSegment] = {}
-        self.pins = False
+        self.pins = False  # whether to page-lock each segment as it is mapped
 
     def __missing__(self, segment: int) -> Buffer:
         if segment not in self.unmapped:
             raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
         handle, size = self.unmapped.pop(segment)
-        mapping = self.mappings[segment] = MappedSegment(size)
+        mapping = MappedSegment(size)
+        self.mappings[segment] = mapping
         mapping.map(handle.fd, self._mode)
         mapping.set_hold(self._hold, segment)
         memory = backends.of_gpus().pin(mapping, handle.fd) if self.pins else mapping
-        buffer = self[segment] = np.asarray(memory)
+        buffer = np.asarray(memory)
+        self[segment] = buffer
         return buffer
 
 
 class Attachment:
-    """Needed only while tensors are being built. They refer to their memory, and not to this."""
+    """The segments of one lease, on the host and on GPUs, by their numbers in the manifest.
+
+    It is needed only while tensors are being built. They refer to their memory, and not to this.
+    """
 
     def __init__(self, hold: Hold, mode: Mode) -> None:
-        self.hold, self.mode = hold, mode
+        self.hold = hold
+        self.mode = mode
         self.buffers = Buffers(hold, mode)
         self.mappings = self.buffers.mappings
         self.devices: dict[int, str] = {}  # of the segments that are on a GPU
@@ -50,7 +57,7 @@ class Attachment:
 
     @classmethod
     def of(cls, grant: Grant, mode: Mode, first: int = 0) -> Self:
-        """Takes the handles out of `leased`. `first` is the number of its first segment."""
+        """Takes the handles out of `grant`. `first` is the number of its first segment."""
         hold, reply, handles = grant
         attachment = cls(hold, mode)
         handles.reverse()
@@ -64,11 +71,14 @@ class Attachment:
     def add(self, segment: int, device: str, memory: MappedSegment | DeviceMemory) -> None:
         """Add a segment that is open already."""
         if isinstance(memory, MappedSegment):
-            self.mappings[segment], self.buffers[segment] = memory, np.asarray(memory)
+            self.mappings[segment] = memory
+            self.buffers[segment] = np.asarray(memory)
         else:
-            self.devices[segment], self.opened[segment] = device, memory
+            self.devices[segment] = device
+            self.opened[segment] = memory
 
     def on_device(self, segment: int) -> DeviceMemory:
+        """A segment on a GPU. The first call asks the daemon for its handle, and opens that."""
         if segment not in self.opened:
             device = self.devices[segment]
             self.opened[segment] = backends.of_gpus().open_segment(self.hold, segment, device)

@@ -61,6 +61,8 @@ class SegmentWriter(ABC):
 
 
 class BackendModule(Protocol):
+    """What the module for each kind of memory has."""
+
     writer: Callable[[NewSegment], SegmentWriter]
 
 

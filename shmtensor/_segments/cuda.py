@@ -13,6 +13,8 @@ from shmtensor.errors import DeviceError
 
 _HANDLE_BYTES = 64  # of CUDA's own handle
 
+# torch frees exported memory only once a count, in a shared file, says that its holder is done.
+# This is the exported storage, the name of that file, and the count's place in it.
 Counter = tuple[UntypedStorage, bytes, int]
 
 
@@ -50,6 +52,7 @@ def export(storage: UntypedStorage) -> tuple[dict[str, Any], Counter]:
 
 
 def return_counter(counter: Counter) -> None:
+    """Tell torch that the holder of one exported handle is done with the memory."""
     _, file, slot = counter
     UntypedStorage._release_ipc_counter_cuda(file, slot)
 
@@ -72,7 +75,8 @@ def name_of(device: object) -> str:
     if kind != "cuda" or not (number.isdecimal() or not number):
         raise DeviceError(f"cannot publish to {device!r}; a device is 'cpu', 'cuda' or 'cuda:N'")
     names = visible()
-    if (index := int(number) if number else torch.cuda.current_device()) >= len(names):
+    index = int(number) if number else torch.cuda.current_device()
+    if index >= len(names):
         raise DeviceError(
             f"there is no {device}: this process sees {len(names)} GPUs; check CUDA_VISIBLE_DEVICES"
         )
@@ -80,7 +84,9 @@ def name_of(device: object) -> str:
 
 
 def index_of(name: str) -> int:
-    if name not in (names := visible()):
+    """This process's index for the GPU that has this name on the wire."""
+    names = visible()
+    if name not in names:
         raise DeviceError(
             f"the entry is on a GPU that this process cannot see; add {name.removeprefix('cuda:')} "
             f"to CUDA_VISIBLE_DEVICES, which is {os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')!r}"

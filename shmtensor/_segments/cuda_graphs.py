@@ -32,6 +32,8 @@ _unseen: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that are older t
 
 
 class Closing(NamedTuple):
+    """How to close some memory. Only the process `pid`, which opened it, may do so."""
+
     pid: int
     wait: Callable[[], object]  # for the GPU's work that may still use the memory
     close: Callable[[], object]
@@ -48,16 +50,18 @@ class ClosedWhenSafe:
 
     closing: Closing | None = None
     # The module's own names may be gone by the time that Python, exiting, frees this object.
-    _keep, _is_exiting = _unclosed.append, staticmethod(sys.is_finalizing)
+    _enqueue = _unclosed.append
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __del__(self) -> None:
         if self.closing:
-            self._keep(self.closing)
+            self._enqueue(self.closing)
             if not self._is_exiting() and self.closing.pid == os.getpid():
                 _close_all()
 
 
 def _close_all() -> None:
+    """Close what is waiting, oldest first, for as long as that is safe."""
     with _lock:
         while _unclosed and not _capturing and _unclosed[0].pid == os.getpid():
             closing = _unclosed.popleft()
@@ -103,7 +107,9 @@ def address_of(weight: Tensor) -> int:
 
 
 def _note_weights(module: nn.Module) -> None:
-    if (weights := _capturing.get(get_ident())) is not None:
+    """If this thread is capturing a graph, note that the graph reads this module's weights."""
+    weights = _capturing.get(get_ident())
+    if weights is not None:
         for each in (*module.parameters(), *module.buffers()):
             if each.is_cuda and each.numel() and each.layout is torch.strided:
                 weights[address_of(each)] = each.detach()
@@ -128,7 +134,9 @@ def watch() -> None:
     """From now on, notice each capture. Only a process that has our memory on a GPU calls this."""
     kind: Any = torch.cuda.CUDAGraph
     _unseen.update(each for each in gc.get_objects() if kind in type(each).__mro__)
-    begin, end, reset = kind.capture_begin, kind.capture_end, kind.reset
+    begin = kind.capture_begin
+    end = kind.capture_end
+    reset = kind.reset
 
     module: Any = nn.Module
     plain_call = module.__call__
@@ -148,7 +156,8 @@ def watch() -> None:
         with _lock:
             begin(graph, *args, **kwargs)
             if not _capturing:
-                module.__call__ = _noting(plain_call := module.__call__)
+                plain_call = module.__call__
+                module.__call__ = _noting(plain_call)
             _capturing[get_ident()] = _captured.setdefault(graph, {})
             _unseen.discard(graph)
 
@@ -165,4 +174,6 @@ def watch() -> None:
         _captured.pop(graph, None)
         _unseen.discard(graph)
 
-    kind.capture_begin, kind.capture_end, kind.reset = capture_begin, capture_end, reset_and_forget
+    kind.capture_begin = capture_begin
+    kind.capture_end = capture_end
+    kind.reset = reset_and_forget

@@ -54,7 +54,8 @@ class GpuMemory(ClosedWhenSafe):
     """
 
     def __init__(self, storage: UntypedStorage, hold: Hold, device: str, index: int) -> None:
-        self._open, self._device = [storage], device
+        self._open = [storage]  # in a list, so that `_close` can drop it after this object has died
+        self._device = device
         self.synchronize = partial(cuda.synchronize, index)
         self.closing = Closing(os.getpid(), self.synchronize, partial(_close, self._open, hold))
         hold.watch_for_loss(before_transfer=self.synchronize)
@@ -64,19 +65,20 @@ class GpuMemory(ClosedWhenSafe):
         return self._open[0]
 
     def as_source(self) -> GpuSource:
-        layout, address = (
-            Layout.contiguous("uint8", [self.storage.nbytes()]),
-            self.storage.data_ptr(),
-        )
+        layout = Layout.contiguous("uint8", [self.storage.nbytes()])
+        address = self.storage.data_ptr()
         return GpuSource(layout, address, _as_bytes(self.storage), device=self._device)
 
 
 def _close(storages: list[UntypedStorage], hold: Hold) -> None:
+    """Dropping the storage closes its handle. `hold` is passed only so that it lives until then."""
     storages.clear()
 
 
 def open_segment(hold: Hold, segment: int, device: str) -> GpuMemory:
-    index, export = cuda.index_of(device), commands.Export(hold.id, segment)
+    """Ask the daemon for a handle to a leased segment, and open it in this process."""
+    index = cuda.index_of(device)
+    export = commands.Export(hold.id, segment)
     handle = hold.connection.call(export, wait=_KEEPER_START_SECONDS).reply.handle
     assert handle
     cuda_graphs.watch()
@@ -95,7 +97,9 @@ def open_segment(hold: Hold, segment: int, device: str) -> GpuMemory:
 
 
 def _cure(reason: str) -> str:
-    if (backend := torch.cuda.get_allocator_backend()) != "native":
+    """What the user can do about a handle that CUDA would not open for this reason."""
+    backend = torch.cuda.get_allocator_backend()
+    if backend != "native":
         return (
             f"torch's allocator {backend!r} cannot share memory, so set backend:native in "
             "PYTORCH_CUDA_ALLOC_CONF"
@@ -111,6 +115,8 @@ def _cure(reason: str) -> str:
 
 
 class GpuWriter(SegmentWriter):
+    """A publisher opens a new segment as any holder does, and writes to it with torch."""
+
     def __init__(self, new: NewSegment) -> None:
         self._memory: GpuMemory | None = open_segment(new.hold, new.number, new.device)
         self._still_open = weakref.ref(self._memory)

@@ -13,7 +13,9 @@ from shmtensor._segments.cuda_graphs import ClosedWhenSafe, Closing
 from shmtensor._segments.mapping import MappedSegment
 from shmtensor.errors import DeviceError
 
-_PORTABLE, _READ_ONLY = 1, 8  # for every GPU; and since pinning for writes would copy each page
+# Flags of cudaHostRegister, and one of its errors.
+_PORTABLE = 1  # pin for every GPU
+_READ_ONLY = 8  # pinning for writes would copy each page
 _NOT_SUPPORTED = 801
 
 
@@ -29,7 +31,8 @@ class Pinned(ClosedWhenSafe):
         own = os.dup(fd) if is_read_only else os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
         with Handle(own):
             mapping.map(own, "read_only", as_shared=True)
-        runtime, address = ctypes.CDLL(None), ctypes.c_void_p(mapping.address)
+        runtime = ctypes.CDLL(None)
+        address = ctypes.c_void_p(mapping.address)
         size = ctypes.c_size_t(mapping.size)
         # A new thread starts on cuda:0, where this call would make a context.
         with cuda_graphs.between_captures(), torch.cuda.device(min(_in_use(), default=-1)):

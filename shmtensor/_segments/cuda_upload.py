@@ -17,7 +17,8 @@ from shmtensor._tree.leaves import Buffer, Deferred
 from shmtensor._tree.plan import Plan
 from shmtensor._units import MIB
 
-_BUFFER, _PIECE = 16 * MIB, 2 * MIB
+_BUFFER = 16 * MIB
+_PIECE = 2 * MIB  # what one thread writes at a time
 
 _Fill = Callable[[Buffer, int], object]  # writes the bytes of a source from an offset on
 Chunk = tuple[int, int, Callable[[Buffer], object]]  # an offset in the segment, a size, its writer
@@ -33,13 +34,17 @@ def upload(plan: Plan, target: Tensor) -> None:
             stages.append((pinned, torch.cuda.Event()))
         pinned, was_read = stages[number % 2]
         was_read.synchronize()
-        start, stop = window[0][0], window[-1][0] + window[-1][1]
+        start, _, _ = window[0]
+        last_offset, last_size, _ = window[-1]
+        stop = last_offset + last_size
         _fill(pinned.numpy(), window)
         target[start:stop].copy_(pinned[: stop - start], non_blocking=True)
         was_read.record(torch.cuda.current_stream(target.device))
 
 
 def _fill(buffer: Buffer, window: list[Chunk]) -> None:
+    """Write a window's chunks into a buffer, with zeros between them."""
+
     def write(index: int) -> None:
         offset, nbytes, fill = window[index]
         start = offset - window[0][0]
@@ -63,6 +68,7 @@ def _windows(plan: Plan) -> Iterator[list[Chunk]]:
 
 
 def _chunks(plan: Plan) -> Iterator[Chunk]:
+    """All that comes from the host, in order of offset, cut so that each chunk fits a buffer."""
     sources: list[tuple[int, int, int | Deferred]] = [
         *((offset, nbytes, address) for offset, address, nbytes in plan.copies),
         *((at, leaf.layout.extent, leaf) for at, leaf in plan.deferred if not leaf.fill_on_gpu),
@@ -77,7 +83,8 @@ def _chunks(plan: Plan) -> Iterator[Chunk]:
             yield offset, nbytes, source.fill
             continue
         else:
-            source.fill(whole := np.zeros(nbytes, np.uint8))
+            whole = np.zeros(nbytes, np.uint8)
+            source.fill(whole)
             fill = partial(_from_address, whole.ctypes.data, whole)
         for done in range(0, nbytes, _PIECE):
             yield offset + done, min(_PIECE, nbytes - done), partial(_part, fill, done)
@@ -88,4 +95,5 @@ def _part(fill: _Fill, done: int, buffer: Buffer) -> None:
 
 
 def _from_address(address: int, owner: object, buffer: Buffer, done: int) -> None:
+    """`owner` is passed only so that the memory at `address` stays alive."""
     libc.memmove(buffer.ctypes.data, address + done, buffer.size)

@@ -19,6 +19,8 @@ _SMALL = 256 * KIB
 
 
 class MemfdWriter(HostWriter):
+    """Its seal forbids resizing, and also writing unless the segment is to stay `writable`."""
+
     def seal(self, *, writable: bool = False) -> None:
         super().seal()
         # Sealing fails while any shared mapping exists. A child that was forked a moment ago has

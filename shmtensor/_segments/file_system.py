@@ -10,10 +10,13 @@ from shmtensor.errors import OutOfSpaceError
 
 
 class FileWriter(HostWriter):
+    """It needs room on the tmpfs, as well as in memory."""
+
     def _shortage(self, nbytes: int) -> Shortage | None:
         usage = os.fstatvfs(self.handle.fd)
+        missing = nbytes - usage.f_bavail * usage.f_frsize
         # A tmpfs with no size limit reports no blocks at all.
-        if usage.f_blocks and (missing := nbytes - usage.f_bavail * usage.f_frsize) > 0:
+        if usage.f_blocks and missing > 0:
             return Shortage("tmpfs", missing, str(self._tmpfs_is_full(nbytes)))
         return super()._shortage(nbytes)
 

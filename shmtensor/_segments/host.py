@@ -28,7 +28,10 @@ class HostWriter(SegmentWriter):
     """A new segment, mapped for writing. It has no pages until it is filled."""
 
     def __init__(self, handle: Handle, size: int, draft: Hold | None = None) -> None:
-        self.handle, self.size, self._draft = handle, size, draft
+        """`draft` is the lease on the pending version. Without it, nothing is evicted for room."""
+        self.handle = handle
+        self.size = size
+        self._draft = draft
         self._exposed = False
         self.mapping = MappedSegment(size)
         _writers.add(self)  # before the shared mapping exists, so that no fork can miss it
@@ -50,6 +53,7 @@ class HostWriter(SegmentWriter):
         stops = [stop for _, stop, _ in in_parts]
 
         def fill_parts(low: int, high: int) -> None:
+            """Write what lies in this range of each tensor that can be filled in parts."""
             for index in range(bisect.bisect_right(stops, low), len(in_parts)):
                 start, stop, fill_part = in_parts[index]
                 if start >= high:
@@ -93,9 +97,11 @@ class HostWriter(SegmentWriter):
             if low > start and low % _RECHECK == 0:
                 headroom.require(self.size - low)
             self._allocate(low, high)
+            # The first copy that concerns this step may have begun in an earlier one.
             first = max(bisect.bisect_right(offsets, low) - 1, 0)
             for offset, address, nbytes in copies[first : bisect.bisect_left(offsets, high)]:
-                begin, end = max(offset, low), min(offset + nbytes, high)
+                begin = max(offset, low)
+                end = min(offset + nbytes, high)
                 if begin < end:
                     libc.memmove(base + begin, address + begin - offset, end - begin)
             if then:
@@ -106,7 +112,8 @@ class HostWriter(SegmentWriter):
     def grow(self, size: int) -> None:
         """Call this after the daemon has resized the file. The new part has yet to be filled."""
         self.mapping.clear()
-        self.size, self.mapping = size, MappedSegment(size)
+        self.mapping = MappedSegment(size)
+        self.size = size
         self.mapping.map(self.handle.fd, "shared")
 
     def seal(self, *, writable: bool = False) -> None:
@@ -137,7 +144,9 @@ class HostWriter(SegmentWriter):
         return headroom.shortage(nbytes)
 
     def _allocate(self, low: int, high: int) -> None:
-        fd, address = self.handle.fd, self.mapping.address + low
+        """Give this range its pages, and huge ones where the kernel will."""
+        fd = self.handle.fd
+        address = self.mapping.address + low
         huge = (high - low) // HUGE_PAGE * HUGE_PAGE
         try:
             # MADV_COLLAPSE gives huge pages even with shmem_enabled=never, but only to a range

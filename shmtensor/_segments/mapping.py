@@ -29,14 +29,14 @@ _MODES = {
 
 
 class MappedSegment(Finalized):
-    """A range of addresses. `np.asarray(mapping)` gives its bytes and keeps it alive.
+    """A segment at a range of addresses. `np.asarray` of it gives its bytes, and keeps it alive.
 
     It has no `close`: nothing can unmap the memory under a live tensor.
     """
 
     mode: Mode = "read_only"
     hold: Hold | None = None
-    segment = 0
+    segment = 0  # its number in the version that `hold` leases
     # True for a DataLoader's slots. Their bytes are overwritten once this process lets go, so a
     # tensor in one must be sent to another process as a copy, and not as a handle.
     reused = False
@@ -57,7 +57,9 @@ class MappedSegment(Finalized):
 
     def map(self, fd: int, mode: Mode, *, as_shared: bool = False) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""
-        protection, flags = _MODES[mode][0], mmap.MAP_SHARED if as_shared else _MODES[mode][1]
+        protection, flags = _MODES[mode]
+        if as_shared:
+            flags = mmap.MAP_SHARED
         self._mmap(self.address, self.size, protection, flags | libc.MAP_FIXED, fd)
         self.mode = mode
 
@@ -70,7 +72,8 @@ class MappedSegment(Finalized):
 
     def set_hold(self, hold: Hold, segment: int) -> None:
         """Make the lease last as long as this mapping, which is that segment of its version."""
-        self.hold, self.segment = hold, segment
+        self.hold = hold
+        self.segment = segment
         self._let_be_found()
 
     def part_at(self, address: int) -> "MappedSegment | None":
@@ -78,6 +81,7 @@ class MappedSegment(Finalized):
         return self
 
     def _let_be_found(self) -> None:
+        """File this mapping for `find`. The comment on `_leased` tells how."""
         step = max(1 << (self.size.bit_length() - 1), mmap.PAGESIZE)
         _steps.add(step)
         for mark in range(self.address + -self.address % step, self.address + self.size, step):
@@ -102,7 +106,8 @@ class MappedSegment(Finalized):
         """The pages of a range that this process has written to, which no other process sees."""
         if self.mode != "copy_on_write":
             return []
-        patch, stop = [], offset + nbytes
+        patch = []
+        stop = offset + nbytes
         for first, last in private_pages(self.address + offset, nbytes):
             start = max(first - self.address, offset)
             length = min(last - self.address, stop) - start
@@ -110,11 +115,12 @@ class MappedSegment(Finalized):
         return patch
 
     def apply(self, patch: Patch) -> None:
+        """Make the changes that `private_changes` found in another process."""
         for offset, data in patch:
             libc.memmove(self.address + offset, data, len(data))
 
 
-class SharedMapping(MappedSegment):
+class PackedSegment(MappedSegment):
     """A segment that several entries lie in. Each has a `Window` on it, which keeps its lease."""
 
     def __init__(self, size: int) -> None:
@@ -131,15 +137,19 @@ class SharedMapping(MappedSegment):
 
 
 class Window(MappedSegment):
-    """It stands for the whole mapping, but `np.asarray` gives only its own part."""
+    """One entry's part of a `PackedSegment`, with that entry's lease.
 
-    def __init__(self, whole: SharedMapping, offset: int, size: int, hold: Hold) -> None:
-        self._whole, self.mode, self.hold = whole, whole.mode, hold
-        self.address, self.size, self._part = (
-            whole.address,
-            whole.size,
-            (whole.address + offset, size),
-        )
+    Its `address` and `size` are those of the whole segment, but `np.asarray` gives only its part.
+    It maps nothing itself, and so it does not call the base class's `__init__`.
+    """
+
+    def __init__(self, whole: PackedSegment, offset: int, size: int, hold: Hold) -> None:
+        self._whole = whole
+        self.mode = whole.mode
+        self.hold = hold
+        self.address = whole.address
+        self.size = whole.size
+        self._part = (whole.address + offset, size)
         whole.windows[offset] = weakref.ref(self)
 
     @property
@@ -160,7 +170,8 @@ def find(address: int) -> MappedSegment | None:
     for step in _steps.copy():
         below = address - address % step
         for mark in (below, below + step):
-            found = (reference := _leased.get(mark)) and reference()
+            reference = _leased.get(mark)
+            found = reference and reference()
             if found and 0 <= address - found.address < found.size:
                 return found.part_at(address)
     return None

@@ -7,7 +7,7 @@ from shmtensor._os.headroom import Shortage
 from shmtensor._session.holds import Hold
 from shmtensor._units import MIB
 from shmtensor._wire.commands import MakeRoom
-from shmtensor.errors import InvalidRequestError, OutOfSpaceError
+from shmtensor.errors import OutOfSpaceError
 
 # An eviction frees nothing if some process still maps the memory. So we give up after a few, and
 # do not empty the whole cache in vain.
@@ -18,21 +18,22 @@ _EXTRA = 4 * MIB  # the kernel counts free memory in batches, so freeing a littl
 
 def require_room(shortage: Callable[[], Shortage | None], draft: Hold | None) -> None:
     """Return once there is no shortage. Evictable entries give way, if that can make up for it."""
-    short, evictions = shortage(), 0
+    short = shortage()
+    evictions = 0
     while short:
         if not draft or evictions == _MOST_EVICTIONS or not _evict(draft, short):
             raise OutOfSpaceError(short.message)
-        evictions, deadline = evictions + 1, time.monotonic() + _FREEING_SECONDS
-        while (short := shortage()) and time.monotonic() < deadline:
+        evictions += 1
+        deadline = time.monotonic() + _FREEING_SECONDS
+        short = shortage()
+        while short and time.monotonic() < deadline:
             time.sleep(0.002)
+            short = shortage()
 
 
 def _evict(draft: Hold, short: Shortage) -> bool:
+    """Ask the daemon to free what is missing, and a little more if it can. True if it did."""
     sizes = [short.nbytes] if short.where == "tmpfs" else [short.nbytes + _EXTRA, short.nbytes]
-    try:
-        return any(
-            draft.connection.call(MakeRoom(draft.id, short.where, size)).reply.made
-            for size in sizes
-        )
-    except InvalidRequestError:  # the daemon is too old for this command
-        return False
+    return any(
+        draft.connection.call(MakeRoom(draft.id, short.where, size)).reply.made for size in sizes
+    )

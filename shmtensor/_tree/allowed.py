@@ -15,6 +15,7 @@ _by_name: dict[str, type] = {}
 
 
 def allow(*classes: type) -> None:
+    """Let this process publish and rebuild these classes. If one is refused, none is allowed."""
     for each in classes:
         if not (_can_rebuild(each) or (isinstance(each, type) and is_named_tuple(each))):
             raise InvalidRequestError(
@@ -31,13 +32,16 @@ def name_of(kind: type) -> str:
 
 
 def find(name: str) -> type | None:
-    if name in _by_name or (serialization := sys.modules.get("torch.serialization")) is None:
+    """The allowed class of this name, if there is one."""
+    serialization = sys.modules.get("torch.serialization")
+    if name in _by_name or serialization is None:
         return _by_name.get(name)
     return _classes_among(*serialization.get_safe_globals()).get(name)
 
 
 def require(name: str) -> type:
-    if (kind := find(name)) is None:
+    kind = find(name)
+    if kind is None:
         cure = "import it, and pass it to shmtensor.allow_types()"
         if name.startswith("torchao."):
             module = name.rpartition(".")[0]
@@ -48,7 +52,8 @@ def require(name: str) -> type:
 
 def checked_name(value: object) -> str:
     """The name to publish a value's class under. A publisher must allow the class too."""
-    require(name := name_of(type(value)))
+    name = name_of(type(value))
+    require(name)
     return name
 
 

@@ -35,7 +35,8 @@ def itemsize(dtype: str) -> int:
     """Bytes per element. Raises KeyError for an unknown type."""
     if dtype in ITEMSIZES:
         return ITEMSIZES[dtype]
-    if match := _STRING.fullmatch(dtype):
+    match = _STRING.fullmatch(dtype)
+    if match:
         return int(match[2]) * (4 if match[1] == "<U" else 1)
     if _TIME.fullmatch(dtype):
         return 8
@@ -43,11 +44,13 @@ def itemsize(dtype: str) -> int:
 
 
 def is_ml_dtype(name: str) -> bool:
+    """Whether NumPy gets this type from the package ml_dtypes."""
     return name in ITEMSIZES and name.startswith(("bfloat16", "float8"))
 
 
 @functools.lru_cache(256)
 def name_of_numpy(dtype: np.dtype[Any]) -> str:
+    """A manifest's name for a NumPy dtype. Raises if arrays of it cannot be shared."""
     if dtype.name in NUMPY_BUILTIN or is_ml_dtype(dtype.name):
         return dtype.name
     name = dtype.newbyteorder("<").str if dtype.kind in "SUMm" else ""
@@ -61,6 +64,7 @@ def name_of_numpy(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(256)
 def as_numpy(name: str) -> np.dtype[Any]:
+    """The NumPy dtype for a manifest's name. Raises if NumPy has none."""
     if is_ml_dtype(name):
         try:
             import ml_dtypes

@@ -1,4 +1,10 @@
-"""Merge changes into a manifest's tree, and find the bytes that the rest of it still uses."""
+"""Merge changes into a manifest's tree, and find the bytes that the rest of it still uses.
+
+The tree is merged in two passes. The first, `_merge`, follows the changes down the old tree, and
+wraps each node that it makes as `("new", node)`, since those count views in the new manifest while
+the rest still count them in the old. The second, `_finish`, takes the wrappers off and renumbers
+the old views. It also gives each new tensor to every place that was tied to the one it replaces.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +28,8 @@ class Piece(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """Where a view of the old version lies."""
+
     start: int  # in its segment
     layout: Layout
 
@@ -35,6 +43,8 @@ class _Span(NamedTuple):
 
 
 class _Change(NamedTuple):
+    """The `value` that the user gave at `path` in place of a tensor, and the node made of it."""
+
     node: Node
     value: Any
     path: Path
@@ -47,6 +57,7 @@ def _is_whole(value: Any) -> bool:
 
 
 def _form(node: Node, layout_of: Callable[[int], Layout]) -> str:
+    """A node's dtype and shape in words, for comparing and for messages."""
     if type(node) is int:
         layout = layout_of(node)
         return f"{layout.dtype} {list(layout.shape)}"
@@ -70,16 +81,18 @@ class Merge:
             raise InvalidRequestError(
                 f"the entry is a dict, so its changes must be one, not {type(changed).__name__}"
             )
-        self._old, self.flat = old, Flat(describe, notes=old.notes)
+        self._old = old
+        self.flat = Flat(describe, notes=old.notes)
         self._old_labels = labels.in_notes(old.notes)
         self._replaced_paths: set[Path] = set()
         self._replaced: dict[tuple[int, ...], _Change] = {}  # by the old tensor's views
         self._unchanged: dict[int, int] = {}  # each old view's new index
-        self._places: dict[int, tuple[int, int]] = {}
+        self._places: dict[int, tuple[int, int]] = {}  # and its new storage and offset
         self._changes: list[Node] = []
         self._steps: list[tuple[Path, Node | None, Node]] = []  # each change: from what, to what
         self._tree = self._finish(self._merge(old.tree, changed, ()))
         self.flat.root = ("list", self._changes)
+        # An old label lasts unless its value, or a container above that, was replaced.
         self.flat.labels |= {
             path: label
             for path, label in self._old_labels.items()
@@ -90,6 +103,7 @@ class Merge:
     # The tree
 
     def _merge(self, node: Node, value: Any, path: Path) -> Node:
+        """The old `node` at `path`, with `value` merged into it or put in its place."""
         kind = None if type(node) is int or _is_whole(value) else node[0]
         if kind == "dict" and isinstance(value, Mapping):
             children = dict(zip(node[1], node[2], strict=True))
@@ -98,13 +112,16 @@ class Merge:
                 if type(key) in (str, int) and key in children:
                     children[key] = self._merge(children[key], item, (*path, key))
                 else:
-                    children[key] = self._add(nodes.node_of({key: item}, path, self.flat)[2][0])
-                    self._steps.append(((*path, key), None, children[key][1]))
+                    # As a dict of one item, so that the key is checked too.
+                    _, _, (added,) = nodes.node_of({key: item}, path, self.flat)
+                    children[key] = self._add(added)
+                    self._steps.append(((*path, key), None, added))
             return ("dict", list(children), list(children.values()))
         if kind in ("list", "tuple"):
             items = list(node[1])
             if isinstance(value, list | tuple) and len(value) == len(items):
-                if kind == "tuple" and (named := labels.split(value)):
+                named = labels.split(value) if kind == "tuple" else None
+                if named:
                     self.flat.labels[path] = named.label
                     self._old_labels.pop(path, None)
                 value = dict(enumerate(value))
@@ -125,19 +142,25 @@ class Merge:
 
     def misfits(self) -> list[str]:
         """The changes that are more than new values for a tensor, in words."""
-        found, old = [], self._old
+        found = []
+        old = self._old
         for path, before, after in self._steps:
             if before is None:
                 found.append(f"{format_path(path)} is new")
                 continue
             was = _form(before, lambda view: old.layouts[old.view_layouts[view]])
-            if was != (now := _form(after, lambda view: self.flat.leaves[view].layout)):
+            now = _form(after, lambda view: self.flat.leaves[view].layout)
+            if was != now:
                 found.append(f"{format_path(path)} was {was} and would be {now}")
         return found
 
     def _check_item(self, path: Path, keys: Collection[Any], key: Any, item: Any) -> None:
         """Refuse a change after which readers could not rebuild the container's class."""
-        if (label := self._old_labels.get(path)) is None or (row := labels.row_of(label)).merges:
+        label = self._old_labels.get(path)
+        if label is None:
+            return
+        row = labels.row_of(label)
+        if row.merges:
             return
         with labels.malformed(f"the {label.type} at {format_path(path)}"):
             fits = row.accepts(labels.unpack(label.details), keys, key, item)
@@ -148,10 +171,11 @@ class Merge:
             )
 
     def _replace(self, views: tuple[int, ...], value: Any, path: Path) -> Node:
-        if tied := self._replaced.get(views):
-            first, second = (
-                nodes.flatten(each, self.flat.describe).leaves for each in (tied.value, value)
-            )
+        """A new node in place of the one that had these views. Tied tensors must stay equal."""
+        tied = self._replaced.get(views)
+        if tied:
+            first = nodes.flatten(tied.value, self.flat.describe).leaves
+            second = nodes.flatten(value, self.flat.describe).leaves
             if tied.value is value or (
                 len(first) == len(second) and all(map(plan.have_same_values, first, second))
             ):
@@ -174,21 +198,24 @@ class Merge:
         """Renumber the old views, and carry each change over to the tensors tied to it."""
         if type(node) is int:
             change = self._replaced.get((node,))
-            return change.node if change else self._keep(node)
+            return change.node if change else self._renumber(node)
         if node[0] in _CONTAINERS:
             return (*node[:-1], list(map(self._finish, node[-1])))
         if node[0] == "composite":
             change = self._replaced.get(node[-1])
-            return change.node if change else (*node[:-1], list(map(self._keep, node[-1])))
+            return change.node if change else (*node[:-1], list(map(self._renumber, node[-1])))
         return node[1] if node[0] == "new" else node
 
-    def _keep(self, view: int) -> int:
+    def _renumber(self, view: int) -> int:
+        """The index in the new manifest of an old view that stays."""
         return self._unchanged.setdefault(view, len(self.flat.leaves) + len(self._unchanged))
 
     # The bytes
 
     def _pieces(self) -> Iterator[Piece]:
-        old, unchanged = self._old, self._unchanged
+        """Each old storage that is still in use: whole, or in parts if it has lost some views."""
+        old = self._old
+        unchanged = self._unchanged
         living: dict[int, list[int]] = {}
         dead: dict[int, list[int]] = {}
         for view, storage in enumerate(old.view_storages):
@@ -196,7 +223,8 @@ class Merge:
         living.pop(NO_STORAGE, None)
         replaced = {view: change for views, change in self._replaced.items() for view in views}
         for storage, views in living.items():
-            segment, offset = old.storage_segments[storage], old.storage_offsets[storage]
+            segment = old.storage_segments[storage]
+            offset = old.storage_offsets[storage]
             if storage not in dead:
                 yield Piece(segment, offset, old.storage_sizes[storage], views)
                 continue
@@ -227,6 +255,7 @@ class Merge:
         yield Piece(segment, start, stop - start, run)
 
     def _refuse_overlap(self, view: int, change: _Change, runs: Sequence[Piece]) -> None:
+        """A replaced view must share no element with one that stays, or the two would disagree."""
         gone = self._span(view)
         near = (run for run in runs if gone.start - run.size < run.offset < gone.stop)
         for other in (other for run in near for other in run.views):
@@ -242,6 +271,7 @@ class Merge:
     # The new manifest
 
     def place(self, piece: Piece, storage: int) -> None:
+        """Note which storage of the new manifest a piece has become."""
         old = self._old
         for view in piece.views:
             offset = old.storage_offsets[old.view_storages[view]] + old.view_offsets[view]
@@ -249,12 +279,14 @@ class Merge:
 
     def complete(self, manifest: Manifest) -> Manifest:
         """Add the tree and the unchanged views to the manifest of the changed ones."""
-        old, table = self._old, {layout: index for index, layout in enumerate(manifest.layouts)}
+        old = self._old
+        table = {layout: index for index, layout in enumerate(manifest.layouts)}
         layouts = [old.view_layouts[view] for view in self._unchanged]
         renumbered = {n: table.setdefault(old.layouts[n], len(table)) for n in set(layouts)}
         places = [self._places.get(view, (NO_STORAGE, 0)) for view in self._unchanged]
         manifest.view_layouts += [renumbered[layout] for layout in layouts]
         manifest.view_storages += [storage for storage, _ in places]
         manifest.view_offsets += [offset for _, offset in places]
-        manifest.tree, manifest.layouts = self._tree, list(table)
+        manifest.tree = self._tree
+        manifest.layouts = list(table)
         return manifest

@@ -29,6 +29,7 @@ class NodeType:
     merges: ClassVar[bool] = False
 
     def matches(self, value: Any) -> bool:
+        """Whether this row is the one for the value's class."""
         raise NotImplementedError
 
     def split(self, value: Any) -> tuple[Any, Any]:
@@ -36,6 +37,7 @@ class NodeType:
         return self.plain(value), None
 
     def join(self, plain: Any, details: Any) -> Any:
+        """The value that `split` took apart."""
         raise NotImplementedError
 
     def accepts(self, details: Any, keys: Collection[Any], key: Any, item: Any) -> bool:
@@ -52,7 +54,9 @@ def imported(module: str, *names: str) -> tuple[type, ...]:
 class OrderedDicts(NodeType):
     """The details are its attributes. A state dict has its modules' versions in `_metadata`."""
 
-    name, plain, merges = "OrderedDict", dict, True
+    name = "OrderedDict"
+    plain = dict
+    merges = True
 
     def matches(self, value: Any) -> bool:
         return type(value) is OrderedDict
@@ -67,7 +71,9 @@ class OrderedDicts(NodeType):
 
 
 class Counters(NodeType):
-    name, plain, merges = "Counter", dict, True
+    name = "Counter"
+    plain = dict
+    merges = True
 
     def matches(self, value: Any) -> bool:
         return type(value) is Counter
@@ -79,7 +85,9 @@ class Counters(NodeType):
 class DefaultDicts(NodeType):
     """Only with a built-in class as the factory, since no code travels."""
 
-    name, plain, merges = "defaultdict", dict, True
+    name = "defaultdict"
+    plain = dict
+    merges = True
     _FACTORIES: ClassVar = [None, bool, int, float, str, bytes, dict, list, tuple, set]
 
     def matches(self, value: Any) -> bool:
@@ -93,7 +101,11 @@ class DefaultDicts(NodeType):
 
 
 class NamedTuples(NodeType):
-    name, plain, merges = "namedtuple", tuple, True
+    """One whose class the reader has not allowed comes back as a look-alike with its fields."""
+
+    name = "namedtuple"
+    plain = tuple
+    merges = True
 
     def matches(self, value: Any) -> bool:
         return allowed.is_named_tuple(type(value)) and len(value.__match_args__) == len(value)
@@ -136,7 +148,10 @@ def _require_fields(name: str, published: Any, own: Any) -> None:
 
 
 class Enums(NodeType):
-    name, plain = "enum", str
+    """The plain value is a text such as `Phase.train`. The details are its class and its value."""
+
+    name = "enum"
+    plain = str
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, enum.Enum)
@@ -146,7 +161,8 @@ class Enums(NodeType):
 
     def join(self, plain: Any, details: Any) -> Any:
         name, value = details
-        if not issubclass(kind := allowed.require(name), enum.Enum):
+        kind = allowed.require(name)
+        if not issubclass(kind, enum.Enum):
             raise TypeError(f"{name} is not an enum")
         return kind(value)
 
@@ -154,16 +170,19 @@ class Enums(NodeType):
 class Dataclasses(NodeType):
     """Rebuilt as pickle would: its attributes are set, and `__post_init__` does not run again."""
 
-    name, plain = "dataclass", dict
+    name = "dataclass"
+    plain = dict
 
     def matches(self, value: Any) -> bool:
+        kind = type(value)
+        if not dataclasses.is_dataclass(kind):
+            return False
         # One that is also a mapping, as transformers' outputs are, can do without being allowed.
-        return dataclasses.is_dataclass(kind := type(value)) and (
-            not isinstance(value, Mapping) or allowed.find(allowed.name_of(kind)) is not None
-        )
+        return not isinstance(value, Mapping) or allowed.find(allowed.name_of(kind)) is not None
 
     def split(self, value: Any) -> tuple[Any, Any]:
-        name, fields = allowed.checked_name(value), [f.name for f in dataclasses.fields(value)]
+        name = allowed.checked_name(value)
+        fields = [f.name for f in dataclasses.fields(value)]
         plain = {key: getattr(value, key) for key in fields if hasattr(value, key)}
         return plain | getattr(value, "__dict__", {}), [name, *fields]
 
@@ -185,7 +204,9 @@ class Dataclasses(NodeType):
 class TorchConstants(NodeType):
     """Such as `torch.float32`, whose plain value is that text."""
 
-    name, plain, needs_torch = "torch.constant", str, True
+    name = "torch.constant"
+    plain = str
+    needs_torch = True
     _CLASSES = ("dtype", "layout", "qscheme", "memory_format")
 
     def matches(self, value: Any) -> bool:
@@ -195,13 +216,16 @@ class TorchConstants(NodeType):
         import torch
 
         # Not `getattr`, with which torch would import a submodule of that name.
-        if not self.matches(value := vars(torch).get(plain.removeprefix("torch."))):
+        value = vars(torch).get(plain.removeprefix("torch."))
+        if not self.matches(value):
             raise InvalidRequestError(f"torch {torch.__version__} has no {plain!r:.80}; upgrade it")
         return value
 
 
 class TorchDevices(NodeType):
-    name, plain, needs_torch = "torch.device", str, True
+    name = "torch.device"
+    plain = str
+    needs_torch = True
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, imported("torch", "device"))
@@ -213,7 +237,9 @@ class TorchDevices(NodeType):
 
 
 class TorchSizes(NodeType):
-    name, plain, needs_torch = "torch.Size", tuple, True
+    name = "torch.Size"
+    plain = tuple
+    needs_torch = True
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, imported("torch", "Size"))
@@ -228,7 +254,11 @@ class TorchSizes(NodeType):
 
 
 class TensorDicts(NodeType):
-    name, plain, needs_torch = "TensorDict", dict, True
+    """The details are its batch size, its dimensions' names, its device and its non-tensor keys."""
+
+    name = "TensorDict"
+    plain = dict
+    needs_torch = True
 
     def matches(self, value: Any) -> bool:
         tensordict = sys.modules.get("tensordict")
@@ -288,4 +318,5 @@ TABLE = {
 
 
 def type_of(value: object) -> NodeType | None:
+    """The row of the table for this value, if it has one."""
     return next((row for row in TABLE.values() if row.matches(value)), None)

@@ -20,6 +20,7 @@ _TAG_BYTES = 7  # the least that a manifest spends on saying what kind a node is
 
 
 def format_path(path: Path) -> str:
+    """A place in a tree as the user would write it, such as `tree['layers'][0]`."""
     return "tree" + "".join(f"[{step!r}]" for step in path)
 
 
@@ -45,6 +46,7 @@ class Flat:
         check_size(self._least_bytes)
 
     def add(self, leaf: Leaf, path: Path) -> int:
+        """Returns the leaf's index, which is that of an earlier leaf if the two are tied."""
         identity: Hashable = leaf
         if isinstance(leaf, Source):
             # Empty tensors all have the same address, which says nothing about ties.
@@ -129,6 +131,7 @@ def _is_int64(value: object) -> bool:
 
 
 def _value_node(value: object) -> Node:
+    """The node for a value that is neither a tensor nor a container."""
     if isinstance(value, np.generic):
         array = np.asarray(value)
         return ("scalar", dtypes.name_of_numpy(array.dtype), array.tobytes())
@@ -174,7 +177,8 @@ def with_types(tree: Any, found: Mapping[Path, Label], *, with_torch: bool) -> A
             below[path[:depth]].add(step)
 
     def visit(value: Any, path: Path) -> Any:
-        if path in below and (kind := type(value)) in _CONTAINERS:
+        kind = type(value)
+        if path in below and kind in _CONTAINERS:
             items = value if kind is dict else dict(enumerate(value))
             for step in below[path] & items.keys():
                 items[step] = visit(items[step], (*path, step))

@@ -1,9 +1,20 @@
 """Lay a tree's tensors out in one segment per device.
 
+Planning copies nothing. It gives each view its place in the manifest, and lists the copies that
+will put the bytes there. Most trees are simple: each tensor has its memory to itself, and becomes
+one storage and one copy. The rest of this module is for tensors that share memory, or skip some.
+
 Tensors whose memory overlaps, such as a matrix and one of its rows, form a *run*: one range of
 bytes that is copied as a whole, so that they still overlap for the reader. The bytes of a storage
-that no run covers are left out. If a run uses few of its own bytes, as one column of a matrix
-does, its elements are *gathered* instead: copied next to each other, with new strides.
+that no run covers are left out:
+
+    the publisher's storage   ..AAAAAAAA........CCCC..      B is a slice of A
+                                  BBB
+    the new storage           AAAAAAAA CCCC                 two runs
+                                BBB
+
+If a run uses few of its own bytes, as one column of a matrix does, its elements are *gathered*
+instead: copied next to each other, with new strides.
 """
 
 from __future__ import annotations
@@ -40,11 +51,12 @@ class Plan:
     """A manifest, and what to write into one segment of `size` bytes."""
 
     manifest: Manifest
-    segment: int = 0
+    segment: int = 0  # the number by which the manifest knows it
     alignment: int = ALIGNMENT
     size: int = 0
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)  # from host memory, in order of offset
     device_copies: list[tuple[Copy, Source]] = field(default_factory=list)  # from a GPU
+    # Tensors that write their own bytes, each with its offset.
     deferred: list[tuple[int, Deferred]] = field(default_factory=list)
 
     @property
@@ -62,7 +74,8 @@ class Plan:
     def add_alone(self, view: int, nbytes: int) -> int:
         """Give a view a new storage of its own. Returns its offset."""
         offset = self.claim(nbytes)
-        self.manifest.place(view, self.manifest.add_storage(self.segment, offset, nbytes), 0)
+        storage = self.manifest.add_storage(self.segment, offset, nbytes)
+        self.manifest.place(view, storage, 0)
         return offset
 
     def append(self, other: Plan) -> tuple[int, int]:
@@ -76,6 +89,7 @@ class Plan:
         return start, size
 
     def add_copy(self, copy: Copy, source: Source) -> None:
+        """Note a copy out of `source`. One from a GPU needs its source, which knows how to read."""
         if is_gpu(source.device):
             self.device_copies.append((copy, source))
         else:
@@ -84,6 +98,8 @@ class Plan:
 
 @dataclass(slots=True)
 class _Run:
+    """The addresses from `start` to `stop`, and the sources that lie there, by their views."""
+
     start: int
     stop: int
     views: dict[int, Source]
@@ -96,19 +112,29 @@ class _Run:
 class Plans(dict[str, Plan]):
     """The plan for each device. With `device`, all goes there; else each tensor stays on its own.
 
-    The plans share one manifest. They hold bare addresses, so keep `flat` alive until they have
-    been carried out.
+    The plans share one manifest. Looking up a device that has no plan yet makes an empty one. The
+    plans hold bare addresses, so `flat` must stay alive until they have been carried out.
     """
 
     def __init__(self, flat: Flat, device: str | None) -> None:
         if is_gpu(device):
             _check_fit_for_gpu(flat)
-        elif _lie_apart(flat):  # the usual case, in which there is nothing to work out
-            self.manifest = flat.manifest([leaf.layout for leaf in flat.leaves])
-            for view, source in enumerate(cast(list[Source], flat.leaves)):
-                plan, nbytes = self[HOST], dense_size(source.layout)
-                plan.copies.append(Copy(plan.add_alone(view, nbytes), source.address, nbytes))
+        elif _lie_apart(flat):
+            self._plan_apart(flat)
             return
+        self._plan_in_runs(flat, device)
+
+    def _plan_apart(self, flat: Flat) -> None:
+        """The usual case, in which there is nothing to work out: one copy for each tensor."""
+        self.manifest = flat.manifest([leaf.layout for leaf in flat.leaves])
+        for view, source in enumerate(cast(list[Source], flat.leaves)):
+            plan = self[HOST]
+            nbytes = dense_size(source.layout)
+            offset = plan.add_alone(view, nbytes)
+            plan.copies.append(Copy(offset, source.address, nbytes))
+
+    def _plan_in_runs(self, flat: Flat, device: str | None) -> None:
+        """Any tree: first the runs, and then the tensors that are empty, gathered or deferred."""
         leaves = dict(enumerate(flat.leaves))
         sources = {
             view: leaf
@@ -123,12 +149,14 @@ class Plans(dict[str, Plan]):
                 leaves |= {view: _gathered(source) for view, source in run.views.items()}
             else:
                 storage = run.first.storage
-                storages.setdefault(object() if storage is None else storage, []).append(run)
+                key = object() if storage is None else storage
+                storages.setdefault(key, []).append(run)
 
         self.manifest = flat.manifest([leaf.layout for leaf in leaves.values()])
         # Storages are placed in the tree's order, which is the order in which a model reads them.
         for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
-            _place_storage(self[device or runs[0].first.device], runs, flat.keeps_alignment)
+            plan = self[device or runs[0].first.device]
+            _place_storage(plan, runs, match_alignment=flat.keeps_alignment)
         for view, leaf in leaves.items():
             place = device or leaf.device
             if 0 in leaf.layout.shape:
@@ -146,9 +174,13 @@ class Plans(dict[str, Plan]):
 
 def _lie_apart(flat: Flat) -> bool:
     """Whether each tensor is one whole range of host memory, and shares it with no other."""
-    spans, storages = [], set()
+    spans = []
+    storages = set()
     for leaf in flat.leaves:
-        if type(leaf) is not Source or not (nbytes := dense_size(leaf.layout)):
+        if type(leaf) is not Source:  # it is deferred, or on a GPU
+            return False
+        nbytes = dense_size(leaf.layout)
+        if not nbytes:
             return False
         spans.append((leaf.address, leaf.address + nbytes))
         storages.add(leaf.storage or leaf.address)
@@ -161,6 +193,7 @@ def _lie_apart(flat: Flat) -> bool:
 
 
 def _check_fit_for_gpu(flat: Flat) -> None:
+    """Refuse sparse and quantized tensors, and NumPy's strings and times."""
     for _, node in walk(flat.root):
         is_dense = type(node) is int or node[:2] == ("composite", SUBCLASS)
         for view in views_of(node):
@@ -177,6 +210,7 @@ def may_overlap(first: Source, second: Source) -> bool:
 
 
 def have_same_values(first: Leaf, second: Leaf) -> bool:
+    """Whether two tensors are equal bit for bit. A deferred one has no values yet to compare."""
     if not (isinstance(first, Source) and isinstance(second, Source)):
         return False
     if (first.address, first.layout) == (second.address, second.layout):
@@ -187,17 +221,20 @@ def have_same_values(first: Leaf, second: Leaf) -> bool:
 
 def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
     """Group the sources that overlap, or that touch within one storage."""
-    run, storage = None, None
+    run = None
+    storage = None  # that of the run's first source
     for view, source in sorted(sources.items(), key=lambda item: item[1].address):
-        start, stop = source.address, source.address + source.layout.extent
-        neighbours = source.storage is not None and source.storage == storage
-        if run and (start < run.stop or (start == run.stop and neighbours)):
+        start = source.address
+        stop = start + source.layout.extent
+        same_storage = source.storage is not None and source.storage == storage
+        if run and (start < run.stop or (start == run.stop and same_storage)):
             run.stop = max(run.stop, stop)
             run.views[view] = source
         else:
             if run:
                 yield run
-            run, storage = _Run(start, stop, {view: source}), source.storage
+            run = _Run(start, stop, {view: source})
+            storage = source.storage
     if run:
         yield run
 
@@ -211,11 +248,13 @@ def _padding(run: _Run) -> int:
 
 
 def _is_misaligned(run: _Run) -> bool:
+    """Whether its views lie so that no padding could align the elements of them all."""
     origin = run.start - _padding(run)
     return any((view.address - origin) % view.layout.itemsize for view in run.views.values())
 
 
 def _is_mostly_gaps(run: _Run) -> bool:
+    """Whether gathering would save over a fifth of its bytes, and part no views that overlap."""
     if run.stop - run.start <= _SPARE_BYTES:
         return False
     needed = sum(
@@ -233,6 +272,7 @@ def _distinct_shape(layout: Layout) -> tuple[int, ...]:
 
 
 def _elements(layout: Layout, buffer: Buffer) -> np.ndarray[Any, Any]:
+    """A view's elements as raw bits, so that this works for dtypes that NumPy lacks."""
     itemsize = layout.itemsize
     dtype = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
     return np.ndarray(_distinct_shape(layout), dtype, buffer, 0, layout.byte_strides)
@@ -244,34 +284,51 @@ def _raw_elements(source: Source) -> np.ndarray[Any, Any]:
 
 
 def _host_elements(source: Source) -> np.ndarray[Any, Any]:
+    """The elements where they can be read: in place, or in a copy if they are on a GPU."""
     if not is_gpu(source.device):
         return _raw_elements(source)
-    source.read_into(staged := np.empty(source.layout.extent, np.uint8), source.address)
+    staged = np.empty(source.layout.extent, np.uint8)
+    source.read_into(staged, source.address)
     return _elements(source.layout, staged)
 
 
 def _gathered(source: Source) -> Deferred:
     """The same view with its gaps closed. Its dimensions keep their order in memory."""
     old = source.layout
-    strides, step = [0] * len(old.shape), 1
+    strides = [0] * len(old.shape)
+    step = 1
     for axis in sorted(range(len(strides)), key=lambda axis: (old.strides[axis], -axis)):
-        if old.strides[axis]:
+        if old.strides[axis]:  # an expanded dimension stays expanded, with a stride of 0
             strides[axis] = step
             step *= old.shape[axis]
     new = old._replace(strides=tuple(strides))
-    return Deferred(
-        new, lambda buffer: np.copyto(_elements(new, buffer), _host_elements(source)), source.device
-    )
+
+    def fill(buffer: Buffer) -> None:
+        np.copyto(_elements(new, buffer), _host_elements(source))
+
+    return Deferred(new, fill, source.device)
 
 
-def _place_storage(result: Plan, runs: list[_Run], keep_alignment: bool) -> None:
-    storage, base = len(result.manifest.storage_sizes), result.claim(0)
+def _place_storage(plan: Plan, runs: list[_Run], *, match_alignment: bool) -> None:
+    """Put these runs, one after another, into one new storage.
+
+    With `match_alignment`, each begins as far into a cache line as it does in the publisher.
+    """
+    manifest = plan.manifest
+    storage = len(manifest.storage_sizes)  # it is added last, when its size is known
+    base = plan.claim(0)
     for run in runs:
-        padding, nbytes = _padding(run), run.stop - run.start
-        if keep_alignment and not any(v.address % v.layout.itemsize for v in run.views.values()):
+        nbytes = run.stop - run.start
+        if match_alignment and all(map(_is_aligned, run.views.values())):
             padding = run.start % ALIGNMENT
-        offset = result.claim(padding + nbytes) + padding
-        result.add_copy(Copy(offset, run.start, nbytes), run.first)
+        else:
+            padding = _padding(run)
+        offset = plan.claim(padding + nbytes) + padding
+        plan.add_copy(Copy(offset, run.start, nbytes), run.first)
         for view, source in run.views.items():
-            result.manifest.place(view, storage, offset - base + source.address - run.start)
-    result.manifest.add_storage(result.segment, base, result.size - base)
+            manifest.place(view, storage, offset - base + source.address - run.start)
+    manifest.add_storage(plan.segment, base, plan.size - base)
+
+
+def _is_aligned(source: Source) -> bool:
+    return source.address % source.layout.itemsize == 0

@@ -1,4 +1,13 @@
-"""`broadcast`: an entry for every node's daemon, over a torch.distributed process group."""
+"""`broadcast`: an entry for every node's daemon, over a torch.distributed process group.
+
+All ranks go through four steps together. After each they compare results (`_ranks`), so that if one
+has failed, all raise.
+
+    join       each connects to its daemon, and the source describes the entry
+    prepare    ranks that share a daemon pick a leader, which allocates a segment there
+    transfer   the bytes pass from the source down a chain of the leaders (`_chunks`, `_links`)
+    commit     each leader publishes its copy
+"""
 
 import contextlib
 import dataclasses
@@ -60,14 +69,18 @@ class _Broadcast:
     def __init__(
         self, name: str, src: int, ranks: Ranks, client: Client | None, stack: contextlib.ExitStack
     ) -> None:
-        self._name, self._src, self._ranks, self._given = name, src, ranks, client
+        self._name = name
+        self._src = src
+        self._ranks = ranks
+        self._given = client
         self._stack = stack
         self._marker = _MARKER + new_id()
         self._chunks: dict[int, Tensor] = {}
         stack.callback(self._chunks.clear)  # or a traceback would keep the source mapped
 
     def run(self) -> Entry:
-        ranks, src = self._ranks, self._src
+        ranks = self._ranks
+        src = self._src
         calls = ranks.agree(self._join)
         _check_same_arguments(calls)
         offer = calls[src]["offer"]
@@ -79,11 +92,13 @@ class _Broadcast:
         except ShmTensorError as error:
             error.args = (f"{error}; other nodes may have committed, so broadcast it again",)
             raise
-        entry = (entries | {src: offer["entry"]})[leaders[ranks.own]]
+        entries[src] = offer["entry"]
+        entry = entries[leaders[ranks.own]]
         entry |= {"metadata": offer["entry"]["metadata"]}
         return codec.decode(codec.encode(entry), PackedEntry).unpacked()
 
     def _join(self) -> Message:
+        """Connect, and return this rank's arguments. The source adds its offer."""
         check_name(self._name)
         if type(self._src) is not int or self._src not in self._ranks.all:
             raise InvalidRequestError(
@@ -105,6 +120,7 @@ class _Broadcast:
         return draft.begin()
 
     def _offer(self) -> Message:
+        """Lease the source's version, and describe what the other nodes will receive."""
         grant = read.acquire(self._client.connection, Get(self._name, describe=True))
         self._stack.callback(grant.hold.end)
         self._stack.callback(grant.handles.clear)
@@ -146,11 +162,15 @@ class _Broadcast:
             self._manifest = Manifest.decode(offer["manifest"])
             terms = Begin(self._name, **{key: offer["entry"][key] for key in _CARRIED})
             self._draft = self._begin(terms)
-            self._segments = self._draft.allocate([sum(last) for last in offer["chunks"][-1:]])
+            # One segment, which ends with the last chunk. An entry with no bytes needs none.
+            sizes = [offset + size for offset, size in offer["chunks"][-1:]]
+            self._segments = self._draft.allocate(sizes)
         return leader
 
     def _transfer(self, chain: list[int], offer: Message) -> None:
-        own, group = self._ranks.own, self._ranks.group
+        """Receive from the rank before this one in the chain, and send to the one after it."""
+        own = self._ranks.own
+        group = self._ranks.group
         after = dict(itertools.pairwise(chain)).get(own)
         sender = None if after is None else Outbound(group, after)
         if self._chunks and sender:

@@ -43,10 +43,12 @@ def compact(manifest: Manifest, segments: Mapping[int, Buffer]) -> dict[int, Ten
         last = spans[-1] if spans else None
         if not last or segment != last.segment or start - last.stop >= ALIGNMENT:
             size = last.stop + last.shift if last else 0
-            spans.append(last := _Stretch(segment, start, start, aligned(size - start)))
+            last = _Stretch(segment, start, start, aligned(size - start))
+            spans.append(last)
         last.stop = max(last.stop, start + manifest.storage_sizes[index])
         offsets[index] = start + last.shift
-    manifest.storage_segments, manifest.storage_offsets = [0] * len(offsets), offsets
+    manifest.storage_segments = [0] * len(offsets)
+    manifest.storage_offsets = offsets
 
     chunks = {}
     for span in spans:
@@ -77,6 +79,7 @@ def receive(
     under_way: SimpleQueue[tuple[int, Tensor, Callable[[], None]]] = SimpleQueue()
 
     def pass_on(leave: int) -> None:
+        """Await the oldest chunks and send them on, until only `leave` are under way."""
         with contextlib.suppress(Empty):  # another thread took it
             while under_way.qsize() > leave:
                 tag, chunk, wait = under_way.get_nowait()
@@ -85,7 +88,8 @@ def receive(
                     sender.send(chunk, tag)
 
     def relay(index: int, target: Tensor) -> None:
-        tag, chunk = index + 1, target[: chunks[index][1]]
+        tag = index + 1
+        chunk = target[: chunks[index][1]]
         under_way.put((tag, chunk, receiver.receive(chunk, tag)))
         left.remove(index)
         pass_on(leave=_AHEAD)
@@ -99,7 +103,9 @@ def receive(
         # gloo's thread receives into pages that are still in cache, while the next are allocated.
         segment.fill(then=relay_range)
     except Exception as error:
-        failure, scratch = error, torch.from_numpy(np.zeros(_CHUNK, np.uint8))
+        failure = error
+        # The ranks after this one still need the rest, so it passes through a spare buffer.
+        scratch = torch.from_numpy(np.zeros(_CHUNK, np.uint8))
         for index in sorted(left):
             relay(index, scratch)
     pass_on(leave=0)

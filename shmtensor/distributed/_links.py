@@ -23,7 +23,8 @@ class _Link:
     """Only `close` raises, so that a dead rank cannot stop what is owed to the others."""
 
     def __init__(self, group: dist.ProcessGroup | None, rank: int) -> None:
-        self._group, self._rank = group, rank
+        self._group = group
+        self._rank = rank
         self._failure = ""
 
     def _start(self, operation: Callable[..., Any], data: Tensor, tag: int) -> Any:
@@ -35,6 +36,7 @@ class _Link:
                 self._try(work.wait)
 
     def _try(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Call it, unless the link has failed. A failure is noted for `close` to raise."""
         try:
             return None if self._failure else function(*arguments)
         except RuntimeError as error:
@@ -46,6 +48,8 @@ class _Link:
 
 
 class Outbound(_Link):
+    """Sends to one rank."""
+
     def __init__(self, group: dist.ProcessGroup | None, rank: int) -> None:
         super().__init__(group, rank)
         self._works: list[Any] = []
@@ -61,6 +65,8 @@ class Outbound(_Link):
 
 
 class Inbound(_Link):
+    """Receives from one rank."""
+
     def receive(self, data: Tensor, tag: int = 0) -> Callable[[], None]:
         """Start to receive, and return a function that waits. Each thread needs its own tag."""
         work = self._start(dist.irecv, data, tag)

@@ -27,7 +27,8 @@ class Ranks:
         self.own = dist.get_rank()
         if dist.get_rank(group) < 0:
             raise InvalidRequestError(f"rank {self.own} is not in the group; only its ranks call")
-        if "cpu:" not in (backends := dist.get_backend_config(group)):
+        backends = dist.get_backend_config(group)
+        if "cpu:" not in backends:
             raise InvalidRequestError(
                 f"the group ({backends}) cannot send host memory; make one with "
                 "torch.distributed.new_group(backend='gloo'), and pass it as group="
@@ -41,9 +42,11 @@ class Ranks:
         try:
             outcome = {"result": step()}
         except Exception as error:
-            cause, outcome = error, _failure(error)
+            cause = error
+            outcome = _failure(error)
         outcomes = dict(zip(self.all, self._gather(outcome), strict=True))
-        if failed := [rank for rank in self.all if "error" in outcomes[rank]]:
+        failed = [rank for rank in self.all if "error" in outcomes[rank]]
+        if failed:
             first = outcomes[failed[0]]
             others = f" (ranks {failed[1:]} failed too)" if failed[1:] else ""
             message = f"rank {failed[0]}: {first['message']}{others}"
@@ -51,6 +54,7 @@ class Ranks:
         return {rank: outcome["result"] for rank, outcome in outcomes.items()}
 
     def _gather(self, own: Message) -> list[Message]:
+        """Every rank's message. The first rank collects them, and sends the list to the others."""
         hub, *others = self.all
         if self.own != hub:
             self._tell(hub, msgpack.packb(own))
@@ -75,7 +79,8 @@ class Ranks:
 
     def _hear(self, rank: int) -> Any:
         def read(nbytes: int) -> bytearray:
-            if buffer := bytearray(nbytes):  # empty if the rank died before it gave a size
+            buffer = bytearray(nbytes)
+            if buffer:  # empty if the rank died before it gave a size
                 wait = receiver.receive(torch.frombuffer(buffer, dtype=torch.uint8))
                 wait()
             return buffer

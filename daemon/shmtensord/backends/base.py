@@ -26,11 +26,15 @@ class Lifetime(enum.IntEnum):
 
 
 class Backend(ABC):
-    @abstractmethod
-    def lifetime(self, *, writable: bool) -> Lifetime: ...
+    """The owner of all the segments of one kind of memory."""
 
     @abstractmethod
-    def allocate(self, segment: Segment) -> None: ...
+    def lifetime(self, *, writable: bool) -> Lifetime:
+        """How long a committed segment of this kind lasts."""
+
+    @abstractmethod
+    def allocate(self, segment: Segment) -> None:
+        """Provide a new, empty segment for its publisher to fill."""
 
     @abstractmethod
     def check(self, segment: Segment, *, writable: bool) -> None:
@@ -41,7 +45,8 @@ class Backend(ABC):
         """The segment is about to be committed."""
 
     @abstractmethod
-    def free(self, segment: Segment) -> None: ...
+    def free(self, segment: Segment) -> None:
+        """Give up a segment, whether or not it was committed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -57,6 +62,7 @@ class Backend(ABC):
         return False
 
     def resize(self, segment: Segment) -> None:
+        """Make the memory as large as `segment.size` now says. Only if `is_resizable`."""
         raise NotImplementedError
 
     def export(self, segment: Segment, lease_id: str, on_export: OnExport) -> None:

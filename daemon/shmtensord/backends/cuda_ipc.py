@@ -15,6 +15,8 @@ DEVICE = re.compile(r"cuda:GPU-[0-9a-f-]{36}")
 
 
 class GpuBackend(Backend):
+    """Passes each step on to a keeper. `on_device_lost` is called if one dies."""
+
     def __init__(self, epoll: select.epoll, on_device_lost: Callable[[str], None]) -> None:
         self.keepers = Keepers(epoll, on_device_lost)
         self._allocated: set[str] = set()
@@ -53,7 +55,8 @@ class GpuBackend(Backend):
 
     def free(self, segment: Segment) -> None:
         self._allocated.discard(segment.id)
-        if (keeper := self.keepers.get(segment.device)) and segment.id in keeper.segments:
+        keeper = self.keepers.get(segment.device)
+        if keeper and segment.id in keeper.segments:
             keeper.segments.remove(segment.id)
             keeper.ask(KeeperOrder("free", segment.id))
 

@@ -31,6 +31,8 @@ def folder_for(shm_dir: Path, runtime_folder: Path) -> Path:
 
 
 class NamedFileBackend(FileBackend):
+    """The segments in one folder, each in a file that is named by its id."""
+
     def __init__(self, files: OpenFiles, folder: Path) -> None:
         """The folder is made on first use."""
         super().__init__(files)
@@ -59,7 +61,8 @@ class NamedFileBackend(FileBackend):
         """Close a sealed segment, after copying it here if it lies elsewhere."""
         if segment.id not in self._named:
             try:
-                copy, data = self._create(segment), os.pread(self.fd(segment), segment.size, 0)
+                copy = self._create(segment)
+                data = os.pread(self.fd(segment), segment.size, 0)
                 with open(copy.fd, "wb", closefd=False) as file:
                     file.write(data)
                 os.fchmod(copy.fd, 0o400)
@@ -114,6 +117,7 @@ class NamedFileBackend(FileBackend):
             return False
 
     def folder(self) -> Handle:
+        """The folder, open and locked against other daemons. It is made if it is missing."""
         # It may have been removed: logind does that at a user's logout, under RemoveIPC=yes.
         if self._folder is None or os.fstat(self._folder.fd).st_nlink == 0:
             folder = address.open_folder(self._path, create=True)
@@ -132,7 +136,8 @@ class NamedFileBackend(FileBackend):
         """Open the files of a version's segments again: all of them, or none."""
         opened = [(segment, self._open_read_only(segment)) for segment in segments]
         for segment, handle in opened:
-            if (size := os.fstat(handle.fd).st_size) != segment.size:
+            size = os.fstat(handle.fd).st_size
+            if size != segment.size:
                 raise ValueError(f"its file {segment.id} holds {size} bytes of {segment.size}")
         for segment, handle in opened:
             if not segment.parked:

@@ -18,12 +18,15 @@ from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 
 class Keeper:
+    """One GPU's segments by their ids, and the handles to them that each lease has been given."""
+
     def __init__(self, device: str) -> None:
         self._device = device
         self._storages: dict[str, UntypedStorage] = {}
         self._counters: dict[str, list[cuda.Counter]] = {}  # by lease
 
     def answer(self, order: KeeperOrder) -> KeeperAnswer:
+        """Carry out an order. A failure becomes the answer, since dying would lose all."""
         try:
             match order.op:
                 case "export":
@@ -75,7 +78,8 @@ def main() -> None:
     with socket.socket(fileno=int(sys.argv[2])) as daemon:
         try:
             while data := daemon.recv(1 << 16):
-                daemon.send(codec.encode(keeper.answer(codec.decode(data, KeeperOrder))))
+                order = codec.decode(data, KeeperOrder)
+                daemon.send(codec.encode(keeper.answer(order)))
         except ConnectionError:
             pass
 

@@ -25,6 +25,8 @@ OnAnswer = Callable[[KeeperAnswer], None]
 
 
 class KeeperProcess:
+    """A running keeper. It answers in order, so each answer is for the oldest of `unanswered`."""
+
     def __init__(self, device: str) -> None:
         self.device = device
         self.segments: set[str] = set()
@@ -51,6 +53,7 @@ class KeeperProcess:
             )
 
     def ask(self, order: KeeperOrder, on_answer: OnAnswer | None = None) -> None:
+        """Send an order without waiting. `on_answer` is called later, from the daemon's loop."""
         self.unsent.append(codec.encode(order))
         self.unanswered.append(on_answer)
         self.flush()
@@ -68,14 +71,17 @@ class Keepers(dict[str, KeeperProcess]):
     """Those that are running, by their device."""
 
     def __init__(self, epoll: select.epoll, on_death: Callable[[str], None]) -> None:
-        self._epoll, self._on_death = epoll, on_death
+        self._epoll = epoll
+        self._on_death = on_death
         self._leaving: dict[subprocess.Popen[bytes], float] = {}  # and when to kill it
 
     def on_ready(self, fd: int) -> None:
+        """Read a keeper's answers. If it has hung up, fail all that it still owed."""
         for keeper in [each for each in self.values() if each.socket.fileno() == fd]:
             try:
                 while data := keeper.socket.recv(1 << 16):
-                    if on_answer := keeper.unanswered.popleft():
+                    on_answer = keeper.unanswered.popleft()
+                    if on_answer:
                         on_answer(codec.decode(data, KeeperAnswer))
             except BlockingIOError:
                 keeper.flush()
@@ -90,6 +96,7 @@ class Keepers(dict[str, KeeperProcess]):
                 on_answer(KeeperAnswer.of_error(failure))
 
     def tick(self) -> None:
+        """Dismiss the keepers that hold nothing, and reap or kill those dismissed earlier."""
         for keeper in list(self.values()):
             if not keeper.segments and not keeper.unanswered:
                 self._dismiss(keeper)
@@ -123,6 +130,7 @@ class Keepers(dict[str, KeeperProcess]):
         return keeper
 
     def _dismiss(self, keeper: KeeperProcess) -> None:
+        """Hang up, which is a keeper's signal to exit."""
         del self[keeper.device]
         self._epoll.unregister(keeper.socket)
         keeper.socket.close()

@@ -24,6 +24,8 @@ def inode(fd: int) -> Inode:
 
 
 class OpenFiles:
+    """The fds that the daemon holds for host segments, of both strategies."""
+
     def __init__(self) -> None:
         self.handles: dict[str, Handle] = {}  # by segment id
         self.unfinished: set[str] = set()  # allocated, and not yet committed
@@ -57,7 +59,8 @@ class OpenFiles:
 
     def remove(self, segment: Segment) -> None:
         self.unfinished.discard(segment.id)
-        if handle := self.handles.pop(segment.id, None):
+        handle = self.handles.pop(segment.id, None)
+        if handle:
             self._writable.pop(inode(handle.fd), None)
             # The last close of a file frees all its pages before it returns, which for a large
             # one would hold up every client. A small one is closed here, as `handle` dies.
@@ -69,6 +72,8 @@ class OpenFiles:
 
 
 class FileBackend(Backend):
+    """A back end whose segments are files. A subclass says how to create one."""
+
     def __init__(self, files: OpenFiles) -> None:
         self._files = files
 
@@ -98,7 +103,10 @@ class FileBackend(Backend):
         os.ftruncate(self.fd(segment), segment.size)
 
     def check(self, segment: Segment, *, writable: bool) -> None:
-        if self._is_new(segment) and (size := os.fstat(self.fd(segment)).st_size) != segment.size:
+        if not self._is_new(segment):
+            return
+        size = os.fstat(self.fd(segment)).st_size
+        if size != segment.size:
             raise InvalidRequestError(
                 f"a segment holds {size} bytes, and {segment.size} were reserved for it"
             )

@@ -27,6 +27,8 @@ def kind_for(device: str, strategy: Strategy) -> MemoryKind:
 
 
 class Backends:
+    """Every back end of one daemon."""
+
     def __init__(
         self,
         shm_folder: Path,
@@ -45,9 +47,11 @@ class Backends:
         }
 
     def of(self, segment: Segment) -> Backend:
+        """The back end that owns a segment now. Parking may have changed that."""
         return self.folder_of(segment) if segment.parked else self._by_kind[segment.strategy]
 
     def folder_of(self, parked: Segment) -> NamedFileBackend:
+        """The back end in whose folder a segment lies while it is parked."""
         return self.named_files if parked.strategy == "file_system" else self.parked_memfds
 
     def lifetime(self, record: Record) -> Lifetime:

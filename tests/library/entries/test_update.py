@@ -168,8 +168,8 @@ def test_compaction_copies_a_small_multiple_of_what_changes(draw, at_once, hot):
         for index, home in enumerate(homes):
             if index not in changed:
                 live[home] = live.get(home, 0) + 1
-        kept = updating.segments_to_keep(live, sizes, len(changed), 300)
-        homes = [h if h in kept and n not in changed else len(sizes) for n, h in enumerate(homes)]
+        reused = updating.segments_to_reuse(live, sizes, len(changed), 300)
+        homes = [h if h in reused and n not in changed else len(sizes) for n, h in enumerate(homes)]
         sizes.append(homes.count(len(sizes)))
         written += sizes[-1]
         assert sum(sizes[home] for home in set(homes)) <= 450
