@@ -17,7 +17,8 @@ from shmtensor._units import GIB, KIB, MIB
 
 
 def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None:
-    source, target = np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
+    source = np.ones(GIB, np.uint8)
+    target = np.ones(GIB, np.uint8)
 
     def private_copy(dtype: torch.dtype) -> object:
         return [each.to(dtype, copy=True) for each in safetensors.torch.load_file(path).values()]

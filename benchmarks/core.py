@@ -42,7 +42,9 @@ def get_beside_safetensors(client: shmtensor.Client, count: int, nbytes: int, ta
 
 
 def put_beside_memcpy(client: shmtensor.Client, strategy: Any) -> None:
-    tensors, source, target = state_dict(300, GIB), np.ones(GIB, np.uint8), np.ones(GIB, np.uint8)
+    tensors = state_dict(300, GIB)
+    source = np.ones(GIB, np.uint8)
+    target = np.ones(GIB, np.uint8)
 
     def pages_alone() -> None:
         """The kernel's part of a put: it finds, zeroes and maps the pages. Nothing is copied."""
@@ -120,7 +122,8 @@ def readers(client: shmtensor.Client) -> None:
     for strategy in STRATEGIES:
         torch.multiprocessing.set_sharing_strategy(strategy)
         shared = {key: tensor.share_memory_() for key, tensor in state_dict(300, GIB).items()}
-        ours, theirs = [], []
+        ours = []
+        theirs = []
         for _ in range(21):
             ours.append(ask(pipe))
             ask(pipe)

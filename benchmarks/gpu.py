@@ -50,7 +50,8 @@ def transfers(client: shmtensor.Client, tensors: dict[str, torch.Tensor]) -> Non
     report("publish rate / one plain host-to-device copy's", ratio, "", in_ms(seconds))
 
     client.put("host", tensors)
-    pinned, unpinned = client.get("host", pin=True), client.get("host")
+    pinned = client.get("host", pin=True)
+    unpinned = client.get("host")
     copying = {
         "pinned": lambda: to_gpu(pinned.values()),
         "unpinned": lambda: to_gpu(unpinned.values()),
@@ -71,7 +72,8 @@ def main() -> None:
     with private_daemon() as client, tempfile.NamedTemporaryFile() as file:
         tensors = state_dict(300, arguments.mib * MIB, torch.bfloat16)
         safetensors.torch.save_file(tensors, file.name)
-        pipes, workers = [], []
+        pipes = []
+        workers = []
         for _ in range(arguments.workers):
             ours, theirs = context.Pipe()
             process = context.Process(target=worker, args=(client, file.name, theirs), daemon=True)
@@ -89,7 +91,8 @@ def main() -> None:
 
         for pipe in pipes:
             pipe.recv()
-        seconds, free = {}, torch.cuda.mem_get_info()[0]
+        seconds = {}
+        free = torch.cuda.mem_get_info()[0]
         for way in ("load", "attach"):
             if way == "attach":
                 client.put("weights", tensors, device="cuda:0")

@@ -17,7 +17,8 @@ from benchmarks.measure import in_ms, medians, private_daemon, report, state_dic
 from shmtensor._units import MIB
 
 CALLS = 200  # back to back, in each turn
-ENTRIES, CLIENTS = 5000, 500
+ENTRIES = 5000
+CLIENTS = 500
 
 
 def echo(endpoint: str) -> None:

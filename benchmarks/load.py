@@ -46,11 +46,13 @@ def beside(client: shmtensor.Client, work: Work) -> Iterator[None]:
 
 def small_gets(client: shmtensor.Client, what: str) -> None:
     client.put("small", _SMALL)
-    times, end = [], time.monotonic() + 8
+    times = []
+    end = time.monotonic() + 8
     while (began := time.monotonic()) < end:
         client.get("small", framework="numpy")
         times.append((time.monotonic() - began) * 1000)
-    p99, detail = statistics.quantiles(times, n=100)[98], f"median {statistics.median(times):.2f}"
+    p99 = statistics.quantiles(times, n=100)[98]
+    detail = f"median {statistics.median(times):.2f}"
     report(f"p99 ms of a small get, {what}", p99, "<= 20", f"{detail}, worst {max(times):.0f}")
 
 

@@ -30,14 +30,16 @@ def one_percent(tensors: dict[str, Any], draw: random.Random) -> dict[str, Any]:
 def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
     contestants = {"put": lambda: client.put("weights", tensors)}
     put = medians(contestants, rounds=9, between=partial(delete_and_settle, client))["put"]
-    draw, keys = random.Random(0), list(tensors)
+    draw = random.Random(0)
+    keys = list(tensors)
     patterns: dict[str, Callable[[int], dict[str, Any]]] = {
         "at random": lambda _: one_percent(tensors, draw),
         "each in turn": lambda step: {key: tensors[key] for key in keys[step * 3 : step * 3 + 3]},
         "the same": lambda _: {key: tensors[key] for key in keys[:3]},
     }
     for pattern, changed in patterns.items():
-        means, entries = [], []
+        means = []
+        entries = []
         for _ in range(5):
             client.put("weights", tensors)
             began = time.perf_counter()
@@ -101,7 +103,8 @@ def worker(client: shmtensor.Client, pipe: Connection) -> None:
 
 
 def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> None:
-    context, draw = multiprocessing.get_context("spawn"), random.Random(0)
+    context = multiprocessing.get_context("spawn")
+    draw = random.Random(0)
     pipes = [context.Pipe() for _ in range(4)]
     workers = [context.Process(target=worker, args=(client, end), daemon=True) for _, end in pipes]
     for process, (pipe, _) in zip(workers, pipes, strict=True):

@@ -50,7 +50,8 @@ class Scale:
         if group == "tensors":
             count = self.small_tensors * factor
             return Job(f"{count:,} tensors of 1 KiB", 1, count, KIB)
-        nbytes, count = self.nbytes * factor, self.large_tensors
+        nbytes = self.nbytes * factor
+        count = self.large_tensors
         return Job(f"{format_size(nbytes)} in {count} tensors", 1, count, nbytes // count)
 
 

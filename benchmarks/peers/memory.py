@@ -87,7 +87,8 @@ def _measure(
             rows[job, ADDED, count].cells[team.name] = total - idle_total
             rows[job, TABLES, count].cells[team.name] = tables - idle_tables
     if row := rows.get((job, NEW_READ, 0)):
-        row.samples[team.name], row.cells[team.name] = reads, statistics.median(reads)
+        row.samples[team.name] = reads
+        row.cells[team.name] = statistics.median(reads)
     team.call("delete")
 
 

@@ -78,7 +78,9 @@ def _failure_of(error: Exception) -> Failure:
 
 def end(roots: Iterable[psutil.Process]) -> None:
     """Kill these processes and their descendants, and wait until they have gone."""
-    found, spared, waiting = set(), set(), list(roots)
+    found = set()
+    spared = set()
+    waiting = list(roots)
     while waiting:
         if (process := waiting.pop()) in found:
             continue

@@ -20,7 +20,8 @@ class Publisher:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # as torch's docs advise
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-        self._noise, self._model_folder = noise, model_folder
+        self._noise = noise
+        self._model_folder = model_folder
         self._worker_arguments = (name, folder, model_folder)
         self._contestant = contestants.load(name, folder)
         self._contestant.serve()

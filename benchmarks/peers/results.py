@@ -8,9 +8,14 @@ from shmtensor._units import MIB, format_size
 # A figure, or the reason why there is none.
 Cell = float | str
 
-PUBLISH, GET, READ = "publish", "get", "get + first read"
-FORWARD, NEW_READ = "get + first forward pass", "get + first read, new worker"
-TOTAL, ADDED, TABLES = "total memory", "memory added", "page tables added"
+PUBLISH = "publish"
+GET = "get"
+READ = "get + first read"
+FORWARD = "get + first forward pass"
+NEW_READ = "get + first read, new worker"
+TOTAL = "total memory"
+ADDED = "memory added"
+TABLES = "page tables added"
 
 
 @dataclass

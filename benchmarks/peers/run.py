@@ -19,8 +19,10 @@ from shmtensor._units import MIB, format_size
 
 
 def main() -> None:
-    scratch, options = Path(sys.argv[1]), arguments.parse(sys.argv[2:])
-    scale, output = SCALES[options.scale], options.output
+    scratch = Path(sys.argv[1])
+    options = arguments.parse(sys.argv[2:])
+    scale = SCALES[options.scale]
+    output = options.output
     _write_noise(scratch / "noise", scale.nbytes)
 
     @contextlib.contextmanager

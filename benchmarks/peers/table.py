@@ -93,7 +93,8 @@ def _machine(names: Sequence[str]) -> str:
 def _losses(rows: Sequence[Row]) -> str:
     lines = []
     for row in rows:
-        figures, best = row.figures(), row.best_peer()
+        figures = row.figures()
+        best = row.best_peer()
         if isinstance(reason := row.cells.get(OURS), str):
             lines.append([row.job, row.label, reason, "", ""])
         elif best and best[1] < 1 - TIE:
@@ -105,7 +106,8 @@ def _losses(rows: Sequence[Row]) -> str:
 
 
 def _line(row: Row, names: Sequence[str], reasons: list[str], scale: Scale) -> list[str]:
-    least, cells = min(row.figures().values(), default=0), []
+    least = min(row.figures().values(), default=0)
+    cells = []
     for name in names:
         if isinstance(cell := row.cells[name], str):
             cells.append(f"{in_short(cell)} ({reasons.index(cell) + 1})")
@@ -126,7 +128,8 @@ def _growth(rows: Sequence[Row], names: Sequence[str]) -> list[list[str]]:
     most_workers = max(row.workers for row in rows)
     lines = []
     for row in rows:
-        large, usual = tenfold.get((row.group, row.label)), row.figures()
+        large = tenfold.get((row.group, row.label))
+        usual = row.figures()
         if large is None or row.tenfold or row.workers not in (0, 1, most_workers):
             continue
         if row.measure != TOTAL:  # which is mostly interpreters at the usual size

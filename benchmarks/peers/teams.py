@@ -23,7 +23,9 @@ class Team:
     def __init__(
         self, name: str, scratch: Path, logs: Path, patience: float, with_model: bool = False
     ) -> None:
-        self.name, self._scratch, self._patience = name, scratch, patience
+        self.name = name
+        self._scratch = scratch
+        self._patience = patience
         self._log = logs / f"{name}.log"
         self._model_folder = scratch / "model" if with_model else None
         self._publisher: Remote | None = None
@@ -62,7 +64,8 @@ class Team:
         if self._publisher:
             processes.end({self._root, *self._seen})
             self._publisher.stop()
-            self._publisher, self._seen = None, set()
+            self._publisher = None
+            self._seen = set()
             shutil.rmtree(self.folder)
 
 

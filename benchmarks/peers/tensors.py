@@ -22,7 +22,8 @@ class Source:
     def __init__(self, job: Job, noise: Path) -> None:
         self._job = job
         self._blocks: list[np.ndarray] = []
-        count, fit = job.entries * job.tensors, noise.stat().st_size // job.tensor_bytes
+        count = job.entries * job.tensors
+        fit = noise.stat().st_size // job.tensor_bytes
         for first in range(0, count, fit):
             shape = (min(fit, count - first), job.tensor_bytes // 4 // 64, 64)
             block = np.memmap(noise, np.float32, "c", shape=shape)

@@ -14,7 +14,8 @@ from benchmarks.peers.tensors import Entries
 
 class Vineyard(Contestant):
     def serve(self) -> None:
-        program, socket = Path(vineyard.__file__).parent / "bdist/vineyardd", self.folder / "socket"
+        program = Path(vineyard.__file__).parent / "bdist/vineyardd"
+        socket = self.folder / "socket"
         self._daemon = subprocess.Popen([program, "--meta=local", "--norpc", "--socket", socket])
         while not socket.exists():
             if self._daemon.poll() is not None:
