@@ -49,6 +49,7 @@ __all__ = [
     "allow_types",
     "connect",
     "empty_parameters",
+    "named_tuple",
     "unshared",
 ]
 
@@ -62,6 +63,7 @@ _HOMES = {
     "_entries.following": ["Follower"],
     "_models.following_modules": ["ModuleFollower"],
     "_entries.lease": ["Lease"],
+    "_tree.node_types": ["named_tuple"],
     "queue": ["Queue"],
     "_entries.watching": ["Watch"],
     "data": [],
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     from shmtensor._entries.lease import Lease
     from shmtensor._entries.watching import Watch
     from shmtensor._models.following_modules import ModuleFollower
+    from shmtensor._tree.node_types import named_tuple
     from shmtensor._wire.entry import Entry, FollowerStatus, Holder, Stats
     from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared
     from shmtensor.queue import Queue

@@ -122,8 +122,15 @@ class NamedTuples(NodeType):
         return getattr(kind, "_make", kind)(plain)
 
 
-def _like_named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+def named_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    """A named tuple that looks like one of the class `name`, which need not exist here."""
     return _look_alike(name, fields)._make(items)
+
+
+# Users save look-alikes with `torch.save`, and the file then names this function. New files give
+# its public name. Those that shmtensor 0.1 saved give the second.
+named_tuple.__module__ = "shmtensor"
+_like_named_tuple = named_tuple
 
 
 @functools.lru_cache(1024)
@@ -133,7 +140,7 @@ def _look_alike(name: str, fields: tuple[str, ...]) -> Any:
     kind: Any = namedtuple("Fields", fields, rename=True, module=module)  # type: ignore[misc]
     kind.__name__ = kind.__qualname__ = short
     # pickle would look for the class in its module, and find the real one or none.
-    kind.__reduce__ = lambda self: (_like_named_tuple, (name, fields, tuple(self)))  # type: ignore
+    kind.__reduce__ = lambda self: (named_tuple, (name, fields, tuple(self)))  # type: ignore
     return kind
 
 

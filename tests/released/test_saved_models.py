@@ -298,3 +298,6 @@ def test_what_a_release_saved_loads_and_is_free_of_us_once_saved_again(commit, m
         pair = torch.load(tmp_path / "old.pt.pair", weights_only=False)
         assert torch.equal(pair.left, X)
         assert pair.right == 1
+        torch.save(pair, tmp_path / "new.pair")
+        assert our_names_in(tmp_path / "new.pair") == {"shmtensor.named_tuple"}
+        assert torch.load(tmp_path / "new.pair", weights_only=False).right == 1
