@@ -53,7 +53,7 @@ class SharedCache:
         return shared
 
     @property
-    def name(self) -> str:
+    def name(self) -> str | None:
         return self._cache.terms.name
 
     def __repr__(self) -> str:

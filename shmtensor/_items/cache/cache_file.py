@@ -135,6 +135,9 @@ class CacheFile:
     def remove(self, key: bytes) -> None:
         self._index.move(_digest(key), NOWHERE)
 
+    def clear(self) -> None:
+        self._index.clear()
+
     def write(self, key: bytes, item: items.Item) -> bool:
         """Returns False if the cache is too full for it."""
         forks.notice()

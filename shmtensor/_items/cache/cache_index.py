@@ -105,6 +105,11 @@ class Index:
         finally:
             locks.unlock(lock_fd, 8 * place)
 
+    def clear(self) -> None:
+        stop = cache_layout.level_start(self._words[LEVELS])
+        table = np.asarray(self._words[cache_layout.INDEX // 8 : stop // 8]).reshape(-1, 2, WAYS)
+        table[:, 1] = 0
+
     def count(self, oldest: int) -> int:
         """How many keys it has. This reads the whole index."""
         stop = cache_layout.level_start(self._words[LEVELS])

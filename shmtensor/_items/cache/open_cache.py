@@ -1,7 +1,7 @@
 """A cache as one process has it: opening it, and turning keys and values into bytes."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 from shmtensor._entries.containers import open_container
@@ -26,13 +26,23 @@ REFUSAL = "cannot cache value"  # how the error begins for a value that cannot b
 class CacheTerms(NamedTuple):
     """Two processes share a cache only if they agree on all of these."""
 
-    name: str
+    name: str | None  # None for one that only its job can reach, and that ends with the job
     max_bytes: int
     when_full: WhenFull
     fingerprint: str | None
+    idle_ttl: float | None
+    evictable: bool
 
     @classmethod
-    def of(cls, name: str, max_bytes: int | str, when_full: WhenFull, fingerprint: object) -> Self:
+    def of(
+        cls,
+        name: str | None,
+        max_bytes: int | str,
+        when_full: WhenFull,
+        fingerprint: object,
+        idle_ttl: float | None = None,
+        evictable: bool = True,
+    ) -> Self:
         """Check the user's options."""
         if when_full not in ("keep", "evict"):
             raise InvalidRequestError(f"when_full is 'keep' or 'evict', not {when_full!r:.80}")
@@ -41,7 +51,9 @@ class CacheTerms(NamedTuple):
             raise InvalidRequestError(
                 f"a cache's max_bytes is at least {cache_layout.MIN_BYTES // 1024}KiB, not {limit}"
             )
-        return cls(check_name(name), limit, when_full, fingerprint_text(fingerprint))
+        if name is not None:
+            check_name(name)
+        return cls(name, limit, when_full, fingerprint_text(fingerprint), idle_ttl, evictable)
 
     def open(self, connection: Connection, metadata: Metadata | None = None) -> Grant:
         """Lease the cache. An empty one takes the name if that has none with these terms."""
@@ -105,6 +117,35 @@ class OpenCache:
             file.write(encoded, item)
             buffer = item.copy()  # so that a miss gives just what a hit would
         return items.read(buffer, self._coder)
+
+    def get_or_create_many(
+        self,
+        keys: Sequence[CacheKey],
+        build: Callable[[list[Any]], Iterable[object]],
+        is_valid: Callable[[Any], bool] | None = None,
+    ) -> list[Any]:
+        """The keys' values. `build` is given a list of the missing keys, and returns theirs.
+
+        It may be called more than once, but never twice for one key. A hit that `is_valid`
+        rejects counts as a miss, and is replaced.
+        """
+        file = self.opened or self.file()
+        values = [self.get(key, MISSING) for key in keys]
+        missing: dict[CacheKey, list[int]] = {}
+        for at, value in enumerate(values):
+            if value is MISSING or (is_valid and not is_valid(value)):
+                missing.setdefault(keys[at], []).append(at)
+        if missing:
+            for key, value in zip(missing, build(list(missing)), strict=True):
+                item = items.Item(value, self._coder, REFUSAL)
+                file.write(_encode(key), item)
+                for at in missing[key]:
+                    values[at] = items.read(item.copy(), self._coder)
+        return values
+
+    def clear(self) -> None:
+        """Drop every value, for every process."""
+        self.file().clear()
 
     def has(self, key: CacheKey) -> bool:
         file = self.opened or self.file()
