@@ -101,7 +101,7 @@ def test_a_percentage_is_of_the_tightest_limit(monkeypatch):
         ("max_bytes = '150%'", "max_bytes: '150%' is more than all"),
         ("max_leases = 0", "max_leases: 0 is not a whole number above 0"),
         ("max_entries = true", "max_entries: True is not"),
-        ("exit_when_idle = nan", "exit_when_idle: nan is not a duration"),
+        ("exit_when_idle = nan", "exit_when_idle: 'nan' is not a duration"),
         ("grace = inf", "grace: a grace must end"),
         ("strategy = 'fd'", "strategy: 'fd' is not file_descriptor or file_system"),
         ("address = 'ipc://x'", "address: expected a folder"),
