@@ -76,6 +76,7 @@ def test_systemd_finds_no_fault_in_the_units(scope, tmp_path):
     assert "shmtensord" not in result.stdout + result.stderr  # a misspelt key is only a warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", SCOPES)
 def test_entries_and_leases_outlive_every_kind_of_restart(systemd, scope, run):
     systemd.write(f"units/{SERVICE}.d/impatient.conf", "[Service]\nWatchdogSec=2s\nLimitCORE=0\n")
@@ -137,7 +138,6 @@ def test_restart_upgrades_a_released_daemon(systemd, run, release):
     assert listed(systemd) == ["file_descriptor", "file_system"]
 
 
-@pytest.mark.slow
 def test_restart_sends_no_signal_that_the_unit_would_not_survive_and_its_cure_works(systemd, run):
     systemd.write(f"units/{SERVICE}.d/once.conf", "[Service]\nRestart=no\n")
     boot_release(systemd, SECOND, run)
@@ -184,6 +184,7 @@ assert all(client.get(name, framework="numpy")[-1] == int(name) for name in name
 """
 
 
+@pytest.mark.slow
 def test_the_store_is_capped_and_what_was_stored_above_the_cap_stays(systemd, run):
     systemd.boot()
     systemd.install_command("import shmtensord.cli as c; c.manager.MAX_STORED_IN_SYSTEMD = 16384")
