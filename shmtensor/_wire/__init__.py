@@ -9,7 +9,7 @@ A daemon's address is a folder with two Unix sockets in it (`address`). A client
 A conversation goes like this:
 
 1. The client sends a `Hello` on the side socket. The daemon answers with a `Welcome`, which has a
-   token, or with a `Refusal`, as it does if their protocol numbers differ (`greeting`).
+   token, or with a `Rejection`, as it does if their protocol numbers differ (`greeting`).
 2. The client sends requests. Each is one msgpack map, with the fields of a command and those of an
    `Envelope`: the token, a random id and a deadline (`commands`). That id also names any lease or
    version that the request begins. So a client can repeat or cancel a request whose reply it

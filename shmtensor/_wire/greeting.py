@@ -48,7 +48,7 @@ class Welcome(Struct):
     default_strategy: Strategy
 
 
-class Refusal(Reply):
+class Rejection(Reply):
     """The daemon's answer to a client that it turns away."""
 
     protocol: int = 1  # that protocol's refusals are the only ones without a number
@@ -87,7 +87,7 @@ def describe_mismatch(client: int, daemon: int) -> str:
 def read_welcome(answer: bytes, address: Path) -> Welcome:
     """Raises the daemon's refusal, if that is what it answered."""
     # A welcome can be read as a refusal too, which then has no error.
-    refusal = codec.decode(answer, Refusal)
+    refusal = codec.decode(answer, Rejection)
     if refusal.protocol != PROTOCOL:
         # In our own words, since an earlier release does not know today's cure.
         mismatch = describe_mismatch(PROTOCOL, refusal.protocol)

@@ -19,7 +19,7 @@ from shmtensor import __version__
 from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec, greeting
-from shmtensor._wire.greeting import Hello, Refusal, Tagged, Welcome
+from shmtensor._wire.greeting import Hello, Rejection, Tagged, Welcome
 from shmtensor._wire.limits import MAX_SEGMENTS, Strategy, new_id
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.state import access
@@ -104,11 +104,11 @@ class SideSocket:
         return (self._gid, *array("I", others))
 
     def refuse(self, error: ShmTensorError) -> None:
-        refusal = Refusal.of_error(error)
+        refusal = Rejection.of_error(error)
         refusal.protocol = greeting.PROTOCOL
         self._say(refusal)
 
-    def _say(self, message: Welcome | Refusal) -> None:
+    def _say(self, message: Welcome | Rejection) -> None:
         with contextlib.suppress(OSError):  # it has hung up, which the loop will see
             self.socket.send(codec.encode(message), socket.MSG_NOSIGNAL)
 
