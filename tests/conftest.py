@@ -10,9 +10,6 @@ from hypothesis import settings
 from tests.harness import ROOT, STRATEGIES, Daemon, Program
 from tests.launcher import LAUNCHER
 
-# Its tests measure the daemon's size and watch how it starts.
-WITHOUT_LAUNCHER = ROOT / "tests/daemon/service/test_lifecycle.py"
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, our daemons would ignore it too
@@ -68,7 +65,7 @@ def launcher(quick_imports):
 def forks_where_they_will_do(request, launcher):
     """Enabled anew for each test, since some libraries set variables as they are imported."""
     is_marked = any(request.node.get_closest_marker(name) for name in ("no_launcher", "gpu"))
-    if is_marked or request.path == WITHOUT_LAUNCHER or "CUDA_SIM_FOLDER" in os.environ:
+    if is_marked or "CUDA_SIM_FOLDER" in os.environ:
         launcher.disable()
     else:
         launcher.enable()

@@ -1,9 +1,9 @@
 """A manifest: a tree of tensor views over storages, each a range of a segment.
 
 It is stored as one msgpack map. The daemon calls `validate` once, at commit. That has msgspec check
-the fields against the types of `_Stored`, and then checks what types cannot say: that each index
-points at something, and that each view stays inside its memory. Readers `decode` the same bytes and
-trust them, since checking the types again would slow every `get` of a large tree.
+the fields against the types of `_StoredManifest`, and then checks what types cannot say: that each
+index points at something, and that each view stays inside its memory. Readers `decode` the same
+bytes and trust them, since checking the types again would slow every `get` of a large tree.
 
 A tree node is a view's index, or one of:
 
@@ -176,7 +176,7 @@ class Manifest:
         return cls(**fields)
 
 
-class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+class _StoredManifest(msgspec.Struct, forbid_unknown_fields=True):
     """The types of a stored manifest's fields. `Manifest` says what they mean."""
 
     format: int
@@ -191,7 +191,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     notes: dict[str, str] = {}
 
 
-class _AnyFormat(msgspec.Struct):
+class _AnyManifest(msgspec.Struct):
     """The one field that a manifest of every format has."""
 
     format: int
@@ -233,8 +233,8 @@ def _validate(packed: bytes, segment_sizes: Sequence[int]) -> Summary:
     check_size(len(packed))
     # The format comes first, since another may have other fields. Reading it also passes over all
     # the bytes, so an array that claims more items than it has is refused before it gets memory.
-    _require_format(_read_as(_AnyFormat, packed).format)
-    stored = _read_as(_Stored, packed)
+    _require_format(_read_as(_AnyManifest, packed).format)
+    stored = _read_as(_StoredManifest, packed)
     try:
         tree = msgpack.unpackb(stored.tree, use_list=False)
     except (ValueError, TypeError, MemoryError) as error:
@@ -281,7 +281,7 @@ def _check_indexes(column: str, indexes: Sequence[int], count: int) -> None:
         )
 
 
-def _check_storages(manifest: _Stored, segment_sizes: Sequence[int]) -> None:
+def _check_storages(manifest: _StoredManifest, segment_sizes: Sequence[int]) -> None:
     count = len(manifest.storage_sizes)
     if not count == len(manifest.storage_segments) == len(manifest.storage_offsets):
         raise _malformed("its three columns of storages differ in length")
@@ -323,7 +323,7 @@ def _check_size_of(layout: Layout) -> None:
         raise InvalidRequestError(f"a view of shape {layout.shape} overflows 64 bits")
 
 
-def _check_views(manifest: _Stored) -> None:
+def _check_views(manifest: _StoredManifest) -> None:
     starts = manifest.storage_offsets
     sizes = manifest.storage_sizes
     if not len(manifest.view_layouts) == len(manifest.view_storages) == len(manifest.view_offsets):

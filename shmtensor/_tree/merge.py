@@ -42,7 +42,7 @@ class _Span(NamedTuple):
         return plan.may_overlap(*(Source(s.layout, s.start + 64, None) for s in (self, other)))
 
 
-class _Change(NamedTuple):
+class _Replacement(NamedTuple):
     """The `value` that the user gave at `path` in place of a tensor, and the node made of it."""
 
     node: Node
@@ -85,7 +85,7 @@ class Merge:
         self.flat = Flat(describe, notes=old.notes)
         self._old_labels = labels.in_notes(old.notes)
         self._replaced_paths: set[Path] = set()
-        self._replaced: dict[tuple[int, ...], _Change] = {}  # by the old tensor's views
+        self._replaced: dict[tuple[int, ...], _Replacement] = {}  # by the old tensor's views
         self._unchanged: dict[int, int] = {}  # each old view's new index
         self._places: dict[int, tuple[int, int]] = {}  # and its new storage and offset
         self._changes: list[Node] = []
@@ -187,7 +187,7 @@ class Merge:
                 )
         node = nodes.node_of(value, path, self.flat)
         if views and views_of(node):
-            self._replaced[views] = _Change(node, value, path)
+            self._replaced[views] = _Replacement(node, value, path)
         return self._add(node)
 
     def _add(self, node: Node) -> Node:
@@ -254,7 +254,7 @@ class Merge:
             stop = max(stop, span.stop)
         yield Piece(segment, start, stop - start, run)
 
-    def _refuse_overlap(self, view: int, change: _Change, runs: Sequence[Piece]) -> None:
+    def _refuse_overlap(self, view: int, change: _Replacement, runs: Sequence[Piece]) -> None:
         """A replaced view must share no element with one that stays, or the two would disagree."""
         gone = self._span(view)
         near = (run for run in runs if gone.start - run.size < run.offset < gone.stop)

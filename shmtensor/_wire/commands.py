@@ -265,7 +265,7 @@ class Allocate(Command[replies.Allocation]):
     device: Text | None = None
 
 
-class MakeRoom(Command[replies.Room]):
+class MakeRoom(Command[replies.RoomMade]):
     """Evict entries for a pending version, at a limit that only its publisher can see."""
 
     op = "make_room"

@@ -85,7 +85,7 @@ class Opened(Segments):
     manifests: list[bytes] = []
 
 
-class Room(Reply):
+class RoomMade(Reply):
     made: bool  # if not, nothing was evicted
 
 

@@ -1,6 +1,7 @@
 """The errors that the docs allow, and when. Any other fails the run."""
 
-from shmtensord.state.grace import DEFAULT_GRACE, LONGEST_IF_CURRENT
+from shmtensor._wire.limits import DEFAULT_GRACE
+from shmtensord.state.grace import LONGEST_IF_CURRENT
 from tests.chaos.orders import DELETED
 
 _PEER_GONE = {"ConnectionRefusedError", "ConnectionResetError", "BrokenPipeError", "EOFError"}

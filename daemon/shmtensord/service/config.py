@@ -15,10 +15,9 @@ from typing import Any, Literal
 
 from shmtensor import __version__
 from shmtensor._wire import address as addresses
-from shmtensor._wire.limits import Strategy, check_name
+from shmtensor._wire.limits import DEFAULT_GRACE, Strategy, check_name
 from shmtensor.errors import ShmTensorError
 from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS, size
-from shmtensord.state.grace import DEFAULT_GRACE
 
 
 @dataclass(frozen=True)

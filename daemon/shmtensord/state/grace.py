@@ -8,8 +8,6 @@ from shmtensord.state.model import Record, Version, changed
 from shmtensord.state.usage import parts_of
 from shmtensord.state.versions import VersionTable
 
-DEFAULT_GRACE = 5.0
-
 # A current version gets no more than this, since its grace may delay a delete or an eviction that
 # someone is waiting for. That is still more than the second that a holder may let pass between two
 # attempts to connect.

@@ -5,10 +5,10 @@ from math import inf
 
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Summary
-from shmtensor._wire.limits import MAX_SEGMENTS
+from shmtensor._wire.limits import DEFAULT_GRACE, MAX_SEGMENTS
 from shmtensor.errors import InvalidRequestError, NotFoundError, VersionConflictError
 from shmtensord.state import access
-from shmtensord.state.grace import DEFAULT_GRACE, Grace
+from shmtensord.state.grace import Grace
 from shmtensord.state.limits import Limits
 from shmtensord.state.locks import Locks
 from shmtensord.state.model import (

@@ -31,19 +31,19 @@ _SLOW_TO_COPY = MIB  # an event loop has another thread copy an item of this siz
 Unsent = tuple[Outbox, items.Item, slots.Slot | None]
 
 
-class Limits(NamedTuple):
+class QueueBounds(NamedTuple):
     """One that is not positive is not stated."""
 
     maxsize: int
     max_bytes: int
 
 
-def check_limits(maxsize: int, max_bytes: int | str | None) -> Limits:
+def check_limits(maxsize: int, max_bytes: int | str | None) -> QueueBounds:
     if not isinstance(maxsize, int) or maxsize > queue_layout.MAX_ITEMS:
         raise InvalidRequestError(
             f"maxsize is an int of at most {queue_layout.MAX_ITEMS}, not {maxsize!r:.80}"
         )
-    return Limits(maxsize, 0 if max_bytes is None else byte_count(max_bytes, "max_bytes"))
+    return QueueBounds(maxsize, 0 if max_bytes is None else byte_count(max_bytes, "max_bytes"))
 
 
 class OpenQueue:
@@ -59,7 +59,7 @@ class OpenQueue:
 
     @classmethod
     def open(
-        cls, connection: Connection, name: str | None, limits: Limits, coder: Coder | None
+        cls, connection: Connection, name: str | None, limits: QueueBounds, coder: Coder | None
     ) -> Self:
         """The queue with this name, which is made if there is none."""
         queue = cls(open_container(connection, name, "queue"), bool(name), coder)

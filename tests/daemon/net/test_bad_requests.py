@@ -174,15 +174,15 @@ def layout(dtype="int32", shape=(4,), strides=(1,)):
         ({"format": 2}, "has format 2, and this shmtensor reads format 1"),
         ({"extra": 1}, "malformed"),
         ({"view_offsets": [4]}, "out of bounds"),
-        ({"view_offsets": [-4]}, "view_offsets must be from 0"),
+        ({"view_offsets": [-4]}, ">= 0 - at `$.view_offsets"),
         ({"view_offsets": []}, "malformed"),
-        ({"view_offsets": [0.0]}, "integers"),
+        ({"view_offsets": [0.0]}, "got `float`"),
         ({"view_storages": [-1]}, "out of bounds"),
         ({"view_storages": [1]}, "view_storages must be"),
         ({"storage_sizes": [17]}, "ends at byte 17 of a segment of 16"),
         ({"storage_segments": [1]}, "storage_segments must be"),
         (layout(strides=[2]), "out of bounds"),
-        (layout(strides=[-1]), "strides must be"),
+        (layout(strides=[-1]), ">= 0 - at `$.layouts"),
         (layout(strides=[]), "one stride per dimension"),
         (layout(shape=[2**62, 2**62], strides=[0, 0]), "overflows"),
         (layout(dtype="O"), "unknown dtype 'O'"),
@@ -279,9 +279,9 @@ def test_a_reader_can_have_sparse_indices_checked(raw, client):
 
 
 def test_arrays_get_no_room_for_items_that_they_only_claim(raw, daemon):
-    hollow = b"\xdd\x00\x04\x00\x00" * 1000 + bytes(1 << 18)  # 2 GiB of pointers
+    hollow = b"\x81\xa4tree" + b"\xdd\x00\x04\x00\x00" * 1000 + bytes(1 << 18)  # 2 GiB of pointers
     raw.begin()
     fcntl.fcntl(raw.fds[-1], libc.F_ADD_SEALS, SEALS)
-    refused(raw.commit(hollow), "incomplete input")
+    refused(raw.commit(hollow), "malformed")
     peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())
     assert int(peak[1]) < 1 << 20  # KiB

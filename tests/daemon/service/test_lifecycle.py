@@ -15,6 +15,8 @@ import pytest
 from shmtensor import OutOfSpaceError
 from tests.harness import MIB, PATIENCE, stop, wait_until
 
+pytestmark = pytest.mark.no_launcher  # these measure the daemon's size and watch how it starts
+
 
 @pytest.fixture
 def daemon(start_daemon, strategy):

@@ -11,7 +11,7 @@ from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands
 from shmtensor._wire.limits import new_id
-from shmtensor._wire.replies import Allocation, Description, Reply, Room
+from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,
@@ -105,11 +105,11 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
     return reply
 
 
-def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> Room:
+def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> RoomMade:
     draft = context.store.draft(request.peer, command.version_id).record
     cgroup = usage.charged_to(request.side.cgroup)
     resource = {"machine": HOST, "cgroup": cgroup, "tmpfs": usage.TMPFS}[command.where]
-    return Room(context.evict(resource, command.size, draft))
+    return RoomMade(context.evict(resource, command.size, draft))
 
 
 def resize(context: Context, request: Incoming, command: commands.Resize) -> Steps[Reply]:
