@@ -5,7 +5,9 @@ on a model that it had bound on a GPU, so a file with such a model names that cl
 that no longer exists. pickle imports the package before it looks for the module. So importing the
 package puts a stand-in for each of those modules into `sys.modules`, where pickle then finds it.
 
-Nothing needs to be added here, as long as what we hand out is saved without any name of ours.
+Two more names of 0.1 are in such files: the reports, such as an `Entry` saved beside the weights,
+and `_tree.node_types._like_named_tuple`, which is still there. Nothing needs to be added here, as
+long as what we hand out is saved under public names or none.
 """
 
 import sys
@@ -34,3 +36,12 @@ def install() -> None:
         stand_in = ModuleType(name, "Only for loading models that an earlier release saved.")
         vars(stand_in)["_LossCheck"] = idle_hook
         sys.modules[name] = stand_in
+    reports = ModuleType("shmtensor.entry", "Only for loading what an earlier release saved.")
+    vars(reports)["__getattr__"] = _report_class
+    sys.modules[reports.__name__] = reports
+
+
+def _report_class(name: str) -> object:
+    if name not in ("Entry", "Holder", "FollowerStatus", "Stats"):
+        raise AttributeError(name)
+    return getattr(sys.modules["shmtensor"], name)

@@ -107,3 +107,8 @@ def saved_bytes(kind: Kind, nbytes: int, pids: Sequence[int | None]) -> int:
         return 0
     num_processes = len(set(pids) - {None}) + pids.count(None)
     return nbytes * max(num_processes - 1, 0)
+
+
+# Users save reports beside their weights, and such a file must not depend on where this module is.
+for _report in (Holder, Entry, FollowerStatus, Stats):
+    _report.__module__ = "shmtensor"

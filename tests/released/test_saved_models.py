@@ -252,6 +252,7 @@ else:
     client.put("pair", collections.namedtuple("Pair", "left right")(X, 1))
     torch.save(client.get("pair"), path + ".pair")
 
+torch.save({"w": X, "entry": client.put("report", X)}, path + ".report")
 cases |= {name: (model, X, source(X)[0]) for name, model in models.items()}
 torch.save(cases, path)
 print(*cases, sep="\\n")
@@ -293,6 +294,11 @@ def test_what_a_release_saved_loads_and_is_free_of_us_once_saved_again(commit, m
     assert our_names_in(tmp_path / "new.pt") == set()
     model, inputs, output = torch.load(tmp_path / "old.pt", weights_only=False)["on a GPU"]
     assert torch.equal(model(inputs)[0], output)
+
+    report = torch.load(tmp_path / "old.pt.report", weights_only=False)
+    assert "name='report', version=1" in repr(report["entry"])
+    torch.save(report, tmp_path / "new.report")
+    assert our_names_in(tmp_path / "new.report") == {"shmtensor.Entry", "shmtensor.Holder"}
 
     if commit == "48bed02":  # it gave a look-alike for a named tuple whose class was not allowed
         pair = torch.load(tmp_path / "old.pt.pair", weights_only=False)
