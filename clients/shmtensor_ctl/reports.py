@@ -59,6 +59,7 @@ def entry(found: Entry, kept: list[int], followers: list[FollowerStatus]) -> Non
         "readers": found.readers,
         "created": f"{ago(found.created)}, by {who(found.creator)}",
         "last used": last_used(found),
+        "origin": found.origin if found.kind == "tree" else None,
         "fingerprint": found.fingerprint,
         "idle ttl": None if found.idle_ttl is None else duration(found.idle_ttl),
         "evictable": "yes" if found.evictable else None,

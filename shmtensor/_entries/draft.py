@@ -18,7 +18,7 @@ from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
 from shmtensor._wire import codec, commands
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import DeviceError, OutOfSpaceError
+from shmtensor.errors import DeviceError, OutOfSpaceError, VersionConflictError
 
 # Each of these is called after every commit, with the daemon's address and the entry's name.
 commit_listeners: list[Callable[[Path, str | None], None]] = []
@@ -35,6 +35,8 @@ class Draft:
         self.terms = terms
         self._writers: list[SegmentWriter] = []
         self._committed = False
+        self.stamps = b""  # of the files that it was built from
+        self.has_conflict = False  # whether another version has come in the way of its commit
         self.hold = Hold(connection, lease_id=version_id)
         self.hold.version_id = self.hold.id
 
@@ -58,13 +60,13 @@ class Draft:
         self._connection.call(self.terms, hold=self.hold)
         return self
 
-    def begin_unless_current(self, min_version: int | None, wait: float | None) -> Grant | None:
-        """Lease the name's current version if it fits the terms. Else begin, and return None.
+    def begin_unless_current(
+        self, command: commands.GetOrBegin, wait: float | None
+    ) -> Grant | None:
+        """Lease a version that fits the command. Else begin, and return None.
 
         Only one caller at a time may begin this way. The others wait, for up to `wait` seconds.
         """
-        terms = codec.fields_of(self.terms)
-        command = commands.GetOrBegin(**terms, min_version=min_version, describe=True)
         reply, handles = self._connection.call(command, hold=self.hold, wait=wait)
         grant = Grant(self.hold, reply, handles)
         if grant.reply.version_id == self.hold.id:  # the daemon has made an earlier one current
@@ -147,7 +149,12 @@ class Draft:
         the manifest, they come after its own.
         """
         command = commands.Commit(self.hold.id, manifest.encode(), stay_leased, base, reused)
-        entry = self._connection.call(command).reply.entry
+        command.stamps = self.stamps
+        try:
+            entry = self._connection.call(command).reply.entry
+        except VersionConflictError:
+            self.has_conflict = True
+            raise
         self._committed = True
         self._tell_listeners(self.terms.name)
         if not stay_leased:

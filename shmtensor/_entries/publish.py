@@ -24,10 +24,11 @@ from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plans
-from shmtensor._wire.commands import LOCK_PREFIX, Begin, Lock
+from shmtensor._wire import codec
+from shmtensor._wire.commands import LOCK_PREFIX, Begin, GetOrBegin, Lock
 from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_name
-from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.errors import DeviceError, InvalidRequestError, VersionConflictError
 
 
 def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
@@ -123,25 +124,66 @@ def get_or_build(
     version: int | None = None,
     min_version: int | None = None,
     wait: float | None = None,
+    *,
+    aliases: Sequence[object] = (),
+    is_fresh: Callable[[Grant], bool] = lambda _: True,
 ) -> Grant:
-    """Lease the name's current version. If there is none that fits, one caller builds it.
+    """Lease the name's deployed version, or a built one that fits. Else one caller builds it.
 
-    That caller's `build` gets a draft that has begun, and must commit it with `stay_leased`.
+    That caller's `build` gets a draft that has begun, and must commit it with `stay_leased`. A
+    built version fits if it has this fingerprint and `is_fresh`. A name that has had one of the
+    `aliases` counts as having had the fingerprint.
     """
     if version is not None:
         raise InvalidRequestError(
             "a given version= cannot be built; ask for it with get() or bind()"
         )
     terms.fingerprint = fingerprint_text(fingerprint)
-    draft = Draft(connection, terms)
+    command = GetOrBegin(**codec.fields_of(terms), min_version=min_version, describe=True)
+    command.aliases = [text for text in map(fingerprint_text, aliases) if text is not None]
     with not_reentered(connection, terms.name):
-        grant = draft.begin_unless_current(min_version, wait)
-        if grant:
-            return grant
+        while True:
+            draft = Draft(connection, terms)
+            grant = draft.begin_unless_current(command, wait)
+            if grant:
+                if _takes(grant, command, is_fresh):
+                    return grant
+            elif _is_built(draft, build):
+                return draft.lease()
+
+
+def _takes(grant: Grant, command: GetOrBegin, is_fresh: Callable[[Grant], bool]) -> bool:
+    """Whether the caller gets this version. If not, the lease ends, and `command` notes why."""
+    entry = grant.entry()
+    version_id = grant.reply.version_id
+    was_just_approved = version_id == grant.hold.id
+    if entry.origin == "deployed" or entry.kind != "tree" or was_just_approved:
+        return True
+    is_taken = False
+    try:
+        if not is_fresh(grant):
+            command.stale.append(version_id)
+        elif entry.state == "current":
+            is_taken = True
+        else:
+            command.approved = version_id
+    finally:
+        if not is_taken:
+            grant.handles.clear()
+            grant.hold.end()
+    return is_taken
+
+
+def _is_built(draft: Draft, build: Callable[[Draft], object]) -> bool:
+    """False if a deploy has come in between, which the caller must then take."""
+    try:
         with draft:
             build(draft)
+    except VersionConflictError:
+        if not draft.has_conflict:  # it is from the user's own code
+            raise
     libc.end_openmp_threads()  # a server may load its model this way, and then fork from C
-    return draft.lease()
+    return not draft.has_conflict
 
 
 @contextlib.contextmanager

@@ -74,6 +74,7 @@ class Destination:
         """Lease the version with this fingerprint, which one caller builds if there is none."""
         is_cache = self.put["idle_ttl"] is not None
         terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
+        terms.is_derived = True
         return publish.get_or_build(self.client.connection, terms, build, fingerprint)
 
 

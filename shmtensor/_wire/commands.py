@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
-from shmtensor._wire.entry import Kind
+from shmtensor._wire.entry import Kind, Origin
 from shmtensor._wire.limits import MAX_BATCH, check_name
 from shmtensor._wire.replies import Reply
 
@@ -190,6 +190,8 @@ class Publication(Command[R_co]):
     readers: Account = None
     owner: Account = None
     fingerprint: Text | None = None
+    is_derived: bool = False  # whether the fingerprint is the library's work, and not the user's
+    origin: Origin = "deployed"
     writable: bool = False
     keep: Count | None = None  # by default, as many as the version that it replaces
     kind: Kind = "tree"
@@ -217,15 +219,19 @@ class Put(Publication[replies.Description]):
 
 
 class GetOrBegin(Publication[replies.VersionReply]):
-    """As `Get` if the current version fits the terms. Else as `Begin`, for one caller at a time.
+    """As `Get` if a version fits the terms. Else as `Begin`, for one caller at a time.
 
-    The reply has a manifest only in the first case.
+    The reply has a manifest only in the first case. A tree that is not current is only an offer:
+    the caller checks it, and asks again with its id in `stale` or as `approved`.
     """
 
     op = "get_or_begin"
     repeatable = True
     min_version: Count | None = None
     describe: bool = False
+    stale: list[Text] = []  # the ids of built versions that the caller has found out of date
+    approved: Text | None = None  # the id of an offered version, which is to be current again
+    aliases: list[Text] = []  # other spellings of the fingerprint, such as with another dtype
 
 
 class Revise(ByName[replies.Revision]):
@@ -300,6 +306,7 @@ class Commit(Command[replies.Description]):
     stay_leased: bool = False  # the publisher's lease goes on, as an ordinary one
     base: Text | None = None
     segments: list[int] | None = None
+    stamps: bytes = b""  # of the files that it was built from; the daemon only stores them
 
 
 class BatchMember(Struct, array_like=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Kind = Literal["tree", "queue", "cache"]
+Origin = Literal["built", "deployed"]
 State = Literal["pending", "current", "kept", "retired", "unnamed"]
 
 
@@ -31,6 +32,9 @@ class Entry:
     - "kept": it was replaced, and stays because of the put option `keep`.
     - "retired": it was replaced or deleted, and stays only until its holders let go.
     - "unnamed": it has no name, and stays only as long as it is held.
+
+    Its `origin` is "built" if it is a copy of something that can be made again, as from
+    `get_or_create`. It is "deployed" if it is someone's decision, as from `put`.
     """
 
     name: str | None
@@ -57,6 +61,7 @@ class Entry:
     record_bytes: int = 0  # what its plain values, keys and metadata count against the quota
     keep: int = 0  # how many previous versions the name keeps while this one is current
     kind: Kind = "tree"
+    origin: Origin = "deployed"
     # Only `info` and `list` give these: a queue's number of items, and a cache's counts.
     depth: int | None = None
     hits: int | None = None

@@ -64,6 +64,7 @@ class VersionReply(Segments):
     manifest: bytes = b""
     writable: bool = False
     entry: PackedEntry | None = None  # if the command asked to `describe` it
+    stamps: bytes = b""  # for `GetOrBegin`, those of the version's `Commit`
 
 
 class VersionIds(Reply):

@@ -13,7 +13,7 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
 from shmtensord.net.wait_list import WaitList
 from shmtensord.recovery.journal import Journal
-from shmtensord.state import reports
+from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
 from shmtensord.state.model import Record, Segment, Version
 from shmtensord.state.store import Store
@@ -34,6 +34,19 @@ class Context:
     followers: Followers = field(default_factory=Followers)
     waiting: WaitList = field(default_factory=WaitList)
     ready: bool = False  # true once the checkpoints in the configuration are loaded
+
+    def __post_init__(self) -> None:
+        for version in self.store.versions.values():  # a crash may have come before their marks
+            self.remember_fingerprint(version.record)
+
+    def remember_fingerprint(self, record: Record) -> None:
+        """Note for good that the record's name has had its fingerprint."""
+        numbers = self.store.numbers
+        mark = origins.mark_of(record)
+        if mark and mark not in numbers:
+            number = numbers.last(mark) + 1
+            self.journal._numbers.catch_up(mark, number)
+            numbers.raise_to(mark, number)  # even if the file cannot be written just now
 
     def stats(self) -> Stats:
         return reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)

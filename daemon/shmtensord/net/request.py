@@ -54,4 +54,6 @@ class Incoming:
             keep=command.keep,
             kind=command.kind,
             part_of=command.part_of,
+            origin=command.origin,
+            is_derived=command.is_derived,
         )

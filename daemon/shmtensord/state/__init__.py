@@ -16,10 +16,11 @@ retired. A *lease* is a client's promise that it still uses a version, whatever 
 The rules
 ---------
 
-1. A name has at most one current version, and its numbers only rise.
-2. A name keeps as many of its previous versions as the current one's `keep` says. Any other
-   version that is not current lives exactly as long as it has a lease, or a restart's grace. A
-   queue with no lease, or a *part* of one that lives, is *loose* until a `review` drops it.
+1. A name has at most one current version, and each new version has a higher number.
+2. A name keeps as many of its previous versions as the current one's `keep` says. Of caches it
+   keeps one for each fingerprint: each ends by itself, and the newest that is left is current. Any
+   other version that is not current lives exactly as long as it has a lease, or a restart's grace.
+   A queue with no lease, or a *part* of one that lives, is *loose* until a `review` drops it.
 3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.
@@ -28,6 +29,8 @@ The rules
 7. A method's work does not grow with the number of versions that it leaves alone. The exception
    is `lose`, for the death of a keeper.
 8. The wall clock decides nothing. `to_unix` gives its time, for reports.
+9. A built version never replaces a deployed one that was committed after it began. `origins.py`
+   says when it may replace an earlier one.
 
 Where to look
 -------------

@@ -11,7 +11,7 @@ class Changes:
     """The store adds to these. Its owner does the I/O for each item, and removes it."""
 
     dropped: list[Record] = field(default_factory=list)  # of committed versions that are gone
-    demoted: list[Version] = field(default_factory=list)  # they are now kept, or retired
+    demoted: list[Version] = field(default_factory=list)  # their stored state is out of date
     ended_leases: list[str] = field(default_factory=list)
     freed: list[Segment] = field(default_factory=list)  # no version refers to them any more
     # What requests may be waiting for: the key of a name that has a new version or has lost its

@@ -27,7 +27,16 @@ class History:
         self.by_number[key, version.record.number] = version
         if version.state == "kept":
             self._kept.setdefault(key, OrderedDict())[version] = None
-        elif version in self.kept(key):
+        else:
+            self._unkeep(key, version)
+
+    def take_back(self, key: Key, version: Version) -> None:
+        """Call this when a kept version becomes current again."""
+        del self.by_number[key, version.record.number]
+        self._unkeep(key, version)
+
+    def _unkeep(self, key: Key, version: Version) -> None:
+        if version in self.kept(key):
             del self._kept[key][version]
             if not self._kept[key]:
                 del self._kept[key]

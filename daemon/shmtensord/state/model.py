@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import shifted
 from shmtensor._wire.commands import Count, Seconds
-from shmtensor._wire.entry import Kind, State
+from shmtensor._wire.entry import Kind, Origin, State
 from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
 from shmtensor.errors import InvalidRequestError
@@ -73,6 +73,9 @@ class Terms:
     keep: Count | None = None
     kind: Kind = "tree"
     part_of: str | None = None  # the id of the queue whose items it holds
+    origin: Origin | None = None  # None in the oldest records; see `origins.origin_of`
+    is_derived: bool = False  # whether the fingerprint is the library's work, and not the user's
+    stamps: bytes = b""  # of the files that it was built from, for later callers to check
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,7 @@ class Version:
     leases: dict[str, "ActiveLease"] = field(default_factory=dict)
     in_grace: bool = False  # it was restored, and counts as held until its holders can be back
     is_equipped: bool = False  # only for a pending queue or cache
+    began_at: int = 0  # for a draft, the number that its name's next version had when it began
 
 
 @dataclass(eq=False, slots=True)

@@ -37,6 +37,9 @@ class LastNumbers:
         _, bucket, at = self._find(key)
         return (current or self._floor) if at < 0 else _ITEM.unpack_from(bucket, at)[1]
 
+    def __contains__(self, key: Key) -> bool:
+        return self._find(key)[2] >= 0
+
     def raise_to(self, key: Key, number: int, on_change: OnChange = lambda *_: None) -> None:
         """`on_change` is called before each change, and prevents it by raising."""
         digest, bucket, at = self._find(key)

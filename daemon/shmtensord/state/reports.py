@@ -7,6 +7,7 @@ from shmtensor._wire.entry import Holder, Stats
 from shmtensor._wire.replies import PackedEntry
 from shmtensord.state.access import readers_name
 from shmtensord.state.model import ActiveLease, Peer, Version
+from shmtensord.state.origins import origin_of
 from shmtensord.state.store import Store
 from shmtensord.state.usage import record_bytes
 
@@ -60,6 +61,7 @@ def entry(store: Store, version: Version) -> PackedEntry:
         evictable=terms.evictable,
         keep=terms.keep or 0,
         kind=terms.kind,
+        origin=origin_of(terms),
     )
 
 

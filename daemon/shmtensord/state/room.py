@@ -6,7 +6,7 @@ from math import inf
 from shmtensor.errors import OutOfSpaceError
 from shmtensord.state.model import Record
 from shmtensord.state.usage import FDS, VERSIONS, Part, parts_of
-from shmtensord.state.versions import VersionTable
+from shmtensord.state.versions import MAX_CACHES, VersionTable
 
 
 class Room:
@@ -87,4 +87,6 @@ class Room:
         table = self._table
         if not (draft.key and draft.key in table.current):
             return False
+        if draft.terms.kind == "cache":
+            return len(table.caches(draft.key)) >= MAX_CACHES
         return len(table.history.kept(draft.key)) >= (table.final_terms(draft).keep or 0)

@@ -21,6 +21,7 @@ from shmtensord.state.model import (
     changed,
     require_kind,
 )
+from shmtensord.state.origins import origin_of
 from shmtensord.state.room import Room
 from shmtensord.state.usage import FDS, own_part, parts_of, segment_parts
 from shmtensord.state.versions import VersionTable
@@ -62,6 +63,8 @@ class Store(VersionTable):
         self.room.reserve(record, [], [own_part(record)])
         version = self.add_version(record, now)
         self._add_lease(ActiveLease(version_id, peer, version, now))
+        if terms.origin == "built" and record.key:
+            version.began_at = self.next_number(record.key)
         if as_builder and record.key:
             self.builders[record.key] = version
         return version
@@ -119,6 +122,7 @@ class Store(VersionTable):
         summary: Summary,
         now: float,
         reused: Sequence[Segment] = (),
+        stamps: bytes = b"",
     ) -> Record:
         """Give a draft its last record, and room for that. It must then be committed or aborted.
 
@@ -126,6 +130,9 @@ class Store(VersionTable):
         """
         old = draft.record
         self._check_may_replace(old)
+        if self.is_overtaken(draft):
+            raise VersionConflictError(f"{old.terms.name!r} was deployed during this build")
+        terms = self.final_terms(old)
         own = old.segments
         given_up = [own_part(old)]
         taken = list(reused)
@@ -135,7 +142,7 @@ class Store(VersionTable):
             taken += own
         record = changed(
             old,
-            terms=self.final_terms(old),
+            terms=changed(terms, stamps=stamps) if stamps else terms,
             number=self.next_number(old.key) if old.key else 1,
             created=self.to_unix(now),
             published=now,
@@ -147,6 +154,14 @@ class Store(VersionTable):
         draft.record = record
         draft.last_used = now
         return record
+
+    def is_overtaken(self, draft: Version) -> bool:
+        """Whether this is a build, and its name has been deployed to since it began."""
+        key = draft.record.key
+        current = self.current.get(key) if key and draft.began_at else None
+        if current is None or current.record.number < draft.began_at:
+            return False
+        return origin_of(current.record.terms) == "deployed"
 
     def commit(self, draft: Version) -> None:
         """Publish a finished version. Its publisher's lease goes on, as an ordinary one."""

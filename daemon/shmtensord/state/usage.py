@@ -90,7 +90,12 @@ def parts_of(record: Record) -> list[Part]:
 
 def _size_of(record: Record) -> int:
     terms = record.terms
-    return len(record.manifest) + len(terms.metadata) + len(terms.fingerprint or "")
+    return (
+        len(record.manifest)
+        + len(terms.metadata)
+        + len(terms.fingerprint or "")
+        + len(terms.stamps)
+    )
 
 
 def _in_pages(nbytes: int) -> int:

@@ -19,6 +19,7 @@ from shmtensord.state.numbers import LastNumbers
 from shmtensord.state.usage import Accounts, parts_of
 
 _MOST_EXPIRED = 256  # at a time, so that requests are served in between
+MAX_CACHES = 32  # side by side under one name
 
 
 class VersionTable:
@@ -87,6 +88,13 @@ class VersionTable:
         """The versions with this name, of any owner and in any state."""
         return self._by_name.get(name, ())
 
+    def caches(self, key: Key) -> list[Version]:
+        """The caches that live side by side under a name. The newest is its current version."""
+        current = self.current.get(key)
+        if current and current.record.terms.kind == "cache":
+            return [current, *self.history.kept(key)]
+        return []
+
     def next_number(self, key: Key) -> int:
         current = self.current.get(key)
         return self.numbers.last(key, current.record.number if current else None) + 1
@@ -135,16 +143,24 @@ class VersionTable:
         return version
 
     def retire(self, version: Version) -> None:
-        """Let a version last only as long as it is held."""
+        """Let a version last only as long as it is held. A cache leaves those beside it alone."""
+        key = version.record.key
         if version.state == "kept":
             self._demote(version, "retired")
-        elif version.state == "current" and version.record.key:
-            self.delete(version.record.key)
+        elif version.state == "current" and key:
+            others = self.caches(key)[1:]
+            if others:
+                self._promote(key, max(others, key=lambda cache: cache.record.number))
+                self._demote(version, "retired")
+            else:
+                self.delete(key)
 
     def expire(self, now: float) -> list[Version]:
         """Delete entries that have had no lease for their `idle_ttl`. Call it until none is."""
         due = self._deadlines.due(now, _MOST_EXPIRED)
-        return [self.delete(version.record.key) for version in due if version.record.key]
+        for version in due:
+            self.retire(version)
+        return due
 
     def review(self, version: Version, *, is_needed: bool) -> None:
         """Drop a loose version, or send it to the back of the line for its next review."""
@@ -188,7 +204,9 @@ class VersionTable:
     def make_current(self, key: Key, version: Version) -> None:
         keep = version.record.terms.keep or 0
         old = self.current.get(key)
-        if old:
+        if old and old.record.terms.kind == "cache":
+            self._make_way(key, old, version)
+        elif old:
             self.history.note_replaced(key, old)
             self._demote(old, "kept" if keep else "retired")
             self._trim_history(key, keep)
@@ -205,7 +223,8 @@ class VersionTable:
         if version.leases or version.in_grace:
             return
         if version.state in ("current", "kept"):
-            if record.terms.idle_ttl is not None and version.state == "current":
+            expires_alone = version.state == "current" or record.terms.kind == "cache"
+            if record.terms.idle_ttl is not None and expires_alone:
                 self._deadlines.add(version, version.last_used + record.terms.idle_ttl)
             if record.terms.evictable:
                 self.evictable.add(version, as_oldest=as_oldest)
@@ -239,6 +258,26 @@ class VersionTable:
         self.set_state(version, state)
         self.changes.demoted.append(version)
         self.settle(version)
+
+    def _make_way(self, key: Key, old: Version, new: Version) -> None:
+        """Keep a name's caches beside a new one: one for each fingerprint, up to `MAX_CACHES`."""
+        # Not through `_demote`, which would move an idle cache to the back of the eviction queue.
+        self.set_state(old, "kept")
+        self.changes.demoted.append(old)
+        for cache in list(self.history.kept(key)):
+            if cache.record.terms.fingerprint == new.record.terms.fingerprint:
+                self._demote(cache, "retired")
+        kept = self.history.kept(key)
+        if len(kept) >= MAX_CACHES:
+            unwanted = min(kept, key=lambda cache: (bool(cache.leases), cache.last_used))
+            self._demote(unwanted, "retired")
+
+    def _promote(self, key: Key, cache: Version) -> None:
+        """Make a kept cache the current version again, under the number that it has."""
+        self.history.take_back(key, cache)
+        self.set_state(cache, "current")
+        self.current[key] = cache
+        self.changes.demoted.append(cache)
 
     def _trim_history(self, key: Key, count: int) -> None:
         """Retire a name's oldest kept versions, until only `count` are left."""

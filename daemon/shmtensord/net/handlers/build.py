@@ -10,7 +10,13 @@ from shmtensor._tree.manifest import Summary
 from shmtensor._wire import commands, metadata
 from shmtensor._wire.limits import check_name
 from shmtensor._wire.replies import Reply, Revision
-from shmtensor.errors import InvalidRequestError, NotFoundError, OutOfSpaceError, ShmTensorError
+from shmtensor.errors import (
+    AccessDeniedError,
+    InvalidRequestError,
+    NotFoundError,
+    OutOfSpaceError,
+    ShmTensorError,
+)
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.publish import abort_draft, begin_draft, commit_one
 from shmtensord.net.handlers.read import grant
@@ -18,50 +24,108 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.waits import A_MOMENT, Change, Steps
 from shmtensord.state import access
 from shmtensord.state.model import Key, Record, Terms, Version, changed, require_kind
+from shmtensord.state.origins import mark, origin_of
+from shmtensord.state.store import Store
 
 
 def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBegin) -> Steps[Reply]:
     store = context.store
     key = Key(request.owner(command), check_name(command.name))
+    command.origin = "built"
     terms = request.terms(command, context.default_strategy)
-    min_number = command.min_version or 0
     asked_metadata = command.metadata
     while True:
-        version = store.current.get(key)
-        if not (version and _fits(version.record, terms, min_number)):
-            _require_may_build(context, request, key, min_number)
+        version = _that_serves(context, request, key, command)
+        if version is None:
+            _require_may_build(context, request, key, command.min_version or 0)
             if key in store.builders:
                 yield _for_builder(context, key)
                 continue
-            earlier = _built_before(context, request, key, terms)
-            command.metadata = earlier.terms.metadata if earlier else asked_metadata
-            try:
-                begin_draft(context, request, command, as_builder=True)
-            except OutOfSpaceError:
-                if not store.grace.shields_evictables:
-                    raise
-                yield A_MOMENT
-                continue
-            version = (yield from _publish_again(context, request, earlier)) if earlier else None
-            if version is None:
-                return Reply()  # the caller builds it
+            version = _built_before(context, request, key, terms, command.stale)
+            if version is None or version.record.id == command.approved:
+                earlier = version.record if version else None
+                command.metadata = earlier.terms.metadata if earlier else asked_metadata
+                try:
+                    begin_draft(context, request, command, as_builder=True)
+                except OutOfSpaceError:
+                    if not store.grace.shields_evictables:
+                        raise
+                    yield A_MOMENT
+                    continue
+                if earlier:
+                    version = yield from _publish_again(context, request, earlier)
+                if version is None:
+                    return Reply()  # the caller builds it
         access.require_reader(request.peer, version.record)
         if not request.side.is_congested():
-            return grant(context, request, version, describe=command.describe)
+            reply = grant(context, request, version, describe=command.describe)
+            reply.stamps = version.record.terms.stamps
+            return reply
         yield A_MOMENT
 
 
-def _fits(record: Record, terms: Terms, min_number: int) -> bool:
+def _that_serves(
+    context: Context, request: Incoming, key: Key, command: commands.GetOrBegin
+) -> Version | None:
+    """The version that the caller gets with no build, if there is one."""
+    store = context.store
+    current = store.current.get(key)
+    if current is None or current.record.terms.kind != command.kind:
+        return None
+    if origin_of(current.record.terms) == "deployed":
+        if _has_new_fingerprint(store, key, command):
+            return None
+        access.require_reader(request.peer, current.record)
+        _require_usable(current.record, command)
+        return current
+    candidates = store.caches(key) or [current]
+    return next((each for each in candidates if _fits(each.record, command)), None)
+
+
+def _has_new_fingerprint(store: Store, key: Key, command: commands.GetOrBegin) -> bool:
+    """Whether the caller gives an explicit fingerprint that the name has never had."""
+    if command.fingerprint is None or command.is_derived:
+        return False
+    spellings = [command.fingerprint, *command.aliases]
+    return not any(mark(key, spelling) in store.numbers for spelling in spellings)
+
+
+def _require_usable(deployed: Record, command: commands.GetOrBegin) -> None:
+    """Where a built version would be built again, a deployed one is an error."""
+    if not _is_on(deployed, command.device):
+        devices = ", ".join(sorted({segment.device for segment in deployed.segments}))
+        raise InvalidRequestError(
+            f"{command.name!r} was deployed on {devices}, and a build does not undo a deploy; "
+            f"omit device=, or deploy it again with device={command.device!r}"
+        )
+    if deployed.number < (command.min_version or 0):
+        raise InvalidRequestError(
+            f"{command.name!r} was deployed as version {deployed.number}, "
+            f"short of min_version={command.min_version}; wait for that with get()"
+        )
+
+
+def _fits(built: Record, command: commands.GetOrBegin) -> bool:
     return (
-        record.terms.kind == terms.kind
-        and terms.fingerprint in (None, record.terms.fingerprint)
-        and all(terms.device in (None, segment.device) for segment in record.segments)
-        and record.number >= min_number
+        command.fingerprint in (None, built.terms.fingerprint)
+        and built.id not in command.stale
+        and _is_on(built, command.device)
+        and built.number >= (command.min_version or 0)
     )
 
 
+def _is_on(record: Record, device: str | None) -> bool:
+    return all(device in (None, segment.device) for segment in record.segments)
+
+
 def _require_may_build(context: Context, request: Incoming, key: Key, min_number: int) -> None:
-    access.require_owner(request.peer, key.owner, "build")
+    try:
+        access.require_owner(request.peer, key.owner, "build")
+    except AccessDeniedError as error:
+        raise AccessDeniedError(
+            f"{error}, and {key.name!r} has no version that was built from what this call gives; "
+            "to take whatever that user publishes, use get() or bind(), or pass None as build"
+        ) from None
     number = context.store.next_number(key)
     if number < min_number:
         raise InvalidRequestError(
@@ -75,7 +139,9 @@ def _for_builder(context: Context, key: Key) -> Change:
     return Change(key, NotFoundError(f"{key.name!r} is still being built, by pid {pid}"))
 
 
-def _built_before(context: Context, request: Incoming, key: Key, terms: Terms) -> Record | None:
+def _built_before(
+    context: Context, request: Incoming, key: Key, terms: Terms, stale: list[str]
+) -> Version | None:
     """A version that has been replaced, and that holds what a build on these terms would give.
 
     There is one when old and new workers start in turn, and each kind replaces the other's version.
@@ -84,8 +150,11 @@ def _built_before(context: Context, request: Incoming, key: Key, terms: Terms) -
         return None
     for version in context.store.history.replaced(key, terms.fingerprint):
         old = version.record.terms
+        # A deploy carries the fingerprint of what it was made from, but may hold other values.
+        if origin_of(old) == "deployed" or version.record.id in stale:
+            continue
         if (old.strategy, old.readers, old.device) == (terms.strategy, terms.readers, terms.device):
-            return version.record if access.may_read(request.peer, version.record) else None
+            return version if access.may_read(request.peer, version.record) else None
     return None
 
 
@@ -100,6 +169,7 @@ def _publish_again(context: Context, request: Incoming, earlier: Record) -> Step
     again = commands.Commit(
         request.id, earlier.absolute_manifest, base=earlier.id, segments=indexes
     )
+    again.stamps = earlier.terms.stamps
     summary = Summary(earlier.nbytes, earlier.num_tensors)  # its manifest was checked before
     try:
         return (yield from commit_one(context, request, again, lambda *_: summary))
@@ -127,6 +197,8 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Ste
             if_version=base.number if command.if_version is None else command.if_version,
             owner=key.owner,
             keep=None,
+            origin="deployed",
+            stamps=b"",
         )
         try:
             store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)

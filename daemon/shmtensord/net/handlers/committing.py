@@ -57,6 +57,7 @@ def commit_draft(
 
     for version in versions:
         store.commit(version)
+        context.remember_fingerprint(version.record)
     return versions
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from shmtensor._tree.devices import HOST
 from shmtensor._wire import codec, commands
 from shmtensor._wire.replies import Description, Listing, PackedEntry, Reply, Totals
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
@@ -18,7 +19,7 @@ from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Change, Steps
 from shmtensord.state import access, reports
-from shmtensord.state.model import Version
+from shmtensord.state.model import Version, changed
 from shmtensord.state.store import Store
 
 _LISTED_AT_ONCE = 100
@@ -49,6 +50,23 @@ def _describe(context: Context, version: Version) -> PackedEntry:
     if entry.kind == "queue":
         return queues.with_depth(context, version, entry)
     return caches.with_counts(context, version, entry)
+
+
+def _with_other_caches(store: Store, version: Version, entry: PackedEntry) -> PackedEntry:
+    """In a listing with one row for each name, a cache's row stands for all under its name."""
+    key = version.record.key
+    for cache in store.caches(key)[1:] if key else ():
+        other = reports.entry(store, cache)
+        entry = changed(
+            entry,
+            nbytes=entry.nbytes + other.nbytes,
+            bytes_by_device={HOST: entry.nbytes + other.nbytes},
+            segments=entry.segments + other.segments,
+            holders=entry.holders + other.holders,
+            num_leases=entry.num_leases + other.num_leases,
+            last_used=max(entry.last_used, other.last_used),
+        )
+    return entry
 
 
 def _candidates(store: Store, command: commands.ListEntries) -> list[Version]:
@@ -96,7 +114,10 @@ def list_entries(
             ):
                 # By name, with the unnamed last. Then by version, with the pending ones last.
                 order = (not name, name, not record.number, record.number)
-                run.append((order, codec.encode(_describe(context, version))))
+                entry = _describe(context, version)
+                if entry.kind == "cache" and not command.all:
+                    entry = _with_other_caches(store, version, entry)
+                run.append((order, codec.encode(entry)))
         runs.append(sorted(run))
     entries: list[Any] = []
     for _, packed in heapq.merge(*runs):
@@ -115,8 +136,9 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
     idle = command.if_idle
     access.require_owner(request.peer, key.owner, "delete")
     version = context.store.find(key)
-    if idle is not None and (version.leases or time.monotonic() - version.last_used < idle):
-        raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
+    for each in context.store.caches(key) or [version]:
+        if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
+            raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
     context.store.delete(key)
     return Description(reports.entry(context.store, version), version.record.id)
 

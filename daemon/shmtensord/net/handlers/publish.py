@@ -194,7 +194,10 @@ def commit_one(
             raise InvalidRequestError("a queue or a cache must be equipped before its commit")
         sizes = [segment.size for segment in (*draft.record.segments, *reused)]
         summary = validate(command.manifest, sizes)
-        context.store.finish(draft, command.manifest, summary, time.monotonic(), reused)
+        if context.store.is_overtaken(draft):  # or the next builder would undo that deploy
+            context.remember_fingerprint(draft.record)
+        now = time.monotonic()
+        context.store.finish(draft, command.manifest, summary, now, reused, command.stamps)
         return [draft]
 
     (version,) = yield from commit_draft(context, request, command.version_id, finish)
