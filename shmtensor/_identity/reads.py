@@ -1,38 +1,208 @@
-"""Which files a piece of code reads."""
+"""Which files, folders and environment variables a piece of code reads.
 
-import marshal
+Events come from an audit hook and from `spies`. One from a thread that is inside a `Reads` goes to
+that thread's own, and to those that were active where the thread was started. One from any other
+thread goes to all of them, because that thread may be a pool's, at work for any.
+"""
+
 import os
+import re
 import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any, Self
 
-from shmtensor._identity.stamps import stamp
+import msgpack
 
-_active: list["Reads"] = []
-_IGNORED = ("/proc/", "/sys/", "/dev/", sys.prefix, sys.base_prefix)
+from shmtensor._identity import events, spies, stamps
+from shmtensor._identity.events import APPENDED, LOOKED, READ, WROTE
+from shmtensor._identity.stamps import ABSENT, Subject
+from shmtensor._os import libc, unpatched
 
 
 class Reads:
+    """A context manager. Afterwards `stamps` describes what the code inside read, or is empty."""
+
     stamps = b""
-    _is_hooked = False
 
     def __enter__(self) -> Self:
-        if not Reads._is_hooked:
-            Reads._is_hooked = True
-            sys.addaudithook(_audit)
-        self._files: dict[str, tuple[int, ...]] = {}
-        _active.append(self)
+        self._thread = unpatched.get_ident()
+        self._taken: dict[Subject, bytes] = {}
+        self._uses: set[tuple[Subject, int]] = set()
+        self._has_moved = False  # to another working directory
+        self._journal: int | None = None  # the fd through which forked children report
+        self._is_inherited = False
+        _watch.begin(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _active.remove(self)
-        self.stamps = marshal.dumps(self._files) if self._files else b""
+        _watch.end(self)
+        self._read_journal()
+        inputs = list(self._inputs())
+        if not any(name.startswith(b"/") for _, name, _ in inputs):
+            inputs = [each for each in inputs if each[0] != stamps.WORKING_DIRECTORY]
+        self.stamps = msgpack.packb(inputs) if inputs else b""
+
+    def _note(self, subject: Subject, use: int, stamp: bytes | None = None) -> None:
+        kind, name = subject
+        if self._has_moved and kind <= stamps.LINK:
+            subject = (kind, os.path.join(os.getcwdb(), name))
+        if (subject, use) in self._uses:
+            return
+        self._uses.add((subject, use))
+        is_own = (subject, WROTE) in self._uses
+        if use in (READ, LOOKED) and subject not in self._taken:
+            if stamp is None:
+                stamp = ABSENT if is_own else stamps.take(subject)
+            self._taken[subject] = stamp
+        if self._is_inherited and self._journal is not None:
+            record = (*subject, use, self._taken.get(subject, ABSENT))
+            os.write(self._journal, msgpack.packb(record))
+
+    def _read_journal(self) -> None:
+        if self._journal is None or self._is_inherited:
+            return
+        with open(self._journal, "rb") as journal:
+            self._journal = None
+            records = os.pread(journal.fileno(), os.fstat(journal.fileno()).st_size, 0)
+        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        unpacker.feed(records)
+        for kind, name, use, stamp in unpacker:
+            self._note((kind, name), use, stamp)
+
+    def _inputs(self) -> Iterator[tuple[int, bytes, bytes]]:
+        """What was read, without the code's own logs and temporary files."""
+        uses = self._uses.copy()  # another thread may still be adding to it
+        made = {name for (_, name), use in uses if use == WROTE}
+        for subject, stamp in self._taken.copy().items():
+            kind, name = subject
+            if (subject, APPENDED) in uses and (subject, READ) not in uses:
+                continue
+            if made and kind <= stamps.TREE:
+                path = name.partition(b"\0")[0]
+                if _is_within(path, made) and stamps.status_of(path) is None:
+                    continue
+                if path in made and stamp == ABSENT:
+                    stamp = stamps.take(subject)  # a later run may find it there, and read it
+            yield kind, name, stamp
+
+
+def _is_within(path: bytes, places: set[bytes]) -> bool:
+    while path and path not in places:
+        path = path.rpartition(b"/")[0]
+    return bool(path)
+
+
+def are_unchanged(recorded: bytes) -> bool:
+    """Whether everything that a `Reads` saw is still as it was."""
+    if not recorded:
+        return True
+    try:
+        inputs = msgpack.unpackb(recorded)
+        for kind, name, stamp in inputs:
+            if not stamps.still_holds((kind, name), stamp):
+                return False
+    except (ValueError, TypeError, OSError, re.error):
+        return False
+    # What is made from a cached value depends on all that the value was made from.
+    for reads in _watch.listeners() if _watch.active else ():
+        for kind, name, stamp in inputs:
+            reads._note((kind, name), READ, stamp)
+    return True
+
+
+class _Watch:
+    """The active `Reads` of this process, and the routing of events to them."""
+
+    def __init__(self) -> None:
+        self.active: tuple[Reads, ...] = ()
+        self._lock = unpatched.RLock()
+        self._spies = spies.Spies(self.report)
+        self._is_hooked = False
+        self._busy: set[int] = set()  # threads whose events come from our own stamping
+        self._starters: weakref.WeakKeyDictionary[Any, list[Reads]] = weakref.WeakKeyDictionary()
+
+    def begin(self, reads: Reads) -> None:
+        with self._lock:
+            if not self._is_hooked:
+                self._is_hooked = True
+                sys.addaudithook(_audit)
+                os.register_at_fork(before=self._before_fork, after_in_child=self._in_child)
+            self._spies.place()
+            self.active += (reads,)
+
+    def end(self, reads: Reads) -> None:
+        with self._lock:
+            self.active = tuple(each for each in self.active if each is not reads)
+            if not self.active:
+                self._spies.remove()
+
+    def listeners(self) -> list[Reads]:
+        active = self.active
+        thread = unpatched.get_ident()
+        own = [each for each in active if each._thread == thread]
+        if not own or len(own) == len(active):
+            return list(active)
+        starters = self._starters.get(threading.current_thread(), ())
+        return own + [each for each in starters if each in active]
+
+    def _before_fork(self) -> None:
+        for reads in self.listeners():
+            if reads._journal is None:
+                memory = libc.memfd_create("shmtensor-reads")
+                reads._journal = os.open(f"/proc/self/fd/{memory}", os.O_RDWR | os.O_APPEND)
+                os.close(memory)
+
+    def _in_child(self) -> None:
+        self._lock = unpatched.RLock()
+        self._busy = set()
+        self.active = tuple(each for each in self.listeners() if each._journal is not None)
+        for reads in self.active:
+            reads._is_inherited = True
+            reads._thread = unpatched.get_ident()
+        if not self.active:
+            self._spies.remove()
+
+    def importing(self, name: str) -> None:
+        if spies.import_early(name):
+            with self._lock:
+                if self.active:
+                    self._spies.place()
+
+    def report(self, event: str, argument: Any) -> None:
+        thread = unpatched.get_ident()
+        if not self.active or thread in self._busy:
+            return
+        self._busy.add(thread)
+        try:
+            self._route(event, argument, sys._getframe(2))
+        except (OSError, ValueError, TypeError):
+            pass  # a bad argument, which the call itself will raise for in its own words
+        finally:
+            self._busy.discard(thread)
+
+    def _route(self, event: str, argument: Any, caller: FrameType) -> None:
+        listeners = self.listeners()
+        if event == "thread":
+            self._starters[argument] = listeners
+        elif event == "os.chdir":
+            for reads in self.active:
+                reads._has_moved = True
+        else:
+            for subject, use in events.uses(event, argument, caller):
+                for reads in listeners:
+                    reads._note(subject, use)
+
+
+_watch = _Watch()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _active or event != "open" or isinstance(arguments[0], int):
+    if not _watch.active:
         return
-    path = os.fsdecode(arguments[0])
-    if arguments[2] & os.O_WRONLY or path.startswith(_IGNORED) or ".pyc" in path:
-        return
-    for reads in _active:
-        reads._files.setdefault(path, stamp(path))
+    if event in events.AUDITED:
+        _watch.report(event, arguments)
+    elif event == "import":
+        _watch.importing(arguments[0])
