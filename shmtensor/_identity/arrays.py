@@ -80,7 +80,8 @@ def describe_array(array: Any, findings: Findings) -> Description:
 
 
 def describe_scalar(scalar: Any, findings: Findings) -> Description:
-    yield fact(scalar.dtype.str, scalar.tobytes())
+    yield scalar.dtype.str.encode()
+    yield scalar.tobytes()
     if isinstance(scalar, str | bytes):
         yield "", scalar.item()  # type: ignore[union-attr]
 

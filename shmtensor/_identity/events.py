@@ -141,7 +141,14 @@ def _glob_regex(caller: FrameType) -> bytes:
     return b""
 
 
+def _is_empty(path: bytes) -> bool:
+    status = stamps.status_of(path)
+    return status is None or not status.st_size
+
+
 def _is_ignored(path: bytes) -> bool:
+    if path.endswith(b".lock") and _is_empty(path):
+        return True  # each holder of a file lock touches the file
     return stamps.is_system(path) or libraries.is_library_file(os.fsdecode(path))
 
 

@@ -149,6 +149,15 @@ def _native_library(library: Any, findings: Findings) -> Description:
     yield "", library._name
 
 
+def _hdf5(node: Any, findings: Findings) -> Description:
+    """A file of h5py's, or a group or a dataset in one."""
+    if node.file.mode != "r" or node.file.driver != "sec2":
+        raise Underivable("it is not a plain file that is open only to read")
+    yield "", type(node)
+    fd = node.file.id.get_vfd_handle()
+    yield fact(node.name, stamps.settled(fd, os.fstat(fd)))
+
+
 def _has_only_attributes(cls: type) -> bool:
     """Whether its objects have no room for anything but a `__dict__` and slots."""
     pointers = len(_slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
@@ -197,7 +206,10 @@ def _pickled(thing: Any, findings: Findings) -> Description:
     try:
         recipe: Any = reducer(thing) if reducer else thing.__reduce_ex__(4)
     except Exception as error:
-        raise Underivable from error
+        if not _has_only_attributes(type(thing)):
+            raise Underivable from error
+        yield from _instance(type(thing))(thing, findings)
+        return
     yield "", type(thing)
     if isinstance(recipe, str):
         yield fact(recipe)
@@ -280,6 +292,7 @@ _DESCRIBERS: dict[str, Describer] = {
     "multiprocessing._ConnectionBase": _refuse,
     "ctypes.CDLL": _native_library,
     "_ctypes.CFuncPtr": _by("__name__"),
+    "h5py.HLObject": _hdf5,
     "numpy.ndarray": arrays.describe_array,
     "numpy.generic": arrays.describe_scalar,
     "torch.Tensor": arrays.describe_tensor,

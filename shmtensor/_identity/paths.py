@@ -79,6 +79,8 @@ class HeldPaths:
 
     def _folder_in_pattern(self, text: str) -> list[bytes]:
         """`data` for "data/*.h5", or for the constant in f"data/part-{index}.h5"."""
+        if text not in self._constants and not _WILDCARD.search(text):
+            return []
         start = _WILDCARD.split(text, maxsplit=1)[0]
         folder, name = os.path.split(start)
         is_pattern = start != text or (text in self._constants and "." not in name)

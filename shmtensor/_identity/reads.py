@@ -204,5 +204,5 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event in events.AUDITED:
         _watch.report(event, arguments)
-    elif event == "import":
+    elif event == "import" and arguments[1] is None:  # with a file, it is already under way
         _watch.importing(arguments[0])

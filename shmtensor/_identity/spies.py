@@ -90,7 +90,7 @@ class Spies:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._placed: dict[tuple[Any, str], tuple[Spy, object]] = {}
-        self._spy_on = functools.lru_cache(maxsize=256)(self._new_spy)
+        self._spy_on: Callable[..., Spy] = functools.lru_cache(maxsize=256)(self._new_spy)
 
     def _new_spy(self, kind: type[Spy], real: Any, event: str) -> Spy:
         return kind(real, event, self._report)

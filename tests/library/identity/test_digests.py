@@ -63,6 +63,8 @@ PROGRAMS = {
     "sparse": "it = (torch.eye(3) * X).to_sparse()",
     "module": "it = torch.nn.Sequential(torch.nn.LayerNorm(2), torch.nn.ReLU())\n"
     "it[0].bias.data += X",
+    "parametrized": "it = torch.nn.Linear(2, X, device='meta')\n"
+    "torch.nn.utils.parametrize.register_parametrization(it, 'bias', torch.nn.ReLU())",
     "subset": "it = torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.ones(3)), [X])",
     "image": "from PIL import Image\nit = Image.new('L', (2, 2), X)",
     "pandas": "import pandas\nit = pandas.DataFrame({'a': ['b', 'cX'], 'd': [0.5, 1]})",
@@ -204,6 +206,26 @@ def test_an_attribute_of_the_users_module_counts(program, monkeypatch):
     before = identity(program)
     settings.size = 2
     assert identity(program) != before
+
+
+def test_a_library_counts_by_its_installed_release(tmp_path):
+    site = tmp_path / "site-packages"
+    (site / "some_kit-1.0.dist-info").mkdir(parents=True)
+    (site / "kit.py").write_text("def load(): pass")
+    job = "import kit, shmtensor._identity as identity; print(identity.of(lambda: kit.load()))"
+
+    def derived():
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, "-c", job], env=environment)
+
+    (site / "some_kit-1.0.dist-info/RECORD").write_text("kit.py,sha256=a,16\n")
+    first = derived()
+    (site / "kit.py").touch()
+    assert derived() == first
+    (site / "some_kit-1.0.dist-info/RECORD").write_text("kit.py,sha256=b,16\n")
+    rebuilt = derived()
+    (site / "some_kit-1.0.dist-info").rename(site / "some_kit-1.1.dist-info")
+    assert len({first, rebuilt, derived()}) == 3
 
 
 def rewrite(path, text):

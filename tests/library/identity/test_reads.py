@@ -137,6 +137,26 @@ sys.stdout.buffer.write(reads.stamps)
     assert not are_unchanged(stamps)
 
 
+def test_a_hugging_face_cache_stays_unchanged_when_it_is_used_again():
+    import datasets
+
+    def load():
+        datasets.Dataset.from_text("a.txt", cache_dir="cache")
+
+    load()
+    stamps = stamps_of(load)
+    load()
+    assert are_unchanged(stamps)
+    Path("a.txt").write_text("dog\n")
+    assert not are_unchanged(stamps)
+
+
+def test_loading_an_extension_does_not_import_its_package_again():
+    # OpenCV takes itself out of sys.modules, and then loads an extension of the same name.
+    assert stamps_of(lambda: sys.audit("import", "cv2", "cv2.so", None, None, None)) == b""
+    assert "cv2" not in sys.modules
+
+
 def test_a_database_is_seen():
     def execute(statement):
         with closing(sqlite3.connect("rows.db", isolation_level=None)) as database:
