@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
 from shmtensor._entries import clone, many, publish, read, update
+from shmtensor._entries.draft import Draft
 from shmtensor._entries.following import Follower
 from shmtensor._entries.lease import Lease
 from shmtensor._entries.terms import Metadata, terms_of
@@ -426,24 +427,30 @@ class Client:
     ) -> Any:
         """As `get`, but one caller first publishes `build()` while the others wait.
 
-        If the builder dies or raises, the next caller takes over. A current version with another
-        `fingerprint` is rebuilt. `wait` bounds the wait for another builder, by default forever.
-        The other options are those of `put` and `get`, but `version` must stay None.
+        It is built again when `build`, what that refers to, or the files that it read have
+        changed. A `fingerprint` stands in for all of those. A deployed version, as from `put`,
+        serves every caller, unless it gives a `fingerprint` that the name has never had.
+
+        If the builder dies or raises, the next caller takes over. `wait` bounds the wait for
+        another builder, by default forever. The other options are those of `put` and `get`, but
+        `version` must stay None.
         """
+        from shmtensor._identity.builders import Builder
+
         terms = terms_of(
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         viewing = Viewing.of(keys, framework, mode, pin)
         viewing.check()
-        grant = publish.get_or_build(
-            self.connection,
-            terms,
-            lambda draft: draft.write(trees.flatten(build()), stay_leased=True),
-            fingerprint,
-            version,
-            min_version,
-            wait,
-        )
+        builder = Builder(fingerprint, build, "tree")
+
+        def write(draft: Draft) -> None:
+            with builder.reading():
+                tree = build()
+            draft.stamps = builder.stamps
+            draft.write(trees.flatten(tree), stay_leased=True)
+
+        grant = builder.get_or_build(self.connection, terms, write, version, min_version, wait)
         return trees.view(grant, viewing)[0]
 
     # Keeping up with a name
@@ -586,6 +593,7 @@ class Client:
 
         With a `skeleton`, which is called under `empty_parameters()`, no other caller loads.
         Without, each calls `build()` in turn, and gives up its private weights before the next.
+        One that has loaded other weights than an earlier builder's publishes its own.
         The other options are those of `get_or_create`, `put_module` and `bind`.
         """
         terms = terms_of(

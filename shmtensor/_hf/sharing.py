@@ -11,8 +11,10 @@ import contextlib
 import hashlib
 import importlib
 import json
+import math
 import os
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -32,6 +34,7 @@ from shmtensor._models.torch import modules, skeletons
 from shmtensor._session.holds import Grant
 from shmtensor._tree.devices import ALIGNMENT, is_gpu
 from shmtensor._tree.leaves import Source
+from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.client import Client
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
@@ -71,7 +74,7 @@ class Destination:
         fingerprint: str,
         build: Callable[[Draft], object],
     ) -> Grant:
-        """Lease the version with this fingerprint, which one caller builds if there is none."""
+        """Lease the deployed version, or the one with this fingerprint, which one caller builds."""
         is_cache = self.put["idle_ttl"] is not None
         terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
         terms.is_derived = True
@@ -176,6 +179,9 @@ class SharedLoad:
         fingerprint = f"{revision} {identity}" if self._to.entry else revision
         grant = self._to.get_or_build(name, metadata, fingerprint, build)
         notes = weights.notes_of(grant)
+        is_deployed = grant.entry().origin == "deployed"
+        if is_deployed:
+            notes = self._notes_of_deploy(name, grant)
         if "random" in notes and self._as_if_private:
             grant.hold.end()
             raise _NotRebuildable
@@ -191,7 +197,19 @@ class SharedLoad:
         ):
             raise _NotRebuildable  # this program, or the one that published, has patched the model
         blueprint.finish(model, notes)
-        return model
+        return model.eval() if is_deployed else model  # its publisher may have been a trainer
+
+    def _notes_of_deploy(self, name: str, grant: Grant) -> dict[str, str]:
+        """A deployed version need not have come from `from_pretrained`, nor have its notes."""
+        notes = weights.notes_of(grant) | {"skeleton draws": ""}
+        if "quantized" not in notes:
+            if self._load.kwargs.get("quantization_config") is not None:
+                raise _other_deploy(name, grant, "is not quantized by quantization_config=")
+            notes["dtype"] = _main_dtype(_layouts_of(grant))
+        asked = arguments.dtype_of(self._load)
+        if isinstance(asked, torch.dtype) and tensors.dtype_name(asked) != notes["dtype"]:
+            raise _other_deploy(name, grant, f"is in {notes['dtype']}, and not {asked}")
+        return notes
 
     def _files(self) -> list[Path]:
         """The local files that the load may read. There are none for a model on the hub."""
@@ -238,6 +256,30 @@ class SharedLoad:
         return f"{label_of(self._origin, self._load.model_class)}{shown}:{identity[:8]}"
 
 
+def _layouts_of(grant: Grant) -> list[Layout]:
+    manifest = Manifest.decode(grant.reply.manifest)
+    return [manifest.layouts[index] for index in manifest.view_layouts]
+
+
+def _main_dtype(layouts: Iterable[Layout]) -> str:
+    """That of most floating values. A model may keep some buffers and layers in a wider one."""
+    counts = Counter({"float32": 0})
+    for layout in layouts:
+        if "float" in layout.dtype:
+            counts[layout.dtype] += math.prod(layout.shape)
+    return counts.most_common(1)[0][0]
+
+
+def _other_deploy(name: str, grant: Grant, difference: str) -> InvalidRequestError:
+    """End the lease on a deployed version that is not what the caller asked for, and say so."""
+    grant.handles.clear()
+    grant.hold.end()
+    return InvalidRequestError(
+        f"the version that was deployed to {name!r} {difference}, and a load does not undo a "
+        "deploy; ask for the model as it was deployed, or use another entry="
+    )
+
+
 def _draws(work: Callable[[], object]) -> bool:
     """Whether it takes random numbers. They are given back."""
     before = torch.get_rng_state()
@@ -278,4 +320,9 @@ def swap_weights(
     grant = to.get_or_build(
         name, {}, fingerprint, lambda draft: draft.write(flat, stay_leased=True)
     )
+    if grant.entry().origin == "deployed":
+        found = _main_dtype(_layouts_of(grant))
+        loaded = _main_dtype(leaf.layout for leaf in flat.leaves)
+        if found != loaded:
+            raise _other_deploy(name, grant, f"is in {found}, and not {loaded}")
     weights.bind(name, model, grant, Viewing(), keep_private=False, own=own)

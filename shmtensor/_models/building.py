@@ -6,18 +6,23 @@ that the machine never has more than one private copy of the weights.
 """
 
 import contextlib
+import gc
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmtensor._entries import publish, read
+from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
+from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._models.weights import bind, flatten, framework_of, from_skeleton, notes_of
+from shmtensor._os import libc
 from shmtensor._session.connection import Connection
-from shmtensor._tree.manifest import Manifest
-from shmtensor._wire.commands import Begin, Get
-from shmtensor._wire.limits import check_name
-from shmtensor.errors import InvalidRequestError, NotFoundError
+from shmtensor._session.holds import Grant
+from shmtensor._wire.commands import Begin
+from shmtensor._wire.limits import MAX_NAME_LENGTH, check_name
+from shmtensor.errors import InvalidRequestError
+
+_CAST_IDLE_TTL = 60.0  # long enough for a worker's restart
 
 M = TypeVar("M")
 
@@ -41,60 +46,131 @@ def get_or_create(
     min_version: int | None,
     wait: float | None,
 ) -> M:
-    from shmtensor._frameworks.torch import casting
-    from shmtensor._models.torch import skeletons
-
-    build, skeleton, fingerprint, dtype, keep_private = recipe
-    if skeleton and keep_private:
-        raise InvalidRequestError(
-            "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
-        )
     name = check_name(terms.name)
-    if dtype is not None:  # it becomes part of the fingerprint, so that another dtype rebuilds
-        wanted = casting.floating_dtype(dtype)
-        if fingerprint is not None or not _was_deployed(connection, Get(name, terms.owner), wanted):
-            fingerprint = (fingerprint, str(wanted))
-    loaded: list[M] = []
-
-    def load() -> Any:
-        """The model from `build`, which is called at most once."""
-        if not loaded:
-            with skeletons.empty_parameters(False):
-                loaded.append(build())
-            if framework_of(loaded[0]) != "torch":
-                raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
-        return loaded[0]
-
-    def write(draft: Draft) -> None:
-        if skeleton:
-            skeletons.refuse_extra_state(load())
-        draft.write(flatten(load(), dtype, keep_private), stay_leased=True)
-
+    caller = _Caller(recipe)
+    skeleton = recipe.skeleton
     with contextlib.ExitStack() as stack:
         if skeleton is None:
             stack.enter_context(publish.one_at_a_time(connection, name, wait))
-            load()
-        grant = publish.get_or_build(
-            connection, terms, write, fingerprint, version, min_version, wait
+        grant = caller.builder.get_or_build(
+            connection,
+            terms,
+            caller.write,
+            version,
+            min_version,
+            wait,
+            aliases=_with_any_dtype(recipe.fingerprint),
+            agrees=caller.agrees,
         )
-        model: M = from_skeleton(skeleton, notes_of(grant)) if skeleton and not loaded else load()
-        return bind(name, model, grant, view, keep_private)
+        if caller.dtype and (grant.entry().origin == "deployed" or recipe.build is None):
+            grant = _in_dtype(name, grant, caller.dtype, wait)
+        if skeleton and not caller.loaded:
+            model: M = from_skeleton(skeleton, notes_of(grant))
+        else:
+            model = caller.load()
+        return bind(name, model, grant, view, recipe.keep_private)
 
 
-def _was_deployed(connection: Connection, command: Get, dtype: object) -> bool:
-    """Whether a `put` or a `clone` has given the name weights of this dtype.
+class _Caller:
+    """One call, with the model that it has loaded, if it has had to."""
 
-    A worker that starts afterwards must take those, and not build the first ones again.
-    """
+    def __init__(self, recipe: Recipe[Any]) -> None:
+        from shmtensor._frameworks.torch import casting
+        from shmtensor._identity.builders import Builder
+
+        if recipe.skeleton and recipe.keep_private:
+            raise InvalidRequestError(
+                "a skeleton has no values for the weights that keep_private leaves; omit skeleton="
+            )
+        self._recipe = recipe
+        self.loaded: list[Any] = []
+        self.dtype = None if recipe.dtype is None else casting.floating_dtype(recipe.dtype)
+        fingerprint = recipe.fingerprint
+        if fingerprint is not None and self.dtype:  # so that another dtype rebuilds
+            fingerprint = (fingerprint, str(self.dtype))
+        shaping = ("module", str(self.dtype), recipe.keep_private)
+        self.builder = Builder(fingerprint, recipe.build, *shaping)
+
+    def load(self) -> Any:
+        from shmtensor._models.torch import skeletons
+
+        if not self.loaded:
+            with skeletons.empty_parameters(False), self.builder.reading():
+                self.loaded.append(self._recipe.build())
+            if framework_of(self.loaded[0]) != "torch":
+                raise InvalidRequestError("for a Paddle layer, use put_module() and bind()")
+        return self.loaded[0]
+
+    def write(self, draft: Draft) -> None:
+        from shmtensor._models.torch import skeletons
+
+        model = self.load()
+        if self._recipe.skeleton:
+            skeletons.refuse_extra_state(model)
+        draft.stamps = self.builder.stamps
+        draft.write(flatten(model, self.dtype, self._recipe.keep_private), stay_leased=True)
+
+    def agrees(self, built: Grant) -> bool:
+        """Whether the caller may swap its weights for these: all that are not random are equal.
+
+        The generators' states cannot tell which are random, since a model draws its initial values
+        even if a checkpoint then replaces them. So a caller that finds differences builds once
+        more. A weight that comes out the same both times is one that it means to have.
+        """
+        from shmtensor._models import comparing
+
+        if self._recipe.skeleton:
+            return True
+        try:
+            differing = comparing.differences(self.load(), built, self.dtype)
+            if not differing:
+                return differing is not None
+            first = comparing.digests_of(self.loaded.pop(), differing)
+            gc.collect()  # a model may refer to itself, and two must not be in memory at once
+            second = comparing.digests_of(self.load(), differing)
+            return not first.items() & second.items()
+        finally:
+            libc.end_openmp_threads()  # a cast starts them, and a server may fork from C next
+
+
+def _with_any_dtype(fingerprint: object) -> list[object]:
+    """Asking for another dtype does not make an explicit fingerprint new to a name."""
     from shmtensor._frameworks.torch import casting, tensors
 
-    command.describe = True
+    if fingerprint is None:
+        return []
+    floating = filter(casting.is_castable, tensors.DTYPES.values())
+    return [fingerprint, *((fingerprint, str(dtype)) for dtype in floating)]
+
+
+def _in_dtype(name: str, grant: Grant, dtype: Any, wait: float | None) -> Grant:
+    """A version that the caller may not replace, or if that has another dtype, a cast of it.
+
+    The cast is an entry of its own, which all callers with this dtype share.
+    """
+    from shmtensor._frameworks.torch import casting
+    from shmtensor._models import comparing
+
+    shared, _ = trees.view(grant.hold.ticket().claim(), Viewing())
+    if not comparing.needs_cast(shared, dtype):
+        return grant
+
+    def write(draft: Draft) -> None:
+        flat = trees.flatten(shared)
+        flat.notes |= notes_of(grant)
+        casting.cast_floats(flat, dtype)
+        draft.write(flat, stay_leased=True)
+
     try:
-        grant = read.acquire(connection, command)
-    except NotFoundError:
-        return False
-    found = {
-        tensors.DTYPES.get(each.dtype) for each in Manifest.decode(grant.reply.manifest).layouts
-    }
-    floating = {each for each in found if each and casting.is_castable(each)}
-    return grant.entry().fingerprint is None and floating == {dtype}
+        if grant.reply.writable:
+            raise InvalidRequestError(
+                f"{name!r} was made by share() in another dtype than {dtype}, and a cast would "
+                "miss later writes; omit dtype="
+            )
+        cast_name = f"cast/{str(dtype).removeprefix('torch.')}/{name}"[:MAX_NAME_LENGTH]
+        terms = Begin(cast_name, idle_ttl=_CAST_IDLE_TTL, evictable=True, is_derived=True)
+        connection = grant.hold.connection
+        return publish.get_or_build(connection, terms, write, grant.reply.version_id, wait=wait)
+    finally:
+        grant.handles.clear()
+        grant.hold.end()

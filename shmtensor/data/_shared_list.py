@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 from shmtensor._entries.draft import Draft
-from shmtensor._entries.publish import get_or_build
 from shmtensor._entries.terms import Metadata, terms_of
+from shmtensor._identity.builders import Builder
 from shmtensor._items.codecs import Codec
 from shmtensor._items.shared_list import packing
 from shmtensor._items.shared_list.packed_list import PackedList
@@ -52,7 +52,7 @@ class SharedList(PackedList[T]):
         )
         terms = terms_of(name, *options, may_be_unnamed=True)
         with Draft((client or connect()).connection, terms).begin() as draft:
-            packing.write(draft, items, codec)
+            draft.commit(packing.write(draft, items, codec), stay_leased=True)
         self._attach(draft.lease(), codec)
 
     @classmethod
@@ -74,14 +74,20 @@ class SharedList(PackedList[T]):
         owner: str | int | None = None,
         keep: int | None = None,
     ) -> Self:
-        """One process packs `build()` while the others wait. Another `fingerprint` rebuilds it."""
+        """One process packs `build()` while the others wait, as in `Client.get_or_create`."""
         terms = terms_of(
             name, metadata, strategy, device, if_version, idle_ttl, evictable, readers, owner, keep
         )
         connection = (client or connect()).connection
-        grant = get_or_build(
-            connection, terms, lambda draft: packing.write(draft, build(), codec), fingerprint
-        )
+        builder = Builder(fingerprint, build, "list", codec)
+
+        def write(draft: Draft) -> None:
+            with builder.reading():  # a generator reads its files only as it is packed
+                manifest = packing.write(draft, build(), codec)
+            draft.stamps = builder.stamps
+            draft.commit(manifest, stay_leased=True)
+
+        grant = builder.get_or_build(connection, terms, write)
         shared = cls.__new__(cls)
         shared._attach(grant, codec)
         return shared

@@ -85,7 +85,8 @@ def test_round_trips_and_placement(gpu, daemon, client):
     assert made.tolist() == [7, 8, 8]
     client.put("placed", moved)
     assert client.get_or_create("placed", None, device="cuda:0").tolist() == base.tolist()
-    assert not on_gpu(client.get_or_create("placed", lambda: moved, device="cpu"))
+    with pytest.raises(InvalidRequestError, match="was deployed on cuda:"):
+        client.get_or_create("placed", lambda: moved, device="cpu")
     assert client.get_or_create("host", lambda: torch.ones(1)).is_cpu
     assert on_gpu(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
 

@@ -285,7 +285,7 @@ def test_get_or_create_builds_once_per_fingerprint(client):
         return client.get_or_create("w", build, fingerprint=fingerprint)["w"]
 
     assert "shmtensor" in mapped_file(get("a"))
-    values = [get(f).item() for f in ("a", None, {"x": 1, "y": b"2"}, {"y": b"2", "x": 1}, "a")]
+    values = [get(f).item() for f in ("a", "a", {"x": 1, "y": b"2"}, {"y": b"2", "x": 1}, "a")]
     assert values == [1, 1, 2, 2, 3]
     with pytest.raises(InvalidRequestError, match="fingerprint"):
         get(object())

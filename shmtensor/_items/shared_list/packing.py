@@ -20,8 +20,8 @@ FORMAT = 1
 _KEYS = ("shared_list_format", "data", "bounds")  # of the entry's tree
 
 
-def write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
-    """Fill the draft with these records, and commit it. It stays leased."""
+def write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> Manifest:
+    """Fill the draft with these records, and return the manifest to commit it with."""
     draft.require_host("a SharedList")
     coder = Coder.of(codec)
     stream = SegmentStream(draft)
@@ -48,7 +48,7 @@ def write(draft: Draft, items: Iterable[Any], codec: Codec | None) -> None:
     if bounds:  # an empty list has no segment
         manifest.place(0, manifest.add_storage(0, 0, size), 0)
         manifest.place(1, manifest.add_storage(0, size, layouts[1].extent), 0)
-    draft.commit(manifest, stay_leased=True)
+    return manifest
 
 
 def data_and_bounds(lease: Lease) -> tuple[Buffer, memoryview]:

@@ -60,11 +60,38 @@ def test_the_daemon_is_ready_only_once_everything_is_loaded(file, start_daemon, 
     assert not any("numpy" in each.path for each in psutil.Process(daemon.pid).memory_maps())
 
 
-def test_a_name_that_is_there_is_left_alone_and_needs_no_source(file, client):
+def test_a_deployed_name_is_left_alone_and_needs_no_source(file, client):
     client.put("first", np.zeros(1))
     (file.parent / "first.safetensors").unlink()
     assert start_child(file, client.address).wait(PATIENCE) == 0
     assert {entry.name: entry.version for entry in client.list()} == {"first": 1, "second": 1}
+
+
+def test_a_restart_loads_only_what_has_changed_and_undoes_no_deploy(file, client):
+    def restart():
+        assert start_child(file, client.address).wait(PATIENCE) == 0
+        return [(entry.version, entry.origin) for entry in client.list()]
+
+    assert restart() == restart() == [(1, "built"), (1, "built")]
+    save_file({"w": np.ones(1)}, file.parent / "first.safetensors")
+    file.write_text(TABLES.replace('readers = "everyone"', ""))
+    assert restart() == [(2, "built"), (2, "built")]
+    assert client.get("first", framework="numpy")["w"].tolist() == [1]
+    assert client.info("second").readers is None
+    client.update("second", {"w": np.zeros(3)})
+    file.write_text(TABLES)
+    assert restart() == [(2, "built"), (3, "deployed")]
+
+
+@pytest.mark.parametrize("source", ["./first.safetensors", "first.safetensors"])
+def test_an_entry_outlives_its_source_but_a_new_table_needs_one(file, client, source):
+    file.write_text(f'[[preload]]\nname = "first"\nsource = "{source}"\n')
+    assert start_child(file, client.address).wait(PATIENCE) == 0
+    (file.parent / "first.safetensors").unlink()
+    assert start_child(file, client.address).wait(PATIENCE) == 0
+    file.write_text(file.read_text() + 'readers = "everyone"')
+    assert start_child(file, client.address).wait(PATIENCE) == 1
+    assert client.info("first").version == 1
 
 
 def test_a_bad_checkpoint_is_named_and_costs_only_itself(file, client, capfd):
