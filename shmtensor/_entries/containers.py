@@ -18,10 +18,14 @@ def open_container(
     evicts: bool = False,
     fingerprint: object = None,
     metadata: Metadata | None = None,
+    idle_ttl: float | None = None,
+    evictable: bool = False,
 ) -> Grant:
     """Lease the one with this name, which is made if there is none. The options are a cache's."""
     terms = terms_of(name, metadata, "file_descriptor", may_be_unnamed=True)
     terms.kind = kind
+    terms.idle_ttl = idle_ttl
+    terms.evictable = evictable
     terms.writable = True
 
     def build(draft: Draft) -> None:

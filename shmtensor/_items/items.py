@@ -4,7 +4,7 @@ where the record starts and stops | its tensors | the record
 """
 
 import struct
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from shmtensor._items.codecs import Coder
 from shmtensor._os import libc
 from shmtensor._tree.leaves import Buffer
 
+Copy: TypeAlias = "bytearray | Buffer"  # of an item; a bytearray is the quicker to make
+
 HEAD = struct.Struct("QQ")
+_SHORT = 128  # the record of one array is shorter
 
 
 class Item(records.Encoder):
@@ -24,6 +27,16 @@ class Item(records.Encoder):
         super().__init__(HEAD.size, coder, as_is=True)
         self._record = self.encode(value, failure)
         self.size = self.end + len(self._record)
+
+    @classmethod
+    def stored(cls, buffer: Copy) -> Self:
+        """The item that begins `buffer`, to be copied as it is."""
+        item = cls(None, None, "")
+        view = memoryview(buffer)
+        item.end, item.size = HEAD.unpack_from(view)
+        item.pieces = [(0, item.end, view[: item.end], None)]
+        item._record = bytes(view[item.end : item.size])
+        return item
 
     @property
     def nbytes(self) -> int:
@@ -54,9 +67,19 @@ class Item(records.Encoder):
         self.write(buffer.data, buffer.ctypes.data)
         return buffer
 
+    def value(self) -> Any:
+        """A new copy of the value, as a reader would get it."""
+        plain = self.plain_copy
+        self.plain_copy = None
+        return read(self.copy(), self._coder) if plain is None else plain
 
-def read(buffer: Buffer, coder: Coder | None) -> Any:
+
+def read(buffer: Copy, coder: Coder | None) -> Any:
     """The item that begins `buffer`. Its tensors are views of that."""
-    view = buffer.data
-    start, stop = HEAD.unpack_from(view)
-    return records.decode(view[start:stop], buffer, coder and coder.loads)
+    start, stop = HEAD.unpack_from(buffer)
+    if isinstance(buffer, bytearray):
+        layout = stop - start < _SHORT and records.lone_array(bytes(buffer[start:stop]))
+        if layout and layout.end <= start:
+            return np.ndarray(layout.shape, layout.dtype, buffer, layout.offset, layout.strides)
+        buffer = np.frombuffer(buffer, np.uint8)
+    return records.decode(buffer.data[start:stop], buffer, coder and coder.loads)

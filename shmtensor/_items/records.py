@@ -10,12 +10,14 @@ that each view lies within the bytes, and runs no code but the reader's own code
 
 import enum
 import functools
+import operator
 import os
 from collections.abc import Callable
 from pathlib import PosixPath, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
 import numpy as np
 
 from shmtensor import _frameworks as frameworks
@@ -29,6 +31,8 @@ from shmtensor._units import MIB
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 _AS_THEY_ARE = frozenset([type(None), bool, float, str, bytes])
+_SCALARS = _AS_THEY_ARE | {int}
+_LONG = 8  # a list of this length is worth checking as a whole
 _TEXT_ERRORS = "surrogatepass"  # file names need not be valid UTF-8
 
 
@@ -123,6 +127,7 @@ class _Records(labels.Dialect):
 
 _RECORDS = _Records()
 _extension_of = _RECORDS.extension
+_pack_plain = msgspec.msgpack.encode  # the same format, several times faster, but no `ExtType`
 
 
 def alignment(nbytes: int) -> int:
@@ -144,14 +149,35 @@ class Encoder:
         self._coder = coder
         self._as_is = as_is
         self._seen: dict[int, msgpack.ExtType] = {}  # by the tensor's id
+        self._checks_each_int = False
+        self._is_plain = True  # whether the record has needed no extension
+        self.plain_copy: Any = None  # if so, what decoding it would give
 
     def encode(self, record: object, failure: str) -> bytes:
         """If the record cannot be stored, the error begins with `failure`."""
+        start = self.end
+        count = len(self.pieces)
+        try:
+            return self._encode(record, failure)
+        except OverflowError:  # a long list has an int that needs an extension
+            self.end = start
+            del self.pieces[count:]
+            self._seen.clear()
+            self._checks_each_int = True
+            return self._encode(record, failure)
+
+    def _encode(self, record: object, failure: str) -> bytes:
         try:
             plain = self._plain(record, MAX_DEPTH)
         except _Refusal as refusal:
             message = f"{failure}{refusal.path[:200]}: {refusal}"
             raise InvalidRequestError(message) from refusal.__cause__
+        if self._is_plain:
+            self.plain_copy = plain
+            try:
+                return _pack_plain(plain)
+            except UnicodeEncodeError:
+                pass
         packed: bytes = msgpack.Packer(unicode_errors=_TEXT_ERRORS).pack(plain)
         return packed
 
@@ -162,9 +188,15 @@ class Encoder:
             return value
         if depth == 0:
             raise _Refusal(f"it is more than {MAX_DEPTH} levels deep, or contains itself")
+        if kind is not dict and kind is not list:
+            self._is_plain = False
         if kind not in (dict, list, tuple):
             found = self._seen.get(id(value)) or self._simple_tensor(value)
             return found or self._extension(value, depth - 1)
+        if kind is not dict and len(value) >= _LONG and not self._checks_each_int:
+            scalars = list(value)
+            if _are_scalars(scalars):
+                return scalars if kind is list else _extension_of(Extension.TUPLE, scalars)
         key = None  # where we are, for the error
         items = []
         try:
@@ -259,6 +291,15 @@ class Encoder:
         return self._add(value, functools.partial(_gather, kind, value, contiguous), nbytes, view)
 
 
+def _are_scalars(values: list[Any]) -> bool:
+    """Whether each has one of the `_SCALARS` as its very type. No Python code runs for each."""
+    first = type(values[0])
+    if first not in _SCALARS:
+        return False
+    is_uniform = operator.countOf(map(type, values), first) == len(values)
+    return is_uniform or _SCALARS.issuperset(map(type, values))
+
+
 @functools.cache
 def _torch() -> Any:
     return frameworks.adapter("torch")
@@ -316,6 +357,32 @@ def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any]
         what = f"{type(cause).__name__}: {cause!s:.200}"  # its repr may print a damaged tensor
         error = InvalidRequestError(f"a record is malformed ({what}); store it again")
     raise error
+
+
+class ArrayLayout(NamedTuple):
+    """The arguments of `np.ndarray` for an array in a record's bytes, and where it ends."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...] | None
+    end: int
+
+
+@functools.lru_cache(1024)
+def lone_array(packed: bytes) -> ArrayLayout | None:
+    """None unless the record is just one sound array. `decode` reads, or refuses, any other."""
+    if packed[:3] != bytes([_SHORT_EXTENSION, (len(packed) - 3) % 256, _ARRAY]):
+        return None
+    try:
+        _, offset, end = _view_in(_ARRAY, packed[3:])
+        dtype, shape, _, *strides = msgpack.unpackb(packed[3:], use_list=False)
+        in_bytes = Layout(dtype, shape, strides[0]).byte_strides if strides else None
+        layout = ArrayLayout(shape, dtypes.as_numpy(dtype), offset, in_bytes, end)
+        np.broadcast_to(np.empty((), layout.dtype), shape)  # raises for a shape that cannot be
+    except (ArithmeticError, LookupError, ShmTensorError, TypeError, ValueError):
+        return None
+    return layout if end and all(type(each) is int for each in (offset, *shape)) else None
 
 
 @functools.lru_cache(1024)

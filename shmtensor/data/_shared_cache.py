@@ -8,6 +8,7 @@ from shmtensor._items.cache import cache_layout
 from shmtensor._items.cache.open_cache import MISSING, CacheKey, CacheTerms, OpenCache, WhenFull
 from shmtensor._items.codecs import Codec, Coder
 from shmtensor._units import format_size
+from shmtensor._wire.limits import check_name
 from shmtensor.client import Client, connect
 
 
@@ -25,8 +26,9 @@ class SharedCache:
     """Keys are ints, strs or bytes. A hit is a copy, and does not go through the daemon.
 
     When it is full, it keeps what it has, or with `when_full="evict"` drops the oldest values.
-    Opening it with another `fingerprint`, `max_bytes` or `when_full` starts an empty one. `codec`,
-    such as the `pickle` module, is used for the objects that a tree cannot hold.
+    Another `fingerprint` or `when_full` names another cache. Once no process has it open, it gives
+    way to entries that need its room unless `evictable` is false, and is deleted after `idle_ttl`
+    seconds. `codec`, such as the `pickle` module, is used for the objects that a tree cannot hold.
     """
 
     __iter__ = None  # or Python would iterate by asking for the keys 0, 1, 2 and so on
@@ -39,9 +41,13 @@ class SharedCache:
         fingerprint: object = None,
         when_full: WhenFull = "keep",
         codec: Codec | None = None,
+        idle_ttl: float | None = None,
+        evictable: bool = True,
         client: Client | None = None,
     ) -> None:
-        terms = CacheTerms.of(name, max_bytes, when_full, fingerprint)
+        terms = CacheTerms.of(
+            check_name(name), max_bytes, when_full, fingerprint, idle_ttl, evictable
+        )
         coder = Coder.of(codec)
         self._cache = OpenCache(terms, coder, terms.open((client or connect()).connection))
 
@@ -74,12 +80,20 @@ class SharedCache:
 
     def __delitem__(self, key: CacheKey) -> None:
         """The value's room is not used again, unless the cache evicts."""
-        if key not in self:
+        is_there = key in self
+        self._cache.remove(key)  # even if it is not, since a value may be being built for it
+        if not is_there:
             raise KeyError(key)
-        self._cache.remove(key)
+
+    def clear(self) -> None:
+        """Drop every value, for every process that has the cache open, and free their memory."""
+        self._cache.clear()
 
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
-        """On a miss, this stores `build()` if there is room. It never waits for another builder."""
+        """On a miss, this stores `build()` if there is room, and the key has not changed meanwhile.
+
+        If another caller is building the key, this waits a moment for that one's value.
+        """
         return self._cache.get_or_create(key, build)
 
     def __contains__(self, key: CacheKey) -> bool:
@@ -92,4 +106,4 @@ class SharedCache:
     def stats(self) -> CacheStats:
         file = self._cache.file()
         hits, misses = cache_layout.hits_and_misses(file.header)
-        return CacheStats(hits, misses, file.nbytes, self._cache.terms.max_bytes)
+        return CacheStats(hits, misses, file.nbytes, cache_layout.max_bytes(file.header))

@@ -5,6 +5,8 @@ A queue's item has the same form as a cache's value, and goes through the same c
 
 import contextlib
 
+import numpy as np
+
 import shmtensor
 from shmtensor._items.cache import cache_layout
 from shmtensor.data import SharedCache
@@ -25,15 +27,17 @@ def attempt(random, address):
     client = shmtensor.connect(address)
     cache = SharedCache("c", max_bytes="128KiB", when_full=when_full, client=client)
     client.delete("c")
-    cache[0] = random.sample([item for item in ITEMS if type(item) is not range], 3)
+    several = random.sample([item for item in ITEMS if type(item) is not range], 3)
+    cache[0] = several if random.random() < 0.7 else np.ones((3, 5), np.int16).T
     file = cache._cache.file()
     if random.random() < 0.1:
         words = range(cache_layout.INDEX // 8, cache_layout.level_start(1) // 8)
         place = random.choice([word for word in words if file.header[word]])
         file.header[place] = random.choice(mutate.NUMBERS) % (1 << 64)
     else:
-        size = 16 if random.random() < 0.2 else file._append(0)
-        file._bytes[:size] = mutate.data(random, bytes(file._bytes[:size])).ljust(size)[:size]
+        size = 16 if random.random() < 0.2 else file.log.end()
+        log = file.log.mapped.view
+        log[:size] = mutate.data(random, bytes(log[:size])).ljust(size)[:size]
     with may_refuse():
         value = cache.get(0)
         spans = [*bounds.spans(value)]

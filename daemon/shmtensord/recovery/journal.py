@@ -19,6 +19,8 @@ import logging
 import os
 from collections.abc import Sequence
 
+from shmtensor._items.cache import cache_layout
+from shmtensor._items.cache.cache_sizing import Sizer
 from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import State
@@ -32,7 +34,7 @@ from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile
 from shmtensord.recovery.records import OtherFormatError, Saved
 from shmtensord.state import usage
-from shmtensord.state.model import Record, Version
+from shmtensord.state.model import Record, Version, changed
 from shmtensord.state.store import Store
 
 log = logging.getLogger("shmtensord")
@@ -84,6 +86,8 @@ class Journal:
                 if record.key:  # a crash may have come between the record and its number
                     self._numbers.catch_up(record.key, record.number)
                 self._reopen(saved)
+                if record.terms.kind == "cache":
+                    record = self._as_cache(record)
                 self._store.grace.restore(record, now, current=saved.state != "retired")
             except (FileNotFoundError, ValueError) as error:
                 if self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
@@ -112,6 +116,7 @@ class Journal:
         if self._named_files.has_folder():
             folders[Lifetime.FILE] = self._named_files.folder()
         for lifetime, folder in folders.items():
+            records.merge_doubles(folder)
             for name in records.file_names(folder):
                 try:
                     if name.endswith(Batches.SUFFIX):
@@ -145,6 +150,16 @@ class Journal:
         for segment, handle in zip(stored, handles, strict=True):
             self._files.add(segment, handle, record.owner if record.terms.writable else None)
 
+    def _as_cache(self, record: Record) -> Record:
+        """A cache of an earlier release could not ask to be evictable, which is now the default."""
+        (segment,) = record.segments
+        with Sizer(self._files.handles[segment.id].fd) as sizer:
+            had_the_choice = sizer.header[cache_layout.SERIAL] > 0
+            sizer.repair()
+        if had_the_choice:
+            return record
+        return changed(record, terms=changed(record.terms, evictable=True))
+
     # While serving
 
     def save(self, batch: Sequence[Record]) -> None:
@@ -154,7 +169,7 @@ class Journal:
         """
         where = usage.folder_of(batch[0].terms)
         try:
-            self._write(batch)
+            self._write(batch, "current" if batch[0].key else "retired")
             where = usage.RUNTIME_FOLDER
             for record in batch:  # last, so that a version that is refused uses up no number
                 if record.key:
@@ -162,17 +177,28 @@ class Journal:
         except OSError as error:
             self._batches.remove_all(batch)
             self.remove(batch[0])
-            message = f"the daemon cannot write to its {where}: {error.strerror}"
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise OutOfSpaceError(message) from None
-            folder = self._named_files.folder() if where == usage.TMPFS else self._state
-            found = os.fstatvfs(folder.fd)
-            needed = sum(usage.own_part(record)[1].get(where, 0) for record in batch)
-            shortfall = max(needed - found.f_bavail * found.f_frsize, 1)
-            cure = "free some with 'shmtensor-ctl rm', or enlarge that file system"
-            raise FolderFullError(where, shortfall, f"{message}; {cure}") from None
+            raise self._refusal(error, where, batch) from None
 
-    def _write(self, batch: Sequence[Record]) -> None:
+    def rewrite(self, version: Version) -> None:
+        """Write a committed version's record again. If this raises, the old record stays."""
+        record = version.record
+        try:
+            self._write([record], "retired" if version.state == "unnamed" else version.state)
+        except OSError as error:
+            raise self._refusal(error, usage.folder_of(record.terms), [record]) from None
+
+    def _refusal(self, error: OSError, where: str, batch: Sequence[Record]) -> Exception:
+        message = f"the daemon cannot write to its {where}: {error.strerror}"
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return OutOfSpaceError(message)
+        folder = self._named_files.folder() if where == usage.TMPFS else self._state
+        found = os.fstatvfs(folder.fd)
+        needed = sum(usage.own_part(record)[1].get(where, 0) for record in batch)
+        shortfall = max(needed - found.f_bavail * found.f_frsize, 1)
+        cure = "free some with 'shmtensor-ctl rm', or enlarge that file system"
+        return FolderFullError(where, shortfall, f"{message}; {cure}")
+
+    def _write(self, batch: Sequence[Record], state: State) -> None:
         """Park or store the segments, and then write the records that name them."""
         segments = {segment.id: segment for record in batch for segment in record.segments}
         for segment in segments.values():
@@ -183,7 +209,6 @@ class Journal:
         folder = self._folder_of(batch[0]) if batch else None
         if not folder:
             return
-        state: State = "current" if batch[0].key else "retired"
         inodes = {}
         epoch = self.fd_store.epoch if folder is self._state else None
         for segment in segments.values():

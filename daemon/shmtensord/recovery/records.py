@@ -132,6 +132,20 @@ def file_names(folder: Handle) -> Iterator[str]:
                 yield file.name
 
 
+def merge_doubles(folder: Handle) -> None:
+    """An earlier release wrote a cache down as current when it grew, even if it was retired.
+
+    Of its two records, that one has the right size, and the other the right state.
+    """
+    names = set(file_names(folder))
+    for name in names:
+        stem, _, suffix = name.partition(".")
+        newer = stem + _SUFFIXES["current"]
+        if suffix in ("kept", "retired") and newer in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(inside(folder, newer), inside(folder, name))
+
+
 def read(folder: Handle, name: str) -> Saved:
     """Raises ValueError if the file is damaged."""
     with open(inside(folder, name), "rb") as file:

@@ -8,6 +8,7 @@ A later writer changes both.
 
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,10 @@ class Index:
         return is_found
 
     def add(self, lock_fd: int, digest: bytes, position: int, oldest: int) -> bool:
-        """Take the key's own place, or else one whose position is below `oldest`, if any is."""
+        """Take the key's own place, or else one whose position is below `oldest`, if any is.
+
+        The caller must then end the locks of `lock_fd`, which one call does for a whole batch.
+        """
         buckets = self._buckets(digest)
         if self.move(digest, position, buckets):
             return True
@@ -95,24 +99,26 @@ class Index:
     def _take(self, lock_fd: int, place: int, seen: int, digest: bytes, position: int) -> bool:
         """Give the place to this key, unless it is locked or has changed from what was `seen`."""
         words = self._words
-        try:
-            if not locks.try_lock(lock_fd, 8 * place) or words[place + WAYS] != seen:
-                return False
-            words[place + WAYS] = 0  # in case we are killed before the last step
-            words[place] = int.from_bytes(digest, sys.byteorder)
-            words[place + WAYS] = position + 1
-            return True
-        finally:
-            locks.unlock(lock_fd, 8 * place)
+        if not locks.try_lock(lock_fd, 8 * place) or words[place + WAYS] != seen:
+            return False
+        words[place + WAYS] = 0  # in case we are killed before the last step
+        words[place] = int.from_bytes(digest, sys.byteorder)
+        words[place + WAYS] = position + 1
+        return True
 
-    def clear(self) -> None:
+    def _table(self) -> Any:
+        """Each bucket's hashes, and its positions plus one."""
         stop = cache_layout.level_start(self._words[LEVELS])
-        table = np.asarray(self._words[cache_layout.INDEX // 8 : stop // 8]).reshape(-1, 2, WAYS)
-        table[:, 1] = 0
+        return np.asarray(self._words[cache_layout.INDEX // 8 : stop // 8]).reshape(-1, 2, WAYS)
+
+    def positions(self, oldest: int) -> list[int]:
+        """Those of all its keys, in order."""
+        held = self._table()[:, 1]
+        found: list[int] = (np.unique(held[held > oldest]) - 1).tolist()
+        return found
 
     def count(self, oldest: int) -> int:
         """How many keys it has. This reads the whole index."""
-        stop = cache_layout.level_start(self._words[LEVELS])
-        table = np.asarray(self._words[cache_layout.INDEX // 8 : stop // 8]).reshape(-1, 2, WAYS)
+        table = self._table()
         hashes = np.sort(table[:, 0][table[:, 1] > oldest])
         return hashes.size and 1 + int(np.count_nonzero(np.diff(hashes)))

@@ -10,18 +10,37 @@ grow, within the cache's `max_bytes`. Only the daemon writes the words that say 
 """
 
 import mmap
+from typing import NamedTuple
 
 from shmtensor._units import KIB, MIB
 
-# The header's 64-bit words.
-# IS_GROWN says that LOG_SIZE is final. WARNED names the last `CachedDataset` that has warned of a
-# failure.
-MAX_BYTES, EVICTS, LEVELS, LOG_SIZE, IS_GROWN, WARNED = range(6)
+# The header's 64-bit words. Their numbers are stored data. A cache of an earlier release has zeros
+# from SERIAL on, which are right for it.
+MAX_BYTES = 0
+EVICTS = 1
+LEVELS = 2
+LOG_SIZE = 3
+IS_GROWN = 4  # whether the log has stopped growing, so that it wraps if the cache evicts
+WARNED = 5  # names the last `CachedDataset` that has warned of a failure
+SERIAL = 6  # of the log's `Shape`. It is odd while that is being changed
+LOG_START = 7  # the log's offset in the file, or 0 for half the file's size
+FLOOR = 10  # this and the next two are the fields of the `Shape`
+BASE = 11
+OLD_RING = 12
+IS_CRAMPED = 13  # whether it stopped growing short of MAX_BYTES, and so should ask again
+DROPPED = 14  # about the latest position that a full index has given up, plus one
 
-# Each process counts its hits and misses in a row of its own, which is a line of the CPU's cache.
+# Each process counts its hits and misses in the first two words of a row of its own, which is a
+# line of the CPU's cache. No process takes the first row, whose other words are the header's.
 ROW = 64
 NUM_ROWS = 127
 INDEX = ROW * (1 + NUM_ROWS)
+OWN_ROWS = range(2 * ROW, INDEX, ROW)
+
+# The other words of those rows are *marks*. Each is shared by the keys whose hashes lead to it,
+# and changes whenever one of them is set, or removed.
+SET_MARKS = [row // 8 + word for row in OWN_ROWS for word in (2, 3, 4)]
+REMOVAL_MARKS = [word + 3 for word in SET_MARKS]
 
 BUCKET = 512  # bytes
 WAYS = 32  # keys in a bucket
@@ -31,6 +50,20 @@ _HUGE_PAGE = 2 * MIB
 MIN_BYTES = 16 * _PAGE
 
 _LARGEST_STEP = 64 * MIB
+_MIN_LOG_START = 1536 * MIB  # an index of 80 million keys fits before it, if max_bytes is raised
+
+
+class Shape(NamedTuple):
+    """Where positions lie in the log. A *position* counts the bytes ever appended before a value.
+
+    Those below `floor` are gone. `base` lies at the log's first byte. If a ring has grown, the
+    positions from `floor` to `base` are of the lap before, when its size was `old_ring`.
+    """
+
+    serial: int
+    floor: int
+    base: int
+    old_ring: int
 
 
 def level_start(level: int) -> int:
@@ -39,13 +72,28 @@ def level_start(level: int) -> int:
 
 
 def log_start(max_bytes: int) -> int:
-    """The offset of the log, which is also half the size of the file."""
-    return max_bytes + -max_bytes % _HUGE_PAGE  # the index can never reach it
+    """The offset of a new cache's log."""
+    return max(in_huge_pages(max_bytes), _MIN_LOG_START)
+
+
+def in_huge_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % _HUGE_PAGE
+
+
+def counted(header: memoryview) -> int:
+    """The bytes that the index and the log may use now."""
+    return level_start(header[LEVELS]) + header[LOG_SIZE]
+
+
+def max_bytes(header: memoryview) -> int:
+    """As the user gave it. One page of that is left for the cache's record in the daemon."""
+    return header[MAX_BYTES] + _PAGE
 
 
 def has_room_for(header: memoryview, levels: int) -> bool:
     """Whether an index of this many levels fits beside the log as that is now."""
-    return level_start(levels) + header[LOG_SIZE] <= header[MAX_BYTES]
+    size = level_start(levels)
+    return size + header[LOG_SIZE] <= header[MAX_BYTES] and size <= (header[LOG_START] or size)
 
 
 def largest_log(header: memoryview) -> int:

@@ -1,67 +1,28 @@
-"""A cache as one process has it: opening it, and turning keys and values into bytes."""
+"""A cache as one process has it: turning keys and values into bytes, and building what it lacks."""
 
 import operator
+import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any
 
-from shmtensor._entries.containers import open_container
-from shmtensor._entries.terms import Metadata, fingerprint_text
 from shmtensor._items import items
-from shmtensor._items.cache import cache_layout
-from shmtensor._items.cache.cache_file import CacheFile
+from shmtensor._items.cache import cache_layout, cache_log
+from shmtensor._items.cache.cache_file import CacheFile, Miss, digest_of
+from shmtensor._items.cache.cache_terms import CacheTerms, WhenFull
+from shmtensor._items.cache.cache_turns import Patience, Turns
 from shmtensor._items.codecs import Coder
-from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
-from shmtensor._units import byte_count, format_size
-from shmtensor._wire.limits import check_name
+from shmtensor._units import format_size
 from shmtensor.errors import InvalidRequestError, NotFoundError, OutOfSpaceError
 
+__all__ = ["MISSING", "REFUSAL", "CacheKey", "CacheTerms", "OpenCache", "WhenFull"]
+
 CacheKey = int | str | bytes
-WhenFull = Literal["keep", "evict"]
 
 MISSING = object()  # a default that no stored value can be
 REFUSAL = "cannot cache value"  # how the error begins for a value that cannot be shared
 
-
-class CacheTerms(NamedTuple):
-    """Two processes share a cache only if they agree on all of these."""
-
-    name: str | None  # None for one that only its job can reach, and that ends with the job
-    max_bytes: int
-    when_full: WhenFull
-    fingerprint: str | None
-    idle_ttl: float | None
-    evictable: bool
-
-    @classmethod
-    def of(
-        cls,
-        name: str | None,
-        max_bytes: int | str,
-        when_full: WhenFull,
-        fingerprint: object,
-        idle_ttl: float | None = None,
-        evictable: bool = True,
-    ) -> Self:
-        """Check the user's options."""
-        if when_full not in ("keep", "evict"):
-            raise InvalidRequestError(f"when_full is 'keep' or 'evict', not {when_full!r:.80}")
-        limit = byte_count(max_bytes, "max_bytes")
-        if limit < cache_layout.MIN_BYTES:
-            raise InvalidRequestError(
-                f"a cache's max_bytes is at least {cache_layout.MIN_BYTES // 1024}KiB, not {limit}"
-            )
-        if name is not None:
-            check_name(name)
-        return cls(name, limit, when_full, fingerprint_text(fingerprint), idle_ttl, evictable)
-
-    def open(self, connection: Connection, metadata: Metadata | None = None) -> Grant:
-        """Lease the cache. An empty one takes the name if that has none with these terms."""
-        evicts = self.when_full == "evict"
-        fingerprint = (self.max_bytes, self.when_full, self.fingerprint)
-        return open_container(
-            connection, self.name, "cache", self.max_bytes, evicts, fingerprint, metadata
-        )
+_TRIES = 2  # waits that bring no value, after which we build
 
 
 class OpenCache:
@@ -72,6 +33,8 @@ class OpenCache:
         self.opened: CacheFile | None = CacheFile(grant)
         self._coder = coder
         self._ticket = grant.hold.ticket()
+        self._patience = Patience()
+        self._is_full = False  # whether our last fill found no room
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"opened": None}
@@ -88,35 +51,44 @@ class OpenCache:
 
     def get(self, key: CacheKey, default: Any) -> Any:
         file = self.opened or self.file()
-        buffer = file.read(_encode(key))
+        buffer = file.read(b"i%x:" % key if type(key) is int else _encode(key))
         return default if buffer is None else items.read(buffer, self._coder)
 
     def set(self, key: CacheKey, value: object) -> None:
-        """If the value is not stored, for any reason, the key's older value is removed."""
+        """If there is no room for the value, the key's older value is removed."""
         item = items.Item(value, self._coder, REFUSAL)
         encoded = _encode(key)
         file = self.opened or self.file()
         is_stored = False
         try:
-            is_stored = file.write(encoded, item)
+            is_stored = file.set(encoded, item)
         finally:
             if not is_stored:
                 file.remove(encoded)
-        if not (is_stored or file.could_hold(encoded, item)):
+        if is_stored:
+            return
+        size = cache_log.size_of(encoded, item)
+        value_of = f"a value of {format_size(item.size)}"
+        if not file.log.could_hold(size):
             raise OutOfSpaceError(
-                f"a value of {format_size(item.size)} can never fit the cache {self.terms.name!r} "
-                f"of at most {format_size(self.terms.max_bytes)}; raise max_bytes"
+                f"{value_of} can never fit the cache {self.terms.name!r} of at most "
+                f"{format_size(cache_layout.max_bytes(file.header))}; raise max_bytes"
+            )
+        if file.log.evicts and size > file.header[cache_layout.LOG_SIZE]:
+            raise OutOfSpaceError(
+                f"the cache {self.terms.name!r} cannot grow to hold {value_of}, since memory or "
+                "the daemon's quota is nearly used up; delete entries, or raise --max-bytes"
             )
 
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
+        """As `get_or_create_many` for one key, whose hit this serves in half the time."""
         file = self.opened or self.file()
         encoded = _encode(key)
-        buffer = file.read(encoded)
-        if buffer is None:
-            item = items.Item(build(), self._coder, REFUSAL)
-            file.write(encoded, item)
-            buffer = item.copy()  # so that a miss gives just what a hit would
-        return items.read(buffer, self._coder)
+        buffer, _ = file.look(encoded, digest_of(encoded))
+        if buffer is not None:
+            file.tally(1, 0)
+            return items.read(buffer, self._coder)
+        return self.get_or_create_many([key], lambda _: [build()])[0]
 
     def get_or_create_many(
         self,
@@ -126,22 +98,54 @@ class OpenCache:
     ) -> list[Any]:
         """The keys' values. `build` is given a list of the missing keys, and returns theirs.
 
-        It may be called more than once, but never twice for one key. A hit that `is_valid`
-        rejects counts as a miss, and is replaced.
+        A hit that `is_valid` rejects counts as a miss, and is replaced.
         """
         file = self.opened or self.file()
-        values = [self.get(key, MISSING) for key in keys]
-        missing: dict[CacheKey, list[int]] = {}
-        for at, value in enumerate(values):
-            if value is MISSING or (is_valid and not is_valid(value)):
-                missing.setdefault(keys[at], []).append(at)
-        if missing:
-            for key, value in zip(missing, build(list(missing)), strict=True):
-                item = items.Item(value, self._coder, REFUSAL)
-                file.write(_encode(key), item)
-                for at in missing[key]:
-                    values[at] = items.read(item.copy(), self._coder)
-        return values
+        batch = _Batch(file, self._coder, keys, is_valid)
+        try:
+            if not batch.missing:
+                return batch.values
+            with Turns(file.handle.fd) as turns:
+                if not self._is_full:  # or another builder could not store its values for us
+                    self._take_turns(batch, turns)
+                self._build(batch, build)
+            return batch.values
+        finally:
+            file.tally(batch.hits, len(keys) - batch.hits)
+
+    def _take_turns(self, batch: "_Batch", turns: Turns) -> None:
+        """Wait for others who are building the missing keys, for as long as that brings values."""
+        tries = _TRIES
+        while batch.missing:
+            count = len(batch.missing)
+            theirs = turns.take([miss.digest for miss in batch.missing])
+            if theirs and tries:
+                turns.end()  # no one waits while it has a turn, so no two wait for each other
+                self._patience.wait(turns, theirs)
+            batch.look_again()
+            if len(batch.missing) < count:
+                turns.end()
+            elif theirs and tries:
+                tries -= 1
+            else:
+                return
+
+    def _build(self, batch: "_Batch", build: Callable[[list[Any]], Iterable[object]]) -> None:
+        misses = batch.missing
+        if not misses:
+            return
+        began = time.monotonic()
+        values = list(build([batch.key_of(miss) for miss in misses]))
+        self._patience.last_build = time.monotonic() - began
+        if len(values) != len(misses):
+            raise InvalidRequestError(
+                f"{len(values)} values were built for {len(misses)} keys; return one for each"
+            )
+        built = [items.Item(value, self._coder, REFUSAL) for value in values]
+        self._is_full = True  # which stays if the next line raises
+        self._is_full = not batch.file.fill(misses, built, batch.since)
+        for miss, item in zip(misses, built, strict=True):
+            batch.give(miss, item)
 
     def clear(self) -> None:
         """Drop every value, for every process."""
@@ -153,6 +157,61 @@ class OpenCache:
 
     def remove(self, key: CacheKey) -> None:
         self.file().remove(_encode(key))
+
+
+class _Batch:
+    """The keys of one call, and the values that have been found for them so far."""
+
+    def __init__(
+        self,
+        file: CacheFile,
+        coder: Coder | None,
+        keys: Sequence[CacheKey],
+        is_valid: Callable[[Any], bool] | None,
+    ) -> None:
+        self.file = file
+        self._coder = coder
+        self._keys = keys
+        self._is_valid = is_valid
+        self.values: list[Any] = [MISSING] * len(keys)
+        self.hits = 0
+        self._places: dict[bytes, list[int]] = {}  # in `values`; a key may be there twice
+        for at, key in enumerate(keys):
+            self._places.setdefault(_encode(key), []).append(at)
+        misses = [self._look(key, digest_of(key)) for key in self._places]
+        self.missing = [miss for miss in misses if miss]
+        self.since = file.log.end() if self.missing else 0
+
+    def _look(self, key: bytes, digest: bytes) -> Miss | None:
+        buffer, miss = self.file.look(key, digest)
+        if buffer is None:
+            return miss
+        first, *others = self._places[key]
+        value = items.read(buffer.copy() if others else buffer, self._coder)
+        if self._is_valid and not self._is_valid(value):
+            return miss
+        self.values[first] = value
+        for at in others:
+            self.values[at] = items.read(buffer.copy(), self._coder)
+        self.hits += 1 + len(others)
+        return None
+
+    def look_again(self) -> None:
+        """Take the values that others have stored since we last looked."""
+        self.since = self.file.log.end()
+        position = self.file.index.position
+        still = [
+            miss if position(miss.digest) == miss.position else self._look(miss.key, miss.digest)
+            for miss in self.missing
+        ]
+        self.missing = [miss for miss in still if miss]
+
+    def key_of(self, miss: Miss) -> CacheKey:
+        return self._keys[self._places[miss.key][0]]
+
+    def give(self, miss: Miss, item: items.Item) -> None:
+        for at in self._places[miss.key]:
+            self.values[at] = item.value()
 
 
 def _encode(key: CacheKey) -> bytes:

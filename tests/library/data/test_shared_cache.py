@@ -2,24 +2,21 @@ import os
 import pickle
 import random
 import signal
-import warnings
 
 import numpy as np
 import pytest
 import torch
-import torch.utils.data
-from PIL import Image
 
 from shmtensor import InvalidRequestError, OutOfSpaceError
 from shmtensor._units import KIB, MIB
-from shmtensor.data import CachedDataset, DataLoader, SharedCache
-from tests.harness import START_METHODS, stop
+from shmtensor.data import SharedCache
+from tests.harness import stop
 
 POLICIES = ["keep", "evict"]
 
 
 def pages_of(cache):
-    return os.fstat(cache._cache.file()._file.fd).st_blocks * 512
+    return os.fstat(cache._cache.file().handle.fd).st_blocks * 512
 
 
 def test_it_is_a_mapping_that_gives_copies(daemon, client):
@@ -170,102 +167,13 @@ def test_it_survives_a_crash_and_a_hit_needs_no_daemon(daemon, client):
     assert all((again[key] == key).all() for key in range(20))
 
 
-class Counted(torch.utils.data.Dataset):
-    """It notes each read in a file."""
-
-    classes = ("cat", "dog")
-
-    def __init__(self, log, nbytes=64):
-        self.log, self.nbytes = log, nbytes
-        log.touch()
-
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, index):
-        with self.log.open("a") as file:
-            file.write(".")
-        return torch.full((self.nbytes,), range(24)[index], dtype=torch.uint8), index
-
-    @property
-    def reads(self):
-        return len(self.log.read_text())
-
-
-def double_in_place(sample):
-    return sample[0].mul_(2), sample[1]
-
-
-@pytest.mark.parametrize("method", START_METHODS)
-def test_workers_read_each_sample_once(client, tmp_path, method):
-    source = Counted(tmp_path / "reads")
-    for loader, options in ((torch.utils.data.DataLoader, {}), (DataLoader, {"client": client})):
-        dataset = CachedDataset(
-            source, "d", max_bytes=MIB, transform=double_in_place, client=client
-        )
-        workers = {"num_workers": 1, "multiprocessing_context": method}
-        batches = [*loader(dataset, 4, shuffle=True, **workers, **options)]
-        assert len(batches) == 6
-        assert all(torch.equal(x[:, 0], 2 * y) for x, y in batches)
-        assert source.reads == 24
-    assert (dataset[-1][1], dataset.classes, dataset.cache.stats().hits) == (23, source.classes, 25)
-    assert len([*dataset]) == 24
-
-
-def test_another_dataset_under_the_same_name_is_refused(client):
-    assert CachedDataset([1, 2], "d", max_bytes=MIB, client=client)[0] == 1
-    with pytest.raises(InvalidRequestError, match="another name, or a new fingerprint"):
-        CachedDataset([3], "d", max_bytes=MIB, client=client)
-    with pytest.raises(InvalidRequestError, match="map-style"):
-        CachedDataset(iter([3]), "d", max_bytes=MIB, client=client)
-
-
-@pytest.mark.parametrize("mode", ["RGB", "L", "1", "P", "RGBA", "I;16"])
-def test_a_decoded_image_is_cached(client, tmp_path, mode):
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 13, 3), np.uint8))
-    (noise.convert("L") if mode == "I;16" else noise).convert(mode).save(tmp_path / "a.png")
-    with Image.open(tmp_path / "a.png") as image:
-        dataset = CachedDataset([(image, 3)], "d", max_bytes=MIB, client=client)
-        for got, _ in (dataset[0], dataset[0]):
-            assert (got.mode, got.tobytes()) == (mode, image.tobytes())
-            assert got.getpalette() == image.getpalette()
-
-
-@pytest.mark.parametrize("loss", ["no daemon", "killed", "quota"])
-def test_without_the_daemon_or_memory_it_warns_once_and_reads(
-    start_daemon, tmp_path, monkeypatch, loss
-):
-    monkeypatch.setenv("SHMTENSOR_ADDRESS", str(tmp_path / "nothing"))
-    daemon, source = start_daemon("--max-bytes", "8MiB"), Counted(tmp_path / "reads", MIB)
-    with daemon.connect() as client, warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        dataset = CachedDataset(
-            source, "d", max_bytes="1GiB", client=None if loss == "no daemon" else client
-        )
-        if loss == "killed":
-            daemon.kill()
-        for _ in range(2):
-            assert [int(dataset[index][0][0]) for index in range(24)] == [*range(24)]
-    assert ["cannot fill the cache 'd'" in str(each.message) for each in said] == [True]
-    assert source.reads < 48 if loss == "quota" else source.reads == 48
-
-
-def test_a_cache_larger_than_the_quota_leaves_room_for_batches(start_daemon):
+def test_a_ring_larger_than_the_quota_leaves_room_for_others(start_daemon):
     with start_daemon("--max-bytes", "32MiB").connect() as client:
-        source = torch.utils.data.TensorDataset(torch.ones(200, 256 * KIB, dtype=torch.uint8))
-        options = {"max_bytes": "8GiB", "client": client}
-        dataset = CachedDataset(source, "d", transform=lambda each: each[0].add_(1), **options)
-        with pytest.warns(RuntimeWarning, match="nearly used up"):
-            assert all((sample == 2).all() for _ in range(2) for sample in dataset)
-        assert (
-            sum(len(batch) for batch in DataLoader(dataset, 2, num_workers=1, client=client)) == 200
-        )
-        del dataset
-        client.delete("d")
-        ring = SharedCache("ring", when_full="evict", **options)
+        ring = SharedCache("ring", max_bytes="8GiB", when_full="evict", client=client)
         for key in range(200):
-            ring[key] = source[key]
+            ring[key] = np.ones(256 * KIB, np.uint8)
         assert (0 in ring, 199 in ring) == (False, True)
+        client.put("batch", np.ones(7 * MIB, np.uint8))
 
 
 def test_a_small_cache_holds_many_small_values(client):

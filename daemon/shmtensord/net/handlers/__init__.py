@@ -7,7 +7,7 @@ and `shmtensor._wire.commands` says what each command means.
 from collections.abc import Callable
 from typing import Any
 
-from shmtensor._wire import codec, commands
+from shmtensor._wire import cache_commands, codec, commands
 from shmtensor._wire.commands import Command
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
@@ -58,6 +58,8 @@ _HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.CommitMany: many.commit_many,
     commands.Equip: _equip,
     commands.Grow: caches.grow,
+    cache_commands.FitCache: caches.fit,
+    cache_commands.ClearCache: caches.clear,
     commands.Info: manage.info,
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,

@@ -1,45 +1,40 @@
-"""The daemon's part in a cache: making it, and letting it grow.
+"""The daemon's part in a cache: making it, and changing its size.
 
 A cache is one sparse file: a header, an index of several *levels*, and a *log* of values. The
 header says how much of each the cache may use, and only that much counts against the quota.
 """
 
 import contextlib
-import mmap
+import time
 from collections.abc import Iterator
 
-from shmtensor._items.cache import cache_layout
-from shmtensor._os import locks
+from shmtensor._items.cache import cache_layout, cache_sizing
+from shmtensor._items.cache.cache_sizing import Sizer
 from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import HOST
 from shmtensor._units import GIB, format_size
-from shmtensor._wire import commands
+from shmtensor._wire import cache_commands, commands
+from shmtensor._wire.limits import new_id
 from shmtensor._wire.replies import PackedEntry, Reply
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
 from shmtensord.net.context import Context
 from shmtensord.net.handlers import containers
-from shmtensord.net.handlers.committing import write_down
 from shmtensord.net.request import Incoming
-from shmtensord.net.waits import Steps, with_room
-from shmtensord.state import access
+from shmtensord.net.waits import NEXT_TURN, Steps, with_room
+from shmtensord.recovery.journal import FolderFullError
+from shmtensord.state import access, usage
 from shmtensord.state.model import Segment, Version, changed
 
 _MOST_SPARED = 4 * GIB
 
 
 def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps[Reply]:
-    max_bytes = command.max_bytes
-    if not cache_layout.MIN_BYTES <= max_bytes < 1 << 48:
-        raise InvalidRequestError(
-            f"a cache's max_bytes is from 16 pages to 256TiB, not {max_bytes}"
-        )
+    _check(command.max_bytes)
 
     def create_files(segments: list[Segment]) -> list[Handle]:
-        file = containers.sparse_file(segments[0], 2 * cache_layout.log_start(max_bytes))
-        with _header(file.fd) as header:
-            header[cache_layout.MAX_BYTES] = max_bytes - mmap.PAGESIZE  # left for its record
-            header[cache_layout.EVICTS] = command.evicts
-            header[cache_layout.LEVELS] = 1
+        file = containers.sparse_file(segments[0], cache_sizing.file_size(command.max_bytes))
+        with Sizer(file.fd) as sizer:
+            sizer.set_up(command.max_bytes, evicts=command.evicts)
         return [file]
 
     sizes = [cache_layout.level_start(1)]
@@ -48,62 +43,124 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps
 
 
 def with_counts(context: Context, cache: Version, entry: PackedEntry) -> PackedEntry:
-    with _header(containers.fds_of(context, cache)[0]) as header:
-        hits, misses = cache_layout.hits_and_misses(header)
+    with Sizer(containers.fds_of(context, cache)[0]) as sizer:
+        hits, misses = cache_layout.hits_and_misses(sizer.header)
     return changed(entry, hits=hits, misses=misses)
 
 
 def grow(context: Context, request: Incoming, command: commands.Grow) -> Steps[Reply]:
     """A cache that has reached its `max_bytes` stays as it is, which is no error."""
-    yield from with_room(context.store, lambda: _grow(context, request, command))
+    with _changing(context, request, command.version_id) as (cache, sizer):
+
+        def attempt() -> None:
+            sizer.grow(command.levels, command.log_size, lambda n: _reserve(context, cache, n))
+
+        try:
+            yield from with_room(context.store, attempt)
+        except OutOfSpaceError:
+            header = sizer.header
+            can_wrap = header[cache_layout.EVICTS] and header[cache_layout.LOG_SIZE]
+            if not (can_wrap and command.log_size):
+                raise
+            sizer.make_do()
     return Reply()
 
 
-def _grow(context: Context, request: Incoming, command: commands.Grow) -> None:
-    cache = context.store.find_by_id(request.peer, command.version_id)
+def fit(context: Context, request: Incoming, command: cache_commands.FitCache) -> Steps[Reply]:
+    _check(command.max_bytes)
+    with _changing(context, request, command.version_id) as (cache, sizer):
+        terms = changed(cache.record.terms, idle_ttl=command.idle_ttl, evictable=command.evictable)
+        cache.record = changed(cache.record, terms=terms)
+        sizer.bound(command.max_bytes)
+        yield from _give_back(context, cache, sizer)
+    return Reply()
+
+
+def clear(context: Context, request: Incoming, command: cache_commands.ClearCache) -> Steps[Reply]:
+    with _changing(context, request, command.version_id) as (cache, sizer):
+        sizer.clear()
+        yield from _give_back(context, cache, sizer)
+    return Reply()
+
+
+def _check(max_bytes: int) -> None:
+    if not cache_layout.MIN_BYTES <= max_bytes < 1 << 48:
+        raise InvalidRequestError(
+            f"a cache's max_bytes is from 16 pages to 256TiB, not {max_bytes}"
+        )
+
+
+@contextlib.contextmanager
+def _changing(
+    context: Context, request: Incoming, version_id: str
+) -> Iterator[tuple[Version, Sizer]]:
+    """The cache is leased meanwhile, so that nothing evicts it, not even its own growth."""
+    store = context.store
+    cache = store.find_by_id(request.peer, version_id)
     access.require_owner(request.peer, cache.record.owner, "fill")
     if cache.record.terms.kind != "cache":
-        raise InvalidRequestError("only a cache can grow")
-    with _header(containers.fds_of(context, cache)[0]) as header:
-        levels = header[cache_layout.LEVELS]
-        log_size = header[cache_layout.LOG_SIZE]
-        if command.levels > levels and cache_layout.has_room_for(header, levels + 1):
-            levels += 1
-        elif command.log_size > log_size and not header[cache_layout.IS_GROWN]:
-            log_size = cache_layout.next_log_size(header, command.log_size)
-        try:
-            _reserve(context, cache, cache_layout.level_start(levels) + log_size)
-        except OutOfSpaceError:
-            can_make_do = header[cache_layout.EVICTS] and header[cache_layout.LOG_SIZE]
-            if not can_make_do or context.store.grace.shields_evictables:
-                raise
-            # From now on, its present size is its largest, and old values give way to new ones.
-            levels = header[cache_layout.LEVELS]
-            log_size = header[cache_layout.LOG_SIZE]
-            header[cache_layout.MAX_BYTES] = cache_layout.level_start(levels) + log_size
-        header[cache_layout.LEVELS] = levels
-        header[cache_layout.LOG_SIZE] = log_size
-        locks.fence()
-        if log_size >= cache_layout.largest_log(header):
-            header[cache_layout.IS_GROWN] = 1
+        raise InvalidRequestError("only a cache can grow, or be fitted or cleared")
+    lease_id = new_id()
+    store.acquire(request.peer, lease_id, cache, time.monotonic())
+    try:
+        with Sizer(containers.fds_of(context, cache)[0]) as sizer:
+            sizer.repair()
+            yield cache, sizer
+    finally:
+        store.release(request.peer, lease_id, time.monotonic())
 
 
 def _reserve(context: Context, cache: Version, size: int) -> None:
     """A cache leaves the last of the quota to others, such as the batches of its own DataLoader."""
     store = context.store
-    more = size - cache.record.segments[0].size
+    before = _size_of(cache)
     quota = store.limits.max_bytes
-    if more > 0 and store.accounts.pinned[HOST] + more > quota - min(quota // 4, _MOST_SPARED):
+    if size <= before:
+        return
+    if store.accounts.pinned[HOST] + size - before > quota - min(quota // 4, _MOST_SPARED):
         raise OutOfSpaceError(
-            f"the cache has {format_size(size - more)}, and the daemon's quota of "
+            f"the cache has {format_size(before)}, and the daemon's quota of "
             f"{format_size(quota)} is nearly used up; delete entries, or raise --max-bytes"
         )
     store.grow(cache, size)
-    write_down(context, [cache.record])
+    try:
+        _write_down(context, cache)
+    except OutOfSpaceError:
+        _shrink(context, cache, before)
+        raise
 
 
-@contextlib.contextmanager
-def _header(fd: int) -> Iterator[memoryview]:
-    """A cache's header, as 64-bit words that can be written to."""
-    with mmap.mmap(fd, cache_layout.INDEX) as start, memoryview(start).cast("Q") as words:
-        yield words
+def _give_back(context: Context, cache: Version, sizer: Sizer) -> Steps[None]:
+    """Free the memory that the cache may no longer use, and only then stop counting it."""
+    serial = None
+    while serial != sizer.header[cache_layout.SERIAL]:  # it may grow and be cleared meanwhile
+        serial = sizer.header[cache_layout.SERIAL]
+        for _ in sizer.free_the_rest(_size_of(cache)):
+            yield NEXT_TURN
+    _shrink(context, cache, cache_layout.counted(sizer.header))
+    with contextlib.suppress(OutOfSpaceError):  # its old record still restores it
+        _write_down(context, cache)
+
+
+def _shrink(context: Context, cache: Version, size: int) -> None:
+    accounts = context.store.accounts
+    old = cache.record
+    cache.record = changed(old, segments=(changed(old.segments[0], size=size),))
+    accounts.exchange(usage.parts_of(old), usage.parts_of(cache.record))
+    accounts.change_state(old, cache.state, None)
+    accounts.change_state(cache.record, None, cache.state)
+
+
+def _write_down(context: Context, cache: Version) -> None:
+    while True:
+        context.apply_changes()
+        try:
+            context.journal.rewrite(cache)
+            return
+        except FolderFullError as full:
+            if not context.evict(full.resource, full.shortfall, cache.record):
+                raise OutOfSpaceError(str(full)) from None
+
+
+def _size_of(cache: Version) -> int:
+    return cache.record.segments[0].size

@@ -33,7 +33,8 @@ def equip(
     def reserve() -> Version:
         draft = context.store.draft(request.peer, version_id)
         terms = draft.record.terms
-        if terms.kind == "tree" or draft.record.segments or not terms.writable or terms.evictable:
+        may_be_lost = terms.kind == "queue" and terms.evictable
+        if terms.kind == "tree" or draft.record.segments or not terms.writable or may_be_lost:
             raise InvalidRequestError("only a new, writable queue or cache can be equipped")
         context.add_segments(draft, segments)
         return draft

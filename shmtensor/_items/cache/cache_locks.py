@@ -1,0 +1,32 @@
+"""The locks that one process has on a cache's file."""
+
+import fcntl
+import os
+import struct
+
+from shmtensor._items.cache import cache_layout
+from shmtensor._os import locks, unpatched
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Own:
+    """What a process must not share with its children: its locks, and its row of counters."""
+
+    def __init__(self, fd: int) -> None:
+        self.file = locks.reopen(fd)
+        self.lock = unpatched.Lock()  # a lock on the file does not keep our own threads apart
+        rows = cache_layout.OWN_ROWS
+        row = next((row for row in rows if locks.try_lock(self.file.fd, row)), rows[-1])
+        self.row = row // 8  # the word that counts our hits; the next one counts our misses
+
+    def unlock(self) -> None:
+        """End our locks on the index and the log."""
+        locks.unlock(self.file.fd, cache_layout.INDEX, 0)
+
+
+def in_the_way(fd: int, start: int, length: int = 1) -> range:
+    """The bytes of another opening's lock that overlaps these. Empty if there is none."""
+    request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+    kind, _, first, count, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, request))
+    return range(0) if kind == fcntl.F_UNLCK else range(first, first + count)
