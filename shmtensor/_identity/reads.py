@@ -40,6 +40,9 @@ class Reads:
     def __exit__(self, *_: object) -> None:
         _watch.end(self)
         self._read_journal()
+        if not self._taken:
+            self.stamps = b""
+            return
         inputs = list(self._inputs())
         if not any(name.startswith(b"/") for _, name, _ in inputs):
             inputs = [each for each in inputs if each[0] != stamps.WORKING_DIRECTORY]
@@ -169,7 +172,7 @@ class _Watch:
         if spies.import_early(name):
             with self._lock:
                 if self.active:
-                    self._spies.place()
+                    self._spies.place(after_import=True)
 
     def report(self, event: str, argument: Any) -> None:
         thread = unpatched.get_ident()

@@ -3,12 +3,11 @@
 They are in place only while a `Reads` is active, so the rest of a program pays nothing for them.
 """
 
-import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 # Each call is reported as an event, with its first argument that is not `self`.
 _FUNCTIONS = {
@@ -37,6 +36,7 @@ _METHODS = {
 }
 _MODULES = list(_FUNCTIONS | _METHODS)
 _INHERITED = object()
+_IMMUTABLE = 1 << 8  # the flag of a class whose attributes cannot be set
 
 Report = Callable[[str, object], None]
 
@@ -86,47 +86,67 @@ def _first(arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
     return next((options[name] for name in names if name in options), None)
 
 
+class _Post(NamedTuple):
+    """Where a spy goes, and what it replaces."""
+
+    owner: Any
+    name: str
+    spy: Spy
+    original: object
+
+
 class Spies:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._placed: dict[tuple[Any, str], tuple[Spy, object]] = {}
-        self._spy_on: Callable[..., Spy] = functools.lru_cache(maxsize=256)(self._new_spy)
+        self._posts: list[_Post] = []
+        self._module_count = 0  # when the posts were found, which is too slow to do for each sample
 
-    def _new_spy(self, kind: type[Spy], real: Any, event: str) -> Spy:
-        return kind(real, event, self._report)
-
-    def place(self) -> None:
+    def place(self, *, after_import: bool = False) -> None:
         """Put a spy on each call, of the libraries imported so far, that has none yet."""
+        if after_import or self._module_count != len(sys.modules) or not self._fill_posts():
+            self._module_count = len(sys.modules)
+            self._posts = list(self._find_posts())
+            self._fill_posts()
+
+    def _fill_posts(self) -> bool:
+        """False if a call has been replaced since the posts were found."""
+        for owner, name, spy, original in self._posts:
+            found = owner.__dict__.get(name, _INHERITED)
+            if found is original:
+                setattr(owner, name, spy)
+            elif found is not spy:
+                return False
+        return True
+
+    def _find_posts(self) -> Iterator[_Post]:
+        known = {id(post.spy): post for post in self._posts}
         for kind, table in ((Spy, _FUNCTIONS), (_MethodSpy, _METHODS)):
             for module_name, calls in table.items():
                 module = sys.modules.get(module_name)
-                if module is not None:
-                    for call, event in calls.items():
-                        self._place(kind, module, call, event)
-
-    def _place(self, kind: type[Spy], module: object, call: str, event: str) -> None:
-        class_name, _, name = call.rpartition(".")
-        owner = getattr(module, class_name, None) if class_name else module
-        real = getattr(owner, name, None)
-        if owner is None or real is None or (owner, name) in self._placed:
-            return
-        spy = self._spy_on(kind, real, event)
-        original = vars(owner).get(name, _INHERITED)
-        try:
-            setattr(owner, name, spy)
-        except TypeError:  # a class that cannot be changed
-            return
-        self._placed[owner, name] = (spy, original)
+                for call, event in calls.items():
+                    class_name, _, name = call.rpartition(".")
+                    owner = getattr(module, class_name, None) if class_name else module
+                    real = getattr(owner, name, None)
+                    if id(real) in known:
+                        yield known[id(real)]
+                    elif real is not None and _can_change(owner):
+                        original = vars(owner).get(name, _INHERITED)
+                        yield _Post(owner, name, kind(real, event, self._report), original)
 
     def remove(self) -> None:
-        while self._placed:
-            (owner, name), (spy, original) = self._placed.popitem()
-            if vars(owner).get(name) is not spy:
+        for owner, name, spy, original in self._posts:
+            if owner.__dict__.get(name) is not spy:
                 continue  # someone else has replaced it since
             if original is _INHERITED:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def _can_change(owner: object) -> bool:
+    if isinstance(owner, type):
+        return not owner.__flags__ & _IMMUTABLE
+    return isinstance(owner, types.ModuleType)
 
 
 def import_early(name: str) -> bool:
