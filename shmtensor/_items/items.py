@@ -16,7 +16,7 @@ from shmtensor._tree.leaves import Buffer
 Copy: TypeAlias = "bytearray | Buffer"  # of an item; a bytearray is the quicker to make
 
 HEAD = struct.Struct("QQ")
-_SHORT = 128  # the record of one array is shorter
+_BYTE = np.dtype(np.uint8)
 
 
 class Item(records.Encoder):
@@ -25,8 +25,8 @@ class Item(records.Encoder):
     def __init__(self, value: object, coder: Coder | None, failure: str) -> None:
         """If the value cannot be shared, the error begins with `failure`."""
         super().__init__(HEAD.size, coder, as_is=True)
-        self._record = self.encode(value, failure)
-        self.size = self.end + len(self._record)
+        self.record = self.encode(value, failure)
+        self.size = self.end + len(self.record)
 
     @classmethod
     def stored(cls, buffer: Copy) -> Self:
@@ -35,7 +35,7 @@ class Item(records.Encoder):
         view = memoryview(buffer)
         item.end, item.size = HEAD.unpack_from(view)
         item.pieces = [(0, item.end, view[: item.end], None)]
-        item._record = bytes(view[item.end : item.size])
+        item.record = bytes(view[item.end : item.size])
         return item
 
     @property
@@ -45,8 +45,8 @@ class Item(records.Encoder):
         A record that is small beside its tensors does not count, so four of 1 MiB fit in 4 MiB.
         """
         nbytes = sum([piece[1] for piece in self.pieces])
-        if len(self._record) * 16 > nbytes:
-            nbytes += len(self._record)
+        if len(self.record) * 16 > nbytes:
+            nbytes += len(self.record)
         return nbytes
 
     def write(self, view: memoryview, address: int) -> None:
@@ -59,7 +59,7 @@ class Item(records.Encoder):
             else:
                 source(np.asarray(view[offset : offset + nbytes]))
         HEAD.pack_into(view, 0, self.end, self.size)
-        view[self.end : self.size] = self._record
+        view[self.end : self.size] = self.record
 
     def copy(self) -> Buffer:
         """The item's bytes, in this process's own memory."""
@@ -77,9 +77,12 @@ class Item(records.Encoder):
 def read(buffer: Copy, coder: Coder | None) -> Any:
     """The item that begins `buffer`. Its tensors are views of that."""
     start, stop = HEAD.unpack_from(buffer)
-    if isinstance(buffer, bytearray):
-        layout = stop - start < _SHORT and records.lone_array(bytes(buffer[start:stop]))
-        if layout and layout.end <= start:
-            return np.ndarray(layout.shape, layout.dtype, buffer, layout.offset, layout.strides)
-        buffer = np.frombuffer(buffer, np.uint8)
-    return records.decode(buffer.data[start:stop], buffer, coder and coder.loads)
+    if not isinstance(buffer, bytearray):
+        return records.decode(buffer.data[start:stop], buffer, coder and coder.loads)
+    packed = bytes(buffer[start:stop])
+    lone = records.lone_array(packed) if packed[:3:2] == records.LONE_ARRAY else None
+    if lone:
+        shape, dtype, offset, strides, end = lone
+        if end <= start:
+            return np.ndarray(shape, dtype, buffer, offset, strides)
+    return records.decode(packed, np.frombuffer(buffer, _BYTE), coder and coder.loads)

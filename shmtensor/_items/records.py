@@ -55,10 +55,12 @@ class Extension(enum.IntEnum):
 # Plain ints, which are faster to look up than an enum's members.
 _ARRAY = Extension.ARRAY.value
 _TENSOR = Extension.TENSOR.value
+_TUPLE = Extension.TUPLE.value
 _VIEWS = (_ARRAY, _TENSOR)
 _PATHS = {PosixPath: Extension.PATH, PurePosixPath: Extension.PURE_PATH}
 _SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
 _SHORT_EXTENSION = 0xC7  # the first byte of one in msgpack; its length and its kind follow
+LONE_ARRAY = bytes([_SHORT_EXTENSION, _ARRAY])  # the first and third bytes of such a record
 
 
 # A tensor's offset and size, its bytes, and the tensor itself. The bytes are given as an address,
@@ -188,29 +190,39 @@ class Encoder:
             return value
         if depth == 0:
             raise _Refusal(f"it is more than {MAX_DEPTH} levels deep, or contains itself")
-        if kind is not dict and kind is not list:
-            self._is_plain = False
-        if kind not in (dict, list, tuple):
-            found = self._seen.get(id(value)) or self._simple_tensor(value)
-            return found or self._extension(value, depth - 1)
-        if kind is not dict and len(value) >= _LONG and not self._checks_each_int:
-            scalars = list(value)
-            if _are_scalars(scalars):
-                return scalars if kind is list else _extension_of(Extension.TUPLE, scalars)
-        key = None  # where we are, for the error
-        items = []
+        if kind is dict:
+            return self._plain_dict(value, depth - 1)
+        if kind is list:
+            return self._plain_list(value, depth - 1)
+        self._is_plain = False
+        if kind is tuple:
+            return _extension_of(_TUPLE, self._plain_list(value, depth - 1))
+        found = self._seen.get(id(value)) or self._simple_tensor(value)
+        return found or self._extension(value, depth - 1)
+
+    def _plain_dict(self, value: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        plain = {}
+        for key, item in value.items():
+            try:
+                plain[key if type(key) is str else self._plain(key, depth)] = self._plain(
+                    item, depth
+                )
+            except _Refusal as refusal:
+                refusal.path = f"[{key!r}]{refusal.path}"
+                raise
+        return plain
+
+    def _plain_list(self, value: list[Any] | tuple[Any, ...], depth: int) -> list[Any]:
+        if len(value) >= _LONG and not self._checks_each_int and _are_scalars(value):
+            return list(value)
+        plain: list[Any] = []
         try:
-            for key, item in value.items() if kind is dict else enumerate(value):  # noqa: B007
-                items.append(self._plain(item, depth - 1))
-            if kind is dict:
-                keys = []
-                for key in value:
-                    keys.append(key if type(key) is str else self._plain(key, depth - 1))
-                return dict(zip(keys, items, strict=True))
+            for item in value:
+                plain.append(self._plain(item, depth))
         except _Refusal as refusal:
-            refusal.path = f"[{key!r}]{refusal.path}"
+            refusal.path = f"[{len(plain)}]{refusal.path}"
             raise
-        return items if kind is list else _extension_of(Extension.TUPLE, items)
+        return plain
 
     def _simple_tensor(self, value: Any) -> msgpack.ExtType | None:
         """As `_tensor` for the usual one, contiguous and in host memory, in far less time."""
@@ -291,7 +303,7 @@ class Encoder:
         return self._add(value, functools.partial(_gather, kind, value, contiguous), nbytes, view)
 
 
-def _are_scalars(values: list[Any]) -> bool:
+def _are_scalars(values: list[Any] | tuple[Any, ...]) -> bool:
     """Whether each has one of the `_SCALARS` as its very type. No Python code runs for each."""
     first = type(values[0])
     if first not in _SCALARS:
@@ -338,9 +350,12 @@ def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
 def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
     """A record. Its tensors and arrays are views of `data`."""
     try:
-        if packed[0] == _SHORT_EXTENSION and packed[2] in _VIEWS and packed[1] + 3 == len(packed):
-            # The record is a lone tensor, which we read at twice the speed without msgpack.
-            return _RECORDS.view(packed[2], bytes(packed[3:]), (data, loads))
+        if packed[0] == _SHORT_EXTENSION and packed[1] + 3 == len(packed):
+            # A lone tensor, or a short tuple, is read much faster without msgpack's outer call.
+            if packed[2] in _VIEWS:
+                return _RECORDS.view(packed[2], bytes(packed[3:]), (data, loads))
+            if packed[2] == _TUPLE:
+                return tuple(_RECORDS.unpack(packed[3:], MAX_DEPTH, (data, loads)))
         return _RECORDS.unpack(packed, MAX_DEPTH + 1, (data, loads))
     except _CodecFailure as failure:
         error = failure.args[0]
@@ -372,7 +387,7 @@ class ArrayLayout(NamedTuple):
 @functools.lru_cache(1024)
 def lone_array(packed: bytes) -> ArrayLayout | None:
     """None unless the record is just one sound array. `decode` reads, or refuses, any other."""
-    if packed[:3] != bytes([_SHORT_EXTENSION, (len(packed) - 3) % 256, _ARRAY]):
+    if packed[:3:2] != LONE_ARRAY or packed[1] + 3 != len(packed):
         return None
     try:
         _, offset, end = _view_in(_ARRAY, packed[3:])

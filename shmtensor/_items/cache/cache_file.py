@@ -17,7 +17,7 @@ from shmtensor._items.cache import cache_layout, cache_sizing
 from shmtensor._items.cache.cache_growth import Growth
 from shmtensor._items.cache.cache_index import NOWHERE, Index
 from shmtensor._items.cache.cache_layout import DROPPED, LEVELS, REMOVAL_MARKS, SET_MARKS
-from shmtensor._items.cache.cache_locks import Own
+from shmtensor._items.cache.cache_locks import Own, order_accesses
 from shmtensor._items.cache.cache_log import Log
 from shmtensor._items.items import Copy
 from shmtensor._os import locks
@@ -25,6 +25,7 @@ from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Grant
 
+_NUM_MARKS = len(SET_MARKS)
 _new_hash = hashlib.blake2b(digest_size=8).copy  # twice as fast as its constructor
 
 
@@ -71,9 +72,12 @@ class CacheFile:
         self.header[own.row + 1 if found is None else own.row] += 1
         return found
 
-    def look(self, key: bytes, digest: bytes) -> tuple[Copy | None, Miss]:
+    def look(self, key: bytes) -> tuple[Copy | None, Miss]:
         """As `read`, for a caller that may go on to fill the key, and that does the counting."""
-        mark = _mark_of(digest)
+        hashed = _new_hash()
+        hashed.update(key)
+        digest = hashed.digest()
+        mark = int.from_bytes(digest) % _NUM_MARKS
         removal = self.header[REMOVAL_MARKS[mark]]
         position = self.index.position(digest)
         found = None if position == NOWHERE else self.log.read(position, key)
@@ -85,7 +89,7 @@ class CacheFile:
         self.header[own.row + 1] += misses
 
     def has(self, key: bytes) -> bool:
-        return self.index.position(digest_of(key)) >= self.log.oldest()
+        return self.index.position(_digest_of(key)) >= self.log.oldest()
 
     def count(self) -> int:
         return self.index.count(self.log.oldest())
@@ -101,43 +105,46 @@ class CacheFile:
         self._growth.clear()
 
     def remove(self, key: bytes) -> None:
-        digest = digest_of(key)
-        self._move_and_mark(digest, NOWHERE, REMOVAL_MARKS)
+        self._remove(_digest_of(key))
+
+    def _remove(self, digest: bytes) -> None:
+        self.index.move(digest, NOWHERE)
+        self._mark(digest, NOWHERE, REMOVAL_MARKS)
 
     def set(self, key: bytes, item: items.Item) -> bool:
         """Returns False if the cache is too full for it."""
         forks.notice()
         own = self._own or self._open_own()
-        (position,) = self.log.append([(key, item)], own)
+        position = self.log.append(key, item, own)
         if position == NOWHERE:
             return False
-        digest = digest_of(key)
+        digest = _digest_of(key)
         is_final = False
         while True:
             with own.lock:
                 try:
-                    is_added = self._add(own, digest, position, self.log.oldest(), is_final)
+                    is_added = self.index.add_if_new(own.file.fd, digest, position)
+                    is_added = is_added or self._add(own, digest, position, is_final)
                 finally:
                     own.unlock()
             if is_added:
-                self._move_and_mark(digest, position, SET_MARKS)
+                self._mark(digest, position, SET_MARKS)
             if is_added or is_final:
                 return is_added
             is_final = not self._growth.grow_index()
 
-    def _move_and_mark(self, digest: bytes, position: int, marks: list[int]) -> None:
-        """A fill may have looked at the key just before, and be about to write its place.
+    def _mark(self, digest: bytes, position: int, marks: list[int]) -> None:
+        """Call this after moving a key, since a fill may be about to write the key's place.
 
-        If it does so before our second move, that undoes it. If later, it sees the new mark.
+        If it does so before we move the key again, that undoes it. If later, it sees the new mark.
         """
-        self.index.move(digest, position)
-        locks.fence()
-        self.header[marks[_mark_of(digest)]] = time.monotonic_ns()
+        order_accesses()
+        self.header[marks[int.from_bytes(digest) % _NUM_MARKS]] = time.monotonic_ns()
         locks.fence()
         self.index.move(digest, position)
 
     def fill(self, misses: Sequence[Miss], values: Sequence[items.Item], since: int) -> bool:
-        """Store what was built. The log ended at `since` before the keys were looked for.
+        """Store what was built. The log ended at `since` before the build began.
 
         Returns False if the cache is too full for some of them.
         """
@@ -146,45 +153,56 @@ class CacheFile:
             return True
         own = self._own or self._open_own()
         pairs = [(miss.key, item) for miss, item in zip(misses, values, strict=True)]
-        positions = self.log.append(pairs, own)
+        positions = self.log.append_many(pairs, own)
         left = [each for each in zip(misses, positions, strict=True) if each[1] != NOWHERE]
         # A clear that comes after this check also takes the positions that we have now.
         if self.log.shape().floor > since:
-            return True
-        is_final = False
-        while left:
-            oldest = self.log.oldest()
-            with own.lock:
-                try:
-                    left = [each for each in left if not self._fill(own, *each, oldest, is_final)]
-                finally:
-                    own.unlock()
-            if is_final:
-                break
-            is_final = bool(left) and not self._growth.grow_index()
+            left = []
+        left = self._index_all(own, left, is_final=False)
+        while left and self._growth.grow_index():
+            left = self._index_all(own, left, is_final=False)
+        if left:
+            left = self._index_all(own, left, is_final=True)
         return not left and NOWHERE not in positions
 
     def _has_lost(self, since: int) -> bool:
         """Whether it was cleared since then, or may have dropped a value that was set."""
         return self.log.oldest() > since or self.header[DROPPED] > since
 
-    def _fill(self, own: Own, miss: Miss, position: int, oldest: int, is_final: bool) -> bool:
-        """Returns False if the index has no place for it."""
+    def _index_all(
+        self, own: Own, stored: list[tuple[Miss, int]], *, is_final: bool
+    ) -> list[tuple[Miss, int]]:
+        """Index those whose keys have not changed. Returns those for which there is no place."""
         header = self.header
-        _, digest, mark, removal, seen = miss
-        last_set = header[SET_MARKS[mark]]
-        found = self.index.position(digest)
-        if header[REMOVAL_MARKS[mark]] != removal or found not in (seen, NOWHERE):
-            return True
-        if not self._add(own, digest, position, oldest, is_final):
-            return False
+        index = self.index
+        fd = own.file.fd
+        added = []
+        left = []
+        with own.lock:
+            try:
+                for miss, position in stored:
+                    _, digest, mark, removal, seen = miss
+                    last_set = header[SET_MARKS[mark]]
+                    if header[REMOVAL_MARKS[mark]] != removal:
+                        continue
+                    if not index.add_if_new(fd, digest, position):
+                        if index.position(digest) not in (seen, NOWHERE):
+                            continue
+                        if not self._add(own, digest, position, is_final):
+                            left.append((miss, position))
+                            continue
+                    added.append((digest, mark, last_set, removal))
+            finally:
+                own.unlock()
         locks.fence()
-        if header[SET_MARKS[mark]] != last_set or header[REMOVAL_MARKS[mark]] != removal:
-            self._move_and_mark(digest, NOWHERE, REMOVAL_MARKS)  # we may have hidden a newer value
-        return True
+        for digest, mark, last_set, removal in added:
+            if header[SET_MARKS[mark]] != last_set or header[REMOVAL_MARKS[mark]] != removal:
+                self._remove(digest)  # we may have hidden a newer value
+        return left
 
-    def _add(self, own: Own, digest: bytes, position: int, oldest: int, is_final: bool) -> bool:
+    def _add(self, own: Own, digest: bytes, position: int, is_final: bool) -> bool:
         """If the index `is_final`, a cache that evicts gives up the oldest key in the way."""
+        oldest = self.log.oldest()
         if is_final and self.log.evicts:
             oldest = max(self.index.oldest_rival(digest) + 1, oldest)
             self.header[DROPPED] = max(self.header[DROPPED], oldest)
@@ -195,20 +213,16 @@ class CacheFile:
         for position in other.index.positions(other.log.oldest()):
             key = other.log.key_at(position)
             since = self.log.end()
-            ours, miss = self.look(key, digest_of(key))
+            ours, miss = self.look(key)
             theirs = other.log.read(position, key)
             if ours is None and theirs is not None:
                 self.fill([miss], [items.Item.stored(theirs)], since)
 
 
-def digest_of(key: bytes) -> bytes:
+def _digest_of(key: bytes) -> bytes:
     hashed = _new_hash()
     hashed.update(key)
     return hashed.digest()
-
-
-def _mark_of(digest: bytes) -> int:
-    return int.from_bytes(digest) % len(SET_MARKS)
 
 
 _files: WeakRegistry[CacheFile] = WeakRegistry()

@@ -18,6 +18,9 @@ from shmtensor._os import locks
 
 NOWHERE = -1  # a place holds a position plus one, so that an untouched one holds none
 
+_HASHES = 8 * WAYS  # the bytes of a bucket that hold hashes
+_UNTOUCHED = bytes(8)
+
 
 class Index:
     """A *place* is the number of a hash's word in the file. Positions below `oldest` are gone."""
@@ -54,7 +57,7 @@ class Index:
         number = int.from_bytes(digest)
         for start, shift, mask in levels:
             start += (number >> shift & mask) * BUCKET
-            at = self._find(digest, start, start + 8 * WAYS)
+            at = self._find(digest, start, start + _HASHES)
             if at >= 0:
                 return self._words[at // 8 + WAYS] - 1
         return NOWHERE
@@ -63,7 +66,7 @@ class Index:
         """Change the position of a key, and return whether it has a place."""
         is_found = False
         for start in buckets or self._buckets(digest):
-            stop = start + 8 * WAYS
+            stop = start + _HASHES
             at = self._find(digest, start, stop)
             while at >= 0:
                 self._words[at // 8 + WAYS] = position + 1
@@ -90,6 +93,22 @@ class Index:
                     return True
                 held[way] = oldest + 1  # another writer was first, so try the next
         return False
+
+    def add_if_new(self, lock_fd: int, digest: bytes, position: int) -> bool:
+        """As `add`, but quicker, if the key has no place and there is an untouched one."""
+        levels = self._levels
+        if len(levels) != self._words[LEVELS]:
+            levels = self._read_levels()
+        number = int.from_bytes(digest)
+        find = self._find
+        free = -1
+        for start, shift, mask in levels:
+            start += (number >> shift & mask) * BUCKET
+            if find(digest, start, start + _HASHES) >= 0:
+                return False
+            if free < 0:
+                free = find(_UNTOUCHED, start, start + _HASHES)
+        return free % 8 == 0 and self._take(lock_fd, free // 8, 0, digest, position)
 
     def oldest_rival(self, digest: bytes) -> int:
         """The earliest position in any of the key's buckets."""

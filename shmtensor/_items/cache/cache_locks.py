@@ -8,6 +8,11 @@ from shmtensor._items.cache import cache_layout
 from shmtensor._os import locks, unpatched
 
 _FLOCK = struct.Struct("hhqqi4x")
+_UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, cache_layout.INDEX, 0, 0)
+
+# Keeps two reads, or two writes, of shared memory in order. x86 does that by itself, and a fence
+# would take a tenth of a small hit's time.
+order_accesses = tuple if os.uname().machine == "x86_64" else locks.fence
 
 
 class Own:
@@ -22,7 +27,7 @@ class Own:
 
     def unlock(self) -> None:
         """End our locks on the index and the log."""
-        locks.unlock(self.file.fd, cache_layout.INDEX, 0)
+        fcntl.fcntl(self.file.fd, fcntl.F_OFD_SETLK, _UNLOCK_ALL)
 
 
 def in_the_way(fd: int, start: int, length: int = 1) -> range:

@@ -25,7 +25,7 @@ from shmtensor._items.cache.cache_layout import (
     SERIAL,
     Shape,
 )
-from shmtensor._items.cache.cache_locks import Own, in_the_way
+from shmtensor._items.cache.cache_locks import Own, in_the_way, order_accesses
 from shmtensor._items.items import Copy
 from shmtensor._os import libc, locks
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
@@ -132,7 +132,7 @@ class Log:
             size = _read_head(view, offset)[1]
             if size < _LARGE:
                 copy = bytearray(view[offset : offset + size + len(key)])
-                _order_reads()
+                order_accesses()
                 has_wrapped = self.evicts and header[IS_GROWN]
                 if not has_wrapped and header[SERIAL] == serial and copy[size:] == key:
                     return copy
@@ -162,7 +162,7 @@ class Log:
             copy = bytearray(view[offset:stop])
         else:
             copy = array[offset:stop].copy()
-        _order_reads()
+        order_accesses()
         is_whole = position >= self._oldest(shape)
         return copy if is_whole and bytes(copy[size:]) == key else None
 
@@ -190,16 +190,23 @@ class Log:
         """Whether so many bytes would fit if the log were empty, and as large as it may grow."""
         return size <= self._header[LOG_SIZE] or size <= cache_layout.largest_log(self._header)
 
-    def append(self, pairs: Sequence[Pair], own: Own) -> list[int]:
-        """Store these values, and return their positions. One with no room gets NOWHERE."""
+    def append_many(self, pairs: Sequence[Pair], own: Own) -> list[int]:
+        """As `append`, but it stores as many as there is room for, and returns each position."""
         sizes = [size_of(key, item) for key, item in pairs]
         total = sum(sizes)
-        is_alone = len(pairs) == 1
-        if is_alone or self.could_hold(4 * total):  # or the batch might wipe out a whole ring
+        if self.could_hold(4 * total):  # or else the batch might wipe out a whole ring
             position = self._append(pairs, sizes, total, own)
-            if position != NOWHERE or is_alone:
+            if position != NOWHERE:
                 return list(itertools.accumulate(sizes[:-1], initial=position))
-        return [self._append([pair], [n], n, own) for pair, n in zip(pairs, sizes, strict=True)]
+        return [self.append(key, item, own) for key, item in pairs]
+
+    def append(self, key: bytes, item: items.Item, own: Own) -> int:
+        """Returns the value's position, or NOWHERE if there is no room for it.
+
+        Otherwise its range stays locked, until the caller ends that and the index's locks at once.
+        """
+        size = size_of(key, item)
+        return self._append([(key, item)], [size], size, own)
 
     def _append(self, pairs: Sequence[Pair], sizes: list[int], total: int, own: Own) -> int:
         """Store the values in one range, and return its position."""
@@ -257,6 +264,7 @@ class Log:
         if total > ring:  # it has been cleared
             return False
         mapped = self._mapped_to(ring)
+        is_written = False
         with own.lock:
             try:
                 for at, length in _spans(offset, total, ring):
@@ -270,10 +278,12 @@ class Log:
                 for (key, item), size in zip(pairs, sizes, strict=True):
                     _copy(mapped, offset % ring, key, item, ring)
                     offset += size
+                order_accesses()  # the values must be whole before the index names them
+                is_written = header[SERIAL] == shape.serial
             finally:
-                own.unlock()
-        locks.fence()  # the values must be whole before the index names them
-        return header[SERIAL] == shape.serial
+                if not is_written:
+                    own.unlock()
+        return is_written
 
     def _pass_over(self, own: Own, start: int, length: int) -> None:
         """Take the rest of the locked range that these bytes of the file run into."""
@@ -311,15 +321,14 @@ def _spans(offset: int, size: int, ring: int) -> list[tuple[int, int]]:
 def _copy(mapped: _Mapped, offset: int, key: bytes, item: items.Item, ring: int) -> None:
     view = mapped.view
     stop = offset + item.size
-    if stop + len(key) <= ring:
+    end = stop + len(key)
+    if end <= ring and not item.pieces:
+        view[offset:end] = items.HEAD.pack(item.end, item.size) + item.record + key
+    elif end <= ring:
         item.write(view[offset:stop], mapped.address + offset)
-        view[stop : stop + len(key)] = key
+        view[stop:end] = key
     else:
         data = item.copy().tobytes() + key
         first = ring - offset
         view[offset:ring] = data[:first]
         view[: len(data) - first] = data[first:]
-
-
-# x86 never moves one read past another, and a fence would take a tenth of a small hit's time.
-_order_reads = tuple if os.uname().machine == "x86_64" else locks.fence

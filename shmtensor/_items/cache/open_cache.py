@@ -7,7 +7,7 @@ from typing import Any
 
 from shmtensor._items import items
 from shmtensor._items.cache import cache_layout, cache_log
-from shmtensor._items.cache.cache_file import CacheFile, Miss, digest_of
+from shmtensor._items.cache.cache_file import CacheFile, Miss
 from shmtensor._items.cache.cache_terms import CacheTerms, WhenFull
 from shmtensor._items.cache.cache_turns import Patience, Turns
 from shmtensor._items.codecs import Coder
@@ -84,7 +84,7 @@ class OpenCache:
         """As `get_or_create_many` for one key, whose hit this serves in half the time."""
         file = self.opened or self.file()
         encoded = _encode(key)
-        buffer, _ = file.look(encoded, digest_of(encoded))
+        buffer, _ = file.look(encoded)
         if buffer is not None:
             file.tally(1, 0)
             return items.read(buffer, self._coder)
@@ -122,7 +122,8 @@ class OpenCache:
             if theirs and tries:
                 turns.end()  # no one waits while it has a turn, so no two wait for each other
                 self._patience.wait(turns, theirs)
-            batch.look_again()
+            if theirs or batch.has_changed(batch.missing[0]):
+                batch.look_again()
             if len(batch.missing) < count:
                 turns.end()
             elif theirs and tries:
@@ -134,8 +135,9 @@ class OpenCache:
         misses = batch.missing
         if not misses:
             return
+        since = batch.file.log.end()
         began = time.monotonic()
-        values = list(build([batch.key_of(miss) for miss in misses]))
+        values = list(build(batch.missing_keys()))
         self._patience.last_build = time.monotonic() - began
         if len(values) != len(misses):
             raise InvalidRequestError(
@@ -143,9 +145,8 @@ class OpenCache:
             )
         built = [items.Item(value, self._coder, REFUSAL) for value in values]
         self._is_full = True  # which stays if the next line raises
-        self._is_full = not batch.file.fill(misses, built, batch.since)
-        for miss, item in zip(misses, built, strict=True):
-            batch.give(miss, item)
+        self._is_full = not batch.file.fill(misses, built, since)
+        batch.give(built)
 
     def clear(self) -> None:
         """Drop every value, for every process."""
@@ -178,12 +179,11 @@ class _Batch:
         self._places: dict[bytes, list[int]] = {}  # in `values`; a key may be there twice
         for at, key in enumerate(keys):
             self._places.setdefault(_encode(key), []).append(at)
-        misses = [self._look(key, digest_of(key)) for key in self._places]
+        misses = [self._look(key) for key in self._places]
         self.missing = [miss for miss in misses if miss]
-        self.since = file.log.end() if self.missing else 0
 
-    def _look(self, key: bytes, digest: bytes) -> Miss | None:
-        buffer, miss = self.file.look(key, digest)
+    def _look(self, key: bytes) -> Miss | None:
+        buffer, miss = self.file.look(key)
         if buffer is None:
             return miss
         first, *others = self._places[key]
@@ -196,22 +196,22 @@ class _Batch:
         self.hits += 1 + len(others)
         return None
 
+    def has_changed(self, miss: Miss) -> bool:
+        return self.file.index.position(miss.digest) != miss.position
+
     def look_again(self) -> None:
         """Take the values that others have stored since we last looked."""
-        self.since = self.file.log.end()
-        position = self.file.index.position
-        still = [
-            miss if position(miss.digest) == miss.position else self._look(miss.key, miss.digest)
-            for miss in self.missing
-        ]
+        still = [self._look(miss.key) if self.has_changed(miss) else miss for miss in self.missing]
         self.missing = [miss for miss in still if miss]
 
-    def key_of(self, miss: Miss) -> CacheKey:
-        return self._keys[self._places[miss.key][0]]
+    def missing_keys(self) -> list[CacheKey]:
+        return [self._keys[self._places[miss.key][0]] for miss in self.missing]
 
-    def give(self, miss: Miss, item: items.Item) -> None:
-        for at in self._places[miss.key]:
-            self.values[at] = item.value()
+    def give(self, built: list[items.Item]) -> None:
+        """Take the values of the missing keys."""
+        for miss, item in zip(self.missing, built, strict=True):
+            for at in self._places[miss.key]:
+                self.values[at] = item.value()
 
 
 def _encode(key: CacheKey) -> bytes:
