@@ -137,6 +137,7 @@ def main() -> None:
             array = np.ones(nbytes, np.uint8)
             size = format_size(nbytes)
             compare(client, f"an array of {size}", array, count)
+            compare(client, f"an array of {size} and a label", (array, 1), count)
             compare(client, f"a tensor of {size} and a label", (torch.from_numpy(array), 1), count)
         scale(client)
         epochs(client)

@@ -16,6 +16,7 @@ from shmtensor._tree.leaves import Buffer
 Copy: TypeAlias = "bytearray | Buffer"  # of an item; a bytearray is the quicker to make
 
 HEAD = struct.Struct("QQ")
+_read_head = HEAD.unpack_from
 _BYTE = np.dtype(np.uint8)
 
 
@@ -32,7 +33,7 @@ class Item(records.Encoder):
     def stored(cls, buffer: Copy) -> Self:
         """The item that begins `buffer`, to be copied as it is."""
         item = cls(None, None, "")
-        view = memoryview(buffer)
+        view = np.asarray(buffer).data
         item.end, item.size = HEAD.unpack_from(view)
         item.pieces = [(0, item.end, view[: item.end], None)]
         item.record = bytes(view[item.end : item.size])
@@ -76,9 +77,11 @@ class Item(records.Encoder):
 
 def read(buffer: Copy, coder: Coder | None) -> Any:
     """The item that begins `buffer`. Its tensors are views of that."""
-    start, stop = HEAD.unpack_from(buffer)
     if not isinstance(buffer, bytearray):
-        return records.decode(buffer.data[start:stop], buffer, coder and coder.loads)
+        view = buffer.data
+        start, stop = _read_head(view)
+        return records.decode(view[start:stop], buffer, coder and coder.loads)
+    start, stop = _read_head(buffer)
     packed = bytes(buffer[start:stop])
     lone = records.lone_array(packed) if packed[:3:2] == records.LONE_ARRAY else None
     if lone:
