@@ -97,7 +97,10 @@ class Journal:
             # If the version that replaced it is lost, it must not pass for the newest.
             newest = record.key and self._store.current.get(record.key)
             if record.key and newest and newest.record.id == record.id:
-                self._store.delete(record.key)
+                if record.terms.kind == "cache":  # which is as good as those that were beside it
+                    self.demote(newest)
+                else:
+                    self._store.delete(record.key)
         # We must start even if the folder is full, so that clients can delete entries.
         with contextlib.suppress(OSError):
             self._numbers.require_current()
@@ -226,7 +229,7 @@ class Journal:
             self._batches.write(folder, saved)
 
     def demote(self, version: Version) -> None:
-        """Write down that a version is now kept or retired, unless it has gone altogether."""
+        """Write down that a version has another state now, unless it has gone altogether."""
         record = version.record
         if record.id not in self._store.versions:
             return

@@ -221,3 +221,17 @@ def test_a_crash_in_the_middle_of_a_clear_leaves_an_empty_cache(daemon, client):
     daemon.crash()
     fill(cache, [3])
     assert held(cache, range(4)) == {3}
+
+
+def test_a_replaced_cache_that_grows_outlives_the_loss_of_the_newest(daemon, client):
+    old = SharedCache("c", max_bytes="64MiB", fingerprint="old", client=client)
+    SharedCache("c", max_bytes="64MiB", fingerprint="new", client=client)
+    fill(old, range(4), MIB)
+    (newest,) = (daemon.address / "state").glob("*.record")
+    newest.unlink()
+    for stop_key in (8, 12):
+        daemon.crash()
+        again = SharedCache("c", max_bytes="64MiB", fingerprint="old", client=client)
+        fill(again, range(stop_key - 4, stop_key), MIB)
+        assert len(held(again, range(stop_key))) == stop_key
+        assert [entry.state for entry in client.list(all=True)] == ["current"]
