@@ -95,3 +95,15 @@ def test_their_number_is_bounded_and_held_ones_go_last(store):
         add(store, str(number), number)
     assert len(store.versions) == MAX_CACHES
     assert {"held", "99", str(101 - MAX_CACHES)} <= set(fingerprints(store))
+
+
+def test_those_that_outlast_the_newest_outlive_a_crash_too(daemon, client):
+    older = [open_cache(client, fingerprint) for fingerprint in "ab"]
+    SharedCache("c", max_bytes="1MiB", fingerprint="brief", idle_ttl=0.01, client=client)
+    for cache, value in zip(older, "ab", strict=True):
+        cache[0] = value * 100_000  # it grows while it is not the newest
+    wait_until(lambda: client.info("c").version == 2)
+    del older, cache
+    daemon.crash()
+    assert [open_cache(client, each)[0][0] for each in "ab"] == [*"ab"]
+    assert [entry.state for entry in client.list(all=True)] == ["kept", "current"]
