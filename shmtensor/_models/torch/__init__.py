@@ -5,15 +5,18 @@ name. Filling the slots is the easy part. The hard part is whatever else refers 
 since it would go on computing with the old values, and hold the old version in memory. The rule is
 that each such thing is either brought along, or refused by name before anything changes.
 
-`binding.bind` takes these steps. Only the first two may refuse.
+`binding.bind` takes these steps. The first two may refuse, and so may the last, which
+then undoes the others.
 
-1. It compares the slots with the entry: names, shapes, dtypes, devices and ties.
+1. It compares the slots, as `describing` gives them, with the entry:
+   names, shapes, dtypes, devices and ties.
 2. `dependents` plans for the rest. `loose_tensors` finds the tensors outside the slots, `views`
    works out the same view of the new weight, and `derived` recognises copies that would go stale.
 3. `derived` empties torch's caches of the old weights.
 4. Each slot gets its new tensor. A Parameter stays the same Python object if it can, because
    optimizers and hooks refer to it.
 5. The views are moved, and what torch's own layers derive from a weight is computed again.
+6. `loading` gives the model its `extra_state`, and runs its own `hooks`.
 
 The other modules each serve one feature:
 

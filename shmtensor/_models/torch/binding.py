@@ -3,25 +3,22 @@
 import contextlib
 import gc
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shmtensor._frameworks.torch import private
 from shmtensor._frameworks.torch.subclasses import is_subclass
-from shmtensor._models.torch import derived, modules, private_nn, skeletons
+from shmtensor._models.torch import derived, describing, loading, modules, skeletons
 from shmtensor._models.torch.dependents import Dependents
 from shmtensor._models.torch.modules import Model, TensorSlot, named_tensors
 from shmtensor._segments import cuda_graphs
+from shmtensor._tree import needs
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["bind", "match", "named_tensors"]
+__all__ = ["bind", "match", "named_tensors", "swap"]
 
-_LACKING = (
-    "the entry lacks {} (if it is this model's checkpoint, load that, and publish the model "
-    "with put_module)"
-)
 _CAPTURED = (
     "a CUDA graph has captured {}, and would go on reading the old weights; delete or reset() the "
     "graph first, and capture it again afterwards"
@@ -38,25 +35,69 @@ class Match(NamedTuple):
     parts: dict[str, nn.Module]
     slots: dict[str, TensorSlot]
     dependents: Dependents
+    states: dict[str, Any]  # the extra state, by the module's names for it
 
 
-def match(model: Model, tensors: Mapping[str, Tensor]) -> Match:
+def match(model: Model, entry: Mapping[str, Any], with_state: bool = True) -> Match:
     """Raises unless every slot has a tensor that fits. Changes nothing."""
     parts = modules.submodules(model)
     slots = modules.slots_of(parts)
-    tensors = _completed(slots, tensors)
-    _refuse(_mismatches(slots, tensors))
+    wanted = describing.needs_of(model, parts, slots)
+    if not with_state:
+        wanted = wanted._replace(states=())
+    keys, problems = needs.resolve(wanted, entry)
+    tensors = {name: entry[keys[name]] for name in slots if name in keys}
+    _refuse(problems | needs.as_problem(_differences(wanted, slots, tensors)))
+    # What is left are buffers that the module keeps. They may be from an earlier version, which
+    # they would hold, so they are copied.
+    copies: dict[int, Tensor] = {}
+    for name in slots.keys() - tensors.keys():
+        own = slots[name].tensor
+        tensors[name] = copies.setdefault(id(own), own.clone())
     _refuse(
         {_CAPTURED: [name for name in slots if _moves_under_a_graph(slots[name], tensors[name])]}
     )
     dependents = Dependents(parts, {name: slot.tensor for name, slot in slots.items()}, tensors)
     _refuse(dependents.problems | {_UNTRAINED: _lost_to_optimizers(slots, tensors)})
-    return Match(parts, slots, dependents)
+    return Match(parts, slots, dependents, {name: entry[keys[name]] for name in wanted.states})
 
 
-def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
-    """Point the model at `tensors`. If any does not fit, raise and change nothing."""
-    parts, slots, dependents = match(model, tensors)
+def bind(model: Model, entry: Mapping[str, Any]) -> None:
+    """Point the model at the entry, and run its own loading code. Or raise, and change nothing."""
+    parts, slots, dependents, states = match(model, entry)
+    if not loading.has_own_code(model):
+        _fill(parts, slots, dependents)
+        return
+    before = loading.Snapshot(parts)
+    _fill(parts, slots, dependents)
+    try:
+        _put_back(parts, loading.run(model, states))
+    except BaseException:
+        _put_back(parts, before.tensors)
+        before.replay(model)
+        _put_back(parts, before.tensors)  # in case that has replaced some again
+        before.restore_attributes()
+        raise
+
+
+def swap(model: Model, tensors: Mapping[str, Tensor]) -> None:
+    """As `bind`, for a model that has loaded these very values itself, and so keeps its state."""
+    parts, slots, dependents, _ = match(model, tensors, with_state=False)
+    _fill(parts, slots, dependents)
+
+
+def _put_back(parts: dict[str, nn.Module], tensors: Mapping[str, Tensor]) -> None:
+    """Give some slots the tensors that they had a moment ago, which therefore need no check."""
+    if tensors:
+        slots = modules.slots_of(parts)
+        present = {name: slot.tensor for name, slot in slots.items()}
+        wanted = loading.aliases(present) | dict(tensors)
+        _fill(parts, slots, Dependents(parts, present, wanted))
+
+
+def _fill(
+    parts: dict[str, nn.Module], slots: dict[str, TensorSlot], dependents: Dependents
+) -> None:
     parameters: dict[int, Tensor] = {}  # by their tensor's id, since tied names have one tensor
     replaced: dict[int, Tensor] = {}  # by the old tensor's id
     bound: dict[str, Tensor] = {}
@@ -78,24 +119,6 @@ def bind(model: Model, tensors: Mapping[str, Tensor]) -> None:
             with skeletons.empty_parameters(False):
                 setattr(owner, attribute, new)
     dependents.move(bound, replaced)
-
-
-def _completed(slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Add what a saved checkpoint leaves out: all but one name of a tie, and some buffers."""
-    if tensors.keys() == slots.keys():
-        return tensors
-    found = {private_nn.unwrapped_name(str(name)): tensor for name, tensor in tensors.items()}
-    if len(found) < len(tensors):  # it has some under two spellings, and we cannot choose
-        return tensors
-    tied = {id(slot.tensor): found[name] for name, slot in slots.items() if name in found}
-    for name, (owner, attribute, own, is_parameter) in slots.items():
-        if id(own) not in tied and not (
-            is_parameter or own.is_meta or private_nn.is_persistent(owner, attribute)
-        ):
-            tied[id(own)] = own.clone()  # it may be from an earlier version, which it would hold
-        if id(own) in tied:
-            found.setdefault(name, tied[id(own)])
-    return found
 
 
 def _moves_under_a_graph(slot: TensorSlot, new: Tensor) -> bool:
@@ -130,37 +153,26 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _refuse(problems: Mapping[str, list[str]]) -> None:
     """Raise one error for all problems. Each is a message, with the names that it concerns."""
-    found = [text.format(modules.listing(names)) for text, names in problems.items() if names]
-    if found:
-        raise InvalidRequestError("; ".join(found))
+    message = needs.explain(problems)
+    if message:
+        raise InvalidRequestError(message)
 
 
-def _mismatches(
-    slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]
-) -> dict[str, list[str]]:
-    """The names that only one side has, or whose tensors differ, in the form for `_refuse`."""
-    differences = []
-    first_names: dict[tuple[int, str], str] = {}
-    for name, slot in slots.items():
-        if name in tensors:
-            first = first_names.setdefault((id(slot.owner), slot.attribute), name)
-            if tensors[first] is not tensors[name]:
-                differences.append(
-                    f"{name} (the same module as {first}, but another tensor in the entry)"
-                )
-                continue
-            difference = _difference(name, slot.tensor, tensors[name])
-            if difference:
-                differences.append(f"{name} ({difference})")
-    return {
-        _LACKING: [name for name in slots if name not in tensors],
-        "the module lacks {}": [str(name) for name in tensors if name not in slots],
-        "they differ in {}": differences,
-    }
+def _differences(
+    wanted: needs.Needs, slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]
+) -> dict[str, str]:
+    """Why a tensor cannot take its slot, for each name where it cannot."""
+    forms = {name: describing.form_of(tensor) for name, tensor in tensors.items()}
+    found = needs.differences(wanted, forms)
+    for name, tensor in tensors.items():
+        obstacle = _obstacle(name, slots[name].tensor, tensor)
+        if obstacle:
+            found[name] = obstacle
+    return found
 
 
-def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
-    """Why `new` cannot take the place of `old`, if it cannot."""
+def _obstacle(name: str, old: Tensor, new: Tensor) -> str | None:
+    """Why `new` cannot take the place of `old`, whatever its shape and dtype."""
     if type(old).__name__ == "ErasedTensor":
         return "discarded by Inductor; turn freezing_discard_parameters off"
     if hasattr(old, "full_tensor"):
@@ -174,10 +186,6 @@ def _difference(name: str, old: Tensor, new: Tensor) -> str | None:
             f"{name} is on {old.device} in the module, and {new.device} in the entry; "
             "call module.to('meta') first, or publish the entry on the module's device"
         )
-    if old.shape != new.shape:
-        return f"{tuple(old.shape)} in the module, {tuple(new.shape)} in the entry"
-    if old.dtype != new.dtype and not (old.is_floating_point() and new.is_floating_point()):
-        return f"{old.dtype} in the module, {new.dtype} in the entry"
     return None
 
 

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 from shmtensor._frameworks.torch import tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
 from shmtensor._models.torch import private_nn
-from shmtensor._os.terminal import printable
+from shmtensor._tree.needs import listing as listing
 from shmtensor.errors import InvalidRequestError
 
 Model = nn.Module | Mapping[str, Any]
-
-_MAX_NAMED = 5
 
 
 class TensorSlot(NamedTuple):
@@ -137,12 +135,6 @@ def parameter_like(old: Tensor, tensor: Tensor) -> nn.Parameter:
     if not is_subclass(old):
         parameter.__dict__ = vars(old) | vars(parameter)
     return parameter
-
-
-def listing(names: list[str]) -> str:
-    """The first few names, for an error message."""
-    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return printable(", ".join(names[:_MAX_NAMED])) + more
 
 
 def tree_to_share(tree_or_module: object) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shmtensor._tree.needs import CHECKPOINTED, WRAPPED
+from shmtensor._tree.needs import unwrapped_name as unwrapped_name
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-_CHECKPOINTED = "_checkpoint_wrapped_module"
-_WRAPPED = ("_orig_mod", _CHECKPOINTED)  # the names under which wrappers keep their module
 _INERT = {bool, int, float, str, set, type(None)}  # most of a module's attributes
 
 
@@ -27,21 +29,83 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What DistributedDataParallel, DataParallel, torch.compile or a checkpoint wrapper wraps."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return cast(nn.Module, module.module)
-    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return next((module._modules[name] for name in WRAPPED if name in module._modules), None)
 
 
 def is_checkpoint_wrapper(module: nn.Module) -> bool:
-    return _CHECKPOINTED in module._modules
-
-
-def unwrapped_name(name: str) -> str:
-    """A tensor's name without what torch.compile and checkpoint wrappers have put into it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return CHECKPOINTED in module._modules
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether the buffer is in the module's state dict."""
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def saving_code(root: nn.Module) -> Iterator[object]:
+    """The functions that `state_dict` may run."""
+    registries = ("_state_dict_pre_hooks", "_state_dict_hooks")
+    return _code(root, ("state_dict", "_save_to_state_dict"), registries)
+
+
+def loading_code(root: nn.Module) -> Iterator[object]:
+    """The functions that `load_state_dict` may run."""
+    registries = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    return _code(root, ("load_state_dict", "_load_from_state_dict"), registries)
+
+
+def _code(root: nn.Module, methods: Sequence[str], registries: Sequence[str]) -> Iterator[object]:
+    parts = list(root.modules())
+    classes = {base for kind in set(map(type, parts)) for base in kind.__mro__}
+    for owner in (*classes, *parts):
+        yield from (vars(owner)[name] for name in methods if name in vars(owner))
+    for part in parts:
+        for registry in registries:
+            for hook in vars(part).get(registry, {}).values():
+                yield hook.hook if type(hook).__name__ == "_WrappedHook" else hook
+
+
+def dropped_keys(module: nn.Module) -> Collection[str]:
+    """Patterns of the keys in old checkpoints that a transformers or diffusers model ignores."""
+    name = "_keys_to_ignore_on_load_unexpected"
+    return vars(module).get(name) or getattr(type(module), name, None) or ()
+
+
+class InterceptedWrites(TorchDispatchMode):
+    """Inside, this thread's operations go to `intercept(written, run, is_copy_of)`.
+
+    `written` has the tensors that the operation writes to. `run()` carries it out, and
+    `run(old, new)` does so with one of those replaced. `is_copy_of` is the source of a `copy_`.
+    """
+
+    def __init__(self, intercept: Callable[[list[Tensor], Callable[..., Any], object], Any]):
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._intercept = intercept
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would otherwise import its compiler, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        declared = func._schema.arguments
+        options = kwargs or {}
+        given = dict(zip((each.name for each in declared), args, strict=False)) | options
+        written = []
+        for each in declared:
+            if each.alias_info and each.alias_info.is_write:
+                value = given.get(each.name)
+                written += value if isinstance(value, list | tuple) else [value]
+
+        def run(old: object = None, new: object = None) -> Any:
+            def swapped(value: object) -> object:
+                if isinstance(value, list):
+                    return list(map(swapped, value))
+                return new if value is old else value
+
+            return func(*map(swapped, args), **{k: swapped(v) for k, v in options.items()})
+
+        source = args[1] if func is torch.ops.aten.copy_.default else None
+        return self._intercept(list(filter(torch.is_tensor, written)), run, source)
 
 
 def packed_attributes(module: nn.Module) -> list[str]:

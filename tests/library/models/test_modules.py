@@ -168,7 +168,7 @@ def with_lazy(net):
             r"norm.weight \(\(5,\) in the module, \(3,\)",
         ),
         (with_meta_attribute, "rnn.masks would stay on the meta device"),
-        (with_integers, r"scale \(torch.int32 in the module"),
+        (with_integers, r"scale \(int32 in the module"),
         (with_lazy, r"head.weight \(a UninitializedParameter"),
     ],
 )
