@@ -20,6 +20,7 @@ from shmtensor._identity import events, spies, stamps
 from shmtensor._identity.events import APPENDED, LOOKED, READ, WROTE
 from shmtensor._identity.stamps import ABSENT, Subject
 from shmtensor._os import libc, unpatched
+from shmtensor._session import forks
 
 
 class Reads:
@@ -34,11 +35,11 @@ class Reads:
         self._has_moved = False  # to another working directory
         self._journal: int | None = None  # the fd through which forked children report
         self._is_inherited = False
-        _watch.begin(self)
+        _router.begin(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _watch.end(self)
+        _router.end(self)
         self._read_journal()
         if not self._taken:
             self.stamps = b""
@@ -110,13 +111,13 @@ def are_unchanged(recorded: bytes) -> bool:
     except (ValueError, TypeError, OSError, re.error):
         return False
     # What is made from a cached value depends on all that the value was made from.
-    for reads in _watch.listeners() if _watch.active else ():
+    for reads in _router.listeners() if _router.active else ():
         for kind, name, stamp in inputs:
             reads._note((kind, name), READ, stamp)
     return True
 
 
-class _Watch:
+class _EventRouter:
     """The active `Reads` of this process, and the routing of events to them."""
 
     def __init__(self) -> None:
@@ -132,7 +133,8 @@ class _Watch:
             if not self._is_hooked:
                 self._is_hooked = True
                 sys.addaudithook(_audit)
-                os.register_at_fork(before=self._before_fork, after_in_child=self._in_child)
+                forks.before(self._before_fork)
+                forks.in_child(self._in_child)
             self._spies.place()
             self.active += (reads,)
 
@@ -199,13 +201,13 @@ class _Watch:
                     reads._note(subject, use)
 
 
-_watch = _Watch()
+_router = _EventRouter()
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _watch.active:
+    if not _router.active:
         return
     if event in events.AUDITED:
-        _watch.report(event, arguments)
+        _router.report(event, arguments)
     elif event == "import" and arguments[1] is None:  # with a file, it is already under way
-        _watch.importing(arguments[0])
+        _router.importing(arguments[0])
