@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shmtensor._os.late_imports import np
+from shmtensor._items.images import Images
 from shmtensor._tree import node_types
 from shmtensor._tree.node_types import NodeType, imported
 
@@ -47,38 +47,6 @@ class BatchFeatures(NodeType):
         from transformers import BatchFeature
 
         return BatchFeature(plain)
-
-
-class Images(NodeType):
-    """Pillow's, as their decoded pixels. Of `info`, only the plain values are kept."""
-
-    name = "PIL.Image"
-    plain = object
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, imported("PIL.Image", "Image"))
-
-    def split(self, value: Any) -> tuple[Any, Any]:
-        pixels = np.frombuffer(value.tobytes(), np.uint8)  # this loads the image, and its palette
-        palette = value.palette and (value.getpalette(value.palette.mode), value.palette.mode)
-        info = {key: item for key, item in value.info.items() if _is_plain(item)}
-        return pixels, [value.mode, value.size, palette, info]
-
-    def join(self, plain: Any, details: Any) -> Any:
-        from PIL import Image
-
-        mode, size, palette, info = details
-        image = Image.frombytes(mode, size, plain.data)
-        if palette:
-            image.putpalette(*palette)
-        image.info = info
-        return image
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    return type(value) in (bool, int, float, str, bytes)
 
 
 TABLE = node_types.TABLE | {row.name: row for row in (BatchEncodings(), BatchFeatures(), Images())}

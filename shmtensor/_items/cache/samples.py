@@ -1,10 +1,10 @@
-"""A cache in front of a dataset. Training goes on, only slower, if the daemon or memory is gone."""
+"""A cache for a dataset's samples. Training goes on, only slower, if the daemon or memory is gone."""
 
 import math
 import secrets
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shmtensor._items import items
@@ -12,12 +12,7 @@ from shmtensor._items.cache import cache_layout
 from shmtensor._items.cache.open_cache import MISSING, REFUSAL, CacheKey, CacheTerms, OpenCache
 from shmtensor._items.codecs import Coder
 from shmtensor._session.connection import Connection
-from shmtensor.errors import (
-    DaemonUnavailableError,
-    InvalidRequestError,
-    NotFoundError,
-    OutOfSpaceError,
-)
+from shmtensor.errors import DaemonUnavailableError, NotFoundError, OutOfSpaceError
 
 _FAILURES = (DaemonUnavailableError, NotFoundError, OutOfSpaceError)
 _REST = 30  # seconds after a failure in which we ask nothing of the daemon
@@ -31,51 +26,101 @@ class Samples:
     ) -> None:
         """`count` is the dataset's length. We call `connect` ourselves, since it may fail too."""
         self.cache: OpenCache | None = None
-        self._name = terms.name
+        self.detour = 0
+        self.is_unnamed = terms.name is None
+        self._terms = terms
         self._coder = coder
+        self._count = count
+        self._connection: Connection | None = None
         self._id = secrets.randbits(63)  # the same in each worker's copy
         self._failed_at = -math.inf
         try:
-            grant = terms.open(connect(), {"samples": count})
+            self._connection = connect()
+        except _FAILURES as error:
+            self._fail(error)
+        self._open(terms)
+
+    def _open(self, terms: CacheTerms) -> None:
+        self.cache = None
+        if self._connection is None:
+            return
+        metadata = {"samples": self._count}
+        try:
+            grant = terms.open(self._connection.usable(), metadata)
+            if terms.name and grant.entry().metadata.get("samples", self._count) != self._count:
+                # Another dataset was given the same fingerprint.
+                terms = terms._replace(fingerprint=f"{terms.fingerprint}, {self._count} samples")
+                grant = terms.open(self._connection.usable(), metadata)
         except _FAILURES as error:
             self._fail(error)
             return
-        found = grant.entry().metadata.get("samples", count)
-        if found != count:
-            raise InvalidRequestError(
-                f"the cache {terms.name!r} is of a dataset with {found} samples, and this one has "
-                f"{count}; give it another name, or a new fingerprint"
-            )
-        self.cache = OpenCache(terms, coder, grant)
+        self.cache = OpenCache(terms, self._coder, grant)
 
-    def read(self, dataset: Any, index: CacheKey) -> Any:
-        """A copy of `dataset[index]`, which is asked for at most once."""
+    def take_detour(self, detour: int) -> None:
+        """Go over to another cache of the same name."""
+        self._open(self._terms._replace(fingerprint=f"{self._terms.fingerprint}, {detour:x}"))
+        self.detour = detour
+
+    def _usable(self) -> OpenCache | None:
+        """The cache, if this process has it open or can open it."""
         cache = self.cache
-        if cache is None:
-            return self._copy(dataset[index])
-        if time.monotonic() - self._failed_at < _REST:
-            sample = cache.get(index, MISSING) if cache.opened else MISSING
-            return self._copy(dataset[index]) if sample is MISSING else sample
+        if cache is not None and not cache.opened and not self._is_resting():
+            try:
+                cache.file()
+            except _FAILURES as error:
+                self._fail(error)
+        return cache if cache is not None and cache.opened else None
 
-        sample = MISSING
+    def _is_resting(self) -> bool:
+        return time.monotonic() - self._failed_at < _REST
+
+    def peek(self, key: CacheKey) -> list[Any]:
+        """A list of the key's value, or an empty one. That does not count as a miss."""
+        cache = self._usable()
+        value = cache.get(key, MISSING) if cache and cache.has(key) else MISSING
+        return [] if value is MISSING else [value]
+
+    def clear(self) -> None:
+        cache = self._usable()
+        if cache is not None:
+            cache.clear()
+
+    def get_or_create_many(
+        self,
+        keys: Sequence[CacheKey],
+        build: Callable[[list[CacheKey]], list[Any]],
+        is_valid: Callable[[Any], bool],
+    ) -> list[Any]:
+        """As the cache's own. A value that cannot be stored is still built only once."""
+        cache = self._usable()
+        built: dict[CacheKey, Any] = {}
         is_in_dataset = False
 
-        def build() -> Any:
-            nonlocal sample, is_in_dataset
+        def build_and_keep(missing: list[CacheKey]) -> list[Any]:
+            nonlocal is_in_dataset
             is_in_dataset = True
-            sample = dataset[index]
+            values = build(missing)
             is_in_dataset = False
-            return sample
+            built.update(zip(missing, values, strict=True))
+            return values
 
-        try:
-            return cache.get_or_create(index, build)
-        except _FAILURES as error:
-            if is_in_dataset:  # it is the dataset's own error
-                raise
-            self._fail(error)
-        return self._copy(dataset[index] if sample is MISSING else sample)
+        if cache is not None and not self._is_resting():
+            try:
+                return cache.get_or_create_many(keys, build_and_keep, is_valid)
+            except _FAILURES as error:
+                if is_in_dataset:  # it is the dataset's own error
+                    raise
+                self._fail(error)
 
-    def _copy(self, sample: object) -> Any:
+        values = [cache.get(key, MISSING) if cache and key not in built else MISSING for key in keys]
+        values = [each if each is not MISSING and is_valid(each) else MISSING for each in values]
+        pairs = list(zip(keys, values, strict=True))
+        missing = [key for key, value in pairs if value is MISSING and key not in built]
+        if missing:
+            build_and_keep(list(dict.fromkeys(missing)))
+        return [self.copy(built[key]) if value is MISSING else value for key, value in pairs]
+
+    def copy(self, sample: object) -> Any:
         """As a hit would give it, since a transform may change it in place."""
         item = items.Item(sample, self._coder, REFUSAL)
         return items.read(item.copy(), self._coder)
@@ -89,7 +134,6 @@ class Samples:
             has_warned |= header[cache_layout.WARNED] == self._id
             header[cache_layout.WARNED] = self._id
         if not has_warned:
-            message = (
-                f"shmtensor cannot fill the cache {self._name!r}, so the dataset is read: {error}"
-            )
+            which = "its cache" if self.is_unnamed else f"the cache {self._terms.name!r}"
+            message = f"shmtensor cannot fill {which}, so the dataset is read: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,327 @@
+"""What a dataset is made of: the places where it keeps a value, and the things changed in place.
+
+We follow attributes and containers, and the closures and named globals of the user's functions.
+"""
+
+import ctypes
+import dis
+import functools
+import itertools
+import random
+import sys
+import sysconfig
+import types
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmtensor._tree.node_types import imported
+from shmtensor._units import MIB
+
+ABSENT: Any = object()  # the value of an attribute that is not there
+
+_MOST_THINGS = 4096  # that we look into. Those nearest to the dataset come first.
+_MOST_ITEMS = 1024  # of a container whose items we look into
+_MOST_NAMES = 16  # of a dict whose items we take for settings, and watch one by one
+_MOST_HASHED = 32 * MIB
+_GLANCE = 32  # items, of a large container or array
+_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+_C_VALUES = (ctypes._SimpleCData, ctypes.Array)  # as in a `multiprocessing.Value`
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# Their objects change by themselves, and say nothing about samples.
+_MACHINERY = frozenset(
+    ["shmtensor", "logging", "threading", "queue", "socket", "asyncio", "concurrent", "weakref"]
+)
+_ENTROPY = frozenset(["urandom", "getrandom", "SystemRandom", "secrets", "uuid4"])
+_SEEDERS = frozenset(["default_rng", "RandomState", "Random", "SeedSequence", "PCG64", "seed"])
+
+Path = tuple[Any, ...]
+
+
+class Whereabouts(NamedTuple):
+    """The way to a value: from the dataset, and from the nearest object that owns it."""
+
+    path: Path
+    owner: Any
+    owned_path: Path
+
+    def then(self, step: object) -> "Whereabouts":
+        return Whereabouts((*self.path, step), self.owner, (*self.owned_path, step))
+
+
+class Attributes:
+    """The attributes of a class, a cell or an object with `__slots__`, as the items of a dict."""
+
+    def __init__(self, thing: object) -> None:
+        self._thing = thing
+
+    def get(self, name: str, default: object) -> Any:
+        if isinstance(self._thing, type):
+            return vars(self._thing).get(name, default)
+        try:
+            return getattr(self._thing, name)
+        except (AttributeError, ValueError):  # an empty cell raises the second
+            return default
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._thing, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._thing, name)
+
+
+@dataclass(slots=True)
+class Place:
+    """An attribute, a variable or an item of a small dict, and the value that we last saw there."""
+
+    where: Whereabouts
+    table: Any
+    key: Any
+    seen: Any
+
+    def now(self) -> Any:
+        return self.table.get(self.key, ABSENT)
+
+    def put(self, value: object) -> None:
+        if value is not ABSENT:
+            self.table[self.key] = value
+        elif self.now() is not ABSENT:
+            del self.table[self.key]
+
+
+class Filling:
+    """The contents of a container or an array, as we last saw them."""
+
+    def __init__(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+        self.where = where.then(...)
+        self.thing = thing
+        self.place = place  # that holds the thing
+        self.look()
+
+    def look(self) -> None:
+        self.seen = self.thing.copy() if self._is_container() else _summary(self.thing)
+        self._glanced = _glance(self.thing)
+
+    def _is_container(self) -> bool:
+        return isinstance(self.thing, list | dict | set | deque)
+
+    @property
+    def cost(self) -> float:
+        """About how many seconds a thorough `has_changed` takes."""
+        if isinstance(self.thing, np.ndarray):
+            return 2e-6 + min(self.thing.nbytes, _MOST_HASHED) * 5e-10
+        if isinstance(self.thing, list):
+            return 5e-7 + len(self.thing) * 1e-9
+        return 5e-7 + len(self.thing) * 3e-8 if self._is_container() else 2e-6
+
+    def has_changed(self, is_thorough: bool) -> bool:
+        if not is_thorough:
+            return not are_equal(_glance(self.thing), self._glanced)
+        # `==` passes over the items that are the very same objects. In a list it does not even
+        # touch their refcounts, so a forked worker copies none of their pages.
+        return not are_equal(self.thing if self._is_container() else _summary(self.thing), self.seen)
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except Exception:  # they hold arrays, which are not the same objects
+        return False
+
+
+def _glance(thing: Any) -> object:
+    """A few of the items, which is enough to notice a shuffle or another length."""
+    if isinstance(thing, list):
+        return len(thing), thing[:: len(thing) // _GLANCE + 1]
+    if isinstance(thing, np.ndarray):
+        return thing.shape, thing.flat[:: thing.size // _GLANCE + 1].tobytes()
+    return len(thing) if isinstance(thing, dict | set | deque) else _summary(thing)
+
+
+def _summary(thing: Any) -> object:
+    if isinstance(thing, np.ndarray):
+        if thing.nbytes > _MOST_HASHED:
+            thing = thing.flat[:: thing.size // 4096 + 1]
+        return thing.shape, zlib.crc32(thing.tobytes())
+    if isinstance(thing, (bytearray, *_C_VALUES)):
+        return zlib.crc32(thing)
+    # torch counts a tensor's changes, but not those that another process makes to a shared one.
+    is_small = not thing.is_nested and thing.layout is sys.modules["torch"].strided
+    is_small = is_small and thing.is_cpu and not thing.is_quantized and thing.numel() <= _GLANCE
+    if is_small:
+        return repr(thing.tolist())
+    return None if thing.is_inference() else thing._version
+
+
+def is_generator(thing: object) -> bool:
+    kinds = imported("numpy.random", "Generator", "RandomState") + imported("torch", "Generator")
+    return isinstance(thing, (random.Random, *kinds))
+
+
+class Survey:
+    """One walk through a dataset."""
+
+    def __init__(self, dataset: object) -> None:
+        self.places: list[Place] = []
+        self.fillings: list[Filling] = []
+        self.tables: list[tuple[Whereabouts, dict[Any, Any], set[Any]]] = []  # may gain keys
+        self.generators: list[Any] = []
+        self.takes_entropy = False  # whether its code asks the system for random numbers
+        self._waiting: deque[tuple[Whereabouts, Any, Place | None]] = deque()
+        self._visited: set[object] = set()
+        self._meet(Whereabouts((), None, ()), dataset, None)
+        for _ in range(_MOST_THINGS):
+            if not self._waiting:
+                break
+            self._enter(*self._waiting.popleft())
+        self._waiting.clear()
+
+    def _meet(self, where: Whereabouts, thing: object, place: Place | None) -> None:
+        if type(thing) not in _ATOMS and thing is not ABSENT and id(thing) not in self._visited:
+            self._visited.add(id(thing))
+            self._waiting.append((where, thing, place))
+
+    def _add_place(self, where: Whereabouts, table: Any, key: object) -> None:
+        place = Place(where, table, key, table.get(key, ABSENT))
+        self.places.append(place)
+        self._meet(where, place.seen, place)
+
+    def _add_table(self, where: Whereabouts, table: dict[Any, Any]) -> None:
+        self.tables.append((where, table, set(table)))
+        for key in list(table):
+            self._add_place(where.then(key), table, key)
+
+    def _enter(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+        if isinstance(thing, types.ModuleType):
+            return
+        if is_generator(thing):
+            self.generators.append(thing)
+        elif isinstance(thing, dict) and _holds_settings(thing):
+            self._add_table(where, thing)
+        elif isinstance(thing, list | tuple | dict | set | deque):
+            self._enter_container(where, thing, place)
+        elif isinstance(thing, (np.ndarray, bytearray, *_C_VALUES, *imported("torch", "Tensor"))):
+            if not isinstance(thing, np.ndarray) or thing.flags.writeable:
+                self.fillings.append(Filling(where, thing, place))
+            return
+        elif isinstance(thing, types.FunctionType):
+            self._enter_function(Whereabouts(where.path, thing, ()), thing)
+            return
+        elif isinstance(thing, type):
+            self._enter_class(Whereabouts(where.path, thing, ()), thing)
+            return
+        else:
+            self._enter_object(where, thing)
+        if type(thing).__module__ != "builtins" and isinstance(thing, list | dict):
+            self._enter_object(where.then("__dict__"), thing)
+
+    def _enter_container(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+        if not isinstance(thing, tuple):
+            self.fillings.append(Filling(where, thing, place))
+        if len(thing) <= _MOST_ITEMS and not isinstance(thing, set):
+            for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
+                if type(item) not in _ATOMS:
+                    self._meet(where.then(key), item, None)
+
+    def _enter_object(self, where: Whereabouts, thing: Any) -> None:
+        kind = type(thing)
+        module = str(kind.__module__)
+        package = module.partition(".")[0]
+        if module == "multiprocessing.sharedctypes":
+            self._meet(where.then("value"), thing.get_obj(), None)
+        if package in _MACHINERY or package == "multiprocessing":
+            return
+        for name in _WRAPPED.get(kind, ()):
+            self._meet(where.then(name), getattr(thing, name), None)
+        if kind.__weakrefoffset__ and kind not in _WRAPPED:
+            where = Whereabouts(where.path, thing, ())
+        if kind.__dictoffset__ and type(vars(thing)) is dict:
+            self._add_table(where, vars(thing))
+        for base in kind.__mro__:
+            if "__slots__" in vars(base):
+                for name, member in vars(base).items():
+                    if isinstance(member, types.MemberDescriptorType):
+                        self._add_place(where.then(name), Attributes(thing), name)
+        self._meet(where.then("__class__"), kind, None)
+
+    def _enter_class(self, where: Whereabouts, kind: type) -> None:
+        module = sys.modules.get(kind.__module__)
+        is_built_in = kind.__module__ in sys.builtin_module_names
+        if is_built_in or _is_library(getattr(module, "__file__", None) or "", kind.__module__):
+            return
+        for name, member in list(vars(kind).items()):
+            if name == "__init__":
+                continue  # it has had its effect
+            if isinstance(member, types.FunctionType):
+                self._meet(where.then(name), member, None)
+            elif not name.startswith(("__", "_abc_")):
+                self._add_place(where.then(name), Attributes(kind), name)
+        for number, base in enumerate(kind.__bases__):
+            self._meet(where.then(number), base, None)
+
+    def _enter_function(self, where: Whereabouts, function: types.FunctionType) -> None:
+        code = function.__code__
+        if _is_library(code.co_filename, function.__module__):
+            return
+        names, takes_entropy = _read_code(code)
+        self.takes_entropy |= takes_entropy
+        self._meet(where.then("__defaults__"), function.__defaults__, None)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._visited:
+                self._visited.add(id(cell))
+                self._add_place(where.then(name), Attributes(cell), "cell_contents")
+        scope = function.__globals__
+        for name in names:
+            if (id(scope), name) not in self._visited and name in scope:
+                self._visited.add((id(scope), name))
+                self._add_place(where.then(name), scope, name)
+
+
+_WRAPPED: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+def _holds_settings(table: dict[Any, Any]) -> bool:
+    """An empty dict is more likely to be filled with data, as one that remembers samples is."""
+    return 0 < len(table) <= _MOST_NAMES and all(type(key) is str for key in table)
+
+
+def _is_library(file: str, module: str | None) -> bool:
+    if (module or "").partition(".")[0] == "shmtensor":
+        return True
+    return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages/" in file
+
+
+@functools.lru_cache(1024)
+def _read_code(code: types.CodeType) -> tuple[list[str], bool]:
+    """The globals that it names, and whether it seems to make a generator with no seed."""
+    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    steps = [step for step in steps if step.opname not in ("PRECALL", "PUSH_NULL")]
+    names = sorted({step.argval for step in steps if step.opname.endswith("_GLOBAL")})
+    takes_entropy = False
+    for step, following in itertools.pairwise(steps):
+        if step.opcode in dis.hasname:
+            is_bare_call = following.opname == "CALL" and following.arg == 0
+            takes_entropy |= step.argval in _ENTROPY or (step.argval in _SEEDERS and is_bare_call)
+    return names, takes_entropy
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def plain_contents(thing: Any) -> Any:
+    """A C value as its bytes, and anything else as it is."""
+    return bytes(thing) if isinstance(thing, _C_VALUES) else thing

@@ -1,0 +1,232 @@
+"""Noticing that a dataset has changed since it was wrapped, as it does in `set_epoch`.
+
+What changes *between* our reads is the user's doing, and may change the samples. What changes
+*during* one is the dataset's own housekeeping: a handle that it opens on first use, or a count of
+its reads. Housekeeping is no part of the dataset's identity.
+"""
+
+import contextlib
+import itertools
+import operator
+import secrets
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shmtensor import _identity
+from shmtensor._items.dataset import state
+from shmtensor._items.dataset.state import ABSENT, Filling, Path, Place, Survey, Whereabouts
+
+# A dataset that takes longer than this to look through is only glanced at before most reads.
+_QUICK = 1e-4  # seconds
+_PATIENCE = 20  # so that the thorough looks take at most a twentieth of the time
+_GLANCED_PLACES = 256
+_GLANCED_FILLINGS = 16
+_PLACE_COST = 6e-8  # seconds
+_UNKNOWN = object()  # a first value that stayed behind in another process
+_PLAIN = (bool, int, float, str, bytes, tuple)
+
+Part = Place | Filling
+
+
+@dataclass
+class Housekeeping:
+    """A part of a dataset that its own reads have changed."""
+
+    first: Any  # the value before any did
+    last_id: int = 0  # of the value that the latest read left
+    count: int = 0  # of the reads that changed it
+
+
+# By the id of the object that owns the part. It outlives a `Watch`, since each fold of a
+# cross-validation wraps the same dataset anew.
+_housekeeping: dict[int, dict[Path, Housekeeping]] = {}
+
+
+class Watch:
+    """Call `poll` before each read of the dataset or of its cache, and `note_read` after one."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.round = 0  # how often the user has changed something
+        self.is_due = True  # whether the next poll must be thorough
+        self.salt: str | None = ""  # stands for the user's changes. None until `settle`.
+        self._changed: dict[Path, Any] = {}  # the first value of each part that differs now
+        self._nonce = ""
+        self._start()
+
+    def _start(self) -> None:
+        self._unowned: dict[Path, Housekeeping] = {}
+        self._looked_at = 0.0
+        self._was_thorough = True
+        self._survey()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.is_due = True
+        self.poll()
+        kept = {name: vars(self)[name] for name in ("dataset", "round", "salt", "_nonce")}
+        return kept | {"_changed": list(self._changed)}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        vars(self).update(kept, is_due=True, _changed=dict.fromkeys(kept["_changed"], _UNKNOWN))
+        self._start()
+
+    def _survey(self) -> None:
+        self.survey = Survey(self.dataset)
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """Lay the parts out so that C code can compare them, without those that always change."""
+        places = [place for place in self.survey.places if not self._is_restless(place)]
+        fillings = [each for each in self.survey.fillings if not self._is_restless(each)]
+        getters = [place.table.get for place in places]
+        keys = [place.key for place in places]
+        self._parts = (places, getters, keys, [place.seen for place in places], fillings)
+        self.cost = (len(places) + len(self.survey.tables)) * _PLACE_COST
+        self.cost += sum(filling.cost for filling in fillings)
+
+    def _records(self, where: Whereabouts) -> dict[Path, Housekeeping]:
+        if where.owner is None:
+            return self._unowned
+        if id(where.owner) not in _housekeeping:
+            _housekeeping[id(where.owner)] = {}
+            weakref.finalize(where.owner, _housekeeping.pop, id(where.owner), None)
+        return _housekeeping[id(where.owner)]
+
+    def _record(self, where: Whereabouts) -> Housekeeping | None:
+        records = self._unowned if where.owner is None else _housekeeping.get(id(where.owner))
+        return records.get(where.owned_path) if records else None
+
+    def _is_restless(self, part: Part) -> bool:
+        """Whether reads keep changing it, as they do a counter."""
+        record = self._record(part.where)
+        return record is not None and record.count > 1
+
+    def _differences(self, is_thorough: bool) -> list[Part]:
+        places, getters, keys, seen, fillings = self._parts
+        tables = self.survey.tables
+        if not is_thorough:
+            getters = getters[:_GLANCED_PLACES]
+            tables = tables[:_GLANCED_FILLINGS]
+            fillings = fillings[:_GLANCED_FILLINGS]
+        now = map(operator.call, getters, keys, itertools.repeat(ABSENT))
+        found: list[Part] = list(itertools.compress(places, map(operator.is_not, now, seen)))
+        for where, table, known in tables:
+            if len(table) != len(known) or found:
+                for key in table.keys() - known:
+                    known.add(key)
+                    place = Place(where.then(key), table, key, ABSENT)
+                    self.survey.places.append(place)
+                    found.append(place)
+        found += [filling for filling in fillings if filling.has_changed(is_thorough)]
+        return found
+
+    def hurry(self) -> None:
+        """An epoch may be about to begin. Look thoroughly, unless we have only just done so."""
+        self.is_due |= time.monotonic() - self._looked_at > self.cost
+
+    def poll(self) -> None:
+        """Take note of what the user has changed."""
+        is_thorough = self.is_due or self.cost < _QUICK
+        is_thorough = is_thorough or time.monotonic() - self._looked_at > self.cost * _PATIENCE
+        found = self._differences(is_thorough)
+        if found and not is_thorough:
+            is_thorough = True
+            found += self._differences(is_thorough)
+        self._was_thorough = is_thorough
+        if found:
+            self._note_changes(found)
+        if is_thorough:
+            self.is_due = False
+            self._looked_at = time.monotonic()
+
+    def _note_changes(self, found: list[Part]) -> None:
+        for part in found:
+            path = part.where.path
+            if isinstance(part, Place) and _are_alike(part.now(), part.seen):
+                continue
+            record = self._record(part.where)
+            if record and isinstance(part, Place):
+                if part.now() is record.first:  # a handle was closed, and will be opened again
+                    continue
+                del self._records(part.where)[part.where.owned_path]
+            first = self._changed.setdefault(path, part.seen)
+            if isinstance(part, Place) and _are_alike(part.now(), first):
+                del self._changed[path]
+            self.salt = None
+        if self.salt is None:
+            self.round += 1
+            self._nonce = secrets.token_hex(8)
+        self._survey()
+
+    def note_read(self) -> bool:
+        """Take note of what a read has changed. Returns whether it has made a handle or the like."""
+        found = self._differences(self._was_thorough)
+        has_made = False
+        for part in found:
+            records = self._records(part.where)
+            record = records.setdefault(part.where.owned_path, Housekeeping(part.seen))
+            if isinstance(part, Filling):
+                record.count += 1
+                part.look()
+                continue
+            is_first_use = part.seen is None or part.seen is ABSENT
+            has_made |= is_first_use
+            record.count += 1
+            part.seen = part.now()
+            record.last_id = id(part.seen)
+            if state.is_generator(part.seen):
+                self.survey.generators.append(part.seen)
+        if found:
+            self._arrange()
+        return has_made
+
+    def settle(self) -> str:
+        """Work out `salt`. Call it after a read or two, which show what is only housekeeping."""
+        places, _, _, _, fillings = self._parts
+        changes = []
+        for part in [*places, *fillings]:
+            if part.where.path in self._changed:
+                changes.append(self._describe(part))
+        changes = sorted(filter(None, changes))
+        self.salt = _identity.of(changes)[:24] if changes else ""
+        return self.salt
+
+    def _describe(self, part: Part) -> str:
+        """A text that is the same wherever this change is made, or none if it changes nothing."""
+        path = part.where.path
+        value = part.thing if isinstance(part, Filling) else part.now()
+        if isinstance(part, Filling) and not isinstance(value, list | dict | set):
+            value = state.plain_contents(value)
+        try:
+            return f"{path} {'absent' if value is ABSENT else _identity.of(value)}"
+        except _identity.Underivable:
+            first = self._changed[path]
+            is_handle = (first is None or first is ABSENT) and not callable(value)
+            return "" if is_handle else self._nonce  # a `worker_init_fn` may open a handle
+
+    def identity(self) -> str:
+        """As it would be had no read changed anything. It may raise `Underivable`."""
+        with contextlib.ExitStack() as stack:
+            for place, first in self._first_values():
+                stack.callback(place.put, place.now())
+                place.put(first)
+            return _identity.of(self.dataset)
+
+    def _first_values(self) -> Iterator[tuple[Place, Any]]:
+        for filling in self.survey.fillings:
+            record = self._record(filling.where)
+            if record and filling.place and type(record.first) is type(filling.thing):
+                yield filling.place, record.first
+        for place in self.survey.places:
+            record = self._record(place.where)
+            if record and (record.count > 1 or record.last_id == id(place.seen)):
+                yield place, record.first
+
+
+def _are_alike(one: object, other: object) -> bool:
+    if one is other:
+        return True
+    return type(one) is type(other) and type(one) in _PLAIN and state.are_equal(one, other)
