@@ -1,22 +1,26 @@
-"""Our DataLoader beside torch's, with 2 workers, and a SharedList beside a Python list."""
+"""Our DataLoader beside torch's, a CachedDataset beside none, and a SharedList beside a list."""
 
 import itertools
 import multiprocessing
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import psutil
 import torch
 import torch.utils.data
 
 import shmtensor
-from benchmarks.measure import medians, private_daemon, report
+from benchmarks.caches import Jpegs
+from benchmarks.measure import in_ms, medians, private_daemon, report
 from shmtensor._units import MIB
-from shmtensor.data import DataLoader, SharedList
+from shmtensor.data import CachedDataset, DataLoader, SharedList
 
 
 class Endless(torch.utils.data.Dataset[Any]):
@@ -61,6 +65,55 @@ def compare(
     )
 
 
+def run_epoch(loader: Any) -> None:
+    for _ in loader:
+        pass
+
+
+def stack_tokens(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """As transformers' default collator does."""
+    return {key: torch.as_tensor([row[key] for row in rows]) for key in rows[0]}
+
+
+def cold_tokens(client: shmtensor.Client, length: int, form: str | None) -> None:
+    """Such rows are so cheap to read that a cache can only cost. It must not cost much."""
+    ids = np.random.default_rng(0).integers(0, 30_000, (4096, length))
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids), "label": ids[:, 0] % 2}
+    rows = datasets.Dataset.from_dict({key: each.tolist() for key, each in columns.items()})
+    rows.set_format(form)
+    collate = torch.utils.data.default_collate if form else stack_tokens
+
+    def epoch(dataset: Any) -> None:
+        run_epoch(torch.utils.data.DataLoader(dataset, 64, shuffle=True, collate_fn=collate))
+
+    def cold() -> None:
+        epoch(CachedDataset(rows, "tokens", max_bytes="1GiB", client=client))
+
+    def forget() -> None:
+        if client.list("tokens"):
+            client.delete("tokens")
+
+    seconds = medians({"uncached": partial(epoch, rows), "cold": cold}, rounds=5, between=forget)
+    what = f"a cold epoch / an uncached one, {length} tokens as {form or 'lists'}"
+    report(what, seconds["cold"] / seconds["uncached"], "<= 2", in_ms(seconds))
+
+
+def warm_jpegs(client: shmtensor.Client) -> None:
+    """Each hit checks the file that its sample came from."""
+    with tempfile.TemporaryDirectory() as folder:
+        jpegs = Jpegs(Path(folder), 2560)
+        cached = CachedDataset(jpegs, "jpegs", max_bytes="1GiB", client=client)
+        options: Any = {"batch_size": 64, "shuffle": True, "num_workers": 2}
+        loaders = {
+            "uncached": torch.utils.data.DataLoader(jpegs, **options),
+            "warm": DataLoader(cached, **options, client=client),
+        }
+        seconds = medians({name: partial(run_epoch, each) for name, each in loaders.items()}, 3)
+    ratio = seconds["uncached"] / seconds["warm"]
+    report("an uncached epoch of JPEGs / a warm one", ratio, ">= 10", in_ms(seconds))
+    client.delete("jpegs")
+
+
 def read_three_times(records: Sequence[Any], results: Any) -> None:
     before = psutil.Process().memory_full_info().uss
     for _ in range(3):
@@ -96,6 +149,9 @@ def main() -> None:
         compare(client, "one tensor of 4 floats", lambda: tiny, 1, 2000, ">= 1")
         compare(client, "one string", lambda: "text", 1, 4000, "")
         compare(client, "64 images, each inflated", partial(decode, compressed), 64, 60, "")
+        for length, form in itertools.product((128, 512), (None, "torch")):
+            cold_tokens(client, length, form)
+        warm_jpegs(client)
 
         records = [{"path": f"images/{n}.jpg", "label": n, "box": [n, 1.5]} for n in range(500_000)]
         report("private MiB per worker, Python list, fork", growth(records, "fork"))

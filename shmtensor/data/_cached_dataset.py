@@ -149,6 +149,8 @@ class CachedDataset:
         value = getattr(self.dataset, name)
         if inspect.ismethod(value) or inspect.isbuiltin(value):
             return functools.update_wrapper(functools.partial(self._call, value), value)
+        if isinstance(value, list | dict | set) or hasattr(value, "shape"):
+            self._reader.hurry(is_certain=False)  # the caller may be about to change it in place
         return value
 
     def _is_own(self, name: str) -> bool:

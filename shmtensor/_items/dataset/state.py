@@ -200,7 +200,9 @@ class Survey:
             return
         if is_generator(thing):
             self.generators.append(thing)
-        elif isinstance(thing, dict) and _holds_settings(thing):
+            self.takes_entropy |= isinstance(thing, random.SystemRandom)
+            return
+        if isinstance(thing, dict) and _holds_settings(thing):
             self._add_table(where, thing)
         elif isinstance(thing, list | tuple | dict | set | deque):
             self._enter_container(where, thing, place)
