@@ -10,7 +10,8 @@ class Frames(Image.Image):
 
     is_animated = True
 
-    def __init__(self, frames: list[Image.Image], current: int) -> None:
+    def __init__(self, frames: list[Image.Image | str], current: int) -> None:
+        """In place of a frame that could not be read, there is the reason."""
         super().__init__()
         self.n_frames = len(frames)
         self._frames = frames
@@ -25,8 +26,11 @@ class Frames(Image.Image):
             raise EOFError("attempt to seek outside sequence")
         if frame != self._current:
             source = self._frames[frame]
+            if isinstance(source, str):
+                raise OSError(f"frame {frame} of the image could not be read: {source}")
             # The copy has pixels, a palette and info of its own, which the caller may change.
-            vars(self).update(vars(source) | vars(source.copy()), _exif=vars(source).get("_exif"))
+            vars(self).update(vars(source) | vars(source.copy()))
+            self._exif = source.getexif()
             self._current = frame
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """The row of the table of node types for Pillow's images, which keeps every part of one."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -33,19 +34,12 @@ class Images(NodeType):
         if count == 1:
             return own
         current = value.tell()
-        frames = []
-        try:
-            for number in range(count):
-                value.seek(number)
-                frames.append(own if number == current else _split_frame(value))
-        except ValueError:
-            if not _is_closed(value):
-                raise
-            return own
-        value.seek(current)
+        frames = [own if n == current else _split_frame_at(value, n) for n in range(count)]
         pixels, (mode, size, *_) = own
-        if (value.mode, value.size) == (mode, size) and value.tobytes() != pixels.data:
-            value.frombytes(pixels.data)  # seeking has undone what was drawn on it
+        with contextlib.suppress(*_UNREADABLE):
+            value.seek(current)
+            if (value.mode, value.size) == (mode, size) and value.tobytes() != pixels.data:
+                value.frombytes(pixels.data)  # seeking has undone what was drawn on it
         return [pixels for pixels, _ in frames], [current, [details for _, details in frames]]
 
     def join(self, plain: Any, details: Any) -> Any:
@@ -54,44 +48,57 @@ class Images(NodeType):
         from shmtensor._items.frames import Frames
 
         current, each = details
-        frames = [_join_frame(*frame) for frame in zip(plain, each, strict=True)]
+        frames = [
+            str(details) if pixels is None else _join_frame(pixels, details)
+            for pixels, details in zip(plain, each, strict=True)
+        ]
         if not 0 <= current < len(frames):
             raise ValueError(f"an image of {len(frames)} frames is at frame {current}")
         return Frames(frames, current)
 
 
 # What an image that was opened from a file says about that, and a plain image does not.
-_FILE_ATTRIBUTES = ("format", "filename", "text", "quantization", "tag_v2")
+_FILE_ATTRIBUTES = ("format", "filename", "text", "quantization")
+_UNREADABLE = (EOFError, OSError, SyntaxError, ValueError)  # from a damaged or a closed file
 
 
-def _is_closed(image: Any) -> bool:
+def _split_frame_at(image: Any, number: int) -> tuple[Any, Any]:
+    """For a frame that cannot be read, the reason. It matters only to one who seeks there."""
     try:
-        return bool(image._fp.closed)
-    except ValueError:  # Pillow has put a stand-in there, which raises on any use
-        return True
+        image.seek(number)
+        return _split_frame(image)
+    except _UNREADABLE as error:
+        return None, str(error)
 
 
 def _split_frame(image: Any) -> tuple[Any, list[Any]]:
     pixels = np.frombuffer(image.tobytes(), np.uint8)  # this loads the image, and its palette
-    palette = image.palette and (image.getpalette(image.palette.mode), image.palette.mode)
+    has_palette = image.palette and image.mode in ("P", "PA", "L", "LA")
+    palette = (image.getpalette(image.palette.mode), image.palette.mode) if has_palette else None
     notes: dict[str, Any] = {}
     info = {key: item for key, item in image.info.items() if _is_plain(item)}
     if len(info) < len(image.info):
         notes["info"] = _tagged(image.info)
     for name in _FILE_ATTRIBUTES:
-        # The `text` of a PNG is a property, which seeks to the last frame.
-        found = vars(image).get("_text") if name == "text" else None
-        found = found or (vars(image).get(name) if name == "text" else getattr(image, name, None))
+        found = getattr(image, name, None) if name != "text" else _text_of(image)
         if found:
             notes[name] = _tagged(found)
-    if vars(image).get("_exif") and "tag_v2" not in notes:  # it may have been edited
+    if hasattr(image, "tag_v2"):  # a TIFF's
+        kinds = image.tag_v2.tagtype
+        notes["tags"] = [[tag, int(kinds[tag]), _tagged(each)] for tag, each in image.tag_v2.items()]
+    elif vars(image).get("_exif"):  # it may have been edited
         notes["exif"] = image.getexif().tobytes()
     details = [image.mode, image.size, palette, info]
     return pixels, [*details, notes] if notes else details
 
 
+def _text_of(image: Any) -> Any:
+    """The `text` of an animated PNG would seek to its last frame and back."""
+    return vars(image).get("text") or vars(image).get("_text")
+
+
 def _join_frame(pixels: Any, details: Any) -> Any:
-    from PIL import Image
+    from PIL import Image, TiffImagePlugin
 
     mode, size, palette, info, *more = details
     image = Image.frombytes(mode, size, pixels.data)
@@ -104,8 +111,13 @@ def _join_frame(pixels: Any, details: Any) -> Any:
             setattr(image, name, _untagged(notes[name]))
     if "exif" in notes:
         image.getexif().load(notes["exif"])
-    if "tag_v2" in notes:
-        image.getexif().update(_untagged(notes["tag_v2"]))
+    if "tags" in notes:
+        tags = TiffImagePlugin.ImageFileDirectory_v2()
+        for tag, kind, each in notes["tags"]:
+            tags.tagtype[tag] = kind
+            tags[tag] = _untagged(each)
+        image.getexif().update(tags)  # first, since Pillow takes whatever has `tag_v2` for a file
+        vars(image)["tag_v2"] = tags
     return image
 
 

@@ -1,6 +1,7 @@
 """Reading the real dataset, and refusing one that would not give the same sample again."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _REREAD_EVERY = 64  # of the later ones
 _TRIES = 3  # since another thread may draw from a global generator while we read
 _MOST_SHARED_STAMPS = 512  # bytes
 _MOST_LASTING_STAMPS = 4
+_MOST_RECENT_STAMPS = 16
 
 _CURE = (
     "so a cache would repeat one outcome for ever; keep only the fixed steps in the dataset, and "
@@ -42,6 +44,11 @@ class SourceDataset:
         self._reads_batches = callable(getattr(dataset, "__getitems__", None))
         # Of the files that it read on first use. Every later sample may depend on them.
         self._lasting: Stamps = []
+        # A sample that reads no file may come from one that an earlier read has left in memory.
+        self._recent: deque[bytes] = deque(maxlen=_MOST_RECENT_STAMPS)
+        self._reads_apart = False
+        self._has_read = False
+        self._latest_size = 0  # of the stamps of what the latest call read
 
     def read(
         self, indices: Sequence[Index], as_batch: bool, copy: Callable[[Any], Any]
@@ -126,18 +133,21 @@ class SourceDataset:
     def _fetch(self, indices: Sequence[Index], as_batch: bool) -> list[tuple[Any, Stamps]]:
         if not as_batch:
             return [self._call(self.dataset.__getitem__, index) for index in indices]
+        if self._reads_apart and len(indices) > 1:
+            return [each for index in indices for each in self._fetch([index], as_batch)]
+        if not self._has_read and len(indices) > 1:  # to tell the files of its first use apart
+            return self._fetch(indices[:1], as_batch) + self._fetch(indices[1:], as_batch)
         samples, stamps = self._call(self.dataset.__getitems__, list(indices))
         is_sequence = isinstance(samples, Sequence) or hasattr(samples, "shape")
         if not is_sequence or len(samples) != len(indices):
             raise self._not_samples()
-        if len(indices) > 1 and sum(map(len, stamps)) > _MOST_SHARED_STAMPS:
+        if len(indices) > 1 and self._latest_size > _MOST_SHARED_STAMPS:
             # It reads a file for each sample, and a hit must not have to check a whole batch's.
-            return [each for index in indices for each in self._fetch_apart(index)]
+            self._reads_apart = True
+            self._recent.clear()
+            return self._fetch(indices, as_batch)
         return [(sample, stamps) for sample in samples]
 
-    def _fetch_apart(self, index: Index) -> list[tuple[Any, Stamps]]:
-        self._reads_batches = False
-        return self._fetch([index], as_batch=True)
 
     def _call(self, method: Callable[[Any], Any], argument: object) -> tuple[Any, Stamps]:
         try:
@@ -146,12 +156,15 @@ class SourceDataset:
         finally:
             has_made = self.watch.note_read()
         stamps = reads.stamps
-        if not stamps or stamps in self._lasting:
-            return result, self._lasting
+        self._has_read = True
+        self._latest_size = len(stamps)
+        if not stamps:
+            return result, [*self._lasting, *self._recent]
         if has_made and len(self._lasting) < _MOST_LASTING_STAMPS:
             self._lasting = [*self._lasting, stamps]
-            return result, self._lasting
-        return result, [*self._lasting, stamps]
+        elif stamps not in self._recent:
+            self._recent.append(stamps)
+        return result, list(dict.fromkeys([*self._lasting, stamps]))
 
     def _random_state(self) -> list[object]:
         return [_identity.random_state(), *map(_state_of, self.watch.survey.generators)]
