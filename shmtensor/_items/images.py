@@ -85,7 +85,9 @@ def _split_frame(image: Any) -> tuple[Any, list[Any]]:
             notes[name] = _tagged(found)
     if hasattr(image, "tag_v2"):  # a TIFF's
         kinds = image.tag_v2.tagtype
-        notes["tags"] = [[tag, int(kinds[tag]), _tagged(each)] for tag, each in image.tag_v2.items()]
+        notes["tags"] = [
+            [tag, int(kinds[tag]), _tagged(each)] for tag, each in image.tag_v2.items()
+        ]
     elif vars(image).get("_exif"):  # it may have been edited
         notes["exif"] = image.getexif().tobytes()
     details = [image.mode, image.size, palette, info]

@@ -112,7 +112,9 @@ class Samples:
                     raise
                 self._fail(error)
 
-        values = [cache.get(key, MISSING) if cache and key not in built else MISSING for key in keys]
+        values = [
+            cache.get(key, MISSING) if cache and key not in built else MISSING for key in keys
+        ]
         values = [each if each is not MISSING and is_valid(each) else MISSING for each in values]
         pairs = list(zip(keys, values, strict=True))
         missing = [key for key, value in pairs if value is MISSING and key not in built]

@@ -113,7 +113,9 @@ class SampleReader:
         """Returns None if the cache disagreed with the source, and we have left it."""
         cache = self.samples
         topic = ("compared", source.label, source.watch.round, cache.detour)
-        wanted = 0 if self._checked.get(source.label) == topic else self._still_wanted(source, topic)
+        wanted = (
+            0 if self._checked.get(source.label) == topic else self._still_wanted(source, topic)
+        )
         if wanted and not self._notes.count((topic, "spread")):
             spread = self._spread_hits(source, wanted - 1)
             if not self._agrees(source, spread, as_batch, is_spread=True):
@@ -139,7 +141,9 @@ class SampleReader:
             raise
         samples = [stored.unwrap(value) for value in values]
         if wanted:
-            hits = [(i, s) for i, k, s in zip(indices, keys, samples, strict=True) if k not in missed]
+            hits = [
+                (i, s) for i, k, s in zip(indices, keys, samples, strict=True) if k not in missed
+            ]
             if not self._agrees(source, hits[:wanted], as_batch, is_spread=False):
                 return None
             self._notes.add(topic, len(hits[:wanted]))

@@ -148,7 +148,6 @@ class SourceDataset:
             return self._fetch(indices, as_batch)
         return [(sample, stamps) for sample in samples]
 
-
     def _call(self, method: Callable[[Any], Any], argument: object) -> tuple[Any, Stamps]:
         try:
             with _identity.Reads() as reads:

@@ -7,6 +7,7 @@ import ctypes
 import dis
 import functools
 import itertools
+import pathlib
 import random
 import sys
 import sysconfig
@@ -30,6 +31,7 @@ _MOST_NAMES = 16  # of a dict whose items we take for settings, and watch one by
 _MOST_HASHED = 32 * MIB
 _GLANCE = 32  # items, of a large container or array
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+_ATOMS |= {pathlib.PosixPath, pathlib.PurePosixPath}  # which fill in attributes as they are used
 _C_VALUES = (ctypes._SimpleCData, ctypes.Array)  # as in a `multiprocessing.Value`
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # Their objects change by themselves, and say nothing about samples.
@@ -123,7 +125,9 @@ class Filling:
             return not are_equal(_glance(self.thing), self._glanced)
         # `==` passes over the items that are the very same objects. In a list it does not even
         # touch their refcounts, so a forked worker copies none of their pages.
-        return not are_equal(self.thing if self._is_container() else _summary(self.thing), self.seen)
+        return not are_equal(
+            self.thing if self._is_container() else _summary(self.thing), self.seen
+        )
 
 
 def are_equal(one: Any, other: Any) -> bool:

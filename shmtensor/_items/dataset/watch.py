@@ -6,6 +6,7 @@ its reads. Housekeeping is no part of the dataset's identity.
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import secrets
@@ -147,6 +148,9 @@ class Watch:
             path = part.where.path
             if isinstance(part, Place) and _are_alike(part.now(), part.seen):
                 continue
+            if isinstance(part, Place) and _is_first_use_of_property(part):
+                self.round += 1  # so hits are compared again, in case it was assigned to
+                continue
             record = self._record(part.where)
             if record and isinstance(part, Place):
                 if part.now() is record.first:  # a handle was closed, and will be opened again
@@ -210,6 +214,7 @@ class Watch:
     def identity(self) -> str:
         """As it would be had no read changed anything. It may raise `Underivable`."""
         with contextlib.ExitStack() as stack:
+            stack.callback(self._survey)  # deriving may itself fill in lazy attributes
             for place, first in self._first_values():
                 stack.callback(place.put, place.now())
                 place.put(first)
@@ -224,6 +229,11 @@ class Watch:
             record = self._record(place.where)
             if record and (record.count > 1 or record.last_id == id(place.seen)):
                 yield place, record.first
+
+
+def _is_first_use_of_property(place: Place) -> bool:
+    member = getattr(type(place.where.owner), str(place.key), None)
+    return place.seen is ABSENT and isinstance(member, functools.cached_property)
 
 
 def _are_alike(one: object, other: object) -> bool:

@@ -337,7 +337,10 @@ def test_a_method_that_returns_datasets_keeps_the_transform(wrap):
 
 def frames_of(image):
     frames = ImageSequence.Iterator(image)
-    return [(each.mode, each.size, each.tobytes(), each.getpalette(), each.info.copy()) for each in frames]
+    return [
+        (each.mode, each.size, each.tobytes(), each.getpalette(), each.info.copy())
+        for each in frames
+    ]
 
 
 @pytest.mark.parametrize("codec", [None, pickle])

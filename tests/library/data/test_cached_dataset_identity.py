@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-import os
+import socket
 import sqlite3
 import threading
 
@@ -104,7 +104,9 @@ class Shared(Counting):
 def test_lasting_workers_follow_a_shared_epoch_and_not_a_shared_counter(wrap):
     source = Shared()
     options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
-    loader = torch.utils.data.DataLoader(wrap(source, fingerprint="v1"), 10, shuffle=True, **options)
+    loader = torch.utils.data.DataLoader(
+        wrap(source, fingerprint="v1"), 10, shuffle=True, **options
+    )
     for _ in range(3):
         assert sorted(torch.cat(list(loader)).tolist()) == [*range(100)]
     assert source.total.value < 150
@@ -150,7 +152,9 @@ def test_with_no_identity_the_cache_is_this_jobs_alone(daemon, client, wrap):
     source.database = sqlite3.connect(":memory:")
     with pytest.warns(RuntimeWarning, match=r"only this job.*(lock|database)") as said:
         cached = wrap(source)
-    loader = torch.utils.data.DataLoader(cached, None, num_workers=1, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        cached, None, num_workers=1, multiprocessing_context="fork"
+    )
     assert list(loader) == epoch(cached) == epoch(Counting())
     assert (len(said), client.list(), source.reads <= CHECKS) == (1, [], True)
     del cached, loader
@@ -193,12 +197,13 @@ def test_an_edited_file_is_read_again(wrap, tmp_path, fingerprint, kind):
 
 class FromOutside(Counting):
     def __getitem__(self, index):
-        return f"{super().__getitem__(index)} {os.environ[self.split.upper()]}"
+        return f"{super().__getitem__(index)} {socket.getdefaulttimeout()}"
 
 
-def test_a_difference_that_no_identity_covers_is_found_by_comparing(wrap, monkeypatch):
-    for value, is_warm in [("a", False), ("b", False), ("b", True), ("a", True)]:
-        monkeypatch.setenv("TRAIN", value)
+def test_a_difference_that_no_identity_covers_is_found_by_comparing(wrap, request):
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    for value, is_warm in [(None, False), (90.0, False), (90.0, True), (None, True)]:
+        socket.setdefaulttimeout(value)
         cached = wrap(FromOutside())
         assert epoch(cached) == [f"train {index} {value}" for index in range(100)]
         assert (cached.reads < 30) == is_warm
