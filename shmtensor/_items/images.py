@@ -130,7 +130,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _tagged(value: Any) -> Any:
-    """An image's metadata as plain data. Whatever is not plain becomes a list of a tag and parts."""
+    """An image's metadata as plain data. What is not plain becomes a list of a tag and parts."""
     if _is_plain(value):
         return value
     if isinstance(value, imported("PIL.TiffImagePlugin", "IFDRational")):

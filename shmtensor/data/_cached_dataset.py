@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
-from shmtensor._items.cache.open_cache import CacheTerms
+from shmtensor._items.cache.open_cache import CacheKey, CacheTerms
 from shmtensor._items.codecs import Codec, Coder
 from shmtensor._items.dataset import views
 from shmtensor._items.dataset.reader import SampleReader
@@ -15,6 +15,21 @@ from shmtensor.data._shared_cache import SharedCache
 from shmtensor.errors import InvalidRequestError
 
 _OWN = frozenset(["dataset", "transform", "_terms", "_coder", "_client", "_derives", "_reader"])
+
+
+class _SampleCache(SharedCache):
+    """It counts each of the rows that are stored together."""
+
+    reader: SampleReader
+
+    def __len__(self) -> int:
+        tables = self.reader.all_bundles().values()
+        return super().__len__() + sum(table.count_rows() - table.count for table in tables)
+
+    def __contains__(self, key: CacheKey) -> bool:
+        tables = self.reader.all_bundles().items()
+        is_bundled = isinstance(key, int) and any(each.holds(key - at) for at, each in tables)
+        return is_bundled or super().__contains__(key)
 
 
 class CachedDataset:
@@ -73,7 +88,11 @@ class CachedDataset:
     def cache(self) -> SharedCache | None:
         """None if the daemon could not be reached."""
         opened = self._reader.samples.cache
-        return None if opened is None else SharedCache._over(opened)
+        if opened is None:
+            return None
+        cache = _SampleCache._over(opened)
+        cache.reader = self._reader
+        return cache
 
     def clear(self) -> None:
         """Drop the cached samples, for every process that shares them."""
@@ -99,6 +118,11 @@ class CachedDataset:
 
     def _read(self, indices: Sequence[Any], as_batch: bool) -> list[Any]:
         reader = self._reader
+        transform = self.transform
+        source = reader.sources.get(id(self.dataset))
+        if source is not None and set(map(type, indices)) == {int}:
+            read = reader.read(source, indices, as_batch)
+            return read if transform is None else [transform(sample) for sample in read]
         samples: list[Any] = [None] * len(indices)
         wanted: dict[int, dict[int, views.Index]] = {}  # by the source's id, and the position
         for position, index in enumerate(indices):
@@ -110,7 +134,6 @@ class CachedDataset:
         if not wanted.keys() <= reader.sources.keys():  # a view was pointed at another dataset
             self._wrap(self.dataset)
             return self._read(indices, as_batch)
-        transform = self.transform
         for source_id, group in wanted.items():
             read = reader.read(reader.sources[source_id], list(group.values()), as_batch)
             for position, sample in zip(group, read, strict=True):

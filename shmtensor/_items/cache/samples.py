@@ -1,4 +1,4 @@
-"""A cache for a dataset's samples. Training goes on, only slower, if the daemon or memory is gone."""
+"""A cache of samples. Training goes on, only slower, if the daemon or memory is gone."""
 
 import math
 import secrets
@@ -61,27 +61,35 @@ class Samples:
         self._open(self._terms._replace(fingerprint=f"{self._terms.fingerprint}, {detour:x}"))
         self.detour = detour
 
-    def _usable(self) -> OpenCache | None:
+    def usable(self) -> OpenCache | None:
         """The cache, if this process has it open or can open it."""
         cache = self.cache
-        if cache is not None and not cache.opened and not self._is_resting():
+        if cache is not None and not cache.opened and not self.is_resting():
             try:
                 cache.file()
             except _FAILURES as error:
                 self._fail(error)
         return cache if cache is not None and cache.opened else None
 
-    def _is_resting(self) -> bool:
+    def is_resting(self) -> bool:
         return time.monotonic() - self._failed_at < _REST
+
+    def attempt(self, store: Callable[[], bool]) -> bool:
+        """Call what stores samples in the cache by itself. A failure counts as done."""
+        try:
+            return self.is_resting() or store()
+        except _FAILURES as error:
+            self._fail(error)
+            return True
 
     def peek(self, key: CacheKey) -> list[Any]:
         """A list of the key's value, or an empty one. That does not count as a miss."""
-        cache = self._usable()
+        cache = self.usable()
         value = cache.get(key, MISSING) if cache and cache.has(key) else MISSING
         return [] if value is MISSING else [value]
 
     def clear(self) -> None:
-        cache = self._usable()
+        cache = self.usable()
         if cache is not None:
             cache.clear()
 
@@ -92,7 +100,7 @@ class Samples:
         is_valid: Callable[[Any], bool],
     ) -> list[Any]:
         """As the cache's own. A value that cannot be stored is still built only once."""
-        cache = self._usable()
+        cache = self.usable()
         built: dict[CacheKey, Any] = {}
         is_in_dataset = False
 
@@ -104,7 +112,7 @@ class Samples:
             built.update(zip(missing, values, strict=True))
             return values
 
-        if cache is not None and not self._is_resting():
+        if cache is not None and not self.is_resting():
             try:
                 return cache.get_or_create_many(keys, build_and_keep, is_valid)
             except _FAILURES as error:

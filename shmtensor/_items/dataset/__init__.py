@@ -13,6 +13,6 @@ dataset means to open in each worker.
 
 From the bottom up: `views` finds the source of an index, `state` lists what a source is made of,
 `watch` notices changes to that, `likeness` compares samples, `stored` is their form in the cache,
-`job_notes` is what a job's workers tell each other, `source` reads the real dataset, and `reader`
-joins them all to the cache.
+`bundles` is a cheaper form for tables, `job_notes` is what a job's workers tell each other,
+`source` reads the real dataset, and `reader` joins them all to the cache.
 """

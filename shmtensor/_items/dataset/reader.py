@@ -2,14 +2,15 @@
 
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from shmtensor import _identity
 from shmtensor._items.cache.open_cache import CacheKey, CacheTerms
 from shmtensor._items.cache.samples import Samples
 from shmtensor._items.codecs import Coder
-from shmtensor._items.dataset import stored, views
+from shmtensor._items.dataset import bundles, stored, views
+from shmtensor._items.dataset.bundles import Bundles
 from shmtensor._items.dataset.job_notes import JobNotes, number_of
 from shmtensor._items.dataset.likeness import are_same
 from shmtensor._items.dataset.source import SourceDataset, Stamps
@@ -46,7 +47,11 @@ class SampleReader:
 
     def _start(self) -> None:
         self.sources = {id(source.dataset): source for source in self._sources}
+        self._bundles: dict[int, Bundles] = {}
         self._checked: dict[str, object] = {}  # by the source's label: a topic that is done with
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sources": None, "_bundles": None}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
         vars(self).update(kept)
@@ -124,14 +129,76 @@ class SampleReader:
             self._notes.add(topic, len(spread))
             wanted -= len(spread)
 
+        samples, missed = self._read_rows(source, indices, as_batch)
+        if wanted:
+            hits = [hit for hit in zip(indices, samples, strict=True) if hit[0] not in missed]
+            if not self._agrees(source, hits[:wanted], as_batch, is_spread=False):
+                return None
+            self._notes.add(topic, len(hits[:wanted]))
+        return samples
+
+    def bundles_of(self, source: SourceDataset) -> Bundles | None:
+        """None if its samples are all stored one by one."""
+        cache = self.samples.usable()
+        if cache is None or source.watch.salt != "" or not bundles.suits(source.dataset):
+            return None
+        found = self._bundles.get(source.start)
+        if found is None or found.cache is not cache:
+            found = Bundles(cache, source.start, source.length)
+            self._bundles[source.start] = found
+        return found
+
+    def all_bundles(self) -> dict[int, Bundles]:
+        """By the key of their source's first sample."""
+        found = {source.start: self.bundles_of(source) for source in self._sources}
+        return {start: each for start, each in found.items() if each is not None}
+
+    def _read_rows(
+        self, source: SourceDataset, indices: Sequence[Any], as_batch: bool
+    ) -> tuple[list[Any], Collection[Index]]:
+        """The samples, from bundles where they may be in some, and the indices that missed."""
+        table = self.bundles_of(source)
+        is_tabular = table is not None and set(map(type, indices)) == {int}
+        if table is None or not is_tabular or min(indices) < 0 or max(indices) >= source.length:
+            return self._read_singly(source, indices, as_batch, {})
+        samples = table.get(indices)
+        positions = [position for position, row in enumerate(samples) if row is None]
+        missing = [indices[position] for position in positions]
+        if not missing:
+            return samples, ()
+        found: dict[Index, tuple[Any, Stamps]] = {}
+        is_worth_it = as_batch and table.takes_rows and len(missing) >= bundles.FEWEST_ROWS
+        if is_worth_it and not table.cache.has(_key(source, missing[0])):
+            read = source.read(missing, as_batch, self._samples.copy)
+            found = dict(zip(missing, read, strict=True))
+            rows = [row for row, stamps in read if not stamps]  # all new, so they need no copy
+            table.takes_rows = len(rows) == len(read)
+            if table.takes_rows and self._samples.attempt(lambda: table.put(missing, rows)):
+                for position, row in zip(positions, rows, strict=True):
+                    samples[position] = row
+                return samples, found
+        rows, missed = self._read_singly(source, missing, as_batch, found)
+        for position, row in zip(positions, rows, strict=True):
+            samples[position] = row
+        return samples, missed
+
+    def _read_singly(
+        self,
+        source: SourceDataset,
+        indices: Sequence[Index],
+        as_batch: bool,
+        missed: dict[Index, tuple[Any, Stamps]],
+    ) -> tuple[list[Any], Collection[Index]]:
+        """As `_read_rows`, with a key for each sample. `missed` has those that are read already."""
+        cache = self._samples
         keys = [_key(source, index) for index in indices]
-        index_of = dict(zip(keys, indices, strict=True))
-        missed: dict[CacheKey, Any] = {}
 
         def build(missing: list[CacheKey]) -> list[Any]:
-            found = source.read([index_of[key] for key in missing], as_batch, cache.copy)
-            missed.update(zip(missing, found, strict=True))
-            return [stored.wrap(sample, stamps) for sample, stamps in found]
+            index_of = dict(zip(keys, indices, strict=True))
+            unread = [index_of[key] for key in missing if index_of[key] not in missed]
+            if unread:
+                missed.update(zip(unread, source.read(unread, as_batch, cache.copy), strict=True))
+            return [stored.wrap(*missed[index_of[key]]) for key in missing]
 
         try:
             values = cache.get_or_create_many(keys, build, _StampChecker())
@@ -139,15 +206,7 @@ class SampleReader:
             for sample, _ in missed.values():
                 cache.copy(sample)  # to name the part at fault by its place in the bare sample
             raise
-        samples = [stored.unwrap(value) for value in values]
-        if wanted:
-            hits = [
-                (i, s) for i, k, s in zip(indices, keys, samples, strict=True) if k not in missed
-            ]
-            if not self._agrees(source, hits[:wanted], as_batch, is_spread=False):
-                return None
-            self._notes.add(topic, len(hits[:wanted]))
-        return samples
+        return [stored.unwrap(value) for value in values], missed
 
     def _still_wanted(self, source: SourceDataset, topic: object) -> int:
         """How many more of this source's hits the job is to compare."""
@@ -160,9 +219,14 @@ class SampleReader:
     def _spread_hits(self, source: SourceDataset, count: int) -> list[tuple[Index, Any]]:
         """Cached samples from all over the source. Every job picks the same ones."""
         hits: list[tuple[Index, Any]] = []
+        table = self.bundles_of(source)
         for index in dict.fromkeys(_spread(source.length)):
             if len(hits) == count:
                 break
+            row = table.get([index])[0] if table else None
+            if row is not None:
+                hits.append((index, row))
+                continue
             for value in self._samples.peek(_key(source, index)):
                 if _StampChecker()(value):
                     hits.append((index, stored.unwrap(value)))

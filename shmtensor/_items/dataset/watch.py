@@ -166,7 +166,7 @@ class Watch:
         self._survey()
 
     def note_read(self) -> bool:
-        """Take note of what a read has changed. Returns whether it has made a handle or the like."""
+        """Take note of what a read has changed. Returns whether it made a handle or the like."""
         found = self._differences(self._was_thorough)
         has_made = False
         for part in found:

@@ -1,5 +1,6 @@
 """What a CachedDataset gives. Which cache it finds is in test_cached_dataset_identity.py."""
 
+import datetime
 import gc
 import os
 import pickle
@@ -321,6 +322,39 @@ def test_a_hugging_face_dataset_gives_its_rows_columns_and_formats(wrap):
     misses = again.cache.stats().misses
     assert list(again) == list(tokens())
     assert again.cache.stats().misses == misses + 1  # the index past the end
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch"])
+def test_rows_that_are_stored_by_the_batch_come_back_as_they_were(wrap, form):
+    columns = {
+        "ids": [list(range(n % 7)) for n in range(200)],
+        "grid": [[[n, 0.5], [float("nan"), -0.0]] for n in range(200)],
+        "label": [n / 3 for n in range(200)],
+        "text": [f"é{n}" for n in range(200)],
+    }
+    rows = datasets.Dataset.from_dict(columns).with_format(form)
+    dataset = wrap(rows)
+    list(torch.utils.data.DataLoader(dataset, 20, shuffle=True, num_workers=2, collate_fn=len))
+    for _ in range(2):
+        assert (len(dataset.cache), 7 in dataset.cache) == (200, True)
+        again = wrap(rows)
+        assert repr(again.__getitems__(range(200))) == repr(rows.__getitems__(range(200)))
+        assert repr(again[7]) == repr(rows[7])
+        assert again.cache.stats().hits > 200
+        dataset.clear()
+        assert len(again.cache) == 0
+        again.__getitems__(range(199, -1, -1))
+
+
+def test_rows_that_are_not_plain_or_do_not_fit_are_still_right(wrap):
+    dated = tokens().add_column("when", [datetime.date(2020, 1, 1)] * 100)
+    long = datasets.Dataset.from_dict({"ids": [[n] * 2000 for n in range(100)]})
+    for rows in (dated, long):
+        dataset = wrap(rows, max_bytes="128KiB", codec=pickle)
+        for _ in range(2):
+            batches = torch.utils.data.DataLoader(dataset, 10, collate_fn=list)
+            assert [row for batch in batches for row in batch] == list(rows)
+        assert len(dataset.cache) > 0
 
 
 def test_a_method_that_returns_datasets_keeps_the_transform(wrap):
