@@ -82,7 +82,7 @@ def main() -> None:
     client = shmtensor.connect(label="training example")
     name = f"example/decoded/{arguments.rows}"
     samples = Samples(client, arguments.rows)
-    dataset = CachedDataset(samples, name, max_bytes="1GiB", fingerprint="clipped", client=client)
+    dataset = CachedDataset(samples, name, max_bytes="1GiB", idle_ttl=AN_HOUR, client=client)
     loader: DataLoader[Any] = DataLoader(
         dataset,
         batch_size=256,

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from shmtensor._items.cache.open_cache import CacheKey, CacheTerms
 from shmtensor._items.codecs import Codec, Coder
-from shmtensor._items.dataset import views
+from shmtensor._items.dataset import stored, views
 from shmtensor._items.dataset.reader import SampleReader
 from shmtensor.client import Client, connect
 from shmtensor.data._shared_cache import SharedCache
@@ -18,7 +18,7 @@ _OWN = frozenset(["dataset", "transform", "_terms", "_coder", "_client", "_deriv
 
 
 class _SampleCache(SharedCache):
-    """It counts each of the rows that are stored together."""
+    """It shows bare samples, each by its own key, however they are stored."""
 
     reader: SampleReader
 
@@ -26,10 +26,30 @@ class _SampleCache(SharedCache):
         tables = self.reader.all_bundles().values()
         return super().__len__() + sum(table.count_rows() - table.count for table in tables)
 
+    def _bundled(self, key: CacheKey) -> list[Any]:
+        """A list of the key's row, or an empty one."""
+        for start, table in self.reader.all_bundles().items():
+            if isinstance(key, int) and table.holds(key - start):
+                return table.get([key - start])
+        return []
+
     def __contains__(self, key: CacheKey) -> bool:
-        tables = self.reader.all_bundles().items()
-        is_bundled = isinstance(key, int) and any(each.holds(key - at) for at, each in tables)
-        return is_bundled or super().__contains__(key)
+        return super().__contains__(key) or bool(self._bundled(key))
+
+    def __getitem__(self, key: CacheKey) -> Any:
+        rows = self._bundled(key)
+        return rows[0] if rows else stored.unwrap(super().__getitem__(key))
+
+    def get(self, key: CacheKey, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def __delitem__(self, key: CacheKey) -> None:
+        if self._bundled(key):
+            raise InvalidRequestError("this row is stored with its batch; use clear()")
+        super().__delitem__(key)
 
 
 class CachedDataset:

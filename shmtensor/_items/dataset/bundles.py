@@ -10,6 +10,7 @@ A process reads the ends of the bundles that are new to it, and keeps a table of
 
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ import msgspec
 import numpy as np
 
 from shmtensor._items import items
-from shmtensor._items.cache.cache_file import CacheFile, digest_of
+from shmtensor._items.cache.cache_file import CacheFile, _digest_of
 from shmtensor._items.cache.cache_layout import LOG_SIZE
 from shmtensor._items.cache.open_cache import OpenCache, _encode
 from shmtensor._os import locks
@@ -25,9 +26,19 @@ from shmtensor._tree.node_types import imported
 
 FEWEST_ROWS = 8
 _SIZE_BITS = 20  # of a word of the table. The others say where the row is in the log.
-_TRIES = 8  # for a number, which others may take first
+_TRIES = 64  # for a number, which others may take first
 _ARRAY, _TENSOR, _SCALAR = range(3)
+_PLAIN_COLUMN = re.compile(
+    r"(\w*list<\w+: )*(bool|u?int\d+|float|double|(large_)?(string|binary))(>(\[\d+\])?)*"
+)
 _SCALARS = frozenset([bool, int, float, str, bytes])
+
+
+def is_only_a_table(dataset: Any) -> bool:
+    """Whether it has only numbers, texts and lists of them, and runs none of the user's code."""
+    if type(dataset) not in imported("datasets", "Dataset") or not suits(dataset):
+        return False
+    return all(_PLAIN_COLUMN.fullmatch(str(kind)) for kind in dataset.data.schema.types)
 
 
 def suits(dataset: Any) -> bool:
@@ -63,7 +74,7 @@ class Bundles:
         return file
 
     def _note_bundle(self, file: CacheFile, key: bytes) -> bool:
-        offset = file.index.position(digest_of(key)) - self._base
+        offset = file.index.position(_digest_of(key)) - self._base
         if offset < 0:
             return False
         view = _log_of(file)
@@ -86,10 +97,6 @@ class Bundles:
         locks.fence()
         return file.log.shape().base == self._base
 
-    def _has_all(self, indices: Sequence[int]) -> bool:
-        self.catch_up()
-        return bool(self._table[list(indices)].all())
-
     def holds(self, index: int) -> bool:
         self.catch_up()
         return 0 <= index < len(self._table) and bool(self._table[index])
@@ -102,8 +109,11 @@ class Bundles:
         """Each row, or None where it is in no bundle."""
         file = self.catch_up()
         view = _log_of(file)
+        words = self._table[list(indices)].tolist()
+        if not any(words):
+            return [None] * len(indices)
         packed: list[bytes | None] = []
-        for word in self._table[list(indices)].tolist():
+        for word in words:
             start = word >> _SIZE_BITS
             packed.append(bytes(view[start : start + word % (1 << _SIZE_BITS)]) if word else None)
         if not self._is_current(file):
@@ -112,10 +122,10 @@ class Bundles:
         file.tally(len(rows) - packed.count(None), 0)
         return rows
 
-    def put(self, indices: Sequence[int], rows: Sequence[Any]) -> bool:
+    def put(self, indices: Sequence[int], rows: Sequence[Any], are_plain: bool) -> bool:
         """Returns False if they are not plain enough. A full cache just drops them."""
         try:
-            packed = [_pack(row) for row in rows] if all(map(_is_plain, rows)) else []
+            packed = list(map(_pack, rows)) if are_plain or all(map(_is_plain, rows)) else []
         except (TypeError, ValueError, OverflowError, RuntimeError):
             packed = []
         sizes = list(map(len, packed))
@@ -123,19 +133,26 @@ class Bundles:
             self.takes_rows = False
             return False
         words = np.array([*indices, *itertools.accumulate(sizes), len(sizes)], "<i8")
-        item = items.Item(b"".join([*packed, words.tobytes()]), None, "")
+        bundle = b"".join([*packed, words.tobytes()])
         for _ in range(_TRIES):
-            file = self.catch_up()
-            since = file.log.end()
-            key = _encode(self._key(self.count))
-            taken, miss = file.look(key, digest_of(key))
-            if taken is not None:
-                continue
-            has_room = file.fill([miss], [item], since)
-            if not has_room or self._has_all(indices):  # or another writer took the number
+            if self._offer(bundle, len(rows)):
                 break
-        file.tally(0, len(rows))
+            self.catch_up()
         return True
+
+    def _offer(self, bundle: bytes, num_rows: int) -> bool:
+        """Returns False if another writer has taken the next number."""
+        is_ours = False
+
+        def build(_: object) -> list[bytes]:
+            nonlocal is_ours
+            is_ours = True
+            return [bundle]
+
+        self.cache.get_or_create_many([self._key(self.count)], build)
+        # The statistics count rows, and that call has counted a bundle.
+        self.cache.file().tally(0 if is_ours else -1, num_rows - 1 if is_ours else 0)
+        return is_ours
 
 
 def _log_of(file: CacheFile) -> memoryview:
@@ -160,14 +177,21 @@ def _is_plain(row: Any) -> bool:
     return True
 
 
+@functools.cache
+def _code_of(kind: type) -> int:
+    if kind is np.ndarray:
+        return _ARRAY
+    if kind in imported("torch", "Tensor"):
+        return _TENSOR
+    if issubclass(kind, np.generic):
+        return _SCALAR
+    raise TypeError(kind)
+
+
 def _pack_array(value: Any) -> msgspec.msgpack.Ext:
-    if type(value) is np.ndarray or isinstance(value, np.generic):
-        code = _ARRAY if type(value) is np.ndarray else _SCALAR
-    elif type(value) in imported("torch", "Tensor"):
-        code = _TENSOR
+    code = _code_of(type(value))  # type: ignore[arg-type]
+    if code == _TENSOR:
         value = value.numpy()
-    else:
-        raise TypeError(type(value))
     return msgspec.msgpack.Ext(code, _head(value.dtype, value.shape) + value.tobytes())
 
 

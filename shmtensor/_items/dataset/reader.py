@@ -1,5 +1,6 @@
 """Samples from the cache where it has true ones, and otherwise from their sources."""
 
+import functools
 import secrets
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -173,7 +174,8 @@ class SampleReader:
             found = dict(zip(missing, read, strict=True))
             rows = [row for row, stamps in read if not stamps]  # all new, so they need no copy
             table.takes_rows = len(rows) == len(read)
-            if table.takes_rows and self._samples.attempt(lambda: table.put(missing, rows)):
+            put = functools.partial(table.put, missing, rows, source.is_only_a_table)
+            if table.takes_rows and self._samples.attempt(put):
                 for position, row in zip(positions, rows, strict=True):
                     samples[position] = row
                 return samples, found

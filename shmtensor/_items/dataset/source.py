@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmtensor import _identity
-from shmtensor._items.dataset import state
+from shmtensor._items.dataset import bundles, state
 from shmtensor._items.dataset.job_notes import JobNotes
 from shmtensor._items.dataset.likeness import are_same
 from shmtensor._items.dataset.views import Index
@@ -39,6 +39,7 @@ class SourceDataset:
         self.length = len(dataset) if hasattr(dataset, "__len__") else 0
         self.start = 0  # the key of its first sample
         self.label = str(number)  # tells it from the cache's other sources, in any job
+        self._was_only_a_table = bundles.is_only_a_table(dataset)
         self._notes = notes
         self._misses = 0
         self._reads_batches = callable(getattr(dataset, "__getitems__", None))
@@ -50,12 +51,19 @@ class SourceDataset:
         self._has_read = False
         self._latest_size = 0  # of the stamps of what the latest call read
 
+    @property
+    def is_only_a_table(self) -> bool:
+        """If so it can draw no random numbers, and to check would cost as much as to read it."""
+        return self._was_only_a_table and self.watch.salt == ""
+
     def read(
         self, indices: Sequence[Index], as_batch: bool, copy: Callable[[Any], Any]
     ) -> list[tuple[Any, Stamps]]:
         """Samples for the cache, each with its stamps. `copy` gives one as a hit would."""
         as_batch = as_batch and self._reads_batches
         found = self.read_once(indices, as_batch)
+        if self.is_only_a_table:
+            return found
         topic = ("reread", self.label, self.watch.round)
         wanted = max(2, min(self.length // 16, _MOST_REREAD))
         count = 0
@@ -79,6 +87,8 @@ class SourceDataset:
     def read_once(self, indices: Sequence[Index], as_batch: bool) -> list[tuple[Any, Stamps]]:
         """It is read again only if a random number generator has moved."""
         as_batch = as_batch and self._reads_batches
+        if self.is_only_a_table:
+            return self._fetch(indices, as_batch)
         before = self._random_state()
         found = self._fetch(indices, as_batch)
         after = self._random_state()
