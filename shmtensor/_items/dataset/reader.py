@@ -123,7 +123,7 @@ class SampleReader:
             0 if self._checked.get(source.label) == topic else self._still_wanted(source, topic)
         )
         if wanted and not self._notes.count((topic, "spread")):
-            spread = self._spread_hits(source, wanted - 1)
+            spread = self._spread_hits(source, wanted - 1, as_batch)
             if not self._agrees(source, spread, as_batch, is_spread=True):
                 return None
             self._notes.add((topic, "spread"), 1)
@@ -158,7 +158,7 @@ class SampleReader:
         self, source: SourceDataset, indices: Sequence[Any], as_batch: bool
     ) -> tuple[list[Any], Collection[Index]]:
         """The samples, from bundles where they may be in some, and the indices that missed."""
-        table = self.bundles_of(source)
+        table = self.bundles_of(source) if as_batch or not source.has_two_forms else None
         is_tabular = table is not None and set(map(type, indices)) == {int}
         if table is None or not is_tabular or min(indices) < 0 or max(indices) >= source.length:
             return self._read_singly(source, indices, as_batch, {})
@@ -169,7 +169,7 @@ class SampleReader:
             return samples, ()
         found: dict[Index, tuple[Any, Stamps]] = {}
         is_worth_it = as_batch and table.takes_rows and len(missing) >= bundles.FEWEST_ROWS
-        if is_worth_it and not table.cache.has(_key(source, missing[0])):
+        if is_worth_it and not table.cache.has(_keys(source, missing[:1], as_batch)[0]):
             read = source.read(missing, as_batch, self._samples.copy)
             found = dict(zip(missing, read, strict=True))
             rows = [row for row, stamps in read if not stamps]  # all new, so they need no copy
@@ -193,7 +193,7 @@ class SampleReader:
     ) -> tuple[list[Any], Collection[Index]]:
         """As `_read_rows`, with a key for each sample. `missed` has those that are read already."""
         cache = self._samples
-        keys = [_key(source, index) for index in indices]
+        keys = _keys(source, indices, as_batch)
 
         def build(missing: list[CacheKey]) -> list[Any]:
             index_of = dict(zip(keys, indices, strict=True))
@@ -218,10 +218,10 @@ class SampleReader:
             self._checked[source.label] = topic
         return wanted
 
-    def _spread_hits(self, source: SourceDataset, count: int) -> list[tuple[Index, Any]]:
+    def _spread_hits(self, source: SourceDataset, count: int, as_batch: bool) -> list[tuple[Index, Any]]:
         """Cached samples from all over the source. Every job picks the same ones."""
         hits: list[tuple[Index, Any]] = []
-        table = self.bundles_of(source)
+        table = self.bundles_of(source) if as_batch or not source.has_two_forms else None
         for index in dict.fromkeys(_spread(source.length)):
             if len(hits) == count:
                 break
@@ -229,7 +229,7 @@ class SampleReader:
             if row is not None:
                 hits.append((index, row))
                 continue
-            for value in self._samples.peek(_key(source, index)):
+            for value in self._samples.peek(_keys(source, [index], as_batch)[0]):
                 if _StampChecker()(value):
                     hits.append((index, stored.unwrap(value)))
         return hits
@@ -284,9 +284,15 @@ class _StampChecker:
         return True
 
 
-def _key(source: SourceDataset, index: Index) -> CacheKey:
+def _keys(source: SourceDataset, indices: Sequence[Index], as_batch: bool) -> list[CacheKey]:
+    salt = source.watch.salt or ""
+    if as_batch and source.has_two_forms:
+        salt += " in a batch"
+    return [_key(source, index, salt) for index in indices]
+
+
+def _key(source: SourceDataset, index: Index, salt: str) -> CacheKey:
     """A negative index has a key of its own, since only the dataset knows what it means."""
-    salt = source.watch.salt
     if not salt:
         if type(index) is int and 0 <= index < source.length:
             return source.start + index

@@ -13,6 +13,7 @@ from shmtensor._items.dataset.job_notes import JobNotes
 from shmtensor._items.dataset.likeness import are_same
 from shmtensor._items.dataset.views import Index
 from shmtensor._items.dataset.watch import Watch
+from shmtensor._tree.node_types import imported
 from shmtensor.errors import InvalidRequestError
 
 _MOST_REREAD = 4  # of a job's first misses
@@ -56,6 +57,12 @@ class SourceDataset:
         """If so it can draw no random numbers, and to check would cost as much as to read it."""
         return self._was_only_a_table and self.watch.salt == ""
 
+    @property
+    def has_two_forms(self) -> bool:
+        """In its NumPy format, Hugging Face gives a lone row's floats in another precision."""
+        is_arrow = isinstance(self.dataset, imported("datasets", "Dataset"))
+        return is_arrow and self.dataset.format["type"] not in (None, "torch", "custom")
+
     def read(
         self, indices: Sequence[Index], as_batch: bool, copy: Callable[[Any], Any]
     ) -> list[tuple[Any, Stamps]]:
@@ -78,7 +85,7 @@ class SourceDataset:
         if count:
             first = [copy(sample) for sample, _ in found[:count]]
             self.require_again(indices[:count], as_batch, first, copy)
-            if as_batch and not self._misses:
+            if as_batch and not self._misses and not self.has_two_forms:
                 self._require_alone(indices[0], first[0], copy)
             self._notes.add(topic, count)
         self._misses += len(indices)
