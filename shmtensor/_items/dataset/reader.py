@@ -218,7 +218,9 @@ class SampleReader:
             self._checked[source.label] = topic
         return wanted
 
-    def _spread_hits(self, source: SourceDataset, count: int, as_batch: bool) -> list[tuple[Index, Any]]:
+    def _spread_hits(
+        self, source: SourceDataset, count: int, as_batch: bool
+    ) -> list[tuple[Index, Any]]:
         """Cached samples from all over the source. Every job picks the same ones."""
         hits: list[tuple[Index, Any]] = []
         table = self.bundles_of(source) if as_batch or not source.has_two_forms else None
