@@ -15,6 +15,7 @@ from shmtensor._checkpoints.contents import (
     Stored,
     Tiled,
     children,
+    leaves,
     rebuilt,
 )
 from shmtensor._checkpoints.files import unreadable
@@ -66,7 +67,8 @@ def load(
 
     terms.metadata = terms.metadata or metadata.pack(_what_fits(checkpoint.metadata))
     with Meter(str(terms.name), options.progress) as meter:
-        tree = _Preparer(checkpoint.source, dtype, meter).prepare(tree, ())
+        scaled = _scaled_tensors(checkpoint.tree) if dtype else set()
+        tree = _Preparer(checkpoint.source, dtype, scaled, meter).prepare(tree, ())
         flat = _flatten(checkpoint.source, tree)
         if "tensor_names" in checkpoint.metadata:  # torchao's account of its tensors, for `bind`
             flat.notes["torchao"] = json.dumps(checkpoint.metadata)
@@ -90,6 +92,18 @@ def _dtype_name(dtype: object) -> str | None:
     from shmtensor._frameworks.torch import casting, tensors
 
     return tensors.dtype_name(casting.floating_dtype(dtype))
+
+
+def _scaled_tensors(tree: Any) -> set[Hashable]:
+    """The identities of the scaled FP8 codes and their scales, which `dtype` does not cast.
+
+    It takes the file's whole tree, since `subtree` may pick the codes without their scales.
+    """
+    from shmtensor._frameworks.torch.scales import scaled_paths
+
+    found = dict(leaves(tree))
+    dtypes = {path: _dtype_of(leaf) for path, leaf in found.items()}
+    return {_identity(found[path]) for path in scaled_paths(dtypes)}
 
 
 def _what_fits(found: dict[str, Any]) -> dict[str, str]:
@@ -125,9 +139,10 @@ def _flatten(source: str, tree: Any) -> Flat:
 class _Preparer:
     """Turns tensors into leaves that cast themselves and report progress. Tied ones stay tied."""
 
-    def __init__(self, source: str, dtype: str | None, meter: Meter) -> None:
+    def __init__(self, source: str, dtype: str | None, scaled: set[Hashable], meter: Meter) -> None:
         self._source = source
         self._dtype = dtype
+        self._scaled = scaled
         self._meter = meter
         self._made: dict[Hashable, Deferred] = {}
 
@@ -143,7 +158,7 @@ class _Preparer:
         pairs = children(node)
         if pairs is not None:
             return rebuilt(node, [(key, self.prepare(item, (*path, key))) for key, item in pairs])
-        identity = node if isinstance(node, Stored | Tiled) else _torch_view(node)
+        identity = _identity(node)
         if identity is None:
             return node
         if identity not in self._made:
@@ -156,14 +171,17 @@ class _Preparer:
 
     def _deferred(self, tensor: Any) -> Deferred | None:
         """The leaf for a tensor, or None for one that torch has loaded and that needs no cast."""
+        old = _dtype_of(tensor)
+        is_scaled = _identity(tensor) in self._scaled
+        new = self._dtype if self._dtype and _floats(old) and not is_scaled else old
         if isinstance(tensor, Stored | Tiled):
-            return Filler(self._cast(tensor.layout.dtype), self._meter.advance).deferred(tensor)
+            return Filler(new, self._meter.advance).deferred(tensor)
         from shmtensor._frameworks.torch import casting, tensors
 
-        old = tensors.dtype_name(tensor.dtype)
-        if self._cast(old) == old:  # an ordinary copy keeps overlapping views overlapping
+        # An ordinary copy keeps overlapping views overlapping. But `cast_floats` might cast it.
+        if new == old and not is_scaled:
             return None
-        leaf = casting.cast(tensor.detach(), tensors.DTYPES[self._cast(old)])
+        leaf = casting.cast(tensor.detach(), tensors.DTYPES[new])
 
         def fill(buffer: Buffer) -> None:
             leaf.fill(buffer)
@@ -171,14 +189,22 @@ class _Preparer:
 
         return Deferred(leaf.layout, fill)
 
-    def _cast(self, dtype: str) -> str:
-        """The dtype in which a tensor that was saved as `dtype` is published."""
-        return self._dtype if self._dtype and _floats(dtype) else dtype
-
 
 def _floats(dtype: str) -> bool:
     """Whether the option `dtype` casts tensors of this dtype."""
     return "float" in dtype and "float4" not in dtype  # which packs two to a byte
+
+
+def _identity(value: Any) -> Hashable:
+    """A key that only the tensors tied to this one share. None unless it is a dense tensor."""
+    return value if isinstance(value, Stored | Tiled) else _torch_view(value)
+
+
+def _dtype_of(value: Any) -> str:
+    """The name of a tensor's dtype, or '' for a value that has none."""
+    if isinstance(value, Stored | Tiled):
+        return value.layout.dtype
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")
 
 
 def _torch_view(value: Any) -> tuple[Hashable, ...] | None:

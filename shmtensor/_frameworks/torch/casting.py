@@ -1,17 +1,18 @@
 """Cast floating tensors on their way into a segment, with no copy in between."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from shmtensor._frameworks.torch.scales import scaled_paths
 from shmtensor._frameworks.torch.tensors import DTYPES, dtype_name
 from shmtensor._segments.cuda_ipc import GpuSource
 from shmtensor._tree import nodes
 from shmtensor._tree.leaves import SUBCLASS, Buffer, Deferred, Source
-from shmtensor._tree.manifest import Layout
+from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.errors import InvalidRequestError
 
 _ALIASES = {
@@ -36,16 +37,19 @@ def is_castable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and "float4" not in str(dtype)  # which packs two to a byte
 
 
-def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
+def cast_floats(flat: nodes.Flat, dtype: torch.dtype, base: Manifest | None = None) -> None:
     """Have each floating tensor cast as it is written. Sparse and quantized ones are not cast.
 
-    Tied tensors stay tied, and each keeps its memory format, such as channels-last.
+    Nor are scaled FP8 codes and their scales. Tied tensors stay tied, and each keeps its memory
+    format, such as channels-last. If `flat` has the changes of an update, `base` is what they
+    change, which may hold the other half of such a pair.
     """
     for path, node in nodes.walk(flat.root):
         if type(node) is not int and node[:2] == ("composite", SUBCLASS):
             _refuse_to_cast(path, node[2], dtype)
     awaited: set[str] = set()
-    for view in {node for _, node in nodes.walk(flat.root) if type(node) is int}:
+    views = {node for _, node in nodes.walk(flat.root) if type(node) is int}
+    for view in views - _scaled_views(flat, base):
         leaf = flat.leaves[view]
         tensor = leaf.owner if isinstance(leaf, Source) else None
         if isinstance(tensor, torch.Tensor) and is_castable(tensor.dtype) and tensor.dtype != dtype:
@@ -53,6 +57,32 @@ def cast_floats(flat: nodes.Flat, dtype: torch.dtype) -> None:
                 awaited.add(leaf.device)
                 leaf.wait()
             flat.leaves[view] = replace(cast(tensor.detach(), dtype), device=leaf.device)
+
+
+def scaled_keys(state: Mapping[Any, Any]) -> set[Any]:
+    """The keys of a flat dict that `cast_floats` leaves as scaled FP8 codes, or as their scales."""
+    dtypes: dict[nodes.Path, str] = {
+        (key,): dtype_name(value.dtype) if torch.is_tensor(value) else ""
+        for key, value in state.items()
+    }
+    return {path[0] for path in scaled_paths(dtypes)}
+
+
+def _scaled_views(flat: nodes.Flat, base: Manifest | None) -> set[int]:
+    """The leaves that are scaled FP8 codes, or their scales."""
+    dtypes: dict[nodes.Path, str] = {}
+    if base:
+        for path, node in nodes.walk(base.tree):
+            dtypes[path] = base.layouts[base.view_layouts[node]].dtype if type(node) is int else ""
+    views = {path: view for view, path in enumerate(flat.paths)}
+    # `flat.paths` lacks plain values, and the other names of a tied tensor. The root has those,
+    # except in an update, where it is only a list of the changes.
+    places = dict(nodes.walk(flat.root))
+    if views.keys() <= places.keys():
+        views |= {path: node for path, node in places.items() if type(node) is int}
+        dtypes |= dict.fromkeys(places, "")
+    dtypes |= {path: flat.leaves[view].layout.dtype for path, view in views.items()}
+    return {views[path] for path in scaled_paths(dtypes) if path in views}
 
 
 def _refuse_to_cast(path: nodes.Path, params: dict[str, Any], dtype: torch.dtype) -> None:
