@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmtensor._checkpoints import folders, shards
+from shmtensor._checkpoints import folders, ranks, shards
 from shmtensor._checkpoints.contents import ReadRequest
 from shmtensor._checkpoints.files import DiskFile, unreadable
 from shmtensor.errors import CheckpointError
@@ -99,7 +99,7 @@ def download(model_id: str, request: ReadRequest) -> Download:
 
     pieces = folders.rank_files(listing, request, fetch_one)
     if pieces:
-        return Download(fetch(pieces), listing, [])
+        return Download(fetch([*pieces, *{ranks.INDEX}.intersection(listing)]), listing, [])
     chosen = folders.choose(model_id, listing, request, fetch_one).files
     paths = {Path(at, name): at for at, names in chosen.items() for name in names}
     folder = fetch([*map(str, paths), *{folders.PIPELINE_INDEX}.intersection(listing)])

@@ -12,6 +12,7 @@ from shmtensor._checkpoints.contents import (
     Checkpoint,
     Opaque,
     RankPiece,
+    ReadRequest,
     Stored,
     Tiled,
     require_possible,
@@ -23,6 +24,9 @@ from shmtensor._tree.manifest import Layout
 SHARDING = "DCP_SHARDING_INFO"
 # The numbers are the rank, which of that rank's files this is, and how many each rank has.
 _NAME = re.compile(r"(?:sharded/)?shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
+INDEX = "model.safetensors.index.json"  # torch writes it when it consolidates the ranks' files
+# What torch calls its files when one process saves everything.
+_UNDISTRIBUTED = re.compile(r"model-\d+-of-\d+\.safetensors")
 _GATHER = "gather every rank's files, from one save, in one folder"
 
 
@@ -36,9 +40,9 @@ def files_among(names: Iterable[str]) -> list[str]:
     return [name for name in found if "/" not in name] or found
 
 
-def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint:
-    """Describe the whole tensors that the ranks' files make up. `expected` is `num_ranks`."""
-    count = _count_ranks(folder, names, expected)
+def read(folder: Path, names: Sequence[str], request: ReadRequest) -> Checkpoint:
+    """Describe the whole tensors that the ranks' files make up."""
+    count = _count_ranks(folder, names, request.num_ranks)
     parts = [signatures.read(DiskFile(folder / name), loading=False) for name in names]
     ranks = f"{count} ranks" if count > 1 else f"{count} rank"
     whole = shards.combined(folder, f"torch.distributed.checkpoint, {ranks}", parts)
@@ -49,12 +53,38 @@ def read(folder: Path, names: Sequence[str], expected: int | None) -> Checkpoint
             pieces.setdefault(key, []).append(piece)
     with blaming(folder):
         whole.tree = {key: _join(folder, key, found) for key, found in pieces.items()}
-    if expected is None:
-        whole.warnings.append(
-            f"found {ranks} in {folder}; the files cannot show a missing last rank, "
-            "so give num_ranks to check"
-        )
+    if request.num_ranks is None and not _matches_index(folder, whole):
+        cause = f"it has the files of {ranks}, which cannot show whether later ranks are missing"
+        cure = "give num_ranks (--num-ranks), the world size of the job that saved it"
+        if request.loading:
+            raise unreadable(folder, cause, cure)
+        whole.warnings.append(f"{cause}; to load it, {cure}")
     return whole
+
+
+def _matches_index(folder: Path, whole: Checkpoint) -> bool:
+    """Whether an index of the whole save has just these keys and bytes, so that none is missing."""
+    if not (folder / INDEX).is_file():
+        return False
+    nbytes = sum(tensor.layout.extent for tensor in whole.tree.values())
+    match shards.index_fields(DiskFile(folder / INDEX)):
+        case {"metadata": {"total_size": size}, "weight_map": dict(homes)}:
+            return bool(size == nbytes and homes.keys() == whole.tree.keys())
+    return False
+
+
+def require_whole(file: Checkpoint, expected: int | None, has_siblings: bool) -> None:
+    """Refuse one rank's file, which would pass for a checkpoint of smaller or fewer tensors."""
+    name = Path(file.source).name
+    match = _NAME.fullmatch(name)
+    is_part = has_siblings or (match and (int(match[1]), int(match[3])) != (1, 1))
+    is_part = is_part or any(any(piece.corner) for piece in pieces_of(file).values())
+    cure = "give the folder with every rank's files"
+    if is_part or expected not in (None, 1):
+        raise unreadable(file.source, "it is one rank's piece of a distributed checkpoint", cure)
+    if expected is None and not _UNDISTRIBUTED.fullmatch(name):
+        cause = "it may be only the first rank's piece of a distributed checkpoint"
+        raise unreadable(file.source, cause, f"{cure}, or num_ranks=1 if one rank saved it all")
 
 
 def _count_ranks(folder: Path, names: Sequence[str], expected: int | None) -> int:

@@ -16,7 +16,7 @@ from shmtensor.errors import InvalidRequestError
 def read(source: Location, request: ReadRequest) -> Checkpoint:
     """Describe a source. Text is a model id only if no file or folder has that name."""
     if isinstance(source, bytes | bytearray | memoryview):
-        _refuse_options("bytes", request, "variant", "revision", "num_ranks")
+        _refuse_options("bytes", request, "variant", "revision")
         return _whole(signatures.read(MemoryFile(source), request.loading), request)
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InvalidRequestError(
@@ -46,7 +46,7 @@ def _refuse_options(source: object, request: ReadRequest, *names: str) -> None:
 
 def _read_file(path: Path, request: ReadRequest) -> Checkpoint:
     """Describe a file that the user named."""
-    _refuse_options(path, request, "variant", "num_ranks")
+    _refuse_options(path, request, "variant")
     checkpoint = _read_weights(path, request)
     siblings = ranks.files_among(os.listdir(path.parent)) if ranks.files_among([path.name]) else []
     return _whole(checkpoint, request, has_siblings=len(siblings) > 1)
@@ -55,13 +55,14 @@ def _read_file(path: Path, request: ReadRequest) -> Checkpoint:
 def _whole(
     checkpoint: Checkpoint, request: ReadRequest, *, has_siblings: bool = False
 ) -> Checkpoint:
-    """Refuse to load one rank's file, which would pass for a checkpoint of smaller tensors."""
-    if request.loading and ranks.SHARDING in checkpoint.metadata:
-        pieces = ranks.pieces_of(checkpoint) if len(checkpoint.files) == 1 else {}
-        if has_siblings or any(any(piece.corner) for piece in pieces.values()):
-            cause = "it is one rank's piece of a distributed checkpoint"
-            raise unreadable(checkpoint.source, cause, "give the folder with every rank's files")
-        del checkpoint.metadata[ranks.SHARDING]
+    """Check a source that was not read as a folder of ranks' files, but may be one of those."""
+    is_one_ranks = ranks.SHARDING in checkpoint.metadata and len(checkpoint.files) == 1
+    if not is_one_ranks:
+        _refuse_options(checkpoint.source, request, "num_ranks")
+    if request.loading:
+        if is_one_ranks:
+            ranks.require_whole(checkpoint, request.num_ranks, has_siblings)
+        checkpoint.metadata.pop(ranks.SHARDING, None)
     return checkpoint
 
 
@@ -86,12 +87,11 @@ def read_folder(folder: Path, request: ReadRequest, names: list[str] | None = No
     pieces = folders.rank_files(names, request, folder.joinpath)
     if pieces:
         _refuse_options(folder, request, "variant")
-        return ranks.read(folder, pieces, request.num_ranks)
+        return ranks.read(folder, pieces, request)
     is_distcp = any(name.endswith(".distcp") for name in names if "/" not in name)
     if is_distcp and not folders.has_model(names, request.variant, folder.joinpath):
         cause = "it is in torch.distributed.checkpoint's .distcp format"
         raise unreadable(folder, cause, DISTCP_CURE)
-    _refuse_options(folder, request, "num_ranks")
 
     parts = {}
     choice = folders.choose(folder, names, request, folder.joinpath)

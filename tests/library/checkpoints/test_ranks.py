@@ -71,17 +71,28 @@ def copy_of(saved, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["one", "two"])
-def test_tensors_are_reassembled(load, saved, name, caplog):
+def test_tensors_are_reassembled(load, refusal, saved, name, caplog):
     assert_same(load(saved / name, num_ranks=3, dtype="fp64"), cast(WHOLE, torch.float64))
     assert not caplog.text
-    assert_same(load(saved / name), WHOLE)
-    assert "found 3 ranks" in caplog.text
+    assert_same(load(saved / name, num_ranks=3), WHOLE)
+    assert "the files of 3 ranks" in refusal(saved / name)
 
 
 def test_the_files_may_lie_under_sharded(load, saved, tmp_path):
     (tmp_path / "sharded").mkdir()
     copy_of(saved, "one", tmp_path / "sharded")
+    assert_same(load(tmp_path, num_ranks=3), WHOLE)
+
+
+def test_an_index_shows_whether_every_rank_is_there(load, refusal, saved, tmp_path):
+    (tmp_path / "sharded").mkdir()
+    last = copy_of(saved, "one", tmp_path / "sharded")[-1]
+    size = sum(tensor.nbytes for tensor in WHOLE.values())
+    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(WHOLE, "absent")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_same(load(tmp_path), WHOLE)
+    last.unlink()
+    assert "give num_ranks" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("index", [0, 3, 5])
@@ -100,6 +111,18 @@ def test_an_empty_file_stands_for_a_rank_that_wrote_none(load, saved, tmp_path):
 def test_a_missing_last_rank_is_caught_by_num_ranks(refusal, saved, tmp_path):
     copy_of(saved, "one", tmp_path)[-1].unlink()
     assert "found 2 ranks, not the 3 expected" in refusal(tmp_path, num_ranks=3)
+    assert "give num_ranks" in refusal(tmp_path)
+
+
+def test_the_first_ranks_file_alone_needs_num_ranks(load, refusal, saved, tmp_path):
+    first, *others = copy_of(saved, "one", tmp_path)
+    for other in others:
+        other.unlink()
+    for source in (first, first.read_bytes(), tmp_path):
+        assert "num_ranks" in refusal(source)
+        assert_same(load(source, num_ranks=1), safetensors.torch.load_file(first))
+    first.rename(tmp_path / "model.safetensors")
+    assert "num_ranks" in refusal(tmp_path)
 
 
 def test_one_ranks_file_is_not_a_checkpoint(refusal, saved, tmp_path):
