@@ -632,12 +632,12 @@ class Client:
         """Publish a checkpoint: a file, a folder, a Hugging Face model id, or a file's bytes.
 
         Args:
-            dtype: Cast the floating tensors to this.
+            dtype: Cast the floating tensors to this, except scaled FP8 codes and their scales.
             subtree: Load only the part under this key, or under this path of keys.
             strip_prefix: Take this prefix, or each of these, off the keys.
             variant: Which files of a folder to load, such as "fp16".
             revision: A model id's branch, tag or commit.
-            num_ranks: How many ranks saved a distributed checkpoint.
+            num_ranks: How many ranks saved a distributed checkpoint, which its files do not say.
             progress: Whether to show a bar, or a function that takes (bytes done, total).
 
         The other options are those of `put`.
@@ -655,7 +655,7 @@ class Client:
         name: str,
         path: FilePath | None = None,
         *,
-        format: ExportFormat = "safetensors",
+        format: ExportFormat | None = None,
         max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
         version: int | None = None,
@@ -663,7 +663,8 @@ class Client:
     ) -> bytes | None:
         """Write an entry to a file. With no `path`, return the bytes.
 
-        safetensors holds a flat dict of tensors. `format="torch"` keeps the whole tree.
+        By default the suffix and the tree choose a format that gives the tree back, or the call
+        raises. `format="torch"` keeps any tree, and `format="safetensors"` flattens it.
         With `max_shard_size`, such as "5GB", write shards and an index. `metadata` is added to the
         entry's own. `version` and `owner` are as for `get`.
         """

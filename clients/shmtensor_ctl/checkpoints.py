@@ -6,7 +6,6 @@ every other command starts without NumPy.
 
 import importlib
 import sys
-import warnings
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -130,8 +129,9 @@ def export(
     name: Name,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, or a folder.")],
     format: Annotated[
-        FormatChoice, typer.Option(help="torch keeps the whole tree; safetensors flattens it.")
-    ] = FormatChoice.SAFETENSORS,
+        FormatChoice | None,
+        typer.Option(help="safetensors flattens the tree. Default: by the suffix and the tree."),
+    ] = None,
     max_shard_size: Annotated[
         int | None, _option("SIZE", "Write shards and an index, as with 5GB.", parser=parse_size)
     ] = None,
@@ -144,11 +144,9 @@ def export(
     added = pairs(metadata)
     client = daemon_of(context).client()
     _import(imports)
-    options: dict[str, Any] = {"format": format.value, "max_shard_size": max_shard_size}
-    with warnings.catch_warnings(record=True) as caught:
-        client.export(name, path, metadata=added, version=version, owner=owner, **options)
-    for warning in caught:
-        print(f"shmtensor-ctl: {printable(str(warning.message))}", file=sys.stderr)
+    chosen = format.value if format else None
+    options: dict[str, Any] = {"format": chosen, "max_shard_size": max_shard_size}
+    client.export(name, path, metadata=added, version=version, owner=owner, **options)
     print(f"Exported {name} to {printable(path)}.")
 
 

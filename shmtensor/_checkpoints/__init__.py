@@ -28,9 +28,14 @@ Loading (`loader.load`) turns that description into an ordinary `put`.
 So a load needs memory for the entry and little more, and torch only for a cast or for an object
 that torch alone can rebuild.
 
-Writing (`exporter.export`) holds a lease on one version and streams it out, as safetensors or,
-through `torch_export.py`, as `torch.save` would. `staging.py` gives the files their names only
-once they are all whole.
+Writing (`exporter.export`) holds a lease on one version, chooses a format, and streams it out.
+
+    torch_export.py   writes a whole tree as `torch.save` would
+    destinations.py   names the files, and checks that their folder will load them
+    staging.py        gives the files their names only once they are all whole
+    access.py         gives them the permissions of the files that they replace
+    hidden_folder.py  holds them on the way, and is removed even after a kill
+    renaming.py       moves them into place, in an order that never mixes two exports
 
 The rules:
 

@@ -3,9 +3,8 @@
 import contextlib
 import io
 import json
-import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -13,7 +12,8 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 import torch
 
-from shmtensor._checkpoints.contents import children, dotted, leaves
+from shmtensor._checkpoints import destinations
+from shmtensor._checkpoints.contents import children, dotted, is_state_dict, leaves
 from shmtensor._checkpoints.formats import safetensors
 from shmtensor._checkpoints.options import ExportFormat, FilePath
 from shmtensor._checkpoints.staging import Writers, install
@@ -28,8 +28,10 @@ from shmtensor._wire.commands import Get
 from shmtensor.errors import CheckpointError, InvalidRequestError
 
 _SUFFIX = ".safetensors"
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_WHOLE = 'use format="torch" (--format torch)'
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".torch", ".pth.tar", ".pt.tar")
+_FOREIGN_SUFFIXES = (".npy", ".npz", ".gguf", ".onnx", ".h5", ".pkl", ".json", ".gz")
+_WHOLE = 'write a .pt file, or use format="torch" (--format torch)'
+_FLAT = 'format="safetensors" (--format safetensors)'
 
 Tensors = dict[str, torch.Tensor]
 
@@ -38,7 +40,7 @@ def export(
     connection: Connection,
     command: Get,
     path: FilePath | None,
-    format: ExportFormat,
+    format: ExportFormat | None,
     max_shard_size: int | str | None,
     given: Mapping[str, str],
 ) -> bytes | None:
@@ -48,25 +50,97 @@ def export(
     """
     name = command.name
     limit = _shard_limit(max_shard_size)
-    if format not in get_args(ExportFormat):
+    if format not in (None, *get_args(ExportFormat)):
         raise InvalidRequestError(f"format is 'safetensors' or 'torch', not {format!r:.80}")
     if not all(isinstance(text, str) for pair in given.items() for text in pair):
         raise InvalidRequestError(f"safetensors metadata maps str to str, unlike {given!r:.80}")
-    if limit and format == "torch":
-        raise InvalidRequestError("format='torch' writes one file; omit max_shard_size")
     if path is None and limit:
         raise InvalidRequestError("max_shard_size needs a path: shards cannot be returned as bytes")
+    with _writing(path):
+        target = None if path is None else Path(os.path.expanduser(path))
+        to_folder = path is not None and _is_folder(path, limit)
+    required = _required_format(target.name if target and not to_folder else "", format, limit)
     with read.lease(connection, command, 0, Viewing()) as lease, _writing(path):
+        tree = lease.tensors
+        chosen = format or _lossless_format(name, tree, required)
+        if target and to_folder:
+            target /= destinations.name_in(target, chosen, _shape_fault(tree) is None)
+        whole = target or Path("bytes")
         metadata = {str(key): _text(value) for key, value in lease.entry.metadata.items()}
-        if format == "torch":
-            file = TorchFile(name, lease.tensors, metadata | dict(given))
-            return _export_one(path, "model.pt", file.write)
-        tensors, values = _flatten(name, lease.tensors)
-        _warn_of_surprises(name, lease.tensors, path)
-        metadata |= values | {"format": "pt"} | dict(given)
-        if path is None or not (limit or _is_folder(path)):
-            return _export_one(path, f"model{_SUFFIX}", partial(_write, tensors, metadata))
-        _export_shards(path, tensors, metadata, limit)
+        writers: Writers
+        if chosen == "torch":
+            writers = {whole.name: TorchFile(name, tree, metadata | dict(given)).write}
+        else:
+            tensors, values = _flatten(name, tree)
+            metadata |= values | {"format": "pt"} | dict(given)
+            writers = _writers(whole, _split(tensors, limit) if limit else [tensors], metadata)
+        if target is None:
+            stream = io.BytesIO()
+            writers[whole.name](stream)
+            return stream.getvalue()
+        install(destinations.plan(target, list(writers), name, to_folder), writers, name)
+    return None
+
+
+def _is_folder(path: FilePath, limit: int | None) -> bool:
+    """Whether the path means a folder. With shards it does, unless it has a format's suffix."""
+    if os.path.isdir(os.path.expanduser(path)) or os.fspath(path).endswith("/"):
+        return True
+    return bool(limit) and _promised_format(os.fspath(path)) is None
+
+
+def _promised_format(file_name: str) -> ExportFormat | None:
+    if file_name.lower().endswith(_SUFFIX):
+        return "safetensors"
+    return "torch" if file_name.lower().endswith(_TORCH_SUFFIXES) else None
+
+
+def _required_format(
+    file_name: str, format: ExportFormat | None, limit: int | None
+) -> ExportFormat | None:
+    """The format that the options and the file's name call for, if any. They must agree."""
+    promised = _promised_format(file_name)
+    if limit and "torch" in (format, promised):
+        raise InvalidRequestError("torch's format is written as one file; omit max_shard_size")
+    if format is None and file_name.lower().endswith(_FOREIGN_SUFFIXES):
+        raise InvalidRequestError(
+            f"export cannot write the format that {file_name!r} promises; end the name in "
+            ".safetensors or .pt, or give format="
+        )
+    # These are the names for which torch.load and transformers go by the suffix.
+    is_binding = promised == "safetensors" or destinations.is_standard(file_name)
+    if format and format != promised and is_binding:
+        raise InvalidRequestError(
+            f"{file_name!r} would be read as {promised}, and not as {format}; change its suffix"
+        )
+    return "safetensors" if limit else format or promised
+
+
+def _lossless_format(name: str, tree: Any, required: ExportFormat | None) -> ExportFormat:
+    """A format that gives the tree back: the required one, or else safetensors if that does."""
+    if required == "torch":
+        return required
+    fault = _shape_fault(tree)
+    if fault and required:
+        raise CheckpointError(
+            f"cannot export {name!r} as safetensors, which holds only a flat dict of tensors: "
+            f"{fault}; write one .pt file to keep the tree, or flatten it with {_FLAT}"
+        )
+    if required:
+        return required
+    fits = not fault and not any(_fault(key, tensor) for key, tensor in tree.items())
+    return "safetensors" if fits and safetensors.METADATA not in tree else "torch"
+
+
+def _shape_fault(tree: Any) -> str | None:
+    """Why the tree is not a flat dict of tensors, or None if it is one."""
+    if not is_state_dict(tree):
+        return f"it is a {type(tree).__name__}"
+    for key, value in tree.items():
+        if not isinstance(key, str):
+            return f"its key {key!r} is not text"
+        if not isinstance(value, torch.Tensor):
+            return f"{key!r} is of type {type(value).__name__}"
     return None
 
 
@@ -83,22 +157,6 @@ def _writing(path: FilePath | None) -> Iterator[None]:
             f"cannot write {path}: {cause.strerror.lower() if cause.strerror else cause}; "
             "check the folder, its permissions and its free space"
         ) from error
-
-
-def _warn_of_surprises(name: str, tree: Any, path: FilePath | None) -> None:
-    """Warn if safetensors loses the tree's shape, or the file's name promises another format."""
-    surprises = []
-    is_flat = hasattr(tree, "items") and all(torch.is_tensor(each) for each in tree.values())
-    if not (is_flat or torch.is_tensor(tree)):
-        surprises.append("which flattens its tree into dotted keys, and other values into text")
-    if path is not None and str(path).lower().endswith(_TORCH_SUFFIXES):
-        surprises.append(f"though {Path(path).name!r} looks like a file from torch.save")
-    if surprises:
-        warnings.warn(
-            f"{name!r} is exported as safetensors, {', '.join(surprises)}; "
-            f"{_WHOLE} for a file that gives the whole tree back",
-            stacklevel=4,
-        )
 
 
 def _shard_limit(size: int | str | None) -> int | None:
@@ -153,6 +211,8 @@ def _fault(key: str, tensor: torch.Tensor) -> str | None:
     """Why safetensors cannot hold this tensor, or None if it can."""
     if type(tensor) is not torch.Tensor:
         return f"{key!r} is a {type(tensor).__name__}, which the format lacks; {_WHOLE}"
+    if tensor.is_quantized:
+        return f"{key!r} is quantized; publish its dequantize(), or {_WHOLE}"
     if tensor.layout != torch.strided:
         return f"{key!r} is sparse; publish its to_dense(), or {_WHOLE}"
     code = safetensors.CODES.get(_layout(tensor).dtype)
@@ -169,45 +229,17 @@ def _write(tensors: Tensors, metadata: Mapping[str, str], stream: BinaryIO) -> N
     """Write one safetensors file, a tensor at a time."""
     # Widest first, so that every tensor is aligned for those who map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    stream.write(safetensors.header([(key, _layout(each)) for key, each in ordered], metadata))
+    header = safetensors.header([(key, _layout(each)) for key, each in ordered], metadata)
+    if len(header) > safetensors.MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"cannot export as safetensors: the keys and metadata take {len(header):,} bytes, "
+            f"and the format allows {safetensors.MAX_HEADER_BYTES:,}; {_WHOLE}"
+        )
+    stream.write(header)
     for _, tensor in ordered:
         if tensor.numel():
             dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
             stream.write(dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data)
-
-
-def _is_folder(path: FilePath) -> bool:
-    return Path(path).expanduser().is_dir() or str(path).endswith("/")
-
-
-def _export_one(
-    path: FilePath | None, usual_name: str, write: Callable[[BinaryIO], object]
-) -> bytes | None:
-    """Write a single file, or return its bytes. In a folder, it is called `usual_name`."""
-    if path is None:
-        stream = io.BytesIO()
-        write(stream)
-        return stream.getvalue()
-    target = Path(path, usual_name if _is_folder(path) else "").expanduser()
-    if target.exists() and not target.is_file():
-        raise CheckpointError(f"cannot write {target}: it is not a regular file; name one")
-    install(target.parent, {target.name: write}, stale=None)
-    return None
-
-
-def _export_shards(
-    path: FilePath, tensors: Tensors, metadata: dict[str, str], limit: int | None
-) -> None:
-    """Write as many files as `limit` calls for, and remove those of an earlier export."""
-    target = Path(path).expanduser()
-    if _is_folder(path) or target.suffix != _SUFFIX:
-        target /= f"model{_SUFFIX}"
-    groups = _split(tensors, limit) if limit else [tensors]
-    writers: Writers = {target.name: partial(_write, tensors, metadata)}
-    if len(groups) > 1:
-        writers = _sharded(target.stem, groups, metadata)
-    earlier = rf"{re.escape(target.stem)}(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    install(target.parent, writers, stale=re.compile(earlier))
 
 
 def _split(tensors: Tensors, limit: int) -> list[Tensors]:
@@ -223,9 +255,11 @@ def _split(tensors: Tensors, limit: int) -> list[Tensors]:
     return groups
 
 
-def _sharded(stem: str, groups: list[Tensors], metadata: dict[str, str]) -> Writers:
-    """A writer for each shard and, last, for their index, named as transformers names them."""
-    names = [f"{stem}-{n + 1:05}-of-{len(groups):05}{_SUFFIX}" for n in range(len(groups))]
+def _writers(whole: Path, groups: list[Tensors], metadata: dict[str, str]) -> Writers:
+    """A writer for the whole file, or else one for each shard and, last, for their index."""
+    if len(groups) == 1:
+        return {whole.name: partial(_write, groups[0], metadata)}
+    names = destinations.shard_names(whole, len(groups))
     shards = dict(zip(names, groups, strict=True))
     index = {
         "metadata": {"total_size": sum(each.nbytes for at in groups for each in at.values())},
@@ -233,4 +267,4 @@ def _sharded(stem: str, groups: list[Tensors], metadata: dict[str, str]) -> Writ
     }
     text = json.dumps(index, indent=2).encode() + b"\n"
     writers: Writers = {name: partial(_write, group, metadata) for name, group in shards.items()}
-    return writers | {f"{stem}{_SUFFIX}.index.json": lambda stream: stream.write(text)}
+    return writers | {destinations.index_name(whole): lambda stream: stream.write(text)}

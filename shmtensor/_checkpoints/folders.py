@@ -84,11 +84,12 @@ class _Family(NamedTuple):
 _Families = dict[_Family, list[re.Match[str]]]
 
 
-class _ModelConfig(NamedTuple):
+class ModelConfig(NamedTuple):
     """What a model's config.json says about its weights."""
 
     weights: str | None = None
     is_diffusers: bool = False
+    is_transformers: bool = False
     warning: str | None = None
 
 
@@ -108,7 +109,7 @@ def choose(source: object, names: Collection[str], request: ReadRequest, fetch: 
     anywhere = {family.variant for folder in folders for family in families[folder]}
     for folder in [at for at in folders if at == request.component] or folders:
         where = f"{source}/{folder}" if folder else source
-        config = _config(folder, names, fetch)
+        config = config_of(folder, names, fetch)
         if config.warning:
             choice.warnings.append(config.warning)
         if config.weights:
@@ -150,7 +151,7 @@ def _variant_to_read(
 
 def has_model(names: Collection[str], variant: str | None, fetch: Fetch) -> bool:
     """Whether transformers or diffusers would find weights at the top of the folder."""
-    config = _config("", names, fetch)
+    config = config_of("", names, fetch)
     return bool(config.weights or _standard(names, variant, config))
 
 
@@ -181,22 +182,22 @@ def _inside(folder: str, names: Iterable[str]) -> list[str]:
     return sorted(name for parent, _, name in places if parent == folder)
 
 
-def _config(folder: str, names: Collection[str], fetch: Fetch) -> _ModelConfig:
+def config_of(folder: str, names: Collection[str], fetch: Fetch) -> ModelConfig:
     """Read the folder's config.json, in any letter case, if it has one."""
     spellings = [name for name in _inside(folder, names) if name.lower() == "config.json"]
     if not spellings:
-        return _ModelConfig()
+        return ModelConfig()
     path = fetch(str(PurePosixPath(folder, max(spellings))))  # lower case sorts last
     fields, fault = _config_fields(path)
     if fault:
-        return _ModelConfig(warning=f"{path} was ignored, as {fault}")
+        return ModelConfig(warning=f"{path} was ignored, as {fault}")
     named = fields.get(_WEIGHTS_FIELD)
     if named is None:
-        return _ModelConfig(is_diffusers="_diffusers_version" in fields)
+        return ModelConfig(None, "_diffusers_version" in fields, "model_type" in fields)
     if shards.stays_inside(named):
         named = str(PurePosixPath(named))
         if str(PurePosixPath(folder, named)) in names or (path.parent / named).is_file():
-            return _ModelConfig(named)
+            return ModelConfig(named)
     cause = f"its {_WEIGHTS_FIELD!r} is {named!r}, which is not a file in its folder"
     raise unreadable(path, cause, "correct or remove that field, or add the file")
 
@@ -226,7 +227,7 @@ def _config_fields(path: Path) -> tuple[dict[str, Any], str | None]:
     return fields, None
 
 
-def _standard(names: Collection[str], variant: str | None, config: _ModelConfig) -> list[str]:
+def _standard(names: Collection[str], variant: str | None, config: ModelConfig) -> list[str]:
     """The names that transformers or diffusers would take, best first."""
     order = _DIFFUSERS + _TRANSFORMERS if config.is_diffusers else _TRANSFORMERS + _DIFFUSERS
     wanted = [f".{variant}.".join(name.rsplit(".", 1)) if variant else name for name in order]

@@ -1,50 +1,86 @@
-"""Write files so that a crash never leaves part of one, or a mix of two exports."""
+"""Write files so that a crash leaves no part of one, no hidden copy, and no mix of two exports.
 
+A file has no name while it is written (`O_TMPFILE`), so the kernel frees it if we die. It passes
+through a hidden folder only because a link cannot replace a file. Where the file system has no
+such files, it is written in that folder from the start.
+"""
+
+import contextlib
 import os
-import re
-import shutil
-import tempfile
+import resource
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from shmtensor._checkpoints import access
+from shmtensor._checkpoints.destinations import Destination, sign
+from shmtensor._checkpoints.hidden_folder import HiddenFolder, sweep
+
 # What writes each file, by its name. Files get their names in this order, so an index goes last.
 Writers = dict[str, Callable[[BinaryIO], object]]
 
+_DESCRIPTORS = Path("/proc/self/fd")
 
-def install(folder: Path, writers: Writers, stale: re.Pattern[str] | None) -> None:
-    """Write every file out of sight, and only then give them their names.
 
-    A new folder appears whole. In an old one, the `stale` files go before the new ones come, so a
-    crash in between leaves a checkpoint that is plainly incomplete, and never a mix of two.
-    """
-    home = folder.parent if stale and not folder.exists() else folder
+def install(destination: Destination, writers: Writers, entry: str) -> None:
+    """Write every file of the entry out of sight, and only then give them their names."""
+    folder = destination.folder.absolute()
+    home = folder if os.path.lexists(folder) else folder.parent  # a new folder appears whole
     home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".shmtensor-export-", dir=home) as hidden:
-        staging = Path(hidden, "new")
-        staging.mkdir()  # with the usual mode, which `hidden` has not
+    sweep(home)
+    earlier = [folder / name for name in destination.predecessors]
+    # A file with no name must stay open, and there may be more shards than descriptors.
+    most_open = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+    with HiddenFolder(home) as hidden, contextlib.ExitStack() as stack:
+        unnamed: list[tuple[str, int, access.Access | None]] = []
         for name, write in writers.items():
-            with open(staging / name, "w+b") as stream:
-                write(stream)
-            if (folder / name).is_file():
-                shutil.copymode(folder / name, staging / name)
-            _sync(staging / name)
-        if home != folder:
-            _sync(staging)
-            staging.rename(folder)
-        else:
-            for name in os.listdir(folder):
-                # A single file is left for `replace`, so that its name is never missing.
-                if stale and stale.fullmatch(name) and [name] != list(writers):
-                    (folder / name).unlink()
-            for name in writers:
-                (staging / name).replace(folder / name)
+            allowed = access.common([folder / name, *earlier])
+            mode = 0o600 if allowed else 0o666
+            fd = _open_unnamed(home, mode) if len(unnamed) < most_open else None
+            if fd is not None:
+                stack.callback(os.close, fd)
+                _fill(fd, write, entry)
+                unnamed.append((name, fd, allowed))
+                continue
+            fd = os.open(hidden.path / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+            try:
+                _fill(fd, write, entry)
+                _grant(fd, allowed)
+            finally:
+                os.close(fd)
+        for name, fd, allowed in unnamed:
+            # Python follows the link only if it is given a `dir_fd`, which is otherwise unused.
+            os.link(_DESCRIPTORS / str(fd), hidden.path / name, src_dir_fd=fd)
+            _grant(fd, allowed)
+        _sync(hidden.path)
+        hidden.move(folder, list(writers), destination.stale)
     _sync(home)
 
 
-def _sync(path: Path) -> None:
-    """Wait until a file's data, or a folder's list of names, is on the disk."""
-    fd = os.open(path, os.O_RDONLY)
+def _open_unnamed(home: Path, mode: int) -> int | None:
+    """None if that cannot be done here. Any other fault shows again when a named file is made."""
+    try:
+        return os.open(home, os.O_RDWR | os.O_TMPFILE, mode) if _DESCRIPTORS.is_dir() else None
+    except OSError:
+        return None
+
+
+def _fill(fd: int, write: Callable[[BinaryIO], object], entry: str) -> None:
+    with open(fd, "r+b", closefd=False) as stream:
+        write(stream)
+    sign(fd, entry)
+    os.fsync(fd)
+
+
+def _grant(fd: int, allowed: access.Access | None) -> None:
+    if allowed:
+        access.grant(fd, allowed)
+        os.fsync(fd)
+
+
+def _sync(folder: Path) -> None:
+    """Wait until a folder's list of names is on the disk."""
+    fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:

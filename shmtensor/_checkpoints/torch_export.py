@@ -16,6 +16,8 @@ from shmtensor._tree.labels import Label
 from shmtensor._tree.nodes import Path, format_path
 from shmtensor.errors import CheckpointError
 
+_MAX_INT_BITS = 2039  # pickle saves a longer int with an opcode that `weights_only=True` lacks
+
 
 class TorchFile:
     """A tree that is ready to be saved.
@@ -44,26 +46,46 @@ class TorchFile:
         if split:
             value = split.plain
             self._labels[path] = split.label
+        elif node_types.TABLE["dataclass"].matches(value):
+            return self._loadable_dataclass(value, path)
         pairs = children(value)
         if pairs is not None:
             return rebuilt(
                 value, [(key, self._loadable(item, (*path, key))) for key, item in pairs]
             )
         if isinstance(value, np.generic):
-            if value.dtype.kind in "Mm":  # a datetime or a timedelta
+            # A datetime, a timedelta, or a number that is wider than Python's.
+            if value.dtype.kind in "Mm" or isinstance(value.item(), np.generic):
                 self._refuse(value, path)
             value = value.item()
-        if type(value) is torch.Tensor and value.layout == torch.strided and value.numel():
+        is_too_long = type(value) is int and value.bit_length() > _MAX_INT_BITS
+        if is_too_long or isinstance(value, torch.memory_format):
+            self._refuse(value, path)
+        if type(value) is torch.Tensor and value.layout == torch.strided:
             # torch cannot save one storage under two dtypes.
             address = value.untyped_storage().data_ptr()
             if self._dtypes.setdefault(address, value.dtype) != value.dtype:
                 return value.clone()
         return _NoBytes() if type(value) is bytes and not value else value
 
+    def _loadable_dataclass(self, value: Any, path: Path) -> Any:
+        """torch rebuilds it whole, so a label could not be put back on one of its fields."""
+        split = labels.split(value)
+        assert split
+        count = len(self._labels)
+        fields = self._loadable(split.plain, path)
+        if len(self._labels) > count:
+            inner, label = self._labels.popitem()
+            raise CheckpointError(
+                f"cannot export {self._name!r}: {format_path(inner)} is a {label.type} inside a "
+                "dataclass, which torch.load refuses; publish it as a plain dict or tuple"
+            )
+        return labels.join(fields, split.label)
+
     def _refuse(self, value: object, path: Path) -> NoReturn:
         raise CheckpointError(
             f"cannot export {self._name!r}: {format_path(path)} is a {type(value).__name__}, which "
-            "torch.load refuses; publish it as a number or as text"
+            "torch.load refuses; publish it as a smaller number or as text"
         )
 
 

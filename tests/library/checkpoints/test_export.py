@@ -38,12 +38,13 @@ def test_the_library_reads_every_dtype_and_view(export, tmp_path):
 
 def test_a_nested_tree_gets_dotted_keys_and_its_values_become_metadata(export, tmp_path):
     tree = {"layers": [{"w": np.ones(2, "f4")}], "epoch": 3, "best": np.float32(0.5), "run": "a"}
-    export(tree, tmp_path / "file", metadata={"by": "me"})
+    export(tree, tmp_path / "file", format="safetensors", metadata={"by": "me"})
     with safetensors.safe_open(tmp_path / "file", "pt") as file:
         assert list(file.keys()) == ["layers.0.w"]
         values = {"epoch": "3", "best": "0.5", "run": "a"}
         assert file.metadata() == values | {"step": "7", "format": "pt", "by": "me"}
-    assert_same(safetensors.torch.load(export(torch.ones(2))), {"tensor": torch.ones(2)})
+    lone = export(torch.ones(2), format="safetensors")
+    assert_same(safetensors.torch.load(lone), {"tensor": torch.ones(2)})
 
 
 def test_a_retired_version(client, export):
@@ -99,7 +100,7 @@ def test_a_failed_write_leaves_what_was_there(client, export, tmp_path, limit):
 )
 def test_what_the_format_cannot_hold_is_named(export, tmp_path, tree, cause):
     with pytest.raises(CheckpointError, match=cause):
-        export(tree, tmp_path / "file")
+        export(tree, tmp_path / "file", format="safetensors")
     assert os.listdir(tmp_path) == []
 
 

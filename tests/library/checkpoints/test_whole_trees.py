@@ -9,7 +9,6 @@ import functools
 import io
 import random
 import re
-import warnings
 from typing import NamedTuple
 
 import cloudpickle
@@ -108,18 +107,6 @@ def test_a_modules_version_follows_its_renamed_keys(load, tmp_path):
     torch.save(nn.ModuleDict({"module": inner}).state_dict(), tmp_path / "m.pt")
     for options in ({"subtree": "module"}, {"strip_prefix": "module."}):
         assert load(tmp_path / "m.pt", **options)._metadata == inner.state_dict()._metadata
-
-
-def test_safetensors_warns_of_a_nested_tree_and_of_a_torch_name(daemon, client, tmp_path):
-    client.put("nested", training_state()["optimizer"])
-    client.put("flat", {"a": torch.ones(1)})
-    with pytest.warns(UserWarning, match=r'flattens.*format="torch"'):
-        client.export("nested")
-    with pytest.warns(UserWarning, match=r"safetensors, though 'a.PT'.*format=\"torch\""):
-        client.export("flat", tmp_path / "a.PT")
-    with warnings.catch_warnings(action="error"):
-        client.export("flat", tmp_path / "a.safetensors")
-    assert "--format torch" in daemon.ctl("export", "nested", tmp_path / "b.safetensors").stderr
 
 
 def test_what_a_torch_file_cannot_be_is_refused_and_nothing_is_written(client, tmp_path):
