@@ -35,12 +35,16 @@ def answer(model: nn.Module) -> float:
         return float(model(QUESTION))
 
 
+def make_skeleton() -> nn.Sequential:
+    with shmtensor.empty_parameters():
+        return make_model()
+
+
 def serve(number: int, ready: Barrier, done: Event) -> None:
     """A worker: answer from two threads, and check each answer against its version's stamp."""
     torch.set_num_threads(1)
-    with shmtensor.empty_parameters():
-        skeleton = make_model()
-    follower = shmtensor.connect(label=f"worker {number}").follow_module(NAME, skeleton)
+    # Only the follower holds the model, so new requests need not wait for those on an old version.
+    follower = shmtensor.connect(label=f"worker {number}").follow_module(NAME, make_skeleton())
     versions: set[int] = set()
 
     def take_requests() -> Counter[str]:

@@ -14,10 +14,18 @@ from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models.weights import bind, flatten, framework_of, from_skeleton, notes_of
+from shmtensor._models.weights import (
+    bind,
+    flatten,
+    flatten_tensors,
+    framework_of,
+    from_skeleton,
+    notes_of,
+)
 from shmtensor._os import libc
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
+from shmtensor._tree.needs import is_extra_state
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import MAX_NAME_LENGTH, check_name
 from shmtensor.errors import InvalidRequestError
@@ -62,10 +70,11 @@ def get_or_create(
             aliases=_with_any_dtype(recipe.fingerprint),
             agrees=caller.agrees,
         )
-        if caller.dtype and (grant.entry().origin == "deployed" or recipe.build is None):
+        is_deployed = grant.entry().origin == "deployed"
+        if caller.dtype and (is_deployed or recipe.build is None):
             grant = _in_dtype(name, grant, caller.dtype, wait)
         if skeleton and not caller.loaded:
-            model: M = from_skeleton(skeleton, notes_of(grant))
+            model: M = from_skeleton(skeleton, notes_of(grant), is_deployed)
         else:
             model = caller.load()
         return bind(name, model, grant, view, recipe.keep_private)
@@ -148,17 +157,18 @@ def _in_dtype(name: str, grant: Grant, dtype: Any, wait: float | None) -> Grant:
 
     The cast is an entry of its own, which all callers with this dtype share.
     """
-    from shmtensor._frameworks.torch import casting
     from shmtensor._models import comparing
 
     shared, _ = trees.view(grant.hold.ticket().claim(), Viewing())
+    if not isinstance(shared, dict):
+        return grant  # for `bind` to refuse
+    states = {key: shared.pop(key) for key in list(shared) if is_extra_state(key)}
     if not comparing.needs_cast(shared, dtype):
         return grant
 
     def write(draft: Draft) -> None:
-        flat = trees.flatten(shared)
+        flat = flatten_tensors(shared, states, dtype)
         flat.notes |= notes_of(grant)
-        casting.cast_floats(flat, dtype)
         draft.write(flat, stay_leased=True)
 
     try:

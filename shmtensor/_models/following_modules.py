@@ -1,11 +1,15 @@
 """A model that moves to each new version, while every request runs on one whole version.
 
 If no request is using the model when a version arrives, it is bound to that version in place.
-Otherwise it is left alone until its last request ends. Meanwhile, new requests get a *twin*: a
-second set of module objects, bound to the new version. If a model cannot have a twin, new requests
-wait for it to become idle instead.
+Otherwise it is left alone until its last request ends, and new requests wait for that. So all
+running requests are on the version that the model has, however they reach the model, and from
+whichever thread.
 
-So a follower is in one of three states, which change only under its lock, `_gate`:
+The exception is a model that nothing but the follower holds, which a request can reach only through
+what `current` gives it. New requests then need not wait. They get a *twin*: a second set of module
+objects, bound to the new version.
+
+So a follower is in one of three states:
 
     _pending    _twin    A new request
     None        None     gets the user's own model, which is up to date
@@ -13,43 +17,55 @@ So a follower is in one of three states, which change only under its lock, `_gat
     set         None     waits for the own model to become idle
 
 `_take` leaves the first state, and `_settle` returns to it.
+
+A signal's handler may raise, fork or make a request between any two steps of the main thread. So
+the state changes only on threads of our own, under `_gate`. A request takes no lock, and changes
+nothing but its own place in `_visits`. It adds itself, and then checks that its model `is_open`.
+Whoever is about to change a model closes it, and then checks that it has no visits. So at least
+one of the two sees the other, and steps back.
 """
 
-import threading
+import os
 import time
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor._entries.following import Following
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models.weights import Weights, before_each_request, check_shareable
-from shmtensor._os import libc
-from shmtensor._os.late_imports import asyncio
-from shmtensor._os.unpatched import RLock
+from shmtensor._models import weights
+from shmtensor._models.requests import Request, Visit
+from shmtensor._models.weights import Weights
+from shmtensor._os import libc, unpatched
+from shmtensor._os.threads import start_thread
+from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
-from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
+from shmtensor._session.waiters import InThread, Waiter, finish
+from shmtensor._tree.needs import Needs
 from shmtensor._wire.commands import Info
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import InvalidRequestError, ShmTensorError
+from shmtensor.errors import ShmTensorError
 
 M = TypeVar("M")
 
+_PAUSE = 0.1  # between two looks for what nobody announces: an interrupted request's end, a fork
+_PATIENCE_INSIDE = 1.0  # of a request that another has started, and so may be waiting for
 
-class _User(NamedTuple):
-    """Who makes a request: a thread, and in an event loop, a task of it."""
-
-    thread: int
-    task: object = None
+# The requests that this code runs inside. New tasks and `asyncio.to_thread` inherit them.
+_enclosing: ContextVar[tuple[Visit, ...]] = ContextVar("shmtensor_requests", default=())
 
 
 @dataclass(eq=False)
 class _Bound(Generic[M]):
-    """The user's own model or a twin, with the version that it is on."""
+    """A version, and the twin that is on it, or None for the user's own model."""
 
-    model: M
     entry: Entry
-    users: list[_User] = field(default_factory=list)  # one for each request
+    twin: M | None = None
+    is_open: bool = True
 
 
 class _Pending(NamedTuple):
@@ -57,7 +73,6 @@ class _Pending(NamedTuple):
 
     weights: Weights
     entry: Entry
-    since: float  # when the wait for an idle model began, by `time.monotonic`
 
 
 class _NeverIdle(ShmTensorError):
@@ -71,6 +86,8 @@ class ModuleFollower(Following, Generic[M]):
     """
 
     _binds_module = True
+    _needs: bytes | None = None  # the encoded `Needs` of the model, as it was last bound
+    _own: _Bound[M]
 
     def __init__(
         self,
@@ -81,167 +98,260 @@ class ModuleFollower(Following, Generic[M]):
         model: M,
         keep_private: bool,
     ) -> None:
-        check_shareable(model, keep_private)
+        weights.check_shareable(model, keep_private)
         self._model = model
         self._viewing = viewing
         self._patience = connection.settings.timeout
-        self._own: _Bound[M] | None = None
         self._twin: _Bound[M] | None = None
+        self._retired: list[_Bound[M]] = []  # twins that still have requests
         self._pending: _Pending | None = None
-        self._dtypes: dict[str, object] = {}
-        self._private: dict[str, str] = {}
-        self._before_request = before_each_request(model)
+        self._since = 0.0  # when requests began to wait for it, by `time.monotonic`
+        self._visits: set[Visit] = set()
+        self._has_holders: Callable[[], bool] = lambda: True
+        self._was_held = True  # what that said when the own model was last idle
+        self._before_request = weights.before_each_request(model)
         super().__init__(connection, first, wait)
         libc.return_free_memory()
 
     def _reset(self) -> None:
         """At the start, and in a forked child, where the other threads' requests never end."""
         super()._reset()
-        self._gate = RLock()
+        self._gate = unpatched.RLock()
         self._waiting: set[Waiter] = set()
-        for bound in filter(None, (self._own, self._twin)):
-            bound.users = [user for user in bound.users if user.thread == threading.get_ident()]
+        self._is_settling = False
+        self._visits -= {visit for visit in self._visits.copy() if not visit.is_in_this_thread()}
 
-    def current(self) -> "Request[M]":
+    def current(self) -> Request[M]:
         """For `with` or `async with`: the model and its entry, on one version until the end."""
         return Request(self)
 
-    async def _enter(self, waiter: Waiter, user: _User) -> _Bound[M]:
-        """Start a request. One that is nested in another of the same user does not wait."""
-        if self._is_behind():
-            await waiter.aside(self._catch_up)
-        # The requests that are running may themselves be waiting for this one, which would be a
-        # deadlock. So after the client's timeout, this one goes ahead on the old version.
-        deadline = time.monotonic() + self._patience
-        while True:
-            with self._gate:
-                self._settle_or_report()
-                left = deadline - time.monotonic()
-                bound = self._twin or self._own
-                assert bound
-                if not self._is_outdated(bound) or user in bound.users or left <= 0:
-                    self._before_request()
-                    bound.users.append(user)
-                    return bound
-                self._waiting.add(waiter)
-            await waiter.wait(left)
+    # On a request's thread
 
-    def _is_outdated(self, bound: _Bound[M]) -> bool:
-        """Whether a newer version waits for this model. Reports a wait that is too long."""
-        if self._pending is None or bound is self._twin:
+    async def _enter(self, waiter: Waiter, visit: Visit) -> tuple[M, Entry]:
+        deadline = None
+        while True:
+            must_ask = self._is_behind() and self._may_wait()
+            if must_ask and not await _shielded(waiter, self._catch_up):
+                continue
+            if self._can_settle() and self._may_wait():
+                await _shielded(waiter, self._settle)
+            bound = self._twin or self._own
+            left = _PAUSE
+            if self._pending and bound.twin is None:
+                deadline = deadline or self._deadline(visit)
+                left = deadline - time.monotonic()
+                if left <= 0 and self._is_overdue() and self._may_wait():
+                    await _shielded(waiter, self._report_never_idle)
+                if left > 0:
+                    await self._wait(waiter, left)
+                    continue
+            if self._admit(visit, bound):
+                return self._model if bound.twin is None else bound.twin, bound.entry
+            await self._wait(waiter, _PAUSE)
+
+    def _deadline(self, visit: Visit) -> float:
+        """When a request goes ahead on the old version, as the running ones may be waiting for it.
+
+        Those that wait go ahead together, so that each round is a new chance for an idle model.
+        """
+        now = time.monotonic()
+        running = self._visits_of(self._own)
+        if any(map(visit.would_block, running)):
+            return now
+        left = self._patience - (now - self._since) % self._patience
+        if not set(running).isdisjoint(_enclosing.get()):
+            left = min(left, _PATIENCE_INSIDE)
+        return now + left
+
+    def _admit(self, visit: Visit, bound: _Bound[M]) -> bool:
+        """Count the request as running, unless its model is being changed."""
+        if bound.twin is None and not self._visits_of(bound):
+            self._was_held = self._has_holders()  # later, the requests themselves hold it
+        visit.bound = bound
+        self._visits.add(visit)
+        if not bound.is_open:
+            self._visits.discard(visit)
             return False
-        if time.monotonic() - self._pending.since >= self._patience:
-            self._refuse(
-                _NeverIdle(
-                    f"the model has no twin, and has not been idle for {self._patience:g} s; "
-                    "raise the client's timeout, or in an event loop use 'async with'"
-                )
-            )
+        self._before_request()
+        _enclosing.set((*(each for each in _enclosing.get() if each() is not None), visit))
         return True
 
-    def _leave(self, bound: _Bound[M], user: _User) -> None:
-        """End a request, which may leave the model idle for a pending version."""
-        with self._gate:
-            bound.users.remove(user)
-            self._empty_if_done(bound)
-            self._settle_or_report()
+    async def _wait(self, waiter: Waiter, seconds: float) -> None:
+        self._waiting.add(waiter)
+        bound = self._twin or self._own
+        # What it waits for may have happened just before it was on the list.
+        if not bound.is_open or (self._pending and bound.twin is None):
+            await waiter.wait(min(seconds, _PAUSE))
+        self._waiting.discard(waiter)
+
+    async def _after_request(self, waiter: Waiter) -> None:
+        if self._can_settle():
+            forks.notice()
+            await _shielded(waiter, self._settle, wait=self._may_wait())
+
+    def _may_wait(self) -> bool:
+        """Not for our other threads, in a signal's handler that has interrupted the library."""
+        connection = self._connection
+        channel = connection and connection.channel
+        locks: tuple[Any, ...] = (self._taking, forks.lock)
+        is_interrupted = channel and channel.is_interrupted_here()
+        return not (is_interrupted or any(lock._is_owned() for lock in locks))
+
+    def _visits_of(self, bound: _Bound[M]) -> list[Visit]:
+        return [visit for visit in self._visits.copy() if visit.bound is bound]
+
+    def _can_settle(self) -> bool:
+        outdated = [*self._retired, self._own] if self._pending else self._retired
+        return not all(map(self._visits_of, outdated))
+
+    def _is_overdue(self) -> bool:
+        is_late = time.monotonic() - self._since >= self._patience
+        return is_late and not isinstance(self.error, _NeverIdle)
+
+    def _move_to(self, grant: Grant) -> None:
+        """`refresh` comes here on the caller's thread. The first version disturbs no request."""
+        move = partial(super()._move_to, grant)
+        if self._serving:
+            finish(_shielded(InThread(may_switch=False), move))
+        else:
+            move()
+
+    # On threads of our own
 
     def _take(self, grant: Grant) -> None:
         """A new version has arrived. If it does not fit, raise, and serve on as before."""
-        weights = Weights(self._name, grant, self._viewing)
-        entry = grant.entry()
-        dtypes = weights.same_dtypes(self._dtypes)
-        private = weights.same_private(self._private)
+        new = _Pending(Weights(self._name, grant, self._viewing), grant.entry())
         with self._gate:
-            twin = None
-            if self._own and self._own.users:
-                twin = weights.bind_twin(self._model)
+            if self._needs:
+                new.weights.check_followable(Needs.decode(self._needs))
+            if not self._bind_if_idle(new):
+                twin = None if self._was_held else new.weights.bind_twin(self._model)
                 if twin is None:  # so nothing has yet shown that the version fits
-                    weights.check(self._model)
-            earlier = self._pending
-            # If requests were waiting already, a newer version does not restart their clock.
-            since = earlier.since if earlier and not self._twin else time.monotonic()
-            self._pending = _Pending(weights, entry, since)
-            self._serve_twin(None if twin is None else _Bound(twin, entry))
-            try:
-                self._settle()
-            except ShmTensorError:
-                self._pending = earlier
-                raise
-            self._dtypes = dtypes
-            self._private = private
+                    new.weights.check(self._model)
+                if self._twin or not self._pending:  # else requests are waiting already
+                    self._since = time.monotonic()
+                self._pending = new
+                self._serve(None if twin is None else _Bound(new.entry, twin))
+            self._settle()
+            if (self._pending or self._retired) and not self._is_settling:
+                start_thread(_settle_in_background, (weakref.ref(self),))
+                self._is_settling = True
+
+    def _bind_if_idle(self, new: _Pending) -> bool:
+        """Move the user's own model to this version, unless a request is using it."""
+        old = self._own if self._serving else _Bound(new.entry)
+        if self._visits_of(old):
+            return False
+        try:
+            with forks.lock:  # a child must not get a model that is half bound
+                old.is_open = False
+                try:
+                    if self._visits_of(old):
+                        return False
+                    new.weights.bind(self._model)
+                    self._needs = new.weights.needs_of(self._model).encode()
+                    self._has_holders = weights.watch_holders(self._model)
+                    self._own = _Bound(new.entry)
+                    self._pending = None
+                finally:
+                    if self._serving:
+                        self._own.is_open = True
+        finally:
+            self._wake()
+        if isinstance(self.error, _NeverIdle):
+            self.error = None
+            self._refusal = None
+        self._serve(None)
+        return True
 
     def _settle(self) -> None:
-        """If a version is pending and the user's own model is idle, bind it, and drop the twin."""
-        pending = self._pending
-        if pending and not (self._own and self._own.users):
-            pending.weights.bind(self._model)  # if Ctrl-C cuts this short, it is done again
-            self._own = _Bound(self._model, pending.entry)
-            self._pending = None
-            if isinstance(self.error, _NeverIdle):
-                self.error = None
-                self._refusal = None
-            self._serve_twin(None)
+        """Do what was waiting for requests to end."""
+        with self._gate:
+            try:
+                if self._pending:
+                    self._bind_if_idle(self._pending)
+            except Exception as error:  # a request has changed the model, or a hook has raised
+                self._pending = None
+                self._version_id = None
+                self._serve(None)
+                self._refuse(error)
+            # The variable of a `with` statement outlives its block, and would keep the old version.
+            for bound in self._retired.copy():
+                if not self._visits_of(bound):
+                    weights.empty_twin(bound.twin)
+                    self._retired.remove(bound)
 
-    def _settle_or_report(self) -> None:
-        """A request may have changed the model, so that a pending version no longer fits it."""
-        try:
-            self._settle()
-        except ShmTensorError as error:
-            self._pending = None
-            self._version_id = None
-            self._serve_twin(None)
-            self._refuse(error)
-
-    def _serve_twin(self, twin: _Bound[M] | None) -> None:
-        """Give new requests this twin, or with None the own model, and wake those that wait."""
-        earlier = self._twin
-        self._twin = twin
-        if earlier:
-            self._empty_if_done(earlier)
-        bound = twin or self._own
-        if bound and bound.entry.version != self._serving:
-            self._serving = bound.entry.version
+    def _serve(self, twin: _Bound[M] | None) -> None:
+        """Give new requests this twin, or with None the own model."""
+        with forks.lock:
+            earlier = self._twin
+            self._twin = twin
+            if earlier:
+                earlier.is_open = False
+                self._retired.append(earlier)
+        self._wake()
+        version = (twin or self._own).entry.version
+        if version != self._serving:
+            self._serving = version
             self._announce()
-        while self._waiting:
-            self._waiting.pop().wake()
 
-    def _empty_if_done(self, bound: _Bound[M]) -> None:
-        """Take the tensors out of a twin that will serve no more requests.
+    def _wake(self) -> None:
+        for waiter in self._waiting.copy():
+            self._waiting.discard(waiter)
+            waiter.wake()
 
-        The variable of a `with` statement outlives its block, and would keep the old version.
-        """
-        if not bound.users and bound is not self._twin and bound.model is not self._model:
-            from shmtensor._models.torch import twins
-
-            twins.empty(bound.model)
+    def _report_never_idle(self) -> None:
+        with self._gate:
+            if self._pending and not self._twin:
+                self._refuse(
+                    _NeverIdle(
+                        f"the model has no twin, and has not been idle for {self._patience:g} s; "
+                        "give the client a timeout above the longest request's time, or in an "
+                        "event loop use 'async with'"
+                    )
+                )
 
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
 
 
-class Request(Generic[M]):
-    """What `ModuleFollower.current` returns: a context manager for one use."""
+def _settle_in_background(reference: weakref.ref[ModuleFollower[Any]]) -> None:
+    """A request that is interrupted as it ends does not settle, and no other may come after it."""
+    while True:
+        unpatched.sleep(_PAUSE)
+        follower = reference()
+        if follower is None:
+            return
+        with follower._gate:
+            follower._settle()
+            follower._is_settling = bool(follower._pending or follower._retired)
+            if not follower._is_settling:
+                return
+        del follower
 
-    def __init__(self, follower: ModuleFollower[M]) -> None:
-        self._follower = follower
-        self._entered = threading.Lock()
 
-    async def _enter(self, waiter: Waiter, user: _User) -> tuple[M, Entry]:
-        if not self._entered.acquire(blocking=False):
-            raise InvalidRequestError("call current() again for each 'with'")
-        self._bound = await self._follower._enter(waiter, user)
-        self._user = user
-        return self._bound.model, self._bound.entry
+async def _shielded(waiter: Waiter, work: Callable[[], object], wait: bool = True) -> bool:
+    """Call `work` on a new thread, where no signal's handler runs, so that it is done whole.
 
-    def __enter__(self) -> tuple[M, Entry]:
-        return finish(self._enter(InThread(), _User(threading.get_ident())))
+    Returns False if it may not have run, as the caller has since become a forked child.
+    """
+    outcome: list[BaseException | None] = []
+    jobs = [work]  # the thread takes it out, so that it holds nothing once it has woken us
 
-    def __exit__(self, *_: object) -> None:
-        self._follower._leave(self._bound, self._user)
+    def run() -> None:
+        try:
+            jobs.pop()()
+            outcome.append(None)
+        except BaseException as error:
+            outcome.append(error)
+        waiter.wake()
 
-    async def __aenter__(self) -> tuple[M, Entry]:
-        return await self._enter(InLoop(), _User(threading.get_ident(), asyncio.current_task()))
-
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+    pid = os.getpid()
+    start_thread(run, ())
+    while wait and not outcome:
+        if os.getpid() != pid:
+            return False
+        await waiter.wait(_PAUSE)
+    if outcome and outcome[0]:
+        raise outcome.pop()  # type: ignore[misc]
+    return True

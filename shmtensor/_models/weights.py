@@ -13,7 +13,9 @@ from shmtensor._frameworks.trees import Viewing
 from shmtensor._os import libc
 from shmtensor._segments.mapping import Mode
 from shmtensor._session.holds import Grant
+from shmtensor._tree import needs, nodes
 from shmtensor._tree.manifest import Manifest
+from shmtensor._tree.needs import Needs
 from shmtensor._tree.nodes import Flat
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
@@ -50,27 +52,53 @@ def check_shareable(model: Any, keep_private: bool) -> None:
 
 
 def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
-    """The model's weights, ready to be published.
+    """The model's weights and extra state, ready to be published.
 
     A torch model adds two notes to the manifest: "habits", which a skeleton copies, and with
     `keep_private`, "private", the digests of the weights that were left out.
     """
     check_shareable(model, keep_private)
-    flat = trees.flatten(binder_of(model).named_tensors(model))
     if framework_of(model) != "torch":
         if dtype is not None:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
-        return flat
-    from shmtensor._frameworks.torch import casting
-    from shmtensor._models.torch import modules, skeletons
+        return trees.flatten(binder_of(model).named_tensors(model))
+    from shmtensor._models.torch import adapter_settings, extra_state, modules, skeletons
 
+    states = extra_state.to_publish(model)
+    flat = flatten_tensors(modules.named_tensors(model), states, dtype)
     modules.refuse_flat_shards(model)
     flat.notes["habits"] = json.dumps(skeletons.habits(model))
+    flat.notes |= adapter_settings.notes(model)
     if keep_private:
         flat.notes["private"] = json.dumps(modules.repacked_digests(model))
+    return flat
+
+
+def flatten_tensors(tensors: Mapping[str, Any], states: Mapping[str, Any], dtype: object) -> Flat:
+    """One dict of both. As with `module.to(dtype)`, the extra state is not cast."""
+    from shmtensor._frameworks.torch import casting
+
+    flat = trees.flatten(tensors)
     if dtype is not None:
         casting.cast_floats(flat, casting.floating_dtype(dtype))
+    _, keys, added = nodes.node_of(dict(states), (), flat)
+    flat.root = ("dict", [*flat.root[1], *keys], [*flat.root[2], *added])
     return flat
+
+
+def watch_holders(model: object) -> Callable[[], bool]:
+    """A function that says whether anything but its follower may hold a part of the model."""
+    if framework_of(model) != "torch":
+        return lambda: True
+    from shmtensor._models.torch.holders import Holders
+
+    return Holders(model).exist
+
+
+def empty_twin(twin: object) -> None:
+    from shmtensor._models.torch import twins
+
+    twins.empty(twin)
 
 
 def before_each_request(model: object) -> Callable[[], object]:
@@ -107,63 +135,62 @@ class Weights:
         self._name = name
         self._grant = grant
         self._view = view
+        self._notes = notes_of(grant)
         with self._binding():
             self._tensors, attachment = trees.view(grant, view)
             self._on_gpu = bool(attachment.devices)
             if not isinstance(self._tensors, dict) or not all(
-                map(frameworks.adapter_of, self._tensors.values())
+                frameworks.adapter_of(value) or needs.is_extra_state(key)
+                for key, value in self._tensors.items()
             ):
-                raise InvalidRequestError(
-                    "the entry is not a flat dict of tensors; publish it with put_module()"
-                )
+                raise InvalidRequestError(needs.NOT_FLAT)
             if view.framework == "torch" and any(
                 _SAVED_BY_TORCHAO in str(k) for k in self._tensors
             ):
                 from shmtensor._frameworks.torch.subclasses import join_saved_by_torchao
 
-                saved = notes_of(grant).get("torchao")
+                saved = self._notes.get("torchao")
                 if saved:
                     self._tensors = join_saved_by_torchao(self._tensors, json.loads(saved))
 
-    def same_dtypes(self, earlier: Mapping[str, object]) -> dict[str, object]:
-        """The dtype of each tensor. Raises if one differs from that in an `earlier` version.
+    def needs_of(self, model: Any) -> Needs:
+        """What a model that is bound to this version needs of the next ones."""
+        if framework_of(model) == "torch":
+            found: Needs = binder_of(model).needs_of(model)
+        else:
+            found = _needs_of_layer(model)
+        return found._replace(private=json.loads(self._notes.get("private", "{}")))
 
-        A server's inputs would no longer match the weights, and all its requests would fail.
-        """
-        dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+    def check_followable(self, wanted: Needs) -> None:
+        """Raise if a follower must refuse this version, even though `bind` would take it."""
         with self._binding():
-            for name, dtype in dtypes.items():
-                if earlier.get(name, dtype) != dtype:
-                    raise InvalidRequestError(
-                        f"{name} was {earlier[name]} and is now {dtype}; publish it with dtype="
-                    )
-        return dtypes
-
-    def same_private(self, earlier: Mapping[str, str]) -> dict[str, str]:
-        """The digests of what `keep_private` left out. Raises if one differs from an `earlier` one.
-
-        The model would otherwise compute with its old private weights beside the new shared ones.
-        """
-        digests: dict[str, str] = json.loads(notes_of(self._grant).get("private", "{}"))
-        with self._binding():
-            for name, digest in digests.items():
-                if earlier.get(name, digest) != digest:
-                    raise InvalidRequestError(
-                        f"the publisher has changed {name}, which each process keeps privately; "
-                        "load the model again, and follow it anew"
-                    )
-        return digests
+            manifest = Manifest.decode(self._grant.reply.manifest)
+            problem = needs.unfollowable(wanted, manifest)
+            if problem:
+                raise InvalidRequestError(problem)
 
     def check(self, model: Any) -> None:
-        """Raise what `bind` would."""
+        """Raise what `bind` would, but for what the model's own loading code raises."""
         with self._binding():
+            self._check_adapters(model)
             binder_of(model).match(model, self._tensors)
 
-    def bind(self, model: M, own: Collection[str] = ()) -> M:
-        """Point the model at these tensors, but for its `own`, which the entry lacks."""
-        named = binder_of(model).named_tensors(model) if own else {}
+    def _check_adapters(self, model: Any) -> None:
+        if framework_of(model) == "torch":
+            from shmtensor._models.torch import adapter_settings
+
+            adapter_settings.check(model, self._notes)
+
+    def bind(self, model: M, own: Collection[str] | None = None) -> M:
+        """Point the model at these tensors. For `own`, see the function `bind`."""
+        binder = binder_of(model)
         with self._binding():
-            binder_of(model).bind(model, self._tensors | {name: named[name] for name in own})
+            self._check_adapters(model)
+            if own is None:
+                binder.bind(model, self._tensors)
+            else:
+                named = binder.named_tensors(model)
+                binder.swap(model, self._tensors | {name: named[name] for name in own})
             if framework_of(model) == "torch":
                 from shmtensor._models.torch import losses
 
@@ -198,11 +225,12 @@ def bind(
     grant: Grant,
     view: Viewing,
     keep_private: bool,
-    own: Collection[str] = (),
+    own: Collection[str] | None = None,
 ) -> M:
     """Bind the model to a leased version. If that fails, the lease ends at once.
 
-    The tensors that are named in `own`, which the entry lacks, stay as they are.
+    Give `own` for a model that has loaded the entry's very values itself, and so keeps the rest of
+    its state. The tensors that are named in it, which the entry lacks, stay as they are too.
     """
     try:
         weights = Weights(name, grant, view)
@@ -214,6 +242,17 @@ def bind(
         raise
     libc.return_free_memory()  # malloc would otherwise hold on to the old weights' memory
     return model
+
+
+def _needs_of_layer(layer: Any) -> Needs:
+    from shmtensor._frameworks.paddle import DTYPE_NAMES
+
+    ties: dict[int, int] = {}
+    tensors = {}
+    for name, tensor in binder_of(layer).named_tensors(layer).items():
+        tie = ties.setdefault(id(tensor), len(ties))  # a layer's ties cannot be undone
+        tensors[name] = needs.Need(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tie, tie)
+    return Needs(tensors)
 
 
 def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
@@ -230,13 +269,20 @@ def notes_of(grant: Grant) -> dict[str, str]:
     return Manifest.decode(grant.reply.manifest).notes
 
 
-def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
-    """A model with no weights, in the training mode of the one that was published."""
+def from_skeleton(
+    skeleton: Callable[[], Any], notes: dict[str, str], is_deployed: bool = False
+) -> Any:
+    """A model with no weights, and with the habits of the one that was published.
+
+    The mode of a trainer that has deployed says nothing of a worker's, which is then `eval`.
+    """
     from shmtensor._models.torch import skeletons
 
+    habits = json.loads(notes.get("habits", "{}"))
+    if is_deployed:
+        habits["training"] = []
     try:
-        with skeletons.empty_parameters():
-            model = skeleton()
+        model = skeletons.build(skeleton, habits)
     except Exception as error:
         error.add_note(
             "This was raised while building a model with its parameters on the meta device. "
@@ -244,6 +290,4 @@ def from_skeleton(skeleton: Callable[[], Any], notes: dict[str, str]) -> Any:
         )
         raise
     skeletons.refuse_extra_state(model)
-    if "habits" in notes:
-        skeletons.take_habits(model, json.loads(notes["habits"]))
     return model

@@ -128,15 +128,16 @@ def differences(needs: Needs, forms: Mapping[str, Form]) -> dict[str, str]:
     return found
 
 
-def unfollowable(needs: Needs, forms: Mapping[Any, Form], notes: Mapping[str, str]) -> str | None:
-    """Why a follower refuses a version that `bind` would take. `forms` is by the entry's keys."""
+def unfollowable(needs: Needs, manifest: Manifest) -> str | None:
+    """Why a follower refuses a version that `bind` would take."""
+    forms = _forms(manifest) or {}
     for name, key in resolve(needs, forms).keys.items():
         need = needs.tensors.get(name)
         # A server's inputs would no longer match the weights, and all its requests would fail.
         if need and not need.is_optional and forms[key].dtype not in (None, need.dtype):
             return f"{name} was {need.dtype} and is now {forms[key].dtype}; publish it with dtype="
     # The model would compute with its old private weights beside the new shared ones.
-    for name, digest in json.loads(notes.get("private", "{}")).items():
+    for name, digest in json.loads(manifest.notes.get("private", "{}")).items():
         if needs.private.get(name, digest) != digest:
             return (
                 f"the publisher has changed {name}, which each process keeps privately; "
@@ -152,7 +153,7 @@ def why_not(needs: Needs, manifest: Manifest) -> str | None:
         return NOT_FLAT
     keys, problems = resolve(needs, forms)
     differing = differences(needs, {name: forms[key] for name, key in keys.items()})
-    return explain(problems | as_problem(differing)) or unfollowable(needs, forms, manifest.notes)
+    return explain(problems | as_problem(differing)) or unfollowable(needs, manifest)
 
 
 def _forms(manifest: Manifest) -> dict[Any, Form] | None:

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,8 +57,8 @@ def closing_over_itself():
 
 def test_new_requests_get_the_new_version_while_an_old_one_runs(client, publish):
     publish(put_stack(1))
-    module = Stack()
-    follower, weight = client.follow_module("m", module), module.last.weight
+    follower = client.follow_module("m", Stack())
+    module = weakref.ref(follower._model)
 
     def halfway():
         for number in (2, 3):
@@ -67,9 +69,8 @@ def test_new_requests_get_the_new_version_while_an_old_one_runs(client, publish)
     assert serve(follower, halfway) == 1
     assert versions(client) == [3]
     with follower.current() as (model, _):
-        assert (model is module, model(), shmtensor.unshared(model)) == (True, {3}, [])
-    assert module.last.weight is weight
-    assert module.tied.weight is module.first.weight
+        assert (model is module(), model(), shmtensor.unshared(model)) == (True, {3}, [])
+    assert model.tied.weight is model.first.weight
 
 
 def test_a_model_with_no_twin_moves_on_once_its_requests_end(client, publish):
@@ -87,8 +88,8 @@ def test_a_model_with_no_twin_moves_on_once_its_requests_end(client, publish):
 
 def test_a_twin_has_hooks_of_its_own_and_goes_with_its_last_request(client, publish):
     publish(put_stack(1))
-    follower = client.follow_module("m", module := Stack())
-    with follower.current():
+    follower = client.follow_module("m", Stack())
+    with follower.current() as (module, _):
         publish(put_stack(2))
         follower.refresh()
         with follower.current() as (twin, _):
@@ -110,8 +111,8 @@ def test_a_cached_parametrization_does_not_reach_a_twin(client):
         return parametrize.register_parametrization(nn.Linear(1, 1), "weight", nn.Identity())
 
     client.put_module("m", make())
-    follower = client.follow_module("m", module := make())
-    with follower.current():
+    follower = client.follow_module("m", make())
+    with follower.current() as (module, _):
         client.put_module("m", make())
         with follower.current() as (model, entry):
             assert (model, entry.version) == (module, 1)
@@ -135,6 +136,137 @@ def test_async_requests_wait_for_a_model_with_no_twin(daemon, client, publish):
         assert await waiting == ({2}, 2)
 
     asyncio.run(main())
+
+
+HOLDERS = {
+    "the model": lambda model: lambda: model(),
+    "a bound method": lambda model: model.forward,
+    "a submodule": lambda model: lambda last=model.last: {last(torch.ones(1)).item()},
+    "a parameter": lambda model: lambda weight=model.last.weight: {weight.item()},
+    "a list of its own": lambda model: lambda listed=model.listed: {listed[1].item()},
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("from_a_request", [False, True])
+def test_a_request_has_its_version_through_any_holder_and_on_any_thread(
+    client, publish, holder, from_a_request
+):
+    publish(put_stack(1))
+    model = Stack()
+    follower = client.follow_module("m", model)
+    if from_a_request:
+        with follower.current() as (model, _):
+            pass
+    compute = HOLDERS[holder](model)
+    del model
+
+    def request():
+        with follower.current() as (_, entry):
+            return entry.version, compute(), helper.submit(compute).result()
+
+    with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(1) as helper:
+        with follower.current():
+            publish(put_stack(2))
+            follower.refresh()
+            later = pool.submit(request)
+            wait_until(lambda: later.done() or follower._waiting)
+            assert request() == (1, {1}, {1})
+        assert later.result() == (2, {2}, {2})
+
+
+def test_a_request_that_another_one_awaits_does_not_wait_for_the_timeout(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", model := Stack())
+    follower._patience = 1e6
+
+    async def request():
+        async with follower.current() as (_, entry):
+            return entry.version, await asyncio.to_thread(model)
+
+    async def main():
+        async with follower.current():
+            publish(put_stack(2))
+            follower.refresh()
+            inner = await asyncio.gather(request(), asyncio.to_thread(serve, follower))
+            assert inner == [(1, {1}), 1]
+            assert serve(follower) == 1  # to wait would block the loop
+        assert await request() == (2, {2})
+
+    asyncio.run(main())
+
+
+def test_an_exit_stack_holds_a_request_open(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", Stack())
+    with contextlib.ExitStack() as stack:
+        model, _ = stack.enter_context(follower.current())
+        publish(put_stack(2))
+        follower.refresh()
+        assert model() == {1}
+    assert model() == {2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_held", [True, False])
+def test_generate_under_load_gives_what_a_plain_model_of_its_version_does(client, is_held):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, initializer_range=0.5)
+    options = {"max_new_tokens": 5, "do_sample": False}
+    prompt = tokenizer("Hello", return_tensors="pt")
+
+    def make():
+        return transformers.GPT2LMHeadModel(config).eval()
+
+    def streamed(model):
+        streamer = transformers.TextIteratorStreamer(tokenizer, timeout=60)
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(model.generate, **prompt, **options, streamer=streamer)
+            return "".join(streamer)
+
+    plain = [make() for _ in range(5)]
+    expected = dict(enumerate(map(streamed, plain), 1))
+    assert len(set(expected.values())) == 5
+    client.put_module("m", plain[0])
+    if is_held:
+        pipe = transformers.pipeline("text-generation", make(), tokenizer=tokenizer)
+        follower = client.follow_module("m", pipe.model)
+        ways = [
+            lambda _: pipe("Hello", clean_up_tokenization_spaces=False, **options)[0][
+                "generated_text"
+            ],
+            lambda _: streamed(pipe.model),
+            streamed,
+        ]
+    else:
+        follower = client.follow_module("m", make())
+        ways = [streamed] * 3
+        assert not follower._has_holders()
+    done = threading.Event()
+    seen = [[] for _ in ways]
+
+    def serve_until_done(way, answers):
+        while not done.is_set():
+            answers.append(ask(way))
+
+    def ask(way):
+        with follower.current() as (model, entry):
+            return entry.version, way(model)
+
+    with ThreadPoolExecutor(3) as pool:
+        servers = [pool.submit(serve_until_done, *each) for each in zip(ways, seen, strict=True)]
+        try:
+            for number, model in enumerate(plain, 1):
+                if number > 1:
+                    client.put_module("m", model)
+                wait_until(lambda number=number: all(number in dict(each) for each in seen))
+        finally:
+            done.set()
+            for server in servers:
+                server.result()
+    assert all(set(answers) == set(expected.items()) for answers in seen)
 
 
 def test_a_model_that_is_never_idle_says_so(client, publish, caplog):

@@ -22,6 +22,7 @@ The other modules each serve one feature:
 
     skeletons    building a model without allocating its parameters
     twins        a second set of module objects, for a follower whose model is busy
+    holders      whether anything else holds that model, so that it can have no twin
     training     what a trainer has changed, under the entry's names
     sharded      gathering those changes from the ranks of an FSDP2 model
     losses       making a model raise once its memory on a GPU is gone

@@ -17,7 +17,7 @@ from shmtensor._segments import cuda_graphs
 from shmtensor._tree import needs
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["bind", "match", "named_tensors", "swap"]
+__all__ = ["bind", "match", "named_tensors", "needs_of", "swap"]
 
 _CAPTURED = (
     "a CUDA graph has captured {}, and would go on reading the old weights; delete or reset() the "
@@ -36,6 +36,11 @@ class Match(NamedTuple):
     slots: dict[str, TensorSlot]
     dependents: Dependents
     states: dict[str, Any]  # the extra state, by the module's names for it
+
+
+def needs_of(model: Model) -> needs.Needs:
+    parts = modules.submodules(model)
+    return describing.needs_of(model, parts, modules.slots_of(parts))
 
 
 def match(model: Model, entry: Mapping[str, Any], with_state: bool = True) -> Match:

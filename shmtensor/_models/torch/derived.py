@@ -29,9 +29,10 @@ def forget(parts: Collection[nn.Module], weights: Collection[Tensor]) -> None:
 
 def forget_casts() -> None:
     """autocast keeps its casts for each thread, so each must call this before it computes."""
-    if getattr(_this_thread, "binding", None) is not _last_binding:
-        _this_thread.binding = _last_binding
+    binding = _last_binding
+    if getattr(_this_thread, "binding", None) is not binding:
         torch.clear_autocast_cache()
+        _this_thread.binding = binding  # last, so that after an interrupt it is done again
 
 
 def recompute(module: nn.Module) -> None:

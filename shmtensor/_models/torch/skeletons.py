@@ -1,17 +1,23 @@
 """Skeletons: modules that are built with their parameters on the meta device."""
 
 import contextlib
+import functools
+import itertools
+import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shmtensor._models.torch import modules, private_nn, views
+from shmtensor._models.torch import extra_state, modules, private_nn, views
 from shmtensor._models.torch.modules import Model, slots, submodules
 from shmtensor.errors import InvalidRequestError
 
 _emptying = threading.local()
+_noting = threading.local()
 _emptied = WeakIdKeyDictionary()  # each parameter's stand-in on meta, so that ties hold
 
 
@@ -52,15 +58,61 @@ def habits(model: Model) -> dict[str, list[str]]:
     return {"training": training, "requires_grad": learning}
 
 
-def take_habits(model: Model, taken: dict[str, list[str]]) -> None:
-    """Give a skeleton the `habits` of the model that was published."""
-    training = set(taken["training"])
-    learning = set(taken["requires_grad"])
-    for key, module in submodules(model).items():
-        module.training = key in training
-    for name, slot in slots(model).items():
-        if slot.is_parameter:
-            slot.tensor.requires_grad_(name in learning)
+@contextlib.contextmanager
+def _noting_modes() -> Iterator[list[nn.Module]]:
+    """Lists the modules on which this thread calls `train` or `eval`, outside any constructor."""
+    _wrap_train()
+    outer = getattr(_noting, "modules", None)
+    _noting.modules = []
+    try:
+        yield _noting.modules
+    finally:
+        _noting.modules = outer
+
+
+@functools.cache
+def _wrap_train() -> None:
+    """A new module is in training mode, so only the call itself shows that somebody chose that."""
+    original = nn.Module.train
+
+    @functools.wraps(original)
+    def train(self: nn.Module, mode: bool = True) -> nn.Module:
+        noted = getattr(_noting, "modules", None)
+        if noted is not None and not _is_constructing():
+            noted.append(self)
+        return original(self, mode)
+
+    nn.Module.train = train  # type: ignore[method-assign, assignment]
+
+
+def _is_constructing() -> bool:
+    """Whether a module's `__init__` is among the callers, below the function of `skeleton=`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    below = itertools.takewhile(lambda frame: frame.f_code is not build.__code__, frames)
+    constructors = (frame for frame in below if frame.f_code.co_name == "__init__")
+    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in constructors)
+
+
+def build(skeleton: Callable[[], Any], taken: dict[str, list[str]]) -> Any:
+    """Call `skeleton`, and give the model the `habits` of the one that was published.
+
+    A mode that the skeleton has chosen stands. A module that has none is in training mode only if
+    the published one was.
+    """
+    with empty_parameters(), _noting_modes() as noted:
+        model = skeleton()
+    if "training" in taken:
+        chosen = set(map(id, noted))
+        training = set(taken["training"])
+        for key, module in submodules(model).items():
+            if id(module) not in chosen and key not in training:
+                module.training = False
+    if "requires_grad" in taken:
+        learning = set(taken["requires_grad"])
+        for name, slot in slots(model).items():
+            if slot.is_parameter:
+                slot.tensor.requires_grad_(name in learning)
+    return model
 
 
 def computed_buffers(model: Model) -> dict[str, Tensor]:
@@ -73,14 +125,15 @@ def computed_buffers(model: Model) -> dict[str, Tensor]:
 
 
 def refuse_extra_state(model: Model) -> None:
-    """Raise if a module has state beyond its tensors, which only a real load gives it."""
+    """Raise if a module has extra state that it cannot be given, which only a real load has."""
     stateful = [
         f"{prefix}_extra_state"
         for prefix, module in submodules(model).items()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
+        if extra_state.overrides(module, "get_extra_state")
+        and not extra_state.overrides(module, "set_extra_state")
     ]
     if stateful:
         raise InvalidRequestError(
-            f"a skeleton would lack {modules.listing(stateful)}, which an entry does not hold; use "
+            f"a skeleton would lack {modules.listing(stateful)}; define set_extra_state(), or use "
             "get_or_create_module() without skeleton=, so that each caller loads its own"
         )

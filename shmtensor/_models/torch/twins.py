@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shmtensor._models.torch import dependents, modules, private_nn
+from shmtensor._models.torch import dependents, loading, modules, private_nn
 
 _MAX_SEARCHED = 200_000  # objects; past this we give up, as a hook can lead to a whole application
 
@@ -22,6 +22,8 @@ def twin_of(model: Any) -> Any:
     """A twin of the model, or None if a twin might still compute with the model's own weights."""
     parts = modules.submodules(model)
     if dependents.has_hidden_views(parts, modules.named_tensors(model)):
+        return None
+    if loading.has_own_code(model):  # which may write to objects that the two would share
         return None
     copies: dict[int, Any] = {}
     for slot in modules.slots(model).values():
@@ -45,6 +47,11 @@ def empty(twin: Any) -> None:
         vars(module).clear()
 
 
+def is_copied_whole(value: object) -> bool:
+    """A module, or a SentenceTransformer's model card, which refers back to its model."""
+    return isinstance(value, nn.Module) or type(value).__name__.endswith("ModelCardData")
+
+
 class _HiddenReferences(Exception):
     """torch keeps references to this module that we cannot see."""
 
@@ -61,8 +68,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
             or parametrize.is_parametrized(value)  # its class caches by the first module's id
         ):
             raise _HiddenReferences
-    # A SentenceTransformer's model card refers back to its model.
-    if isinstance(value, nn.Module) or type(value).__name__.endswith("ModelCardData"):
+    if is_copied_whole(value):
         twin = copies[id(value)] = object.__new__(type(value))
         vars(twin).update(_copy(vars(value), copies))
         return twin
