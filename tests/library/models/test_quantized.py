@@ -85,7 +85,7 @@ def test_it_goes_through_files(client, tmp_path, scheme):
     torch.save((source := quantized(scheme)).state_dict(), tmp_path / "saved.pt")
     client.put_checkpoint("m", tmp_path / "saved.pt")
     with pytest.raises(CheckpointError, match=r"'0\.weight' is a \w+Tensor.*format=\"torch\""):
-        client.export("m")
+        client.export("m", format="safetensors")
     client.export("m", tmp_path / "exported.pt", format="torch")
     restored = plain()
     restored.load_state_dict(torch.load(tmp_path / "exported.pt", weights_only=True), assign=True)
