@@ -83,6 +83,28 @@ def module_of(tensors: dict[str, Any]) -> torch.nn.Module:
     return torch.nn.ModuleDict({"layers": torch.nn.ModuleList(layers)})
 
 
+def pushing_a_module(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
+    """The cost of finding the 1% that has changed, in a trainer's own weights and in bound ones."""
+    client.put("weights", tensors)
+    private = module_of(tensors)
+    private.load_state_dict({key: each.clone() for key, each in tensors.items()}, assign=True)
+    trainers = {"its own weights": private, "bound": client.bind("weights", module_of(tensors))}
+
+    def push(trainer: torch.nn.Module) -> None:
+        for parameter in list(trainer.parameters())[: COUNT // 100]:
+            parameter.data += 1
+        client.update("weights", trainer)
+
+    for kind, trainer in trainers.items():
+        contestants: dict[str, Callable[[], object]] = {
+            "put_module": partial(client.put_module, "whole", trainer),
+            "update": partial(push, trainer),
+        }
+        seconds = medians(contestants, 9, between=partial(delete_and_settle, client, "whole"))
+        ratio = seconds["put_module"] / seconds["update"]
+        report(f"put_module / update with 1% changed, {kind}", ratio, detail=in_ms(seconds))
+
+
 def worker(client: shmtensor.Client, pipe: Connection) -> None:
     """Told a path it loads that file, and told a number it waits to be serving that version."""
     torch.set_num_threads(1)
@@ -145,6 +167,7 @@ def main() -> None:
     with private_daemon() as client, tempfile.TemporaryDirectory() as folder:
         clones_and_rollbacks(client, tensors)
         update_beside_put(client, tensors)
+        pushing_a_module(client, tensors)
         local_check(client)
         rollout(client, tensors, Path(folder))
 

@@ -7,6 +7,7 @@ from typing import Any
 from shmtensor._entries import update
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
+from shmtensor._models.weights import notes_of
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Ticket
 from shmtensor._wire.commands import Begin
@@ -23,14 +24,15 @@ def is_model(value: object) -> bool:
 def push(
     connection: Connection, terms: Begin, model: Any, dtype: object, wait: float | None
 ) -> Entry:
-    """Publish what the model has trained as the next version. If it is sharded, all ranks call."""
-    from shmtensor._models.torch import sharded, training
+    """Make the next version compute what the model does. If it is sharded, all ranks call."""
+    from shmtensor._models.torch import adapters, sharded, training
 
-    def job(gather: training.Gather) -> Entry:
+    def job(gather: adapters.Gather) -> Entry:
         def changes(base: Ticket) -> object:
             with update.racing_with_put(terms):
                 grant = base.claim()
-            return training.changes(model, trees.view(grant, Viewing())[0], gather, dtype)
+            old = trees.view(grant, Viewing())[0]
+            return training.changes(model, old, notes_of(grant), gather, dtype)
 
         return update.update(connection, terms, changes, None, wait)
 

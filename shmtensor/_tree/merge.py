@@ -27,6 +27,13 @@ class Piece(NamedTuple):
     views: list[int]
 
 
+class Noted(NamedTuple):
+    """Changes to the tree, with the `notes` that the new manifest has in place of the old ones."""
+
+    changed: Any
+    notes: dict[str, str]
+
+
 class _Span(NamedTuple):
     """Where a view of the old version lies."""
 
@@ -76,13 +83,14 @@ class Merge:
     """
 
     def __init__(self, old: Manifest, changed: Any, describe: Describe) -> None:
+        changed, notes = changed if isinstance(changed, Noted) else (changed, old.notes)
         is_dict = type(old.tree) is not int and old.tree[0] == "dict"
         if is_dict and not (isinstance(changed, Mapping) or _is_whole(changed)):
             raise InvalidRequestError(
                 f"the entry is a dict, so its changes must be one, not {type(changed).__name__}"
             )
         self._old = old
-        self.flat = Flat(describe, notes=old.notes)
+        self.flat = Flat(describe, notes=notes)
         self._old_labels = labels.in_notes(old.notes)
         self._replaced_paths: set[Path] = set()
         self._replaced: dict[tuple[int, ...], _Replacement] = {}  # by the old tensor's views

@@ -77,6 +77,11 @@ def of_layer(layer: Any) -> Settings:
     return found
 
 
+def is_idle(settings: Settings, adapter: str) -> bool:
+    """Whether a layer with these settings has such an adapter, and does not run it."""
+    return f"variant of {adapter!r}" in settings and adapter not in settings["active adapters"]
+
+
 def of_model(model: Model) -> dict[str, Settings]:
     return {
         bare_name(prefix): of_layer(part)

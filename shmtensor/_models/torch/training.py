@@ -1,164 +1,282 @@
-"""What a trainer's module changes, under the names and in the dtypes of an entry."""
+"""What must change in an entry for its followers to compute what a trainer's module does.
 
-import copy
+`adapters` lists the module's weights under the entry's names. Each is then compared with the
+entry's by its bytes, since `requires_grad` does not tell what has changed: an average of weights
+has none, and neither has a layer that was trained and then frozen.
+"""
+
+import json
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from shmtensor._frameworks.torch import casting
+from shmtensor._frameworks.torch import casting, tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
-from shmtensor._models.torch import modules, private_nn
+from shmtensor._models.torch import adapter_settings, comparing, describing, extra_state, modules
+from shmtensor._models.torch.adapter_settings import bare_name
+from shmtensor._models.torch.adapters import Gather, Merger, Survey, Weight
+from shmtensor._models.torch.merge_record import MergeRecord
 from shmtensor._models.torch.modules import Model
+from shmtensor._os import libc
 from shmtensor._segments import cuda
+from shmtensor._tree.merge import Noted
+from shmtensor._tree.needs import Needs, is_extra_state
 from shmtensor.errors import InvalidRequestError
 
-Gather = Callable[[Tensor], Tensor]  # gives the whole of a tensor that may be sharded
-
-# What PEFT adds to the names of a model's own tensors, and what its adapter files leave out.
-_ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\b(base_layer|modules_to_save\.[^.]+)\.")
-_LEFT_OUT_OF_FILES = re.compile(
-    r"(?<=_[AB])\.[^.]+|(?<=lora_magnitude_vector)\..*|\bmodules_to_save\.[^.]+\."
-)
+_PUT_IT = "publish all of it with put_module()"
 
 
-class _Trained(NamedTuple):
-    """A changed tensor. `compute` gives its whole value, which may take a gather or a merge."""
-
-    tensor: Tensor  # in the module; it has the shape of the result
-    compute: Callable[[], Tensor]
-    is_merged: bool = False
-
-
-def changes(model: Model, old: Any, gather: Gather, dtype: object) -> dict[str, Any]:
-    """The trained parameters and the changed buffers, for an update of the entry `old`."""
-    if not (isinstance(old, dict) and all(isinstance(each, Tensor) for each in old.values())):
+def changes(model: Model, old: Any, notes: dict[str, str], gather: Gather, dtype: object) -> Noted:
+    """For an update of the entry whose tree is `old`. Raises if no update would be enough."""
+    if not isinstance(old, dict) or not all(
+        isinstance(value, Tensor) or is_extra_state(key) for key, value in old.items()
+    ):
         raise InvalidRequestError(
             "the entry is not a flat dict of tensors; publish the module with put_module()"
         )
     modules.refuse_flat_shards(model)
-    parts = modules.submodules(model)
-    slots = modules.slots_of(parts)
-    if not any(slot.tensor.requires_grad for slot in slots.values()):
-        raise InvalidRequestError(
-            "the module trains nothing, as no parameter has requires_grad; "
-            "publish all of it with put_module()"
-        )
-    keys = _keys_in_entry(slots, old)
-    shared = {id(slots[name].tensor) for name in keys}
-    found: dict[str, _Trained] = {}
-    lacking = []
-    for name, (owner, attribute, tensor, is_parameter) in slots.items():
-        if name not in keys:
-            if tensor.requires_grad and id(tensor) not in shared:
-                lacking.append(name)
-        elif tensor.requires_grad or (
-            not is_parameter
-            and private_nn.is_persistent(owner, attribute)
-            and not _is_same(gather(tensor), old[keys[name]])
-        ):
-            found[keys[name]] = _Trained(tensor, partial(gather, tensor))
-    # A PEFT layer whose adapters the entry lacks is pushed with them merged into its base.
-    for prefix, layer in parts.items():
-        if not (hasattr(layer, "get_base_layer") and hasattr(layer, "merge")):
-            continue
-        absent = {prefix + name for name, _ in layer.named_parameters()} - keys.keys()
-        # An adapter that is frozen counts too, if the entry has the base that it changes.
-        if absent and (f"{prefix}base_layer.weight" in keys or not absent.isdisjoint(lacking)):
-            lacking = [name for name in lacking if not name.startswith(prefix)]
-            for name, change in _merged(prefix, layer, gather):
-                if name in keys:
-                    found[keys[name]] = change
-                else:
-                    lacking.append(name)
-    if lacking:
-        raise InvalidRequestError(
-            f"the entry lacks {modules.listing(lacking)}, which the module trains; "
-            "publish all of it with put_module()"
-        )
-    once = _once_per_tie(found, old, {key: slots[name].tensor for name, key in keys.items()})
-    for index in {change.tensor.device.index for change in once.values() if change.tensor.is_cuda}:
+    states = extra_state.changes(model, old)
+    _refuse_private_changes(model, notes)
+    loaders = _loaders(model)
+    keys = _keys_by_name(old, loaders)
+    survey = Survey.of(model, keys)
+    found, lacking = _pair(survey.weights, keys)
+    has_base = not survey.has_no_base([weight.name for weight in lacking])
+    _refuse_lacking(lacking, has_base)
+    settings = survey.agreed_settings(notes, has_base)
+    _refuse_left_over(old.keys() - found.keys() - states.keys(), loaders, settings)
+    groups = _once_per_tie(found, old)
+    for key, weights in groups.items():
+        for weight in weights:
+            _refuse_misfit(key, weight.tensor, old[key])
+    for index in {each.tensor.device.index for each in survey.weights if each.tensor.is_cuda}:
         cuda.synchronize(index)  # the optimizer's step may still be running, on another stream
+
+    merger = Merger(survey.weights, gather)
+    record = MergeRecord(notes, survey.weights)
+    changed = _changed(groups, old, merger, record)
+    if dtype is not None:
+        changed |= {
+            key
+            for key, (weight, *_) in groups.items()
+            if weight.is_persistent and _wanted(old[key], dtype) != old[key].dtype
+        }
+    changed = _with_overlapping(changed, {key: old[key] for key in groups})
     lock = threading.Lock()  # a segment is filled on several threads
-    return {key: _leaf(key, change, old[key], dtype, lock) for key, change in once.items()}
+    leaves = {
+        key: _leaf(key, weight, partial(merger.value, weight), old[key], dtype, lock)
+        for key, (weight, *_) in groups.items()
+        if key in changed
+    }
+    notes = notes | record.notes()
+    if settings:
+        notes[adapter_settings.NOTE] = json.dumps(settings)
+    return Noted(leaves | states, notes)
 
 
-def _keys_in_entry(slots: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, str]:
-    """The entry's key for each of the module's tensors that it has."""
-    known = {private_nn.unwrapped_name(str(key)): key for key in old}
+# Names
+
+
+def _loaders(model: Model) -> dict[str, Needs]:
+    """For each outermost model, by its prefix, the spellings of a checkpoint that `bind` takes."""
     found = {}
-    for name in slots:
-        spellings = (name, _ADDED_BY_PEFT.sub("", name), _LEFT_OUT_OF_FILES.sub("", name))
-        # An entry made from the state dict of DistributedDataParallel has its prefix.
-        for spelling in (*spellings, f"module.{name}"):
-            if spelling in known:
-                found[name] = known[spelling]
-                break
+    for prefix, root in modules.roots("", model):
+        inner: Any = modules.submodules(root)[""]
+        if hasattr(type(inner), "get_base_model"):  # a PeftModel
+            inner = inner.get_base_model()
+        parts = modules.submodules(inner)
+        found[prefix] = describing.needs_of(inner, parts, modules.slots_of(parts))
     return found
 
 
-def _is_same(tensor: Tensor, old: Tensor) -> bool:
-    return torch.equal(tensor.detach().to(old.device, old.dtype), old)
+def _keys_by_name(old: Collection[Any], loaders: Mapping[str, Needs]) -> dict[str, str]:
+    """The entry's keys, by the names that they would have with no wrapper around the model."""
+    keys = {bare_name(str(key)): key for key in old}
+    # An entry made from the state dict of DistributedDataParallel has its prefix.
+    respellings = [("module.", "")]
+    for root, needs in loaders.items():
+        respellings += [(root + saved, root + own) for saved, own in needs.prefixes]
+    respelt = {
+        own + name.removeprefix(saved): key
+        for saved, own in respellings
+        for name, key in keys.items()
+        if name.startswith(saved)
+    }
+    return respelt | keys
 
 
-def _merged(prefix: str, layer: Any, gather: Gather) -> Iterator[tuple[str, _Trained]]:
-    """The weights of a PEFT layer's base, with its active adapters merged into a copy of them."""
+def _pair(
+    weights: Collection[Weight], keys: Mapping[str, str]
+) -> tuple[dict[str, list[Weight]], list[Weight]]:
+    """The weights that each of the entry's keys stands for, and those that have no key.
 
-    def compute(attribute: str) -> Tensor:
-        whole = {id(p): nn.Parameter(gather(p).clone(), False) for p in layer.parameters()}
-        twin = copy.deepcopy(layer, whole)
-        if not twin.merged:
-            twin.merge()
-        merged: Tensor = getattr(twin.get_base_layer(), attribute)
-        return merged
-
-    for attribute, tensor in layer.get_base_layer().named_parameters(recurse=False):
-        if is_subclass(tensor) and not hasattr(tensor, "full_tensor"):
-            raise InvalidRequestError(
-                f"cannot merge an adapter into {prefix}{attribute}, which is quantized; "
-                "publish the model with its adapters, using put_module(), and update that"
-            )
-        yield f"{prefix}base_layer.{attribute}", _Trained(tensor, partial(compute, attribute), True)
+    A checkpoint has a tied tensor under just one of its names.
+    """
+    by_tensor = {id(each.tensor): keys[each.name] for each in weights if each.name in keys}
+    found: dict[str, list[Weight]] = {}
+    lacking = []
+    for weight in weights:
+        key = keys.get(weight.name, by_tensor.get(id(weight.tensor)))
+        if key is None:
+            lacking.append(weight)
+        else:
+            found.setdefault(key, []).append(weight)
+    return found, lacking
 
 
 def _once_per_tie(
-    found: Mapping[str, _Trained], old: Mapping[str, Tensor], own: Mapping[str, Tensor]
-) -> dict[str, _Trained]:
-    """An update of one key also changes those tied to it, so the module must tie them too."""
+    found: Mapping[str, list[Weight]], old: Mapping[str, Tensor]
+) -> dict[str, list[Weight]]:
+    """An update of one key also changes those tied to it, so their weights go under one key."""
     first: dict[int, str] = {}
-    for key in found:
-        first.setdefault(id(old[key]), key)
-    for key, tensor in own.items():
-        other = first.get(id(old[key]), key)
-        if other != key and (
-            found[other].is_merged
-            or found[other].tensor is not tensor
-            or (key in found and found[key].is_merged)
-        ):
-            raise InvalidRequestError(
-                f"{key} and {other} are tied in the entry, but the module trains them apart; "
-                "publish all of it with put_module()"
-            )
-    return {key: found[key] for key in first.values()}
+    groups: dict[str, list[Weight]] = {}
+    for key, weights in found.items():
+        groups.setdefault(first.setdefault(id(old[key]), key), []).extend(weights)
+    return groups
 
 
-def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threading.Lock) -> object:
-    """A tensor that needs no work, or else one that is computed when its turn comes."""
-    tensor = change.tensor
-    wanted = old.dtype
+# Refusals
+
+
+def _refuse_private_changes(model: Model, notes: Mapping[str, str]) -> None:
+    published = json.loads(notes.get("private", "{}"))
+    digests = modules.repacked_digests(model)
+    names = [name for name, digest in digests.items() if published.get(name) != digest]
+    if names:
+        raise InvalidRequestError(
+            f"each process has its own copy of {modules.listing(names)}, and the module's is not "
+            "the one that was published; publish it with put_module(keep_private=True), and load "
+            "the model again in each follower"
+        )
+
+
+def _refuse_lacking(lacking: Collection[Weight], has_base: bool) -> None:
+    """Followers compute the buffers that no checkpoint holds, and need no idle adapter."""
+    names = [
+        weight.name
+        for weight in lacking
+        if weight.is_persistent
+        and not weight.is_idle
+        and (has_base or weight.tensor.requires_grad or weight.layer is not None)
+    ]
+    if names:
+        raise InvalidRequestError(
+            f"the entry lacks {modules.listing(names)}, which the module has; {_PUT_IT}, or pass "
+            "a dict of just the tensors to change"
+        )
+
+
+def _refuse_left_over(
+    keys: Collection[str], loaders: Mapping[str, Needs], settings: Mapping[str, Any]
+) -> None:
+    """Followers would go on computing with these keys, unless they too leave them unused.
+
+    A dict of modules answers only for the parts that it names.
+    """
+    dropped = [pattern for needs in loaders.values() for pattern in needs.ignored]
+    names = []
+    for name in sorted(bare_name(str(key)) for key in keys):
+        is_dropped = any(re.search(pattern, name) for pattern in dropped)
+        is_idle = any(
+            adapter_settings.is_idle(layer, step)
+            for prefix, layer in settings.items()
+            if name.startswith(prefix)
+            for step in name.removeprefix(prefix).split(".")[1:]
+        )
+        if name.startswith(tuple(loaders)) and not (is_dropped or is_idle):
+            names.append(name)
+    if names:
+        raise InvalidRequestError(
+            f"the module lacks {modules.listing(names)}, which the entry has; {_PUT_IT}, or, to "
+            "update a part of a model, pass a dict such as {'head': model.head}"
+        )
+
+
+def _refuse_misfit(key: str, tensor: Tensor, old: Tensor) -> None:
+    if tensor.is_meta:
+        raise InvalidRequestError(
+            f"{key} is a meta tensor in the module, and has no values; load or bind it first"
+        )
     if tensor.shape != old.shape:
         raise InvalidRequestError(
             f"{key} has the shape {tuple(old.shape)} in the entry, and {tuple(tensor.shape)} in "
-            "the module; gather the module's shards first, or publish all of it with put_module()"
+            f"the module; gather the module's shards first, or {_PUT_IT}"
         )
-    if dtype is not None and casting.is_castable(wanted):
-        wanted = casting.floating_dtype(dtype)
-    if type(tensor.data) is type(old) and tensor.dtype == wanted and not change.is_merged:
+    if tensor.dtype != old.dtype and not all(map(casting.is_castable, (tensor.dtype, old.dtype))):
+        raise InvalidRequestError(
+            f"{key} is {old.dtype} in the entry, and {tensor.dtype} in the module; {_PUT_IT}"
+        )
+
+
+# Values
+
+
+def _changed(
+    groups: Mapping[str, list[Weight]],
+    old: Mapping[str, Tensor],
+    merger: Merger,
+    record: MergeRecord,
+) -> set[str]:
+    """The keys whose bytes would change. This brings `record` up to date too."""
+    comparer = comparing.Comparer()
+    verdicts = {}
+    for key, (weight, *tied) in groups.items():
+        value = merger.value(weight)
+        if weight.layer is not None:
+            record.add(key, merger.merged(weight), old[key], weight.layer.merged)
+        for other in tied:
+            is_same = other.tensor is weight.tensor and other.layer is weight.layer
+            if not is_same and comparer.differs(merger.value(other), value):
+                raise InvalidRequestError(
+                    f"{weight.name} and {other.name} are tied in the entry, but differ in the "
+                    f"module; {_PUT_IT}"
+                )
+        verdicts[key] = comparer.differs(value, old[key])
+    changed = {key for key, differs in comparing.settled(verdicts).items() if differs}
+    libc.end_openmp_threads()  # comparing runs on torch's threads, and the caller may fork from C
+    for key in changed:
+        if groups[key][0].layer is None:
+            record.forget(key)
+    return changed
+
+
+def _with_overlapping(changed: set[str], old: Mapping[str, Tensor]) -> set[str]:
+    """Views of the same memory in the entry can only be replaced together."""
+    plain = [key for key, tensor in old.items() if comparing.is_plain(tensor) and tensor.numel()]
+    runs: list[set[str]] = []
+    end = 0
+    for key in sorted(plain, key=lambda key: old[key].data_ptr()):
+        start = old[key].data_ptr()
+        if start >= end:
+            runs.append(set())
+        runs[-1].add(key)
+        end = max(end, start + tensors.layout_of(old[key]).extent)
+    return changed.union(*(run for run in runs if run & changed))
+
+
+def _wanted(old: Tensor, dtype: object) -> torch.dtype:
+    is_cast = dtype is not None and casting.is_castable(old.dtype)
+    return casting.floating_dtype(dtype) if is_cast else old.dtype
+
+
+def _leaf(
+    key: str,
+    weight: Weight,
+    compute: Callable[[], Tensor],
+    old: Tensor,
+    dtype: object,
+    lock: threading.Lock,
+) -> object:
+    """A tensor that needs no work, or else one that is computed when its turn comes."""
+    tensor = weight.tensor
+    wanted = _wanted(old, dtype)
+    if type(tensor.data) is type(old) and tensor.dtype == wanted and weight.layer is None:
         return tensor.detach()
     if is_subclass(old):
         raise InvalidRequestError(
@@ -168,7 +286,7 @@ def _leaf(key: str, change: _Trained, old: Tensor, dtype: object, lock: threadin
 
     def write(target: Tensor) -> None:
         with lock, torch.no_grad():
-            target.copy_(change.compute(), non_blocking=tensor.is_cuda and target.is_cuda)
+            target.copy_(compute(), non_blocking=tensor.is_cuda and target.is_cuda)
 
     leaf = casting.deferred(old, wanted, write, is_from_gpu=tensor.is_cuda)
     return replace(leaf, device=cuda.name_of(old.device)) if old.is_cuda else leaf

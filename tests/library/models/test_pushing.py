@@ -32,6 +32,11 @@ def small():
     return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 3))
 
 
+def wide():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(64, 64) for _ in range(8)))
+
+
 def step(model, run=lambda model: model(torch.randn(8, 4))):
     run(model).square().sum().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
@@ -58,8 +63,8 @@ def test_a_wrapped_fp32_trainer_feeds_a_bf16_entry(client, wrap):
     client.put_module("w", trainer, dtype="bfloat16")
     follower = client.follow_module("w", small())
     step(trainer)
+    model[2].weight.data += 1
     expected = copy.deepcopy(model).bfloat16().state_dict()
-    model[2].weight.data += 1  # frozen, and so not pushed
     client.update("w", trainer)
     with follower.current() as (actor, _):
         assert_same(actor.state_dict(), expected)
@@ -90,11 +95,11 @@ def test_modules_that_do_not_fit_are_refused_and_put_module_cures_it(client):
     untied = hf.LlamaForCausalLM(CONFIG)
     client.put_module("w", untied)
     adapted = peft.get_peft_model(
-        copy.deepcopy(untied), peft.LoraConfig(target_modules=["lm_head"])
+        copy.deepcopy(untied), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     )
-    untied.lm_head.weight = nn.Parameter(untied.lm_head.weight.clone())
+    untied.lm_head.weight = nn.Parameter(untied.lm_head.weight + 1)
     reasons = {"tied in the entry": [untied, adapted], "lacks 0.weight": [small()]}
-    for reason, models in (reasons | {"trains nothing": [small().requires_grad_(False)]}).items():
+    for reason, models in reasons.items():
         for model in models:
             with pytest.raises(InvalidRequestError, match=f"{reason}.*put_module"):
                 client.update("w", model)
@@ -122,6 +127,20 @@ def train_sharded(rank, store, address):
         client.update("absent", model)
     with pytest.raises(InvalidRequestError, match="full_tensor"):
         client.put("shards", state)
+    frozen = fully_shard(wide().requires_grad_(False), mesh=mesh)
+    before = client.info("wide").segments
+    assert client.update("wide", frozen).segments == before
+    if rank == 1:
+        frozen[2].weight.to_local()[-1, -1] = 7
+    assert set(client.update("wide", frozen).segments) > set(before)
+    assert client.get("wide")["2.weight"][-1, -1] == 7
+    adapted = peft.get_peft_model(
+        small(), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    )
+    expected = copy.deepcopy(adapted).merge_and_unload().state_dict()
+    client.update("w", fully_shard(adapted, mesh=mesh))
+    assert_same(client.get("w"), expected)
+    dist.barrier()
     model = nn.parallel.DistributedDataParallel(small())
     step(model)
     if rank == 0:
@@ -133,10 +152,11 @@ def train_sharded(rank, store, address):
 @pytest.mark.slow
 def test_fsdp2_and_ddp_on_two_ranks(daemon, client, tmp_path):
     client.put_module("w", small())
+    client.put_module("wide", wide())
     arguments = (tmp_path / "store", daemon.address)
     with child("spawn", train_sharded, 0, *arguments), child("spawn", train_sharded, 1, *arguments):
         pass
-    assert client.info("w").version == 3
+    assert client.info("w").version == 4
 
 
 @pytest.mark.parametrize(
