@@ -142,6 +142,10 @@ TRAINERS = {
     "buffers": (Net, [lambda: after(Net(), lambda net: nudge(net.norm.running_mean, net.gain))]),
     "bf16": (Net, [lambda: trained(Net()).bfloat16(), lambda: lora().bfloat16(), lora]),
     "fp32 to bf16": (lambda: Net().bfloat16(), [lambda: trained(Net()), lora, lora]),
+    "extra state": (
+        Tempered,
+        [lambda: after(Tempered(), heat), lambda: lora(base=Tempered()), Net, "lacks _extra_state"],
+    ),
     "new extra state": (Net, [Tempered, "entry lacks _extra_state"]),
     "another layer": (Net, [lambda: after(Net(), with_frozen_layer), "entry lacks head.0"]),
     "one tensor less": (Net, [lambda: after(Net(), without_bias), "module lacks b.bias"]),
@@ -186,6 +190,10 @@ TRAINERS = {
         lambda: lora(use_dora=True, modules_to_save=["head"]),
         [lambda: trained(lora(use_dora=True, modules_to_save=["head"])), lora, "lacks|differs"],
     ),
+    "PEFT, another alpha": (lora, [lambda: lora(lora_alpha=32), "scaling.*lora_alpha"]),
+    "PEFT, rsLoRA": (lora, [lambda: lora(use_rslora=True), "scaling"]),
+    "PEFT, patterns": (lora, [lambda: lora(alpha_pattern={"b": 9}), "b differs in the scaling"]),
+    "PEFT, another rank": (lora, [lambda: lora(r=4, lora_alpha=8), "differs in the r of"]),
     "PEFT, a DoRA": (lora, [lambda: lora(use_dora=True), "lacks a.lora_magnitude"]),
     "PEFT, fewer layers": (lora, [lambda: lora(["a"]), "entry lacks b.weight", Net, "lacks"]),
     "PEFT, more layers": (lambda: lora(["a"]), [lora, lambda: lora(["a"])]),
@@ -194,6 +202,10 @@ TRAINERS = {
     "PEFT, an idle adapter more": (
         lora,
         [lambda: trained(two(["default"])), lambda: two(["other"]), "lacks b.lora_A.other"],
+    ),
+    "PEFT, an idle adapter less": (
+        lambda: two(["default"]),
+        [lambda: trained(lora()), lambda: two(["other"]), "active adapters"],
     ),
 }
 
@@ -235,6 +247,18 @@ def test_followers_compute_what_the_trainer_does_or_the_call_raises(client, foll
         client.update("w", trainer)
         torch.testing.assert_close(trainer.state_dict(), before, atol=0, rtol=0)
         assert_computes_the_same(follower, trainer)
+
+
+def test_a_follower_with_another_alpha_says_so_and_the_cure_works(client, follow):
+    client.put("w", dict(lora().named_parameters()) | dict(lora().named_buffers()))
+    follower = follow(lora())
+    trainer = lora(lora_alpha=32)
+    for publish in (client.update, client.put_module):
+        publish("w", trainer)
+        with pytest.raises(InvalidRequestError, match="lora_alpha"):
+            follower.refresh()
+    client.update("w", trained(trainer))
+    assert_computes_the_same(follow(lora(lora_alpha=32)), trainer)
 
 
 RESTARTS = {
