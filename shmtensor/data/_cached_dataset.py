@@ -199,8 +199,8 @@ class CachedDataset:
     def _is_own(self, name: str) -> bool:
         if name in _OWN or "dataset" not in vars(self) or name in vars(self):
             return True
-        is_of_subclass = type(self) is not CachedDataset and not hasattr(self.dataset, name)
-        return is_of_subclass or hasattr(type(self), name)
+        may_be_ours = type(self) is not CachedDataset or name.startswith("_")
+        return (may_be_ours and not hasattr(self.dataset, name)) or hasattr(type(self), name)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "dataset" and "dataset" in vars(self):

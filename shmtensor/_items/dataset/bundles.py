@@ -138,6 +138,9 @@ class Bundles:
             if self._offer(bundle, len(rows)):
                 break
             self.catch_up()
+            if self._table[list(indices)].all():  # a job that reads in our order was first
+                self.cache.file().tally(0, len(rows))
+                break
         return True
 
     def _offer(self, bundle: bytes, num_rows: int) -> bool:

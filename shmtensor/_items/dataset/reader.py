@@ -102,7 +102,7 @@ class SampleReader:
 
     def read(self, source: SourceDataset, indices: Sequence[Index], as_batch: bool) -> list[Any]:
         """Copies of the samples. With `as_batch`, the dataset's `__getitems__` reads the misses."""
-        source.watch.poll()
+        source.watch.poll(indices)
         if source.watch.salt is None:
             first = self._samples.copy(source.read_once(indices[:1], as_batch)[0][0])
             source.require_again(indices[:1], as_batch, [first], self._samples.copy)

@@ -120,6 +120,12 @@ class Filling:
             return 5e-7 + len(self.thing) * 1e-9
         return 5e-7 + len(self.thing) * 3e-8 if self._is_container() else 2e-6
 
+    def has_other_items(self, indices: list[int]) -> bool:
+        if not isinstance(self.thing, list):
+            return False
+        length = min(len(self.thing), len(self.seen))
+        return any(self.thing[n] is not self.seen[n] for n in indices if -length <= n < length)
+
     def has_changed(self, is_thorough: bool) -> bool:
         if not is_thorough:
             return not are_equal(_glance(self.thing), self._glanced)
@@ -267,7 +273,7 @@ class Survey:
             elif not name.startswith(("__", "_abc_")):
                 self._add_place(where.then(name), Attributes(kind), name)
         for number, base in enumerate(kind.__bases__):
-            self._meet(where.then(number), base, None)
+            self._meet(where.then(f"base {number}"), base, None)
 
     def _enter_function(self, where: Whereabouts, function: types.FunctionType) -> None:
         code = function.__code__

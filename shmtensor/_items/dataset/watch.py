@@ -12,7 +12,7 @@ import operator
 import secrets
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +87,24 @@ class Watch:
         self._parts = (places, getters, keys, [place.seen for place in places], fillings)
         self.cost = (len(places) + len(self.survey.tables)) * _PLACE_COST
         self.cost += sum(filling.cost for filling in fillings)
+        self._of_sample: dict[int, list[Part]] = {}  # those within a list's item of that index
+        parts: list[Part] = [*places, *fillings] if self.cost >= _QUICK else []
+        for part in parts:
+            for step in part.where.path:
+                if type(step) is int:
+                    self._of_sample.setdefault(step, []).append(part)
+
+    def _has_edited(self, indices: Sequence[Any]) -> bool:
+        """Whether a list's item at one of these indices has changed, as when a label is fixed."""
+        numbers = [index for index in indices if type(index) is int]
+        fillings = self._parts[-1][:_GLANCED_FILLINGS]
+        if any(filling.has_other_items(numbers) for filling in fillings):
+            return True
+        return any(
+            part.now() is not part.seen if isinstance(part, Place) else part.has_changed(True)
+            for number in numbers
+            for part in self._of_sample.get(number, ())
+        )
 
     def _records(self, where: Whereabouts) -> dict[Path, Housekeeping]:
         if where.owner is None:
@@ -128,10 +146,11 @@ class Watch:
         """An epoch may be about to begin. Look thoroughly, unless we have only just done so."""
         self.is_due |= time.monotonic() - self._looked_at > self.cost
 
-    def poll(self) -> None:
-        """Take note of what the user has changed."""
+    def poll(self, indices: Sequence[Any] = ()) -> None:
+        """Take note of what the user has changed. The samples of `indices` are wanted next."""
         is_thorough = self.is_due or self.cost < _QUICK
         is_thorough = is_thorough or time.monotonic() - self._looked_at > self.cost * _PATIENCE
+        is_thorough = is_thorough or self._has_edited(indices)
         found = self._differences(is_thorough)
         if found and not is_thorough:
             is_thorough = True

@@ -175,9 +175,6 @@ class Tunable:
         self.array = np.zeros(count)
         self.tensor = torch.zeros(count)
 
-    def set_epoch(self):
-        pass
-
     def reverse(self):
         self.order.reverse()
 
@@ -222,9 +219,19 @@ def test_a_change_to_a_long_list_takes_effect(wrap):
     assert [cached[7], cached[8]] == [7, 8]
     cached.dataset.reverse()
     assert cached[7] == 299_992
-    cached.order[7] = -1
-    cached.set_epoch()
+    cached.dataset.order[7] = -1
     assert cached[7] == -1
+
+
+def test_a_corrected_record_takes_effect(wrap):
+    records = [{"label": 0, "boxes": [1, 2]} for _ in range(1000)]
+    cached = wrap(records)
+    for index in (700, 900):
+        assert cached[index]["label"] == 0
+        records[index]["label"] = 1
+        assert cached[index]["label"] == 1
+        records[index]["boxes"].pop()
+        assert cached[index]["boxes"] == [1]
 
 
 def test_going_back_to_an_epoch_finds_it_warm(wrap, reads):
