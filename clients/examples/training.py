@@ -45,7 +45,7 @@ def decode(row: Any) -> Any:
     return np.clip(row, *np.percentile(row, [1, 99])).astype(np.float32)
 
 
-class Samples(Dataset[tuple[Any, int]]):
+class Rows(Dataset[tuple[Any, int]]):
     """A dataset whose records and features are in shared memory.
 
     Its pickle only refers to that memory and takes a few hundred bytes, so starting a worker costs
@@ -81,7 +81,7 @@ def main() -> None:
     torch.set_num_threads(1)
     client = shmtensor.connect(label="training example")
     name = f"example/decoded/{arguments.rows}"
-    samples = Samples(client, arguments.rows)
+    samples = Rows(client, arguments.rows)
     dataset = CachedDataset(samples, name, max_bytes="1GiB", idle_ttl=AN_HOUR, client=client)
     loader: DataLoader[Any] = DataLoader(
         dataset,

@@ -45,15 +45,15 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, Iterator):
         return list(value)
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        if value.dtype.names:  # the padding between its fields may be anything
-            return [value.dtype.names, *(value[name] for name in value.dtype.names)]
+        array = np.asarray(value)
+        if array.dtype.names:  # the padding between its fields may be anything
+            return [array.dtype.names, *(array[name] for name in array.dtype.names)]
         data = value.tolist() if value.dtype.hasobject else value.tobytes()
         return [str(value.dtype), value.shape, data]
     if isinstance(value, imported("torch", "Tensor")):
         return _tensor_parts(value)
     if isinstance(value, imported("PIL.Image", "Image")):
-        frames = getattr(value, "n_frames", 1)
-        return [value.mode, value.size, value.tobytes(), value.getpalette(), frames]
+        return _image_parts(value)
     row = sample_types.type_of(value)
     if row is not None and row.name not in ("dataclass", "enum", "TensorDict"):
         return list(row.split(value))
@@ -63,6 +63,11 @@ def _parts(value: Any) -> list[Any]:
     except TypeError:  # only its codec knows what is in it
         return []
     return [reduced] if isinstance(reduced, str) else list(reduced[1:])
+
+
+def _image_parts(image: Any) -> list[Any]:
+    frames = getattr(image, "n_frames", 1)
+    return [image.mode, image.size, image.tobytes(), image.getpalette(), frames]
 
 
 def _tensor_parts(tensor: Any) -> list[Any]:

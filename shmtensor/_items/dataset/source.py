@@ -12,7 +12,7 @@ from shmtensor._items.dataset import bundles, state
 from shmtensor._items.dataset.job_notes import JobNotes
 from shmtensor._items.dataset.likeness import are_same
 from shmtensor._items.dataset.views import Index
-from shmtensor._items.dataset.watch import Watch
+from shmtensor._items.dataset.watch import ChangeWatch
 from shmtensor._tree.node_types import imported
 from shmtensor.errors import InvalidRequestError
 
@@ -36,7 +36,7 @@ class SourceDataset:
 
     def __init__(self, dataset: Any, notes: JobNotes, number: int) -> None:
         self.dataset = dataset
-        self.watch = Watch(dataset)
+        self.watch = ChangeWatch(dataset)
         self.length = len(dataset) if hasattr(dataset, "__len__") else 0
         self.start = 0  # the key of its first sample
         self.label = str(number)  # tells it from the cache's other sources, in any job
@@ -74,7 +74,7 @@ class SourceDataset:
         topic = ("reread", self.label, self.watch.round)
         wanted = max(2, min(self.length // 16, _MOST_REREAD))
         count = 0
-        if self.watch.survey.takes_entropy:
+        if self.watch.inventory.takes_entropy:
             count = len(indices)
         elif self._misses < wanted and self._notes.count(topic) < wanted:
             count = min(wanted - self._notes.count(topic), len(indices))
@@ -183,7 +183,7 @@ class SourceDataset:
         return result, list(dict.fromkeys([*self._lasting, stamps]))
 
     def _random_state(self) -> list[object]:
-        return [_identity.random_state(), *map(_state_of, self.watch.survey.generators)]
+        return [_identity.random_state(), *map(_state_of, self.watch.inventory.generators)]
 
 
 def _state_of(generator: Any) -> object:

@@ -77,7 +77,7 @@ class Attributes:
 
 
 @dataclass(slots=True)
-class Place:
+class Spot:
     """An attribute, a variable or an item of a small dict, and the value that we last saw there."""
 
     where: Whereabouts
@@ -98,14 +98,14 @@ class Place:
 class Filling:
     """The contents of a container or an array, as we last saw them."""
 
-    def __init__(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+    def __init__(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
         self.where = where.then(...)
         self.thing = thing
         self.place = place  # that holds the thing
         self.look()
 
     def look(self) -> None:
-        self.seen = self.thing.copy() if self._is_container() else _summary(self.thing)
+        self.seen: Any = self.thing.copy() if self._is_container() else _summary(self.thing)
         self._glanced = _glance(self.thing)
 
     def _is_container(self) -> bool:
@@ -172,16 +172,16 @@ def is_generator(thing: object) -> bool:
     return isinstance(thing, (random.Random, *kinds))
 
 
-class Survey:
+class Inventory:
     """One walk through a dataset."""
 
     def __init__(self, dataset: object) -> None:
-        self.places: list[Place] = []
+        self.places: list[Spot] = []
         self.fillings: list[Filling] = []
         self.tables: list[tuple[Whereabouts, dict[Any, Any], set[Any]]] = []  # may gain keys
         self.generators: list[Any] = []
         self.takes_entropy = False  # whether its code asks the system for random numbers
-        self._waiting: deque[tuple[Whereabouts, Any, Place | None]] = deque()
+        self._waiting: deque[tuple[Whereabouts, Any, Spot | None]] = deque()
         self._visited: set[object] = set()
         self._meet(Whereabouts((), None, ()), dataset, None)
         for _ in range(_MOST_THINGS):
@@ -190,13 +190,13 @@ class Survey:
             self._enter(*self._waiting.popleft())
         self._waiting.clear()
 
-    def _meet(self, where: Whereabouts, thing: object, place: Place | None) -> None:
+    def _meet(self, where: Whereabouts, thing: object, place: Spot | None) -> None:
         if type(thing) not in _ATOMS and thing is not ABSENT and id(thing) not in self._visited:
             self._visited.add(id(thing))
             self._waiting.append((where, thing, place))
 
     def _add_place(self, where: Whereabouts, table: Any, key: object) -> None:
-        place = Place(where, table, key, table.get(key, ABSENT))
+        place = Spot(where, table, key, table.get(key, ABSENT))
         self.places.append(place)
         self._meet(where, place.seen, place)
 
@@ -205,7 +205,7 @@ class Survey:
         for key in list(table):
             self._add_place(where.then(key), table, key)
 
-    def _enter(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+    def _enter(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
         if isinstance(thing, types.ModuleType):
             return
         if is_generator(thing):
@@ -231,7 +231,7 @@ class Survey:
         if type(thing).__module__ != "builtins" and isinstance(thing, list | dict):
             self._enter_object(where.then("__dict__"), thing)
 
-    def _enter_container(self, where: Whereabouts, thing: Any, place: Place | None) -> None:
+    def _enter_container(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
         if not isinstance(thing, tuple):
             self.fillings.append(Filling(where, thing, place))
         if len(thing) <= _MOST_ITEMS and not isinstance(thing, set):

@@ -18,7 +18,7 @@ from typing import Any
 
 from shmtensor import _identity
 from shmtensor._items.dataset import state
-from shmtensor._items.dataset.state import ABSENT, Filling, Path, Place, Survey, Whereabouts
+from shmtensor._items.dataset.state import ABSENT, Filling, Inventory, Path, Spot, Whereabouts
 
 # A dataset that takes longer than this to look through is only glanced at before most reads.
 _QUICK = 1e-4  # seconds
@@ -29,7 +29,7 @@ _PLACE_COST = 6e-8  # seconds
 _UNKNOWN = object()  # a first value that stayed behind in another process
 _PLAIN = (bool, int, float, str, bytes, tuple)
 
-Part = Place | Filling
+Part = Spot | Filling
 
 
 @dataclass
@@ -41,12 +41,12 @@ class Housekeeping:
     count: int = 0  # of the reads that changed it
 
 
-# By the id of the object that owns the part. It outlives a `Watch`, since each fold of a
+# By the id of the object that owns the part. It outlives a `ChangeWatch`, since each fold of a
 # cross-validation wraps the same dataset anew.
 _housekeeping: dict[int, dict[Path, Housekeeping]] = {}
 
 
-class Watch:
+class ChangeWatch:
     """Call `poll` before each read of the dataset or of its cache, and `note_read` after one."""
 
     def __init__(self, dataset: Any) -> None:
@@ -62,7 +62,7 @@ class Watch:
         self._unowned: dict[Path, Housekeeping] = {}
         self._looked_at = 0.0
         self._was_thorough = True
-        self._survey()
+        self._take_inventory()
 
     def __getstate__(self) -> dict[str, Any]:
         self.is_due = True
@@ -74,18 +74,18 @@ class Watch:
         vars(self).update(kept, is_due=True, _changed=dict.fromkeys(kept["_changed"], _UNKNOWN))
         self._start()
 
-    def _survey(self) -> None:
-        self.survey = Survey(self.dataset)
+    def _take_inventory(self) -> None:
+        self.inventory = Inventory(self.dataset)
         self._arrange()
 
     def _arrange(self) -> None:
         """Lay the parts out so that C code can compare them, without those that always change."""
-        places = [place for place in self.survey.places if not self._is_restless(place)]
-        fillings = [each for each in self.survey.fillings if not self._is_restless(each)]
+        places = [place for place in self.inventory.places if not self._is_restless(place)]
+        fillings = [each for each in self.inventory.fillings if not self._is_restless(each)]
         getters = [place.table.get for place in places]
         keys = [place.key for place in places]
         self._parts = (places, getters, keys, [place.seen for place in places], fillings)
-        self.cost = (len(places) + len(self.survey.tables)) * _PLACE_COST
+        self.cost = (len(places) + len(self.inventory.tables)) * _PLACE_COST
         self.cost += sum(filling.cost for filling in fillings)
         self._of_sample: dict[int, list[Part]] = {}  # those within a list's item of that index
         parts: list[Part] = [*places, *fillings] if self.cost >= _QUICK else []
@@ -101,7 +101,7 @@ class Watch:
         if any(filling.has_other_items(numbers) for filling in fillings):
             return True
         return any(
-            part.now() is not part.seen if isinstance(part, Place) else part.has_changed(True)
+            part.now() is not part.seen if isinstance(part, Spot) else part.has_changed(True)
             for number in numbers
             for part in self._of_sample.get(number, ())
         )
@@ -125,7 +125,7 @@ class Watch:
 
     def _differences(self, is_thorough: bool) -> list[Part]:
         places, getters, keys, seen, fillings = self._parts
-        tables = self.survey.tables
+        tables = self.inventory.tables
         if not is_thorough:
             getters = getters[:_GLANCED_PLACES]
             tables = tables[:_GLANCED_FILLINGS]
@@ -136,8 +136,8 @@ class Watch:
             if len(table) != len(known) or found:
                 for key in table.keys() - known:
                     known.add(key)
-                    place = Place(where.then(key), table, key, ABSENT)
-                    self.survey.places.append(place)
+                    place = Spot(where.then(key), table, key, ABSENT)
+                    self.inventory.places.append(place)
                     found.append(place)
         found += [filling for filling in fillings if filling.has_changed(is_thorough)]
         return found
@@ -165,24 +165,24 @@ class Watch:
     def _note_changes(self, found: list[Part]) -> None:
         for part in found:
             path = part.where.path
-            if isinstance(part, Place) and _are_alike(part.now(), part.seen):
+            if isinstance(part, Spot) and _are_alike(part.now(), part.seen):
                 continue
-            if isinstance(part, Place) and _is_first_use_of_property(part):
+            if isinstance(part, Spot) and _is_first_use_of_property(part):
                 self.round += 1  # so hits are compared again, in case it was assigned to
                 continue
             record = self._record(part.where)
-            if record and isinstance(part, Place):
+            if record and isinstance(part, Spot):
                 if part.now() is record.first:  # a handle was closed, and will be opened again
                     continue
                 del self._records(part.where)[part.where.owned_path]
             first = self._changed.setdefault(path, part.seen)
-            if isinstance(part, Place) and _are_alike(part.now(), first):
+            if isinstance(part, Spot) and _are_alike(part.now(), first):
                 del self._changed[path]
             self.salt = None
         if self.salt is None:
             self.round += 1
             self._nonce = secrets.token_hex(8)
-        self._survey()
+        self._take_inventory()
 
     def note_read(self) -> bool:
         """Take note of what a read has changed. Returns whether it made a handle or the like."""
@@ -201,7 +201,7 @@ class Watch:
             part.seen = part.now()
             record.last_id = id(part.seen)
             if state.is_generator(part.seen):
-                self.survey.generators.append(part.seen)
+                self.inventory.generators.append(part.seen)
         if found:
             self._arrange()
         return has_made
@@ -210,7 +210,8 @@ class Watch:
         """Work out `salt`. Call it after a read or two, which show what is only housekeeping."""
         places, _, _, _, fillings = self._parts
         changes = []
-        for part in [*places, *fillings]:
+        parts: list[Part] = [*places, *fillings]
+        for part in parts:
             if part.where.path in self._changed:
                 changes.append(self._describe(part))
         changes = sorted(filter(None, changes))
@@ -233,24 +234,24 @@ class Watch:
     def identity(self) -> str:
         """As it would be had no read changed anything. It may raise `Underivable`."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._survey)  # deriving may itself fill in lazy attributes
+            stack.callback(self._take_inventory)  # deriving may itself fill in lazy attributes
             for place, first in self._first_values():
                 stack.callback(place.put, place.now())
                 place.put(first)
             return _identity.of(self.dataset)
 
-    def _first_values(self) -> Iterator[tuple[Place, Any]]:
-        for filling in self.survey.fillings:
+    def _first_values(self) -> Iterator[tuple[Spot, Any]]:
+        for filling in self.inventory.fillings:
             record = self._record(filling.where)
             if record and filling.place and type(record.first) is type(filling.thing):
                 yield filling.place, record.first
-        for place in self.survey.places:
+        for place in self.inventory.places:
             record = self._record(place.where)
             if record and (record.count > 1 or record.last_id == id(place.seen)):
                 yield place, record.first
 
 
-def _is_first_use_of_property(place: Place) -> bool:
+def _is_first_use_of_property(place: Spot) -> bool:
     member = getattr(type(place.where.owner), str(place.key), None)
     return place.seen is ABSENT and isinstance(member, functools.cached_property)
 
