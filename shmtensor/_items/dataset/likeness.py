@@ -45,7 +45,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, Iterator):
         return list(value)
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        array = np.asarray(value)
+        array: Any = np.asarray(value)
         if array.dtype.names:  # the padding between its fields may be anything
             return [array.dtype.names, *(array[name] for name in array.dtype.names)]
         data = value.tolist() if value.dtype.hasobject else value.tobytes()
