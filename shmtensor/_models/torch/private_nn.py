@@ -90,7 +90,7 @@ class InterceptedWrites(TorchDispatchMode):
         declared = func._schema.arguments
         options = kwargs or {}
         given = dict(zip((each.name for each in declared), args, strict=False)) | options
-        written = []
+        written: list[Any] = []
         for each in declared:
             if each.alias_info and each.alias_info.is_write:
                 value = given.get(each.name)
@@ -105,7 +105,7 @@ class InterceptedWrites(TorchDispatchMode):
             return func(*map(swapped, args), **{k: swapped(v) for k, v in options.items()})
 
         source = args[1] if func is torch.ops.aten.copy_.default else None
-        return self._intercept(list(filter(torch.is_tensor, written)), run, source)
+        return self._intercept([each for each in written if each is not None], run, source)
 
 
 def packed_attributes(module: nn.Module) -> list[str]:
