@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterator
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from shmtensor._models.torch import modules
 from shmtensor._models.weights import notes_of
 from shmtensor._session.holds import Grant
 from shmtensor._tree.leaves import Buffer, Source
+from shmtensor._tree.needs import is_extra_state
 
 
 def differences(model: Any, grant: Grant, dtype: torch.dtype | None) -> set[str] | None:
@@ -25,7 +27,7 @@ def differences(model: Any, grant: Grant, dtype: torch.dtype | None) -> set[str]
     own = modules.named_tensors(model)
     # Viewing a grant uses up its handles, and the caller needs those to bind.
     shared, _ = trees.view(grant.hold.ticket().claim(), Viewing())
-    if not isinstance(shared, dict) or own.keys() != shared.keys():
+    if not isinstance(shared, dict) or own.keys() != set(filterfalse(is_extra_state, shared)):
         return None
     private = json.loads(notes_of(grant).get("private", "{}"))
     digests = modules.repacked_digests(model)

@@ -165,6 +165,12 @@ def test_extra_state_is_not_cast_and_can_be_updated(client):
         extra_state.changes(source, {"_extra_state": {"gone": 1}})
 
 
+def test_callers_that_each_load_share_a_version_with_extra_state(client):
+    for _ in range(2):
+        client.get_or_create_module("m", ByState, fingerprint="f")
+    assert client.info("m").version == 1
+
+
 def test_a_follower_serves_on_when_its_hook_refuses_a_version(client):
     def refresh(module, _):
         module.refresh()
