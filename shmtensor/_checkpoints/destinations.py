@@ -27,7 +27,7 @@ _STANDARD = re.compile(
 _PICKLED_MODEL = re.compile(r"(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin|model\.pt")
 
 
-class Destination(NamedTuple):
+class ExportTarget(NamedTuple):
     """Where an export goes. The lists are of names in `folder`."""
 
     folder: Path
@@ -67,7 +67,7 @@ def index_name(whole: Path) -> str:
     return f"{whole.name}.index.json"
 
 
-def plan(whole: Path, written: list[str], entry: str, to_folder: bool) -> Destination:
+def plan(whole: Path, written: list[str], entry: str, to_folder: bool) -> ExportTarget:
     """Check that the files `written` can stand for the file `whole`. The last is it or its index.
 
     `to_folder` says that the user named the folder, and not the file.
@@ -94,7 +94,7 @@ def plan(whole: Path, written: list[str], entry: str, to_folder: bool) -> Destin
         predecessors = list(filter(_PICKLED_MODEL.fullmatch, before))
     # A whole file and an index go before any shard, so that the folder never loads part of a save.
     stale = sorted({*replaced}.difference(written), key=lambda name: ("-of-" in name, name))
-    return Destination(folder, stale, [at for at in predecessors if not at.endswith(".json")])
+    return ExportTarget(folder, stale, [at for at in predecessors if not at.endswith(".json")])
 
 
 def _listing(folder: Path) -> list[str]:

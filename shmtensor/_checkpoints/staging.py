@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shmtensor._checkpoints import access
-from shmtensor._checkpoints.destinations import Destination, sign
+from shmtensor._checkpoints.destinations import ExportTarget, sign
 from shmtensor._checkpoints.hidden_folder import HiddenFolder, sweep
 
 # What writes each file, by its name. Files get their names in this order, so an index goes last.
@@ -22,7 +22,7 @@ Writers = dict[str, Callable[[BinaryIO], object]]
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
-def install(destination: Destination, writers: Writers, entry: str) -> None:
+def install(destination: ExportTarget, writers: Writers, entry: str) -> None:
     """Write every file of the entry out of sight, and only then give them their names."""
     folder = destination.folder.absolute()
     home = folder if os.path.lexists(folder) else folder.parent  # a new folder appears whole

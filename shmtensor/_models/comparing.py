@@ -32,11 +32,12 @@ def differences(model: Any, grant: Grant, dtype: torch.dtype | None) -> set[str]
     private = json.loads(notes_of(grant).get("private", "{}"))
     digests = modules.repacked_digests(model)
     found = {name for name, digest in digests.items() if private.get(name) != digest}
+    scaled = casting.scaled_keys(own)
     for name, tensor in own.items():
         if tensor.is_meta:  # nothing was loaded into it
             continue
         theirs = shared[name]
-        ours = _as_published(tensor, dtype)
+        ours = _as_published(tensor, None if name in scaled else dtype)
         if not torch.is_tensor(theirs) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return None
         if not all(map(np.array_equal, _contents(ours), _contents(theirs))):
@@ -58,7 +59,9 @@ def digests_of(model: Any, names: Collection[str]) -> dict[str, str]:
 
 def needs_cast(tree: object, dtype: torch.dtype) -> bool:
     """Whether the option `dtype` would change any tensor of a flat dict."""
-    values = tree.values() if isinstance(tree, dict) else ()
+    if not isinstance(tree, dict):
+        return False
+    values = [tree[key] for key in tree.keys() - casting.scaled_keys(tree)]
     return any(torch.is_tensor(each) and _is_cast_by(each, dtype) for each in values)
 
 

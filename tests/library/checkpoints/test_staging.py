@@ -34,7 +34,7 @@ INSTALL = """
         os.O_TMPFILE = os.O_DIRECTORY  # what a kernel without that flag sees
     os.replace = pausing("replace", os.replace)
     write = pausing("write", lambda stream: (stream.write(b"new"), stream.flush()))
-    destination = destinations.Destination(Path(os.environ["FOLDER"]), ["stale"], [])
+    destination = destinations.ExportTarget(Path(os.environ["FOLDER"]), ["stale"], [])
     staging.install(destination, dict.fromkeys(["a", "b", "index"], write), "net")
 """
 OLD = dict.fromkeys(["a", "b", "index", "stale"], "old")
@@ -60,7 +60,7 @@ def texts(folder):
 
 
 def install(folder, name, write=lambda stream: stream.write(b"new")):
-    staging.install(destinations.Destination(folder, [], []), {name: write}, "net")
+    staging.install(destinations.ExportTarget(folder, [], []), {name: write}, "net")
 
 
 def acl(user):
