@@ -13,7 +13,15 @@ import typer
 import shmtensor
 from shmtensor._os.terminal import printable
 from shmtensor._wire import address as addresses
-from shmtensor_ctl import checkpoints, idle_entries, lifecycle, reports, rollouts, running
+from shmtensor_ctl import (
+    checkpoints,
+    idle_entries,
+    lifecycle,
+    reports,
+    rollouts,
+    running,
+    stragglers,
+)
 from shmtensor_ctl.arguments import (
     Daemon,
     Json,
@@ -157,6 +165,8 @@ def doctor(
 ) -> None:
     """Check the daemon and the machine, and say how to fix problems."""
     found = dict(examine(daemon_of(context), shm_dir))
+    answers = found["socket"].status == "ok"
+    found["followers"] = stragglers.check(daemon_of(context), answers=answers)
     if json:
         print_json([{"check": check} | asdict(finding) for check, finding in found.items()])
     else:

@@ -13,7 +13,8 @@ import psutil
 import typer
 
 import shmtensor
-from shmtensor._wire.commands import Shutdown
+from shmtensor._session.connection import Connection
+from shmtensor._wire.commands import CountEntries, Shutdown
 from shmtensor._wire.greeting import PROTOCOL, OtherProtocolError
 from shmtensor_ctl import serving_process
 from shmtensor_ctl.arguments import Daemon, daemon_of
@@ -24,17 +25,30 @@ _NOT_RESTARTED = "has not restarted; see its log"
 def shutdown(context: typer.Context) -> None:
     """Stop the daemon. Tensors that processes hold stay valid."""
     daemon = daemon_of(context)
+    news = ""
     try:
-        has_stopped = _stop_by_request(daemon)
+        connection = daemon.connection()
+        news = _what_ends(connection)  # first, since it may hang up before it answers a shutdown
+        has_stopped = _stop_by_request(daemon, connection)
     except OtherProtocolError:
         has_stopped = _end_by_signal(daemon, signal.SIGTERM)
     if not has_stopped:
         raise shmtensor.DaemonUnavailableError(f"the daemon did not stop in {daemon.timeout:g} s")
-    print("The daemon has stopped.")
+    print(f"The daemon has stopped.{news}")
 
 
-def _stop_by_request(daemon: Daemon) -> bool:
-    connection = daemon.connection()
+def _what_ends(connection: Connection) -> str:
+    try:
+        count = connection.call(CountEntries()).reply
+    except OtherProtocolError:
+        raise
+    except shmtensor.InvalidRequestError:  # it is of an earlier release
+        return ""
+    ended = f" It ended {count.ending} {'entry' if count.ending == 1 else 'entries'}"
+    return f"{ended}, and left {count.lasting} for the next one." if count.lasting else f"{ended}."
+
+
+def _stop_by_request(daemon: Daemon, connection: Connection) -> bool:
     channel = connection.open()
     with contextlib.suppress(shmtensor.DaemonUnavailableError):  # it may hang up before it answers
         connection.call(Shutdown())

@@ -39,11 +39,13 @@ def wait(
         int | None, typer.Option(min=1, metavar="N", help="Wait for this version.")
     ] = None,
     followers: Annotated[
-        bool, typer.Option("--followers", help="Then wait until every follower serves it.")
+        bool,
+        typer.Option("--followers", help="Then wait until every follower serves it. Fail if none."),
     ] = False,
     min_followers: Annotated[
-        int, typer.Option(min=0, metavar="N", help="As --followers, and wait until there are N.")
-    ] = 0,
+        int | None,
+        typer.Option(min=0, metavar="N", help="As --followers, but wait until there are N."),
+    ] = None,
     owner: Owner = None,
     timeout: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Fail after this long.")
@@ -51,7 +53,7 @@ def wait(
     json: Json = False,
 ) -> None:
     """Wait until the daemon is ready, or has an entry."""
-    followers = followers or min_followers > 0
+    followers = followers or bool(min_followers)
     if followers and name is None:
         raise typer.BadParameter("--followers needs a NAME")
     deadline = time.monotonic() + timeout
@@ -73,7 +75,7 @@ def wait(
 
 
 def _await_followers(
-    client: shmtensor.Client, name: str, owner: str | None, fewest: int, deadline: float
+    client: shmtensor.Client, name: str, owner: str | None, fewest: int | None, deadline: float
 ) -> None:
     """Wait until each follower has moved or given up, so that an error can name them all."""
     while True:
@@ -82,7 +84,12 @@ def _await_followers(
             each for each in listing.followers if each.error or each.version != listing.version
         ]
         count = len(listing.followers)
-        if not behind and count >= fewest:
+        if not count and fewest is None:
+            raise shmtensor.ShmTensorError(
+                f"{name!r} has no follower; to wait for one, pass --min-followers 1, "
+                "or to allow none, --min-followers 0"
+            )
+        if not behind and count >= (fewest or 0):
             typer.echo(f"Followers that serve version {listing.version}: {count}", err=True)
             return
         if (behind and all(each.error for each in behind)) or time.monotonic() > deadline:

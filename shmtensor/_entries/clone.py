@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shmtensor._entries import read
+from shmtensor._entries import gate, read
 from shmtensor._entries.draft import Draft
 from shmtensor._os.late_imports import np
 from shmtensor._segments.attachment import Attachment
@@ -20,21 +20,22 @@ from shmtensor._wire.metadata import pack
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 _View = tuple[int, Layout]  # a view's offset in its segment, and its layout
+_CURE = "deploy it under another name, or stop that follower first"
 
 
 def rollback(
     connection: Connection, name: str, version: int | None, owner: Account, if_version: int | None
 ) -> Entry:
-    """Publish an earlier version's contents as the next version, on the name's present terms."""
+    """Publish an earlier version's contents as the next version, for the name's present readers."""
     now = connection.call(Info(name, owner)).reply.entry
     wanted = now.version - 1 if version is None else version
     if version is None and wanted == 0:
         raise NotFoundError(f"cannot roll back: {name!r} has had no version before this one")
     # If a deploy comes in between, this must fail rather than undo that one too.
     terms = Begin(name, if_version=now.version if if_version is None else if_version, owner=owner)
-    terms.idle_ttl = now.idle_ttl
-    terms.evictable = now.evictable
     terms.readers = now.readers
+    if now.strategy == "disk":  # the name stays there, even if that version is in memory
+        terms.strategy = now.strategy
     try:
         return clone(connection, terms, Get(name, owner, wanted, describe=True))
     except NotFoundError as error:
@@ -90,6 +91,7 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
                 if _hides(buffers[segment], views[segment]):
                     copied[segment] = views[segment]
         with draft.begin():
+            gate.require_bindable(draft, manifest, _CURE)
             writers = draft.allocate([reply.sizes[n] for n in copied])
             for segment, writer in zip(copied, writers, strict=True):
                 writer.fill()

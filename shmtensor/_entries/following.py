@@ -6,11 +6,13 @@ import logging
 import os
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from shmtensor._entries import draft
 from shmtensor._entries.lease import Lease
+from shmtensor._entries.republishing import Original
 from shmtensor._entries.watching import Watch
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.terminal import printable
@@ -22,8 +24,13 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._session.ledger import Notice
 from shmtensor._session.waiters import InThread, Stopped, finish
-from shmtensor._wire.commands import Follow, Get, Info
-from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, OutOfSpaceError
+from shmtensor._wire.commands import Follow, Get, Info, Republish
+from shmtensor.errors import (
+    DaemonUnavailableError,
+    InvalidRequestError,
+    OutOfSpaceError,
+    VersionConflictError,
+)
 
 _RETRY_PAUSE = 0.5
 _LONGEST_REFUSAL = 1000
@@ -43,6 +50,19 @@ class _Sleeper(InThread):
         return await super().wait(seconds)
 
 
+class _FullStop(Exception):
+    """The daemon is not the one that the follower had its version from."""
+
+
+@contextlib.contextmanager
+def _noticing_full_stop() -> Iterator[None]:
+    """Wrap only our own requests in this. A module's hooks may raise that error too."""
+    try:
+        yield
+    except VersionConflictError:
+        raise _FullStop from None
+
+
 class Following(ABC):
     """What the two kinds of follower share. If a version cannot be taken, the last one stays.
 
@@ -54,14 +74,22 @@ class Following(ABC):
     Each such event puts a new token in `_due`. Catching up copies the token that it saw at its
     start to `_met`, so the follower is behind while the two differ. A boolean would not do: an
     event that came in the middle of catching up would be forgotten when the flag was cleared.
+
+    Every request carries `_epoch`, and so fails if the daemon has had a full stop. The follower
+    then takes no version until its own deploy is published again, or has been rightly replaced.
     """
 
     error: Exception | None = None  # why the newest version is not the one in use
     _waiter: _Sleeper | None = None  # the background thread's, while that runs
+    _notice: Notice | None = None
     _binds_module = False
     _refusal: str | None = None  # as `error`, but only if it is about the version `_newest`
     _serving = 0  # the number of the version in use
     _newest = 0  # and that of the last one seen
+    _needs: bytes | None = None  # what its module needs of a version, for publishers to check
+    _epoch: str | None = None  # of the daemon that it last had a version or a verdict from
+    _original: Original | None = None  # the version in use, if that is deployed
+    _given_up: Original | None = None  # the same, once it must not be published again
 
     def __init__(self, connection: Connection, first: Info, wait: float | None) -> None:
         """`first` says which version to wait for before this returns."""
@@ -89,7 +117,8 @@ class Following(ABC):
         self._taking = RLock()
         self._waiter = None
         self._version_id: str | None = None
-        self._notice: Notice | None = None
+        self._note_deletion()
+        self._notice = None
         self._due = object()
 
     def _whose(self) -> str | int | None:
@@ -105,6 +134,7 @@ class Following(ABC):
             notice.post(connection.channel)
 
     def _status(self, notice_id: str) -> Follow:
+        original = self._original
         return Follow(
             self._name,
             self._whose(),
@@ -114,6 +144,8 @@ class Following(ABC):
             newest=self._newest,
             error=self._refusal,
             binds_module=self._binds_module,
+            needs=self._needs,
+            fingerprints=original.deploy.fingerprints if original else [],
         )
 
     @abstractmethod
@@ -129,19 +161,55 @@ class Following(ABC):
         self._refresh(min_version, wait, patience=None)
 
     def _refresh(self, min_version: int | None, wait: float | None, patience: float | None) -> None:
+        while True:
+            try:
+                self._take_newest(min_version, wait, patience)
+                return
+            except _FullStop:
+                pass
+            # If another version comes in the way of its commit, the daemon must judge again.
+            with contextlib.suppress(VersionConflictError):
+                self._after_full_stop()
+
+    def _after_full_stop(self) -> None:
+        """Publish our deploy again if it is lost. Raises if it is, and we cannot do so now."""
+        self._note_deletion()
+        original = self._original
+        if original is None or original is self._given_up:
+            self._epoch = None
+            return
+        newest = max(self._serving, self._newest)
+        command = Republish(self._name, self._whose(), deploy=original.deploy, newest=newest)
+        verdict = original.republish(self._connection_unless_closed(), command)
+        if verdict.outcome == "ended":
+            self._given_up = original
+        self._epoch = verdict.epoch
+
+    def _note_deletion(self) -> None:
+        original = self._original
+        if original and self._notice and self._notice.deleted_at > original.deploy.time:
+            self._given_up = original
+
+    def _take_newest(
+        self, min_version: int | None, wait: float | None, patience: float | None
+    ) -> None:
         connection = self._connection_unless_closed()
         wanted = (self._name, self._whose(), None, min_version)
         # We wait outside the lock, so that the background thread can still take earlier versions.
-        newest = connection.call(Info(*wanted), wait=wait, patience=patience).reply
+        info = Info(*wanted, epoch=self._epoch)
+        with _noticing_full_stop():
+            newest = connection.call(info, wait=wait, patience=patience).reply
         self._owner_found = newest.entry.owner
         with self._taking:
             if newest.version_id != self._version_id:
                 hold = Hold(self._connection_unless_closed())
-                command = Get(*wanted, describe=True)
+                command = Get(*wanted, describe=True, follows=True, epoch=self._epoch)
                 # The lock belongs to the thread, so it would not keep out another greenlet.
                 waiter = InThread(may_switch=False)
-                answer = finish(connection.request(waiter, command, hold=hold, patience=patience))
-                self._move_to(Grant(hold, *answer))
+                with _noticing_full_stop():
+                    request = connection.request(waiter, command, hold=hold, patience=patience)
+                    grant = Grant(hold, *finish(request))
+                self._move_to(grant)
             self.error = None
             self._ensure_watching()
 
@@ -150,14 +218,24 @@ class Following(ABC):
         number = grant.entry().version
         self._refusal = None
         self._newest = number
+        self._epoch = grant.reply.epoch
+        deploy = grant.reply.deploy
+        if grant.entry().origin == "built":  # it has rightly replaced our deploy, fit or not
+            self._given_up = self._original
+        original = None
         try:
+            original = Original(grant, deploy) if deploy else None  # before `_take` closes the fds
             self._take(grant)
         except BaseException as error:
+            if original:
+                original.close()
             grant.hold.end()
             self._refusal = (str(error) or repr(error))[:_LONGEST_REFUSAL]
             raise
         else:
             self._version_id = grant.hold.version_id
+            self._original = original
+            self._given_up = None
         finally:
             if self._serving and self._connection and not self._notice:
                 self._notice = Notice(self._connection.ledger, self._status)
@@ -174,6 +252,7 @@ class Following(ABC):
         """Start the background thread, unless it runs already or the follower is closed."""
         if self._waiter is None and self._connection:
             command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
+            command.epoch = self._epoch
             watch = Watch(self._connection, command, None)
             self._waiter = _Sleeper()
             start_thread(_follow_in_background, (weakref.ref(self), watch, self._waiter))
@@ -226,6 +305,8 @@ class Following(ABC):
             self.__del__()
             if self._notice:
                 self._notice.end()
+            self._original = None
+            self._given_up = None
             self._let_go()
 
     def __del__(self) -> None:
@@ -282,9 +363,14 @@ def _follow_in_background(
             follower = reference()
             if follower is None:
                 return
+            if isinstance(failure, VersionConflictError):  # the daemon has had a full stop
+                failure = None
             if failure:
                 follower._report(failure)
             done = not failure and follower._try_refresh()
+            if watch.seen == seen and watch.epoch == follower._epoch:
+                done = False  # its deploy is still lost, and the watch would fail again at once
+            watch.epoch = follower._epoch
             del follower
             if not done:
                 watch.seen = seen  # so that the watch reports the same version again

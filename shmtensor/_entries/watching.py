@@ -29,6 +29,7 @@ class Watch:
         # The id of the last version told of. Its number would not do, since a daemon that has
         # lost its runtime folder numbers versions from 1 again.
         self.seen = command.after
+        self.epoch = command.epoch  # a follower's watch ends at a full stop
         # With no `min_version`, the version that is current now must be skipped. Asking which one
         # that is would block an event loop, so we note the time, and skip what is older.
         self._since = (time.monotonic(), time.time()) if command.min_version is None else None
@@ -40,6 +41,7 @@ class Watch:
         command = self._command
         while True:
             command.after = self.seen
+            command.epoch = self.epoch
             left = self._wait and max(self._wait - (time.monotonic() - began), 0)
             try:
                 reply, _ = await self._connection.request(waiter, command, wait=left, patience=0)

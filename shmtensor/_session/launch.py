@@ -1,12 +1,16 @@
 """Starts a daemon for `connect`. A lock on the daemon's log lets one process do so at a time."""
 
+import contextlib
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from shmtensor._wire import address
+from shmtensor._wire.limits import new_id
 from shmtensor.errors import DaemonUnavailableError
 
 IDLE_SECONDS = 10  # after which such a daemon exits, if it has no entry and no client
@@ -40,6 +44,30 @@ def _run(path: Path, timeout: float) -> None:
     # The daemon that had the folder may still be on its way out. Then ours exits quietly, and the
     # caller tries again.
     command += ["--unless-running", "--exit-when-idle", str(IDLE_SECONDS)]
+    deadline = time.monotonic() + timeout
+    scope = _in_own_scope()
+    if scope:
+        # The manager may refuse, or hang. If it is the daemon that fails, it will do so again.
+        with contextlib.suppress(DaemonUnavailableError):
+            _execute([*scope, *command], path, timeout / 2)
+            return
+    _execute(command, path, deadline - time.monotonic())
+
+
+def _in_own_scope() -> list[str]:
+    """A prefix that takes a command out of our cgroup, if systemd's user manager is at hand.
+
+    A daemon in our cgroup would be killed with the service, job or session that we are part of.
+    """
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    program = shutil.which("systemd-run") or shutil.which("systemd-run", path=os.defpath)
+    if not (runtime and program and os.access(f"{runtime}/systemd/private", os.W_OK)):
+        return []
+    unit = f"--unit=shmtensord-{new_id()}"
+    return [program, "--user", "--scope", "--quiet", "--collect", unit, "--"]
+
+
+def _execute(command: list[str], path: Path, timeout: float) -> None:
     try:
         subprocess.run(
             command,

@@ -46,6 +46,8 @@ class Notice(Registration):
     `compose` is a method that takes the notice's id, and returns the command with the status.
     """
 
+    deleted_at = 0.0  # when the name that it is about last ended, by the daemon's clock
+
     def __init__(self, ledger: "Ledger", compose: Callable[[str], commands.Command[Any]]) -> None:
         super().__init__(ledger)
         self._compose = weakref.WeakMethod(compose)
@@ -103,6 +105,10 @@ class Ledger:
                 transfer.end()
         elif event.event == "lost":
             self._report_loss(event.lease, "its GPU's keeper died")
+        elif event.event == "deleted":
+            for notice in self.notices:
+                if notice.id == event.lease:
+                    notice.deleted_at = event.time or 0
 
     def on_daemon_gone(self) -> None:
         for hold in self.held():

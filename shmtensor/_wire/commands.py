@@ -81,6 +81,8 @@ class Get(Selection[replies.VersionReply]):
     op = "get"
     repeatable = True
     describe: bool = False
+    follows: bool = False  # the reply is to have what a follower needs after a full stop
+    epoch: Text | None = None  # with `follows`; as in `Info`
 
 
 class GetMany(Command[replies.VersionIds]):
@@ -165,6 +167,8 @@ class Follow(ByName[Reply], kw_only=True):
     newest: Count  # the last one that it has tried to take
     error: Text | None = None
     binds_module: bool = False
+    needs: Annotated[bytes, Meta(max_length=1 << 22)] | None = None  # its module's, for publishers
+    fingerprints: replies.Fingerprints | None = None  # of its `Deploy`, for after a crash
 
 
 class ListFollowers(ByName[replies.FollowerListing]):
@@ -172,6 +176,23 @@ class ListFollowers(ByName[replies.FollowerListing]):
 
     op = "followers"
     repeatable = True
+    with_needs: bool = False  # for a publisher, and so the name need not exist
+
+
+class ListStragglers(Command[replies.Stragglers]):
+    """Ask which followers lag or are stuck, of all the names that the caller may see."""
+
+    op = "stragglers"
+    repeatable = True
+
+
+class Republish(ByName[replies.Verdict], kw_only=True):
+    """As `Begin`, on the terms of a follower's deploy, if a full stop has lost the name that."""
+
+    op = "republish"
+    repeatable = True
+    deploy: replies.Deploy
+    newest: Annotated[int, Meta(ge=0, lt=1 << 60)]  # the highest number that the follower has seen
 
 
 # Publishing
@@ -337,6 +358,7 @@ class Info(Selection[replies.Description]):
     op = "info"
     repeatable = True
     after: Text | None = None
+    epoch: Text | None = None  # a `VersionConflictError` if the daemon has had a full stop since
 
 
 class ListEntries(Command[replies.Listing]):
@@ -360,6 +382,13 @@ class Delete(ByName[replies.Description]):
 
     op = "delete"
     if_idle: Seconds | None = None
+
+
+class CountEntries(Command[replies.EntryCount]):
+    """Ask how many entries a full stop would end."""
+
+    op = "count_entries"
+    repeatable = True
 
 
 class Shutdown(Command[Reply]):

@@ -1,14 +1,21 @@
 """Everything that the daemon sends on the request socket."""
 
+import sys
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shmtensor import errors
 from shmtensor._wire import metadata
 from shmtensor._wire.entry import Entry, FollowerStatus, Stats
 from shmtensor._wire.limits import MemoryKind
+
+MAX_FINGERPRINTS = 256  # the latest of a name's, which its followers remember for it
+
+_Text = Annotated[str, Meta(max_length=4096)]
+_Time = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Fingerprints = Annotated[list[_Text], Meta(max_length=MAX_FINGERPRINTS)]
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,31 @@ class Allocation(Segments, kw_only=True):
     strategy: MemoryKind
 
 
+class Deploy(Struct):
+    """What a follower keeps of a deployed version, to give it back after a full stop."""
+
+    time: _Time  # of its first publication, by the daemon's monotonic clock
+    life: int  # it rises each time that the name is deleted
+    fingerprints: Fingerprints  # the explicit ones that the name has had
+    # The rest are the version's terms.
+    strategy: _Text
+    writable: bool
+    metadata: bytes
+    fingerprint: _Text | None
+    is_derived: bool
+    idle_ttl: _Time | None
+    evictable: bool
+    readers: Annotated[int, Meta(ge=-1)] | None  # a gid, or -1 for everyone
+    keep: Annotated[int, Meta(ge=0)] | None
+
+
+class Verdict(Reply):
+    """What becomes of a follower's deploy after a full stop. If "begun", it has a draft to fill."""
+
+    epoch: str
+    outcome: Literal["begun", "superseded", "ended"]
+
+
 class VersionReply(Segments):
     """A new lease. It has no manifest if only one segment was asked for.
 
@@ -65,6 +97,8 @@ class VersionReply(Segments):
     writable: bool = False
     entry: PackedEntry | None = None  # if the command asked to `describe` it
     stamps: bytes = b""  # for `GetOrBegin`, those of the version's `Commit`
+    epoch: str | None = None  # for a follower; it changes at each full stop of the daemon
+    deploy: Deploy | None = None  # for a follower, if the version is deployed, in host memory
 
 
 class VersionIds(Reply):
@@ -123,6 +157,26 @@ class Published(Reply):
 class FollowerListing(Reply):
     version: int  # the current one
     followers: list[FollowerStatus]
+    needs: list[bytes | None] = []  # each one's, if they were asked for
+
+
+class Straggler(Struct):
+    """A follower that does not serve its name's current `version`, which is `seconds` old."""
+
+    name: str
+    version: int
+    seconds: float
+    status: FollowerStatus
+
+
+class Stragglers(Reply):
+    count: int  # of all the followers that were looked at
+    stragglers: list[Straggler]
+
+
+class EntryCount(Reply):
+    ending: int  # at a full stop
+    lasting: int
 
 
 class Totals(Reply):
@@ -134,7 +188,9 @@ class Event(Struct):
 
     `claimed`: another process has taken over this transfer lease.
     `lost`: the lease's memory on a GPU is gone.
+    `deleted`: the name that is followed under this id has ended, at this `time`.
     """
 
-    event: Literal["claimed", "lost"]
+    event: Literal["claimed", "lost", "deleted"]
     lease: str
+    time: float | None = None

@@ -17,6 +17,19 @@ def served(client):
     return sorted(each.version for each in client.followers("w"))
 
 
+def doctor(daemon):
+    findings = json.loads(daemon.ctl("doctor", "--json").stdout)
+    return next(each for each in findings if each["check"] == "followers")
+
+
+def test_shutdown_counts_the_entries_that_it_ends(daemon, client):
+    client.put_many({"a": np.ones(1), "b": np.ones(1)})
+    client.put("c", np.ones(1), strategy="file_system")
+    said = daemon.ctl("shutdown").stdout
+    assert said == "The daemon has stopped. It ended 2 entries, and left 1 for the next one.\n"
+    daemon.process.wait()
+
+
 def test_clone_gate_and_rollback(daemon, client, run):
     client.put("staging", np.ones(1))
     daemon.ctl("clone", "staging", "w", "--keep", 1)
@@ -41,6 +54,10 @@ def test_the_gate_names_a_follower_that_cannot_move_until_the_rollback(daemon, c
         assert f"1 of 2 followers do not serve version 2 of 'w': pid {os.getpid()}" in failed.stderr
         assert "(2, 2) in the module, (3, 2) in the entry" in failed.stderr
         assert "stuck: cannot bind" in daemon.ctl("info", "w").stdout
+        finding = doctor(daemon)
+        assert finding["status"] == "warning"
+        assert "1 of 2 are behind" in finding["detail"]
+        assert "is stuck on version 1 of 'w', which is at 2 (cannot bind" in finding["detail"]
         client.rollback("w")
         daemon.ctl("wait", "w", "--followers")
         assert served(client) == [3, 3]
@@ -57,8 +74,10 @@ def test_the_gate_waits_for_a_slow_follower_also_after_a_crash(daemon, client, r
     client.put("w", np.ones(1))
     late = daemon.ctl("wait", "w", "--followers", "--timeout", 0.2, check=False)
     assert (late.returncode, "is on version 1 (the time is up)" in late.stderr) == (1, True)
+    assert "lags on version 1 of 'w'" in doctor(daemon)["detail"]
     os.kill(program.pid, signal.SIGCONT)
     daemon.ctl("wait", "w", "--followers")
+    assert doctor(daemon)["status"] == "ok"
 
 
 def test_a_model_with_no_twin_counts_as_moved_only_once_it_is_idle(client):
@@ -80,7 +99,10 @@ def test_wrong_usage(daemon, arguments):
 
 def test_the_gate_can_insist_on_followers(daemon, client):
     client.put("w", np.ones(1))
-    assert daemon.ctl("wait", "w", "--followers").stderr == "Followers that serve version 1: 0\n"
+    alone = daemon.ctl("wait", "w", "--followers", check=False)
+    assert (alone.returncode, "'w' has no follower" in alone.stderr) == (1, True)
+    allowed = daemon.ctl("wait", "w", "--followers", "--min-followers", 0)
+    assert allowed.stderr == "Followers that serve version 1: 0\n"
     failed = daemon.ctl("wait", "w", "--min-followers", 1, "--timeout", 0.1, check=False)
     assert (failed.returncode, "has 0 followers, and not 1" in failed.stderr) == (1, True)
 

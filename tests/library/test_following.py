@@ -55,14 +55,16 @@ def test_watchers_and_followers_outlast_any_restart(daemon, client, publish):
         daemon.start()
 
     with ThreadPoolExecutor(1) as pool:
-        for step, restart in enumerate([daemon.crash, lose_everything], 2):
-            told = pool.submit(next, watch)
-            restart()
-            assert follower.current().tensors == step - 1
-            number = publish(f"put('w', {step})")
-            assert told.result().version == number
-            wait_until(lambda step=step: follower.current().tensors == step)
-    assert number == 1
+        told = pool.submit(next, watch)
+        daemon.crash()
+        assert follower.current().tensors == 1
+        assert publish("put('w', 2)") == told.result().version
+        wait_until(lambda: follower.current().tensors == 2)
+        told = pool.submit(next, watch)
+        lose_everything()
+        assert (told.result().version, client.get("w")) == (3, 2)
+    publish("put('w', 4)")
+    wait_until(lambda: follower.current().tensors == 4)
 
 
 # follow

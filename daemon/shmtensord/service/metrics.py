@@ -12,6 +12,7 @@ from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import State, Stats, saved_bytes
 from shmtensor.errors import ShmTensorError
 from shmtensord.state import reports
+from shmtensord.state.followers import Followers, Standing, standing
 from shmtensord.state.store import Store
 
 # The fields of `Stats` that each have a gauge, with its help text.
@@ -41,6 +42,7 @@ class Metrics:
         self._devices = {HOST}  # all that were ever used, so that an empty one reads 0
         self._saved = gauge("saved_bytes", "What a private copy for each holder would add.")
         self._versions = gauge("versions", "Versions, by state.", "state")
+        self._followers = gauge("followers", "Followers: current, lagging or stuck.", "state")
         self._errors = Counter(
             "shmtensor_errors", "Refused or failed requests.", ["op", "error"], registry=registry
         )
@@ -68,6 +70,16 @@ class Metrics:
         for state in get_args(State):
             self._versions.labels(state).set(store.accounts.states.get(state, 0))
         self._saved.set(_total_saved(store))
+
+    def update_followers(self, store: Store, followers: Followers) -> None:
+        counts = dict.fromkeys(get_args(Standing), 0)
+        for key in followers.names():
+            version = store.current.get(key)
+            current = version.record if version else None
+            for status in followers.of(key, current):
+                counts[standing(status, current)] += 1
+        for state, count in counts.items():
+            self._followers.labels(state).set(count)
 
     def count(self, op: str, error: str | None, seconds: float) -> None:
         """Note one answered request. `error` is the name of its error's class, if it failed."""

@@ -1,11 +1,16 @@
 """What each follower last said of itself. Nothing of this is stored: followers say it again."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
+from typing import Literal
 
 from shmtensor._wire.commands import Follow
 from shmtensor._wire.entry import FollowerStatus
 from shmtensord.state import access
 from shmtensord.state.model import Key, Peer, Record
+from shmtensord.state.origins import Lineage
+
+Standing = Literal["current", "lagging", "stuck"]
 
 
 class Followers:
@@ -13,6 +18,8 @@ class Followers:
 
     def __init__(self) -> None:
         self.count = 0
+        self.since = time.monotonic()  # when they could first connect
+        self.lineage = Lineage()
         self._keys: dict[str, dict[str, Key]] = {}  # by the peer's id, and then the follower's
         self._reports: dict[Key, dict[tuple[str, str], tuple[Peer, Follow]]] = {}
 
@@ -44,12 +51,28 @@ class Followers:
             self.remove(peer, follower_id)
         self._keys.pop(peer.id, None)
 
-    def of(self, key: Key, current: Record) -> Iterator[FollowerStatus]:
-        """How each follower of a name stands towards its `current` version."""
-        for peer, report in self._reports.get(key, {}).values():
+    def names(self) -> Collection[Key]:
+        """Those that have a follower."""
+        return self._reports.keys()
+
+    def reports(self, key: Key) -> Collection[tuple[Peer, Follow]]:
+        return self._reports.get(key, {}).values()
+
+    def of(self, key: Key, current: Record | None) -> Iterator[FollowerStatus]:
+        """How each follower of a name stands towards its `current` version, if it has one."""
+        for peer, report in self.reports(key):
             # An error about an earlier version says nothing of this one.
-            error = report.error if report.newest == current.number else None
-            if not access.may_read(peer, current):
+            error = report.error if not current or report.newest == current.number else None
+            if current and not access.may_read(peer, current):
                 error = "its user is not among this version's readers"
             who = (peer.pid, peer.command, peer.label, peer.hostname)
             yield FollowerStatus(*who, report.version, report.binds_module, error)
+
+
+def standing(status: FollowerStatus, current: Record | None) -> Standing:
+    """The follower of a deleted name has nothing newer to take, and so is "current"."""
+    if current is None:
+        return "current"
+    if status.error:
+        return "stuck"
+    return "current" if status.version == current.number else "lagging"

@@ -6,10 +6,13 @@ lives in their table: each fingerprint of a name has a row there, its *mark*.
 """
 
 import re
+from collections import OrderedDict
 
 from shmtensor._wire.entry import Origin
+from shmtensor._wire.replies import MAX_FINGERPRINTS
 from shmtensord.state.model import Key, Record, Terms
 
+_MAX_NAMES = 10_000  # in each table of a `Lineage`
 _OF_A_DTYPE_ALONE = re.compile(r"data:\[None, 'torch\.\w+'\]")
 
 
@@ -29,9 +32,56 @@ def mark(key: Key, fingerprint: str) -> Key:
     return Key(key.owner, f"{key.name}\0{fingerprint}")
 
 
+def lives_mark(key: Key) -> Key:
+    """The row of a name whose deploy has been followed. It rises each time that the name ends."""
+    return Key(key.owner, f"{key.name}\1")
+
+
 def mark_of(record: Record) -> Key | None:
     """None unless it is a named tree with an explicit fingerprint."""
     terms = record.terms
     if terms.fingerprint is None or terms.is_derived or terms.kind != "tree" or not record.key:
         return None
     return mark(record.key, terms.fingerprint)
+
+
+class Lineage:
+    """What this serving process has seen of the names that were last built, followed or deleted.
+
+    The table of numbers has only digests, and cannot list a name's fingerprints. This can, for the
+    followers, who carry them through a full stop. After a crash, they tell them again.
+    """
+
+    def __init__(self) -> None:
+        self._fingerprints: OrderedDict[Key, dict[str, tuple[str, ...] | None]] = OrderedDict()
+        self._ends: OrderedDict[Key, float] = OrderedDict()
+
+    def note(self, key: Key, fingerprint: str, spellings: tuple[str, ...] | None = None) -> None:
+        """A builder gives all its `spellings` if the name has had none of them, and else `()`."""
+        known = self._fingerprints.setdefault(key, {})
+        self._fingerprints.move_to_end(key)
+        if known.get(fingerprint) is None:
+            known[fingerprint] = spellings
+        if len(known) > MAX_FINGERPRINTS:
+            del known[next(iter(known))]
+        if len(self._fingerprints) > _MAX_NAMES:
+            self._fingerprints.popitem(last=False)
+
+    def of(self, key: Key) -> list[str]:
+        """The fingerprints that were given for a name. Not each has led to a version."""
+        return list(self._fingerprints.get(key, ()))
+
+    def spellings_if_new(self, key: Key, fingerprint: str) -> tuple[str, ...]:
+        """Empty if the name is known to have had the fingerprint before its builder came."""
+        spellings = self._fingerprints.get(key, {}).get(fingerprint)
+        return (fingerprint,) if spellings is None else spellings
+
+    def note_end(self, key: Key, now: float) -> None:
+        self._ends[key] = now
+        self._ends.move_to_end(key)
+        if len(self._ends) > _MAX_NAMES:
+            self._ends.popitem(last=False)
+
+    def ended_at(self, key: Key) -> float:
+        """When the name was last deleted or evicted, or expired. 0 if it was not."""
+        return self._ends.get(key, 0)

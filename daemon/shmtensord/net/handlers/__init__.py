@@ -22,6 +22,7 @@ from shmtensord.net.handlers import (
     publish,
     queues,
     read,
+    republish,
 )
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Steps
@@ -36,7 +37,7 @@ def _equip(context: Context, request: Incoming, command: commands.Equip) -> Step
 
 
 _HANDLERS: dict[type[Command[Any]], Handler] = {
-    commands.Get: read.get,
+    commands.Get: republish.get,
     commands.GetMany: many.get_many,
     commands.Open: many.open_many,
     commands.Export: read.export,
@@ -46,7 +47,9 @@ _HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.Lock: locking.lock,
     commands.Follow: follow.follow,
     commands.ListFollowers: follow.list_followers,
-    commands.Begin: publish.begin,
+    commands.ListStragglers: follow.list_stragglers,
+    commands.Republish: republish.republish,
+    commands.Begin: build.begin,
     commands.GetOrBegin: build.get_or_begin,
     commands.Revise: build.revise,
     commands.Allocate: publish.allocate,
@@ -64,6 +67,7 @@ _HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,
     commands.Delete: manage.delete,
+    commands.CountEntries: manage.count_entries,
     commands.Shutdown: manage.shutdown,
 }
 BY_OP = {command.op: command for command in _HANDLERS}

@@ -18,6 +18,7 @@ from shmtensor.errors import (
     ShmTensorError,
 )
 from shmtensord.net.context import Context
+from shmtensord.net.handlers import publish, republish
 from shmtensord.net.handlers.publish import abort_draft, begin_draft, commit_one
 from shmtensord.net.handlers.read import grant
 from shmtensord.net.request import Incoming
@@ -26,6 +27,15 @@ from shmtensord.state import access
 from shmtensord.state.model import Key, Record, Terms, Version, changed, require_kind
 from shmtensord.state.origins import mark, origin_of
 from shmtensord.state.store import Store
+
+
+def begin(context: Context, request: Incoming, command: commands.Begin) -> Steps[Reply]:
+    """This takes no turn. But a clone brings its source's fingerprint into the name's history."""
+    reply = yield from publish.begin(context, request, command)
+    if command.name and command.fingerprint is not None and not command.is_derived:
+        key = Key(request.owner(command), command.name)
+        context.followers.lineage.note(key, command.fingerprint)
+    return reply
 
 
 def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBegin) -> Steps[Reply]:
@@ -41,6 +51,11 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
             if key in store.builders:
                 yield _for_builder(context, key)
                 continue
+            is_new = _has_new_fingerprint(store, key, command)
+            if not is_new and republish.awaits_followers(context, key):
+                yield A_MOMENT
+                continue
+            _note_fingerprint(context, key, command, is_new)
             version = _built_before(context, request, key, terms, command.stale)
             if version is None or version.record.id == command.approved:
                 earlier = version.record if version else None
@@ -90,6 +105,14 @@ def _has_new_fingerprint(store: Store, key: Key, command: commands.GetOrBegin) -
     return not any(mark(key, spelling) in store.numbers for spelling in spellings)
 
 
+def _note_fingerprint(
+    context: Context, key: Key, command: commands.GetOrBegin, is_new: bool
+) -> None:
+    if command.fingerprint is not None and not command.is_derived and command.kind == "tree":
+        spellings = (command.fingerprint, *command.aliases) if is_new else ()
+        context.followers.lineage.note(key, command.fingerprint, spellings)
+
+
 def _require_usable(deployed: Record, command: commands.GetOrBegin) -> None:
     """Where a built version would be built again, a deployed one is an error."""
     if not _is_on(deployed, command.device):
@@ -110,6 +133,7 @@ def _fits(built: Record, command: commands.GetOrBegin) -> bool:
         command.fingerprint in (None, built.terms.fingerprint)
         and built.id not in command.stale
         and _is_on(built, command.device)
+        and (command.strategy != "disk" or built.terms.strategy == command.strategy)
         and built.number >= (command.min_version or 0)
     )
 
@@ -199,6 +223,9 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Ste
             keep=None,
             origin="deployed",
             stamps=b"",
+            # What the base's publisher could spare, these weights are not: they exist nowhere else.
+            idle_ttl=None,
+            evictable=False,
         )
         try:
             store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)

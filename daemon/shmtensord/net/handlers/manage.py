@@ -11,10 +11,11 @@ from msgspec import Raw
 
 from shmtensor._tree.devices import HOST
 from shmtensor._wire import codec, commands
-from shmtensor._wire.replies import Description, Listing, PackedEntry, Reply, Totals
+from shmtensor._wire.replies import Description, EntryCount, Listing, PackedEntry, Reply, Totals
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
+from shmtensord.backends.base import Lifetime
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import caches, queues
+from shmtensord.net.handlers import caches, queues, republish
 from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Change, Steps
@@ -28,6 +29,7 @@ _ESCAPED = re.compile(r"\[([*?[])]")  # as `glob.escape` writes a character that
 
 def info(context: Context, request: Incoming, command: commands.Info) -> Steps[Description]:
     key = request.key(command)
+    republish.require_epoch(context, command.epoch)
     while True:
         try:
             version = find(context, request, key, command)
@@ -140,12 +142,26 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
         if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
     context.store.delete(key)
+    republish.note_end(context, key)
     return Description(reports.entry(context.store, version), version.record.id)
 
 
-def shutdown(context: Context, request: Incoming, command: commands.Shutdown) -> Reply:
+def count_entries(
+    context: Context, request: Incoming, command: commands.CountEntries
+) -> EntryCount:
+    _require_admin(request)
+    entries = context.store.current.values()
+    lasting = sum(context.backends.lifetime(each.record) >= Lifetime.FILE for each in entries)
+    return EntryCount(len(entries) - lasting, lasting)
+
+
+def _require_admin(request: Incoming) -> None:
     if not request.peer.admin:
         raise AccessDeniedError("only an admin may stop the daemon")
+
+
+def shutdown(context: Context, request: Incoming, command: commands.Shutdown) -> Reply:
+    _require_admin(request)
     if command.restart:
         context.restart()
     else:
