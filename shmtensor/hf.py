@@ -4,6 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, TypeVar, overload
 
 import torch
@@ -12,6 +13,7 @@ from shmtensor._hf import interception, patching, revisions, sharing
 from shmtensor._hf.interception import Load
 from shmtensor._hf.sharing import IDLE_TTL, Destination, SharedLoad
 from shmtensor._models.torch import modules
+from shmtensor._wire.limits import Strategy
 from shmtensor.client import Client, connect, unshared
 
 try:
@@ -41,7 +43,8 @@ def from_pretrained(
     *,
     client: Client | None = None,
     entry: str | None = None,
-    idle_ttl: float | None = IDLE_TTL,
+    strategy: Strategy | None = None,
+    idle_ttl: float | EllipsisType | None = ...,
     readers: str | int | None = None,
     keep: int | None = None,
     **kwargs: Any,
@@ -53,7 +56,8 @@ def from_pretrained(
     *,
     client: Client | None = None,
     entry: str | None = None,
-    idle_ttl: float | None = IDLE_TTL,
+    strategy: Strategy | None = None,
+    idle_ttl: float | EllipsisType | None = ...,
     readers: str | int | None = None,
     keep: int | None = None,
     **kwargs: Any,
@@ -64,7 +68,8 @@ def from_pretrained(
     *,
     client: Client | None = None,
     entry: str | None = None,
-    idle_ttl: float | None = IDLE_TTL,
+    strategy: Strategy | None = None,
+    idle_ttl: float | EllipsisType | None = ...,
     readers: str | int | None = None,
     keep: int | None = None,
     **kwargs: Any,
@@ -76,14 +81,18 @@ def from_pretrained(
             as `SentenceTransformer`. If it has no `from_pretrained`, it is called instead.
         client: By default, `shmtensor.connect()`.
         entry: The entry's name. By default it is made from the model and the arguments.
+        strategy: As for `Client.put`. With "disk", the model is converted once for good.
         idle_ttl: The entry is a cache, which is evictable, and goes after this many seconds with
-            no holder. With None, it stays until it is deleted.
+            no holder. With None, it stays until it is deleted. The default is an hour, or with
+            `strategy="disk"`, None.
         readers: As for `Client.put`.
         keep: As for `Client.put`.
         kwargs: Those of the class, and `device`.
     """
     source = os.fspath(model_id_or_path)
-    put = {"idle_ttl": idle_ttl, "readers": readers, "keep": keep}
+    if isinstance(idle_ttl, EllipsisType):
+        idle_ttl = None if strategy == "disk" else IDLE_TTL
+    put = {"strategy": strategy, "idle_ttl": idle_ttl, "readers": readers, "keep": keep}
     loader = getattr(model_class, "from_pretrained", model_class)
     device = None if loader is model_class else kwargs.pop("device", None)
     to = Destination(client or connect(), entry, device, put)

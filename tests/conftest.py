@@ -54,7 +54,15 @@ def quick_imports():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def launcher(quick_imports):
+def state_home(tmp_path_factory):
+    """Where daemons make their data folders, in place of the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def launcher(quick_imports, state_home):
     with contextlib.closing(LAUNCHER):
         if "CUDA_SIM_FOLDER" not in os.environ:
             LAUNCHER.enable()  # for the daemons that a whole file shares

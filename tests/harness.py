@@ -178,6 +178,14 @@ class Daemon:
         self.process.wait()
         wait_until(lambda: is_gone(self.pid))
 
+    def reboot(self):
+        """Kill the daemon, wipe all that lies in memory, and start it again."""
+        self.kill()
+        shutil.rmtree(self.address)
+        shutil.rmtree(self.shm_dir)
+        self.shm_dir.mkdir(0o700)
+        self.start()
+
     def stop(self):
         self.process.terminate()
         assert self.process.wait(PATIENCE) == 0

@@ -54,6 +54,7 @@ def examine(daemon: Daemon, shm_dir: Path) -> Iterator[tuple[str, Finding]]:
     yield "lifetime", lifetime(daemon.path, stats)
     yield "permissions", permissions(daemon.path)
     yield str(shm_dir), tmpfs(shm_dir)
+    yield "disk", disk(stats)
     yield "fd limits", fd_limits(stats)
     yield "cgroup headroom", memory()
     yield "huge pages", huge_pages()
@@ -108,7 +109,7 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
         return Finding("ok", f"the daemon was started on its own, in the cgroup {cgroup}")
     detail = (
         f"connect() or --detach started the daemon in its starter's cgroup, {cgroup}, so it dies "
-        "with that service, job, session or container, and only file_system entries outlive it"
+        "with that service, job, session or container, and only entries in files outlive it"
     )
     return Finding("warning", detail, f"stop it with 'shmtensor-ctl shutdown', and {fix}")
 
@@ -141,9 +142,7 @@ def tmpfs(folder: Path) -> Finding:
     elsewhere = "give the daemon a tmpfs with --shm-dir; only the file_system strategy needs one"
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
         return Finding("warning", "it is not a folder that you can write to", elsewhere)
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    real = folder.resolve()
-    kind = next((mounts[level] for level in (real, *real.parents) if level in mounts), "a disk")
+    kind = _file_system_of(folder)
     if kind != "tmpfs":
         return Finding("warning", f"it is on {kind}, not on tmpfs", elsewhere)
     usage = psutil.disk_usage(str(folder))
@@ -154,6 +153,29 @@ def tmpfs(folder: Path) -> Finding:
         fix = f"for file_system, 'mount -o remount,size=8G {folder}', or Docker's --shm-size=8g"
         return Finding("warning", detail, fix)
     return Finding("ok", detail)
+
+
+def disk(stats: Stats | None) -> Finding:
+    """Check the entries on disk. The daemon looks at their files, which only it can open."""
+    if not stats:
+        return Finding("skipped", "no daemon answers", "start the daemon, and run doctor again")
+    if stats.disk_faults:
+        fix = (
+            "publish what was lost again; to forget these losses, remove "
+            f"{Path(stats.data_dir, 'lost.json')} and run 'shmtensor-ctl restart'"
+        )
+        return Finding("warning", "; ".join(stats.disk_faults), fix)
+    detail = f"{format_size(stats.disk_bytes)} in {stats.data_dir}"
+    if stats.disk_bytes and _file_system_of(Path(stats.data_dir)) == "tmpfs":
+        fix = "give the daemon a folder on a disk with --data-dir"
+        return Finding("warning", f"{detail}, which is on tmpfs, and so ends with a reboot", fix)
+    return Finding("ok", detail)
+
+
+def _file_system_of(folder: Path) -> str:
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    real = Path(os.path.realpath(folder))
+    return next((mounts[level] for level in (real, *real.parents) if level in mounts), "a disk")
 
 
 def fd_limits(stats: Stats | None) -> Finding:

@@ -113,12 +113,16 @@ def stats(totals: Stats) -> None:
     """Print the daemon's totals, with a line for each GPU that is in use."""
     on_gpus = dict(totals.bytes_by_device)
     on_host = on_gpus.pop("cpu", 0)
+    on_disk = format_size(totals.disk_bytes)
+    if totals.max_disk_bytes is not None:
+        on_disk += f" of {format_size(totals.max_disk_bytes)}"
     rows = {
         "daemon pid": totals.pid,
         "daemon version": totals.version,
         "ready": "yes" if totals.ready else "no, still preloading",
         "memory": f"{format_size(on_host)} of {format_size(totals.max_bytes)}",
         **{device: format_size(nbytes) for device, nbytes in on_gpus.items()},
+        "disk": on_disk,
         "retired": format_size(totals.retired_bytes),
         "pending": format_size(totals.pending_bytes),
         "stranded": format_size(totals.stranded_bytes),

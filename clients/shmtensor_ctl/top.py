@@ -96,6 +96,7 @@ def _summary(usage: Usage, path: Path) -> RenderableType:
         (f"  retired {format_size(stats.retired_bytes)}", _TROUBLE if stats.retired_bytes else ""),
         (f"  dirtied {format_size(usage.total_dirtied)}", _TROUBLE if usage.total_dirtied else ""),
         f"  pending {format_size(stats.pending_bytes)}",
+        f"  disk {format_size(stats.disk_bytes)}" if stats.disk_bytes else "",
         no_wrap=True,
     )
     basis = Text(

@@ -30,7 +30,7 @@ _FILES = {
     "cgroup": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 }
 
-Place = Literal["machine", "cgroup", "tmpfs"]
+Place = Literal["machine", "cgroup", "tmpfs", "disk"]
 
 
 class Shortage(NamedTuple):

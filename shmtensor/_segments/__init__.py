@@ -1,14 +1,15 @@
 """Segments of shared memory, as a client writes and reads them.
 
-A *segment* is one piece of memory that the daemon owns and clients use. There are three kinds, each
+A *segment* is one piece of memory that the daemon owns and clients use. There are four kinds, each
 with a module of its name. `backends` says what such a module provides, and finds it.
 
     kind              the memory             a client gets   what stops later writes
     file_descriptor   a memfd                an fd           the kernel's seals
     file_system       a file on a tmpfs      an fd           readers get read-only fds
+    disk              a file on a disk       an fd           readers get read-only fds
     cuda_ipc          a keeper's, on a GPU   a CUDA handle   nothing can
 
-Writing. A publisher gets a `SegmentWriter` for each new segment. Both host kinds build on `host`,
+Writing. A publisher gets a `SegmentWriter` for each new segment. The host kinds build on `host`,
 which maps the file, allocates its pages, and copies into them on several threads. The publisher
 allocates the pages, and not the daemon, so that its own cgroup pays for them. It first makes sure
 that there is `room`, since the kernel answers a lack of memory with a kill and not with an error.

@@ -1,4 +1,4 @@
-"""Writing a segment in host memory: give it pages, and copy into them. Both strategies use this."""
+"""Writing a segment in host memory: give it pages, and copy into them. Every strategy uses this."""
 
 import bisect
 import os
@@ -90,12 +90,11 @@ class HostWriter(SegmentWriter):
         """
         self._require_room(self.size - start)
         offsets = [copy.offset for copy in copies]
-        base = self.mapping.address
 
         def step(low: int) -> None:
             high = min(low + STEP, self.size)
             if low > start and low % _RECHECK == 0:
-                headroom.require(self.size - low)
+                self._recheck_room(self.size - low)
             self._allocate(low, high)
             # The first copy that concerns this step may have begun in an earlier one.
             first = max(bisect.bisect_right(offsets, low) - 1, 0)
@@ -103,7 +102,7 @@ class HostWriter(SegmentWriter):
                 begin = max(offset, low)
                 end = min(offset + nbytes, high)
                 if begin < end:
-                    libc.memmove(base + begin, address + begin - offset, end - begin)
+                    self._copy(begin, address + begin - offset, end - begin)
             if then:
                 then(low, high)
 
@@ -139,6 +138,12 @@ class HostWriter(SegmentWriter):
 
     def _require_room(self, nbytes: int) -> None:
         require_room(partial(self._shortage, nbytes), self._draft)
+
+    def _recheck_room(self, nbytes: int) -> None:
+        headroom.require(nbytes)
+
+    def _copy(self, offset: int, address: int, nbytes: int) -> None:
+        libc.memmove(self.mapping.address + offset, address, nbytes)
 
     def _shortage(self, nbytes: int) -> headroom.Shortage | None:
         return headroom.shortage(nbytes)

@@ -33,7 +33,8 @@ def require_room(shortage: Callable[[], Shortage | None], draft: Hold | None) ->
 
 def _evict(draft: Hold, short: Shortage) -> bool:
     """Ask the daemon to free what is missing, and a little more if it can. True if it did."""
-    sizes = [short.nbytes] if short.where == "tmpfs" else [short.nbytes + _EXTRA, short.nbytes]
+    is_exact = short.where in ("tmpfs", "disk")
+    sizes = [short.nbytes] if is_exact else [short.nbytes + _EXTRA, short.nbytes]
     return any(
         draft.connection.call(MakeRoom(draft.id, short.where, size)).reply.made for size in sizes
     )

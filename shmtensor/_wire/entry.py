@@ -1,7 +1,7 @@
 """What the daemon reports: entries, their holders, and totals. Times are Unix seconds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["tree", "queue", "cache"]
@@ -83,7 +83,10 @@ class FollowerStatus:
 
 @dataclass(frozen=True)
 class Stats:
-    """The daemon's totals. `used_bytes` counts each segment once, whatever its state."""
+    """The daemon's totals. `used_bytes` counts each segment once, whatever its state.
+
+    What is on disk counts in `disk_bytes` alone.
+    """
 
     pid: int
     version: str  # of the daemon's shmtensor
@@ -97,6 +100,10 @@ class Stats:
     ready: bool
     bytes_by_device: dict[str, int]
     stranded_bytes: int = 0  # left by deleted entries in segments that their neighbours still use
+    disk_bytes: int = 0
+    max_disk_bytes: int | None = None  # None if only the disk's size limits them
+    data_dir: str = ""
+    disk_faults: list[str] = field(default_factory=list)  # each names a damaged or missing file
 
 
 def saved_bytes(kind: Kind, nbytes: int, pids: Sequence[int | None]) -> int:

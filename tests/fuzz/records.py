@@ -65,7 +65,9 @@ def attempt(random, folder):
 
     store = Store(Limits(1 << 20))
     runtime = _open(folder)
-    with contextlib.closing(Backends(folder / "shm", runtime, None, None)) as backends:
+    with contextlib.closing(
+        Backends(folder / "shm", folder / "data", runtime, None, None)
+    ) as backends:
         journal, refusal = (
             Journal(runtime, store, backends, FdStore(Manager(is_systemd=False), passed)),
             None,

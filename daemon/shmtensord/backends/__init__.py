@@ -15,11 +15,13 @@ one for a segment. Every segment goes through the same steps:
     back end          the memory           a committed snapshot survives
     file_descriptor   a memfd              a crash or a restart, in the fd store
     file_system       a file on a tmpfs    a full stop too
+    disk              a file on a disk     a reboot too
     cuda_ipc          a block on a GPU     neither
 
-Both host kinds are files that the daemon holds open (`open_files`), and a reader gets an fd. The
+The first two kinds are files that the daemon holds open (`open_files`). A reader gets an fd. The
 daemon gives such a file its size but no pages, so the publisher pays for those. To save fds, a
-small segment may be *parked*: it then lies in a named file, which is opened for each reader.
+small segment may be *parked*: it then lies in a named file, which is opened for each reader. A
+segment on disk always does.
 
 Memory on a GPU has no fd, and needs CUDA, which the daemon never loads. So each GPU in use has a
 *keeper*, a child process that allocates its segments and exports a handle for each lease. `keeper`

@@ -23,6 +23,7 @@ class Lifetime(enum.IntEnum):
     SERVING_PROCESS = 0  # it is lost in a crash or a restart
     FD_STORE = 1  # it survives those, but not a full stop
     FILE = 2  # it survives a full stop too
+    DISK = 3  # it survives a reboot too
 
 
 class Backend(ABC):

@@ -1,7 +1,7 @@
 """Segments that are named files in a private folder.
 
 One such folder, on tmpfs, is for the `file_system` strategy. Another, in the runtime folder, holds
-the copies of parked `file_descriptor` segments.
+the copies of parked `file_descriptor` segments. `disk.py` builds on this for a third.
 """
 
 import contextlib
@@ -24,10 +24,18 @@ _SUFFIX = ".segment"
 _FILE_NAME = re.compile(r"([0-9a-f]{24})\.segment")
 
 
+def file_name(segment: Segment) -> str:
+    return segment.id + _SUFFIX
+
+
+def digest_of(runtime_folder: Path) -> str:
+    """It stands for a daemon's address in the names of its other folders."""
+    return hashlib.sha256(os.fsencode(runtime_folder.resolve())).hexdigest()[:16]
+
+
 def folder_for(shm_dir: Path, runtime_folder: Path) -> Path:
     """A daemon's own folder under `shm_dir`, which is the same one after every restart."""
-    digest = hashlib.sha256(os.fsencode(runtime_folder.resolve())).hexdigest()[:16]
-    return shm_dir / f"shmtensor-{os.geteuid()}-{digest}"
+    return shm_dir / f"shmtensor-{os.geteuid()}-{digest_of(runtime_folder)}"
 
 
 class NamedFileBackend(FileBackend):
@@ -124,11 +132,12 @@ class NamedFileBackend(FileBackend):
             try:
                 fcntl.flock(folder.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise ShmTensorError(
-                    f"an earlier daemon of this address still uses {self._path}; stop it first"
-                ) from None
+                raise ShmTensorError(self._in_use()) from None
             self._folder = folder
         return self._folder
+
+    def _in_use(self) -> str:
+        return f"an earlier daemon of this address still uses {self._path}; stop it first"
 
     # After a restart
 
@@ -148,9 +157,17 @@ class NamedFileBackend(FileBackend):
         """Remove the files of all segments but these. Files with other names are left alone."""
         if not self.has_folder():
             return
+        for segment_id, _ in self.orphans(wanted):
+            self._named.discard(segment_id)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(segment_id + _SUFFIX, dir_fd=self.folder().fd)
+
+    def orphans(self, wanted: Container[str]) -> list[tuple[str, os.stat_result]]:
+        """The id and the status of each segment's file, except for these."""
+        found = []
         for file in list(os.scandir(self.folder().fd)):
             match = _FILE_NAME.fullmatch(file.name)
             if match and match[1] not in wanted and file.is_file(follow_symlinks=False):
-                self._named.discard(match[1])
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(file.name, dir_fd=self.folder().fd)
+                    found.append((match[1], file.stat()))
+        return found

@@ -11,6 +11,7 @@ from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor.errors import InvalidRequestError
 from shmtensord.backends.base import Backend, Lifetime
 from shmtensord.backends.cuda_ipc import DEVICE, GpuBackend
+from shmtensord.backends.disk import DiskBackend
 from shmtensord.backends.file_descriptor import MemfdBackend
 from shmtensord.backends.file_system import NamedFileBackend
 from shmtensord.backends.open_files import OpenFiles
@@ -21,6 +22,11 @@ def kind_for(device: str, strategy: Strategy) -> MemoryKind:
     """The kind of memory for a new segment on `device`, in a version with this strategy."""
     if not is_gpu(device):
         return strategy
+    if strategy == "disk":
+        raise InvalidRequestError(
+            "a tensor on a GPU cannot be on disk too; pass device='cpu' to store a copy of it, "
+            "or strategy='file_descriptor' to share it on its GPU"
+        )
     if not DEVICE.fullmatch(device):
         raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
     return "cuda_ipc"
@@ -32,6 +38,7 @@ class Backends:
     def __init__(
         self,
         shm_folder: Path,
+        data_folder: Path,
         runtime_folder: Handle,
         epoll: select.epoll,
         on_device_lost: Callable[[str], None],
@@ -39,10 +46,12 @@ class Backends:
         self.files = OpenFiles()  # those of both host strategies
         self.named_files = NamedFileBackend(self.files, shm_folder)
         self.parked_memfds = NamedFileBackend(self.files, Path(inside(runtime_folder, "parked")))
+        self.disk = DiskBackend(self.files, data_folder)
         self.gpus = GpuBackend(epoll, on_device_lost)
         self._by_kind: dict[MemoryKind, Backend] = {
             "file_descriptor": MemfdBackend(self.files),
             "file_system": self.named_files,
+            "disk": self.disk,
             "cuda_ipc": self.gpus,
         }
 

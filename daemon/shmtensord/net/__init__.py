@@ -16,7 +16,8 @@ One thread serves everyone, so no state needs a lock. For each request, `loop.py
 1. finds the sender by its token, and ends the leases that the request releases;
 2. calls the command's handler, in `handlers/`, with the `Context` and the `Incoming` request;
 3. does the I/O that the handler's changes to the store call for (`Context.apply_changes`);
-4. sends the reply, or the error that the handler raised;
+4. sends the reply, or the error that the handler raised, once those changes that concern the disk
+   are synced;
 5. resumes the requests that were waiting for what has changed.
 
 A handler that cannot answer yet

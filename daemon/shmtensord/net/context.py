@@ -1,12 +1,15 @@
 """All that the handlers work with."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from shmtensor._wire.entry import Stats
 from shmtensor._wire.limits import Strategy
 from shmtensor._wire.replies import Segments
+from shmtensor.errors import NotFoundError, ShmTensorError
 from shmtensord.backends.registry import Backends
 from shmtensord.net.peers import Peers
 from shmtensord.net.request import Incoming
@@ -15,8 +18,10 @@ from shmtensord.net.wait_list import WaitList
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
-from shmtensord.state.model import Record, Segment, Version
+from shmtensord.state.model import Record, Segment, Version, changed
 from shmtensord.state.store import Store
+
+_CHECKED_FOR_STATS = 1024  # files on disk, so that `doctor` knows of damage before any reader
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Context:
     restart: Callable[[], None]
     followers: Followers = field(default_factory=Followers)
     waiting: WaitList = field(default_factory=WaitList)
+    # The keys, and for the unnamed the ids, of versions that are being synced before their commit.
+    syncing: set[Hashable] = field(default_factory=set)
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def __post_init__(self) -> None:
@@ -45,16 +52,59 @@ class Context:
         mark = origins.mark_of(record)
         if mark and mark not in numbers:
             number = numbers.last(mark) + 1
-            self.journal._numbers.catch_up(mark, number)
+            self.journal.numbers.catch_up(mark, number)
             numbers.raise_to(mark, number)  # even if the file cannot be written just now
+            self.remember_numbers(record)
+
+    def remember_numbers(self, record: Record) -> None:
+        """If the record's name has a version on disk, its numbers must outlive a reboot too."""
+        shelf = self.journal.shelf
+        if shelf.is_open and record.key and self.store.has_disk_version(record.key):
+            shelf.note_numbers()
 
     def stats(self) -> Stats:
-        return reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)
+        self.check_files(_CHECKED_FOR_STATS)
+        totals = reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)
+        faults = list(self.journal.shelf.faults.values())
+        return changed(totals, data_dir=str(self.backends.disk.path), disk_faults=faults)
+
+    def is_intact(self, version: Version) -> bool:
+        """False if one of its files on disk is damaged. The version has then been withdrawn."""
+        return not (version.record.is_on_disk and self._drop_damaged(version.record.segments))
+
+    def check_files(self, most: int) -> None:
+        """Look for damage to the files on disk that have gone longest without a check."""
+        sealed = self.backends.disk.sealed
+        segments = [sealed.pop(each) for each in list(itertools.islice(sealed, most))]
+        sealed |= {segment.id: segment for segment in segments}
+        with contextlib.suppress(OSError, ShmTensorError):  # an error that may pass is no damage
+            self._drop_damaged(segments)
+
+    def _drop_damaged(self, segments: Sequence[Segment]) -> bool:
+        """Withdraw each version that lies in a damaged one of these. True if there is any."""
+        disk = self.backends.disk
+        found = {each.id: disk.damage(each) for each in segments if each.strategy == "disk"}
+        damaged = {segment_id: why for segment_id, why in found.items() if why}
+        if not damaged:
+            return False
+        for version in list(self.store.versions.values()):
+            reasons = [damaged[each.id] for each in version.record.segments if each.id in damaged]
+            if reasons and version.state in ("current", "kept"):
+                self.journal.report_loss(version.record, reasons[0])
+                self.store.withdraw(version, "retired")
+        for segment_id in damaged:
+            disk.sealed.pop(segment_id, None)
+        self.apply_changes()
+        return True
 
     def hand_over(self, request: Incoming, segments: Sequence[Segment], reply: Segments) -> None:
         """Send the client the fds of those segments that have one, and describe all in `reply`."""
         # The handles must outlive the sending, since that of a parked segment closes as it dies.
-        handles = [self.backends.of(segment).handle(segment) for segment in segments]
+        try:
+            handles = [self.backends.of(segment).handle(segment) for segment in segments]
+        except NotFoundError:
+            self._drop_damaged(segments)
+            raise
         fds = [handle.fd for handle in handles if handle]
         request.side.send_handles(request.id, fds)
         reply.handles = len(fds)
@@ -89,5 +139,7 @@ class Context:
             segment = changes.freed.pop()
             self.journal.fd_store.discard(segment)
             self.backends.of(segment).free(segment)
+        if self.journal.shelf.is_open:
+            self.journal.shelf.flush(self.store.versions)
         while changes.topics:
             self.waiting.changed.add(changes.topics.pop())

@@ -4,6 +4,7 @@ import math
 import select
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from shmtensor._wire import codec
 from shmtensor._wire.commands import RELEASE, Adopt, Envelope, Put
@@ -16,7 +17,7 @@ from shmtensord.net.peers import for_client
 from shmtensord.net.request import Incoming
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.net.wait_list import Job
-from shmtensord.net.waits import Change, Pause
+from shmtensord.net.waits import Change, Pause, Steps, until_done
 from shmtensord.state.model import Peer
 
 _BATCH = 64  # requests served before the other sockets get a turn
@@ -121,6 +122,8 @@ class Loop:
     def _run(self, job: Job, frame: bytes = b"") -> None:
         """Begin a handler on its `frame`, or resume it. Then answer, unless it waits."""
         began = time.monotonic()
+        shelf = self._context.journal.shelf
+        earlier_write = shelf.last_job
         try:
             outcome = job.steps or handlers.run(self._context, job.request, job.op, frame)
             if isinstance(outcome, Reply):
@@ -136,6 +139,11 @@ class Loop:
             reply = Reply.of_error(for_client(error))
         # Before the reply: once a client has heard of a `delete`, no crash may bring it back.
         self._context.apply_changes()
+        if shelf.last_job and shelf.last_job is not earlier_write:
+            job.steps = _once_synced(shelf.last_job, reply)
+            job.seconds += time.monotonic() - began
+            self._waiting.add(job, None, began)
+            return
         reply.id = job.request.id
         self._router.tell(job.request.peer, reply)
         if self._on_answer:
@@ -164,6 +172,11 @@ class Loop:
             for job in self._waiting.take_for(changed.pop()):
                 self._run(job)
             self._context.apply_changes()
+
+
+def _once_synced(write: Future[None], reply: Reply) -> Steps[Reply]:
+    yield from until_done(write)
+    return reply
 
 
 def _id_in(frame: bytes) -> str | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import is_gpu
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import ByName, GetMany, Publication
 from shmtensor._wire.limits import Strategy
@@ -34,7 +35,16 @@ class Incoming:
 
     def terms(self, command: Publication[Any], default_strategy: Strategy) -> Terms:
         """The command's terms, checked, and with users and groups as numbers."""
+        needs_memory = command.writable or command.kind != "tree" or is_gpu(command.device)
+        if needs_memory and default_strategy == "disk":
+            default_strategy = "file_descriptor"
         strategy: Any = command.strategy or default_strategy
+        if needs_memory and strategy == "disk":
+            raise InvalidRequestError(
+                "strategy='disk' is for snapshots on the host, and not for share(), queues, caches "
+                "or GPUs; omit it, or store a copy with put(name, tree, strategy='disk', "
+                "device='cpu')"
+            )
         if strategy not in _STRATEGIES:
             raise InvalidRequestError(
                 f"unknown strategy {strategy!r}; choose from {', '.join(_STRATEGIES)}"

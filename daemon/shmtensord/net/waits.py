@@ -1,6 +1,7 @@
 """What a handler yields when it cannot answer yet."""
 
 from collections.abc import Callable, Generator, Hashable
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
@@ -31,6 +32,13 @@ Steps = Generator[Pause | Change, None, T]
 
 NEXT_TURN = Pause(0)  # between the parts of long work, so that others are served
 A_MOMENT = Pause(0.005)  # for what will soon be over, but gives no signal when it is
+
+
+def until_done(job: Future[None]) -> Steps[None]:
+    """Wait for work in another thread, and raise what it raises."""
+    while not job.done():
+        yield Pause(0.001)
+    job.result()
 
 
 def with_room(store: Store, attempt: Callable[[], T]) -> Steps[T]:

@@ -9,6 +9,7 @@ things outlive it, and together they are the entries:
   has (`records.py`). The versions of one `put_many` share a file (`batch_files.py`).
 
 `journal.py` writes the records while serving, and rebuilds the store from them at a start.
+`shelf.py` does the writing for versions on disk, which must outlive a power cut too.
 
 The order of things
 -------------------

@@ -34,7 +34,9 @@ class Batches:
 
     SUFFIX = ".batch"
 
-    def __init__(self) -> None:
+    def __init__(self, *, durable: bool = False) -> None:
+        self._durable = durable
+        self._unsynced: set[_BatchFile] = set()
         self._file_of: dict[str, _BatchFile] = {}  # by version id
 
     def __contains__(self, version_id: str) -> bool:
@@ -44,7 +46,8 @@ class Batches:
         """Write a new file, or with a `name`, replace that one."""
         name = name or records.stem_of(batch[0].record) + self.SUFFIX
         states = b"".join([_LETTERS[saved.state] for saved in batch])
-        records.write_whole(folder, name, states + b"\n" + records.checksummed(batch))
+        data = states + b"\n" + records.checksummed(batch)
+        records.write_whole(folder, name, data, durable=self._durable)
         self._note(folder, name, len(batch), dict(enumerate(batch)))
 
     def read(self, folder: Handle, name: str) -> list[Saved]:
@@ -80,9 +83,18 @@ class Batches:
             Handle(os.open(file.name, os.O_WRONLY, dir_fd=file.folder.fd)) as handle,
         ):
             os.pwrite(handle.fd, _LETTERS[state], place)
+        if self._durable:
+            self._unsynced.add(file)
         if len(file.members) == file.count // 4:  # or one survivor would keep a large file
             with contextlib.suppress(OSError):  # the file is still right, if the folder is full
                 self.write(file.folder, [saved for _, saved in file.members.values()], file.name)
+
+    def sync(self) -> None:
+        """Make the states durable that `set_state` has overwritten."""
+        while self._unsynced:
+            file = self._unsynced.pop()
+            with contextlib.suppress(FileNotFoundError):
+                records.sync(inside(file.folder, file.name))
 
     def remove_all(self, batch: Sequence[Record]) -> None:
         """In one step, for a batch that is refused after it was written."""

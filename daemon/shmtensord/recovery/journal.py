@@ -5,6 +5,7 @@ a crash at any point, each record is of a whole version, and whatever no record 
 
 | A version of | Its segments | Its record | Outlives |
 |---|---|---|---|
+| `put` under `disk` | files in the data folder | beside them, by the `Shelf` | a reboot |
 | `put` under `file_system` | named files | beside them | a full stop |
 | any other host memory | the manager's fd store | the runtime folder | a crash or a restart |
 | a GPU | the keeper | none | nothing |
@@ -33,6 +34,7 @@ from shmtensord.recovery.claims import Claims
 from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile
 from shmtensord.recovery.records import OtherFormatError, Saved
+from shmtensord.recovery.shelf import Shelf
 from shmtensord.state import usage
 from shmtensord.state.model import Record, Version, changed
 from shmtensord.state.store import Store
@@ -63,34 +65,40 @@ class Journal:
         self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
         # systemd-tmpfiles removes old files from /tmp, but leaves a locked folder alone.
         fcntl.flock(self._state.fd, fcntl.LOCK_SH)
-        self._numbers = NumberFile(self._state, store.numbers)
+        self.numbers = NumberFile(self._state, store.numbers)
         self.claims = Claims(self._state)
         self._batches = Batches()
+        self.shelf = Shelf(backends.disk, self.numbers)
 
     # At start
 
-    def recover(self, now: float) -> None:
+    def recover(self, now: float, *, require_data_folder: bool = False) -> None:
         """Fill the store from the records, and free whatever memory no record names."""
         if not self.fd_store.is_new:
             self._store.grace.expect_clients()
         try:
-            self._numbers.load()
+            self.numbers.load()
+            data_folder = self.shelf.open(required=require_data_folder)
         except OtherFormatError as error:
             raise ShmTensorError(f"cannot read the version numbers: {error}; upgrade") from None
-        found, all_understood = self._read_records()
+        found, all_understood = self._read_records(data_folder)
         for saved in sorted(found, key=lambda saved: saved.record.number):
             record = saved.record
             # Only these two errors mean that the memory is gone. Any other, such as a lack of
             # fds, may be temporary, so it stops the daemon and the record stays.
             try:
                 if record.key:  # a crash may have come between the record and its number
-                    self._numbers.catch_up(record.key, record.number)
+                    self.numbers.catch_up(record.key, record.number)
                 self._reopen(saved)
                 if record.terms.kind == "cache":
                     record = self._as_cache(record)
+                if record.is_on_disk and saved.epoch != self.shelf.boot_id:
+                    record = changed(record, published=0)  # each boot has a new monotonic clock
                 self._store.grace.restore(record, now, current=saved.state != "retired")
             except (FileNotFoundError, ValueError) as error:
-                if self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
+                if record.is_on_disk:
+                    self.report_loss(record, str(error))
+                elif self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
                 self.remove(record)
         for record in (saved.record for saved in found if saved.state == "kept"):
@@ -99,31 +107,42 @@ class Journal:
             if record.key and newest and newest.record.id == record.id:
                 if record.terms.kind == "cache":  # which is as good as those that were beside it
                     self.demote(newest)
+                elif self._store.has_disk_version(record.key):
+                    self._store.withdraw(newest, "kept")
+                    log.warning(
+                        "%r has lost its newest version, and keeps earlier ones", record.key.name
+                    )
                 else:
                     self._store.delete(record.key)
         # We must start even if the folder is full, so that clients can delete entries.
         with contextlib.suppress(OSError):
-            self._numbers.require_current()
+            self.numbers.require_current()
         self.fd_store.discard_the_rest()
         if all_understood:
             for files in (self._named_files, self._backends.parked_memfds):
                 files.sweep_orphans(self._store.accounts.total.references)
+            if data_folder:
+                named = {segment.id for saved in found for segment in saved.record.segments}
+                self.shelf.sweep(self._store.accounts.total.references, named)
         if self._store.current:
             log.info("recovered %d entries", len(self._store.current))
 
-    def _read_records(self) -> tuple[list[Saved], bool]:
+    def _read_records(self, data_folder: Handle | None) -> tuple[list[Saved], bool]:
         """The sound records, and whether there is none that we had to leave unread."""
         found = []
         all_understood = True
         folders = {Lifetime.FD_STORE: self._state}
         if self._named_files.has_folder():
             folders[Lifetime.FILE] = self._named_files.folder()
+        if data_folder:
+            folders[Lifetime.DISK] = data_folder
         for lifetime, folder in folders.items():
+            batches = self.shelf.batches if lifetime is Lifetime.DISK else self._batches
             records.merge_doubles(folder)
             for name in records.file_names(folder):
                 try:
                     if name.endswith(Batches.SUFFIX):
-                        read = self._batches.read(folder, name)
+                        read = batches.read(folder, name)
                     else:
                         read = [records.read(folder, name)]
                     if any(self._backends.lifetime(each.record) is not lifetime for each in read):
@@ -133,13 +152,22 @@ class Journal:
                     log.error("the record %s is passed over, and no file is swept: %s", name, error)
                     all_understood = False
                 except ValueError as error:
-                    log.error("the record %s is damaged, and its entry is lost: %s", name, error)
+                    fate = f"is damaged, and its entry is lost: {error}"
+                    if lifetime is Lifetime.DISK:
+                        self.shelf.report(
+                            name, f"the record {self._backends.disk.path / name} {fate}"
+                        )
+                    else:
+                        log.error("the record %s %s", name, fate)
                     records.remove_file(folder, name)
         return found, all_understood
 
     def _reopen(self, saved: Saved) -> None:
         """Give a version's segments back to their back ends, or raise if its memory is gone."""
         record = saved.record
+        if record.is_on_disk:
+            self._backends.disk.restore(record.segments)
+            return
         if self._is_in_files(record):
             self._named_files.restore(record.segments)
             return
@@ -165,10 +193,16 @@ class Journal:
 
     # While serving
 
+    def report_loss(self, record: Record, why: str) -> None:
+        """For a version on disk whose file is damaged."""
+        name = record.terms.name
+        self.shelf.report(name or record.id, f"{name!r} version {record.number} is lost: {why}")
+
     def save(self, batch: Sequence[Record]) -> None:
         """Call this before the commit, which must not happen if this raises. It may be repeated.
 
-        After a crash, either all of these versions come back or none does.
+        After a crash, either all of these versions come back or none does. Versions on disk go
+        to the shelf instead.
         """
         where = usage.folder_of(batch[0].terms)
         try:
@@ -176,7 +210,7 @@ class Journal:
             where = usage.RUNTIME_FOLDER
             for record in batch:  # last, so that a version that is refused uses up no number
                 if record.key:
-                    self._numbers.raise_to(record.key, record.number)
+                    self.numbers.raise_to(record.key, record.number)
         except OSError as error:
             self._batches.remove_all(batch)
             self.remove(batch[0])
@@ -233,6 +267,9 @@ class Journal:
         record = version.record
         if record.id not in self._store.versions:
             return
+        if record.is_on_disk:
+            self.shelf.note_state(record, version.state)
+            return
         if record.id in self._batches:
             self._batches.set_state(record, version.state)
             return
@@ -242,6 +279,9 @@ class Journal:
 
     def remove(self, record: Record) -> None:
         """Call this before the version's segments are freed."""
+        if record.is_on_disk:
+            self.shelf.note_state(record, None)
+            return
         if record.id in self._batches:
             self._batches.set_state(record, None)
             return
@@ -251,12 +291,13 @@ class Journal:
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
         """At a full stop the fd store is emptied, so the records of what is in it must go too."""
+        self.shelf.close()
         if not store_survives:
             for name in records.file_names(self._state):
                 records.remove_file(self._state, name)
             self._backends.parked_memfds.sweep_orphans(())
         if forget_numbers:
-            self._numbers.remove()
+            self.numbers.remove()
             self.claims.remove()
 
     def _is_in_files(self, record: Record) -> bool:

@@ -1,5 +1,6 @@
 """The file of version numbers. `docs/protocol.md` describes its format."""
 
+import contextlib
 import errno
 import os
 import struct
@@ -13,9 +14,9 @@ from shmtensor._wire.address import inside
 from shmtensor._wire.limits import MAX_NAME_LENGTH
 from shmtensord.recovery.records import MAX_NUMBER, OtherFormatError, remove_file, write_whole
 from shmtensord.state.model import Key
-from shmtensord.state.numbers import LastNumbers
+from shmtensord.state.numbers import FLOOR, LastNumbers
 
-_NAME = "numbers"
+NAME = "numbers"
 _FORMAT = 2
 # The file begins with this, in place of a digest. To a daemon of format 1 it reads as msgpack's 2.
 _MARK = _FORMAT.to_bytes(8, "little")
@@ -42,15 +43,13 @@ class NumberFile:
     def load(self) -> None:
         """Read the file, in either format. A damaged row costs only itself."""
         try:
-            with open(inside(self._folder, _NAME), "rb") as file:
+            with open(inside(self._folder, NAME), "rb") as file:
                 data = file.read()
         except FileNotFoundError:
             return
         if data.startswith(_MARK):
-            whole_rows = data[: len(data) - len(data) % _ROW.size]
-            for row, (digest, number) in enumerate(_ROW.iter_unpack(whole_rows)):
-                if 0 < number < MAX_NUMBER:
-                    self._numbers.load(row, digest, number)
+            for row, digest, number in _rows_in(data):
+                self._numbers.load(row, digest, number)
             self._open()
             return
         found, _ = _value_at(data, 0)
@@ -59,13 +58,37 @@ class NumberFile:
         for key, number in _lines_of_format_1(data):
             self._numbers.raise_to(key, number)
 
+    def merge(self, other_folder: Handle) -> bool:
+        """Take in any higher numbers from the copy in another folder. False if it is damaged."""
+        try:
+            with open(inside(other_folder, NAME), "rb") as file:
+                data = file.read()
+        except FileNotFoundError:
+            return True
+        found = int.from_bytes(data[: len(_MARK)], "little")
+        if _FORMAT < found < 256:
+            raise OtherFormatError(found, _FORMAT)
+        if not data.startswith(_MARK):
+            return False
+        for row, digest, number in _rows_in(data):
+            self._numbers.merge(digest if row else FLOOR, number)
+        self._file = None
+        return len(data) % _ROW.size == 0
+
+    def contents(self) -> bytes:
+        """The whole table as it is stored. Reading the file is far quicker than packing it."""
+        if self._file:
+            with contextlib.suppress(OSError), open(inside(self._folder, NAME), "rb") as file:
+                return file.read()
+        table = bytearray(self._numbers.num_rows * _ROW.size)
+        for row, digest, number in self._numbers.rows():
+            table[row * _ROW.size : (row + 1) * _ROW.size] = _packed(row, digest, number)
+        return bytes(table)
+
     def require_current(self) -> None:
         """Write the whole file, if it is missing, is of format 1, or has missed a change."""
         if self._file is None:
-            table = bytearray(self._numbers.num_rows * _ROW.size)
-            for row, digest, number in self._numbers.rows():
-                table[row * _ROW.size : (row + 1) * _ROW.size] = _packed(row, digest, number)
-            write_whole(self._folder, _NAME, bytes(table))
+            write_whole(self._folder, NAME, self.contents())
             self._open()
 
     def raise_to(self, key: Key, number: int) -> None:
@@ -82,15 +105,22 @@ class NumberFile:
             self._file = None
 
     def remove(self) -> None:
-        remove_file(self._folder, _NAME)
+        remove_file(self._folder, NAME)
 
     def _open(self) -> None:
-        self._file = Handle(os.open(_NAME, os.O_WRONLY, dir_fd=self._folder.fd))
+        self._file = Handle(os.open(NAME, os.O_WRONLY, dir_fd=self._folder.fd))
 
     def _write_row(self, row: int, digest: bytes, number: int) -> None:
         assert self._file
         if os.pwrite(self._file.fd, _packed(row, digest, number), row * _ROW.size) < _ROW.size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _rows_in(data: bytes) -> Iterator[tuple[int, bytes, int]]:
+    whole_rows = data[: len(data) - len(data) % _ROW.size]
+    for row, (digest, number) in enumerate(_ROW.iter_unpack(whole_rows)):
+        if 0 < number < MAX_NUMBER:
+            yield row, digest, number
 
 
 def _packed(row: int, digest: bytes, number: int) -> bytes:

@@ -1,6 +1,6 @@
 """The file that holds a version's record. `docs/protocol.md` describes its format.
 
-Nothing is synced to disk, since the segments do not outlive a boot anyway.
+Only a `durable` file is synced, since segments in memory do not outlive a boot anyway.
 """
 
 import contextlib
@@ -46,6 +46,7 @@ class Saved:
     record: Record
     state: State  # an unnamed version counts as retired
     # For a version in the fd store: that store's epoch, and the inode of each segment not parked.
+    # For one on disk, `epoch` is the id of the boot in which it was published.
     epoch: str | None = None
     inodes: tuple[Inode, ...] = ()
 
@@ -69,12 +70,19 @@ def stem_of(record: Record) -> str:
     return hashlib.sha256(record.id.encode()).hexdigest()[:24]
 
 
-def write_whole(folder: Handle, name: str, data: bytes) -> None:
+def sync(path: str) -> None:
+    with Handle(os.open(path, os.O_RDONLY)) as file:
+        os.fsync(file.fd)
+
+
+def write_whole(folder: Handle, name: str, data: bytes, *, durable: bool = False) -> None:
     """Write under another name first, so that a crash never leaves half a file under this one."""
     partial = name.partition(".")[0] + _PARTIAL
     try:
         with open(inside(folder, partial), "wb") as file:
             file.write(data)
+        if durable:
+            sync(inside(folder, partial))
         os.rename(inside(folder, partial), inside(folder, name))
     except OSError:
         remove_file(folder, partial)
@@ -102,9 +110,9 @@ def body_of(data: bytes) -> bytes:
     return outer.body
 
 
-def write(folder: Handle, saved: Saved) -> None:
+def write(folder: Handle, saved: Saved, *, durable: bool = False) -> None:
     data = checksummed({**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
-    write_whole(folder, stem_of(saved.record) + _SUFFIXES[saved.state], data)
+    write_whole(folder, stem_of(saved.record) + _SUFFIXES[saved.state], data, durable=durable)
 
 
 def demote(folder: Handle, record: Record, state: State) -> None:

@@ -37,6 +37,8 @@ class Config:
     max_bytes: int = field(default_factory=lambda: size("80%"))
     strategy: Strategy = "file_descriptor"
     shm_dir: Path = Path("/dev/shm")
+    data_dir: Path | None = None  # None for a folder under $XDG_STATE_HOME
+    max_disk_bytes: int | None = None
     exit_when_idle: float = math.inf
     grace: float = DEFAULT_GRACE
     max_connections: int = 4096
@@ -64,7 +66,10 @@ def load(argv: Sequence[str]) -> Config:
                 values[key] = setting.parse(text)
     config = Config(**values | flags)
     return dataclasses.replace(
-        config, address=config.address.absolute(), shm_dir=config.shm_dir.absolute()
+        config,
+        address=config.address.absolute(),
+        shm_dir=config.shm_dir.absolute(),
+        data_dir=config.data_dir and config.data_dir.absolute(),
     )
 
 

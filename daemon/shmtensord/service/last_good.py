@@ -44,9 +44,14 @@ class LastGood:
             fault = "a flag is not valid"
         if fault:
             return good, f"{fault} (so the last good settings stay in force)"
-        # Between them, these two say where the entries are.
-        chosen = dataclasses.replace(given, address=good.address, shm_dir=good.shm_dir)
-        return chosen, None if chosen == given else "a new address or shm_dir needs a full stop"
+        # Between them, these three say where the entries are.
+        chosen = dataclasses.replace(
+            given, address=good.address, shm_dir=good.shm_dir, data_dir=good.data_dir
+        )
+        return (
+            chosen,
+            None if chosen == given else "a new address, shm_dir or data_dir needs a full stop",
+        )
 
     @contextlib.contextmanager
     def trying(self, config: Config, manager: Manager) -> Iterator[None]:
@@ -67,6 +72,7 @@ class LastGood:
         saved = json.loads(text)
         values = saved["config"]
         values |= {key: Path(values[key]) for key in ("address", "shm_dir")}
+        values["data_dir"] = values.get("data_dir") and Path(values["data_dir"])
         values["metrics"] = values["metrics"] and tuple(values["metrics"])
         values["preload"] = tuple(Preload(**table) for table in values["preload"])
         # Another release may have written them, with more settings or fewer.

@@ -11,6 +11,7 @@ import time
 from typing import TYPE_CHECKING
 
 from shmtensor._os.handles import Handle
+from shmtensord.backends.disk import default_folder
 from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock
@@ -28,7 +29,7 @@ from shmtensord.service.manager import EXIT_CONFIGURATION, EXIT_RESTART, Manager
 from shmtensord.service.supervisor import stop_signals
 from shmtensord.state.limits import Limits
 from shmtensord.state.store import Store
-from shmtensord.state.usage import FDS
+from shmtensord.state.usage import DORMANT, FDS
 
 if TYPE_CHECKING:
     from shmtensord.service.metrics import Metrics
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("shmtensord")
 
 _TICK = 0.25  # seconds between rounds of housekeeping
+_CHECKED_EACH_TICK = 64  # files on disk
 # Walking all objects holds up every client, so only the new ones are collected at each tick.
 _FULL_COLLECTION = 600.0
 
@@ -72,16 +74,23 @@ class Server:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         epoll.register(woken, select.EPOLLIN)
-        limits = Limits(config.max_bytes, config.max_entries, config.max_leases, manager.capacity)
+        limits = Limits(
+            config.max_bytes,
+            config.max_entries,
+            config.max_leases,
+            manager.capacity,
+            config.max_disk_bytes,
+        )
         store = Store(limits, clock.to_unix, config.grace)
         backends = Backends(
             folder_for(config.shm_dir, config.address),
+            config.data_dir or default_folder(config.address),
             listeners.folder,
             epoll,
             on_device_lost=lambda device: self._loop.on_device_lost(device),
         )
         journal = Journal(listeners.folder, store, backends, FdStore(manager, passed))
-        journal.recover(time.monotonic())
+        journal.recover(time.monotonic(), require_data_folder=config.data_dir is not None)
         peers = Peers(
             listeners.side,
             epoll,
@@ -155,6 +164,7 @@ class Server:
         peers.tick(now)
         context.backends.gpus.keepers.tick()
         queues.sweep(context)
+        context.check_files(_CHECKED_EACH_TICK)
         if not context.ready:
             self._check_preload()
         if self._metrics and now >= self._next_metrics:
@@ -165,7 +175,7 @@ class Server:
         if not self._listeners.are_reachable():
             log.warning("the runtime folder was removed, so no client can reach this daemon")
             self._stop()
-        elif store.versions:
+        elif len(store.versions) > store.accounts.total[DORMANT]:
             peers.last_seen = now
         elif now - peers.last_seen >= self._config.exit_when_idle:
             log.info("empty and idle")

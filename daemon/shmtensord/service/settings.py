@@ -31,6 +31,10 @@ def size(value: object) -> int:
     return int(min(limit.total for limit in headroom.limits()) * percent // 100)
 
 
+def _disk_size(value: object) -> int | None:
+    return None if value == "unlimited" else parse_size(str(value))
+
+
 def _duration(value: object) -> float:
     return parse_duration(str(value))
 
@@ -120,9 +124,11 @@ class Setting(NamedTuple):
 SETTINGS = {
     "address": Setting(_folder, "DIR", "the runtime folder (default: per user)"),
     "max_bytes": Setting(size, "SIZE", "the quota, like 8GiB or 50% of memory (default: 80%)"),
-    "strategy": Setting(_strategy, "NAME", "file_descriptor (the default) or file_system"),
+    "strategy": Setting(_strategy, "NAME", "file_descriptor (the default), file_system or disk"),
     "shm_dir": Setting(_folder, "DIR", "the tmpfs for file_system (default: /dev/shm)"),
-    "exit_when_idle": Setting(_duration, "TIME", "stop after this long with no entry or client"),
+    "data_dir": Setting(_folder, "DIR", "the folder for disk (default: under $XDG_STATE_HOME)"),
+    "max_disk_bytes": Setting(_disk_size, "SIZE", "the quota on disk (default: unlimited)"),
+    "exit_when_idle": Setting(_duration, "TIME", "stop after this long with nothing to serve"),
     "grace": Setting(_grace, "TIME", "how long a restart waits for holders (default: 5s)"),
     "max_connections": Setting(_count, "N", "the most clients at once (default: 4096)"),
     "max_leases": Setting(_count, "N", "the most leases at once (default: 1000000)"),

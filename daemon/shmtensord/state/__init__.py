@@ -21,6 +21,7 @@ The rules
    keeps one for each fingerprint: each ends by itself, and the newest that is left is current. Any
    other version that is not current lives exactly as long as it has a lease, or a restart's grace.
    A queue with no lease, or a *part* of one that lives, is *loose* until a `review` drops it.
+   A name whose current version is lost still keeps its earlier ones, if it has any on disk.
 3. A segment lives exactly as long as a version refers to it, and counts once against each limit.
 4. A lease belongs to one peer, and ends with it. A pending version's only lease is its
    publisher's, with the version's own id.

@@ -73,7 +73,10 @@ class Grace:
         used = [version for version in versions if version.last_used > self._restored_at]
         unused = [version for version in versions if version.last_used <= self._restored_at]
         used.sort(key=lambda version: version.last_used)
-        unused.sort(key=lambda version: version.record.published or 0, reverse=True)
+        unused.sort(
+            key=lambda version: (version.record.published or 0, version.record.created),
+            reverse=True,
+        )
         for version in unused:
             version.in_grace = False
             version.last_used = max(version.last_used, serving_since)

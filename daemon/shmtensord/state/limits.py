@@ -6,7 +6,7 @@ from math import inf
 from shmtensor._tree.devices import HOST
 from shmtensor._units import KIB, MIB, format_size
 from shmtensord.state.model import Record
-from shmtensord.state.usage import FDS, STORED, VERSIONS
+from shmtensord.state.usage import DISK, FDS, STORED, VERSIONS
 
 # There are far fewer fds, and places in the fd store, than `max_entries`. So once half of them are
 # taken, the rest are saved for large segments: a small one is *parked* in a file that stays closed.
@@ -29,11 +29,13 @@ class Limits:
     max_entries: float = inf
     max_leases: float = inf
     fd_store_capacity: float = inf
+    max_disk_bytes: int | None = None
 
     def by_resource(self, max_fds: float) -> dict[str, float]:
         return {
             VERSIONS: self.max_entries,
             HOST: self.max_bytes,
+            DISK: inf if self.max_disk_bytes is None else self.max_disk_bytes,
             FDS: max_fds,
             STORED: self.fd_store_capacity - 1,  # one place holds that store's epoch
         }
@@ -42,7 +44,7 @@ class Limits:
         """Only a version's sole segment is parked, so that no `get` has to open many files."""
         if open_segments <= max(self.fd_store_capacity / 2, _NEVER_PARKED) or record.terms.writable:
             return False
-        if len(record.segments) != 1 or record.segments[0].device != HOST:
+        if record.is_on_disk or len(record.segments) != 1 or record.segments[0].device != HOST:
             return False
         (segment,) = record.segments
         if segment.window and segment.window[1] <= _LARGEST_PARKED:
@@ -55,6 +57,12 @@ class Limits:
             return (
                 f"the daemon has {used} entries and other versions, its limit; "
                 "delete some, or raise max_entries"
+            )
+        if resource == DISK:
+            return (
+                f"{format_size(more)} more is needed on disk, with {format_size(used)} of "
+                f"{format_size(self.max_disk_bytes or 0)} in use; "
+                "free some with 'shmtensor-ctl rm' or raise --max-disk-bytes"
             )
         if resource == FDS:
             return (

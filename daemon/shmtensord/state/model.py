@@ -104,6 +104,10 @@ class Record:
         return None if name is None else tuple.__new__(Key, (self.owner, name))  # twice as fast
 
     @property
+    def is_on_disk(self) -> bool:
+        return self.terms.strategy == "disk"
+
+    @property
     def window(self) -> tuple[int, int] | None:
         return self.segments[0].window if self.is_relative else None
 

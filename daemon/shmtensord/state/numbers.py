@@ -43,8 +43,21 @@ class LastNumbers:
     def raise_to(self, key: Key, number: int, on_change: OnChange = lambda *_: None) -> None:
         """`on_change` is called before each change, and prevents it by raising."""
         digest, bucket, at = self._find(key)
-        if number <= (self._floor if at < 0 else _ITEM.unpack_from(bucket, at)[1]):
+        if number > (self._floor if at < 0 else _ITEM.unpack_from(bucket, at)[1]):
+            self._set(digest, bucket, at, number, on_change)
+
+    def merge(self, digest: bytes, number: int) -> None:
+        """Take in a row of another table, unless ours is as high."""
+        if digest == FLOOR:
+            self._floor = max(self._floor, number)
             return
+        _, bucket, at = self._locate(digest)
+        if at < 0 or number > _ITEM.unpack_from(bucket, at)[1]:
+            self._set(digest, bucket, at, number, lambda *_: None)
+
+    def _set(
+        self, digest: bytes, bucket: bytearray, at: int, number: int, on_change: OnChange
+    ) -> None:
         if at < 0 and self.num_rows > MAX_NAMES and bucket:
             at = 0  # a bucket's first item is the one that has gone longest without a change
             floor = max(self._floor, _ITEM.unpack_from(bucket)[1])
@@ -76,7 +89,9 @@ class LastNumbers:
 
     def _find(self, key: Key) -> tuple[bytes, bytearray, int]:
         """A name's digest, its bucket, and its offset there, which is -1 if it has no row."""
-        digest = hashlib.sha256(f"{key.owner} {key.name}".encode()).digest()[:8]
+        return self._locate(hashlib.sha256(f"{key.owner} {key.name}".encode()).digest()[:8])
+
+    def _locate(self, digest: bytes) -> tuple[bytes, bytearray, int]:
         bucket = self._bucket(digest)
         at = bucket.find(digest)
         while at > 0 and at % _ITEM.size:  # the same bytes, by chance, in the middle of an item

@@ -9,7 +9,7 @@ from shmtensord.state.access import readers_name
 from shmtensord.state.model import ActiveLease, Peer, Version
 from shmtensord.state.origins import origin_of
 from shmtensord.state.store import Store
-from shmtensord.state.usage import record_bytes
+from shmtensord.state.usage import DISK, record_bytes
 
 
 def _holder(peer: Peer, since: float, num_leases: int) -> Holder:
@@ -34,6 +34,8 @@ def entry(store: Store, version: Version) -> PackedEntry:
     nbytes = record.nbytes if terms.kind == "tree" else by_device.get(HOST, 0)
     if version.state == "pending":
         nbytes = sum(segment.size for segment in record.segments)
+    if record.is_on_disk:
+        by_device = {DISK: by_device.get(HOST, 0)}
     return PackedEntry(
         name=terms.name,
         version=record.number,
@@ -84,4 +86,6 @@ def stats(store: Store, pid: int, num_connections: int, ready: bool) -> Stats:
         max_bytes=store.limits.max_bytes,
         num_entries=len(store.current),
         num_leases=len(store.leases),
+        disk_bytes=accounts.total[DISK],
+        max_disk_bytes=store.limits.max_disk_bytes,
     )

@@ -59,7 +59,7 @@ class Store(VersionTable):
                     "the queue is gone, as after a stop of the daemon; open it again"
                 )
             require_kind(queue.record, "queue")
-        self._check_may_replace(record)
+        self.check_may_replace(record)
         self.room.reserve(record, [], [own_part(record)])
         version = self.add_version(record, now)
         self._add_lease(ActiveLease(version_id, peer, version, now))
@@ -129,7 +129,7 @@ class Store(VersionTable):
         Between the two steps, the store's owner writes the record down.
         """
         old = draft.record
-        self._check_may_replace(old)
+        self.check_may_replace(old)
         if self.is_overtaken(draft):
             raise VersionConflictError(f"{old.terms.name!r} was deployed during this build")
         terms = self.final_terms(old)
@@ -186,7 +186,7 @@ class Store(VersionTable):
         finished = []
         for record in records:
             self._check_new_id(record.id)
-            self._check_may_replace(record)
+            self.check_may_replace(record)
             for segment in record.segments[:1]:
                 if segment.id not in parked:
                     parked[segment.id] = self.limits.should_park(record, open_segments)
@@ -224,12 +224,14 @@ class Store(VersionTable):
         else:  # it is one of a batch
             self.settle(finished)
 
-    def _check_may_replace(self, record: Record) -> None:
+    def check_may_replace(self, record: Record) -> None:
         """Raise if the name's current version is of another kind, or is not `if_version`."""
         wanted = record.terms.if_version
         key = record.key
         if key in self.current:
             require_kind(self.current[key].record, record.terms.kind)
+        elif key and self.history.kept(key):
+            require_kind(self.newest(key).record, record.terms.kind)
         found = self.current[key].record.number if key in self.current else 0
         if wanted is not None and wanted != found:
             state = f"it is at version {found}" if found else "it does not exist"

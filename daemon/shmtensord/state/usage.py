@@ -1,6 +1,6 @@
 """What versions take of each limited resource. The totals are kept as things change.
 
-A resource is one of the five below, the memory of a device, which goes by that device's name, or
+A resource is one of those below, the memory of a device, which goes by that device's name, or
 the memory that is charged to a cgroup, which goes by `charged_to`.
 """
 
@@ -16,6 +16,8 @@ FDS = "fds"  # the daemon holds each host segment open, unless it is parked
 STORED = "stored"  # places in the fd store
 TMPFS = "tmpfs"  # bytes under `shm_dir`
 RUNTIME_FOLDER = "runtime folder"  # bytes there
+DISK = "disk"  # bytes in the data folder
+DORMANT = "dormant"  # versions that need no daemon: they are on disk, and never expire
 
 # A segment, or a version apart from its segments: an id, and what it takes of each resource.
 Part = tuple[str, dict[str, int]]
@@ -56,10 +58,14 @@ def folder_of(terms: Terms) -> str:
 
 def own_part(record: Record) -> Part:
     """What a version takes apart from its segments."""
-    takes = {VERSIONS: 1, folder_of(record.terms): _in_pages(_size_of(record) + _REST_OF_A_RECORD)}
+    takes = {VERSIONS: 1}
+    if not record.is_on_disk:
+        takes[folder_of(record.terms)] = _in_pages(_size_of(record) + _REST_OF_A_RECORD)
+    elif record.terms.idle_ttl is None:
+        takes[DORMANT] = 1
     charged = record_bytes(record)
     if charged:
-        takes[HOST] = charged
+        takes[DISK if record.is_on_disk else HOST] = charged
     # A publisher chooses its version's id. The prefix keeps that apart from the ids of segments.
     return "version " + record.id, takes
 
@@ -68,8 +74,9 @@ def segment_parts(segments: Iterable[Segment], terms: Terms) -> list[Part]:
     """What each segment takes, in a version with these terms."""
     parts = []
     for segment in segments:
-        takes = {segment.device: segment.size}
-        if segment.device == HOST:
+        place = DISK if segment.strategy == "disk" else segment.device
+        takes = {place: segment.size}
+        if place == HOST:
             pages = _in_pages(segment.size)
             takes[charged_to(segment.cgroup)] = pages
             if segment.strategy == "file_system":
@@ -166,7 +173,7 @@ class Accounts:
             self.states[old] -= 1
         if new:
             self.states[new] = self.states.get(new, 0) + 1
-        if old in _UNCOMMITTED and new in _UNCOMMITTED:
+        if record.is_on_disk or (old in _UNCOMMITTED and new in _UNCOMMITTED):
             return
         parts = [(segment.id, {segment.device: segment.size}) for segment in record.segments]
         charged = record_bytes(record)

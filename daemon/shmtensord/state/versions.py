@@ -58,6 +58,11 @@ class VersionTable:
                 gone = 0 < number < self.next_number(key)
                 why = "was retired, and no one holds it" if gone else "does not exist"
                 raise NotFoundError(f"version {number} of {key.name!r} {why}")
+        if version is None and self.history.kept(key):
+            raise NotFoundError(
+                f"{key.name!r} has lost its newest version, to a reboot or a damaged file; to go "
+                f"back, use clone(name, name, version={self.newest(key).record.number})"
+            )
         if version is None:
             raise NotFoundError(f"there is no entry named {key.name!r}")
         if min_number is not None and version.record.number < min_number:
@@ -65,6 +70,16 @@ class VersionTable:
                 f"{key.name!r} is at version {version.record.number}, not yet {min_number}"
             )
         return version
+
+    def newest(self, key: Key) -> Version:
+        """A name's current version, or if that was lost, the last one that it keeps."""
+        kept = () if key in self.current else self.history.kept(key)
+        return max(kept, key=lambda each: each.record.number) if kept else self.find(key)
+
+    def has_disk_version(self, key: Key) -> bool:
+        return any(
+            each.record.is_on_disk and each.record.key == key for each in self.named(key.name)
+        )
 
     def find_by_id(self, peer: Peer, version_id: str) -> Version:
         """A committed version. One that the peer may not read counts as gone."""
@@ -101,8 +116,15 @@ class VersionTable:
 
     def final_terms(self, draft: Record) -> Terms:
         """A draft that does not say how many versions to keep goes by the one that it replaces."""
-        old = self.current.get(draft.key) if draft.key and draft.terms.keep is None else None
-        inherited = old and old.record.terms.keep
+        key = draft.key
+        if not key or draft.terms.keep is not None:
+            return draft.terms
+        old = self.current.get(key)
+        if old:
+            inherited = old.record.terms.keep
+        else:  # if it was lost, the versions that it kept may be the only copies
+            kept = self.history.kept(key)
+            inherited = max([len(kept), *[each.record.terms.keep or 0 for each in kept]])
         return changed(draft.terms, keep=inherited) if inherited else draft.terms
 
     # Leasing
@@ -135,12 +157,20 @@ class VersionTable:
 
     def delete(self, key: Key) -> Version:
         """Retire a name's current version, and those that it keeps."""
-        version = self.find(key)
-        del self.current[key]
+        version = self.newest(key)
+        self.current.pop(key, None)
         self._demote(version, "retired")
         self._trim_history(key, 0)
         self.history.note_deleted(key)
         return version
+
+    def withdraw(self, version: Version, state: State) -> None:
+        """Make a version kept or retired, and leave the name's other versions as they are."""
+        key = version.record.key
+        if key and version.state in ("current", "kept"):
+            if version.state == "current":
+                del self.current[key]
+            self._demote(version, state)
 
     def retire(self, version: Version) -> None:
         """Let a version last only as long as it is held. A cache leaves those beside it alone."""
@@ -209,6 +239,7 @@ class VersionTable:
         elif old:
             self.history.note_replaced(key, old)
             self._demote(old, "kept" if keep else "retired")
+        if not (old and old.record.terms.kind == "cache"):
             self._trim_history(key, keep)
         self.set_state(version, "current")
         self.current[key] = version

@@ -77,6 +77,7 @@ class ServiceManager:
             "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": "/run/home",
             "XDG_RUNTIME_DIR": "/run/alice" if scope == "user" else "/run",
+            "XDG_STATE_HOME": "/run/state",
             "XDG_CONFIG_HOME": "/run/etc",
             "SYSTEMD_UNIT_PATH": "/run/units",
             "SYSTEMD_GENERATOR_PATH": "/run/none",
@@ -97,7 +98,7 @@ class ServiceManager:
 
     def _install(self):
         self.folder.chmod(0o755)
-        for name in ("source", "packages", "systemd/system", "alice"):
+        for name in ("source", "packages", "systemd/system", "alice", "state"):
             (self.folder / name).mkdir(parents=True)
         shutil.copytree(ROOT / "systemd" / self._scope, self.folder / "units", dirs_exist_ok=True)
         for target in ("default", "basic", "sockets", "shutdown"):
@@ -110,7 +111,9 @@ class ServiceManager:
         accounts += (ROOT / "systemd/shmtensor.sysusers").read_text()
         sysusers = ["systemd-sysusers", "--root", self.folder, "-"]
         subprocess.run(sysusers, input=accounts.encode(), check=True, capture_output=True)
-        for path in (self.folder / "alice", self._cgroup, *self._cgroup.glob("cgroup.*")):
+        # Before version 254, a user's manager makes state folders beside the settings.
+        owned = [self.folder / name for name in ("alice", "state", "etc")]
+        for path in (*owned, self._cgroup, *self._cgroup.glob("cgroup.*")):
             os.chown(path, self._uid, self._uid)
 
     def boot(self):

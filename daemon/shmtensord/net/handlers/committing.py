@@ -6,21 +6,22 @@
    *roll back*: the versions are dropped, and their memory is freed.
 3. Commit them in the store, which cannot fail.
 
-No other request is served from the start of a check that passes to the end.
+No other request is served from the start of a check that passes to the end, except while
+versions on disk are synced. Other commits to their names wait for that, so numbers stay in order.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from shmtensor._os import headroom
 from shmtensor._tree.devices import HOST
-from shmtensor.errors import OutOfSpaceError
+from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
 from shmtensord.net.context import Context
 from shmtensord.net.request import Incoming
-from shmtensord.net.waits import A_MOMENT, Steps
+from shmtensord.net.waits import A_MOMENT, Change, Steps, until_done
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import usage
-from shmtensord.state.model import Record, Version
+from shmtensord.state.model import Key, Record, Segment, Version
 
 # Takes the draft, checks its manifests, and returns what the store's `finish` or `finish_many` made
 # of it. It is called again if the store has no room yet.
@@ -28,12 +29,22 @@ Finish = Callable[[Version], list[Version]]
 
 
 def commit_draft(
-    context: Context, request: Incoming, version_id: str, finish: Finish
+    context: Context, request: Incoming, version_id: str, finish: Finish, names: Sequence[str] = ()
 ) -> Steps[list[Version]]:
-    """Turn one of the sender's drafts into committed versions, and return those."""
+    """Turn one of the sender's drafts into committed versions, and return those.
+
+    `names` are those of the versions, if the draft becomes several.
+    """
     store = context.store
     while True:
         draft = store.draft(request.peer, version_id)
+        if context.syncing:
+            record = draft.record
+            wanted = [record.key or record.id, *[Key(record.owner, name) for name in names]]
+            busy = next((each for each in wanted if each in context.syncing), None)
+            if busy:
+                yield Change(busy)
+                continue
         segments = draft.record.segments
         writable = draft.record.terms.writable
         for segment in segments:
@@ -49,25 +60,59 @@ def commit_draft(
     try:
         for segment in segments:
             context.backends.of(segment).seal(segment, request.peer.uid, writable=writable)
-        write_down(context, [version.record for version in versions])
-    except Exception:
+        if versions[0].record.is_on_disk:
+            yield from _write_to_disk(context, versions, segments)
+        else:
+            write_down(context, [version.record for version in versions])
+    except BaseException:  # also if the request is cancelled during a sync
         for version in versions:
-            store.abort(version, time.monotonic())
+            if store.versions.get(version.record.id) is version:
+                store.abort(version, time.monotonic())
         raise
 
     for version in versions:
+        context.remember_numbers(version.record)  # while what it replaces is still there
         store.commit(version)
         context.remember_fingerprint(version.record)
     return versions
 
 
-def write_down(context: Context, records: Sequence[Record]) -> None:
-    """Make sure that these records can last, evicting what is in the way, or raise."""
-    # Plain values lie in the daemon's own memory, whose limits the publisher cannot see.
+def _write_to_disk(
+    context: Context, versions: Sequence[Version], own: Sequence[Segment]
+) -> Steps[None]:
+    """Return once a power cut would leave these versions, and they may still be committed."""
+    store = context.store
+    records = [version.record for version in versions]
+    _require_memory(context, records)
+    context.apply_changes()  # an aborted version with the same number must leave the disk first
+    taken: set[Hashable] = {record.key or record.id for record in records}
+    context.syncing |= taken
+    try:
+        yield from until_done(context.journal.shelf.save(records, own))
+    finally:
+        context.syncing -= taken
+        store.changes.topics |= taken
+    for version, record in zip(versions, records, strict=True):
+        if store.versions.get(record.id) is not version or version.record is not record:
+            raise DaemonUnavailableError("the version ended during its commit; publish it again")
+        store.check_may_replace(record)  # its name may have been deleted meanwhile
+    for record in records:
+        if record.key:
+            context.journal.numbers.catch_up(record.key, record.number)
+    context.journal.shelf.confirm(records)
+
+
+def _require_memory(context: Context, records: Sequence[Record]) -> None:
+    """Plain values lie in the daemon's own memory, whose limits the publisher cannot see."""
     nbytes = sum(map(usage.record_bytes, records))
     short = headroom.shortage(nbytes) if nbytes else None
     if short and not context.evict(HOST, short.nbytes, records[0]):
         raise OutOfSpaceError(f"the daemon is short of memory: {short.message}")
+
+
+def write_down(context: Context, records: Sequence[Record]) -> None:
+    """Make sure that these records can last, evicting what is in the way, or raise."""
+    _require_memory(context, records)
     while True:
         try:
             context.journal.save(records)

@@ -35,7 +35,8 @@ def commit_many(
     def finish(draft: Version) -> list[Version]:
         return store.finish_many(draft, _records(context, draft.record, command, ids))
 
-    versions = yield from commit_draft(context, request, command.version_id, finish)
+    names = [member.name for member in command.members]
+    versions = yield from commit_draft(context, request, command.version_id, finish, names)
     return _published(context, versions)
 
 

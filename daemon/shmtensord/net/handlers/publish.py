@@ -10,7 +10,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands
-from shmtensor._wire.limits import new_id
+from shmtensor._wire.limits import MemoryKind, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
 from shmtensor.errors import (
     DaemonUnavailableError,
@@ -58,6 +58,8 @@ def begin_draft(
         access.require_no_readers(terms)
         if owner != request.peer.uid:
             raise InvalidRequestError("writable memory is for one user; omit owner=")
+    if terms.strategy == "disk":
+        context.journal.shelf.require_open()
     now = time.monotonic()
     return context.store.begin(request.peer, request.id, terms, now, as_builder=as_builder)
 
@@ -80,7 +82,7 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
         kind = kind_for(device, draft.record.terms.strategy)
         if is_gpu(device):
             access.require_no_readers(draft.record.terms)
-        elif context.backends.files.still_freeing or request.side.is_congested():
+        elif _is_freeing(context, kind, sum(command.sizes)) or request.side.is_congested():
             # The publisher may be counting on the memory of an entry that it has just deleted.
             yield A_MOMENT
             continue
@@ -105,11 +107,19 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
     return reply
 
 
+def _is_freeing(context: Context, kind: MemoryKind, nbytes: int) -> bool:
+    """Whether room is about to come free. A disk is slow, so it is waited for only if need be."""
+    if kind != "disk":
+        return context.backends.files.still_freeing
+    disk = context.backends.disk
+    return (context.journal.shelf.is_busy or disk.still_freeing) and not disk.has_room_for(nbytes)
+
+
 def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> RoomMade:
     draft = context.store.draft(request.peer, command.version_id).record
     cgroup = usage.charged_to(request.side.cgroup)
-    resource = {"machine": HOST, "cgroup": cgroup, "tmpfs": usage.TMPFS}[command.where]
-    return RoomMade(context.evict(resource, command.size, draft))
+    resources = {"machine": HOST, "cgroup": cgroup, "tmpfs": usage.TMPFS, "disk": usage.DISK}
+    return RoomMade(context.evict(resources[command.where], command.size, draft))
 
 
 def resize(context: Context, request: Incoming, command: commands.Resize) -> Steps[Reply]:
