@@ -100,6 +100,15 @@ def test_kept_versions_outlive_a_newer_one_in_memory_and_do_not_pass_for_it(daem
     assert (entry.version, entry.keep, entry.strategy, value(client, "a")) == (4, 3, "disk", 1)
 
 
+def test_an_eviction_from_memory_spares_what_is_kept_on_disk(start_daemon):
+    with start_daemon("--max-bytes", "10KB").connect() as client:
+        put(client, "a", 1, keep=1)
+        put(client, "a", 2, strategy=None, evictable=True)
+        put(client, "b", 1, strategy=None)
+        assert [entry.name for entry in client.list()] == ["b"]
+        assert value(client, "a", version=1) == 1
+
+
 def test_a_name_with_only_kept_versions_can_be_deleted(daemon, client):
     put(client, "a", 1, keep=1)
     put(client, "a", 2, strategy="file_descriptor")

@@ -79,7 +79,7 @@ class Room:
             return out_of_reach[0]
         for resource, goal in goals.items():
             while total[resource] > goal:
-                table.retire(table.evictable.oldest(resource, but=needed))
+                table.give_up(table.evictable.oldest(resource, but=needed))
         return None
 
     def _displaces_one(self, draft: Record) -> bool:

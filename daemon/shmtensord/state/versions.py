@@ -60,8 +60,8 @@ class VersionTable:
                 raise NotFoundError(f"version {number} of {key.name!r} {why}")
         if version is None and self.history.kept(key):
             raise NotFoundError(
-                f"{key.name!r} has lost its newest version, to a reboot or a damaged file; to go "
-                f"back, use clone(name, name, version={self.newest(key).record.number})"
+                f"{key.name!r} has lost its newest version, as in a reboot; to go back to the last "
+                f"one that it keeps, use clone(name, name, version={self.newest(key).record.number})"
             )
         if version is None:
             raise NotFoundError(f"there is no entry named {key.name!r}")
@@ -185,6 +185,15 @@ class VersionTable:
             else:
                 self.delete(key)
 
+    def give_up(self, version: Version) -> None:
+        """As `retire`, for an eviction or a loss, which must not cost what is kept on disk."""
+        key = version.record.key
+        kept = self.history.kept(key) if key and version.state == "current" else ()
+        if any(each.record.is_on_disk for each in kept):
+            self.withdraw(version, "retired")
+        else:
+            self.retire(version)
+
     def expire(self, now: float) -> list[Version]:
         """Delete entries that have had no lease for their `idle_ttl`. Call it until none is."""
         due = self._deadlines.due(now, _MOST_EXPIRED)
@@ -210,7 +219,7 @@ class VersionTable:
         for lease in leases:
             self.release(lease.peer, lease.id, now)
         for version in lost:
-            self.retire(version)
+            self.give_up(version)
         return leases
 
     # The steps that publishing and restoring are made of
