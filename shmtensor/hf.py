@@ -93,6 +93,7 @@ def from_pretrained(
     if isinstance(idle_ttl, EllipsisType):
         idle_ttl = None if strategy == "disk" else IDLE_TTL
     put = {"strategy": strategy, "idle_ttl": idle_ttl, "readers": readers, "keep": keep}
+    interception.install()  # first, or we would look up the method that it replaces
     loader = getattr(model_class, "from_pretrained", model_class)
     device = None if loader is model_class else kwargs.pop("device", None)
     to = Destination(client or connect(), entry, device, put)
@@ -109,7 +110,6 @@ def from_pretrained(
         shared.append(load)
         return model
 
-    interception.install()
     with interception.handled_by(share):
         result = loader(source, **kwargs | _pinned(model_class, source, kwargs))
     parts = result if isinstance(result, torch.nn.Module) else getattr(result, "components", result)

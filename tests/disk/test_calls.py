@@ -7,7 +7,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import shmtensor
 from shmtensor import InvalidRequestError, OutOfSpaceError
 from shmtensor._os import headroom
 from shmtensor.data import SharedList
@@ -98,21 +97,27 @@ def test_a_training_state_is_saved_in_the_background(daemon, client):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_is_converted_once_for_good(daemon, client, tmp_path):
+def test_a_pretrained_model_is_converted_once_for_good(daemon, client, run, tmp_path):
     import transformers
 
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=64)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
 
-    def load():
-        options = {"client": client, "strategy": "disk", "dtype": torch.bfloat16}
-        model_class = transformers.GPT2LMHeadModel
-        return shmtensor.hf.from_pretrained(model_class, tmp_path / "model", **options)
-
-    first = load().lm_head.weight.clone()
+    load = f"""
+        from transformers import GPT2LMHeadModel
+        folder = "{tmp_path}/model"
+        model = shmtensor.hf.from_pretrained(
+            GPT2LMHeadModel, folder, strategy="disk", dtype="bfloat16"
+        )
+        say(model.lm_head.weight.tolist())
+    """
+    first = run(daemon, load).finish()
     daemon.reboot()
-    assert torch.equal(load().lm_head.weight, first)
+    assert run(daemon, load).finish() == first
     (entry,) = client.list()
+    assert (
+        ":bfloat16:" in entry.name
+    )  # named for the arguments, so the second caller loaded nothing
     assert (entry.version, entry.idle_ttl, entry.evictable) == (1, None, False)
 
 

@@ -59,9 +59,10 @@ class VersionTable:
                 why = "was retired, and no one holds it" if gone else "does not exist"
                 raise NotFoundError(f"version {number} of {key.name!r} {why}")
         if version is None and self.history.kept(key):
+            last = self.newest(key).record.number
             raise NotFoundError(
-                f"{key.name!r} has lost its newest version, as in a reboot; to go back to the last "
-                f"one that it keeps, use clone(name, name, version={self.newest(key).record.number})"
+                f"{key.name!r} has lost its newest version, as in a reboot; to go back to the "
+                f"last that it keeps, use clone(name, name, version={last})"
             )
         if version is None:
             raise NotFoundError(f"there is no entry named {key.name!r}")

@@ -159,7 +159,13 @@ def test_the_annotated_file_sets_nothing_and_shows_every_key(load_file):
         "unless_running",
     }
     assert set(shown["preload"][0]) == set(PRELOAD_KEYS)
-    examples = {"data_dir": None, "address": Config().address, "users": None, "admin_group": None, "preload": ()}
+    examples = {
+        "data_dir": None,
+        "address": Config().address,
+        "users": None,
+        "admin_group": None,
+        "preload": (),
+    }
     assert dataclasses.replace(load_file(text), **examples) == Config()
 
 
