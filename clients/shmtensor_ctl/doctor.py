@@ -96,7 +96,7 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
         detail = "the daemon has not told us its pid"
         return Finding("skipped", detail, "mend what the socket check found, and run doctor again")
     if not stats:
-        detail = "no daemon answers, and one that connect() starts dies with its starter's cgroup"
+        detail = "no daemon answers, and one that connect() starts may die with its starter"
         return Finding("skipped", detail, fix)
     command = _proc_file(stats.pid, "cmdline")
     if not command:
@@ -105,7 +105,8 @@ def lifetime(path: Path, stats: Stats | None) -> Finding:
     # systemd uses the unified hierarchy, which has no name, or on older machines one of its own.
     paths = re.findall(r"(?m)^\d+:(?:name=systemd)?:(.*)", _proc_file(stats.pid, "cgroup"))
     cgroup = max(paths, key=len, default="/")
-    if "--detach" not in command.split("\0") or cgroup.endswith("/shmtensord.service"):
+    has_own_unit = re.search(r"/shmtensord(\.service|-[0-9a-f]+\.scope)$", cgroup)
+    if "--detach" not in command.split("\0") or has_own_unit:
         return Finding("ok", f"the daemon was started on its own, in the cgroup {cgroup}")
     detail = (
         f"connect() or --detach started the daemon in its starter's cgroup, {cgroup}, so it dies "

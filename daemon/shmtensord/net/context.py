@@ -18,7 +18,7 @@ from shmtensord.net.wait_list import WaitList
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
-from shmtensord.state.model import Record, Segment, Version, changed
+from shmtensord.state.model import Key, Record, Segment, Version, changed
 from shmtensord.state.store import Store
 
 _CHECKED_FOR_STATS = 1024  # files on disk, so that `doctor` knows of damage before any reader
@@ -36,6 +36,7 @@ class Context:
     default_strategy: Strategy
     stop: Callable[[], None]
     restart: Callable[[], None]
+    on_deleted: Callable[["Context", Key], None]
     followers: Followers = field(default_factory=Followers)
     waiting: WaitList = field(default_factory=WaitList)
     # The keys, and for the unnamed the ids, of versions that are being synced before their commit.
@@ -43,6 +44,7 @@ class Context:
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def __post_init__(self) -> None:
+        self.store.changes.deleted.clear()  # what recovery drops is no one's decision
         for version in self.store.versions.values():  # a crash may have come before their marks
             self.remember_fingerprint(version.record)
 
@@ -129,6 +131,8 @@ class Context:
         A handler may call this: waiting requests are only marked here, and the loop resumes them.
         """
         changes = self.store.changes
+        while changes.deleted:
+            self.on_deleted(self, changes.deleted.pop())
         while changes.dropped:
             self.journal.remove(changes.dropped.pop())
         while changes.demoted:

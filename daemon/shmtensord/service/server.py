@@ -16,7 +16,7 @@ from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import queues
+from shmtensord.net.handlers import queues, republish
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
@@ -109,7 +109,15 @@ class Server:
             self._metrics = metrics.Metrics(*config.metrics)
         router = Router(listeners, peers)
         self._context = Context(
-            store, backends, journal, peers, router, config.strategy, self._stop, self._restart
+            store,
+            backends,
+            journal,
+            peers,
+            router,
+            config.strategy,
+            self._stop,
+            self._restart,
+            on_deleted=republish.note_end,
         )
         self._loop: Loop = Loop(
             self._context, epoll, self._metrics.count if self._metrics else None
@@ -170,6 +178,7 @@ class Server:
         if self._metrics and now >= self._next_metrics:
             self._next_metrics = now + 1
             self._metrics.update(store, context.stats())
+            self._metrics.update_followers(store, context.followers)
         if peers:
             return
         if not self._listeners.are_reachable():

@@ -163,6 +163,7 @@ class VersionTable:
         self._demote(version, "retired")
         self._trim_history(key, 0)
         self.history.note_deleted(key)
+        self.changes.deleted.append(key)
         return version
 
     def withdraw(self, version: Version, state: State) -> None:

@@ -142,7 +142,6 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
         if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
     context.store.delete(key)
-    republish.note_end(context, key)
     return Description(reports.entry(context.store, version), version.record.id)
 
 

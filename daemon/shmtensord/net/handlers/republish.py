@@ -235,5 +235,5 @@ def _add_mark(context: Context, row: Key) -> None:
 
 
 def _raise_number(context: Context, key: Key, number: int) -> None:
-    context.journal._numbers.catch_up(key, number)
+    context.journal.numbers.catch_up(key, number)
     context.store.numbers.raise_to(key, number)  # even if the file cannot be written just now
