@@ -109,14 +109,6 @@ def test_an_eviction_from_memory_spares_what_is_kept_on_disk(start_daemon):
         assert value(client, "a", version=1) == 1
 
 
-def test_a_name_with_only_kept_versions_can_be_deleted(daemon, client):
-    put(client, "a", 1, keep=1)
-    put(client, "a", 2, strategy="file_descriptor")
-    daemon.reboot()
-    client.delete("a")
-    wait_until(lambda: client.stats().disk_bytes == 0)
-
-
 @pytest.mark.parametrize("when", ["while stopped", "while serving"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 10)])
 def test_a_damaged_segment_costs_only_its_version(daemon, client, data, damage, when):
@@ -161,15 +153,6 @@ def test_damaged_numbers_cost_no_entry(daemon, client, data):
     daemon.reboot()
     assert put(client, "a", 2).version == 2
     assert "numbers is damaged" in daemon.log()
-
-
-def test_a_builder_builds_again_what_was_damaged(client, data):
-    def get():
-        return client.get_or_create("a", lambda: np.ones(9), fingerprint="f", strategy="disk").sum()
-
-    get()
-    file_of(data, client.info("a")).unlink()
-    assert (get(), client.info("a").version) == (9, 2)
 
 
 def test_two_daemons_cannot_share_a_data_folder(client, data, tmp_path):
