@@ -134,7 +134,6 @@ class Following(ABC):
             notice.post(connection.channel)
 
     def _status(self, notice_id: str) -> Follow:
-        original = self._original
         return Follow(
             self._name,
             self._whose(),
@@ -145,7 +144,7 @@ class Following(ABC):
             error=self._refusal,
             binds_module=self._binds_module,
             needs=self._needs,
-            fingerprints=original.deploy.fingerprints if original else [],
+            hears_deletes=True,
         )
 
     @abstractmethod

@@ -168,7 +168,7 @@ class Follow(ByName[Reply], kw_only=True):
     error: Text | None = None
     binds_module: bool = False
     needs: Annotated[bytes, Meta(max_length=1 << 22)] | None = None  # its module's, for publishers
-    fingerprints: replies.Fingerprints | None = None  # of its `Deploy`, for after a crash
+    hears_deletes: bool = False  # whether it knows the event `deleted`
 
 
 class ListFollowers(ByName[replies.FollowerListing]):

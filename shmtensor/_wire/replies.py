@@ -15,7 +15,7 @@ MAX_FINGERPRINTS = 256  # the latest of a name's, which its followers remember f
 
 _Text = Annotated[str, Meta(max_length=4096)]
 _Time = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
-Fingerprints = Annotated[list[_Text], Meta(max_length=MAX_FINGERPRINTS)]
+_Fingerprints = Annotated[list[_Text], Meta(max_length=MAX_FINGERPRINTS)]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Deploy(Struct):
 
     time: _Time  # of its first publication, by the daemon's monotonic clock
     life: int  # it rises each time that the name is deleted
-    fingerprints: Fingerprints  # the explicit ones that the name has had
+    fingerprints: _Fingerprints  # the explicit ones that the name has had
     # The rest are the version's terms.
     strategy: _Text
     writable: bool

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import MIB, stop, wait_until
+import shmtensor
+from shmtensor._wire.address import is_served
+from tests.harness import MIB, is_gone, stop, wait_until
 
 FOLLOW = """
 follower = client.follow("w", framework="numpy")
@@ -66,9 +68,10 @@ def build(client, value, **options):
     return client.get_or_create("w", lambda: np.full(4, value), framework="numpy", **options)[0]
 
 
-def test_a_deploy_comes_back_whole_with_its_options_and_history(client, full_stop):
+def test_a_deploy_comes_back_whole_with_its_options_and_history(daemon, client, full_stop):
     for release in ("r1", "r2"):
         build(client, 1, fingerprint=release)
+    daemon.crash()
     options = {"metadata": {"step": 7}, "readers": "everyone", "keep": 2, "idle_ttl": 900}
     client.put("w", {"a": np.zeros(MIB), "b": np.zeros(3), "c": "text"}, **options)
     client.update("w", {"b": np.arange(3.0)})
@@ -140,9 +143,8 @@ def test_the_newest_deploy_wins_and_is_copied_once(daemon, client, full_stop, sl
         wake(program)
         daemon.crash()
     assert [wake(program) for program in programs] == [2, 2, 2]
-    assert client.info("w").version == (
-        4 if order == 1 else 3
-    )  # one for each deploy that came back
+    assert client.info("w").version >= 3
+    wait_until(lambda: [each.num_leases for each in client.list(all=True)] == [3])
 
 
 def test_a_fresh_deploy_wins(client, full_stop, sleeper):
@@ -246,3 +248,32 @@ def test_weights_that_exist_nowhere_else_inherit_no_expiry(client):
     client.put("cached", {"a": 1}, evictable=True, idle_ttl=900)
     made.append(client.update("cached", {"a": 2}))
     assert [(each.evictable, each.idle_ttl) for each in made] == [(False, None)] * 3
+
+
+def test_a_name_that_has_expired_stays_gone(daemon, client, sleeper):
+    client.put("w", np.ones(4))
+    program = sleeper()
+    client.put("w", np.zeros(4), idle_ttl=0.01)
+    wait_until(lambda: not client.list())
+    daemon.stop()
+    daemon.start()
+    assert (wake(program), client.list()) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_worker_that_starts_the_next_daemon_takes_the_deploy(run):
+    address = Path(os.environ["XDG_RUNTIME_DIR"]) / "shmtensor"
+    try:
+        client = shmtensor.connect(timeout=60)
+        client.put("w", np.full(4, 2))
+        with client.follow("w", framework="numpy") as follower:
+            os.kill(client.stats().pid, signal.SIGTERM)
+            wait_until(lambda: not is_served(address))
+            code = "shmtensor.connect(timeout=60).get_or_create('w', lambda: 1)"
+            run(None, code).finish()
+            wait_until(lambda: follower.current().entry.version > 1)
+            assert (follower.current().tensors[0], build(client, 1)) == (2, 2)
+    finally:
+        pid = shmtensor.connect(timeout=60).stats().pid
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: is_gone(pid))

@@ -7,12 +7,16 @@ lives in their table: each fingerprint of a name has a row there, its *mark*.
 
 import re
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 
+from shmtensor._units import MIB
 from shmtensor._wire.entry import Origin
 from shmtensor._wire.replies import MAX_FINGERPRINTS
 from shmtensord.state.model import Key, Record, Terms
 
-_MAX_NAMES = 10_000  # in each table of a `Lineage`
+MAX_LINEAGE_BYTES = 2 * MIB  # of names and fingerprints
+_MAX_ENDS = 10_000
+_Spellings = tuple[str, ...] | None
 _OF_A_DTYPE_ALONE = re.compile(r"data:\[None, 'torch\.\w+'\]")
 
 
@@ -46,26 +50,43 @@ def mark_of(record: Record) -> Key | None:
 
 
 class Lineage:
-    """What this serving process has seen of the names that were last built, followed or deleted.
+    """The fingerprints of the names that were last built or followed, and when names have ended.
 
     The table of numbers has only digests, and cannot list a name's fingerprints. This can, for the
-    followers, who carry them through a full stop. After a crash, they tell them again.
+    followers, who carry them through a full stop.
     """
 
     def __init__(self) -> None:
-        self._fingerprints: OrderedDict[Key, dict[str, tuple[str, ...] | None]] = OrderedDict()
+        self._fingerprints: OrderedDict[Key, dict[str, _Spellings]] = OrderedDict()
+        self._size = 0
+        self.on_new: Callable[[Key, str], None] = lambda *_: None
         self._ends: OrderedDict[Key, float] = OrderedDict()
 
-    def note(self, key: Key, fingerprint: str, spellings: tuple[str, ...] | None = None) -> None:
+    def note(self, key: Key, fingerprint: str, spellings: _Spellings = None) -> None:
         """A builder gives all its `spellings` if the name has had none of them, and else `()`."""
         known = self._fingerprints.setdefault(key, {})
         self._fingerprints.move_to_end(key)
+        is_unseen = fingerprint not in known
         if known.get(fingerprint) is None:
             known[fingerprint] = spellings
-        if len(known) > MAX_FINGERPRINTS:
-            del known[next(iter(known))]
-        if len(self._fingerprints) > _MAX_NAMES:
-            self._fingerprints.popitem(last=False)
+        if is_unseen:
+            self._size += _size_of(key, fingerprint)
+            if len(known) > MAX_FINGERPRINTS:
+                self._forget_oldest(key)
+            while self._size > MAX_LINEAGE_BYTES:
+                self._forget_oldest(next(iter(self._fingerprints)))
+            self.on_new(key, fingerprint)
+
+    def _forget_oldest(self, key: Key) -> None:
+        known = self._fingerprints[key]
+        oldest = next(iter(known))
+        del known[oldest]
+        self._size -= _size_of(key, oldest)
+        if not known:
+            del self._fingerprints[key]
+
+    def __iter__(self) -> Iterator[tuple[Key, str]]:
+        return ((key, each) for key, known in self._fingerprints.items() for each in known)
 
     def of(self, key: Key) -> list[str]:
         """The fingerprints that were given for a name. Not each has led to a version."""
@@ -79,9 +100,13 @@ class Lineage:
     def note_end(self, key: Key, now: float) -> None:
         self._ends[key] = now
         self._ends.move_to_end(key)
-        if len(self._ends) > _MAX_NAMES:
+        if len(self._ends) > _MAX_ENDS:
             self._ends.popitem(last=False)
 
     def ended_at(self, key: Key) -> float:
         """When the name was last deleted or evicted, or expired. 0 if it was not."""
         return self._ends.get(key, 0)
+
+
+def _size_of(key: Key, fingerprint: str) -> int:
+    return len(f"{key.name}{fingerprint}".encode()) + 200  # with what Python's objects take

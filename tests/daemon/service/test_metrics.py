@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from shmtensor import NotFoundError, Queue, connect
 from shmtensor.data import SharedCache
 from tests.daemon.raw_client import RawClient
-from tests.harness import MIB, PATIENCE, ROOT, wait_until
+from tests.harness import MIB, PATIENCE, ROOT, stop, wait_until
 
 
 @pytest.fixture
@@ -128,3 +128,14 @@ def test_a_port_in_use_is_one_line(tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert f"cannot serve metrics on {endpoint}" in result.stderr
+
+
+def test_followers_that_lag_or_are_stuck_are_counted(daemon, client, run, port):
+    client.put("w", {"a": 1})
+    slow = run(daemon, "follower = client.follow('w', framework='numpy'); say('on'); pause()")
+    slow.hear()
+    stop(slow.pid)
+    with client.follow("w", framework="numpy"), client.follow("w", framework="numpy", keys=["a"]):
+        client.put("w", {"b": 1})
+        wanted = {f"shmtensor_followers {state}": 1 for state in ("current", "lagging", "stuck")}
+        wait_until(lambda: wanted.items() <= scrape(port).items())

@@ -10,7 +10,6 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.waits import A_MOMENT, Steps
 from shmtensord.state import access
 from shmtensord.state.followers import standing
-from shmtensord.state.origins import mark
 
 
 def follow(context: Context, request: Incoming, command: commands.Follow) -> Reply:
@@ -22,9 +21,6 @@ def follow(context: Context, request: Incoming, command: commands.Follow) -> Rep
             access.require_reader(peer, context.store.find(key, command.version).record)
         if followers.count >= context.store.limits.max_leases:
             raise OutOfSpaceError(f"the daemon has {followers.count} followers; raise max_leases")
-        for fingerprint in command.fingerprints or ():
-            if mark(key, fingerprint) in context.store.numbers:
-                followers.lineage.note(key, fingerprint)
     followers.note(peer, key, command)
     return Reply()
 

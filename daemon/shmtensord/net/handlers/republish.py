@@ -221,7 +221,7 @@ def note_end(context: Context, key: Key) -> None:
     if lives_mark(key) in store.numbers:
         _raise_number(context, lives_mark(key), store.numbers.last(lives_mark(key)) + 1)
     for peer, report in context.followers.reports(key):
-        if report.fingerprints is not None:  # an earlier release would fail on this event
+        if report.hears_deletes:
             context.router.tell(peer, Event("deleted", report.follower, now))
     draft = store.builders.get(key)
     if draft and draft.record.terms.origin == "deployed" and draft.record.terms.stamps:
