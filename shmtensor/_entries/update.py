@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
+from shmtensor._entries import gate
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import not_reentered
 from shmtensor._segments.attachment import Attachment
@@ -21,12 +22,17 @@ from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.merge import Merge, Piece
 from shmtensor._tree.plan import Copy, Plan, Plans
-from shmtensor._wire.commands import Begin, ListFollowers
+from shmtensor._wire.commands import Begin
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import InvalidRequestError, NotFoundError, VersionConflictError
+from shmtensor.errors import NotFoundError, VersionConflictError
 
 MAX_OVERHEAD = 1.5  # an entry's segments may take this many times the size of its tensors
 MAX_SEGMENTS = 32  # on each device
+
+_CURE = (
+    "pass the module itself, as in update(name, module), or else publish the new model under "
+    "another name"
+)
 
 
 def update(
@@ -77,9 +83,6 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
             from shmtensor._frameworks.torch import casting
 
             casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
-        misfits = merge.misfits()
-        if misfits:
-            _spare_followers(draft, misfits)
         plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         reused = []
         for device in dict.fromkeys(devices):
@@ -96,8 +99,10 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
             if piece.segment in indexes:
                 index = indexes[piece.segment]
                 merge.place(piece, plans.manifest.add_storage(index, piece.offset, piece.size))
-        draft.fill(plans)
         manifest = merge.complete(plans.manifest)
+        with racing_with_put(draft.terms):
+            gate.require_bindable(draft, manifest, _CURE)
+        draft.fill(plans)
         with racing_with_put(draft.terms):
             return draft.commit(manifest, base=base.hold.version_id, reused=reused)
     finally:
@@ -106,28 +111,6 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
         base.buffers.unmapped.clear()
         if not base.opened:
             base.hold.end()
-
-
-def _spare_followers(draft: Draft, misfits: Sequence[str]) -> None:
-    """Refuse changes that a following module could not bind.
-
-    Such a follower would stay on its last version, through later updates too.
-    """
-    connection = draft.hold.connection
-    name = draft.terms.name
-    if not name:
-        return
-    with racing_with_put(draft.terms):
-        followers = connection.call(ListFollowers(name, draft.terms.owner)).reply.followers
-    # One that is stuck already may need just this update.
-    live = [each for each in followers if each.binds_module and not each.error]
-    if live:
-        more = f", and {len(misfits) - 3} more" if len(misfits) > 3 else ""
-        raise InvalidRequestError(
-            f"cannot update {name!r}, since the module that follows it in pid {live[0].pid} could "
-            f"not bind the result: {', '.join(misfits[:3])}{more}; pass the module itself, as in "
-            "update(name, module), or else publish the new model under another name"
-        )
 
 
 def _move(piece: Piece, source: Source, plan: Plan) -> int:

@@ -6,7 +6,7 @@ the rest still count them in the old. The second, `_finish`, takes the wrappers 
 the old views. It also gives each new tensor to every place that was tied to the one it replaces.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shmtensor._tree import dtypes, labels, node_types, nodes, plan
@@ -63,17 +63,6 @@ def _is_whole(value: Any) -> bool:
     return row is not None and not row.merges
 
 
-def _form(node: Node, layout_of: Callable[[int], Layout]) -> str:
-    """A node's dtype and shape in words, for comparing and for messages."""
-    if type(node) is int:
-        layout = layout_of(node)
-        return f"{layout.dtype} {list(layout.shape)}"
-    if node[0] == "composite":
-        with labels.malformed(f"a {node[1]!r:.80} tensor"):
-            return f"{node[2].get('dtype', node[1])} {list(node[2].get('shape', ()))}"
-    return "no tensor"
-
-
 class Merge:
     """An old manifest with changes merged in.
 
@@ -97,7 +86,6 @@ class Merge:
         self._unchanged: dict[int, int] = {}  # each old view's new index
         self._places: dict[int, tuple[int, int]] = {}  # and its new storage and offset
         self._changes: list[Node] = []
-        self._steps: list[tuple[Path, Node | None, Node]] = []  # each change: from what, to what
         self._tree = self._finish(self._merge(old.tree, changed, ()))
         self.flat.root = ("list", self._changes)
         # An old label lasts unless its value, or a container above that, was replaced.
@@ -123,7 +111,6 @@ class Merge:
                     # As a dict of one item, so that the key is checked too.
                     _, _, (added,) = nodes.node_of({key: item}, path, self.flat)
                     children[key] = self._add(added)
-                    self._steps.append(((*path, key), None, added))
             return ("dict", list(children), list(children.values()))
         if kind in ("list", "tuple"):
             items = list(node[1])
@@ -144,23 +131,7 @@ class Merge:
                     items[index] = self._merge(items[index], item, (*path, index % len(items)))
                 return (kind, items)
         self._replaced_paths.add(path)
-        new = self._replace(tuple(views_of(node)), value, path)
-        self._steps.append((path, node, new[1]))
-        return new
-
-    def misfits(self) -> list[str]:
-        """The changes that are more than new values for a tensor, in words."""
-        found = []
-        old = self._old
-        for path, before, after in self._steps:
-            if before is None:
-                found.append(f"{format_path(path)} is new")
-                continue
-            was = _form(before, lambda view: old.layouts[old.view_layouts[view]])
-            now = _form(after, lambda view: self.flat.leaves[view].layout)
-            if was != now:
-                found.append(f"{format_path(path)} was {was} and would be {now}")
-        return found
+        return self._replace(tuple(views_of(node)), value, path)
 
     def _check_item(self, path: Path, keys: Collection[Any], key: Any, item: Any) -> None:
         """Refuse a change after which readers could not rebuild the container's class."""

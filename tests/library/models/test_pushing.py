@@ -162,10 +162,10 @@ def test_fsdp2_and_ddp_on_two_ranks(daemon, client, tmp_path):
 @pytest.mark.parametrize(
     ("changed", "reason"),
     [
-        ({"module.0.bias": torch.ones(6)}, r"module.0.bias.* is new"),
-        ({"0.bias": torch.ones(5)}, r"was float32 \[6\] and would be float32 \[5\]"),
-        ({"0.bias": torch.ones(6).half()}, "would be float16"),
-        ({"0.bias": None}, "would be no tensor"),
+        ({"module.0.bias": torch.ones(6)}, "module lacks module.0.bias"),
+        ({"0.bias": torch.ones(5)}, r"\(6,\) in the module, \(5,\) in the entry"),
+        ({"0.bias": torch.ones(6).half()}, "was float32 and is now float16"),
+        ({"0.bias": None}, "not a flat dict of tensors"),
     ],
 )
 def test_an_update_that_would_strand_a_follower_is_refused(client, changed, reason):
