@@ -78,11 +78,12 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
     try:
         sizes = grant.reply.sizes
         devices = grant.reply.devices
-        merge = Merge(Manifest.decode(grant.reply.manifest), changed, frameworks.describe)
+        old = Manifest.decode(grant.reply.manifest)
+        merge = Merge(old, changed, frameworks.describe)
         if dtype is not None:
             from shmtensor._frameworks.torch import casting
 
-            casting.cast_floats(merge.flat, casting.floating_dtype(dtype))
+            casting.cast_floats(merge.flat, casting.floating_dtype(dtype), old)
         plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         reused = []
         for device in dict.fromkeys(devices):

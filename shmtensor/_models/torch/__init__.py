@@ -24,6 +24,9 @@ The other modules each serve one feature:
     twins        a second set of module objects, for a follower whose model is busy
     holders      whether anything else holds that model, so that it can have no twin
     training     what a trainer has changed, under the entry's names
+    adapters     a PEFT model's weights, merged or not; `adapter_settings` has their scaling
+    merge_record which adapter an entry's weights already hold, so that none is merged twice
+    comparing    whether two tensors hold the same bytes
     sharded      gathering those changes from the ranks of an FSDP2 model
     losses       making a model raise once its memory on a GPU is gone
     private_nn   every use of a private part of torch's modules and compilers

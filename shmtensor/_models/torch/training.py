@@ -52,9 +52,11 @@ def changes(model: Model, old: Any, notes: dict[str, str], gather: Gather, dtype
     settings = survey.agreed_settings(notes, has_base)
     _refuse_left_over(old.keys() - found.keys() - states.keys(), loaders, settings)
     groups = _once_per_tie(found, old)
+    scaled = casting.scaled_keys(old)
     for key, weights in groups.items():
         for weight in weights:
-            _refuse_misfit(key, weight.tensor, old[key])
+            _refuse_misfit(key, weight.tensor, old[key], is_scaled=key in scaled)
+    casts = {key: None if key in scaled else dtype for key in groups}
     for index in {each.tensor.device.index for each in survey.weights if each.tensor.is_cuda}:
         cuda.synchronize(index)  # the optimizer's step may still be running, on another stream
 
@@ -65,12 +67,12 @@ def changes(model: Model, old: Any, notes: dict[str, str], gather: Gather, dtype
         changed |= {
             key
             for key, (weight, *_) in groups.items()
-            if weight.is_persistent and _wanted(old[key], dtype) != old[key].dtype
+            if weight.is_persistent and _wanted(old[key], casts[key]) != old[key].dtype
         }
     changed = _with_overlapping(changed, {key: old[key] for key in groups})
     lock = threading.Lock()  # a segment is filled on several threads
     leaves = {
-        key: _leaf(key, weight, partial(merger.value, weight), old[key], dtype, lock)
+        key: _leaf(key, weight, partial(merger.value, weight), old[key], casts[key], lock)
         for key, (weight, *_) in groups.items()
         if key in changed
     }
@@ -198,7 +200,8 @@ def _refuse_left_over(
         )
 
 
-def _refuse_misfit(key: str, tensor: Tensor, old: Tensor) -> None:
+def _refuse_misfit(key: str, tensor: Tensor, old: Tensor, *, is_scaled: bool) -> None:
+    """`is_scaled` marks FP8 codes and their scales, which a cast would give other values."""
     if tensor.is_meta:
         raise InvalidRequestError(
             f"{key} is a meta tensor in the module, and has no values; load or bind it first"
@@ -208,7 +211,8 @@ def _refuse_misfit(key: str, tensor: Tensor, old: Tensor) -> None:
             f"{key} has the shape {tuple(old.shape)} in the entry, and {tuple(tensor.shape)} in "
             f"the module; gather the module's shards first, or {_PUT_IT}"
         )
-    if tensor.dtype != old.dtype and not all(map(casting.is_castable, (tensor.dtype, old.dtype))):
+    can_cast = not is_scaled and all(map(casting.is_castable, (tensor.dtype, old.dtype)))
+    if tensor.dtype != old.dtype and not can_cast:
         raise InvalidRequestError(
             f"{key} is {old.dtype} in the entry, and {tensor.dtype} in the module; {_PUT_IT}"
         )

@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from shmtensor import InvalidRequestError
 from tests.library.checkpoints.samples import assert_same, cast
 
 CODES = torch.linspace(-448, 448, 16).view(4, 4).to(torch.float8_e4m3fn)
@@ -68,3 +69,16 @@ def test_a_module(client):
     client.put_module("model", layer, dtype="bf16")
     expected = {"weight": CODES, "weight_scale": SCALE, "bias": layer.bias.bfloat16()}
     assert_same(client.get("model"), expected)
+
+    client.update("model", layer, dtype="bf16")
+    layer.weight = torch.nn.Parameter(CODES.bfloat16() * 2)
+    with pytest.raises(InvalidRequestError, match=r"weight is torch\.float8.* in the entry"):
+        client.update("model", layer)
+    assert_same(client.get("model"), expected)
+
+
+@pytest.mark.parametrize("key", ["a.weight", "a.scale"])
+def test_an_update_of_one_half_of_a_pair(client, key):
+    client.put("model", state := SCHEMES["DeepSeek's own"])
+    client.update("model", {key: state[key]}, dtype="bf16")
+    assert_same(client.get("model"), state)

@@ -212,7 +212,8 @@ def test_a_sentence_transformer_swaps_while_a_request_runs(client):
     second = copy.deepcopy(first)
     next(second.parameters()).data.mul_(2)
     client.put_module("w", first)
-    follower, answers = client.follow_module("w", first), []
+    follower = client.follow_module("w", copy.deepcopy(first))  # with no other holder
+    answers = []
 
     def request():
         with follower.current() as (model, entry):
