@@ -5,23 +5,30 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
+import msgpack
+
 from shmtensor import _identity
 from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
+from shmtensor._identity import seeds
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import NotFoundError
 
+# For each name whose build drew numbers: the stamps of the version that this process last got, and
+# the generators' streams then. Asking again gives that version, though the generators have moved.
+_last_taken: dict[str | None, tuple[bytes, dict[str, object]]] = {}
+
 
 class Builder:
     """One call of a `get_or_create`. `shaping` is all besides `build` that decides the result.
 
     An explicit `fingerprint` stands for the whole identity. A derived one has two parts: a digest,
-    which the daemon compares, and the stamps of the files that the build read, which are stored
-    with the version for each later caller to check. A caller whose `build` is None has no identity,
-    and takes any version.
+    which the daemon compares, and the stamps of the files that the build read and the numbers that
+    it drew, which are stored with the version for each later caller to check. A caller whose
+    `build` is None has no identity, and takes any version.
     """
 
     def __init__(self, fingerprint: object, build: object, *shaping: object) -> None:
@@ -30,6 +37,8 @@ class Builder:
         self._can_build = build is not None
         self._is_derived = fingerprint is None and self._can_build
         self._obstacle: str | None = None
+        self._start: dict[str, seeds.State] = {}  # the generators before this call's first build
+        self._skipped: seeds.Draws = {}
         if self._is_derived:
             try:
                 self._fingerprint = "derived:" + _identity.of(build, *shaping)
@@ -45,10 +54,19 @@ class Builder:
         if not self._is_derived or self._obstacle is not None:
             yield
             return
+        before = seeds.states()
+        self._start = self._start or before
         with _identity.Reads() as reads:
             yield
+        self._skipped = {}
+        draws = seeds.draws_since(before)
         # The paths of a million files would not fit in a message otherwise.
-        self.stamps = reads.stamps and zlib.compress(reads.stamps, 1)
+        packed = zlib.compress(msgpack.packb([reads.stamps, draws]), 1)
+        self.stamps = packed if reads.stamps or draws else b""
+
+    def skip_draws(self) -> None:
+        """Move the generators past a spared build, so that a warm run equals a cold one."""
+        seeds.skip(self._skipped)
 
     def get_or_build(
         self,
@@ -61,14 +79,33 @@ class Builder:
         *,
         aliases: Sequence[object] = (),
         agrees: Callable[[Grant], bool] = lambda _: True,
+        equals_own: Callable[[Grant], bool] = lambda _: False,
     ) -> Grant:
-        """As `publish.get_or_build`. `agrees` is a further test of a built version."""
+        """As `publish.get_or_build`. `agrees` is a further test of a built version.
+
+        For one that was built from other seeds, the test is `equals_own`.
+        """
+
+        of_other_seeds: set[bytes] = set()
 
         def is_fresh(grant: Grant) -> bool:
-            stamps = grant.reply.stamps if self._is_derived else b""
-            if stamps and not _identity.are_unchanged(zlib.decompress(stamps)):
+            self._skipped = {}
+            if not (self._is_derived and grant.reply.stamps):
+                return agrees(grant)
+            files, draws = _unpack(grant.reply.stamps)
+            if not _identity.are_unchanged(files):
                 return False
-            return agrees(grant)
+            if not draws:
+                return agrees(grant)
+            start = self._start or seeds.states()
+            if seeds.would_repeat(draws, start):
+                self._skipped = draws
+                return agrees(grant)
+            stamps, streams = _last_taken.get(terms.name, (b"", {}))
+            if stamps == grant.reply.stamps and seeds.are_continued(streams, start):
+                return agrees(grant)
+            of_other_seeds.add(grant.reply.stamps)
+            return equals_own(grant)
 
         def refuse(_: Draft) -> None:
             raise NotFoundError(f"{terms.name!r} has no version that fits, and build is None")
@@ -91,4 +128,19 @@ class Builder:
                 f"will reuse it: {self._obstacle}. To share it, pass fingerprint="
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self.skip_draws()
+        taken = grant.reply.stamps or self.stamps
+        if self._is_derived and grant.entry().origin == "built" and taken not in of_other_seeds:
+            _note_taken(terms.name, taken)
         return grant
+
+
+def _unpack(stamps: bytes) -> tuple[bytes, seeds.Draws]:
+    files, draws = msgpack.unpackb(zlib.decompress(stamps))
+    return files, draws
+
+
+def _note_taken(name: str | None, stamps: bytes) -> None:
+    draws = _unpack(stamps)[1] if stamps else {}
+    if draws:
+        _last_taken[name] = (stamps, seeds.streams_of(draws))

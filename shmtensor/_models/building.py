@@ -6,6 +6,7 @@ that the machine never has more than one private copy of the weights.
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -58,8 +59,17 @@ def get_or_create(
     caller = _Caller(recipe)
     skeleton = recipe.skeleton
     with contextlib.ExitStack() as stack:
-        if skeleton is None:
+
+        @functools.cache
+        def take_turn() -> None:
             stack.enter_context(publish.one_at_a_time(connection, name, wait))
+
+        def equals_own(built: Grant) -> bool:
+            take_turn()
+            return caller.equals_own(built)
+
+        if skeleton is None:
+            take_turn()
         grant = caller.builder.get_or_build(
             connection,
             terms,
@@ -69,12 +79,14 @@ def get_or_create(
             wait,
             aliases=_with_any_dtype(recipe.fingerprint),
             agrees=caller.agrees,
+            equals_own=equals_own,
         )
         is_deployed = grant.entry().origin == "deployed"
         if caller.dtype and (is_deployed or recipe.build is None):
             grant = _in_dtype(name, grant, caller.dtype, wait)
         if skeleton and not caller.loaded:
             model: M = from_skeleton(skeleton, notes_of(grant), is_deployed)
+            caller.builder.skip_draws()  # the skeleton may have drawn too
         else:
             model = caller.load()
         return bind(name, model, grant, view, recipe.keep_private)
@@ -118,6 +130,15 @@ class _Caller:
             skeletons.refuse_extra_state(model)
         draft.stamps = self.builder.stamps
         draft.write(flatten(model, self.dtype, self._recipe.keep_private), stay_leased=True)
+
+    def equals_own(self, built: Grant) -> bool:
+        """Whether all weights are equal, as they are under any seed if a checkpoint gives them."""
+        from shmtensor._models import comparing
+
+        try:
+            return comparing.differences(self.load(), built, self.dtype) == set()
+        finally:
+            libc.end_openmp_threads()
 
     def agrees(self, built: Grant) -> bool:
         """Whether the caller may swap its weights for these: all that are not random are equal.
