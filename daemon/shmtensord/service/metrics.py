@@ -18,6 +18,7 @@ from shmtensord.state.store import Store
 # The fields of `Stats` that each have a gauge, with its help text.
 _TOTALS = {
     "max_bytes": "The quota for host memory.",
+    "disk_bytes": "What entries with the strategy disk take there.",
     "retired_bytes": "Memory that only deleted or replaced versions use.",
     "pending_bytes": "Memory reserved for versions that are being published.",
     "num_entries": "Names that have a current version.",

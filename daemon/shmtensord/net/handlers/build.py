@@ -46,6 +46,8 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
     asked_metadata = command.metadata
     while True:
         version = _that_serves(context, request, key, command)
+        if version and not context.is_intact(version):
+            continue  # its file is damaged, and it has just been dropped
         if version is None:
             _require_may_build(context, request, key, command.min_version or 0)
             if key in store.builders:

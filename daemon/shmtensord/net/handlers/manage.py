@@ -137,7 +137,7 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
     key = request.key(command)
     idle = command.if_idle
     access.require_owner(request.peer, key.owner, "delete")
-    version = context.store.find(key)
+    version = context.store.newest(key)
     for each in context.store.caches(key) or [version]:
         if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
