@@ -97,11 +97,13 @@ class Run:
             SharedCache("cache", max_bytes=MIB, client=client)[0] = torch.ones(1)
             client.put_many({"model": contents.model(0)})
             client.clone("model", "copy")
-            client.put_module("model", model := torch.nn.Linear(1, 1))
-            with client.follow_module("model", model) as follower, follower.current():
+            client.put_module("model", torch.nn.Linear(1, 1))
+            # Only a model that nothing else holds gets a twin.
+            follower = client.follow_module("model", torch.nn.Linear(1, 1))
+            with follower, follower.current():
                 client.put_module("model", torch.nn.Linear(1, 1))
                 wait_until(lambda: client.followers("model")[0].version == 3)
-            del model, follower
+            del follower
             for entry in client.list():
                 client.delete(entry.name)
         gc.collect()
