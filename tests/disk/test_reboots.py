@@ -1,5 +1,6 @@
 """What the next daemon finds in the data folder."""
 
+import dataclasses
 import json
 import os
 import stat
@@ -13,6 +14,9 @@ import pytest
 
 import shmtensor
 from shmtensor import NotFoundError, ShmTensorError
+from shmtensor._os.handles import Handle
+from shmtensor._wire.commands import Info
+from shmtensord.recovery import records
 from tests.harness import MIB, PATIENCE, is_gone, wait_until
 
 
@@ -71,6 +75,17 @@ def test_a_holder_outlasts_the_serving_process(start_daemon, data, stop):
         assert (value(client, "a"), value(client, "a", version=1), held[0]) == (2, 1, 1)
 
 
+def test_a_time_from_another_boot_is_not_taken_for_one_of_this(daemon, client, data):
+    put(client, "a", 1)
+    assert client.connection.call(Info("a")).reply.published > 0
+    daemon.stop()
+    with Handle(os.open(data, os.O_RDONLY)) as folder:
+        saved = records.read(folder, next(records.file_names(folder)))
+        records.write(folder, dataclasses.replace(saved, epoch="another boot"))
+    daemon.start()
+    assert client.connection.call(Info("a")).reply.published == 0
+
+
 def test_a_fingerprint_that_the_name_had_in_memory_does_not_undo_a_deploy(daemon, client):
     client.get_or_create("a", lambda: np.ones(1), fingerprint="image")
     put(client, "a", 2)
@@ -107,6 +122,14 @@ def test_an_eviction_from_memory_spares_what_is_kept_on_disk(start_daemon):
         put(client, "b", 1, strategy=None)
         assert [entry.name for entry in client.list()] == ["b"]
         assert value(client, "a", version=1) == 1
+
+
+def test_a_name_with_only_kept_versions_can_be_deleted(daemon, client):
+    put(client, "a", 1, keep=1)
+    put(client, "a", 2, strategy="file_descriptor")
+    daemon.reboot()
+    client.delete("a")
+    wait_until(lambda: client.stats().disk_bytes == 0)
 
 
 @pytest.mark.parametrize("when", ["while stopped", "while serving"])
@@ -153,6 +176,15 @@ def test_damaged_numbers_cost_no_entry(daemon, client, data):
     daemon.reboot()
     assert put(client, "a", 2).version == 2
     assert "numbers is damaged" in daemon.log()
+
+
+def test_a_builder_builds_again_what_was_damaged(client, data):
+    def get():
+        return client.get_or_create("a", lambda: np.ones(9), fingerprint="f", strategy="disk").sum()
+
+    get()
+    file_of(data, client.info("a")).unlink()
+    assert (get(), client.info("a").version) == (9, 2)
 
 
 def test_two_daemons_cannot_share_a_data_folder(client, data, tmp_path):

@@ -156,8 +156,12 @@ class Shelf:
     def flush(self, living: Container[str]) -> None:
         """Begin to write all that was noted. `living` has the ids of the versions that exist."""
         backend = self._backend
-        for version_id in [each for each in self._uncommitted if each not in living]:
-            self.note_state(self._uncommitted.pop(version_id), None)
+        aborted = [record for record in self._uncommitted.values() if record.id not in living]
+        if aborted:
+            # A batch goes in one step, or a cut could leave a part of it.
+            self._submit(lambda: self.batches.remove_all(aborted))
+        for record in aborted:
+            self.note_state(self._uncommitted.pop(record.id), None)
         if not (self._changes or backend.unwanted or self._numbers_changed or self._faults_changed):
             return
         changes = self._changes

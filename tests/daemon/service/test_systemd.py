@@ -109,6 +109,21 @@ def test_entries_and_leases_outlive_every_kind_of_restart(systemd, scope, run):
     assert holder.hear() == f"{address} file_system"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scope", SCOPES)
+def test_entries_on_disk_lie_in_the_state_folder(systemd, scope, run):
+    def in_client(code):
+        program = f"client = shmtensor.connect(timeout=60); {code}"
+        return run(None, program, prefix=systemd.python_of(ALICE, [DAEMON])).finish()
+
+    systemd.boot()
+    in_client("client.put('a', np.full(3, 7), strategy='disk')")
+    systemd.systemctl("stop", "shmtensord.socket", SERVICE)
+    systemd.systemctl("start", SERVICE)
+    assert in_client("say(client.get('a', framework='numpy').sum())") == "21"
+    assert len(list(systemd.folder.glob("*/shmtensor/*/*.segment"))) == 1
+
+
 USE_RELEASE = "import sys; sys.path[:0] = ['/run/released', '/run/released/daemon']"
 
 

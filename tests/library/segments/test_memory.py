@@ -185,3 +185,17 @@ def test_sizes_as_people_write_them(text, nbytes):
 
 def test_sizes_as_people_read_them():
     assert [format_size(n) for n in (0, 1536, 14 << 30)] == ["0 B", "1.5 KiB", "14.0 GiB"]
+
+
+@pytest.mark.slow
+def test_an_entry_on_disk_may_be_larger_than_memory(small_cgroup, daemon, run):
+    code = f"""
+        with client.create("a", {400 * MIB}, np.uint8, strategy="disk") as array:
+            array[:] = 1
+        del array
+        client.put("b", client.get("a", framework="numpy"), strategy="disk")
+        say(np.count_nonzero(client.get("b", framework="numpy")))
+        client.delete("a")
+        client.delete("b")
+    """
+    assert run(daemon, code, prefix=small_cgroup).finish() == str(400 * MIB)
