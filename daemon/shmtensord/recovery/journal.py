@@ -62,11 +62,11 @@ class Journal:
         self._named_files = backends.named_files
         with contextlib.suppress(FileExistsError):
             os.mkdir("state", 0o700, dir_fd=folder.fd)
-        self._state = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
+        self.state_folder = Handle(os.open("state", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder.fd))
         # systemd-tmpfiles removes old files from /tmp, but leaves a locked folder alone.
-        fcntl.flock(self._state.fd, fcntl.LOCK_SH)
-        self.numbers = NumberFile(self._state, store.numbers)
-        self.claims = Claims(self._state)
+        fcntl.flock(self.state_folder.fd, fcntl.LOCK_SH)
+        self.numbers = NumberFile(self.state_folder, store.numbers)
+        self.claims = Claims(self.state_folder)
         self._batches = Batches()
         self.shelf = Shelf(backends.disk, self.numbers)
 
@@ -131,7 +131,7 @@ class Journal:
         """The sound records, and whether there is none that we had to leave unread."""
         found = []
         all_understood = True
-        folders = {Lifetime.FD_STORE: self._state}
+        folders = {Lifetime.FD_STORE: self.state_folder}
         if self._named_files.has_folder():
             folders[Lifetime.FILE] = self._named_files.folder()
         if data_folder:
@@ -228,7 +228,7 @@ class Journal:
         message = f"the daemon cannot write to its {where}: {error.strerror}"
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             return OutOfSpaceError(message)
-        folder = self._named_files.folder() if where == usage.TMPFS else self._state
+        folder = self._named_files.folder() if where == usage.TMPFS else self.state_folder
         found = os.fstatvfs(folder.fd)
         needed = sum(usage.own_part(record)[1].get(where, 0) for record in batch)
         shortfall = max(needed - found.f_bavail * found.f_frsize, 1)
@@ -247,7 +247,7 @@ class Journal:
         if not folder:
             return
         inodes = {}
-        epoch = self.fd_store.epoch if folder is self._state else None
+        epoch = self.fd_store.epoch if folder is self.state_folder else None
         for segment in segments.values():
             if epoch and segment.device == HOST and not segment.parked:
                 inodes[segment.id] = self.fd_store.add(segment, self._files.handles[segment.id].fd)
@@ -293,8 +293,8 @@ class Journal:
         """At a full stop the fd store is emptied, so the records of what is in it must go too."""
         self.shelf.close()
         if not store_survives:
-            for name in records.file_names(self._state):
-                records.remove_file(self._state, name)
+            for name in records.file_names(self.state_folder):
+                records.remove_file(self.state_folder, name)
             self._backends.parked_memfds.sweep_orphans(())
         if forget_numbers:
             self.numbers.remove()
@@ -308,4 +308,4 @@ class Journal:
         lifetime = self._backends.lifetime(record)
         if lifetime is Lifetime.FILE:
             return self._named_files.folder()
-        return self._state if lifetime is Lifetime.FD_STORE else None
+        return self.state_folder if lifetime is Lifetime.FD_STORE else None

@@ -22,6 +22,7 @@ from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
 from shmtensord.net.router import Router
 from shmtensord.recovery.fd_store import FdStore
+from shmtensord.recovery.fingerprints import FingerprintFile
 from shmtensord.recovery.journal import Journal
 from shmtensord.service import preload
 from shmtensord.service.config import Config, load
@@ -119,6 +120,7 @@ class Server:
             self._restart,
             on_deleted=republish.note_end,
         )
+        FingerprintFile(journal.state_folder, self._context.followers.lineage)
         self._loop: Loop = Loop(
             self._context, epoll, self._metrics.count if self._metrics else None
         )
