@@ -1,4 +1,4 @@
-"""SharedCache beside lmdb and diskcache on tmpfs, and an epoch of JPEGs with it and without.
+"""SharedCache beside lmdb and diskcache on tmpfs.
 
 It needs the `peers` extra.
 """
@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import diskcache
@@ -18,12 +17,11 @@ import lmdb
 import numpy as np
 import torch
 import torch.utils.data
-from PIL import Image, ImageFilter
 
 import shmtensor
 from benchmarks.measure import medians, private_daemon, report
 from shmtensor._units import GIB, KIB, format_size
-from shmtensor.data import CachedDataset, DataLoader, SharedCache
+from shmtensor.data import SharedCache
 
 _ROUNDS = 5
 
@@ -92,44 +90,6 @@ def scale(client: shmtensor.Client) -> None:
     client.delete("keys")
 
 
-class Jpegs(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
-    """Files of ImageNet's usual size, 500 by 375, each decoded and resized to 224 by 224."""
-
-    def __init__(self, folder: Path, count: int) -> None:
-        self.paths = [folder / f"{number}.jpg" for number in range(count)]
-        noise = np.random.default_rng(0)
-        for path in self.paths:
-            image = Image.fromarray(noise.integers(0, 256, (375, 500, 3), np.uint8))
-            image.filter(ImageFilter.SMOOTH).save(path, quality=90)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        with Image.open(self.paths[index]) as image:
-            resized = image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(resized)).permute(2, 0, 1), index % 10
-
-
-def epochs(client: shmtensor.Client) -> None:
-    def epoch(loader: Any) -> None:
-        for _ in loader:
-            pass
-
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        jpegs = Jpegs(Path(folder), 2560)
-        cached: Any = CachedDataset(jpegs, "jpegs", max_bytes="1GiB", client=client)
-        options: Any = {"batch_size": 64, "shuffle": True, "num_workers": 2}
-        loaders = {
-            "torch": torch.utils.data.DataLoader(jpegs, **options),
-            "ours": DataLoader(cached, **options, client=client),
-        }
-        seconds = medians({name: partial(epoch, each) for name, each in loaders.items()}, rounds=3)
-    detail = ", ".join(f"{name} {each:.2f} s" for name, each in seconds.items())
-    ratio = seconds["torch"] / seconds["ours"]
-    report("warm epochs per second / torch's with no cache", ratio, ">= 10", detail)
-
-
 def main() -> None:
     torch.set_num_threads(1)
     with private_daemon() as client:
@@ -140,7 +100,6 @@ def main() -> None:
             compare(client, f"an array of {size} and a label", (array, 1), count)
             compare(client, f"a tensor of {size} and a label", (torch.from_numpy(array), 1), count)
         scale(client)
-        epochs(client)
 
 
 if __name__ == "__main__":

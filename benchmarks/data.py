@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 import torch
 import torch.utils.data
+from PIL import Image, ImageFilter
 
 import shmtensor
-from benchmarks.caches import Jpegs
 from benchmarks.measure import in_ms, medians, private_daemon, report
 from shmtensor._units import MIB
 from shmtensor.data import CachedDataset, DataLoader, SharedList
@@ -96,6 +96,25 @@ def cold_tokens(client: shmtensor.Client, length: int, form: str | None) -> None
     seconds = medians({"uncached": partial(epoch, rows), "cold": cold}, rounds=5, between=forget)
     what = f"a cold epoch / an uncached one, {length} tokens as {form or 'lists'}"
     report(what, seconds["cold"] / seconds["uncached"], "<= 2", in_ms(seconds))
+
+
+class Jpegs(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
+    """Files of ImageNet's usual size, 500 by 375, each decoded and resized to 224 by 224."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self.paths = [folder / f"{number}.jpg" for number in range(count)]
+        noise = np.random.default_rng(0)
+        for path in self.paths:
+            image = Image.fromarray(noise.integers(0, 256, (375, 500, 3), np.uint8))
+            image.filter(ImageFilter.SMOOTH).save(path, quality=90)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        with Image.open(self.paths[index]) as image:
+            resized = image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized)).permute(2, 0, 1), index % 10
 
 
 def warm_jpegs(client: shmtensor.Client) -> None:
