@@ -89,7 +89,7 @@ class CacheFile:
         self.header[own.row + 1] += misses
 
     def has(self, key: bytes) -> bool:
-        return self.index.position(_digest_of(key)) >= self.log.oldest()
+        return self.index.position(digest_of(key)) >= self.log.oldest()
 
     def count(self) -> int:
         return self.index.count(self.log.oldest())
@@ -105,7 +105,7 @@ class CacheFile:
         self._growth.clear()
 
     def remove(self, key: bytes) -> None:
-        self._remove(_digest_of(key))
+        self._remove(digest_of(key))
 
     def _remove(self, digest: bytes) -> None:
         self.index.move(digest, NOWHERE)
@@ -118,7 +118,7 @@ class CacheFile:
         position = self.log.append(key, item, own)
         if position == NOWHERE:
             return False
-        digest = _digest_of(key)
+        digest = digest_of(key)
         is_final = False
         while True:
             with own.lock:
@@ -219,7 +219,7 @@ class CacheFile:
                 self.fill([miss], [items.Item.stored(theirs)], since)
 
 
-def _digest_of(key: bytes) -> bytes:
+def digest_of(key: bytes) -> bytes:
     hashed = _new_hash()
     hashed.update(key)
     return hashed.digest()

@@ -170,6 +170,11 @@ class Log:
         mapped = self.mapped
         return mapped if size <= len(mapped.view) else self._map()
 
+    def view(self) -> memoryview:
+        """All of the log. Unless it evicts, each value stays where it is until a clear."""
+        size = self._header[LOG_SIZE]
+        return self._mapped_to(size).view[:size]
+
     def key_at(self, position: int) -> bytes:
         """The key of the value at a position. It is right only if `read` then finds it there."""
         ring = self._header[LOG_SIZE] or 1

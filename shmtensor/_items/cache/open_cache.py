@@ -51,13 +51,13 @@ class OpenCache:
 
     def get(self, key: CacheKey, default: Any) -> Any:
         file = self.opened or self.file()
-        buffer = file.read(b"i%x:" % key if type(key) is int else _encode(key))
+        buffer = file.read(b"i%x:" % key if type(key) is int else encode_key(key))
         return default if buffer is None else items.read(buffer, self._coder)
 
     def set(self, key: CacheKey, value: object) -> None:
         """If there is no room for the value, the key's older value is removed."""
         item = items.Item(value, self._coder, REFUSAL)
-        encoded = _encode(key)
+        encoded = encode_key(key)
         file = self.opened or self.file()
         is_stored = False
         try:
@@ -83,7 +83,7 @@ class OpenCache:
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:
         """As `get_or_create_many` for one key, whose hit this serves in half the time."""
         file = self.opened or self.file()
-        encoded = _encode(key)
+        encoded = encode_key(key)
         buffer, _ = file.look(encoded)
         if buffer is not None:
             file.tally(1, 0)
@@ -154,10 +154,10 @@ class OpenCache:
 
     def has(self, key: CacheKey) -> bool:
         file = self.opened or self.file()
-        return file.has(_encode(key))
+        return file.has(encode_key(key))
 
     def remove(self, key: CacheKey) -> None:
-        self.file().remove(_encode(key))
+        self.file().remove(encode_key(key))
 
 
 class _Batch:
@@ -178,7 +178,7 @@ class _Batch:
         self.hits = 0
         self._places: dict[bytes, list[int]] = {}  # in `values`; a key may be there twice
         for at, key in enumerate(keys):
-            self._places.setdefault(_encode(key), []).append(at)
+            self._places.setdefault(encode_key(key), []).append(at)
         misses = [self._look(key) for key in self._places]
         self.missing = [miss for miss in misses if miss]
 
@@ -214,7 +214,7 @@ class _Batch:
                 self.values[at] = item.value()
 
 
-def _encode(key: CacheKey) -> bytes:
+def encode_key(key: CacheKey) -> bytes:
     """No key's bytes begin with another's, so a stored key needs no length beside it."""
     if type(key) is int:
         return b"i%x:" % key
@@ -224,7 +224,7 @@ def _encode(key: CacheKey) -> bytes:
     if isinstance(key, bytes):
         return b"b%d:%b" % (len(key), key)
     try:
-        return _encode(int(operator.index(key)))
+        return encode_key(int(operator.index(key)))
     except TypeError:
         raise InvalidRequestError(
             f"a cache's key is an int, a str or bytes, not {key!r:.80}; make a str of it"

@@ -18,9 +18,8 @@ import msgspec
 import numpy as np
 
 from shmtensor._items import items
-from shmtensor._items.cache.cache_file import CacheFile, _digest_of
-from shmtensor._items.cache.cache_layout import LOG_SIZE
-from shmtensor._items.cache.open_cache import OpenCache, _encode
+from shmtensor._items.cache.cache_file import CacheFile, digest_of
+from shmtensor._items.cache.open_cache import OpenCache, encode_key
 from shmtensor._os import locks
 from shmtensor._tree.node_types import imported
 
@@ -69,15 +68,15 @@ class Bundles:
             self._table = np.zeros(len(self._table), np.int64)
             self._base = base
             self.count = 0
-        while self._note_bundle(file, _encode(self._key(self.count))):
+        while self._note_bundle(file, encode_key(self._key(self.count))):
             self.count += 1
         return file
 
     def _note_bundle(self, file: CacheFile, key: bytes) -> bool:
-        offset = file.index.position(_digest_of(key)) - self._base
+        offset = file.index.position(digest_of(key)) - self._base
         if offset < 0:
             return False
-        view = _log_of(file)
+        view = file.log.view()
         if offset + items.HEAD.size > len(view):
             return False
         end = offset + items.HEAD.unpack_from(view, offset)[1]
@@ -108,7 +107,7 @@ class Bundles:
     def get(self, indices: Sequence[int]) -> list[Any]:
         """Each row, or None where it is in no bundle."""
         file = self.catch_up()
-        view = _log_of(file)
+        view = file.log.view()
         words = self._table[list(indices)].tolist()
         if not any(words):
             return [None] * len(indices)
@@ -156,12 +155,6 @@ class Bundles:
         # The statistics count rows, and that call has counted a bundle.
         self.cache.file().tally(0 if is_ours else -1, num_rows - 1 if is_ours else 0)
         return is_ours
-
-
-def _log_of(file: CacheFile) -> memoryview:
-    """A dataset's cache does not evict, so each value stays where it is until a clear."""
-    size = file.header[LOG_SIZE]
-    return file.log._mapped_to(size).view[:size]
 
 
 def _is_plain(row: Any) -> bool:
