@@ -149,12 +149,12 @@ class SourceDataset:
 
     def _fetch(self, indices: Sequence[Index], as_batch: bool) -> list[tuple[Any, Stamps]]:
         if not as_batch:
-            return [self._call(self.dataset.__getitem__, index) for index in indices]
+            return [self._call(self.dataset.__getitem__, index, [index]) for index in indices]
         if self._reads_apart and len(indices) > 1:
             return [each for index in indices for each in self._fetch([index], as_batch)]
         if not self._has_read and len(indices) > 1:  # to tell the files of its first use apart
             return self._fetch(indices[:1], as_batch) + self._fetch(indices[1:], as_batch)
-        samples, stamps = self._call(self.dataset.__getitems__, list(indices))
+        samples, stamps = self._call(self.dataset.__getitems__, list(indices), indices)
         is_sequence = isinstance(samples, Sequence) or hasattr(samples, "shape")
         if not is_sequence or len(samples) != len(indices):
             raise self._not_samples()
@@ -165,9 +165,11 @@ class SourceDataset:
             return self._fetch(indices, as_batch)
         return [(sample, stamps) for sample in samples]
 
-    def _call(self, method: Callable[[Any], Any], argument: object) -> tuple[Any, Stamps]:
+    def _call(
+        self, method: Callable[[Any], Any], argument: object, indices: Sequence[Index]
+    ) -> tuple[Any, Stamps]:
         try:
-            with _identity.Reads() as reads:
+            with self.watch.reading(indices), _identity.Reads() as reads:
                 result = method(argument)
         finally:
             has_made = self.watch.note_read()

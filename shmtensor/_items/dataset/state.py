@@ -3,16 +3,15 @@
 We follow attributes and containers, and the closures and named globals of the user's functions.
 """
 
-import ctypes
 import dis
 import functools
 import itertools
+import os
 import pathlib
 import random
 import sys
 import sysconfig
 import types
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,19 +19,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmtensor._items.dataset import rows, summaries
 from shmtensor._tree.node_types import imported
-from shmtensor._units import MIB
+from shmtensor._units import KIB
 
 ABSENT: Any = object()  # the value of an attribute that is not there
 
 _MOST_THINGS = 4096  # that we look into. Those nearest to the dataset come first.
 _MOST_ITEMS = 1024  # of a container whose items we look into
 _MOST_NAMES = 16  # of a dict whose items we take for settings, and watch one by one
-_MOST_HASHED = 32 * MIB
-_GLANCE = 32  # items, of a large container or array
+_LEAST_SUMMED = 64 * KIB  # of an array whose rows we check as they are read
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _ATOMS |= {pathlib.PosixPath, pathlib.PurePosixPath}  # which fill in attributes as they are used
-_C_VALUES = (ctypes._SimpleCData, ctypes.Array)  # as in a `multiprocessing.Value`
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # Their objects change by themselves, and say nothing about samples.
 _MACHINERY = frozenset(
@@ -105,8 +103,11 @@ class Filling:
         self.look()
 
     def look(self) -> None:
-        self.seen: Any = self.thing.copy() if self._is_container() else _summary(self.thing)
-        self._glanced = _glance(self.thing)
+        self.seen: Any = (
+            self.thing.copy() if self._is_container() else summaries.summary(self.thing)
+        )
+        self._glanced = summaries.glance(self.thing)
+        self.sums = rows.RowSums(self.thing) if _has_many_rows(self.thing) else None
 
     def _is_container(self) -> bool:
         return isinstance(self.thing, list | dict | set | deque)
@@ -114,11 +115,11 @@ class Filling:
     @property
     def cost(self) -> float:
         """About how many seconds a thorough `has_changed` takes."""
-        if isinstance(self.thing, np.ndarray):
-            return 2e-6 + min(self.thing.nbytes, _MOST_HASHED) * 5e-10
+        if isinstance(self.thing, np.ndarray) and self.thing.flags.writeable:
+            return 2e-6 + min(self.thing.nbytes, summaries.MOST_HASHED) * 5e-10
         if isinstance(self.thing, list):
             return 5e-7 + len(self.thing) * 1e-9
-        return 5e-7 + len(self.thing) * 3e-8 if self._is_container() else 2e-6
+        return 5e-7 + len(self.thing) * 3e-8 if self._is_container() else 1e-5
 
     def has_other_items(self, indices: list[int]) -> bool:
         if not isinstance(self.thing, list):
@@ -128,11 +129,11 @@ class Filling:
 
     def has_changed(self, is_thorough: bool) -> bool:
         if not is_thorough:
-            return not are_equal(_glance(self.thing), self._glanced)
+            return not are_equal(summaries.glance(self.thing), self._glanced)
         # `==` passes over the items that are the very same objects. In a list it does not even
         # touch their refcounts, so a forked worker copies none of their pages.
         return not are_equal(
-            self.thing if self._is_container() else _summary(self.thing), self.seen
+            self.thing if self._is_container() else summaries.summary(self.thing), self.seen
         )
 
 
@@ -143,28 +144,10 @@ def are_equal(one: Any, other: Any) -> bool:
         return False
 
 
-def _glance(thing: Any) -> object:
-    """A few of the items, which is enough to notice a shuffle or another length."""
-    if isinstance(thing, list):
-        return len(thing), thing[:: len(thing) // _GLANCE + 1]
+def _has_many_rows(thing: Any) -> bool:
     if isinstance(thing, np.ndarray):
-        return thing.shape, thing.flat[:: thing.size // _GLANCE + 1].tobytes()
-    return len(thing) if isinstance(thing, dict | set | deque) else _summary(thing)
-
-
-def _summary(thing: Any) -> object:
-    if isinstance(thing, np.ndarray):
-        if thing.nbytes > _MOST_HASHED:
-            thing = thing.flat[:: thing.size // 4096 + 1]
-        return thing.shape, zlib.crc32(thing.tobytes())
-    if isinstance(thing, (bytearray, *_C_VALUES)):
-        return zlib.crc32(thing)
-    # torch counts a tensor's changes, but not those that another process makes to a shared one.
-    is_small = not thing.is_nested and thing.layout is sys.modules["torch"].strided
-    is_small = is_small and thing.is_cpu and not thing.is_quantized and thing.numel() <= _GLANCE
-    if is_small:
-        return repr(thing.tolist())
-    return None if thing.is_inference() else thing._version
+        return thing.nbytes > _LEAST_SUMMED and rows.can_sum(thing)
+    return isinstance(thing, list) and len(thing) > _MOST_ITEMS and rows.can_sum(thing)
 
 
 def is_generator(thing: object) -> bool:
@@ -207,6 +190,10 @@ class Inventory:
 
     def _enter(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
         if isinstance(thing, types.ModuleType):
+            is_global = place is not None and place.table.get("__builtins__", None) is not None
+            if _is_users_module(thing) and not is_global:  # as in `self.config = config`
+                names = [name for name in vars(thing) if not name.startswith("__")]
+                self._enter_scope(where, vars(thing), sorted(names), [])
             return
         if is_generator(thing):
             self.generators.append(thing)
@@ -216,10 +203,18 @@ class Inventory:
             self._add_table(where, thing)
         elif isinstance(thing, list | tuple | dict | set | deque):
             self._enter_container(where, thing, place)
-        elif isinstance(thing, (np.ndarray, bytearray, *_C_VALUES, *imported("torch", "Tensor"))):
-            if not isinstance(thing, np.ndarray) or thing.flags.writeable:
+        elif isinstance(
+            thing, (np.ndarray, bytearray, *summaries.C_VALUES, *imported("torch", "Tensor"))
+        ):
+            if (
+                not isinstance(thing, np.ndarray)
+                or thing.flags.writeable
+                or summaries.shows_a_file(thing)
+            ):
                 self.fillings.append(Filling(where, thing, place))
             return
+        elif summaries.is_frame(thing):
+            self._enter_frame(where, thing, place)
         elif isinstance(thing, types.FunctionType):
             self._enter_function(Whereabouts(where.path, thing, ()), thing)
             return
@@ -238,6 +233,13 @@ class Inventory:
             for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
                 if type(item) not in _ATOMS:
                     self._meet(where.then(key), item, None)
+
+    def _enter_frame(self, where: Whereabouts, frame: Any, place: Spot | None) -> None:
+        self.fillings.append(Filling(where, frame, place))
+        for number, store in enumerate(summaries.stores_of(frame)):
+            if isinstance(store, np.ndarray):  # which has the frame's rows as its columns
+                self.fillings.append(Filling(where.then(f"store {number}"), store.T, None))
+        self._enter_object(where, frame)
 
     def _enter_object(self, where: Whereabouts, thing: Any) -> None:
         kind = type(thing)
@@ -286,11 +288,29 @@ class Inventory:
             if id(cell) not in self._visited:
                 self._visited.add(id(cell))
                 self._add_place(where.then(name), Attributes(cell), "cell_contents")
-        scope = function.__globals__
+        words = sorted({word for each in _nested(code) for word in each.co_names})
+        self._enter_scope(where, function.__globals__, names, words)
+        if "environ" in words or "getenv" in words:
+            texts = {text for each in _nested(code) for text in each.co_consts if type(text) is str}
+            # `os.environ` makes a new string for each look-up, so we watch the bytes behind it.
+            variables = vars(os.environ)["_data"]
+            for name in sorted(filter(str.isidentifier, texts)):
+                self._add_place(where.then(f"${name}"), variables, name.encode())
+
+    def _enter_scope(
+        self, where: Whereabouts, scope: dict[str, Any], names: list[str], words: list[str]
+    ) -> None:
+        """Watch `names`, and the `words` in the user's modules among them, as in `config.SIZE`."""
         for name in names:
-            if (id(scope), name) not in self._visited and name in scope:
+            if name not in scope:
+                continue
+            if (id(scope), name) not in self._visited:
                 self._visited.add((id(scope), name))
                 self._add_place(where.then(name), scope, name)
+            module = scope[name]
+            if _is_users_module(module) and (id(module), *words) not in self._visited:
+                self._visited.add((id(module), *words))
+                self._enter_scope(where.then(name), vars(module), words, words)
 
 
 _WRAPPED: dict[type, tuple[str, ...]] = {
@@ -305,6 +325,13 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 def _holds_settings(table: dict[Any, Any]) -> bool:
     """An empty dict is more likely to be filled with data, as one that remembers samples is."""
     return 0 < len(table) <= _MOST_NAMES and all(type(key) is str for key in table)
+
+
+def _is_users_module(thing: object) -> bool:
+    if not isinstance(thing, types.ModuleType):
+        return False
+    file = vars(thing).get("__file__")
+    return isinstance(file, str) and not _is_library(file, thing.__name__)
 
 
 def _is_library(file: str, module: str | None) -> bool:
@@ -336,4 +363,4 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def plain_contents(thing: Any) -> Any:
     """A C value as its bytes, and anything else as it is."""
-    return bytes(thing) if isinstance(thing, _C_VALUES) else thing
+    return bytes(thing) if isinstance(thing, summaries.C_VALUES) else thing

@@ -60,13 +60,14 @@ class ChangeWatch:
 
     def _start(self) -> None:
         self._unowned: dict[Path, Housekeeping] = {}
+        self._written: set[Path] = set()  # arrays and lists in which reads write to any row
+        self._doubts_rows = False  # whether the latest change to rows may have been a read's
         self._looked_at = 0.0
         self._was_thorough = True
         self._take_inventory()
 
     def __getstate__(self) -> dict[str, Any]:
-        self.is_due = True
-        self.poll()
+        self._note_changes(self._differences(is_thorough=True))
         kept = {name: vars(self)[name] for name in ("dataset", "round", "salt", "_nonce")}
         return kept | {"_changed": list(self._changed)}
 
@@ -87,12 +88,21 @@ class ChangeWatch:
         self._parts = (places, getters, keys, [place.seen for place in places], fillings)
         self.cost = (len(places) + len(self.inventory.tables)) * _PLACE_COST
         self.cost += sum(filling.cost for filling in fillings)
+        self._summed = [
+            (each, each.sums)
+            for each in fillings
+            if each.sums and each.where.path not in self._written
+        ]
         self._of_sample: dict[int, list[Part]] = {}  # those within a list's item of that index
         parts: list[Part] = [*places, *fillings] if self.cost >= _QUICK else []
         for part in parts:
             for step in part.where.path:
                 if type(step) is int:
                     self._of_sample.setdefault(step, []).append(part)
+
+    def _edited_rows(self, indices: Sequence[Any] | None) -> list[Part]:
+        """The large arrays and lists with a changed row: at these indices, or else anywhere."""
+        return [filling for filling, sums in self._summed if sums.differ(indices)]
 
     def _has_edited(self, indices: Sequence[Any]) -> bool:
         """Whether a list's item at one of these indices has changed, as when a label is fixed."""
@@ -151,7 +161,7 @@ class ChangeWatch:
         is_thorough = self.is_due or self.cost < _QUICK
         is_thorough = is_thorough or time.monotonic() - self._looked_at > self.cost * _PATIENCE
         is_thorough = is_thorough or self._has_edited(indices)
-        found = self._differences(is_thorough)
+        found = self._differences(is_thorough) + self._edited_rows(indices)
         if found and not is_thorough:
             is_thorough = True
             found += self._differences(is_thorough)
@@ -163,6 +173,12 @@ class ChangeWatch:
             self._looked_at = time.monotonic()
 
     def _note_changes(self, found: list[Part]) -> None:
+        # The new inventory would take an edit that no read has met yet for how things always were.
+        edited = self._edited_rows(None)
+        self._doubts_rows = bool(edited)
+        found = found + edited
+        if not found:
+            return
         for part in found:
             path = part.where.path
             if isinstance(part, Spot) and _are_alike(part.now(), part.seen):
@@ -183,6 +199,20 @@ class ChangeWatch:
             self.round += 1
             self._nonce = secrets.token_hex(8)
         self._take_inventory()
+
+    @contextlib.contextmanager
+    def reading(self, indices: Sequence[Any]) -> Iterator[None]:
+        """What a read writes to its own rows, as when it remembers a sample, is housekeeping."""
+        unedited = [sums for _, sums in self._summed if not sums.differ(indices)]
+        try:
+            yield
+        finally:
+            for sums in unedited:
+                sums.accept(indices)
+            if self._doubts_rows:
+                self._doubts_rows = False
+                self._written.update(part.where.path for part in self._edited_rows(None))
+                self._arrange()
 
     def note_read(self) -> bool:
         """Take note of what a read has changed. Returns whether it made a handle or the like."""

@@ -1,0 +1,145 @@
+"""Edits within a run that are too small for a comparison of a few hits to find."""
+
+import os
+import pickle
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from shmtensor._units import MIB
+from shmtensor.data import CachedDataset
+
+EDITED = 37
+settings = types.ModuleType("settings")
+settings.__file__ = __file__
+settings.LABEL = 0
+
+
+@pytest.fixture
+def wrap(client):
+    return lambda dataset: CachedDataset(dataset, "d", max_bytes=4 * MIB, client=client)
+
+
+class Rows:
+    def __init__(self, rows, read):
+        self.rows = rows
+        self.read = read
+        self.epoch = 0
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return self.read(self.rows, index)
+
+
+def epoch(dataset):
+    return [dataset[index] for index in range(100)]
+
+
+def item(rows, index):
+    return int(rows[index])
+
+
+def label(rows, index):
+    return rows[index]["label"]
+
+
+def records():
+    return [{"label": 0, "kind": Rows} for _ in range(2000)]
+
+
+def assert_takes_effect(wrap, source, edit):
+    cached = wrap(source)
+    before = epoch(cached)
+    assert epoch(cached) == before
+    assert cached.cache.stats().misses == 100
+    edit()
+    after = epoch(cached)[EDITED]
+    assert before[EDITED] != after == source[EDITED]
+
+
+@pytest.mark.parametrize("length", [100_000, 5_000_000])
+def test_an_item_of_a_large_array(wrap, length):
+    rows = np.zeros(length, np.int64)
+    assert_takes_effect(wrap, Rows(rows, item), lambda: rows.put(EDITED, 1))
+
+
+def test_a_record_in_a_long_list(wrap):
+    rows = records()
+    assert_takes_effect(wrap, Rows(rows, label), lambda: rows[EDITED].update(label=1))
+
+
+def test_an_object_in_a_long_list(wrap):
+    rows = [types.SimpleNamespace(label=0) for _ in range(2000)]
+    source = Rows(rows, lambda rows, index: rows[index].label)
+    assert_takes_effect(wrap, source, lambda: setattr(rows[EDITED], "label", 1))
+
+
+@pytest.mark.parametrize("length", [100, 50_000])
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "object", "string", "category"])
+def test_a_cell_of_a_frame(wrap, length, dtype):
+    frame = pd.DataFrame({"label": pd.Series(np.arange(length) % 2).astype(dtype), "other": 1})
+
+    def edit():
+        frame.loc[EDITED, "label"] = frame.loc[0, "label"]
+
+    source = Rows(frame, lambda rows, index: str(rows.iloc[index]["label"]))
+    assert_takes_effect(wrap, source, edit)
+
+
+def test_an_edit_is_not_lost_behind_another_change_or_a_pickle(wrap):
+    source = Rows(records(), label)
+    cached = wrap(source)
+    epoch(cached)
+    for value in (1, 0):
+        source.rows[EDITED]["label"] = 1
+        source.epoch = value
+        assert cached[0] == 0
+    assert cached[EDITED] == 1
+    source.rows[EDITED]["label"] = 2
+    assert pickle.loads(pickle.dumps(cached))[EDITED] == 2
+
+
+@pytest.mark.parametrize("step", [1, 7])
+def test_what_reads_write_to_records_is_no_edit(wrap, step):
+    def remember(rows, index):
+        return rows[index * step].setdefault("decoded", index)
+
+    cached = wrap(Rows(records(), remember))
+    for _ in range(2):
+        assert epoch(cached) == [*range(100)]
+    misses = cached.cache.stats().misses
+    assert epoch(cached) == [*range(100)]
+    assert cached.cache.stats().misses == misses <= (100 if step == 1 else 110)
+
+
+def test_a_setting_in_another_module(wrap, monkeypatch):
+    source = Rows(None, lambda _, index: settings.LABEL if index == EDITED else 0)
+    assert_takes_effect(wrap, source, lambda: monkeypatch.setattr(settings, "LABEL", 1))
+
+
+def test_an_environment_variable(wrap, monkeypatch):
+    source = Rows(None, lambda _, index: os.environ.get("LABEL") if index == EDITED else 0)
+    assert_takes_effect(wrap, source, lambda: monkeypatch.setenv("LABEL", "1"))
+
+
+def test_a_module_that_the_dataset_holds(wrap, monkeypatch):
+    source = Rows(settings, lambda module, index: module.LABEL if index == EDITED else 0)
+    assert_takes_effect(wrap, source, lambda: monkeypatch.setattr(settings, "LABEL", 1))
+
+
+def test_the_file_behind_a_memory_map(wrap, tmp_path):
+    path = tmp_path / "labels.npy"
+    np.save(path, np.zeros(100, bool))
+    os.utime(path, (0, 0))  # the next write may come within one tick of the clock
+    source = Rows(np.load(path, mmap_mode="r"), item)
+    assert_takes_effect(wrap, source, lambda: np.save(path, np.arange(100) == EDITED))
+
+
+def test_weights_that_are_updated_through_data(wrap):
+    weights = torch.nn.Parameter(torch.zeros(100))
+    assert_takes_effect(wrap, Rows(weights, item), lambda: weights.data.add_(1))
