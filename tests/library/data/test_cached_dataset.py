@@ -77,7 +77,9 @@ def double_in_place(sample):
     return sample[0].mul_(2), sample[1]
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(each, marks=pytest.mark.slow) for each in START_METHODS[1:])]
+)
 def test_workers_read_each_sample_once_and_follow_the_epoch(client, wrap, reads, method):
     workers = {"num_workers": 1, "multiprocessing_context": method}
     dataset = wrap(Logged(), transform=double_in_place)
@@ -469,7 +471,9 @@ def test_a_dropped_dataset_lets_go_of_its_cache(daemon, client, wrap):
         gc.enable()
 
 
-@pytest.mark.parametrize("loss", ["no daemon", "killed", "quota"])
+@pytest.mark.parametrize(
+    "loss", [pytest.param("no daemon", marks=pytest.mark.slow), "killed", "quota"]
+)
 def test_without_the_daemon_or_memory_it_warns_once_and_reads(
     start_daemon, tmp_path, monkeypatch, reads, loss
 ):

@@ -78,7 +78,9 @@ def test_another_fingerprint_never_sees_old_values(client):
 
 
 @pytest.mark.parametrize("when_full", POLICIES)
-@pytest.mark.parametrize(("nbytes", "count"), [(100 * KIB, 200), (8, 120_000)])
+@pytest.mark.parametrize(
+    ("nbytes", "count"), [(100 * KIB, 200), pytest.param(8, 120_000, marks=pytest.mark.slow)]
+)
 def test_it_takes_memory_as_it_fills_and_never_passes_its_bound(client, when_full, nbytes, count):
     cache = SharedCache("c", max_bytes="6MiB", when_full=when_full, client=client)
     assert max(client.stats().used_bytes, pages_of(cache)) < 64 * KIB
