@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -109,3 +110,11 @@ Evictable = Annotated[
 Keep = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="Keep this many previous versions.")
 ]
+
+
+class StrategyChoice(StrEnum):
+    """The strategies, as an enum because typer 0.16 does not understand `Literal`."""
+
+    FILE_DESCRIPTOR = "file_descriptor"
+    FILE_SYSTEM = "file_system"
+    DISK = "disk"

@@ -28,18 +28,12 @@ from shmtensor_ctl.arguments import (
     Name,
     Owner,
     Readers,
+    StrategyChoice,
     Version,
     daemon_of,
     pairs,
 )
 from shmtensor_ctl.output import print_json
-
-
-class StrategyChoice(StrEnum):
-    """The strategies, as an enum because typer 0.16 does not understand `Literal`."""
-
-    FILE_DESCRIPTOR = "file_descriptor"
-    FILE_SYSTEM = "file_system"
 
 
 class FormatChoice(StrEnum):

@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 import shmtensor
 from shmtensor._wire.commands import ListFollowers
+from shmtensor._wire.limits import Strategy
 from shmtensor_ctl import reports
 from shmtensor_ctl.arguments import (
     Evictable,
@@ -19,6 +20,7 @@ from shmtensor_ctl.arguments import (
     Name,
     Owner,
     Readers,
+    StrategyChoice,
     Version,
     complete_name,
     daemon_of,
@@ -119,6 +121,9 @@ def clone(
         str | None, typer.Option(metavar="USER", help="Whose SOURCE it is. Default: yours.")
     ] = None,
     metadata: Metadata = None,
+    strategy: Annotated[
+        StrategyChoice | None, typer.Option(help="Copy it to this kind of memory.")
+    ] = None,
     if_version: IfVersion = None,
     readers: Readers = None,
     idle_ttl: IdleTtl = None,
@@ -134,6 +139,7 @@ def clone(
         version=version,
         source_owner=source_owner,
         metadata=pairs(metadata),
+        strategy=cast(Strategy | None, strategy and strategy.value),
         if_version=if_version,
         readers=readers,
         idle_ttl=idle_ttl,

@@ -34,6 +34,8 @@ def rollback(
     # If a deploy comes in between, this must fail rather than undo that one too.
     terms = Begin(name, if_version=now.version if if_version is None else if_version, owner=owner)
     terms.readers = now.readers
+    if now.origin == "deployed":  # a builder's lifetime is for what can be built again
+        terms.idle_ttl = now.idle_ttl
     if now.strategy == "disk":  # the name stays there, even if that version is in memory
         terms.strategy = now.strategy
     try:

@@ -117,3 +117,13 @@ def test_a_worker_that_starts_after_a_deploy_takes_the_deployed_weights(client):
     assert torch.equal(start().weight, deployed.weight)
     client.put_module("w", torch.nn.Linear(2, 2))
     assert start().weight.dtype == torch.bfloat16
+
+
+def test_load_and_clone_take_the_disk(daemon, client, tmp_path):
+    np.save(tmp_path / "w.npy", np.arange(4))
+    daemon.ctl("load", "loaded", tmp_path / "w.npy", "--strategy", "disk")
+    client.put("state", np.arange(4))
+    daemon.ctl("clone", "state", "saved", "--strategy", "disk")
+    for name in ("loaded", "saved"):
+        assert client.info(name).strategy == "disk"
+        assert client.get(name).tolist() == [0, 1, 2, 3]

@@ -245,7 +245,7 @@ def test_a_follower_that_may_not_publish_stays_on_its_deploy(open_folder, start_
 def test_weights_that_exist_nowhere_else_inherit_no_expiry(client):
     build(client, 1, evictable=True, idle_ttl=900, keep=3)
     made = [client.clone("w", "copy"), client.rollback("w", 1)]
-    client.put("cached", {"a": 1}, evictable=True, idle_ttl=900)
+    client.get_or_create("cached", lambda: {"a": 1}, evictable=True, idle_ttl=900)
     made.append(client.update("cached", {"a": 2}))
     assert [(each.evictable, each.idle_ttl) for each in made] == [(False, None)] * 3
 

@@ -144,7 +144,7 @@ def test_a_rollback_is_the_next_version_on_the_names_present_terms(client):
     follower = client.follow("w", framework="numpy")
     entry = client.rollback("w")
     assert (entry.version, entry.fingerprint, entry.metadata) == (3, "old", {"a": 1})
-    assert (entry.readers, entry.idle_ttl, entry.keep) == ("everyone", None, 3)
+    assert (entry.readers, entry.idle_ttl, entry.keep) == ("everyone", 99, 3)
     assert (follower.current().tensors[0], client.stats().used_bytes) == (1, 2 * MIB)
     assert (client.rollback("w", 2).version, value(client)) == (4, 2)
     with pytest.raises(VersionConflictError):

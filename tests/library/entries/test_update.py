@@ -32,9 +32,9 @@ def test_unchanged_tensors_are_shared_and_counted_once(daemon, client):
     assert int(old["w3"][-1]) == 3
     assert mapped_file(new["w0"]) == mapped_file(old["w0"]) != mapped_file(new["w3"])
     assert (second.version, second.nbytes, second.num_tensors) == (2, 8 * MIB, 8)
-    for field in ("metadata", "strategy"):
+    for field in ("metadata", "strategy", "idle_ttl"):
         assert getattr(second, field) == getattr(first, field)
-    assert (second.idle_ttl, second.evictable) == (None, False)
+    assert not second.evictable
     stats = client.stats()
     assert (stats.used_bytes, stats.retired_bytes) == (9 * MIB, 0)
     del old, new

@@ -225,8 +225,9 @@ def revise(context: Context, request: Incoming, command: commands.Revise) -> Ste
             keep=None,
             origin="deployed",
             stamps=b"",
-            # What the base's publisher could spare, these weights are not: they exist nowhere else.
-            idle_ttl=None,
+            # These weights exist nowhere else, so they never give way as a cached base would. Only
+            # a lifetime that someone chose when deploying to the name still holds.
+            idle_ttl=base.terms.idle_ttl if origin_of(base.terms) == "deployed" else None,
             evictable=False,
         )
         try:
