@@ -36,6 +36,7 @@ __all__ = [
     "Follower",
     "FollowerStatus",
     "Holder",
+    "InternReport",
     "InvalidRequestError",
     "Lease",
     "ModuleFollower",
@@ -62,6 +63,7 @@ _HOMES = {
     "_wire.entry": ["Entry", "FollowerStatus", "Holder", "Stats"],
     "_entries.following": ["Follower"],
     "_models.following_modules": ["ModuleFollower"],
+    "_models.interning": ["InternReport"],
     "_entries.lease": ["Lease"],
     "_tree.node_types": ["named_tuple"],
     "queue": ["Queue"],
@@ -79,6 +81,7 @@ if TYPE_CHECKING:
     from shmtensor._entries.lease import Lease
     from shmtensor._entries.watching import Watch
     from shmtensor._models.following_modules import ModuleFollower
+    from shmtensor._models.interning import InternReport
     from shmtensor._tree.node_types import named_tuple
     from shmtensor._wire.entry import Entry, FollowerStatus, Holder, Stats
     from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared

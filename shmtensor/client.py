@@ -22,8 +22,9 @@ from shmtensor._entries.terms import Metadata, terms_of
 from shmtensor._entries.watching import Watch
 from shmtensor._frameworks import Framework, trees
 from shmtensor._frameworks.trees import Key, Viewing
-from shmtensor._models import building, private_copies, pushing, weights
+from shmtensor._models import building, interning, private_copies, pushing, weights
 from shmtensor._models.following_modules import ModuleFollower
+from shmtensor._models.interning import InternReport
 from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
@@ -134,7 +135,8 @@ class Client:
             tree: Tensors, arrays and plain values, nested in dicts, lists and tuples. A state
                 dict, a named tuple, a TensorDict and the like come back as themselves.
             metadata: A dict of plain data, shown in the `Entry`.
-            strategy: "file_descriptor" or "file_system". By default, the daemon's.
+            strategy: "file_descriptor", "file_system" or "disk". By default, the daemon's. With
+                "disk", the version is on the disk when the call returns, and outlives a reboot.
             device: "cuda:N" or "cpu" moves the whole tree there. By default nothing moves.
             if_version: Publish only if this is the current version; 0 means only if absent.
             idle_ttl: Delete the entry after this many seconds with no lease.
@@ -511,6 +513,16 @@ class Client:
         return ModuleFollower(self.connection, first, wait, viewing, module, keep_private)
 
     # Whole models
+
+    def intern(self, module_or_tree: Any) -> InternReport:
+        """Move the memory under torch tensors onto the machine's one copy of the same bytes.
+
+        No object and no value changes, and other threads may be using the model meanwhile. A later
+        write changes only this process's copy. The entry goes when its last holder does.
+
+        What cannot move safely stays where it is, and the report says why.
+        """
+        return interning.intern(self.connection, module_or_tree)
 
     def put_module(
         self,

@@ -40,6 +40,18 @@ madvise = _libc.madvise
 memmove = ctypes.memmove  # releases the GIL, as all of these do
 read = ctypes.string_at
 
+# The same library, but no other thread runs Python while one of these calls does.
+holding_gil = ctypes.PyDLL(None)
+holding_gil.mmap.argtypes = _libc.mmap.argtypes
+holding_gil.mmap.restype = c_void_p
+holding_gil.madvise.argtypes = _libc.madvise.argtypes
+holding_gil.memcmp.argtypes = [c_void_p, c_void_p, c_size_t]
+holding_gil.memmove.argtypes = [c_void_p, c_void_p, c_size_t]
+holding_gil.memmove.restype = c_void_p
+holding_gil.memset.argtypes = [c_void_p, c_int, c_size_t]
+holding_gil.memset.restype = c_void_p
+holding_gil.pread.argtypes = [c_int, c_void_p, c_size_t, c_int64]
+
 
 def return_free_memory() -> None:
     """Give freed memory back to the kernel.

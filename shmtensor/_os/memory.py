@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmtensor._os.late_imports import np
 from shmtensor._units import MIB
@@ -42,7 +42,7 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
         flags = np.frombuffer(words, np.uint64, last - first) >> np.uint64(61)
         private = (flags != 0) & (flags & 1 == 0)  # present (4) or swapped (2), and not file (1)
     except (OSError, ValueError):
-        private = np.full(last - first, _may_be_written(address, nbytes))
+        private = np.full(last - first, _copied_in_mappings(address, nbytes) > 0)
     # The pages at which `private` changes are, in turn, the start and the end of each range.
     edges = np.flatnonzero(np.diff(private, prepend=False, append=False)) + first
     return [
@@ -52,16 +52,52 @@ def private_pages(address: int, nbytes: int) -> list[tuple[int, int]]:
     ]
 
 
-def _may_be_written(address: int, nbytes: int) -> bool:
-    """False only if the kernel counts no copied page in any mapping that this range touches."""
+def private_bytes(address: int, nbytes: int) -> int:
+    """How many of these bytes of a copy-on-write mapping lie in pages that have been written to."""
+    ranges = private_pages(address, nbytes)
+    total = sum(min(stop, address + nbytes) - max(start, address) for start, stop in ranges)
+    if total and not os.access("/proc/self/pagemap", os.R_OK, effective_ids=True):
+        return min(total, _copied_in_mappings(address, nbytes))
+    return total
+
+
+def whole_pages(address: int, nbytes: int) -> tuple[int, int]:
+    """The address and the size of the pages that lie wholly within a range."""
+    start = address + -address % mmap.PAGESIZE
+    return start, max(address + nbytes - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+class MappedFile(NamedTuple):
+    """A range of addresses at which a file is mapped."""
+
+    start: int
+    stop: int
+    is_written_through: bool  # whether a write changes the file, and so other processes see it
+
+
+def mapped_files() -> list[MappedFile]:
+    """In order of address."""
+    with open("/proc/self/maps", "rb") as maps:
+        rows = [line.split() for line in maps]
+    found = []
+    for addresses, permissions, _, _, inode, *_ in rows:
+        if inode != b"0":
+            start, stop = addresses.split(b"-")
+            is_written_through = b"w" in permissions and b"s" in permissions
+            found.append(MappedFile(int(start, 16), int(stop, 16), is_written_through))
+    return found
+
+
+def _copied_in_mappings(address: int, nbytes: int) -> int:
+    """The bytes that the kernel counts as copied, in all the mappings that this range touches."""
     try:
         with open("/proc/self/smaps", "rb") as smaps:
             regions = re.findall(_REGION, smaps.read())
     except OSError:
-        return True
+        return nbytes
     copied = [
         int(anonymous) + int(swapped)
         for start, stop, anonymous, swapped in regions
         if int(start, 16) < address + nbytes and address < int(stop, 16)
     ]
-    return not copied or any(copied)
+    return 1024 * sum(copied) if copied else nbytes

@@ -4,13 +4,16 @@ Those that concern modules are in `_models/torch/private_nn.py`. The other excep
 for CUDA IPC, in `_segments/cuda.py`, and the method of torch's DataLoader that ours overrides.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from shmtensor._os.finalizer import Step
 from shmtensor._os.handles import Handle
 
 _NAMED_FILE_HEADER = 64  # torch's `file_system` strategy keeps its refcount before the data
@@ -61,6 +64,38 @@ def can_swap_memory() -> bool:
 def swap_memory(storage: UntypedStorage, other: UntypedStorage) -> None:
     """Every tensor over `storage`, wherever it is, now uses the memory of `other`."""
     cast(Any, storage)._swap_data_ptr_(other)
+
+
+def swap_step(storage: UntypedStorage, other: UntypedStorage) -> Step:
+    """`swap_memory`, as a call that runs no Python."""
+    return partial(cast(Any, storage)._swap_data_ptr_, other)
+
+
+def set_data_step(tensor: Tensor, other: Tensor) -> Step:
+    """`tensor.data = other`, as a call that runs no Python."""
+    return partial(vars(torch._C.TensorBase)["data"].__set__, tensor, other)
+
+
+def user_counter(storage: UntypedStorage) -> Callable[[], int]:
+    """A call that counts the tensors over a storage, plus one for its Python object."""
+    return partial(torch._C._storage_Use_Count, identity(storage))
+
+
+def native_references(tensor: Tensor) -> int:
+    """How many things refer to the tensor from outside Python: views, operations, DLPack."""
+    return cast(int, cast(Any, tensor)._use_count()) - 1
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+@contextlib.contextmanager
+def plain_calls() -> Iterator[None]:
+    """Inside, no subclass and no mode intercepts this thread's calls to torch."""
+    with torch._C.DisableTorchFunction(), cast(Any, torch._C)._DisableTorchDispatch():
+        yield
 
 
 def move_to_unnamed_file(storage: UntypedStorage) -> None:

@@ -48,7 +48,7 @@ def locate(storage: UntypedStorage) -> Place | None:
     if address == tagged_address:  # `resize_` and `share_memory_` move a storage
         return place
     # A storage that was made through NumPy has no tag, but lies in one of our mappings.
-    found = None if storage.resizable() else find(address)
+    found = find(address)
     if found and found.hold:
         return Place(found.hold, found.segment, address - found.address, found)
     return None

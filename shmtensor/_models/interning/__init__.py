@@ -1,0 +1,66 @@
+"""Interning: moving a model's memory onto the machine's one copy of the same bytes.
+
+Binding gives a model other tensors. Interning leaves every tensor as it is, and exchanges the
+memory under each *storage*, so that views, ties and subclasses follow by themselves.
+
+    finding     the storages that a model or a tree uses
+    verdicts    which of them may move, and why the others stay
+    entries     which entry has the same bytes; publishing one if none has
+    moves       comparing, copying and exchanging one storage's memory
+    regions     an entry as it is mapped here, and letting go of one that is overwritten
+    pause       keeping other threads still during all of that
+
+It rests on three rules. A name only leads to entries that may be equal, and a comparison of every
+byte decides. A storage's memory is read or exchanged only in a pause. And every step leaves the
+model whole, so that an error or an interrupt costs only the sharing.
+
+This module imports no framework until it is called, since `client` imports it.
+"""
+
+import threading
+from typing import Any
+
+from shmtensor._models.interning import regions
+from shmtensor._models.interning.report import InternReport
+from shmtensor._session import forks
+from shmtensor._session.connection import Connection
+
+__all__ = ["InternReport", "intern", "let_go_if_overwritten"]
+
+_turn = threading.RLock()
+
+
+def intern(connection: Connection, module_or_tree: Any) -> InternReport:
+    """As `Client.intern`. With nothing left to move, it makes no request and pauses no thread."""
+    from shmtensor._frameworks.torch import private
+    from shmtensor._models.interning import entries, finding, verdicts
+
+    forks.notice()
+    with _turn, private.plain_calls():
+        regions.let_go_of_overwritten()
+        found = finding.find(module_or_tree)
+        movable, tally = verdicts.judge(found)
+        entries.move_all(connection, movable, tally)
+        return tally.report()
+
+
+def let_go_if_overwritten() -> bool:
+    """End the lease on each entry that this process has mostly overwritten or dropped.
+
+    Its tensors keep their values and their addresses, in private memory. Returns whether there was
+    such an entry. It is cheap enough to call at every step of a training loop.
+    """
+    forks.notice()
+    if not _turn.acquire(blocking=False):
+        return False
+    try:
+        return regions.let_go_of_overwritten()
+    finally:
+        _turn.release()
+
+
+@forks.in_child
+def _forget_the_turn() -> None:
+    """The thread that had it does not exist in a forked child."""
+    global _turn
+    _turn = threading.RLock()

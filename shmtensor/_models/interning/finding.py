@@ -1,0 +1,180 @@
+"""Find the storages that a model or a tree uses, and the tensors through which it uses them."""
+
+import contextlib
+import dataclasses
+import gc
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Set, ValuesView
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from shmtensor import _frameworks as frameworks
+from shmtensor._frameworks.torch import private
+from shmtensor._models.interning import report
+from shmtensor._models.torch import loose_tensors, modules, private_nn
+from shmtensor.errors import InvalidRequestError
+
+_ATTEMPTS = 20
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+@dataclasses.dataclass(eq=False)
+class Used:
+    """A storage on the CPU, and what we have seen of its users."""
+
+    storage: UntypedStorage
+    tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)  # by id
+    is_weight: bool = False  # whether a module's parameter uses it
+    is_scripted: bool = False  # whether TorchScript has one of its tensors
+    has_array: bool = False  # whether a NumPy array views it
+
+
+class Found:
+    """All that one search has come across."""
+
+    def __init__(self) -> None:
+        self.storages: dict[int, Used] = {}
+        self.others: Counter[str] = Counter()  # the bytes that are in no such storage, by why
+        self.arrays: list[Any] = []  # of other frameworks
+        self._seen: dict[int, object] = {}
+        self._on_devices: set[int] = set()
+        self._scripted = False
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif not (isinstance(value, _PLAIN) or id(value) in self._seen):
+            self._seen[id(value)] = value
+            if isinstance(value, nn.Module):
+                self._add_module(value)
+            elif frameworks.adapter_of(value):
+                self._add_array(value)
+            else:
+                for item in _items(value):
+                    self.add(item)
+
+    def _add_module(self, root: nn.Module) -> None:
+        parts = dict(root.named_modules())
+        self._scripted |= any(isinstance(each, torch.jit.ScriptModule) for each in parts.values())
+        for parameter in root.parameters():
+            self._add_tensor(parameter, is_weight=True)
+        for buffer in root.buffers():
+            self._add_tensor(buffer)
+        for part in parts.values():
+            for constant in private_nn.script_constants(part):
+                self._add_tensor(constant, is_weight=True)
+        for held in loose_tensors.find(parts):
+            self._add_tensor(held.tensor, has_array=held.is_array)
+        for packed in modules.repacked(root).values():
+            if isinstance(packed, torch.ScriptObject) and id(packed) not in self._seen:
+                self._seen[id(packed)] = packed
+                self.others[report.PACKED] += _packed_bytes(packed)
+
+    def _add_array(self, array: Any) -> None:
+        owner = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, Tensor):
+            self._add_tensor(owner, has_array=True)
+        else:
+            self.arrays.append(array)
+
+    def _add_tensor(self, tensor: Tensor, is_weight: bool = False, has_array: bool = False) -> None:
+        if id(tensor) in self._seen and not (is_weight or has_array):
+            return
+        self._seen[id(tensor)] = tensor
+        if hasattr(tensor, "__tensor_flatten__"):
+            for name in tensor.__tensor_flatten__()[0]:
+                if isinstance(getattr(tensor, name), Tensor):
+                    self._add_tensor(getattr(tensor, name), is_weight)
+        elif tensor.is_mkldnn:
+            self.others[report.PACKED] += tensor.numel() * tensor.element_size()
+        elif tensor.layout != torch.strided:
+            for part in _sparse_parts(tensor):
+                self._add_tensor(part, is_weight)
+        else:
+            self._add_user(tensor, is_weight, has_array)
+        for attribute in list(vars(tensor).values()):  # such as a quantized weight's scales
+            if isinstance(attribute, Tensor | list | tuple | dict):
+                self.add(attribute)
+
+    def _add_user(self, tensor: Tensor, is_weight: bool, has_array: bool) -> None:
+        try:
+            storage = tensor.untyped_storage()
+            has_bytes = storage.device.type != "meta" and storage.nbytes() and storage.data_ptr()
+        except RuntimeError:  # a wrapper, whose bytes are in the tensors that it wraps
+            return
+        key = private.identity(storage)
+        if not has_bytes or key in self._on_devices:
+            return
+        if storage.device.type != "cpu":
+            self._on_devices.add(key)
+            self.others[report.ON_A_DEVICE] += storage.nbytes()
+            return
+        used = self.storages.setdefault(key, Used(storage))
+        used.tensors[id(tensor)] = tensor
+        used.is_weight |= is_weight
+        used.is_scripted |= self._scripted
+        used.has_array |= has_array
+        base = private.base_of(tensor)
+        if base is not None and base.layout == torch.strided:
+            self._add_tensor(base)
+
+
+def find(module_or_tree: Any) -> Found:
+    """Raises if the value is not one that we can look inside."""
+    if isinstance(module_or_tree, Iterator | ValuesView):
+        module_or_tree = list(module_or_tree)
+    for _ in range(_ATTEMPTS):
+        # Another thread may give a module a new attribute while we go through them.
+        with contextlib.suppress(RuntimeError):
+            return _search(module_or_tree)
+    return _search(module_or_tree)
+
+
+def _search(root: Any) -> Found:
+    found = Found()
+    found.add(root)
+    is_known = isinstance(root, Tensor | nn.Module | Mapping | list | tuple)
+    if not (is_known or found.storages or found.others or found.arrays):
+        raise InvalidRequestError(
+            f"found no tensor in this {type(root).__name__}; intern takes a torch module, a "
+            "tensor, or a dict or a list of them"
+        )
+    return found
+
+
+def _items(value: Any) -> list[Any]:
+    """What a container holds. Of any other object, such as a pipeline, its modules and tensors."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, list | tuple | Set | deque):
+        return list(value)
+    if isinstance(value, torch.export.ExportedProgram):
+        return [value.state_dict, value.constants, value.graph_module]
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    attributes = getattr(value, "__dict__", None)
+    held = attributes.values() if isinstance(attributes, dict) else gc.get_referents(value)
+    return [each for each in held if isinstance(each, Tensor | nn.Module)]
+
+
+def _sparse_parts(tensor: Tensor) -> list[Tensor]:
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        return private.coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def _packed_bytes(value: Any) -> int:
+    """The size of a quantized layer's weights, which only unpacking them shows."""
+    if isinstance(value, torch.ScriptObject):
+        value = value.__getstate__() if hasattr(value, "__getstate__") else None
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    return sum(map(_packed_bytes, value)) if isinstance(value, list | tuple) else 0

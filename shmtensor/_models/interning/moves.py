@@ -1,0 +1,161 @@
+"""The steps that read, compare and exchange a storage's memory, each for use in a pause."""
+
+import ctypes
+import mmap
+import operator
+import time
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from shmtensor._frameworks.torch import private, storage_fields
+from shmtensor._models.interning import pause
+from shmtensor._models.interning.finding import Used
+from shmtensor._models.interning.regions import Piece, Region
+from shmtensor._os import libc, memory
+from shmtensor._os.finalizer import Step
+from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
+from shmtensor._units import MIB
+
+_SAMPLE = 64  # bytes from each of a storage's start, middle and end
+_CHUNK = 32 * MIB
+_SETTLING_PAUSES = 3
+
+_calls = libc.holding_gil
+_retired: list[object] = []  # old memory that an operation may still be using
+
+
+class Move:
+    """A storage that is to move, as it was when we decided so."""
+
+    def __init__(self, used: Used) -> None:
+        self.used = used
+        self.start_from(used.storage)
+        self.sample = ctypes.create_string_buffer(3 * _SAMPLE)
+        self.is_done = False
+
+    def start_from(self, storage: UntypedStorage) -> None:
+        self.storage = storage
+        self.address: int = storage.data_ptr()
+        self.nbytes: int = storage.nbytes()
+        self.is_resizable: bool = storage.resizable()
+        self.users = private.user_counter(storage)()
+
+    def is_in_place(self) -> Step:
+        """A condition: no other thread has resized the storage, or moved it to shared memory."""
+        has_address = pause.returns(self.storage.data_ptr, self.address)
+        return pause.all_of([has_address, pause.returns(self.storage.nbytes, self.nbytes)])
+
+    def has_no_new_viewer(self) -> Step:
+        """A condition: nothing can have taken the memory's address since we looked."""
+        if self.is_resizable and private.can_swap_memory():
+            return self.storage.resizable
+        return pause.feeding(partial(operator.ge, self.users), private.user_counter(self.storage))
+
+    def equals(self, address: int) -> Step:
+        """A condition: every byte is the same as at that address."""
+        compare = partial(_calls.memcmp, self.address, address, self.nbytes)
+        return pause.all_of([self.is_in_place(), pause.returns(compare, 0)])
+
+    def take_sample(self) -> Step:
+        size = min(_SAMPLE, self.nbytes)
+        last = self.nbytes - size
+        sample = ctypes.addressof(self.sample)
+        copies = [
+            partial(_calls.memmove, sample + index * _SAMPLE, self.address + offset, size)
+            for index, offset in enumerate([0, last // 2, last])
+        ]
+        return pause.when([self.is_in_place()], copies)
+
+    def copy_to(self, address: int) -> Step:
+        copy = partial(_calls.memmove, address, self.address, self.nbytes)
+        return pause.when([self.is_in_place()], [copy])
+
+    def drain_to(self, address: int) -> list[Step]:
+        """Copy into a segment that has no pages yet, and free each part as soon as it is copied.
+
+        The storage is ruined unless it is exchanged in the same pause.
+        """
+        steps: list[Step] = []
+        for offset in range(0, self.nbytes, _CHUNK):
+            size = min(_CHUNK, self.nbytes - offset)
+            target = address + offset
+            # MADV_COLLAPSE gives a huge page only to a range that has a page already.
+            starts = range(target, target + size, HUGE_PAGE)
+            steps += [partial(_calls.memset, start, 0, 1) for start in starts]
+            steps.append(partial(_calls.madvise, target, size, libc.MADV_COLLAPSE))
+            steps.append(partial(_calls.memmove, target, self.address + offset, size))
+            pages = memory.whole_pages(self.address + offset, size)
+            steps.append(partial(_calls.madvise, *pages, mmap.MADV_DONTNEED))
+        return steps
+
+
+class Exchange:
+    """A move to one place in a region. After it, this object keeps the old memory alive."""
+
+    def __init__(self, move: Move, region: Region, offset: int) -> None:
+        self.move = move
+        self.offset = offset
+        self.piece = Piece(region, offset, move.nbytes)
+        self._other = torch.from_numpy(np.asarray(self.piece)).untyped_storage()
+        self._old_address = move.address
+        self._old_storage = move.storage
+        self._made: list[bool] = []
+        if move.is_resizable:
+            storage_fields.make_resizable(self._other)
+
+    def steps(self) -> list[Step]:
+        move = self.move
+        if private.can_swap_memory():
+            steps = [private.swap_step(move.storage, self._other)]
+        else:
+            tensors = move.used.tensors.values()
+            steps = [private.set_data_step(each, _alike(each, self._other)) for each in tensors]
+        return [*steps, partial(self._made.append, True)]
+
+    def finish(self) -> bool:
+        """After the pause: note the storage's new state. Returns whether it has moved."""
+        if self._made:
+            storage = self.move.storage if private.can_swap_memory() else self._other
+            self.move.start_from(storage)
+            self.piece.lend_to(private.identity(storage))
+        return bool(self._made)
+
+    def carry_late_writes(self, original: MappedSegment) -> None:
+        """Repeat in the new memory what has been written to the old since the exchange."""
+        for offset in range(0, self.piece.nbytes, _CHUNK):
+            size = min(_CHUNK, self.piece.nbytes - offset)
+            old = self._old_address + offset
+            first = original.address + self.offset + offset
+            if _calls.memcmp(old, first, size):
+                late = memory.bytes_at(old, size)
+                unwritten = memory.bytes_at(first, size)
+                new = memory.bytes_at(self.piece.address + offset, size)
+                np.copyto(new, late, where=(late != unwritten) & (new == unwritten))
+
+
+def settle(exchanges: list[Exchange], fd: int, size: int) -> None:
+    """Keep the old memory until operations that were asleep in the pause have ended.
+
+    An operation can sleep halfway, since torch takes the GIL for a moment to count a reference to a
+    tensor. It goes on as soon as the pause is over, with any address that it had fetched by then.
+    """
+    _retired.extend(exchanges)
+    for _ in range(_SETTLING_PAUSES):
+        time.sleep(0.002)
+        if not pause.run([]):
+            break
+    original = MappedSegment(size)
+    original.map(fd, "read_only")
+    for exchange in exchanges:
+        exchange.carry_late_writes(original)
+    _retired.clear()
+
+
+def _alike(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    """A tensor that views `storage` as this one views its own."""
+    with torch.inference_mode(tensor.is_inference()):
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,186 @@
+"""Decide which storages may move, and why each of the others stays.
+
+Every tensor follows its storage. What does not follow is anything that has kept the address of the
+memory: a NumPy array, a DLPack capsule, a slice of the storage, or the buffer that it borrows from.
+"""
+
+import bisect
+import functools
+import gc
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from shmtensor._frameworks.torch import private, storage_fields, storages
+from shmtensor._models.interning import pause, regions, report
+from shmtensor._models.interning.finding import Found, Used
+from shmtensor._models.interning.moves import Move
+from shmtensor._models.interning.report import Tally
+from shmtensor._os import memory
+from shmtensor._segments import mapping
+
+_SOUGHT = (Tensor, UntypedStorage)
+
+
+def judge(found: Found) -> tuple[list[Move], Tally]:
+    """The moves to make, and a tally of all else."""
+    tally = Tally()
+    tally.private.update(found.others)
+    for array in found.arrays:
+        _count_array(array, tally)
+    files = functools.cache(memory.mapped_files)
+    # A move notes the storage's users first, so that it can tell if one comes after our search.
+    moves = [Move(used) for used in found.storages.values() if _is_own(used.storage, files, tally)]
+    strays = _Strays([move for move in moves if _is_in_doubt(move)])
+    movable = []
+    for move in moves:
+        if move.used.has_array or strays.may_keep_address(move):
+            tally.private[report.VIEWED] += move.nbytes
+        elif private.can_swap_memory() or _can_move_each_user(move):
+            movable.append(move)
+        else:
+            tally.private[report.UNSEEN_USERS] += move.nbytes
+    return movable, tally
+
+
+def _count_array(array: object, tally: Tally) -> None:
+    values = np.asarray(array)
+    found = mapping.find(values.ctypes.data)
+    if found and found.hold:
+        tally.already_shared[report.IN_AN_ENTRY] += values.nbytes
+    else:
+        tally.private[report.NOT_TORCH] += values.nbytes
+
+
+def _is_own(
+    storage: UntypedStorage, files: Callable[[], list[memory.MappedFile]], tally: Tally
+) -> bool:
+    """Whether the storage alone owns private memory. If not, this counts its bytes."""
+    address = storage.data_ptr()
+    nbytes = storage.nbytes()
+    place = storages.locate(storage)
+    if place and place.mode != "shared":
+        _count_clean(address, nbytes, report.IN_AN_ENTRY, tally)
+    elif place or storage.is_shared():
+        tally.private[report.SHARED_FOR_WRITING] += nbytes
+    elif torch.cuda.is_initialized() and storage.is_pinned():  # type: ignore[no-untyped-call]
+        tally.private[report.PINNED] += nbytes
+    elif (
+        storage.resizable()
+        or storage_fields.owns_its_memory(storage)
+        or regions.is_lent_to(address, private.identity(storage))
+    ):
+        return True
+    else:
+        index = bisect.bisect_right(files(), address, key=lambda file: file.start) - 1
+        if index < 0 or address >= files()[index].stop:
+            tally.private[report.BORROWED] += nbytes
+        elif files()[index].is_written_through:
+            tally.private[report.SHARED_FOR_WRITING] += nbytes
+        else:
+            _count_clean(address, nbytes, report.IN_A_FILE, tally)
+    return False
+
+
+def _count_clean(address: int, nbytes: int, where: str, tally: Tally) -> None:
+    written = memory.private_bytes(address, nbytes)
+    tally.private[report.WRITTEN] += written
+    tally.already_shared[where] += nbytes - written
+
+
+def _unseen_users(move: Move) -> int:
+    return move.users - 1 - len(move.used.tensors)
+
+
+def _can_move_each_user(move: Move) -> bool:
+    tensors = move.used.tensors.values()
+    is_odd = any(t.is_quantized or t.is_nested or t.is_conj() or t.is_neg() for t in tensors)
+    return not (is_odd or _unseen_users(move))
+
+
+def _exportable(used: Used) -> list[Tensor]:
+    """The tensors whose native references we can account for, unless DLPack has one."""
+    if used.is_scripted:
+        return []
+    plain = [each for each in used.tensors.values() if not isinstance(each, nn.Parameter)]
+    return [each for each in plain if not each.requires_grad]
+
+
+def _is_in_doubt(move: Move) -> bool:
+    return bool(_unseen_users(move)) or any(map(private.native_references, _exportable(move.used)))
+
+
+class _Strays:
+    """The users that some storages have outside the model, found by searching all objects.
+
+    torch ends a storage's being resizable when NumPy views it, but a loaded one never was, and
+    DLPack leaves no such mark. Both keep a tensor of their own, though, which no Python container
+    refers to. A tensor that only a local variable has looks the same, and so its storage stays.
+    """
+
+    def __init__(self, moves: list[Move]) -> None:
+        self._doubted = {private.identity(move.storage) for move in moves}
+        self._tensors: dict[int, list[Tensor]] = defaultdict(list)  # by storage
+        self._borrowers: list[tuple[int, int]] = []  # the address and the identity of each storage
+        self._contained: set[int] = set()
+        if not moves:
+            return
+        self._search({key for move in moves for key in move.used.tensors})
+        suspects = tuple(each for move in moves for each in self._suspects(move))
+        if suspects:
+            ours = {id(suspects), *map(id, self._tensors.values())}
+            containers = [each for each in gc.get_referrers(*suspects) if id(each) not in ours]
+            self._contained = set(map(id, gc.get_referents(*containers)))
+
+    def _search(self, seen: set[int]) -> None:
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _SOUGHT)}
+        for each in [each for each in objects if type(each) in kinds and id(each) not in seen]:
+            try:
+                if isinstance(each, UntypedStorage):
+                    if each.device.type == "cpu" and not each.resizable():
+                        self._borrowers.append((each.data_ptr(), private.identity(each)))
+                elif private.identity(each.untyped_storage()) in self._doubted:
+                    self._tensors[private.identity(each.untyped_storage())].append(each)
+            except RuntimeError:  # it has no memory of its own
+                continue
+
+    def _suspects(self, move: Move) -> list[Tensor]:
+        """The strays that an array or a capsule could have made."""
+        return [
+            each
+            for each in self._tensors[private.identity(move.storage)]
+            if not (each.requires_grad or isinstance(each, nn.Parameter))
+            and (
+                self._is_held_natively(each, move)
+                or (private.base_of(each) is None and not move.is_resizable)
+            )
+        ]
+
+    def _is_held_natively(self, tensor: Tensor, move: Move) -> bool:
+        """Whether it has more references than its views and operations under way explain."""
+        references = private.native_references(tensor)
+        if not references:
+            return False
+        users = [*move.used.tensors.values(), *self._tensors[private.identity(move.storage)]]
+        views = sum(private.base_of(each) is tensor for each in users)
+        return references > views + pause.computing_threads()
+
+    def may_keep_address(self, move: Move) -> bool:
+        key = private.identity(move.storage)
+        if key not in self._doubted:
+            return False
+        # The search misses the objects that `gc.freeze` has set aside.
+        is_hidden = _unseen_users(move) > len(self._tensors[key]) and gc.get_freeze_count()
+        return (
+            bool(is_hidden and not move.is_resizable)
+            or any(id(each) not in self._contained for each in self._suspects(move))
+            or any(self._is_held_natively(each, move) for each in _exportable(move.used))
+            or any(
+                0 <= address - move.address < move.nbytes and other != key
+                for address, other in self._borrowers
+            )
+        )
