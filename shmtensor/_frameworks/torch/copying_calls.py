@@ -20,7 +20,10 @@ def _warning_of_the_copy(share_memory: Callable[..., Any]) -> Callable[..., Any]
         strategy = torch.multiprocessing.get_sharing_strategy()
         stays = storage.is_shared() and strategy == "file_descriptor"
         # A DataLoader's batch is only lent, so moving it out of its slot costs no second copy.
-        if place and not stays and not (place.mapping and place.mapping.reused):
+        # And an interned model is to behave as it did before.
+        mapping = place and place.mapping
+        is_expected = mapping and (mapping.reused or mapping in storages.interned)
+        if place and not stays and not is_expected:
             warnings.warn(
                 "share_memory() copies these tensors out of shmtensor's shared memory. Drop the "
                 "call, since they reach other processes without it; if those must see each "

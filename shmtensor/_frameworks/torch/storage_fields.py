@@ -1,4 +1,4 @@
-"""Two facts about a storage that torch keeps in its C++ object, and has no Python call for.
+"""Facts about a storage that torch keeps in its C++ object, and has no Python call for.
 
 The fields are found by comparing storages whose state we know, and are trusted only if torch's own
 calls then agree. Its tests fail if a release of torch lays them out in a way that this misses.
@@ -14,16 +14,19 @@ from torch import UntypedStorage
 
 from shmtensor._frameworks.torch import private
 
-# The object's first words, by index. The allocator is one of the last two, depending on the release.
+# The object's first words, by index. Releases differ in which of the last two is the allocator.
 _DATA = 2
 _DELETER = 3
 _CONTEXT = 4  # what the deleter is called with
 _FLAGS = 7
 _WORDS = 10
+_Words = ctypes.c_size_t * _WORDS
 
 
 class _Fields(NamedTuple):
     deleter: int  # the function that frees what torch's CPU allocator gave
+    slice_deleter: int  # that of a slice, whose context is the whole storage
+    borrowed_deleter: int  # that of memory which an array or a buffer owns
     resizable_bit: int
     allocator_index: int
     allocator: int
@@ -41,6 +44,17 @@ def owns_its_memory(storage: UntypedStorage) -> bool:
     return bool(words[_DELETER] == fields.deleter and words[_CONTEXT] == words[_DATA])
 
 
+def is_borrowed(storage: UntypedStorage) -> bool:
+    """Whether an array or a buffer owns the memory. If we cannot tell, it counts as so."""
+    fields = _fields()
+    if fields is None:
+        return True
+    words = _words(storage)
+    while words[_DELETER] == fields.slice_deleter:
+        words = _Words.from_address(words[_CONTEXT])
+    return bool(words[_DELETER] == fields.borrowed_deleter)
+
+
 def make_resizable(storage: UntypedStorage) -> None:
     """Let a new storage over borrowed memory grow, by copying itself into torch's own memory."""
     fields = _fields()
@@ -51,7 +65,7 @@ def make_resizable(storage: UntypedStorage) -> None:
 
 
 def _words(storage: UntypedStorage) -> "ctypes.Array[ctypes.c_size_t]":
-    return (ctypes.c_size_t * _WORDS).from_address(private.identity(storage))
+    return _Words.from_address(private.identity(storage))
 
 
 @functools.cache
@@ -64,6 +78,10 @@ def _fields() -> _Fields | None:
     bit = before[_FLAGS] ^ _words(own)[_FLAGS]
     later = range(_FLAGS + 1, _WORDS)
     allocators = [index for index in later if before[index] and not _words(borrowed)[index]]
-    if before[_DATA] == before[_CONTEXT] == own.data_ptr() and bit.bit_count() == 1 and allocators:
-        return _Fields(before[_DELETER], bit, allocators[0], before[allocators[0]])
-    return None
+    part = own[8:16]
+    has_data = before[_DATA] == before[_CONTEXT] == own.data_ptr()
+    has_whole = _words(part)[_CONTEXT] == private.identity(own)
+    if not (has_data and has_whole and bit.bit_count() == 1 and allocators):
+        return None
+    deleters = [_words(each)[_DELETER] for each in (own, part, borrowed)]
+    return _Fields._make([*deleters, bit, allocators[0], before[allocators[0]]])

@@ -1,5 +1,6 @@
 """torch storages over a segment, and the way back from a storage to its lease."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,9 @@ from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Buffer
 
 _TAG = "_shmtensor"
+
+# The mappings that `intern` has moved storages to, whose program need not know of shmtensor.
+interned: "weakref.WeakSet[MappedSegment]" = weakref.WeakSet()
 
 
 class Place(NamedTuple):

@@ -8,6 +8,7 @@ memory under each *storage*, so that views, ties and subclasses follow by themse
     entries     which entry has the same bytes; publishing one if none has
     moves       comparing, copying and exchanging one storage's memory
     regions     an entry as it is mapped here, and letting go of one that is overwritten
+    watching    letting go, in the same way, of an entry that a model was bound to
     pause       keeping other threads still during all of that
 
 It rests on three rules. A name only leads to entries that may be equal, and a comparison of every
@@ -20,12 +21,12 @@ This module imports no framework until it is called, since `client` imports it.
 import threading
 from typing import Any
 
-from shmtensor._models.interning import regions
+from shmtensor._models.interning import regions, report
 from shmtensor._models.interning.report import InternReport
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 
-__all__ = ["InternReport", "intern", "let_go_if_overwritten"]
+__all__ = ["InternReport", "intern", "let_go_if_overwritten", "survey", "watch"]
 
 _turn = threading.RLock()
 
@@ -42,6 +43,28 @@ def intern(connection: Connection, module_or_tree: Any) -> InternReport:
         movable, tally = verdicts.judge(found)
         entries.move_all(connection, movable, tally)
         return tally.report()
+
+
+def survey(module_or_tree: Any) -> InternReport:
+    """How the bytes stand now. It moves nothing, and needs no daemon."""
+    from shmtensor._frameworks.torch import private
+    from shmtensor._models.interning import finding, verdicts
+
+    forks.notice()
+    with _turn, private.plain_calls():
+        movable, tally = verdicts.judge(finding.find(module_or_tree))
+        tally.private[report.NOT_INTERNED] += sum(move.nbytes for move in movable)
+        return tally.report()
+
+
+def watch(model: Any) -> None:
+    """Have `let_go_if_overwritten` and `intern` treat a model that was just bound as interned."""
+    from shmtensor._frameworks.torch import private
+    from shmtensor._models.interning import finding, watching
+
+    forks.notice()
+    with _turn, private.plain_calls():
+        watching.watch(finding.find(model))
 
 
 def let_go_if_overwritten() -> bool:

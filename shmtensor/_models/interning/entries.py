@@ -50,7 +50,7 @@ class _Batch(NamedTuple):
     def prefix(self) -> str:
         digest = hashlib.sha256()
         for move in self.weights:
-            digest.update(b"%d:%b" % _likeness(move))
+            digest.update(b"%d:%d:%b" % _likeness(move))
         return f"interned/{digest.hexdigest()[:16]}/"
 
 
@@ -81,8 +81,8 @@ def move_all(connection: Connection, movable: list[Move], tally: Tally) -> None:
             tally.private[reason] += move.nbytes
 
 
-def _likeness(move: Move) -> tuple[int, bytes]:
-    return move.nbytes, move.sample.raw
+def _likeness(move: Move) -> tuple[int, int, bytes]:
+    return move.nbytes, move.padding, move.sample.raw
 
 
 def _size(some: list[Move]) -> int:
@@ -168,11 +168,15 @@ def _join(batch: _Batch, grant: Grant) -> bool:
     for offset, size in zip(manifest.storage_offsets, manifest.storage_sizes, strict=True):
         if offset % ALIGNMENT == 0:
             places[size].append(offset)
-    offsets = {move: places[move.nbytes].popleft() for move in batch.moves if places[move.nbytes]}
+    offsets = {}
+    for move in batch.moves:
+        free = places[move.padding + move.nbytes]
+        if free:
+            offsets[move] = free.popleft() + move.padding
     if not all(move in offsets for move in batch.weights):
         return False
-    region = Region(handles[0].fd, reply.sizes[0])
-    region.set_hold(hold, 0)
+    region = Region.of_file(handles[0].fd, reply.sizes[0])
+    region.mapping.set_hold(hold, 0)
     return _exchange(region, handles[0].fd, offsets, required=batch.weights)
 
 
@@ -193,24 +197,26 @@ def _exchange(region: Region, fd: int, offsets: dict[Move, int], required: list[
         exchange.move.is_done = True
     if made and others_compute:
         moves.settle(made, fd, region.size)
+    for exchange in made:
+        exchange.free_written_pages()
     return bool(were_equal)
 
 
 def _publish(connection: Connection, batch: _Batch, name: str) -> None:
     """Publish a copy of the batch, and move onto it. Raises if the name is taken."""
-    layouts = [Layout.contiguous("uint8", [move.nbytes]) for move in batch.moves]
+    layouts = [Layout.contiguous("uint8", [move.padding + move.nbytes]) for move in batch.moves]
     manifest = Manifest.of_views(("list", list(range(len(layouts)))), layouts)
     offsets = {}
     size = 0
     for index, move in enumerate(batch.moves):
-        # torch aligns its own memory like this, and a kernel's rounding may depend on it.
-        offsets[move] = size + -size % ALIGNMENT
+        start = size + -size % ALIGNMENT
+        offsets[move] = start + move.padding
         size = offsets[move] + move.nbytes
-        manifest.place(index, manifest.add_storage(0, offsets[move], move.nbytes), 0)
+        manifest.place(index, manifest.add_storage(0, start, size - start), 0)
     terms = Begin(name=name, strategy="file_descriptor", if_version=0, idle_ttl=0, origin="built")
     with Draft(connection, terms).begin() as draft:
         (writer,) = draft.allocate([size])
-        region = Region(writer.handle.fd, size)
+        region = Region.of_file(writer.handle.fd, size)
         is_drained = batch.weights[0].nbytes > BATCH_BYTES and _drain(
             batch.weights[0], writer, region
         )
@@ -219,7 +225,7 @@ def _publish(connection: Connection, batch: _Batch, name: str) -> None:
             pause.run(move.copy_to(writer.mapping.address + offsets[move]) for move in offsets)
         writer.seal()
         draft.commit(manifest, stay_leased=True)
-        region.set_hold(draft.hold, 0)
+        region.mapping.set_hold(draft.hold, 0)
         if is_drained:
             batch.weights[0].is_done = True
         else:
@@ -234,7 +240,7 @@ def _drain(move: Move, writer: HostWriter, region: Region) -> bool:
     """
     if pause.computing_threads():
         return False
-    exchange = Exchange(move, region, 0)
+    exchange = Exchange(move, region, move.padding)
     steps = [*move.drain_to(writer.mapping.address), *exchange.steps()]
     pause.run([pause.when([move.is_in_place(), move.has_no_new_viewer()], steps)])
     return exchange.finish()

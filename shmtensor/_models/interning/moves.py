@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from shmtensor._frameworks.torch import private, storage_fields
+from shmtensor._frameworks.torch import private, storage_fields, storages
 from shmtensor._models.interning import pause
 from shmtensor._models.interning.finding import Used
 from shmtensor._models.interning.regions import Piece, Region
 from shmtensor._os import libc, memory
 from shmtensor._os.finalizer import Step
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
+from shmtensor._tree.devices import ALIGNMENT
 from shmtensor._units import MIB
 
 _SAMPLE = 64  # bytes from each of a storage's start, middle and end
@@ -35,6 +36,9 @@ class Move:
         self.start_from(used.storage)
         self.sample = ctypes.create_string_buffer(3 * _SAMPLE)
         self.is_done = False
+        # A kernel's rounding may depend on alignment, so the new address is to have the old one's.
+        self.padding = self.address % ALIGNMENT
+        self.is_in_a_file = False  # whose mapping may outlive the storage
 
     def start_from(self, storage: UntypedStorage) -> None:
         self.storage = storage
@@ -73,7 +77,7 @@ class Move:
         copy = partial(_calls.memmove, address, self.address, self.nbytes)
         return pause.when([self.is_in_place()], [copy])
 
-    def drain_to(self, address: int) -> list[Step]:
+    def drain_to(self, segment: int) -> list[Step]:
         """Copy into a segment that has no pages yet, and free each part as soon as it is copied.
 
         The storage is ruined unless it is exchanged in the same pause.
@@ -81,13 +85,14 @@ class Move:
         steps: list[Step] = []
         for offset in range(0, self.nbytes, _CHUNK):
             size = min(_CHUNK, self.nbytes - offset)
-            target = address + offset
+            target = segment + offset
+            source = self.address + offset
             # MADV_COLLAPSE gives a huge page only to a range that has a page already.
-            starts = range(target, target + size, HUGE_PAGE)
+            starts = range(target + self.padding, target + size, HUGE_PAGE)
             steps += [partial(_calls.memset, start, 0, 1) for start in starts]
             steps.append(partial(_calls.madvise, target, size, libc.MADV_COLLAPSE))
-            steps.append(partial(_calls.memmove, target, self.address + offset, size))
-            pages = memory.whole_pages(self.address + offset, size)
+            steps.append(partial(_calls.memmove, target + self.padding, source, size))
+            pages = memory.whole_pages(source, size)
             steps.append(partial(_calls.madvise, *pages, mmap.MADV_DONTNEED))
         return steps
 
@@ -102,7 +107,9 @@ class Exchange:
         self._other = torch.from_numpy(np.asarray(self.piece)).untyped_storage()
         self._old_address = move.address
         self._old_storage = move.storage
+        self._was_in_a_file = move.is_in_a_file
         self._made: list[bool] = []
+        storages.interned.add(region.mapping)
         if move.is_resizable:
             storage_fields.make_resizable(self._other)
 
@@ -120,8 +127,15 @@ class Exchange:
         if self._made:
             storage = self.move.storage if private.can_swap_memory() else self._other
             self.move.start_from(storage)
+            self.move.is_in_a_file = False
             self.piece.lend_to(private.identity(storage))
         return bool(self._made)
+
+    def free_written_pages(self) -> None:
+        """The other tensors of a mapped file would keep the pages that this one has written."""
+        if self._was_in_a_file:
+            pages = memory.whole_pages(self._old_address, self.piece.nbytes)
+            libc.madvise(*pages, mmap.MADV_DONTNEED)
 
     def carry_late_writes(self, original: MappedSegment) -> None:
         """Repeat in the new memory what has been written to the old since the exchange."""

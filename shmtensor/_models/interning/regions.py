@@ -1,13 +1,13 @@
 """An entry as this process maps it for interned storages, and letting go of it again."""
 
-import contextlib
 import ctypes
 import mmap
 import os
 import resource
+import time
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from shmtensor._models.interning import pause
 from shmtensor._os import libc, memory
@@ -17,24 +17,47 @@ from shmtensor._segments.mapping import MappedSegment
 from shmtensor._units import MIB
 
 _CHUNK = 32 * MIB  # that is made private at a time
+_FIRST_REST = 60.0
 
 
-class Region(MappedSegment):
-    """A copy-on-write mapping of an entry's one segment. With no `hold`, it is private memory."""
+class Region:
+    """A copy-on-write mapping of an entry's segment. Once it has no hold, it is private memory."""
 
-    def __init__(self, fd: int, size: int) -> None:
-        super().__init__(size)
-        self.map(fd, "copy_on_write")
+    def __init__(self, mapping: MappedSegment, tolerance: float) -> None:
+        """`tolerance` is the share of the bytes taken that may go unused, with the lease kept."""
+        self.mapping = mapping
+        self.address = mapping.address
+        self.size = mapping.size
         self.pieces: WeakRegistry[Piece] = WeakRegistry()
+        self.gaps: list[tuple[int, int]] = []  # the start and end of what others may be using
         self.taken = 0  # the bytes of the storages that have moved here
         self.dropped: list[int] = []  # the size of each of those that has died or left since
+        self._tolerance = tolerance
         self._written = 0  # the bytes that were written to, at the last count
-        self._counted_at = _page_faults()
+        self._counted_at = (0, 0)
+        self._rest = 0.0  # seconds to leave other threads alone, after they did not pause
+        self._rests_until = 0.0
         _regions.add(self)
 
-    def is_mostly_unused(self) -> bool:
-        """Whether more than half of what this process took is overwritten or dropped."""
-        allowed = self.taken // 2 - sum(self.dropped)
+    @classmethod
+    def of_file(cls, fd: int, size: int) -> Self:
+        mapping = MappedSegment(size)
+        mapping.map(fd, "copy_on_write")
+        return cls(mapping, tolerance=0.5)
+
+    def let_go_if_unused(self) -> bool:
+        if self.mapping.hold and time.monotonic() >= self._rests_until and self._is_unused():
+            try:
+                self._let_go()
+                return True
+            except pause.BusyError:
+                self._rest = max(2 * self._rest, _FIRST_REST)
+                self._rests_until = time.monotonic() + self._rest
+        return False
+
+    def _is_unused(self) -> bool:
+        """Whether too much of what this process took is overwritten or dropped."""
+        allowed = self.taken * self._tolerance - sum(self.dropped)
         pid, faults = _page_faults()
         # Each page that is written to costs a fault, so few faults spare us the count.
         at_most = self._written + (faults - self._counted_at[1]) * mmap.PAGESIZE
@@ -43,9 +66,9 @@ class Region(MappedSegment):
             self._written = memory.private_bytes(self.address, self.size)
         return self._written > allowed
 
-    def let_go(self) -> None:
+    def _let_go(self) -> None:
         """Put private pages with the same values at the same addresses, and end the lease."""
-        pieces = list(self.pieces)
+        used = [(each.address, each.address + each.nbytes) for each in self.pieces] + self.gaps
         scratch = ctypes.create_string_buffer(min(_CHUNK, self.size))
         calls = libc.holding_gil
         protection = mmap.PROT_READ | mmap.PROT_WRITE
@@ -54,17 +77,17 @@ class Region(MappedSegment):
         for low in range(self.address, self.address + self.size, _CHUNK):
             high = min(low + _CHUNK, self.address + self.size)
             back: list[Step] = []
-            for piece in pieces:
-                start = max(piece.address, low)
-                nbytes = min(piece.address + piece.nbytes, high) - start
+            for first, last in used:
+                start = max(first, low)
+                nbytes = min(last, high) - start
                 if nbytes > 0:
                     saved = ctypes.addressof(scratch) + start - low
                     steps.append(partial(calls.memmove, saved, start, nbytes))
                     back.append(partial(calls.memmove, start, saved, nbytes))
             replace = partial(calls.mmap, low, high - low, protection, flags, -1, 0)
             steps.append(pause.when([pause.returns(replace, low)], back))
-        hold = self.hold  # so that its end, which is Python, comes after the pause
-        pause.run([*steps, partial(setattr, self, "hold", None)])
+        hold = self.mapping.hold  # so that its end, which is Python, comes after the pause
+        pause.run([*steps, partial(setattr, self.mapping, "hold", None)])
         del hold
 
 
@@ -106,13 +129,8 @@ def is_lent_to(address: int, storage: int) -> bool:
 
 def let_go_of_overwritten() -> bool:
     """As `let_go_if_overwritten`, for a caller that has the turn."""
-    has_let_go = False
-    for region in list(_regions):
-        if region.hold and region.is_mostly_unused():
-            with contextlib.suppress(pause.BusyError):
-                region.let_go()
-                has_let_go = True
-    return has_let_go
+    results = [region.let_go_if_unused() for region in _regions]
+    return any(results)
 
 
 def _page_faults() -> tuple[int, int]:

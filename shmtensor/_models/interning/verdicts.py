@@ -5,6 +5,7 @@ memory: a NumPy array, a DLPack capsule, a slice of the storage, or the buffer t
 """
 
 import bisect
+import contextlib
 import functools
 import gc
 from collections import defaultdict
@@ -33,7 +34,8 @@ def judge(found: Found) -> tuple[list[Move], Tally]:
         _count_array(array, tally)
     files = functools.cache(memory.mapped_files)
     # A move notes the storage's users first, so that it can tell if one comes after our search.
-    moves = [Move(used) for used in found.storages.values() if _is_own(used.storage, files, tally)]
+    moves = [Move(used) for used in found.storages.values()]
+    moves = [move for move in moves if _is_own(move, files, tally)]
     strays = _Strays([move for move in moves if _is_in_doubt(move)])
     movable = []
     for move in moves:
@@ -55,40 +57,41 @@ def _count_array(array: object, tally: Tally) -> None:
         tally.private[report.NOT_TORCH] += values.nbytes
 
 
-def _is_own(
-    storage: UntypedStorage, files: Callable[[], list[memory.MappedFile]], tally: Tally
-) -> bool:
+def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Tally) -> bool:
     """Whether the storage alone owns private memory. If not, this counts its bytes."""
-    address = storage.data_ptr()
-    nbytes = storage.nbytes()
+    storage = move.storage
+    is_interned = regions.is_lent_to(move.address, private.identity(storage))
     place = storages.locate(storage)
     if place and place.mode != "shared":
-        _count_clean(address, nbytes, report.IN_AN_ENTRY, tally)
-    elif place or storage.is_shared():
-        tally.private[report.SHARED_FOR_WRITING] += nbytes
+        return _is_rewritten(move, is_interned, report.IN_AN_ENTRY, tally)
+    if place or storage.is_shared():
+        reason = report.SHARED_FOR_WRITING
     elif torch.cuda.is_initialized() and storage.is_pinned():  # type: ignore[no-untyped-call]
-        tally.private[report.PINNED] += nbytes
-    elif (
-        storage.resizable()
-        or storage_fields.owns_its_memory(storage)
-        or regions.is_lent_to(address, private.identity(storage))
-    ):
+        reason = report.PINNED
+    elif is_interned or move.is_resizable or storage_fields.owns_its_memory(storage):
         return True
     else:
-        index = bisect.bisect_right(files(), address, key=lambda file: file.start) - 1
-        if index < 0 or address >= files()[index].stop:
-            tally.private[report.BORROWED] += nbytes
+        index = bisect.bisect_right(files(), move.address, key=lambda file: file.start) - 1
+        if index < 0 or move.address >= files()[index].stop:
+            reason = report.BORROWED
         elif files()[index].is_written_through:
-            tally.private[report.SHARED_FOR_WRITING] += nbytes
+            reason = report.SHARED_FOR_WRITING
         else:
-            _count_clean(address, nbytes, report.IN_A_FILE, tally)
+            move.is_in_a_file = True
+            may_move = not storage_fields.is_borrowed(storage)
+            return _is_rewritten(move, may_move, report.IN_A_FILE, tally)
+    tally.private[reason] += move.nbytes
     return False
 
 
-def _count_clean(address: int, nbytes: int, where: str, tally: Tally) -> None:
-    written = memory.private_bytes(address, nbytes)
+def _is_rewritten(move: Move, may_move: bool, where: str, tally: Tally) -> bool:
+    """As `_is_own`, in a copy-on-write mapping. Merging an adapter, for one, rewrites a weight."""
+    written = memory.private_bytes(move.address, move.nbytes)
+    if may_move and written > move.nbytes // 2:
+        return True
     tally.private[report.WRITTEN] += written
-    tally.already_shared[where] += nbytes - written
+    tally.already_shared[where] += move.nbytes - written
+    return False
 
 
 def _unseen_users(move: Move) -> int:
@@ -110,7 +113,8 @@ def _exportable(used: Used) -> list[Tensor]:
 
 
 def _is_in_doubt(move: Move) -> bool:
-    return bool(_unseen_users(move)) or any(map(private.native_references, _exportable(move.used)))
+    is_referred_to = any(map(private.native_references, _exportable(move.used)))
+    return bool(_unseen_users(move)) or is_referred_to or move.is_in_a_file
 
 
 class _Strays:
@@ -124,7 +128,8 @@ class _Strays:
     def __init__(self, moves: list[Move]) -> None:
         self._doubted = {private.identity(move.storage) for move in moves}
         self._tensors: dict[int, list[Tensor]] = defaultdict(list)  # by storage
-        self._borrowers: list[tuple[int, int]] = []  # the address and the identity of each storage
+        # The start, the end and the identity of each storage that may lie in another's memory.
+        self._borrowers = np.empty((0, 3), np.int64)
         self._contained: set[int] = set()
         if not moves:
             return
@@ -138,15 +143,24 @@ class _Strays:
     def _search(self, seen: set[int]) -> None:
         objects = gc.get_objects()
         kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _SOUGHT)}
-        for each in [each for each in objects if type(each) in kinds and id(each) not in seen]:
-            try:
-                if isinstance(each, UntypedStorage):
-                    if each.device.type == "cpu" and not each.resizable():
-                        self._borrowers.append((each.data_ptr(), private.identity(each)))
-                elif private.identity(each.untyped_storage()) in self._doubted:
-                    self._tensors[private.identity(each.untyped_storage())].append(each)
-            except RuntimeError:  # it has no memory of its own
-                continue
+        borrowers = []
+        for each in [each for each in objects if type(each) in kinds]:
+            with contextlib.suppress(RuntimeError):  # it has no memory of its own
+                is_tensor = isinstance(each, Tensor)
+                storage = each.untyped_storage() if is_tensor else each
+                key = private.identity(storage)
+                if is_tensor and key in self._doubted and id(each) not in seen:
+                    self._tensors[key].append(each)
+                if storage.device.type == "cpu" and not storage.resizable():
+                    # A bare storage that surrounds ours is only the file that ours was cut from.
+                    start = storage.data_ptr()
+                    borrowers.append((start, start + (storage.nbytes() if is_tensor else 1), key))
+        self._borrowers = np.array(borrowers, np.int64).reshape(-1, 3)
+
+    def _overlaps_another(self, move: Move) -> bool:
+        starts, stops, keys = self._borrowers.T
+        overlaps = (starts < move.address + move.nbytes) & (stops > move.address)
+        return bool((overlaps & (keys != private.identity(move.storage))).any())
 
     def _suspects(self, move: Move) -> list[Tensor]:
         """The strays that an array or a capsule could have made."""
@@ -179,8 +193,5 @@ class _Strays:
             bool(is_hidden and not move.is_resizable)
             or any(id(each) not in self._contained for each in self._suspects(move))
             or any(self._is_held_natively(each, move) for each in _exportable(move.used))
-            or any(
-                0 <= address - move.address < move.nbytes and other != key
-                for address, other in self._borrowers
-            )
+            or self._overlaps_another(move)
         )

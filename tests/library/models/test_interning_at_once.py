@@ -1,0 +1,190 @@
+"""`intern` beside other processes and other threads."""
+
+import os
+import signal
+
+import pytest
+
+from tests.harness import wait_until
+
+PRELUDE = """
+        import threading, torch
+        from shmtensor._models import interning
+        from shmtensor._models.interning import entries, pause as pausing, report
+
+        def build(count=4, side=512):
+            torch.manual_seed(0)
+            return torch.nn.Sequential(*[torch.nn.Linear(side, side) for _ in range(count)])
+
+        def status(field):
+            return int(open("/proc/self/status").read().split(field + ":")[1].split()[0]) >> 10
+"""
+# Freed memory is then unmapped at once, so that any use of it is a crash.
+STRICT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 65536}
+
+
+def test_processes_that_start_together_end_with_one_copy(daemon, client, run):
+    code = """
+        model = build()
+        say("ready")
+        pause()
+        say(client.intern(model).private_bytes)
+        pause()
+    """
+    programs = [run(daemon, PRELUDE + code) for _ in range(3)]
+    for program in programs:
+        program.hear()
+    for program in programs:
+        program.resume()
+    assert [program.hear() for program in programs] == ["0"] * 3
+    wait_until(lambda: [entry.num_leases for entry in client.list(all=True)] == [3])
+    for program in programs:
+        program.kill()
+    wait_until(lambda: client.stats().used_bytes == 0)
+
+
+def test_no_one_waits_for_a_stopped_publisher(daemon, client, run):
+    stopping = """
+        import signal
+        from shmtensor._entries.draft import Draft
+        commit = Draft.commit
+        def stop_first(*arguments, **options):
+            say("stopping")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return commit(*arguments, **options)
+        Draft.commit = stop_first
+    """
+    code = """
+        model = build()
+        say(client.intern(model).private_bytes, shmtensor.unshared(model))
+        pause()
+    """
+    first = run(daemon, PRELUDE + stopping.rstrip(" ") + code)
+    first.hear()
+    assert run(daemon, PRELUDE + code).hear() == "0 []"
+    os.kill(first.pid, signal.SIGCONT)
+    assert first.hear() == "0 []"
+    wait_until(lambda: [entry.num_leases for entry in client.list(all=True)] == [2])
+
+
+def test_children_get_the_model_without_a_copy(daemon, run):
+    code = """
+        import torch.multiprocessing as mp
+        torch.set_num_threads(1)
+        model = build()
+        client.intern(model)
+        model[0].bias.data[0] = 7
+        def work(queue):
+            sent = queue.get()
+            say(shmtensor.unshared(sent[2]), sent[0].bias[0].item(), client.intern(build()).reasons)
+            say(torch.equal(sent(torch.ones(512)), model(torch.ones(512))))
+        queue = mp.get_context("fork").SimpleQueue()
+        child = mp.get_context("fork").Process(target=work, args=(queue,))
+        child.start()
+        queue.put(model)
+        child.join()
+        say(child.exitcode, shmtensor.unshared(model[2]))
+    """
+    assert run(daemon, PRELUDE + code).finish().splitlines() == ["[] 7.0 {}", "True", "0 []"]
+
+
+@pytest.mark.parametrize("rounds", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["eager", pytest.param("script", marks=pytest.mark.slow)])
+def test_threads_that_compute_get_the_same_bits(daemon, run, kind, rounds):
+    code = f"""
+        make = build if {kind == "eager"} else lambda: torch.jit.script(build())
+        rows = torch.randn(64, 512)
+        model = make()
+        expected = model(rows)
+        wrong = []
+        def compute():
+            with torch.no_grad():
+                while (mine := model) is not None:
+                    if not torch.equal(mine(rows), expected):
+                        wrong.append(1)
+        threads = [threading.Thread(target=compute) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        interval = sys.getswitchinterval()
+        private = 0
+        for _ in range({rounds}):
+            model = make()
+            private += client.intern(model).private_bytes
+        model = None
+        for thread in threads:
+            thread.join()
+        say(private, wrong, sys.getswitchinterval() == interval)
+    """
+    assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish() == "0 [] True"
+
+
+@pytest.mark.parametrize("rounds", [3, pytest.param(60, marks=pytest.mark.slow)])
+def test_no_write_of_another_thread_is_lost(daemon, run, rounds):
+    code = f"""
+        def write(tensors, counts, gap):
+            while not done.wait(gap):
+                index = sum(counts) % 3
+                tensors[index].add_(1)
+                counts[index] += 1
+        for number in range({rounds}):
+            tensors = [torch.zeros(1 << 19) for _ in range(4)]
+            counts = [0] * 4
+            done = threading.Event()
+            thread = threading.Thread(target=write, args=(tensors, counts, number % 3 * 0.004))
+            thread.start()
+            assert client.intern(tensors).shared_bytes
+            while min(counts[:3]) < 3:
+                interning.let_go_if_overwritten()
+                time.sleep(0.001)
+            done.set()
+            thread.join()
+            assert [each.unique().tolist() for each in tensors] == [[n] for n in counts]
+    """
+    run(daemon, PRELUDE + code, STRICT_MALLOC).finish()
+
+
+def test_a_thread_that_is_saving_the_model_keeps_it_in_place(daemon, run):
+    code = """
+        import io
+        class Slow(io.BytesIO):
+            def write(self, data):
+                if len(data) > 1 << 19:
+                    began.set()
+                    may_go_on.wait()
+                return super().write(data)
+        began = threading.Event()
+        may_go_on = threading.Event()
+        model = build()
+        file = Slow()
+        thread = threading.Thread(target=torch.save, args=(model.state_dict(), file))
+        thread.start()
+        began.wait()
+        patience = pausing.PATIENCE
+        pausing.PATIENCE = 0.1
+        say(list(client.intern(model).reasons) == [report.BUSY])
+        pausing.PATIENCE = patience
+        may_go_on.set()
+        say(client.intern(model).reasons)
+        thread.join()
+        say(torch.equal(torch.load(io.BytesIO(file.getvalue()))["0.weight"], model[0].weight))
+    """
+    assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish().split() == ["True", "{}", "True"]
+
+
+@pytest.mark.parametrize("count", [1, 64])
+def test_the_memory_goes_back_and_never_exists_twice(daemon, run, count):
+    code = f"""
+        entries.BATCH_BYTES = 32 << 20
+        client.intern(torch.ones(1))
+        tensors = [torch.full([(192 << 18) // {count}], n + 1.0) for n in range({count})]
+        before = status("RssAnon")
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+        resident = status("VmRSS")
+        client.intern(tensors)
+        say(before - status("RssAnon"), status("VmHWM") - resident)
+        assert all(each.min() == each.max() == n + 1 for n, each in enumerate(tensors))
+    """
+    freed, peak = map(int, run(daemon, PRELUDE + code).finish().split())
+    assert freed >= 185
+    assert peak <= 72
