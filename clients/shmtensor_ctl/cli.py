@@ -21,6 +21,7 @@ from shmtensor_ctl import (
     rollouts,
     running,
     stragglers,
+    weights,
 )
 from shmtensor_ctl.arguments import (
     Daemon,
@@ -111,19 +112,17 @@ def info(
 
 @app.command()
 def leases(context: typer.Context, pattern: Pattern = "*", json: Json = False) -> None:
-    """List who holds what."""
-    entries = daemon_of(context).client().list(pattern, all=True)
+    """List who holds what, and how much of its weights each process below `run` shares."""
+    client = daemon_of(context).client()
+    entries = client.list(pattern, all=True)
+    processes = weights.of_processes(client)
+    if pattern != "*":
+        processes = weights.of_holders(entries, processes)
     if json:
-        print_json(
-            [
-                {"name": entry.name, "version": entry.version, "state": entry.state}
-                | asdict(holder)
-                for entry in entries
-                for holder in entry.holders
-            ]
-        )
+        print_json(weights.leases_as_json(entries, processes))
     else:
         reports.leases(entries)
+        weights.print_table(processes)
 
 
 @app.command()

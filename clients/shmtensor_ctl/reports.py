@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from shmtensor import Entry, FollowerStatus, Holder, Stats
 from shmtensor._os.terminal import printable
 from shmtensor._units import format_size
+from shmtensor._wire.weight_reports import ProcessWeights
 from shmtensor_ctl.doctor import Finding
 from shmtensor_ctl.output import ago, duration, is_mine, show, to_json
 from shmtensor_ctl.tables import Cell, Row, Table
@@ -189,7 +190,7 @@ def last_used(found: Entry) -> str:
     return "now" if found.holders else ago(found.last_used)
 
 
-def process(holder: Holder) -> str:
+def process(holder: Holder | ProcessWeights) -> str:
     """A holder as a table's cell: '[label] python serve.py'."""
     return (f"[{holder.label}] " if holder.label else "") + _command(holder)
 
@@ -215,7 +216,7 @@ def _pids(holders: list[Holder]) -> str | None:
     return " ".join(names[:_MAX_PIDS]) + more or None
 
 
-def _command(holder: Holder | FollowerStatus) -> str:
+def _command(holder: Holder | FollowerStatus | ProcessWeights) -> str:
     """A holder's command line, without the folder of its program.
 
     For a holder in another PID namespace, which has no pid here, this is its hostname instead.

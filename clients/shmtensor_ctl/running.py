@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from shmtensor._os.terminal import printable
+from shmtensor._run.options import RunOptions
 from shmtensor._wire import address as addresses
 from shmtensor_ctl.arguments import daemon_of
 
@@ -25,12 +26,19 @@ def run(
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Share on a GPU too, where all see any write.")
     ] = False,
+    require: Annotated[
+        bool, typer.Option("--require", help="Raise an error in place of a private copy.")
+    ] = False,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Wait so long for a daemon that starts late.")
+    ] = 0,
 ) -> None:
-    """Run a program, and share the Hugging Face models that it loads."""
+    """Run a program, and share the weights of its PyTorch models."""
+    if not wait >= 0:
+        raise typer.BadParameter("it is a number of seconds, from 0 up", param_hint="--wait")
     paths = [str(_STARTUP), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if gpu:
-        os.environ["SHMTENSOR_RUN_ON_GPU"] = "1"  # for our sitecustomize
+    RunOptions(gpu, require, wait).pass_on()
     daemon = daemon_of(context)
     if daemon.address:
         os.environ[addresses.VARIABLE] = str(daemon.path)

@@ -19,7 +19,7 @@ from rich.text import Text
 from shmtensor import Client, DaemonUnavailableError
 from shmtensor._os.terminal import printable
 from shmtensor._units import format_size
-from shmtensor_ctl import reports
+from shmtensor_ctl import reports, weights
 from shmtensor_ctl.output import ago, is_mine
 from shmtensor_ctl.tables import Cell, Row, Table
 from shmtensor_ctl.usage import Usage, saved
@@ -60,11 +60,16 @@ def frame(usage: Usage, path: Path, height: int = sys.maxsize) -> RenderableType
     with_owner = not all(map(is_mine, usage.entries))
     versions = _versions(usage, with_owner)
     holders = _holders(usage, with_owner)
-    # Each table gets half of the room, and whatever the other does not need.
+    processes = weights.rows(usage.processes)
     room = max(height - _FIXED_LINES, 4)
+    for_processes = min(len(processes), max(room // 3, room - 2 - len(versions) - len(holders), 2))
+    if processes:
+        room = max(room - for_processes - 2, 4)  # with its header, and the blank line above that
+    # Each of the other tables gets half of the room, and whatever the other does not need.
     for_versions = min(len(versions), max(room // 2, room - len(holders)))
     parts = [_summary(usage, path)]
-    for rows, limit in ((versions, for_versions), (holders, room - for_versions)):
+    tables = [(versions, for_versions), (holders, room - for_versions), (processes, for_processes)]
+    for rows, limit in tables:
         if rows:
             shown = rows if len(rows) <= limit else rows[: limit - 1]
             parts += ["", Table.of(shown, overflow="cut")]

@@ -6,13 +6,15 @@ cannot see those copies, so they are read from /proc.
 
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import psutil
 
 from shmtensor import Client, Entry, Holder, Stats
 from shmtensor._wire.entry import saved_bytes
+from shmtensor._wire.weight_reports import ProcessWeights
+from shmtensor_ctl import weights
 
 # A segment's id in the path of a mapping: of a memfd, or of the file_system strategy's file.
 _SEGMENT = re.compile(r"memfd:shmtensor-(\w+)|/(\w+)\.segment\b")
@@ -25,13 +27,15 @@ class Usage:
     stats: Stats
     entries: list[Entry]
     copied: dict[int, dict[str, int]]  # bytes copied on write, by pid and segment
+    processes: list[ProcessWeights] = field(default_factory=list)  # those below `run`
 
     @classmethod
     def of(cls, client: Client) -> "Usage":
         stats = client.stats()
         entries = client.list(all=True)
         pids = {holder.pid for entry in entries for holder in entry.holders if holder.pid}
-        return cls(stats, entries, {pid: copied_by(pid) for pid in pids})
+        copied = {pid: copied_by(pid) for pid in pids}
+        return cls(stats, entries, copied, weights.of_processes(client))
 
     def dirtied(self, entry: Entry, holder: Holder) -> int | None:
         """The bytes of the entry that the holder has copied by writing to them.
@@ -65,7 +69,8 @@ class Usage:
             for entry in self.entries
         ]
         totals = {"saved_bytes": self.total_saved, "dirtied_bytes": self.total_dirtied}
-        return asdict(self.stats) | totals | {"entries": entries}
+        processes = [asdict(process) for process in self.processes]
+        return asdict(self.stats) | totals | {"entries": entries, "processes": processes}
 
 
 def copied_by(pid: int) -> dict[str, int]:

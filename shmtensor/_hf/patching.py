@@ -4,11 +4,12 @@ import contextlib
 import logging
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shmtensor._hf import interception
 from shmtensor._hf.interception import Load
-from shmtensor._session.connection import connection_to
+from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
 from shmtensor._wire import address
 from shmtensor.client import Client, connect
@@ -35,7 +36,7 @@ def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -
     shared = None
     try:
         shared = SharedLoad(
-            load, Destination(_connected(client), may_be_on_gpu=gpu), as_if_private=True
+            load, Destination(connected(client), may_be_on_gpu=gpu), as_if_private=True
         )
         return shared.model()
     except Exception as error:
@@ -46,22 +47,27 @@ def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -
     model = load.run() if shared is None or shared.loaded is None else shared.loaded
     if kind not in reported:
         reported.add(kind)
-        _warn(f"shmtensor: this process has its own copy of {load.source}: {reason}")
+        warn(f"shmtensor: this process has its own copy of {load.source}: {reason}")
     return model
 
 
-def _connected(client: Client | None) -> Client:
+def connected(client: Client | None) -> Client:
     """A client whose daemon answers. Raises soon if it does not, so as not to stall a load."""
     if client is None:
         path = address.given(None)
         if path is None:
             return connect()
-        client = Client(connection_to(Settings(path, _TIMEOUT, None)))
+        client = Client(connection_at(path))
     client.connection.open(patience=_PATIENCE)
     return client
 
 
-def _warn(message: str) -> None:
+def connection_at(path: Path) -> Connection:
+    """The one that `connect` gives by default, but not yet open."""
+    return connection_to(Settings(path, _TIMEOUT, None))
+
+
+def warn(message: str) -> None:
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     except RuntimeWarning:  # the program turns warnings into errors

@@ -28,7 +28,7 @@ def test_an_example_imports_only_public_names(example):
             imported += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             imported += [f"{node.module}.{alias.name}" for alias in node.names]
-    assert "shmtensor" in imported
+    assert ("shmtensor" in imported) == (example.name != "torch_load_server.py")  # it is for `run`
     assert [name for name in imported if "._" in name] == []
 
 
@@ -77,6 +77,21 @@ def test_the_web_servers_workers_share_one_model(daemon, client, run):
     server.process.terminate()
     server.process.stdout.read()  # until its children have tidied up and exited too
     wait_until(lambda: client.stats().num_leases == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_torch_load_servers_workers_share_one_model(daemon, client, tmp_path, monkeypatch):
+    from benchmarks import fleet
+
+    monkeypatch.setenv("MODEL", str(tmp_path / "model.pt"))
+    subprocess.run([sys.executable, fleet.EXAMPLE, os.environ["MODEL"], "--layers=2"], check=True)
+    prefix = [sys.executable, "-m", "shmtensor_ctl", f"--address={daemon.address}", "run", "--"]
+    with fleet.server([], [], 1) as expected, fleet.server(prefix, [], 2) as scores:
+        assert scores == expected
+        (entry,) = client.list(all=True)
+        assert (entry.nbytes // MIB, len(entry.holders)) == (9, 2)
+    daemon.wait_until_empty()
 
 
 def test_servers_move_to_each_update_with_no_failed_or_mixed_request(daemon):

@@ -67,7 +67,11 @@ def test_unedited_programs_share_their_models_and_compute_the_same(
         expected = json.loads(plain.stdout.readline())
         assert [json.loads(each.stdout.readline()) for each in shared] == [expected] * 2
         holders = [{holder.pid for holder in entry.holders} for entry in client.list(all=True)]
-        assert holders == [{each.pid for each in shared}] * len(jobs)
+        assert holders
+        assert holders == [{each.pid for each in shared}] * len(holders)
+        for process in json.loads(daemon.ctl("top", "--json").stdout)["processes"]:
+            assert process["fallbacks"] == 0
+            assert process["private_bytes"] < 0.05 * process["shared_bytes"]
 
 
 def test_run_becomes_the_command_and_keeps_the_users_sitecustomize(daemon, tmp_path, monkeypatch):

@@ -1,29 +1,65 @@
 """Python imports this at the start of each process below `shmtensor-ctl run`.
 
-That may be any Python, with or without shmtensor. So this imports nothing until the program
-imports transformers or diffusers.
+That may be any Python, with or without shmtensor. So this imports nothing until the program has
+imported torch.
 """
 
 import os
 import sys
 
+TYPE_CHECKING = False  # importing `typing` would slow the start of every program
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
 
-class _PatchOnImport:
-    """An import hook that turns sharing on when transformers or diffusers is first imported."""
+# For each module, the function of `shmtensor._run` to call once the program has imported it.
+_STEPS = {
+    "torch": ("noticing", "install"),
+    "torch._dynamo.eval_frame": ("noticing", "on_compiler_imported"),
+    "transformers.modeling_utils": ("loads", "install"),
+    "diffusers.models.modeling_utils": ("loads", "install"),
+}
 
-    is_done = False
 
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        """Finds nothing, so that the import goes on as usual."""
-        if name in ("transformers", "diffusers") and not self.is_done:
-            self.is_done = True
-            try:
-                from shmtensor._hf import patching
-            except Exception as error:
-                why = f"{sys.executable} cannot import shmtensor ({error}); install it there"
-                sys.stderr.write(f"shmtensor: this process shares no weights: {why}\n")
-            else:
-                patching.patch(gpu="SHMTENSOR_RUN_ON_GPU" in os.environ)
+class _AfterImport:
+    """An import hook that takes each of the steps."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+        self._steps = dict(_STEPS)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
+        if name not in self._steps or name in self._finding:
+            return None
+        self._finding.add(name)  # so that the search below goes on to the other finders
+        try:
+            spec: ModuleSpec | None = __import__("importlib.util").util.find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_step(module: "ModuleType") -> None:
+                execute(module)
+                self._step(module.__name__)
+
+            spec.loader.exec_module = execute_and_step  # type: ignore[method-assign]
+        return spec
+
+    def _step(self, name: str) -> None:
+        if name not in self._steps:  # a zip file has one loader for all of its modules
+            return
+        module, function = self._steps.pop(name)
+        try:
+            step = getattr(__import__(f"shmtensor._run.{module}", fromlist=[function]), function)
+        except Exception as error:
+            self._steps.clear()
+            why = f"{sys.executable} cannot import shmtensor ({error}); install it there"
+            if "SHMTENSOR_RUN_REQUIRE" in os.environ:
+                raise SystemExit(f"shmtensor: --require was given, but {why}") from error
+            sys.stderr.write(f"shmtensor: this process shares no weights: {why}\n")
+        else:
+            step()
 
 
 def _run_the_one_that_we_hide() -> None:
@@ -44,5 +80,5 @@ def _run_the_one_that_we_hide() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _PatchOnImport())
+    sys.meta_path.insert(0, _AfterImport())
     _run_the_one_that_we_hide()

@@ -20,6 +20,7 @@ from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
 from shmtensord.state.model import Key, Record, Segment, Version, changed
 from shmtensord.state.store import Store
+from shmtensord.state.weight_reports import WeightReports
 
 _CHECKED_FOR_STATS = 1024  # files on disk, so that `doctor` knows of damage before any reader
 
@@ -38,6 +39,7 @@ class Context:
     restart: Callable[[], None]
     on_deleted: Callable[["Context", Key], None]
     followers: Followers = field(default_factory=Followers)
+    weight_reports: WeightReports = field(default_factory=WeightReports)
     waiting: WaitList = field(default_factory=WaitList)
     # The keys, and for the unnamed the ids, of versions that are being synced before their commit.
     syncing: set[Hashable] = field(default_factory=set)

@@ -22,7 +22,7 @@ from shmtensord.state.model import Peer
 
 _BATCH = 64  # requests served before the other sockets get a turn
 
-OnAnswer = Callable[[str, str | None, float], None]  # takes the op, any error, and the seconds
+OnAnswer = Callable[[str, str | None, float, int], None]  # as `Metrics.count`
 
 
 class Loop:
@@ -60,6 +60,7 @@ class Loop:
     def on_hang_up(self, peer: Peer) -> None:
         self._waiting.disconnect(peer)
         self._context.followers.disconnect(peer)
+        self._context.weight_reports.disconnect(peer)
         self._store.locks.disconnect(peer)
         self._store.disconnect(peer, time.monotonic())
 
@@ -148,7 +149,8 @@ class Loop:
         self._router.tell(job.request.peer, reply)
         if self._on_answer:
             op = job.op if job.op in handlers.BY_OP else "unknown"
-            self._on_answer(op, reply.error, job.seconds + time.monotonic() - began)
+            seconds = job.seconds + time.monotonic() - began
+            self._on_answer(op, reply.error, seconds, self._context.weight_reports.fallbacks)
 
     def _put_aside(self, job: Job, awaited: Pause | Change, now: float) -> None:
         """Put a job on the wait list. If it may wait no longer, raise its refusal."""

@@ -47,6 +47,10 @@ class Metrics:
         self._errors = Counter(
             "shmtensor_errors", "Refused or failed requests.", ["op", "error"], registry=registry
         )
+        self._fallbacks = Counter(
+            "shmtensor_fallbacks", "Models that `run` could not share.", registry=registry
+        )
+        self._fallbacks_counted = 0
         self._seconds = Histogram(
             "shmtensor_request_seconds",
             "The time that requests took in the daemon.",
@@ -82,8 +86,14 @@ class Metrics:
         for state, count in counts.items():
             self._followers.labels(state).set(count)
 
-    def count(self, op: str, error: str | None, seconds: float) -> None:
-        """Note one answered request. `error` is the name of its error's class, if it failed."""
+    def count(self, op: str, error: str | None, seconds: float, fallbacks: int) -> None:
+        """Note one answered request. `error` is the name of its error's class, if it failed.
+
+        `fallbacks` is how many have been reported in all, by this request and the earlier ones.
+        """
+        if fallbacks > self._fallbacks_counted:
+            self._fallbacks.inc(fallbacks - self._fallbacks_counted)
+            self._fallbacks_counted = fallbacks
         self._seconds.labels(op).observe(seconds)
         if error:
             self._errors.labels(op, error).inc()

@@ -7,7 +7,7 @@ and `shmtensor._wire.commands` says what each command means.
 from collections.abc import Callable
 from typing import Any
 
-from shmtensor._wire import cache_commands, codec, commands
+from shmtensor._wire import cache_commands, codec, commands, weight_reports
 from shmtensor._wire.commands import Command
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
@@ -23,6 +23,7 @@ from shmtensord.net.handlers import (
     queues,
     read,
     republish,
+    weights,
 )
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Steps
@@ -63,6 +64,8 @@ _HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.Grow: caches.grow,
     cache_commands.FitCache: caches.fit,
     cache_commands.ClearCache: caches.clear,
+    weight_reports.ReportWeights: weights.report,
+    weight_reports.ListWeights: weights.list_reports,
     commands.Info: manage.info,
     commands.ListEntries: manage.list_entries,
     commands.GetStats: manage.stats,

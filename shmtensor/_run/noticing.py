@@ -1,0 +1,120 @@
+"""Wires each module whose weights are new: one that is made, unpickled, loaded or converted.
+
+The wrappers stay for good, but a call to a model goes through none of them. Inside a function that
+is being compiled they do nothing, so that they add nothing to its graph.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from shmtensor._run import families, private_torch, stacks, tripwires
+from shmtensor._run.deciding import DECIDER
+from shmtensor._run.private_torch import WEIGHT_TABLES, never_compiled
+
+_is_paused = ContextVar("is_paused", default=False)
+
+
+def install() -> None:
+    """Call this once, when torch has been imported."""
+    _after("__init__", _on_made)
+    _after("__setstate__", _on_made)
+    _after("register_parameter", _on_changed)
+    _after("load_state_dict", wire_all)
+    _wrap_apply()
+    _wrap_getstate()
+
+
+def on_compiler_imported() -> None:
+    if tripwires.wirings:
+        private_torch.watch_compiled_calls(DECIDER.on_compiled_call)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """The modules that this thread makes inside get no wires."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+@never_compiled
+def wire_all(model: Module) -> None:
+    if not (_is_paused.get() or stacks.is_computing()):
+        for module in families.members(model):
+            tripwires.put_on(module, DECIDER)
+
+
+@never_compiled
+def _on_made(module: Module) -> None:
+    families.note(module)
+    if not _is_paused.get():
+        tripwires.put_on(module, DECIDER)
+
+
+@never_compiled
+def _on_changed(module: Module) -> None:
+    """A module that replaces its own weights as it computes would be wired again in every call."""
+    if not (id(module) in tripwires.wirings or _is_paused.get() or stacks.is_computing()):
+        tripwires.put_on(module, DECIDER)
+
+
+def _after(name: str, then: Callable[[Module], None]) -> None:
+    original = getattr(Module, name)
+
+    @functools.wraps(original)
+    def method(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            then(self)
+        return result
+
+    setattr(Module, name, never_compiled(method))
+
+
+def _wrap_apply() -> None:
+    """`to`, `half` and the like all end in `_apply`. Most such calls change nothing."""
+    original = Module._apply
+
+    @functools.wraps(original)
+    def _apply(self: Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or hasattr(fn, "is_watched"):
+            return original(self, fn, *args, **kwargs)
+        has_changed = False
+
+        def watched(weight: Tensor) -> Tensor:
+            nonlocal has_changed
+            converted = fn(weight)
+            has_changed |= converted is not weight
+            return converted
+
+        vars(watched)["is_watched"] = True  # each child's `_apply` gets it too
+        result = original(self, watched, *args, **kwargs)
+        if has_changed:
+            wire_all(self)
+        return result
+
+    Module._apply = never_compiled(_apply)  # type: ignore[method-assign]
+
+
+def _wrap_getstate() -> None:
+    """So that a saved or copied module is byte for byte what it would be without us."""
+    original = Module.__getstate__
+
+    @functools.wraps(original)
+    def __getstate__(self: Module) -> Any:
+        state = original(self)
+        for name in WEIGHT_TABLES:
+            if name in state:
+                state[name] = tripwires.plain(state[name])
+        return state
+
+    Module.__getstate__ = never_compiled(__getstate__)  # type: ignore[method-assign]
