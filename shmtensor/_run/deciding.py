@@ -26,7 +26,9 @@ from shmtensor._run.private_torch import WEIGHT_TABLES, never_compiled
 from shmtensor._run.tripwires import Excuse, Wiring, no_excuse
 from shmtensor._session import forks
 
-_MOST_WASTED = 3  # internings of one kind of model that are still remembered
+# Of the internings of one kind of model that are still remembered, so many may have been wasted.
+_MOST_WASTED = 10
+_MOST_WASTED_BY_A_TRAINER = 3
 _REMEMBERED_SECONDS = 60.0
 _REMEMBERED_COSTS = 100  # or for this many times as long as it took, if that is longer
 
@@ -49,6 +51,7 @@ class Decider:
 
     def __init__(self) -> None:
         self._recent: list[_Interning] = []
+        self._most_wasted = _MOST_WASTED
         self._busy: dict[int, object] = {}  # has the id of each model that a thread is interning
         # The models that wait with no wire, since a compiled function may use them.
         self._unwired: dict[int, tuple[weakref.ref[Module], Excuse]] = {}
@@ -116,7 +119,11 @@ class Decider:
 
     def _intern_or_delay(self, model: Module) -> _Delay | None:
         """Either way, this takes the model's wires off."""
-        delay = _while_training(model) or self._wasted_too_often(model)
+        delay = _while_training(model)
+        if delay:
+            self._most_wasted = _MOST_WASTED_BY_A_TRAINER
+        else:
+            delay = self._wasted_too_often(model)
         why = delay.why if delay else _inherited(model)
         if why is None:
             self._intern(model)
@@ -165,7 +172,7 @@ class Decider:
         kind = _kind(model)
         alike = [each for each in self._recent if each.kind == kind]
         in_use = {id(each.model()) for each in alike} - {id(None), id(model)}
-        if len(alike) - len(in_use) < _MOST_WASTED:
+        if len(alike) - len(in_use) < self._most_wasted:
             return None
         until = min(each.forgotten_at for each in alike)
         return _Delay("its weights are replaced too often", lambda: time.monotonic() < until)

@@ -82,7 +82,7 @@ def _after(name: str, then: Callable[[Module], None]) -> None:
 
 def _wrap_apply() -> None:
     """`to`, `half` and the like all end in `_apply`. Most such calls change nothing."""
-    original = Module._apply
+    original: Any = Module._apply
 
     @functools.wraps(original)
     def _apply(self: Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ def _wrap_apply() -> None:
 
 def _wrap_getstate() -> None:
     """So that a saved or copied module is byte for byte what it would be without us."""
-    original = Module.__getstate__
+    original: Any = Module.__getstate__
 
     @functools.wraps(original)
     def __getstate__(self: Module) -> Any:

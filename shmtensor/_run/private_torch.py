@@ -12,8 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 WEIGHT_TABLES = ("_parameters", "_buffers")  # where `Module.__getattr__` finds a module's weights
 
 _C: Any = torch._C
-_SCRIPT_METHOD = getattr(_C, "ScriptMethod", None)
-_script_call = _SCRIPT_METHOD and vars(_SCRIPT_METHOD)["__call__"]
+_SCRIPT_METHOD: Any = getattr(_C, "ScriptMethod", None)
+_script_call: Any = _SCRIPT_METHOD and vars(_SCRIPT_METHOD)["__call__"]
 
 
 def never_compiled(function: F) -> F:

@@ -182,7 +182,7 @@ def test_forked_workers_add_no_copy(client, unedited):
 @pytest.mark.slow
 def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, unedited):
     program = unedited("""
-        import peft, transformers as hf
+        import gc, peft, transformers as hf
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
         sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=2, vocab_size=99)
         hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("llama")
@@ -202,7 +202,6 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
             lambda: merged(load()),
             lambda: merged(load(dtype="bfloat16")),
         ):
-            import gc
             model = make()
             model.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
             gc.collect()
