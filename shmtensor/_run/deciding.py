@@ -92,6 +92,15 @@ class Decider:
             tripwires.take_off(module)
         self._stop_watching_if_done()
 
+    def on_compilation(self) -> None:
+        """The compiler cannot trace a wire. Their models wait for the next compiled call."""
+        wired = [module for module, _ in tripwires.wired()]
+        waiting = [module for module in wired if _has_weights(module)]
+        for model in families.models_of(waiting) if waiting else ():
+            self._unwired[id(model)] = (weakref.ref(model), no_excuse)
+        for module in wired:
+            tripwires.take_off(module)
+
     def before_fork(self) -> None:
         if self._busy:  # that thread may be waiting for this fork to end
             return
@@ -122,6 +131,8 @@ class Decider:
         delay = _while_training(model)
         if delay:
             self._most_wasted = _MOST_WASTED_BY_A_TRAINER
+        elif any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            delay = _Delay("some of its layers have no weights yet", no_excuse)
         else:
             delay = self._wasted_too_often(model)
         why = delay.why if delay else _inherited(model)

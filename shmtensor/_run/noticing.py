@@ -32,6 +32,7 @@ def install() -> None:
 
 
 def on_compiler_imported() -> None:
+    private_torch.watch_compilations(DECIDER.on_compilation)
     if tripwires.wirings:
         private_torch.watch_compiled_calls(DECIDER.on_compiled_call)
 
@@ -48,7 +49,7 @@ def paused() -> Iterator[None]:
 
 @never_compiled
 def wire_all(model: Module) -> None:
-    if not (_is_paused.get() or stacks.is_computing()):
+    if _may_rewire():
         for module in families.members(model):
             tripwires.put_on(module, DECIDER)
 
@@ -56,15 +57,20 @@ def wire_all(model: Module) -> None:
 @never_compiled
 def _on_made(module: Module) -> None:
     families.note(module)
-    if not _is_paused.get():
+    # Inside a compiled function, a wire would fail the guards of the code that comes next.
+    if not (_is_paused.get() or stacks.is_in_compiled_function()):
         tripwires.put_on(module, DECIDER)
 
 
 @never_compiled
 def _on_changed(module: Module) -> None:
-    """A module that replaces its own weights as it computes would be wired again in every call."""
-    if not (id(module) in tripwires.wirings or _is_paused.get() or stacks.is_computing()):
+    if id(module) not in tripwires.wirings and _may_rewire():
         tripwires.put_on(module, DECIDER)
+
+
+def _may_rewire() -> bool:
+    """A module that replaces its own weights as it computes would be wired again in every call."""
+    return not (_is_paused.get() or stacks.is_computing() or stacks.is_in_compiled_function())
 
 
 def _after(name: str, then: Callable[[Module], None]) -> None:

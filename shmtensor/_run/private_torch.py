@@ -1,5 +1,6 @@
 """The private parts of torch that `run` relies on. Its tests fail if torch changes one."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -92,3 +93,19 @@ def watch_compiled_calls(notify: Callable[[], None] | None) -> None:
 
         vars(callback_from_stance)["unwatched"] = original
         frames._callback_from_stance = callback_from_stance
+
+
+def watch_compilations(notify: Callable[[], None]) -> None:
+    """Call `notify` before each trace by torch's compiler, which the program must have imported.
+
+    That includes those of `torch.export`, which are not part of any compiled call.
+    """
+    graph = sys.modules["torch._dynamo.output_graph"].OutputGraph
+    original = graph.__init__
+
+    @functools.wraps(original)
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        notify()
+        original(*args, **kwargs)
+
+    graph.__init__ = __init__

@@ -21,6 +21,16 @@ def is_computing() -> bool:
     return False
 
 
+def is_in_compiled_function() -> bool:
+    """Whether this thread is in a part of such a function that the compiler has left to Python."""
+    files = (frame.f_code.co_filename for frame in _frames(sys._getframe(1)))
+    return "torch._dynamo" in sys.modules and any(map(_is_compiler, files))
+
+
+def _is_compiler(file: str) -> bool:
+    return file.endswith("/torch/_dynamo/eval_frame.py")
+
+
 def is_loading(thread: int) -> bool:
     """Whether that thread is making a module, or changing its weights."""
     return any(map(_is_loading, _frames(sys._current_frames().get(thread))))

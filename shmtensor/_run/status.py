@@ -20,7 +20,7 @@ from torch.nn import Module
 
 from shmtensor._hf import patching
 from shmtensor._models import interning
-from shmtensor._models.interning.report import IN_A_FILE, NOT_INTERNED
+from shmtensor._models.interning.report import IN_A_FILE, NOT_INTERNED, SHARED_FOR_WRITING
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._run import daemons, families
@@ -85,7 +85,9 @@ def is_shared(model: Module) -> bool:
 
 
 def _is_mostly_shared(report: interning.InternReport) -> bool:
-    return report.private_bytes <= _PRIVATE_PART * (report.shared_bytes + report.private_bytes)
+    # What the program has put in shared memory by itself is no copy of this process's own.
+    own = report.private_bytes - report.reasons.get(SHARED_FOR_WRITING, 0)
+    return own <= _PRIVATE_PART * (report.shared_bytes + report.private_bytes)
 
 
 def fall_back(model: Module, name: str, failure: Failure) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # For each module, the function of `shmtensor._run` to call once the program has imported it.
 _STEPS = {
     "torch": ("noticing", "install"),
-    "torch._dynamo.eval_frame": ("noticing", "on_compiler_imported"),
+    "torch._dynamo": ("noticing", "on_compiler_imported"),
     "transformers.modeling_utils": ("loads", "install"),
     "diffusers.models.modeling_utils": ("loads", "install"),
 }

@@ -32,6 +32,7 @@ PROGRAMS = {
             yield loaded(torch.load("saved")).bfloat16(), torch.no_grad()(lambda m: m(X.bfloat16()))
             yield torch.jit.load("script"), torch.no_grad()(lambda model: model(X))
             yield torch.jit.load("script2"), torch.no_grad()(lambda model: model.forward(X))
+            yield torch.jit.trace(net(), X), torch.no_grad()(lambda model: model(X))
             yield nn.Linear(512, 512), torch.no_grad()(lambda model: model.forward(X))
             yield copy.deepcopy(nn.GRU(512, 64)), torch.no_grad()(lambda model: model(X)[0])
     """,
@@ -160,6 +161,23 @@ def test_a_trainer_computes_the_same_and_lets_go(daemon, unedited, evaluated):
     assert program.hear() == (1 if evaluated == "model" else 3)
     daemon.wait_until_empty()
     program.finish()
+
+
+@pytest.mark.slow
+def test_the_compiler_never_meets_a_wire(unedited):
+    code = """
+        from torch._dynamo.utils import counters
+        exported = torch.export.export(net(), (X,), strict=True)
+        make = torch.compiler.disable(net)
+        @torch.compile(backend="eager")
+        def function():
+            return make()(X)
+        with torch.no_grad():
+            results = [digest(exported.module()(X)), *(digest(function()) for _ in range(3))]
+        say([results, counters["stats"]["unique_graphs"], len(counters["graph_break"])])
+    """
+    plain = unedited(code, flags=None)
+    assert unedited(code).hear() == plain.hear()
 
 
 def test_forked_workers_add_no_copy(client, unedited):
