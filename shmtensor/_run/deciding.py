@@ -90,7 +90,7 @@ class Decider:
             self._unwired[id(model)] = (weakref.ref(model), excuse)
         for module in ready:
             tripwires.take_off(module)
-        self._stop_watching_if_done()
+        self._watch_while_any_waits()
 
     def on_compilation(self) -> None:
         """The compiler cannot trace a wire. Their models wait for the next compiled call."""
@@ -170,11 +170,11 @@ class Decider:
         for module in families.members(model):
             tripwires.take_off(module)
             self._unwired.pop(id(module), None)
-        self._stop_watching_if_done()
+        self._watch_while_any_waits()
 
-    def _stop_watching_if_done(self) -> None:
-        if not (tripwires.wirings or self._unwired):
-            private_torch.watch_compiled_calls(None)
+    def _watch_while_any_waits(self) -> None:
+        has_work = tripwires.wirings or self._unwired
+        private_torch.watch_compiled_calls(self.on_compiled_call if has_work else None)
 
     def _wasted_too_often(self, model: Module) -> _Delay | None:
         """An interning was wasted if its model has died, or has needed another since."""

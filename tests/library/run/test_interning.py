@@ -74,6 +74,7 @@ PROGRAMS = {
             yield net(), counted(function)  # a later model reuses the graph
             model = net()
             model.compile(backend="eager")
+            model(X)  # a first call with gradients
             yield model, counted(lambda model: model(X))
     """,
 }
