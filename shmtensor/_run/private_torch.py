@@ -43,7 +43,10 @@ def is_tracing() -> bool:
 
 def children(module: Module) -> list[Module]:
     """Unlike `module.children()`, this is safe on a module that another thread is building."""
-    return [child for child in list(vars(module).get("_modules", {}).values()) if child is not None]
+    attributes = vars(module)
+    traced = attributes.get("_actual_script_module")  # a traced module only wraps this one
+    found = [*attributes.get("_modules", {}).values(), traced]
+    return [child for child in found if child is not None]
 
 
 def own_parameters(module: Module) -> Any:

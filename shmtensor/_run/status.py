@@ -20,18 +20,17 @@ from torch.nn import Module
 
 from shmtensor._hf import patching
 from shmtensor._models import interning
-from shmtensor._models.interning.report import IN_A_FILE, NOT_INTERNED, SHARED_FOR_WRITING
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._run import daemons, families
 from shmtensor._run.options import OPTIONS
+from shmtensor._run.surveying import Survey
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.waiters import InThread, finish
 from shmtensor._wire.weight_reports import MAX_REASONS, ReportWeights
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
 
-_PRIVATE_PART = 0.05  # a model with no more than this in private memory counts as shared
 _INTERVAL = 1.0  # seconds between the thread's rounds
 _RESTS_PER_SURVEY = 200  # so that measuring takes at most 0.5% of a core
 _MAX_REASON = 1000  # characters
@@ -58,36 +57,32 @@ class _Figures(NamedTuple):
 
 def intern(model: Module) -> None:
     """Share a model, or else fall back."""
-    failure = None
-    why = "changed since it was shared"
     try:
-        interning.let_go_if_overwritten()
-        if interning.survey(model).private_bytes:  # weights in a mapped file need no daemon
-            report = interning.intern(daemons.client().connection, model)
-            if not _is_mostly_shared(report):
-                reason = max(report.reasons, key=report.reasons.__getitem__)
-                failure = Failure(reason, InvalidRequestError)
+        failure = _move(model)
     except Exception as error:
-        why = Failure.of(error).reason
-        if not is_shared(model):
-            failure = Failure.of(error)
-    if failure:
+        failure = Failure.of(error)
+    if failure and not is_shared(model):
         fall_back(model, type(model).__name__, failure)
     else:
-        note(model, why)
+        note(model, failure.reason if failure else "changed since it was shared")
         _reporter.report_now()
+
+
+def _move(model: Module) -> Failure | None:
+    """Intern the model. Returns the main reason for any bytes that stay private."""
+    interning.let_go_if_overwritten()
+    if not Survey([model]).private_bytes:  # weights in a mapped file need no daemon
+        return None
+    connection = daemons.client().connection
+    with _reporter.in_torch:
+        reasons = interning.intern(connection, model).reasons
+    return Failure(max(reasons, key=reasons.__getitem__), InvalidRequestError) if reasons else None
 
 
 def is_shared(model: Module) -> bool:
     with contextlib.suppress(Exception):  # the program must not fail because of us
-        return _is_mostly_shared(interning.survey(model))
+        return Survey([model]).is_shared
     return False
-
-
-def _is_mostly_shared(report: interning.InternReport) -> bool:
-    # What the program has put in shared memory by itself is no copy of this process's own.
-    own = report.private_bytes - report.reasons.get(SHARED_FOR_WRITING, 0)
-    return own <= _PRIVATE_PART * (report.shared_bytes + report.private_bytes)
 
 
 def fall_back(model: Module, name: str, failure: Failure) -> None:
@@ -134,12 +129,11 @@ def _survey() -> _Figures:
     private = 0
     reasons: Counter[str] = Counter()
     for why, models in by_why.items():
-        report = interning.survey(models)
-        shared += report.shared_bytes
-        private += report.private_bytes
-        for reason, nbytes in report.reasons.items():
-            reasons[why[:_MAX_REASON] if reason == NOT_INTERNED else reason] += nbytes
-        reasons["shared by the file's own mapping"] += report.already_shared.get(IN_A_FILE, 0)
+        survey = Survey(models, why[:_MAX_REASON])
+        shared += survey.shared_bytes
+        private += survey.private_bytes
+        reasons.update(survey.private)
+        reasons["shared by the file's own mapping"] += survey.in_files
     return _Figures(shared, private, tuple((+reasons).most_common(MAX_REASONS)))
 
 
@@ -157,7 +151,8 @@ class _Reporter:
         self._connection: Connection | None = None  # the daemon forgets our report if this closes
         self._waiter = InThread()
         self._unstarted = [True]
-        self._in_torch = unpatched.Lock()
+        # A survey refers to storages, which would look to interning like users that it cannot move.
+        self.in_torch = unpatched.RLock()
         self._has_ended = False
 
     def on_change(self) -> None:
@@ -170,13 +165,14 @@ class _Reporter:
         """So that the daemon knows by the time the call returns, even if the program then ends."""
         with contextlib.suppress(Exception):
             if self._survey_cost < 0.05:  # or a program with many models would take quadratic time
-                self._measure()
+                with self.in_torch:
+                    self._measure()
             self._tell()
 
     def end(self) -> None:
         """Python aborts if it shuts down while another thread is inside torch."""
         self._has_ended = True
-        with self._in_torch:
+        with self.in_torch:
             pass
 
     def _run(self) -> None:
@@ -191,7 +187,7 @@ class _Reporter:
                 logging.getLogger("shmtensor").debug("could not measure weights", exc_info=True)
 
     def _look_after_weights(self) -> None:
-        with self._in_torch:
+        with self.in_torch:
             if self._has_ended:
                 return
             if interning.let_go_if_overwritten() or time.monotonic() >= self._next_survey:
