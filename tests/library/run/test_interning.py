@@ -32,7 +32,7 @@ PROGRAMS = {
             yield loaded(torch.load("saved")).bfloat16(), torch.no_grad()(lambda m: m(X.bfloat16()))
             yield torch.jit.load("script"), torch.no_grad()(lambda model: model(X))
             yield torch.jit.load("script2"), torch.no_grad()(lambda model: model.forward(X))
-            yield torch.jit.trace(net(), X, check_trace=False), torch.no_grad()(lambda model: model(X))
+            yield torch.jit.trace(net(), X, check_trace=False), torch.no_grad()(lambda m: m(X))
             yield nn.Linear(512, 512), torch.no_grad()(lambda model: model.forward(X))
             yield copy.deepcopy(nn.GRU(512, 64)), torch.no_grad()(lambda model: model(X)[0])
     """,
