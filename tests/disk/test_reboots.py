@@ -206,6 +206,7 @@ def test_a_daemon_with_no_usable_default_folder_serves_memory(start_daemon, monk
         assert put(client, "a", 1, strategy=None).version == 1
 
 
+@pytest.mark.slow
 def test_a_daemon_that_connect_started_exits_and_finds_its_entries_again(monkeypatch, tmp_path):
     monkeypatch.setattr("shmtensor._session.launch.IDLE_SECONDS", 1)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))

@@ -183,6 +183,17 @@ def test_a_follower_that_missed_the_delete_brings_nothing_back(daemon, client, s
     assert (wake(program), client.list()) == (1, [])
 
 
+def test_a_missed_delete_from_the_disk_holds_without_the_runtime_folder(
+    daemon, client, full_stop, sleeper
+):
+    client.put("w", np.ones(4), strategy="disk")
+    program = sleeper()
+    daemon.crash()
+    client.delete("w")
+    full_stop()
+    assert (wake(program), client.list()) == (1, [])
+
+
 def test_a_built_version_is_left_to_its_builders(client, full_stop, sleeper):
     build(client, 1)
     program = sleeper()

@@ -149,6 +149,8 @@ class Shelf:
 
     def note_state(self, record: Record, state: State | None) -> None:
         self._changes.append((record, state))
+        # The numbers also tell that a name has ended, so that no follower brings it back.
+        self._numbers_changed = True
 
     def note_numbers(self) -> None:
         self._numbers_changed = True
