@@ -7,7 +7,8 @@ whichever thread.
 
 The exception is a model that nothing but the follower holds, which a request can reach only through
 what `current` gives it. New requests then need not wait. They get a *twin*: a second set of module
-objects, bound to the new version.
+objects, bound to the new version. A running request may yet store the model where others find it,
+so for as long as there are twins, the model refuses a call from their requests.
 
 So a follower is in one of three states:
 
@@ -29,6 +30,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +38,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor._entries.following import Following
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models import weights
+from shmtensor._models import roots, weights
 from shmtensor._models.requests import Request, Visit
 from shmtensor._models.weights import Weights
 from shmtensor._os import libc, unpatched
@@ -48,7 +50,7 @@ from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._tree.needs import Needs
 from shmtensor._wire.commands import Info
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import ShmTensorError
+from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 M = TypeVar("M")
 
@@ -66,6 +68,7 @@ class _Bound(Generic[M]):
     entry: Entry
     twin: M | None = None
     is_open: bool = True
+    roots: tuple[int, ...] = ()  # the ids of the outermost modules of the user's own model
 
 
 class _Pending(NamedTuple):
@@ -107,6 +110,8 @@ class ModuleFollower(Following, Generic[M]):
         self._pending: _Pending | None = None
         self._since = 0.0  # when requests began to wait for it, by `time.monotonic`
         self._visits: set[Visit] = set()
+        self._roots = roots.root_ids(model)
+        self._guard: ExitStack | None = None  # of the own model, while there are twins
         self._has_holders: Callable[[], bool] = lambda: True
         self._was_held = True  # what that said when the own model was last idle
         self._before_request = weights.before_each_request(model)
@@ -228,10 +233,12 @@ class ModuleFollower(Following, Generic[M]):
                 twin = None if self._was_held else new.weights.bind_twin(self._model)
                 if twin is None:  # so nothing has yet shown that the version fits
                     new.weights.check(self._model)
+                elif not self._guard:
+                    self._guard = roots.before_each_call(self._model, _refuse_stray_call)
                 if self._twin or not self._pending:  # else requests are waiting already
                     self._since = time.monotonic()
                 self._pending = new
-                self._serve(None if twin is None else _Bound(new.entry, twin))
+                self._serve(None if twin is None else _Bound(new.entry, twin, roots=self._roots))
             self._settle()
             if (self._pending or self._retired) and not self._is_settling:
                 start_thread(_settle_in_background, (weakref.ref(self),))
@@ -251,7 +258,7 @@ class ModuleFollower(Following, Generic[M]):
                     new.weights.bind(self._model)
                     self._needs = new.weights.needs_of(self._model).encode()
                     self._has_holders = weights.watch_holders(self._model)
-                    self._own = _Bound(new.entry)
+                    self._own = _Bound(new.entry, roots=self._roots)
                     self._pending = None
                 finally:
                     if self._serving:
@@ -280,6 +287,9 @@ class ModuleFollower(Following, Generic[M]):
                 if not self._visits_of(bound):
                     weights.empty_twin(bound.twin)
                     self._retired.remove(bound)
+            if self._guard and not (self._twin or self._retired):
+                self._guard.close()
+                self._guard = None
 
     def _serve(self, twin: _Bound[M] | None) -> None:
         """Give new requests this twin, or with None the own model."""
@@ -313,6 +323,18 @@ class ModuleFollower(Following, Generic[M]):
 
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
+
+
+def _refuse_stray_call(module: object, _: object) -> None:
+    """Raise if the caller was given a twin of this module, and so was told another version."""
+    given: list[Any] = [visit.bound for visit in _enclosing.get() if visit() is not None]
+    twins = [bound.twin for bound in given if id(module) in bound.roots]
+    if twins and all(twin is not None for twin in twins):
+        raise InvalidRequestError(
+            "this request called a model that another request has stored, and that may be on "
+            "another version; call the model that current() gives, or build what requests share "
+            "from the module that you pass to follow_module()"
+        )
 
 
 def _settle_in_background(reference: weakref.ref[ModuleFollower[Any]]) -> None:

@@ -175,6 +175,26 @@ def test_a_request_has_its_version_through_any_holder_and_on_any_thread(
         assert later.result() == (2, {2}, {2})
 
 
+def test_a_model_that_a_running_request_has_stored_gives_no_other_version(client, publish):
+    publish(put_stack(1))
+    follower = client.follow_module("m", Stack())
+
+    def request():
+        with follower.current() as (_, entry):
+            return entry.version, stored()
+
+    with ThreadPoolExecutor(1) as pool:
+        with follower.current() as (stored, _):
+            for number in (2, 3):
+                publish(put_stack(number))
+                follower.refresh()
+                with pytest.raises(InvalidRequestError, match="another request has stored"):
+                    pool.submit(request).result()
+                assert (pool.submit(serve, follower).result(), stored()) == (number, {1})
+        assert pool.submit(request).result() == (3, {3})
+    assert not stored._forward_pre_hooks
+
+
 def test_a_request_that_another_one_awaits_does_not_wait_for_the_timeout(client, publish):
     publish(put_stack(1))
     follower = client.follow_module("m", model := Stack())
