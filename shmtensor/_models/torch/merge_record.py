@@ -16,6 +16,7 @@ from torch import Tensor
 from shmtensor._frameworks.torch import storages
 from shmtensor._models.torch import comparing
 from shmtensor._models.torch.adapters import Merged, Weight
+from shmtensor._models.torch.drift_record import DriftRecord
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Manifest
 from shmtensor.errors import InvalidRequestError, ShmTensorError
@@ -38,6 +39,7 @@ class MergeRecord:
         self._earlier: list[str] = stored.get("earlier", [])
         self._added: list[str] = []
         self._in_origins = _marks_in_origins(weights)
+        self._drift = DriftRecord(notes)
 
     def add(self, key: str, merged: Merged, old: Tensor, was_unmerged: bool) -> None:
         """Note a merge into `key`, whose value is `old`. Raises if its base holds one already.
@@ -54,32 +56,39 @@ class MergeRecord:
         is_the_entrys = _is_close(base, old, scale, error)
         if _is_close(base, result, scale, 2 * error if was_unmerged else error):
             if not is_the_entrys:  # the adapter leaves this tensor alone, and so it holds no merge
-                self.forget(key)
+                self._bases.pop(key, None)
             return
         marks = _marks(base, old.dtype)
         is_known = sorted(marks) == self._bases.get(key)
         # A base that the entry has with no record of a merge was published as a base on purpose.
         holds_a_merge = key in self._bases if is_the_entrys else marks & self._in_origins
-        if (holds_a_merge and not is_known) or not marks.isdisjoint(self._earlier):
+        is_recorded = (holds_a_merge and not is_known) or not marks.isdisjoint(self._earlier)
+        # A known base has passed this test, and its own adapter may by now have grown to any size.
+        if is_recorded or (not is_known and self._drift.shows_in_base(key, merged)):
             raise InvalidRequestError(
-                f"the trainer's base already holds an adapter that an update merged into {key}, "
+                f"the trainer's base already holds an adapter that an update brought into {key}, "
                 "so an adapter would be merged twice; load the base from the original weights, "
                 "such as their checkpoint or a name that is never updated, and not from this "
                 "entry. To train a new adapter on top of the merged one, first publish that base "
                 "with put_module()"
             )
         self._bases[key] = sorted(marks)
-        self._added = self._added or sorted(_marks(result, old.dtype) - marks)
+        if not self._added:
+            self._added = sorted(_marks(result, old.dtype) - marks)
+            self._drift.add({key: base})  # the trainer's last push may be merged and unloaded
 
-    def forget(self, key: str) -> None:
-        """The key gets a value that holds no merge."""
-        self._bases.pop(key, None)
+    def replace(self, old: Mapping[str, Tensor]) -> None:
+        """These keys, whose values are `old`, get values into which this push merges nothing."""
+        for key in old:
+            self._bases.pop(key, None)
+        self._drift.add(old)
 
     def notes(self) -> dict[str, str]:
         earlier = list(dict.fromkeys(self._earlier + self._added))[-_MAX_EARLIER:]
-        if not (self._is_stored or self._bases):
-            return {}
-        return {_NOTE: json.dumps({"bases": self._bases, "earlier": earlier})}
+        notes = self._drift.notes()
+        if self._is_stored or self._bases:
+            notes[_NOTE] = json.dumps({"bases": self._bases, "earlier": earlier})
+        return notes
 
 
 def _marks_in_origins(weights: Iterable[Weight]) -> set[str]:

@@ -243,10 +243,9 @@ def _changed(
                 )
         verdicts[key] = comparer.differs(value, old[key])
     changed = {key for key, differs in comparing.settled(verdicts).items() if differs}
+    plain = [key for key, (weight, *_) in groups.items() if weight.layer is None]
+    record.replace({key: old[key] for key in plain if key in changed})
     libc.end_openmp_threads()  # comparing runs on torch's threads, and the caller may fork from C
-    for key in changed:
-        if groups[key][0].layer is None:
-            record.forget(key)
     return changed
 
 

@@ -306,6 +306,30 @@ def test_a_base_from_a_replaced_version_is_refused_and_put_module_accepts_it(cli
     assert_computes_the_same(follower, stacked)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("earlier", [None, "unloaded", "with its adapter"])
+def test_an_adapter_that_the_trainer_merged_and_unloaded_is_not_merged_again(
+    client, follow, earlier, dtype
+):
+    client.put_module("w", Net(), dtype=dtype)
+    follower = follow(Net())
+    first = lora()
+    for _ in range(2 if earlier else 0):
+        twin = copy.deepcopy(trained(first))
+        client.update("w", twin.merge_and_unload() if earlier == "unloaded" else twin)
+    client.update("w", copy.deepcopy(trained(first)).merge_and_unload())
+    unloaded = client.bind("w", Net()).float()
+    second = restarted(client, first)
+    assert_refused(client, second, "twice")
+    for weight in (each for each in second.parameters() if each.requires_grad):
+        weight.data.add_(torch.randn_like(weight) / 50)
+    assert_refused(client, second, "twice")
+
+    for allowed in (lora(base=unloaded), first):
+        client.update("w", allowed)
+        assert_computes_the_same(follower, allowed)
+
+
 def test_a_base_from_a_version_that_was_rolled_back_is_refused(client):
     client.put_module("w", Net(), keep=1)
     first = lora()

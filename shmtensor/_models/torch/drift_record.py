@@ -1,0 +1,74 @@
+"""How plain pushes have moved an entry's weights, which shows a merge that the trainer made itself.
+
+After `merge_and_unload()` a model is like any other, so its push records no merge. But if a later
+trainer's base has moved from an earlier value by just what its adapter adds, it holds that adapter.
+To tell, the entry keeps *sketches* of a few weights' earlier values. A sketch is a short vector of
+sums, so the sketch of a difference is the difference of the sketches.
+"""
+
+import base64
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shmtensor._models.torch import comparing
+from shmtensor._models.torch.adapters import Merged
+
+_NOTE = "sketches"
+_SUMS = 64
+_SAMPLE = 1024  # the elements of a weight that go into its sums
+_KEYS_PER_PUSH = 4
+_MAX_KEYS = 16
+# How much of the move the adapter may leave unexplained, as it may have been trained on since. An
+# unrelated adapter leaves more than all of it.
+_UNEXPLAINED = 0.6
+
+
+class DriftRecord:
+    """For some keys, the sketches of the first value that was noted and of the last."""
+
+    def __init__(self, notes: Mapping[str, str]) -> None:
+        self._sketches: dict[str, list[str]] = json.loads(notes.get(_NOTE, "{}"))
+
+    def add(self, earlier: Mapping[str, Tensor]) -> None:
+        """Note a few of these values, which a push is moving away from."""
+        keys = [key for key, old in earlier.items() if _could_take_an_adapter(old)]
+        # The middle of each quarter, since a model's first and last layers are seldom adapted.
+        parts = range(_KEYS_PER_PUSH if keys else 0)
+        places = {(2 * part + 1) * len(keys) // (2 * _KEYS_PER_PUSH) for part in parts}
+        for key in (keys[place] for place in sorted(places)):
+            text = base64.b64encode(_sketch(earlier[key]).tobytes()).decode()
+            self._sketches[key] = [*self._sketches.pop(key, [])[:1], text]
+        self._sketches = dict(list(self._sketches.items())[-_MAX_KEYS:])
+
+    def shows_in_base(self, key: str, merged: Merged) -> bool:
+        """Whether the base is an earlier value of `key` plus this very adapter."""
+        if key not in self._sketches:
+            return False
+        base = _sketch(merged.base)
+        added = _sketch(merged.result) - base
+        for text in self._sketches[key]:
+            moved = base - np.frombuffer(base64.b64decode(text), np.float32)
+            if np.linalg.norm(moved - added) < _UNEXPLAINED * np.linalg.norm(added):
+                return True
+        return False
+
+    def notes(self) -> dict[str, str]:
+        return {_NOTE: json.dumps(self._sketches)} if self._sketches else {}
+
+
+def _could_take_an_adapter(tensor: Tensor) -> bool:
+    """Of a weight with few elements, two unrelated moves could be alike by chance."""
+    is_matrix = comparing.is_plain(tensor) and tensor.ndim > 1 and tensor.numel() >= 16
+    return is_matrix and tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _sketch(tensor: Tensor) -> NDArray[np.float32]:
+    size = tensor.numel()
+    places = torch.arange(0, size, size // _SAMPLE | 1, device=tensor.device)
+    sample = tensor.detach().take(places).cpu().float().numpy()
+    return np.bincount(np.arange(len(sample)) % _SUMS, sample, _SUMS).astype(np.float32)
