@@ -22,7 +22,7 @@ from torch.nn import Module
 from shmtensor._os import libc
 from shmtensor._os.unpatched import get_ident
 from shmtensor._run import families, private_torch, stacks, tripwires
-from shmtensor._run.private_torch import WEIGHT_TABLES, never_compiled
+from shmtensor._run.private_torch import WEIGHT_TABLES, children, never_compiled
 from shmtensor._run.tripwires import Excuse, Wiring, no_excuse
 from shmtensor._session import forks
 
@@ -52,6 +52,7 @@ class Decider:
     def __init__(self) -> None:
         self._recent: list[_Interning] = []
         self._most_wasted = _MOST_WASTED
+        self._wrappers: set[int] = set()  # the ids of the modules whose death we will hear of
         self._busy: dict[int, object] = {}  # has the id of each model that a thread is interning
         # The models that wait with no wire, since a compiled function may use them.
         self._unwired: dict[int, tuple[weakref.ref[Module], Excuse]] = {}
@@ -162,9 +163,26 @@ class Decider:
             raise
         finally:
             self._busy.pop(id(model), None)
+        self._watch_wrappers(model)
         now = time.monotonic()
         remembered = max(_REMEMBERED_SECONDS, _REMEMBERED_COSTS * (now - began))
         self._recent.append(_Interning(weakref.ref(model), _kind(model), now + remembered))
+
+    def _watch_wrappers(self, model: Module) -> None:
+        """Merging an adapter writes to a layer in place. All that shows is its wrapper's death."""
+        for wrapper in families.members(model):
+            layers = [weakref.ref(each) for each in children(wrapper) if _has_weights(each)]
+            if layers and id(wrapper) not in self._wrappers:
+                self._wrappers.add(id(wrapper))
+                weakref.finalize(wrapper, self._on_unwrapped, id(wrapper), layers).atexit = False
+
+    @never_compiled
+    def _on_unwrapped(self, wrapper_id: int, layers: list[weakref.ref[Module]]) -> None:
+        self._wrappers.discard(wrapper_id)
+        for reference in layers:
+            layer = reference()
+            if layer is not None and not stacks.is_in_compiled_function():
+                tripwires.put_on(layer, self)
 
     def _release(self, model: Module) -> None:
         for module in families.members(model):

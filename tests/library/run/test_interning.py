@@ -210,9 +210,12 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
         def quantized(model):
             quantize_(model, Int8WeightOnlyConfig())
             return model
-        def merged(model):
+        def merged(model, *prompts):
             settings = peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")
-            return peft.get_peft_model(model, settings).merge_and_unload()
+            model = peft.get_peft_model(model, settings)
+            for prompt in prompts:
+                model.generate(prompt, max_new_tokens=1)
+            return model.merge_and_unload()
         for make in (
             load,
             lambda: load(dtype="float32"),
@@ -220,6 +223,7 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
             lambda: quantized(load(dtype="bfloat16")),
             lambda: merged(load()),
             lambda: merged(load(dtype="bfloat16")),
+            lambda: merged(load(), torch.tensor([[1]])),
         ):
             model = make()
             model.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
@@ -229,7 +233,7 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
             del model
     """)
     values = 4 * 256 * 256 + 3 * 256 * 512
-    for private, width in ((7, 0), (7, 0), (0, 2), (0, 1), (0, 4), (0, 2)):
+    for private, width in ((7, 0), (7, 0), (0, 2), (0, 1), (0, 4), (0, 2), (0, 4)):
         assert program.hear() == private
         wait_until(lambda: client.stats().used_bytes // values == width)  # noqa: B023
         program.resume()
