@@ -58,6 +58,10 @@ def _is_shared(value: Any) -> bool:
         return True
     if hasattr(value, "__tensor_flatten__"):
         return all(_is_shared(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+    if hasattr(value, "untyped_storage"):
+        from shmtensor._frameworks.torch import private
+
+        value = private.as_plain_tensor(value)  # `intern` moves subclasses that no entry can hold
     try:
         leaf = adapter.describe(value)
     except ShmTensorError:

@@ -91,6 +91,27 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def as_plain_tensor(tensor: Tensor) -> Tensor:
+    """A view without the tensor's subclass, unless that class handles the operations itself."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or type(tensor) in (Tensor, torch.nn.Parameter):
+        return tensor
+    with plain_calls():
+        return Tensor.detach(tensor)
+
+
+def constants_of(script: object) -> Iterator[object]:
+    """The tensors, and the containers of them, in the code of a TorchScript module or function."""
+    graphs = [script.graph] if isinstance(script, torch.jit.ScriptFunction) else []
+    if isinstance(script, torch.jit.ScriptModule):
+        compiled: Any = script._c
+        graphs = [compiled._get_method(name).graph for name in compiled._method_names()]
+    for graph in graphs:
+        for node in cast(Any, graph).findAllNodes("prim::Constant"):
+            if "Tensor" in node.output().type().annotation_str and node.hasAttribute("value"):
+                yield node.output().toIValue()
+
+
 @contextlib.contextmanager
 def plain_calls() -> Iterator[None]:
     """Inside, no subclass and no mode intercepts this thread's calls to torch."""

@@ -56,12 +56,19 @@ def is_borrowed(storage: UntypedStorage) -> bool:
 
 
 def make_resizable(storage: UntypedStorage) -> None:
-    """Let a new storage over borrowed memory grow, by copying itself into torch's own memory."""
+    """Let any storage on the CPU grow, by copying itself into torch's own memory."""
     fields = _fields()
     if fields:
         words = _words(storage)
         words[fields.allocator_index] = fields.allocator
         words[_FLAGS] |= fields.resizable_bit
+
+
+def make_fixed(storage: UntypedStorage) -> None:
+    """Undo `make_resizable`."""
+    fields = _fields()
+    if fields:
+        _words(storage)[_FLAGS] &= ~fields.resizable_bit
 
 
 def _words(storage: UntypedStorage) -> "ctypes.Array[ctypes.c_size_t]":

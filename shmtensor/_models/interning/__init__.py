@@ -39,9 +39,8 @@ def intern(connection: Connection, module_or_tree: Any) -> InternReport:
     forks.notice()
     with _turn, private.plain_calls():
         regions.let_go_of_overwritten()
-        found = finding.find(module_or_tree)
-        movable, tally = verdicts.judge(found)
-        entries.move_all(connection, movable, tally)
+        with verdicts.judging(finding.find(module_or_tree)) as (movable, tally):
+            entries.move_all(connection, movable, tally)
         return tally.report()
 
 
@@ -52,8 +51,8 @@ def survey(module_or_tree: Any) -> InternReport:
 
     forks.notice()
     with _turn, private.plain_calls():
-        movable, tally = verdicts.judge(finding.find(module_or_tree))
-        tally.private[report.NOT_INTERNED] += sum(move.nbytes for move in movable)
+        with verdicts.judging(finding.find(module_or_tree)) as (movable, tally):
+            tally.private[report.NOT_INTERNED] += sum(move.nbytes for move in movable)
         return tally.report()
 
 

@@ -34,7 +34,9 @@ from shmtensor.errors import NotFoundError, VersionConflictError
 
 BATCH_BYTES = 768 * MIB
 
-_MOMENT = 1.0  # seconds to wait for another process that is publishing the same batch
+# To wait for another process that is publishing the same batch: seconds, and bytes for one more.
+_MOMENT = 1.0
+_SLOW_COPY = 512 * MIB
 _LOCKS = 3
 
 
@@ -107,7 +109,7 @@ def _move_batch(connection: Connection, batch: _Batch) -> None:
     prefix = batch.prefix
     unequal: dict[str, str] = {}  # the id of each version that we have compared, by name
     while not _join_any(connection, batch, prefix, unequal):
-        with _turn_to_publish(connection, prefix):
+        with _turn_to_publish(connection, prefix, _MOMENT + _size(batch.moves) / _SLOW_COPY):
             if _has_candidate(connection, prefix, unequal):
                 continue
             names = (f"{prefix}{number}" for number in itertools.count())
@@ -119,7 +121,7 @@ def _move_batch(connection: Connection, batch: _Batch) -> None:
 
 
 @contextlib.contextmanager
-def _turn_to_publish(connection: Connection, prefix: str) -> Iterator[None]:
+def _turn_to_publish(connection: Connection, prefix: str, wait: float) -> Iterator[None]:
     """Spare the processes that start together from each making a copy.
 
     Those that tire of waiting for a stopped one queue for the next lock. If two do publish, only
@@ -128,7 +130,7 @@ def _turn_to_publish(connection: Connection, prefix: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for number in range(_LOCKS):
             with contextlib.suppress(NotFoundError):
-                stack.enter_context(publish.one_at_a_time(connection, f"{prefix}{number}", _MOMENT))
+                stack.enter_context(publish.one_at_a_time(connection, f"{prefix}{number}", wait))
                 break
         yield
 

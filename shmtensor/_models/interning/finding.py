@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from shmtensor import _frameworks as frameworks
 from shmtensor._frameworks.torch import private
 from shmtensor._models.interning import report
-from shmtensor._models.torch import loose_tensors, modules, private_nn
+from shmtensor._models.torch import loose_tensors, modules
 from shmtensor.errors import InvalidRequestError
 
 _ATTEMPTS = 20
@@ -50,6 +50,8 @@ class Found:
             self._seen[id(value)] = value
             if isinstance(value, nn.Module):
                 self._add_module(value)
+            elif isinstance(value, torch.jit.ScriptFunction):
+                self._add_constants(list(private.constants_of(value)))
             elif frameworks.adapter_of(value):
                 self._add_array(value)
             else:
@@ -64,14 +66,22 @@ class Found:
         for buffer in root.buffers():
             self._add_tensor(buffer)
         for part in parts.values():
-            for constant in private_nn.script_constants(part):
-                self._add_tensor(constant, is_weight=True)
+            self._add_constants(list(private.constants_of(part)))
         for held in loose_tensors.find(parts):
             self._add_tensor(held.tensor, has_array=held.is_array)
         for packed in modules.repacked(root).values():
             if isinstance(packed, torch.ScriptObject) and id(packed) not in self._seen:
                 self._seen[id(packed)] = packed
                 self.others[report.PACKED] += _packed_bytes(packed)
+
+    def _add_constants(self, constants: object) -> None:
+        """Tracing and freezing write weights into a script's code."""
+        for item in _items(constants):
+            if isinstance(item, Tensor):
+                self._scripted = True
+                self._add_tensor(item, is_weight=True)
+            elif isinstance(item, list | tuple | dict):
+                self._add_constants(item)
 
     def _add_array(self, array: Any) -> None:
         owner = array

@@ -1,9 +1,11 @@
 """The steps that read, compare and exchange a storage's memory, each for use in a pause."""
 
+import contextlib
 import ctypes
 import mmap
 import operator
 import time
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -45,7 +47,22 @@ class Move:
         self.address: int = storage.data_ptr()
         self.nbytes: int = storage.nbytes()
         self.is_resizable: bool = storage.resizable()
+        self._shows_arrays = self.is_resizable
         self.users = private.user_counter(storage)()
+
+    @contextlib.contextmanager
+    def noticing_arrays(self) -> Iterator[None]:
+        """Inside, the storage is resizable until NumPy views it, even if it was not before."""
+        storage = self.storage
+        if self.is_resizable:
+            yield
+            return
+        try:
+            storage_fields.make_resizable(storage)
+            self._shows_arrays = storage.resizable()
+            yield
+        finally:
+            storage_fields.make_fixed(storage)
 
     def is_in_place(self) -> Step:
         """A condition: no other thread has resized the storage, or moved it to shared memory."""
@@ -54,7 +71,7 @@ class Move:
 
     def has_no_new_viewer(self) -> Step:
         """A condition: nothing can have taken the memory's address since we looked."""
-        if self.is_resizable and private.can_swap_memory():
+        if self._shows_arrays and private.can_swap_memory():
             return self.storage.resizable
         return pause.feeding(partial(operator.ge, self.users), private.user_counter(self.storage))
 

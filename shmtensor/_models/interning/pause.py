@@ -126,14 +126,14 @@ def _attempt(work: Step, deadline: float) -> list[CodeType] | None:
         conditions = [_keep_no_address(frames), _all_asleep(statuses, deadline)]
         if len(statuses) > 1 and not getattr(sys, "_is_gil_enabled", lambda: True)():
             raise BusyError
-        steps = [
+        steps: list[Step] = [
             gc.disable,  # a collection would run finalizers
             *note_frames,
             partial(sys.setswitchinterval, _LONG_SWITCH_INTERVAL),
             when(conditions, [work, partial(done.append, True)]),
         ]
         # Python rounds the interval down to a microsecond, and so it would shrink with each pause.
-        restore = [partial(sys.setswitchinterval, sys.getswitchinterval() + 1e-7)]
+        restore: list[Step] = [partial(sys.setswitchinterval, sys.getswitchinterval() + 1e-7)]
         restore += [gc.enable] if gc.isenabled() else []
         for step in restore:
             stack.callback(step)  # in case a step raises

@@ -8,8 +8,11 @@ import bisect
 import contextlib
 import functools
 import gc
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,19 +26,26 @@ from shmtensor._models.interning.report import Tally
 from shmtensor._os import memory
 from shmtensor._segments import mapping
 
-_SOUGHT = (Tensor, UntypedStorage)
+_PATIENCE = 1.0  # seconds to wait for the views that operations under way have made
 
 
-def judge(found: Found) -> tuple[list[Move], Tally]:
-    """The moves to make, and a tally of all else."""
+@contextlib.contextmanager
+def judging(found: Found) -> Iterator[tuple[list[Move], Tally]]:
+    """The moves that may be made inside, and a tally of all else."""
     tally = Tally()
     tally.private.update(found.others)
     for array in found.arrays:
         _count_array(array, tally)
     files = functools.cache(memory.mapped_files)
-    # A move notes the storage's users first, so that it can tell if one comes after our search.
     moves = [Move(used) for used in found.storages.values()]
     moves = [move for move in moves if _is_own(move, files, tally)]
+    with contextlib.ExitStack() as stack:
+        for move in moves:  # before the search for arrays, so that none can come in between
+            stack.enter_context(move.noticing_arrays())
+        yield _without_viewed(moves, tally), tally
+
+
+def _without_viewed(moves: list[Move], tally: Tally) -> list[Move]:
     strays = _Strays([move for move in moves if _is_in_doubt(move)])
     movable = []
     for move in moves:
@@ -45,7 +55,7 @@ def judge(found: Found) -> tuple[list[Move], Tally]:
             movable.append(move)
         else:
             tally.private[report.UNSEEN_USERS] += move.nbytes
-    return movable, tally
+    return movable
 
 
 def _count_array(array: object, tally: Tally) -> None:
@@ -66,7 +76,7 @@ def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Tal
         return _is_rewritten(move, is_interned, report.IN_AN_ENTRY, tally)
     if place or storage.is_shared():
         reason = report.SHARED_FOR_WRITING
-    elif torch.cuda.is_initialized() and storage.is_pinned():  # type: ignore[no-untyped-call]
+    elif torch.cuda.is_initialized() and storage.is_pinned():
         reason = report.PINNED
     elif is_interned or move.is_resizable or storage_fields.owns_its_memory(storage):
         return True
@@ -117,6 +127,27 @@ def _is_in_doubt(move: Move) -> bool:
     return bool(_unseen_users(move)) or is_referred_to or move.is_in_a_file
 
 
+def _family(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield from _family(subclass)
+
+
+def _instances_of(kinds: set[type]) -> list[Any]:
+    """Every object of these classes.
+
+    No other thread may run while we refer to all objects: Python would refuse to finish a tuple
+    that such a thread is building. So these are steps, as in a pause.
+    """
+    everything: list[object] = []
+    found: list[Any] = []
+    wanted = compress(everything, map(kinds.__contains__, map(type, everything)))
+    gather = pause.feeding(everything.extend, gc.get_objects)
+    pause.in_turn([gather, functools.partial(found.extend, wanted), everything.clear])()
+    return found
+
+
 class _Strays:
     """The users that some storages have outside the model, found by searching all objects.
 
@@ -135,16 +166,16 @@ class _Strays:
             return
         self._search({key for move in moves for key in move.used.tensors})
         suspects = tuple(each for move in moves for each in self._suspects(move))
+        self._is_frozen = gc.get_freeze_count() > 0
+        self._deadline = time.monotonic() + _PATIENCE
         if suspects:
             ours = {id(suspects), *map(id, self._tensors.values())}
             containers = [each for each in gc.get_referrers(*suspects) if id(each) not in ours]
             self._contained = set(map(id, gc.get_referents(*containers)))
 
     def _search(self, seen: set[int]) -> None:
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _SOUGHT)}
         borrowers = []
-        for each in [each for each in objects if type(each) in kinds]:
+        for each in _instances_of({*_family(Tensor), *_family(UntypedStorage)}):
             with contextlib.suppress(RuntimeError):  # it has no memory of its own
                 is_tensor = isinstance(each, Tensor)
                 storage = each.untyped_storage() if is_tensor else each
@@ -183,14 +214,24 @@ class _Strays:
         views = sum(private.base_of(each) is tensor for each in users)
         return references > views + pause.computing_threads()
 
+    def _may_have_frozen_array(self, move: Move) -> bool:
+        """The search misses what `gc.freeze` has set aside, so then every user must be known."""
+        if move.is_resizable or not self._is_frozen:
+            return False
+        known = 1 + len(move.used.tensors) + len(self._tensors[private.identity(move.storage)])
+        count = private.user_counter(move.storage)
+        while count() > known:  # an operation's own views come and go, but an array stays
+            if time.monotonic() > self._deadline or not pause.computing_threads():
+                return True
+            time.sleep(0.001)
+        return False
+
     def may_keep_address(self, move: Move) -> bool:
         key = private.identity(move.storage)
         if key not in self._doubted:
             return False
-        # The search misses the objects that `gc.freeze` has set aside.
-        is_hidden = _unseen_users(move) > len(self._tensors[key]) and gc.get_freeze_count()
         return (
-            bool(is_hidden and not move.is_resizable)
+            self._may_have_frozen_array(move)
             or any(id(each) not in self._contained for each in self._suspects(move))
             or any(self._is_held_natively(each, move) for each in _exportable(move.used))
             or self._overlaps_another(move)

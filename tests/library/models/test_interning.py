@@ -19,6 +19,10 @@ from shmtensor._models import interning
 from shmtensor._models.interning import entries, report
 from tests.harness import slow_except, torchscript, wait_until
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning"
+)
+
 INPUT = torch.linspace(-1, 1, 3 * 128).reshape(3, 128)
 WEIGHT = 128 * 128 * 4
 
@@ -77,7 +81,7 @@ def test_equal_models_share_one_entry_which_goes_with_the_last(client, any_torch
 def test_a_second_call_needs_no_daemon(client, daemon):
     model = build()
     client.intern(model)
-    daemon.close()
+    daemon.stop()
     assert client.intern(model).already_shared == {report.IN_AN_ENTRY: size_of(model)}
 
 
@@ -178,7 +182,9 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", slow_except(["loaded", "jit.load", "frozen"], KINDS))
 def test_each_kind_of_model_moves_whole(client, swapping, kind):
-    with torchscript(), torch.no_grad():
+    if kind not in ("loaded", "exported", "torchao"):
+        torchscript()
+    with torch.no_grad():
         models = [KINDS[kind](), KINDS[kind]()]
         for model in models:
             call = model.module() if kind == "exported" else model
@@ -191,6 +197,14 @@ def test_each_kind_of_model_moves_whole(client, swapping, kind):
     assert leases(client) == [2]
 
 
+def test_the_weights_that_freezing_has_put_in_a_list_move_too(client, swapping):
+    model = nn.LSTM(128, 32).eval()
+    frozen = torchscript().freeze(torch.jit.trace(model, INPUT))
+    expected = frozen(INPUT)[0]
+    assert client.intern(frozen).shared_bytes >= size_of(model)
+    assert torch.equal(frozen(INPUT)[0], expected)
+
+
 @pytest.mark.parametrize("make", [build, KINDS["loaded"]], ids=["built", "loaded"])
 @pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack])
 def test_what_an_array_views_stays(client, swapping, make, view):
@@ -199,6 +213,7 @@ def test_what_an_array_views_stays(client, swapping, make, view):
     arrays = [view(model[0].weight.detach()), view(model[1].running_var)]
     assert client.intern(model).reasons == {report.VIEWED: WEIGHT + 512}
     assert unshared(state) == ["0.weight", "1.running_var"]
+    assert model[2].weight.untyped_storage().resizable() == (make is build)
     model[0].weight.data.fill_(3)
     model[1].running_var.fill_(3)
     assert all((array == 3).all() for array in arrays)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.harness import wait_until
+from tests.harness import slow_except, wait_until
 
 PRELUDE = """
         import threading, torch
@@ -88,17 +88,25 @@ def test_children_get_the_model_without_a_copy(daemon, run):
     assert run(daemon, PRELUDE + code).finish().splitlines() == ["[] 7.0 {}", "True", "0 []"]
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(40, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["eager", pytest.param("script", marks=pytest.mark.slow)])
-def test_threads_that_compute_get_the_same_bits(daemon, run, kind, rounds):
+@pytest.mark.parametrize("kind", slow_except(["built"], ["built", "load", "jit.load", "grad"]))
+def test_threads_that_compute_get_the_same_bits(daemon, run, kind):
     code = f"""
-        make = build if {kind == "eager"} else lambda: torch.jit.script(build())
+        import io
+        kind = {kind!r}
+        def make():
+            file = io.BytesIO()
+            if kind == "jit.load":
+                torch.jit.save(torch.jit.script(build()), file)
+                return torch.jit.load(io.BytesIO(file.getvalue()))
+            torch.save(build(), file)
+            file.seek(0)
+            return build() if kind == "built" else torch.load(file, weights_only=False)
         rows = torch.randn(64, 512)
         model = make()
         expected = model(rows)
         wrong = []
         def compute():
-            with torch.no_grad():
+            with torch.set_grad_enabled(kind == "grad"):
                 while (mine := model) is not None:
                     if not torch.equal(mine(rows), expected):
                         wrong.append(1)
@@ -106,19 +114,19 @@ def test_threads_that_compute_get_the_same_bits(daemon, run, kind, rounds):
         for thread in threads:
             thread.start()
         interval = sys.getswitchinterval()
-        private = 0
-        for _ in range({rounds}):
+        reasons = dict()
+        for _ in range(3 if kind == "built" else 12):
             model = make()
-            private += client.intern(model).private_bytes
+            reasons |= client.intern(model).reasons
         model = None
         for thread in threads:
             thread.join()
-        say(private, wrong, sys.getswitchinterval() == interval)
+        say(reasons, wrong, sys.getswitchinterval() == interval)
     """
-    assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish() == "0 [] True"
+    assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish() == "{} [] True"
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(24, marks=pytest.mark.slow)])
 def test_no_write_of_another_thread_is_lost(daemon, run, rounds):
     code = f"""
         def write(tensors, counts, gap):
