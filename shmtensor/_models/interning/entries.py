@@ -21,7 +21,7 @@ from shmtensor._entries.draft import Draft
 from shmtensor._models.interning import moves, pause, report
 from shmtensor._models.interning.moves import Exchange, Move
 from shmtensor._models.interning.regions import Region
-from shmtensor._models.interning.report import Tally
+from shmtensor._models.interning.report import ByteTally
 from shmtensor._os import libc
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
@@ -40,7 +40,7 @@ _SLOW_COPY = 512 * MIB
 _LOCKS = 3
 
 
-class _Batch(NamedTuple):
+class _MoveBatch(NamedTuple):
     weights: list[Move]
     extras: list[Move]
 
@@ -56,7 +56,7 @@ class _Batch(NamedTuple):
         return f"interned/{digest.hexdigest()[:16]}/"
 
 
-def move_all(connection: Connection, movable: list[Move], tally: Tally) -> None:
+def move_all(connection: Connection, movable: list[Move], tally: ByteTally) -> None:
     """Make the moves, and count each in the tally."""
     if not movable:
         return
@@ -91,21 +91,21 @@ def _size(some: list[Move]) -> int:
     return sum(move.nbytes for move in some)
 
 
-def _batches(weights: list[Move]) -> Iterator[_Batch]:
+def _batches(weights: list[Move]) -> Iterator[_MoveBatch]:
     batch: list[Move] = []
     size = 0
     for move in weights:
         if batch and size + move.nbytes > BATCH_BYTES:
-            yield _Batch(batch, [])
+            yield _MoveBatch(batch, [])
             batch = []
             size = 0
         batch.append(move)
         size += move.nbytes
     if batch:
-        yield _Batch(batch, [])
+        yield _MoveBatch(batch, [])
 
 
-def _move_batch(connection: Connection, batch: _Batch) -> None:
+def _move_batch(connection: Connection, batch: _MoveBatch) -> None:
     prefix = batch.prefix
     unequal: dict[str, str] = {}  # the id of each version that we have compared, by name
     while not _join_any(connection, batch, prefix, unequal):
@@ -152,7 +152,9 @@ def _has_candidate(connection: Connection, prefix: str, unequal: dict[str, str])
     return any(_candidates(connection, prefix, unequal))
 
 
-def _join_any(connection: Connection, batch: _Batch, prefix: str, unequal: dict[str, str]) -> bool:
+def _join_any(
+    connection: Connection, batch: _MoveBatch, prefix: str, unequal: dict[str, str]
+) -> bool:
     """Move onto an entry with equal weights. Returns whether there is one."""
     for grant in _candidates(connection, prefix, unequal):
         if _join(batch, grant):
@@ -161,7 +163,7 @@ def _join_any(connection: Connection, batch: _Batch, prefix: str, unequal: dict[
     return False
 
 
-def _join(batch: _Batch, grant: Grant) -> bool:
+def _join(batch: _MoveBatch, grant: Grant) -> bool:
     hold, reply, handles = grant
     if reply.writable or list(reply.devices) != [HOST] or grant.entry().kind != "tree":
         return False
@@ -191,7 +193,7 @@ def _exchange(region: Region, fd: int, offsets: dict[Move, int], required: list[
     steps = [pause.feeding(were_equal.append, bool)]
     for exchange in exchanges:
         move = exchange.move
-        conditions = [] if move in compared else [move.equals(exchange.piece.address)]
+        conditions = [] if move in compared else [move.equals(exchange.part.address)]
         steps.append(pause.when([*conditions, move.has_no_new_viewer()], exchange.steps()))
     others_compute = pause.run([pause.when(all_equal, steps)])
     made = [exchange for exchange in exchanges if exchange.finish()]
@@ -204,7 +206,7 @@ def _exchange(region: Region, fd: int, offsets: dict[Move, int], required: list[
     return bool(were_equal)
 
 
-def _publish(connection: Connection, batch: _Batch, name: str) -> None:
+def _publish(connection: Connection, batch: _MoveBatch, name: str) -> None:
     """Publish a copy of the batch, and move onto it. Raises if the name is taken."""
     layouts = [Layout.contiguous("uint8", [move.padding + move.nbytes]) for move in batch.moves]
     manifest = Manifest.of_views(("list", list(range(len(layouts)))), layouts)

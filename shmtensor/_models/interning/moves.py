@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from shmtensor._frameworks.torch import private, storage_fields, storages
 from shmtensor._models.interning import pause
 from shmtensor._models.interning.finding import Used
-from shmtensor._models.interning.regions import Piece, Region
+from shmtensor._models.interning.regions import Region, RegionPart
 from shmtensor._os import libc, memory
 from shmtensor._os.finalizer import Step
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
@@ -120,8 +120,8 @@ class Exchange:
     def __init__(self, move: Move, region: Region, offset: int) -> None:
         self.move = move
         self.offset = offset
-        self.piece = Piece(region, offset, move.nbytes)
-        self._other = torch.from_numpy(np.asarray(self.piece)).untyped_storage()
+        self.part = RegionPart(region, offset, move.nbytes)
+        self._other = torch.from_numpy(np.asarray(self.part)).untyped_storage()
         self._old_address = move.address
         self._old_storage = move.storage
         self._was_in_a_file = move.is_in_a_file
@@ -145,25 +145,25 @@ class Exchange:
             storage = self.move.storage if private.can_swap_memory() else self._other
             self.move.start_from(storage)
             self.move.is_in_a_file = False
-            self.piece.lend_to(private.identity(storage))
+            self.part.lend_to(private.identity(storage))
         return bool(self._made)
 
     def free_written_pages(self) -> None:
         """The other tensors of a mapped file would keep the pages that this one has written."""
         if self._was_in_a_file:
-            pages = memory.whole_pages(self._old_address, self.piece.nbytes)
+            pages = memory.whole_pages(self._old_address, self.part.nbytes)
             libc.madvise(*pages, mmap.MADV_DONTNEED)
 
     def carry_late_writes(self, original: MappedSegment) -> None:
         """Repeat in the new memory what has been written to the old since the exchange."""
-        for offset in range(0, self.piece.nbytes, _CHUNK):
-            size = min(_CHUNK, self.piece.nbytes - offset)
+        for offset in range(0, self.part.nbytes, _CHUNK):
+            size = min(_CHUNK, self.part.nbytes - offset)
             old = self._old_address + offset
             first = original.address + self.offset + offset
             if _calls.memcmp(old, first, size):
                 late = memory.bytes_at(old, size)
                 unwritten = memory.bytes_at(first, size)
-                new = memory.bytes_at(self.piece.address + offset, size)
+                new = memory.bytes_at(self.part.address + offset, size)
                 np.copyto(new, late, where=(late != unwritten) & (new == unwritten))
 
 

@@ -28,7 +28,7 @@ class Region:
         self.mapping = mapping
         self.address = mapping.address
         self.size = mapping.size
-        self.pieces: WeakRegistry[Piece] = WeakRegistry()
+        self.parts: WeakRegistry[RegionPart] = WeakRegistry()
         self.gaps: list[tuple[int, int]] = []  # the start and end of what others may be using
         self.taken = 0  # the bytes of the storages that have moved here
         self.dropped: list[int] = []  # the size of each of those that has died or left since
@@ -68,7 +68,7 @@ class Region:
 
     def _let_go(self) -> None:
         """Put private pages with the same values at the same addresses, and end the lease."""
-        used = [(each.address, each.address + each.nbytes) for each in self.pieces] + self.gaps
+        used = [(each.address, each.address + each.nbytes) for each in self.parts] + self.gaps
         scratch = ctypes.create_string_buffer(min(_CHUNK, self.size))
         calls = libc.holding_gil
         protection = mmap.PROT_READ | mmap.PROT_WRITE
@@ -91,7 +91,7 @@ class Region:
         del hold
 
 
-class Piece(Finalized):
+class RegionPart(Finalized):
     """One storage's part of a region. `np.asarray` of it gives its bytes, and keeps it alive."""
 
     def __init__(self, region: Region, offset: int, nbytes: int) -> None:
@@ -103,8 +103,8 @@ class Piece(Finalized):
         # The region outlives a storage, and would keep the pages that were written through it.
         self._clean_up: list[Step] = [partial(libc.madvise, *pages, mmap.MADV_DONTNEED)]
         self.finalize_with(self._clean_up)
-        region.pieces.add(self)
-        _pieces[self.address] = self
+        region.parts.add(self)
+        _parts[self.address] = self
 
     def lend_to(self, storage: int) -> None:
         """Note that the storage with this identity has moved here."""
@@ -118,13 +118,13 @@ class Piece(Finalized):
 
 
 _regions: WeakRegistry[Region] = WeakRegistry()
-_pieces: weakref.WeakValueDictionary[int, Piece] = weakref.WeakValueDictionary()
+_parts: weakref.WeakValueDictionary[int, RegionPart] = weakref.WeakValueDictionary()
 
 
 def is_lent_to(address: int, storage: int) -> bool:
     """Whether `intern` has given the memory at this address to the storage with this identity."""
-    piece = _pieces.get(address)
-    return piece is not None and piece.storage == storage
+    part = _parts.get(address)
+    return part is not None and part.storage == storage
 
 
 def let_go_of_overwritten() -> bool:

@@ -32,7 +32,7 @@ class InternReport:
     already_shared: dict[str, int]  # the shared bytes that did not have to move, by where they lie
 
 
-class Tally:
+class ByteTally:
     """A report in the making."""
 
     def __init__(self) -> None:

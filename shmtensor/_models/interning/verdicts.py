@@ -22,7 +22,7 @@ from shmtensor._frameworks.torch import private, storage_fields, storages
 from shmtensor._models.interning import pause, regions, report
 from shmtensor._models.interning.finding import Found, Used
 from shmtensor._models.interning.moves import Move
-from shmtensor._models.interning.report import Tally
+from shmtensor._models.interning.report import ByteTally
 from shmtensor._os import memory
 from shmtensor._segments import mapping
 
@@ -30,9 +30,9 @@ _PATIENCE = 1.0  # seconds to wait for the views that operations under way have 
 
 
 @contextlib.contextmanager
-def judging(found: Found) -> Iterator[tuple[list[Move], Tally]]:
+def judging(found: Found) -> Iterator[tuple[list[Move], ByteTally]]:
     """The moves that may be made inside, and a tally of all else."""
-    tally = Tally()
+    tally = ByteTally()
     tally.private.update(found.others)
     for array in found.arrays:
         _count_array(array, tally)
@@ -45,7 +45,7 @@ def judging(found: Found) -> Iterator[tuple[list[Move], Tally]]:
         yield _without_viewed(moves, tally), tally
 
 
-def _without_viewed(moves: list[Move], tally: Tally) -> list[Move]:
+def _without_viewed(moves: list[Move], tally: ByteTally) -> list[Move]:
     strays = _Strays([move for move in moves if _is_in_doubt(move)])
     movable = []
     for move in moves:
@@ -58,7 +58,7 @@ def _without_viewed(moves: list[Move], tally: Tally) -> list[Move]:
     return movable
 
 
-def _count_array(array: object, tally: Tally) -> None:
+def _count_array(array: object, tally: ByteTally) -> None:
     values = np.asarray(array)
     found = mapping.find(values.ctypes.data)
     if found and found.hold:
@@ -67,7 +67,7 @@ def _count_array(array: object, tally: Tally) -> None:
         tally.private[report.NOT_TORCH] += values.nbytes
 
 
-def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Tally) -> bool:
+def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: ByteTally) -> bool:
     """Whether the storage alone owns private memory. If not, this counts its bytes."""
     storage = move.storage
     is_interned = regions.is_lent_to(move.address, private.identity(storage))
@@ -94,7 +94,7 @@ def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Tal
     return False
 
 
-def _is_rewritten(move: Move, may_move: bool, where: str, tally: Tally) -> bool:
+def _is_rewritten(move: Move, may_move: bool, where: str, tally: ByteTally) -> bool:
     """As `_is_own`, in a copy-on-write mapping. Merging an adapter, for one, rewrites a weight."""
     written = memory.private_bytes(move.address, move.nbytes)
     if may_move and written > move.nbytes // 2:

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._models.interning.finding import Found
-from shmtensor._models.interning.regions import Piece, Region
+from shmtensor._models.interning.regions import Region, RegionPart
 from shmtensor._segments.mapping import MappedSegment
 
 # It is low, since every process of the program does the same, and they can then share the result.
@@ -41,9 +41,9 @@ def _watch(mapping: MappedSegment, own: list[UntypedStorage]) -> None:
     region.gaps = list(zip(edges[::2], edges[1::2], strict=True))
     storages.interned.add(mapping)
     for storage in own:
-        piece = Piece(region, storage.data_ptr() - mapping.address, storage.nbytes())
-        piece.lend_to(private.identity(storage))
+        part = RegionPart(region, storage.data_ptr() - mapping.address, storage.nbytes())
+        part.lend_to(private.identity(storage))
         if private.can_swap_memory():  # the address stays, so no thread needs to pause
-            private.swap_memory(storage, torch.from_numpy(np.asarray(piece)).untyped_storage())
-        else:  # there a storage never leaves its memory, and so the piece may die with it
-            vars(storage)["_shmtensor_piece"] = piece
+            private.swap_memory(storage, torch.from_numpy(np.asarray(part)).untyped_storage())
+        else:  # there a storage never leaves its memory, and so the part may die with it
+            vars(storage)["_shmtensor_part"] = part
