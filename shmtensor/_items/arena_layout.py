@@ -3,7 +3,7 @@
 import struct
 
 # An arena begins with a flag, its slots' size and number, and then one *mark* for each slot.
-RETIRED = 0  # the offset of the flag, which says that no slot may be used again
+RETIRED = 0  # the offset of the flag, which says that the writer has given the arena up
 SHAPE = struct.Struct("8xQQ")
 MARKS = 24  # the offset of the first mark
 MAX_SLOTS = 1 << 16
@@ -15,5 +15,14 @@ QUEUED = 1
 WRITERS_SEAT = QUEUED
 LAST_SEAT = 255  # shared by the readers that find no other
 
-# How many bytes from the end of an arena's id name it in a queue's notes.
+# How many bytes from the end of an arena's id name it in a queue's notes. They are its *key*.
 ID_IN_NOTE = 5
+
+
+def key_of(arena_id: str) -> bytes:
+    return bytes.fromhex(arena_id[-2 * ID_IN_NOTE :])
+
+
+def id_of(queue_id: str, key: bytes) -> str:
+    """An arena's id differs from its queue's only in the key, so a note need hold only that."""
+    return queue_id[: -2 * ID_IN_NOTE] + key.hex()

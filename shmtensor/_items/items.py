@@ -41,14 +41,13 @@ class Item(records.Encoder):
 
     @property
     def nbytes(self) -> int:
-        """What it counts for in a queue's `max_bytes`.
+        """What it counts for in a queue's `max_bytes`."""
+        return self.counted(sum([piece[1] for piece in self.pieces]), self.record)
 
-        A record that is small beside its tensors does not count, so four of 1 MiB fit in 4 MiB.
-        """
-        nbytes = sum([piece[1] for piece in self.pieces])
-        if len(self.record) * 16 > nbytes:
-            nbytes += len(self.record)
-        return nbytes
+    @staticmethod
+    def counted(nbytes: int, record: bytes) -> int:
+        """A record that is small beside its tensors does not count: four of 1 MiB fit in 4 MiB."""
+        return nbytes + len(record) if len(record) * 16 > nbytes else nbytes
 
     def write(self, view: memoryview, address: int) -> None:
         """Copy the item to the start of `view`, whose address is `address`."""

@@ -58,7 +58,7 @@ _TENSOR = Extension.TENSOR.value
 _TUPLE = Extension.TUPLE.value
 _VIEWS = (_ARRAY, _TENSOR)
 _PATHS = {PosixPath: Extension.PATH, PurePosixPath: Extension.PURE_PATH}
-_SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
+SIMPLE_DTYPES = {np.dtype(name): name for name in dtypes.NUMPY_BUILTIN}
 _SHORT_EXTENSION = 0xC7  # the first byte of one in msgpack; its length and its kind follow
 LONE_ARRAY = bytes([_SHORT_EXTENSION, _ARRAY])  # the first and third bytes of such a record
 
@@ -92,10 +92,10 @@ class _Records(labels.Dialect):
 
     def view(self, code: int, payload: bytes, context: _Context) -> Any:
         data, _ = context
-        viewer, offset, end = _view_in(code, payload)
+        view, offset, end = _view_in(code, payload)
         if end > len(data):
             raise ValueError(f"a view from byte {offset} to {end} is out of bounds")
-        return viewer(data, offset)
+        return view(data, offset)
 
     def rebuild(self, code: int, value: Any, context: _Context) -> Any:
         _, loads = context
@@ -108,7 +108,7 @@ class _Records(labels.Dialect):
                 if not all(map(frameworks.adapter_of, value[2])):
                     raise TypeError("a tensor's parts are not tensors")
                 with labels.malformed("a record's tensor"):
-                    return _torch().compose(*value)
+                    return torch_adapter().compose(*value)
             case Extension.PATH:
                 return PosixPath(value)
             case Extension.PURE_PATH:
@@ -152,6 +152,7 @@ class Encoder:
         self._as_is = as_is
         self._seen: dict[int, msgpack.ExtType] = {}  # by the tensor's id
         self._checks_each_int = False
+        self.needs_codec = False
         self._is_plain = True  # whether the record has needed no extension
         self.plain_copy: Any = None  # if so, what decoding it would give
 
@@ -228,15 +229,11 @@ class Encoder:
         """As `_tensor` for the usual one, contiguous and in host memory, in far less time."""
         if type(value) is np.ndarray:
             # A larger one goes by its address, so that other threads can run while it is copied.
-            if (
-                value.dtype in _SIMPLE_DTYPES
-                and value.flags.c_contiguous
-                and 0 < value.nbytes < MIB
-            ):
-                view = (_ARRAY, _SIMPLE_DTYPES[value.dtype], value.shape)
+            if value.dtype in SIMPLE_DTYPES and value.flags.c_contiguous and 0 < value.nbytes < MIB:
+                view = (_ARRAY, SIMPLE_DTYPES[value.dtype], value.shape)
                 return self._add(value, value.data.cast("B"), value.nbytes, view)
         elif type(value).__module__ == "torch":
-            found = _torch().simple_bytes(value)
+            found = torch_adapter().simple_bytes(value)
             if found:
                 source, dtype = found
                 return self._add(value, source, value.nbytes, (_TENSOR, dtype, value.shape))
@@ -285,6 +282,7 @@ class Encoder:
             coded = self._coder.encode(value)
         except Exception as error:
             raise _Refusal(f"the codec failed on it with {error!r}") from error
+        self.needs_codec = True
         return _extension_of(Extension.CODED, self._plain(coded, depth))
 
     def _tensor(self, value: Any, leaf: Leaf) -> msgpack.ExtType:
@@ -313,7 +311,7 @@ def _are_scalars(values: list[Any] | tuple[Any, ...]) -> bool:
 
 
 @functools.cache
-def _torch() -> Any:
+def torch_adapter() -> Any:
     return frameworks.adapter("torch")
 
 
@@ -321,6 +319,12 @@ def _torch() -> Any:
 def _view_at(offset: int, kind: int, dtype: str, shape: Any, *strides: Any) -> msgpack.ExtType:
     """A tensor's extension. It is cached, since the items of one queue tend to be alike."""
     return _extension_of(kind, (dtype, shape, offset, *strides))
+
+
+def of_lone_tensor(offset: int, kind: int, dtype: str, shape: tuple[int, ...]) -> bytes:
+    """The record that is just one contiguous tensor."""
+    packed: bytes = msgpack.packb(_view_at(offset, kind, dtype, shape))
+    return packed
 
 
 @functools.lru_cache(1024)
@@ -333,18 +337,18 @@ def _as_contiguous(layout: Layout) -> tuple[Layout, int, bool]:
 
 def _gather(kind: int, value: Any, layout: Layout, buffer: Buffer) -> None:
     """Have the tensor's own framework copy it, from any strides or device, into `buffer`."""
-    _viewer(kind, layout)(buffer, 0)[...] = value if kind == _ARRAY else value.detach()
+    viewer(kind, layout)(buffer, 0)[...] = value if kind == _ARRAY else value.detach()
 
 
 @functools.lru_cache(1024)
-def _viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
+def viewer(kind: int, layout: Layout) -> Callable[[Buffer, int], Any]:
     """A function that gives the tensor at an offset in a buffer."""
     if kind == Extension.ARRAY:
         shape = layout.shape
         dtype = dtypes.as_numpy(layout.dtype)
         strides = layout.byte_strides
         return lambda buffer, offset: np.ndarray(shape, dtype, buffer, offset, strides)
-    return _torch().viewer(layout)  # type: ignore[no-any-return]
+    return torch_adapter().viewer(layout)  # type: ignore[no-any-return]
 
 
 def decode(packed: memoryview | bytes, data: Buffer, loads: Callable[[Any], Any] | None) -> Any:
@@ -413,4 +417,4 @@ def _view_in(kind: int, payload: bytes) -> tuple[Callable[[Buffer, int], Any], i
         raise ValueError(f"a view has the shape {shape} and the offset {offset}")
     extent = layout.extent
     end = offset + extent if extent else 0  # an empty tensor is in bounds wherever it is
-    return _viewer(kind, layout), offset, end
+    return viewer(kind, layout), offset, end

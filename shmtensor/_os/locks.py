@@ -5,12 +5,19 @@ opening are gone. So a process that is killed leaves no lock behind.
 """
 
 import fcntl
+import io
 import os
 import struct
 
 from shmtensor._os.finalizer import Step
 from shmtensor._os.handles import Handle
+from shmtensor._os.linux import F_OFD_GETLK, F_OFD_SETLK
 from shmtensor._os.unpatched import Lock
+
+File = int | io.FileIO
+
+# Whether the CPU finishes a read before it makes a later write, with no fence between them.
+KEEPS_ORDER = os.uname().machine == "x86_64"
 
 _FLOCK = struct.Struct("hhqqi4x")
 _request = _FLOCK.pack
@@ -21,24 +28,28 @@ def reopen(fd: int) -> Handle:
     return Handle(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
 
 
-def try_lock(fd: int, start: int, length: int = 1, *, shared: bool = False) -> bool:
+def try_lock(fd: File, start: int, length: int = 1, *, shared: bool = False) -> bool:
     """Lock these bytes. Returns False if another opening's lock is in the way."""
     kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(kind, os.SEEK_SET, start, length, 0))
+        fcntl.fcntl(fd, F_OFD_SETLK, _request(kind, os.SEEK_SET, start, length, 0))
     except BlockingIOError:
         return False
     return True
 
 
-def unlock(fd: int, start: int, length: int = 1) -> None:
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _request(fcntl.F_UNLCK, os.SEEK_SET, start, length, 0))
+def unlock(fd: File, start: int, length: int = 1) -> None:
+    fcntl.fcntl(fd, F_OFD_SETLK, _request(fcntl.F_UNLCK, os.SEEK_SET, start, length, 0))
 
 
-def is_locked(fd: int, start: int = 0, length: int = 0) -> bool:
+def is_locked(fd: File, start: int = 0, length: int = 0) -> bool:
     """Whether another opening has locked any of these bytes; by default, any byte at all."""
-    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK, 0, start, length, 0))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+    request = _request(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+    # The answer begins with the kind of lock that is in the way.
+    return fcntl.fcntl(fd, F_OFD_GETLK, request)[:2] != _NO_LOCK
+
+
+_NO_LOCK = struct.pack("h", fcntl.F_UNLCK)
 
 
 def fence_steps() -> list[Step]:

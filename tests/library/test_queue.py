@@ -79,7 +79,7 @@ def test_a_bad_item_raises_in_put_and_a_codec_carries_it(client):
 @pytest.mark.parametrize(
     ("arguments", "cure"),
     [
-        ({"name": 8}, "maxsize=8"),
+        ({"name": 8, "maxsize": 4}, "maxsize=8"),
         ({"maxsize": 1 << 20}, "at most"),
         ({"max_bytes": "lots"}, "8GiB"),
         ({"codec": 1}, "dumps"),
@@ -242,7 +242,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
 
 def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     queue = Queue(maxsize=3, client=client)
-    with locks.reopen(queue._queue.shared().file.fd) as other:
+    with locks.reopen(queue._queue.shared.file.fd) as other:
         assert locks.try_lock(other.fd, queue_layout.TURN)
         for number in range(3):
             queue.put(number)

@@ -3,7 +3,7 @@
 from collections import deque
 
 from shmtensor._items import slots
-from shmtensor._items.arena_layout import QUEUED, RETIRED
+from shmtensor._items.arena_layout import QUEUED
 from shmtensor._session.connection import Connection
 from shmtensor.errors import OutOfSpaceError
 
@@ -25,9 +25,11 @@ class BatchPool:
     def take(self, nbytes: int) -> slots.Slot:
         """A slot of at least this size. It first gives up the arenas that are of no more use."""
         self._clock += 1
+        if self._clock % _IDLE_BATCHES == 0:
+            self._pool.free_abandoned()  # the slots that the trainer held when it forked
         size = slots.slot_size(max(nbytes, *self._recent, _MIN_SLOT))
         for arena in [arena for arena in self._pool.arenas if self._is_spent(arena, size)]:
-            self._pool.arenas.remove(arena)
+            self._pool.give_up(arena)
             self._last_used.pop(arena.id, None)
             self.dropped.append(arena.id)
         try:
@@ -57,7 +59,7 @@ class BatchPool:
 
     def _is_spent(self, arena: slots.Arena, size: int) -> bool:
         """Whether to give the arena up, now that slots of this size are wanted."""
-        if arena.flags[RETIRED] or not size <= arena.slot_size <= 2 * size:
+        if not size <= arena.slot_size <= 2 * size:
             return QUEUED not in arena.marks()  # the trainer has a lease for what it holds
         is_idle = self._clock - self._last_used.get(arena.id, 0) > _IDLE_BATCHES
         return is_idle and not any(arena.marks())

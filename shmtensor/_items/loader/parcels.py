@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import tensors
-from shmtensor._items import slots
+from shmtensor._items.receiver import Receiver
 from shmtensor._session.connection import Connection
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout
@@ -30,24 +30,24 @@ Route = str | Connection
 
 _LARGE_SLOT = 16 * KIB  # one that is worth copying small tensors out of
 
-_receivers: weakref.WeakValueDictionary[str, slots.Receiver] = weakref.WeakValueDictionary()
+_receivers: weakref.WeakValueDictionary[str, Receiver] = weakref.WeakValueDictionary()
 # We cannot see another loader's iterator end, so these forget idle arenas by themselves.
-_lasting_receivers: dict[Connection, slots.Receiver] = {}
+_lasting_receivers: dict[Connection, Receiver] = {}
 
 
-def open_route(connection: Connection) -> tuple[str, slots.Receiver]:
+def open_route(connection: Connection) -> tuple[str, Receiver]:
     """A key for the workers, and its receiver. The route is open for as long as that lives."""
     key = new_id()
-    receiver = slots.Receiver(connection)
+    receiver = Receiver(connection)
     _receivers[key] = receiver
     return key, receiver
 
 
-def _receiver_of(route: Route) -> slots.Receiver | None:
+def _receiver_of(route: Route) -> Receiver | None:
     if isinstance(route, str):
         return _receivers.get(route)
     if route not in _lasting_receivers:
-        _lasting_receivers[route] = slots.Receiver(route, forgets=True)
+        _lasting_receivers[route] = Receiver(route, forgets=True)
     return _lasting_receivers[route]
 
 
@@ -123,7 +123,7 @@ def _unwrap(
     for each in dropped:
         receiver.forget(each)
     try:
-        buffer = receiver.open(receiver.claim(arena), slot)
+        buffer = receiver.open(arena, slot)
     except NotFoundError:
         raise RuntimeError(
             "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"

@@ -1,196 +1,249 @@
-"""A queue as one process has it: opening it, sending it on, and waiting for room or for an item.
+"""A queue as one process has it, and the waiting for room or for an item.
 
 A put or a get comes in two halves. The first is a plain call that never waits, and is usually
 enough. The second is a coroutine, which serves both a thread and an event loop.
 """
 
-import math
+import os
 import time
+import weakref
 from functools import partial
 from queue import Empty, Full
-from typing import NamedTuple, Self
+from typing import Any
 
 from shmtensor._entries.containers import open_container
-from shmtensor._items import items, slots
 from shmtensor._items.codecs import Coder
+from shmtensor._items.messages import Message
 from shmtensor._items.queue import queue_layout
-from shmtensor._items.queue.ends import Inbox, Outbox, Shared
-from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._items.queue.inbox import NOTHING, Inbox, Taking
+from shmtensor._items.queue.outbox import Outbox
+from shmtensor._items.queue.queue_layout import MAX_BYTES, MAXSIZE
+from shmtensor._items.queue.shared import CUT_OFF, Shared
+from shmtensor._items.slots import Slot
+from shmtensor._items.waiting import deadline_of, one_task_at_a_time
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Ticket
-from shmtensor._session.waiters import Waiter
-from shmtensor._tree.leaves import Buffer
+from shmtensor._session.waiters import InLoop, Waiter
 from shmtensor._units import MIB, byte_count, format_size
 from shmtensor.errors import InvalidRequestError
 
-_RECHECK = 0.1  # seconds; a consumer may be killed between taking an item and ringing the bell
+# Seconds between two looks for what wakes nobody: a consumer that was killed before it could ring
+# the bell, an item that was given back, and the queue's end.
+_RECHECK_ROOM = 0.1
+_RECHECK_ITEMS = 0.5
 _SLOW_TO_COPY = MIB  # an event loop has another thread copy an item of this size
 
-# How far a put has got. The slot is None until the item has been copied into one.
-Unsent = tuple[Outbox, items.Item, slots.Slot | None]
+
+class OpenQueue:
+    """All of a process's `Queue` objects for one queue share this, and so its fds and slots.
+
+    Each of its ends is made on first use, since most processes only put or only get.
+    """
+
+    def __init__(self, grant: Grant) -> None:
+        self.shared = Shared(grant)
+        self._outbox: Outbox | None = None
+        self._inbox: Inbox | None = None
+
+    def outbox(self) -> Outbox:
+        outbox = self._outbox
+        while outbox is None or outbox.pid != os.getpid():
+            forks.notice()
+            outbox = Outbox(self.shared)
+            self._outbox = outbox
+        return outbox
+
+    def inbox(self) -> Inbox:
+        inbox = self._inbox
+        while inbox is None or inbox.pid != os.getpid():
+            forks.notice()
+            inbox = Inbox(self.shared)
+            self._inbox = inbox
+        return inbox
+
+    def depth(self) -> int:
+        return self.shared.header.depth(self.shared.notes.fd)
+
+    # Producing
+
+    def require_fit(self, nbytes: int) -> None:
+        limit = self.shared.words[MAX_BYTES]
+        if 0 < limit < nbytes:
+            raise InvalidRequestError(
+                f"an item of {format_size(nbytes)} can never fit a queue of "
+                f"{format_size(limit)}; raise max_bytes"
+            )
+
+    def try_put(self, message: Message, *, copies_ahead: bool) -> Slot | bool:
+        """True if the message is sent. If not, the slot that it has been copied to, or False.
+
+        A caller that will block its thread `copies_ahead`, so it has less to do once there is room.
+        """
+        if self.shared.words[MAX_BYTES]:
+            self.require_fit(message.nbytes)
+        if not copies_ahead and (
+            message.room >= _SLOW_TO_COPY or not self.shared.has_room(message.nbytes)
+        ):
+            return False
+        outbox = self.outbox()
+        slot = outbox.pool.take_free(message.room)
+        if slot is None:
+            return False
+        message.fill(slot)
+        try:
+            return outbox.send(slot, message) or slot
+        except CUT_OFF:
+            if not outbox.is_inherited:
+                raise
+            return False
+
+    async def wait_to_put(
+        self, waiter: Waiter, message: Message, slot: Slot | None, deadline: float
+    ) -> None:
+        """The rest of a put. Raises `queue.Full` if there is no room in time."""
+        if isinstance(waiter, InLoop):
+            async with one_task_at_a_time(self.shared.bell.fd, deadline):
+                await self._put(waiter, message, slot, deadline)
+        else:
+            await self._put(waiter, message, slot, deadline)
+
+    async def _put(
+        self, waiter: Waiter, message: Message, slot: Slot | None, deadline: float
+    ) -> None:
+        has_waited = False
+        while True:
+            has_waited |= await self.wait_for_room(waiter, message.nbytes, deadline)
+            outbox = self.outbox()
+            try:
+                if slot is None or slot.arena.is_inherited:
+                    slot = await waiter.aside(partial(outbox.copy, message))
+                if outbox.send(slot, message):
+                    break
+                # Another producer has taken the room, or else the pipe cannot grow.
+                self.shared.ask_for_ring()
+                has_waited = True
+                if outbox.send(slot, message):
+                    break
+            except CUT_OFF:
+                if not outbox.is_inherited:
+                    raise
+                slot = None
+                continue
+            await self._wait_for_bell(waiter, deadline)
+        if has_waited:
+            self.shared.pass_ring_on()
+
+    async def wait_for_room(self, waiter: Waiter, nbytes: int, deadline: float) -> bool:
+        """Returns whether it had to wait. If so, pass the ring on once the room is used."""
+        shared = self.shared
+        shared.require_alive()
+        if shared.has_room(nbytes):
+            return False
+        while True:
+            shared.ask_for_ring()
+            if shared.has_room(nbytes):  # a consumer may have made room before it saw our request
+                return True
+            await self._wait_for_bell(waiter, deadline)
+            if shared.has_room(nbytes):
+                return True
+            shared.require_alive()
+            self.require_fit(nbytes)
+
+    async def _wait_for_bell(self, waiter: Waiter, deadline: float) -> None:
+        left = deadline - time.monotonic()
+        if not left > 0:  # also if the timeout is NaN
+            raise Full
+        await waiter.until_readable(self.shared.bell.fd, min(left, _RECHECK_ROOM))
+
+    # Consuming
+
+    def try_take(self, taking: Taking, coder: Coder | None) -> Any:
+        """The next item, or NOTHING."""
+        while True:
+            inbox = self.inbox()
+            try:
+                return inbox.take(taking, coder)
+            except CUT_OFF:
+                if not inbox.is_inherited:
+                    raise
+                taking.hand = None
+
+    async def wait_to_take(
+        self, waiter: Waiter, taking: Taking, coder: Coder | None, deadline: float
+    ) -> Any:
+        """It never suspends while it has an item, which is why a cancelled task loses none."""
+        item = NOTHING
+        while item is NOTHING:
+            if not self.depth():  # the items that a queue had at its end can still be taken
+                self.shared.require_alive()
+            left = deadline - time.monotonic()
+            if not left > 0:  # also if the timeout is NaN
+                raise Empty
+            await waiter.until_readable(self.shared.notes.fd, min(left, _RECHECK_ITEMS))
+            item = self.try_take(taking, coder)
+        return item
 
 
-class QueueBounds(NamedTuple):
-    """One that is not positive is not stated."""
+class Reserver:
+    """Where a `Reservation` of a queue gets its slot, and sends it."""
 
-    maxsize: int
-    max_bytes: int
+    def __init__(self, queue: OpenQueue, block: bool, timeout: float | None) -> None:
+        self._queue = queue
+        self._deadline = partial(deadline_of, block, timeout)
+
+    async def lend(self, waiter: Waiter, room: int, nbytes: int) -> Slot:
+        queue = self._queue
+        queue.require_fit(nbytes)
+        deadline = self._deadline()
+        if isinstance(waiter, InLoop):
+            async with one_task_at_a_time(queue.shared.bell.fd, deadline):
+                await queue.wait_for_room(waiter, nbytes, deadline)
+        else:
+            await queue.wait_for_room(waiter, nbytes, deadline)
+        pool = queue.outbox().pool
+        return pool.take_free(room) or await waiter.aside(partial(pool.take, room))
+
+    async def send(self, waiter: Waiter, message: Message, slot: Slot | None) -> None:
+        self._queue.require_fit(message.nbytes)
+        await self._queue.wait_to_put(waiter, message, slot, self._deadline())
 
 
-def check_limits(maxsize: int, max_bytes: int | str | None) -> QueueBounds:
+_open: weakref.WeakValueDictionary[tuple[Connection, str], OpenQueue]
+_open = weakref.WeakValueDictionary()
+
+
+def open_queue(
+    connection: Connection, name: str | None, maxsize: int, max_bytes: int | str | None
+) -> OpenQueue:
+    """The queue with this name, which is made if there is none."""
     if not isinstance(maxsize, int) or maxsize > queue_layout.MAX_ITEMS:
         raise InvalidRequestError(
             f"maxsize is an int of at most {queue_layout.MAX_ITEMS}, not {maxsize!r:.80}"
         )
-    return QueueBounds(maxsize, 0 if max_bytes is None else byte_count(max_bytes, "max_bytes"))
+    nbytes = 0 if max_bytes is None else byte_count(max_bytes, "max_bytes")
+    queue = _opened(open_container(connection, name, "queue"))
+    # The limits are the queue's, so a process that states none keeps those that it finds.
+    if maxsize > 0:
+        queue.shared.words[MAXSIZE] = maxsize
+    if nbytes > 0:
+        queue.shared.words[MAX_BYTES] = nbytes
+    return queue
 
 
-class OpenQueue:
-    """Each of its ends is made on first use, since most processes only put or only get."""
-
-    def __init__(self, grant: Grant, is_named: bool, coder: Coder | None) -> None:
-        self.coder = coder
-        self._is_named = is_named
-        self._shared: Shared | None = Shared(grant)
-        self._outbox: Outbox | None = None
-        self._inbox: Inbox | None = None
-        _queues.add(self)
-
-    @classmethod
-    def open(
-        cls, connection: Connection, name: str | None, limits: QueueBounds, coder: Coder | None
-    ) -> Self:
-        """The queue with this name, which is made if there is none."""
-        queue = cls(open_container(connection, name, "queue"), bool(name), coder)
-        # The limits are the queue's, so a process that states none keeps those that it finds.
-        header = queue.shared().header
-        if limits.maxsize > 0:
-            header[queue_layout.MAXSIZE] = limits.maxsize
-        if limits.max_bytes > 0:
-            header[queue_layout.MAX_BYTES] = limits.max_bytes
-        return queue
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A queue with no name could end before its pickle is loaded, so the pickle holds it."""
-        hold = self.shared().hold
-        ticket = hold.ticket() if self._is_named else hold.transfer()
-        return _claim, (ticket, self._is_named, self.coder)
-
-    def shared(self) -> Shared:
-        """Every use of the queue begins here. Raises ValueError if it is closed."""
-        forks.notice()
-        shared = self._shared
-        if shared is None:
-            raise ValueError("the queue is closed")
-        return shared
-
-    @property
-    def is_closed(self) -> bool:
-        return self._shared is None
-
-    def close(self) -> None:
-        self._shared = None
-        self.drop_ends()
-
-    def drop_ends(self) -> None:
-        self._outbox = None
-        self._inbox = None
-
-    def depth(self) -> int:
-        """It counts an item whose note we have read, but which we have yet to hand over."""
-        in_pipe = queue_layout.depth(self.shared().notes.fd)
-        inbox = self._inbox
-        return in_pipe + (len(inbox.notes) if inbox else 0)
-
-    # Producing
-
-    def try_put(self, value: object, block: bool) -> Unsent | None:
-        """All of a put that takes no waiting. If that is not enough, it returns how far it got."""
-        shared = self.shared()
-        item = items.Item(value, self.coder, "cannot put item")
-        limit = shared.header[queue_layout.MAX_BYTES]
-        if 0 < limit < item.nbytes:
-            raise InvalidRequestError(
-                f"an item of {format_size(item.nbytes)} can never fit a queue of "
-                f"{format_size(limit)}; raise max_bytes"
-            )
-        if not block and not shared.has_room(item):
-            raise Full
-        outbox = self._outbox
-        if outbox is None:
-            with forks.lock:  # two threads must not each make one
-                outbox = self._outbox or Outbox(shared)
-                self._outbox = outbox
-        slot = outbox.pool.take_free(item.size) if item.size < _SLOW_TO_COPY else None
-        if slot is None:
-            return outbox, item, None
-        item.write(slot.view, slot.address)
-        return None if outbox.send(slot, item) else (outbox, item, slot)
-
-    async def wait_to_put(
-        self, waiter: Waiter, unsent: Unsent, block: bool, timeout: float | None
-    ) -> None:
-        """The rest of a put. Raises `queue.Full` if there is no room in time."""
-        deadline = _deadline(block, timeout)
-        outbox, item, slot = unsent
-        if slot is None:
-            slot = await waiter.aside(partial(outbox.copy, item))
-        shared = self.shared()
-        has_waited = False
-        while not outbox.send(slot, item):
-            left = deadline - time.monotonic()
-            if left <= 0:
-                raise Full
-            shared.ask_for_ring()
-            has_waited = True
-            if outbox.send(slot, item):  # a consumer may have made room before it saw our request
-                break
-            await waiter.until_readable(shared.bell.fd, min(left, _RECHECK))
-        if has_waited:
-            shared.pass_ring_on()
-
-    # Consuming
-
-    def try_take(self) -> "Buffer | None":
-        """The next item's bytes, or None if the queue is empty."""
-        shared = self.shared()
-        inbox = self._inbox
-        if inbox is None:
-            with forks.lock:  # two threads must not each make one
-                inbox = self._inbox or Inbox(shared)
-                self._inbox = inbox
-        return inbox.take()
-
-    async def wait_to_take(self, waiter: Waiter, block: bool, timeout: float | None) -> Buffer:
-        """It never suspends while it has an item, which is why a cancelled task loses none."""
-        deadline = _deadline(block, timeout)
-        shared = self.shared()
-        while True:
-            left = deadline - time.monotonic()
-            if not left > 0:  # also if the timeout is NaN
-                raise Empty
-            await waiter.until_readable(shared.notes.fd, left)
-            buffer = self.try_take()
-            if buffer is not None:
-                return buffer
+def claim_queue(ticket: Ticket) -> OpenQueue:
+    return _opened(ticket.claim())
 
 
-def _claim(ticket: Ticket, is_named: bool, coder: Coder | None) -> OpenQueue:
-    return OpenQueue(ticket.claim(), is_named, coder)
-
-
-def _deadline(block: bool, timeout: float | None) -> float:
-    if not block:
-        return 0
-    return math.inf if timeout is None else time.monotonic() + timeout
-
-
-_queues: WeakRegistry[OpenQueue] = WeakRegistry()
+def _opened(grant: Grant) -> OpenQueue:
+    key = (grant.hold.connection, grant.hold.version_id)
+    queue = _open.get(key) or _open.setdefault(key, OpenQueue(grant))
+    queue.shared.hold = grant.hold  # in a forked child, the one before was the parent's
+    return queue
 
 
 @forks.in_child
-def _start_afresh() -> None:
-    """The parent's slots and locks stay the parent's."""
-    for queue in _queues:
-        queue.drop_ends()
+def _drop_ends() -> None:
+    for queue in list(_open.values()):
+        queue._outbox = None
+        queue._inbox = None

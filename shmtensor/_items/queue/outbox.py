@@ -1,0 +1,128 @@
+"""A producer's end of a queue. Nothing here waits for room, or without end for another's turn."""
+
+import fcntl
+import io
+import time
+from functools import partial
+
+from shmtensor._items.arena_layout import FREE, QUEUED
+from shmtensor._items.messages import Message
+from shmtensor._items.queue.queue_layout import (
+    MAX_BYTES,
+    MAX_ITEMS,
+    MAXSIZE,
+    NOTE,
+    RING,
+    SENT,
+    TOTALS,
+    TURN,
+    note_of,
+)
+from shmtensor._items.queue.queue_pool import QueuePool
+from shmtensor._items.queue.shared import End, Shared
+from shmtensor._items.slots import Slot
+from shmtensor._os import linux, locks, unpatched
+
+_PATIENCE = 0.5  # seconds that we wait for a producer that has the turn
+_PAUSE = 0.0001  # seconds between two tries for the turn
+
+Sender = list[int]  # stands for one call of `send`, and has its thread's id
+
+
+class Outbox(End):
+    """Its slots, and its turn at the limits."""
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
+        self.pool = QueuePool(shared, partial(_write_note, self._pipe))
+        # A lock on the file does not keep our own threads apart. Whoever has the turn is in here.
+        self._turns: dict[int, Sender] = {}
+        self._is_patient = True
+
+    def copy(self, message: Message) -> Slot:
+        """Put the message in a slot. This may have to ask the daemon for an arena."""
+        slot = self.pool.take_free(message.room) or self.pool.take(message.room)
+        message.fill(slot)
+        return slot
+
+    def send(self, slot: Slot, message: Message) -> bool:
+        """Queue the message that lies in this slot, if there is room."""
+        self._shared.require_alive()
+        words = self._header.words
+        if not (words[MAXSIZE] or words[MAX_BYTES]):
+            return self._queue(slot)
+        sender = [unpatched.get_ident()]
+        # Not `finally`, which an interrupt could cut short.
+        try:
+            is_first = self._turns.setdefault(TURN, sender) is sender
+            if not (is_first and locks.try_lock(self._locks, TURN)):
+                self._wait_for_turn(sender)
+            else:
+                self._is_patient = True
+            nbytes = message.nbytes if words[MAX_BYTES] else 0
+            is_sent = self._shared.has_room(nbytes)
+            if is_sent:
+                if nbytes:
+                    self._count(nbytes)
+                is_sent = self._queue(slot)
+            self._end_turn(sender)
+        except BaseException:
+            if not self.is_inherited:
+                self._end_turn(sender)
+            raise
+        return is_sent
+
+    def _wait_for_turn(self, sender: Sender) -> None:
+        """If the producer that has the turn is stopped, or is the one we interrupted, go on.
+
+        The queue can then pass its limits, by one item for each producer.
+        """
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            first = self._turns.setdefault(TURN, sender)
+            if first is sender and locks.try_lock(self._locks, TURN):
+                self._is_patient = True
+                return
+            if first is not sender and first == sender:  # our own thread
+                return
+            if not self._is_patient or time.monotonic() > deadline:
+                self._is_patient = False
+                return
+            unpatched.sleep(_PAUSE)
+
+    def _end_turn(self, sender: Sender) -> None:
+        if self._turns.get(TURN) is sender:
+            locks.unlock(self._locks, TURN)
+            del self._turns[TURN]
+
+    def _count(self, nbytes: int) -> None:
+        """Note the size of the item that is sent next."""
+        words = self._header.words
+        sent = words[SENT]
+        words[TOTALS + (sent + 1) % RING] = words[TOTALS + sent % RING] + nbytes
+        words[SENT] = sent + 1
+
+    def _queue(self, slot: Slot) -> bool:
+        # The mark comes first, or it could overwrite that of a consumer who has read the note.
+        slot.mark(QUEUED)
+        if _write_note(self._pipe, slot):
+            return True
+        slot.mark(FREE)
+        return False
+
+
+def _write_note(pipe: io.FileIO, slot: Slot) -> bool:
+    """Returns False if the pipe is full and cannot grow.
+
+    A pipe starts small, since Linux limits the size of all of a user's pipes together.
+    """
+    note = note_of(slot.arena.key, slot.number)
+    while not pipe.write(note):
+        size = 2 * fcntl.fcntl(pipe, linux.F_GETPIPE_SZ)
+        if size > MAX_ITEMS * NOTE:
+            return False
+        try:
+            fcntl.fcntl(pipe, linux.F_SETPIPE_SZ, size)
+        except OSError:
+            return False
+    return True
