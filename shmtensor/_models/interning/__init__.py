@@ -21,12 +21,12 @@ This module imports no framework until it is called, since `client` imports it.
 import threading
 from typing import Any
 
-from shmtensor._models.interning import regions, report
+from shmtensor._models.interning import regions
 from shmtensor._models.interning.report import InternReport
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 
-__all__ = ["InternReport", "intern", "let_go_if_overwritten", "survey", "watch"]
+__all__ = ["InternReport", "intern", "let_go_if_overwritten", "watch"]
 
 _turn = threading.RLock()
 
@@ -41,18 +41,6 @@ def intern(connection: Connection, module_or_tree: Any) -> InternReport:
         regions.let_go_of_overwritten()
         with verdicts.judging(finding.find(module_or_tree)) as (movable, tally):
             entries.move_all(connection, movable, tally)
-        return tally.report()
-
-
-def survey(module_or_tree: Any) -> InternReport:
-    """How the bytes stand now. It moves nothing, and needs no daemon."""
-    from shmtensor._frameworks.torch import private
-    from shmtensor._models.interning import finding, verdicts
-
-    forks.notice()
-    with _turn, private.plain_calls():
-        with verdicts.judging(finding.find(module_or_tree)) as (movable, tally):
-            tally.private[report.NOT_INTERNED] += sum(move.nbytes for move in movable)
         return tally.report()
 
 

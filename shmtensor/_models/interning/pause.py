@@ -118,7 +118,7 @@ def _attempt(work: Step, deadline: float) -> list[CodeType] | None:
             statuses = [stack.enter_context(each) for each in _open_statuses()]
         except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
             return None
-        note_frames = [
+        note_frames: list[Step] = [
             feeding(frames.update, sys._current_frames),
             partial(frames.pop, get_ident()),
         ]

@@ -14,7 +14,6 @@ PINNED = "pinned for a GPU"
 WRITTEN = "written to since it was shared"
 CHANGING = "changed while being interned"
 UNSEEN_USERS = "has other users, which this torch cannot move"
-NOT_INTERNED = "not interned"
 BUSY = "other threads did not pause"
 
 # Where bytes are shared already

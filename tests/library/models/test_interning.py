@@ -297,7 +297,6 @@ def test_a_full_daemon_raises_and_leaves_the_model_whole(start_daemon):
             client.intern(model)
         wait_until(lambda: client.stats().used_bytes == 0)
     assert torch.equal(model(INPUT), build()(INPUT))
-    assert interning.survey(model).reasons == {report.NOT_INTERNED: size_of(model)}
 
 
 def test_a_large_model_goes_in_batches(client, any_torch, monkeypatch):
