@@ -9,9 +9,10 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from shmtensor._hf import interception, patching, revisions, sharing
+from shmtensor._hf import interception, patching, revisions
 from shmtensor._hf.interception import Load
 from shmtensor._hf.sharing import IDLE_TTL, Destination, SharedLoad
+from shmtensor._models import interning
 from shmtensor._models.torch import modules
 from shmtensor._wire.limits import Strategy
 from shmtensor.client import Client, connect, unshared
@@ -111,14 +112,12 @@ def from_pretrained(
         return model
 
     with interception.handled_by(share):
-        result = loader(source, **kwargs | _pinned(model_class, source, kwargs))
+        given = source if loader is model_class else model_id_or_path  # a model may record it
+        result = loader(given, **kwargs | _pinned(model_class, source, kwargs))
     parts = result if isinstance(result, torch.nn.Module) else getattr(result, "components", result)
-    # The class may have added layers that no `from_pretrained` loaded. They get one more entry.
+    # The class may have added layers that no `from_pretrained` loaded.
     named = modules.named_tensors(parts)
-    private = unshared(named)
-    if private:
-        label = sharing.label_of(source, model_class)
-        sharing.swap_weights(parts, label, destination("rest"), own=named.keys() - private)
+    interning.intern(to.client.connection, [named[name] for name in unshared(named)])
     return result
 
 

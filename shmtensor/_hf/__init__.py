@@ -10,17 +10,20 @@ One load takes these steps:
 2. `arguments` sorts its arguments into those that change the weights, those that do not, and those
    that rule out sharing.
 3. `revisions` finds which weights the source holds now: a commit, or a digest of a folder.
-4. `sharing` makes an entry's name from the arguments, and its fingerprint from the revision. The
-   first caller runs the real load and publishes. Every caller builds a model with no weights from
-   the config, and binds it. `transformers_models` and `diffusers_models` know how.
+4. `settings` finds what else decides the weights: the classes' own settings, and the libraries.
+5. `sharing` makes an entry's name from all that, and its fingerprint from the revision. The first
+   caller runs the real load, proves that a skeleton gives the same model, and publishes. Every
+   caller builds a skeleton from the config, and binds it. `transformers_models` and
+   `diffusers_models` know how. If the proof fails, every caller loads, and interns its model.
+6. `progress` has a caller wait for another's load only while that one is at work.
 
 There are two handlers, which make different promises:
 
 - That of `hf.from_pretrained` serves a caller who has asked for sharing. It raises if the model
   cannot be shared.
-- That of `patching`, for `hf.patch` and `shmtensor-ctl run`, serves a program that knows nothing of
-  us. The program must compute what it would have, so on any doubt it gets a private load and a
-  warning.
+- That of `patching` serves a program that knows nothing of us. The program must compute what it
+  would have, so on any doubt it gets a private load and a warning. `hf.patch` uses it for every
+  load, and `shmtensor._run` for those that convert the weights or go to a GPU.
 
 `interception` and `patching` import neither torch nor the two libraries, since `run` installs them
 in every Python process below it.

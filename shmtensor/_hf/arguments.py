@@ -99,4 +99,9 @@ def for_constructors(load: Load) -> dict[str, Any]:
 def choice_of_weights(load: Load) -> dict[str, Any]:
     """The other arguments that change the weights, apart from the dtype, in one spelling."""
     choice = {key: load.kwargs.get(key) or None for key in WEIGHTS - {"dtype", "torch_dtype"}}
-    return choice | {"use_safetensors": load.kwargs.get("use_safetensors") is not False}
+    # For the rest, False is not the same as the default.
+    choice["use_safetensors"] = load.kwargs.get("use_safetensors") is not False
+    choice["use_kernels"] = load.kwargs.get("use_kernels")  # whose default depends on the release
+    if load.library == "diffusers":  # which without this initializes the weights before it loads
+        choice["low_cpu_mem_usage"] = load.kwargs.get("low_cpu_mem_usage") is not False
+    return choice

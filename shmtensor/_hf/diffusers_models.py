@@ -9,7 +9,8 @@ from huggingface_hub import hf_hub_download
 from shmtensor._hf import arguments
 from shmtensor._hf.interception import Load
 
-VERSION = diffusers.__version__
+BASE_CLASS = diffusers.ModelMixin
+PER_CALLER: set[str] = set()
 
 
 def fetch(load: Load) -> str:
@@ -35,6 +36,9 @@ class DiffusersBlueprint:
 
     def identity(self) -> object:
         return self._dtype, self._config, self._given
+
+    def rules(self, skeleton: Any) -> object:
+        return None
 
     def notes(self, model: Any) -> dict[str, str] | None:
         return None if getattr(model, "hf_quantizer", None) or self._dtype.itemsize == 1 else {}

@@ -3,18 +3,19 @@
 As a rule only the first caller loads. The entry's name stands for the model and the arguments, and
 its fingerprint for the files. Every caller builds a skeleton, and binds that.
 
-Some models cannot be built from their config alone. Then each caller loads, in turn, and swaps its
-weights for those of an entry whose fingerprint stands for the weights themselves.
+That holds only if the first caller has proved that a skeleton becomes the model that it loaded.
+Otherwise each caller loads, in turn, and interns its model. Interning knows no names, options or
+GPUs, and leaves weights that lie in a file or an array. Then a caller binds its model to an entry.
 """
 
 import contextlib
-import hashlib
 import importlib
 import json
+import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,21 +25,25 @@ import torch
 from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.terms import device_name, terms_of
-from shmtensor._frameworks import trees
 from shmtensor._frameworks.torch import tensors
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._hf import arguments, revisions
+from shmtensor._hf import arguments, progress, revisions, settings
+from shmtensor._hf.draws import Draws, as_after_a_load
 from shmtensor._hf.interception import Load
-from shmtensor._models import weights
-from shmtensor._models.torch import modules, skeletons
+from shmtensor._models import comparing, interning, weights
+from shmtensor._models.torch import modules, proofs, skeletons
+from shmtensor._models.torch.proofs import Mismatch
+from shmtensor._os import libc, memory
 from shmtensor._session.holds import Grant
-from shmtensor._tree.devices import ALIGNMENT, is_gpu
-from shmtensor._tree.leaves import Source
+from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Layout, Manifest
-from shmtensor.client import Client
+from shmtensor._tree.nodes import Flat
+from shmtensor.client import Client, unshared
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 IDLE_TTL = 3600.0
+
+_log = logging.getLogger("shmtensor")
 
 
 class Blueprint(Protocol):
@@ -46,6 +51,9 @@ class Blueprint(Protocol):
 
     def identity(self) -> object:
         """All in the config and its arguments that may change the weights."""
+
+    def rules(self, skeleton: Any) -> object:
+        """Plain data on how this program would load into the model, apart from its `settings`."""
 
     def notes(self, model: Any) -> dict[str, str] | None:
         """What the next two need to know of a loaded model. None if they cannot rebuild it."""
@@ -67,22 +75,43 @@ class Destination:
     put: dict[str, Any] = field(default_factory=lambda: {"idle_ttl": IDLE_TTL})
     may_be_on_gpu: bool = True
 
+    @property
+    def needs_entry(self) -> bool:
+        """Whether the caller has asked for something that interning does not offer."""
+        has_options = any(self.put.get(key) is not None for key in ("strategy", "readers", "keep"))
+        return bool(self.entry or has_options or self.put["idle_ttl"] is None or self.is_gpu)
+
+    @property
+    def is_gpu(self) -> bool:
+        return is_gpu(device_name(self.device))
+
     def get_or_build(
         self,
         name: str,
         metadata: dict[str, Any],
         fingerprint: str,
         build: Callable[[Draft], object],
+        is_fresh: Callable[[Grant], bool] = lambda _: True,
     ) -> Grant:
-        """Lease the deployed version, or the one with this fingerprint, which one caller builds."""
+        """Lease the deployed version, or the one with this fingerprint, which one caller builds.
+
+        Raises `Stalled` if another caller is building it, and makes no progress.
+        """
         is_cache = self.put["idle_ttl"] is not None
         terms = terms_of(name, metadata, device=self.device, evictable=is_cache, **self.put)
         terms.is_derived = True
-        return publish.get_or_build(self.client.connection, terms, build, fingerprint)
+        connection = self.client.connection
 
+        def attempt(wait: float, working: progress.Working) -> Grant:
+            def build_visibly(draft: Draft) -> None:
+                with working():
+                    build(draft)
 
-class _NotRebuildable(Exception):
-    """A skeleton would differ from the loaded model, so this caller must load for itself."""
+            return publish.get_or_build(
+                connection, terms, build_visibly, fingerprint, wait=wait, is_fresh=is_fresh
+            )
+
+        return progress.in_turn(connection, name, attempt)
 
 
 class SharedLoad:
@@ -95,25 +124,26 @@ class SharedLoad:
     def __init__(self, load: Load, to: Destination, *, as_if_private: bool = False) -> None:
         if load.source is None:
             raise arguments.refusal("state_dict", "only the first caller loads")
-        load, device = arguments.checked(load._replace(source=os.fspath(load.source)))
+        load, device = arguments.checked(load)
         self._load = load
         self._to = to
         self._as_if_private = as_if_private
         to.device = device if to.device is None else to.device
         self._library = importlib.import_module(f"{__package__}.{load.library}_models")
         self._is_local = os.path.exists(load.source)
-        self._origin = os.path.realpath(load.source) if self._is_local else load.source
+        self._origin = os.path.realpath(load.source) if self._is_local else os.fspath(load.source)
         self.loaded: Any = None  # the model, once this process has loaded it itself
-        self._random: set[str] = set()  # the names of its weights that no file gave
+        self._new: set[str] = set()  # the names of its weights that no file gave
+        self._deployed: str | None = None  # the entry's name, if it has a deployed version
 
     def model(self) -> Any:
-        """Bind a skeleton if that gives the same model. Else load, and swap the weights."""
+        """Bind a skeleton if that gives the same model. Else load, and share the weights."""
         load = self._load
         if self._as_if_private and torch.get_default_device().type == "meta":
             return load.run()  # it has no weights to share
         if self._as_if_private and torch.get_default_device().type != "cpu":
             raise InvalidRequestError("torch's default device is not the CPU; pass device_map=")
-        if self._as_if_private and self._on_gpu() and not self._to.may_be_on_gpu:
+        if self._as_if_private and self._to.is_gpu and not self._to.may_be_on_gpu:
             raise InvalidRequestError(
                 "on a GPU, a write to a shared weight would reach every process; if this program "
                 "makes none, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
@@ -121,31 +151,85 @@ class SharedLoad:
         # Another program's class may have the same name as this one's, and other code.
         package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")
         is_unknown = self._as_if_private and package != load.library
-        if not (self._library.needs_own_load(load) or is_unknown or load.positional):
-            with contextlib.suppress(_NotRebuildable):
-                return self._from_skeleton()
-        label = label_of(self._origin, load.model_class)
-        with publish.one_at_a_time(self._to.client.connection, label, None):
-            if self.loaded is None:
-                self._load_privately()
-            own = self._random if self._as_if_private else ()
-            swap_weights(self.loaded, label, self._to, own, same_alignment=self._as_if_private)
-        return self.loaded.to(self._to.device) if self._on_gpu() else self.loaded
+        try:
+            if not (self._library.needs_own_load(load) or is_unknown or load.positional):
+                try:
+                    return self._from_skeleton()
+                except Mismatch as mismatch:
+                    _log.info("every caller loads %s, since %s", load.source, mismatch)
+            self._load_in_turn()
+        except progress.Stalled as stalled:
+            _log.warning("shmtensor: %s, so this one loads it too", stalled)
+            self._load_privately()
+            if not self._to.is_gpu:
+                self._intern()
+        return self.loaded.to(self._to.device) if self._to.is_gpu else self.loaded
 
-    def _on_gpu(self) -> bool:
-        return is_gpu(device_name(self._to.device))
+    def _load_privately(self) -> None:
+        """Run the real load, unless that is done."""
+        if self.loaded is None:
+            with skeletons.empty_parameters(False):
+                self.loaded, report = self._load.run(output_loading_info=True)
+            resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+            self._new = {*report["missing_keys"], *resized}
 
-    def _load_privately(self) -> bool:
-        """Run the real load. Returns whether it has drawn random numbers."""
-        before = torch.get_rng_state()
-        with skeletons.empty_parameters(False):
-            self.loaded, report = self._load.run(output_loading_info=True)
-        mismatched = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-        self._random = {*report["missing_keys"], *mismatched}
-        return not torch.equal(before, torch.get_rng_state())
+    def _load_in_turn(self) -> None:
+        """Callers take turns, so that the machine has one private copy at a time."""
+        connection = self._to.client.connection
+        label = _label_of(self._origin, self._load.model_class)
+
+        def load_and_share() -> None:
+            self._load_privately()
+            modules.refuse_repacked(self.loaded)
+            has_own = self._as_if_private and self._new
+            is_mapped = not has_own and _lies_in_a_file(self.loaded)
+            if self._deployed or self._to.needs_entry or is_mapped:
+                self._bind_loaded(label)
+                return
+            self._intern()
+            if not has_own and unshared(self.loaded):  # as are weights that NumPy has read
+                self._bind_loaded(label)
+
+        def attempt(wait: float, working: progress.Working) -> None:
+            with publish.one_at_a_time(connection, label, wait), working():
+                load_and_share()
+
+        if self.loaded is None:
+            progress.in_turn(connection, label, attempt)
+        else:
+            load_and_share()
+
+    def _intern(self) -> None:
+        """New weights go apart, since they differ between processes that share all the others."""
+        named = modules.named_tensors(self.loaded)
+        new = [named.pop(name) for name in sorted(self._new & named.keys())]
+        interning.intern(self._to.client.connection, named if new else self.loaded)
+        if new and not self._as_if_private:
+            interning.intern(self._to.client.connection, new)
+
+    def _bind_loaded(self, label: str) -> None:
+        """Share through an entry that has these very weights, or has been deployed to."""
+        model = self.loaded
+        flat = weights.flatten(model, dtype=None, keep_private=False)
+        flat.keeps_alignment = self._as_if_private
+        layouts = [leaf.layout for leaf in flat.leaves]
+        fingerprint = revisions.digest([layouts, device_name(self._to.device), self._as_if_private])
+        name = self._deployed or self._to.entry or f"{label}:{fingerprint[:8]}"
+        grant = self._to.get_or_build(
+            name,
+            {},
+            fingerprint,
+            lambda draft: draft.write(flat, stay_leased=True),
+            lambda built: comparing.differences(model, built, None) == set(),
+        )
+        found = _main_dtype(_layouts_of(grant))
+        if found != _main_dtype(layouts):
+            raise _other_deploy(name, grant, f"is in {found}, and not {_main_dtype(layouts)}")
+        flat.leaves.clear()  # or they would keep the private weights in memory
+        weights.bind(name, model, grant, Viewing(), keep_private=False)
 
     def _from_skeleton(self) -> Any:
-        """The usual way, in which only the first caller loads. May raise `_NotRebuildable`."""
+        """The usual way, in which only the first caller loads. May raise `Mismatch`."""
         model_class = self._load.model_class
         files = self._files()
         stamp = revisions.stamp(files)
@@ -164,44 +248,78 @@ class SharedLoad:
             revision += f" {revisions.digest(model_class.__module__)}"
 
         def build(draft: Draft) -> None:
-            is_random = self._load_privately()
-            notes = blueprint.notes(self.loaded)
-            changed = revisions.stamp(self._files()) != stamp
-            if notes is None or changed or (is_random and self._as_if_private):
-                raise _NotRebuildable
-            flat = weights.flatten(self.loaded, dtype=None, keep_private=False)
-            flat.keeps_alignment = self._as_if_private
-            flat.notes |= notes | ({"random": ""} if is_random else {})
-            if _draws(lambda: weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)):
-                flat.notes["skeleton draws"] = ""
-            draft.write(flat, stay_leased=True)
+            draws = Draws()
+            self._load_privately()
+            draws.end_load()
+            if revisions.stamp(self._files()) != stamp:
+                raise Mismatch("its files changed during the load")
+            draft.write(self._proved(blueprint, draws), stay_leased=True)
 
         fingerprint = f"{revision} {identity}" if self._to.entry else revision
         grant = self._to.get_or_build(name, metadata, fingerprint, build)
+        rewind = skeletons.generators_now()
+        try:
+            model = self._bound_skeleton(blueprint, name, grant)
+        except Mismatch:
+            grant.handles.clear()
+            grant.hold.end()
+            rewind()
+            raise
+        self.loaded = None
+        libc.return_free_memory()
+        return model
+
+    def _proved(self, blueprint: Blueprint, draws: Draws) -> Flat:
+        """The loaded model, ready to be published, with all that a skeleton needs to become it."""
+        own_notes = blueprint.notes(self.loaded)
+        if own_notes is None:
+            raise Mismatch("its config alone cannot rebuild it")
+        flat = weights.flatten(self.loaded, dtype=None, keep_private=False)
+        flat.keeps_alignment = self._as_if_private
+        notes = flat.notes
+        notes |= own_notes
+
+        def build() -> Any:
+            with draws.of_skeleton():
+                model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)
+            notes["basis"] = self._basis(blueprint, model)
+            return model
+
+        skeleton = proofs.Skeleton(
+            build, lambda model: blueprint.finish(model, notes), self._library.PER_CALLER
+        )
+        notes[proofs.NOTE] = proofs.note_on(self.loaded, skeleton)
+        proofs.refuse_if_disproved(notes)
+        notes |= draws.notes(bool(self._new), may_share_them=not self._as_if_private)
+        return flat
+
+    def _bound_skeleton(self, blueprint: Blueprint, name: str, grant: Grant) -> Any:
         notes = weights.notes_of(grant)
         is_deployed = grant.entry().origin == "deployed"
         if is_deployed:
+            self._deployed = name
             notes = self._notes_of_deploy(name, grant)
-        if "random" in notes and self._as_if_private:
-            grant.hold.end()
-            raise _NotRebuildable
-        self.loaded = None
-        # Putting the generator back also undoes other threads' draws, so do it only if need be.
-        with torch.random.fork_rng(devices=[], enabled="skeleton draws" in notes):
-            model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes)
-        computed = skeletons.computed_buffers(model) if self._as_if_private else {}
+        with as_after_a_load(notes, has_loaded=self.loaded is not None, is_deployed=is_deployed):
+            model = weights.from_skeleton(lambda: blueprint.skeleton(notes), notes, is_deployed)
+        if not is_deployed and notes.get("basis") != self._basis(blueprint, model):
+            raise Mismatch("this program, or the one that published it, has changed its classes")
         weights.bind(name, model, grant, Viewing(), keep_private=False)
-        bound = modules.named_tensors(model) if computed else {}
-        if not all(
-            torch.equal(own.to(bound[key].dtype), bound[key]) for key, own in computed.items()
-        ):
-            raise _NotRebuildable  # this program, or the one that published, has patched the model
         blueprint.finish(model, notes)
+        if "basis" in notes:  # or else the proof is of a skeleton that was made in another way
+            model = proofs.complete(model, notes, exactly=False, has_other_weights=is_deployed)
         return model.eval() if is_deployed else model  # its publisher may have been a trainer
+
+    def _basis(self, blueprint: Blueprint, skeleton: Any) -> str:
+        """A hash of what a program may have patched, and only a model that is built can show."""
+        base = self._library.BASE_CLASS
+        kinds = {type(each) for each in skeleton.modules() if isinstance(each, base)}
+        classes = sorted(revisions.digest(settings.of_class(kind, base)) for kind in kinds)
+        buffers = comparing.digests_of(skeleton, skeletons.computed_buffers(skeleton))
+        return revisions.digest([classes, sorted(buffers.items()), blueprint.rules(skeleton)])
 
     def _notes_of_deploy(self, name: str, grant: Grant) -> dict[str, str]:
         """A deployed version need not have come from `from_pretrained`, nor have its notes."""
-        notes = weights.notes_of(grant) | {"skeleton draws": ""}
+        notes = weights.notes_of(grant)
         if "quantized" not in notes:
             if self._load.kwargs.get("quantization_config") is not None:
                 raise _other_deploy(name, grant, "is not quantized by quantization_config=")
@@ -245,7 +363,8 @@ class SharedLoad:
         module = self._load.model_class.__module__
         described = [
             *(self._origin, "" if "_modules." in module else module, load.model_class.__qualname__),
-            *(self._library.VERSION, self._on_gpu() and device_name(self._to.device)),
+            *(settings.releases(load.library), self._to.is_gpu and device_name(self._to.device)),
+            settings.of_class(load.model_class, self._library.BASE_CLASS),
             *(arguments.choice_of_weights(load), blueprint.identity(), self._as_if_private),
         ]
         return revisions.digest(json.dumps(described, sort_keys=True, default=plain))
@@ -253,7 +372,15 @@ class SharedLoad:
     def _default_name(self, identity: str) -> str:
         dtype = arguments.dtype_of(self._load)
         shown = f":{str(dtype).removeprefix('torch.')}" if isinstance(dtype, torch.dtype) else ""
-        return f"{label_of(self._origin, self._load.model_class)}{shown}:{identity[:8]}"
+        return f"{_label_of(self._origin, self._load.model_class)}{shown}:{identity[:8]}"
+
+
+def _lies_in_a_file(model: Any) -> bool:
+    """Whether a load has left some of the weights in its mapping of the checkpoint."""
+    named = modules.named_tensors(model).values()
+    addresses = [each.data_ptr() for each in named if type(each) is torch.nn.Parameter]
+    files = memory.mapped_files()
+    return any(file.start <= address < file.stop for file in files for address in addresses)
 
 
 def _layouts_of(grant: Grant) -> list[Layout]:
@@ -280,49 +407,7 @@ def _other_deploy(name: str, grant: Grant, difference: str) -> InvalidRequestErr
     )
 
 
-def _draws(work: Callable[[], object]) -> bool:
-    """Whether it takes random numbers. They are given back."""
-    before = torch.get_rng_state()
-    work()
-    drew = not torch.equal(before, torch.get_rng_state())
-    if drew:
-        torch.set_rng_state(before)
-    return drew
-
-
-def label_of(origin: str, model_class: type) -> str:
+def _label_of(origin: str, model_class: type) -> str:
     """The readable start of an entry's name."""
     readable = f"{origin.lstrip('/')[-120:]}:{model_class.__name__[:80]}"
     return f"hf/{''.join(filter(str.isprintable, readable))}"
-
-
-def swap_weights(
-    model: Any, label: str, to: Destination, own: Collection[str], *, same_alignment: bool = False
-) -> None:
-    """Share all but a loaded model's `own` tensors with the processes that have the same.
-
-    With `same_alignment`, each tensor is as aligned in the entry as it is now, since a CPU's
-    kernels may round differently at another alignment.
-    """
-    modules.refuse_repacked(model)
-    named = modules.named_tensors(model)
-    own_ids = {id(named[name]) for name in own if name in named}
-    own = {name for name, tensor in named.items() if id(tensor) in own_ids}  # with their ties
-    flat = trees.flatten({name: tensor for name, tensor in named.items() if name not in own})
-    flat.keeps_alignment = same_alignment
-    digest = hashlib.sha256(ascii((flat.root, flat.notes, device_name(to.device))).encode())
-    for leaf in flat.leaves:
-        assert isinstance(leaf, Source)
-        digest.update(ascii((leaf.layout, same_alignment * leaf.address % ALIGNMENT)).encode())
-        digest.update(tensors.dense_bytes(leaf.owner)[1].data)
-    fingerprint = digest.hexdigest()
-    name = to.entry or f"{label}:{fingerprint[:8]}"
-    grant = to.get_or_build(
-        name, {}, fingerprint, lambda draft: draft.write(flat, stay_leased=True)
-    )
-    if grant.entry().origin == "deployed":
-        found = _main_dtype(_layouts_of(grant))
-        loaded = _main_dtype(leaf.layout for leaf in flat.leaves)
-        if found != loaded:
-            raise _other_deploy(name, grant, f"is in {found}, and not {loaded}")
-    weights.bind(name, model, grant, Viewing(), keep_private=False, own=own)

@@ -15,13 +15,18 @@ from shmtensor._hf import arguments
 from shmtensor._hf.interception import Load
 from shmtensor.errors import InvalidRequestError
 
-VERSION = transformers.__version__
-_IS_OLD = VERSION.startswith("4.")
+BASE_CLASS = transformers.PreTrainedModel
+_IS_OLD = transformers.__version__.startswith("4.")
 
 # These change how a model runs and not its weights, so each caller may have its own.
-_PER_CALLER = {
+_OWN_FIELDS = {
     *("attn_implementation", "experts_implementation", "output_attentions"),
     *("output_hidden_states", "return_dict", "use_cache", "_name_or_path"),
+}
+# The attributes of a model, or of its config, in which such choices end up.
+PER_CALLER = {
+    *(_OWN_FIELDS | {"name_or_path", "generation_config", "_output_attentions"}),
+    *("_attn_implementation_internal", "_experts_implementation_internal"),
 }
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
@@ -50,7 +55,8 @@ class TransformersBlueprint:
     """The `sharing.Blueprint` of a transformers model.
 
     It repeats the steps of `from_pretrained` that are not about weights, so that a bound skeleton
-    has the config, the generation config and the quantizer that a loaded model has.
+    has the config, the generation config and the quantizer that this caller's load would give it.
+    Whatever else a load leaves on a model, the proof finds and carries.
     """
 
     def __init__(self, load: Load) -> None:
@@ -80,8 +86,20 @@ class TransformersBlueprint:
 
     def identity(self) -> object:
         dtype = arguments.dtype_of(self._load) or (torch.get_default_dtype() if _IS_OLD else "auto")
-        ignored = _PER_CALLER if dtype == "auto" else _PER_CALLER.union(_DTYPE_KEYS)
-        return dtype, _without(self._config.to_dict(), ignored), self._for_model
+        ignored = _OWN_FIELDS if dtype == "auto" else _OWN_FIELDS.union(_DTYPE_KEYS)
+        config = _without(self._config.to_dict(), ignored)
+        return dtype, config, self._for_model, os.environ.get("USE_HUB_KERNELS")
+
+    def rules(self, skeleton: Any) -> object:
+        """A program can register its own ways to rename and fuse a checkpoint's weights."""
+        if _IS_OLD:
+            return None
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        return [
+            (repr(each), [type(step).__name__ for step in getattr(each, "operations", ())])
+            for each in get_model_conversion_mapping(skeleton)
+        ]
 
     def notes(self, model: Any) -> dict[str, str] | None:
         quantizer = getattr(model, "hf_quantizer", None)
@@ -95,7 +113,7 @@ class TransformersBlueprint:
         return notes | {key: "" for key, value in flags.items() if value}
 
     def skeleton(self, notes: dict[str, str]) -> Any:
-        config = self._config
+        config = copy.deepcopy(self._config)
         config.name_or_path = self._load.source
         for each in (config, *(getattr(config, key, None) for key in config.sub_configs)):
             if each is not None:

@@ -1,13 +1,14 @@
 """`get_or_create_module`: the first caller publishes its model, and every caller binds one.
 
 With a skeleton, only the first caller loads, and the others bind a model that has no weights yet.
-Without one, every caller has to load in order to have a model at all. They then take turns, so
-that the machine never has more than one private copy of the weights.
+Without one, or if `torch.proofs` finds that it would not become the loaded model, every caller has
+to load. They then take turns, so that the machine never has more than one private copy.
 """
 
 import contextlib
 import functools
 import gc
+import logging
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -55,7 +56,10 @@ def get_or_create(
     min_version: int | None,
     wait: float | None,
 ) -> M:
+    from shmtensor._models.torch import proofs, skeletons
+
     name = check_name(terms.name)
+    rewind = skeletons.generators_now()
     caller = _Caller(recipe)
     skeleton = recipe.skeleton
     with contextlib.ExitStack() as stack:
@@ -85,11 +89,31 @@ def get_or_create(
         if caller.dtype and (is_deployed or recipe.build is None):
             grant = _in_dtype(name, grant, caller.dtype, wait)
         if skeleton and not caller.loaded:
-            model: M = from_skeleton(skeleton, notes_of(grant), is_deployed)
-            caller.builder.skip_draws()  # the skeleton may have drawn too
-        else:
-            model = caller.load()
+            try:
+                model: M = caller.from_skeleton(name, grant, view, is_deployed)
+                return model
+            except proofs.Mismatch as mismatch:
+                grant = _for_own_load(name, grant, recipe, str(mismatch))
+            rewind()
+            take_turn()
+        model = caller.load()
         return bind(name, model, grant, view, recipe.keep_private)
+
+
+def _for_own_load(name: str, grant: Grant, recipe: Recipe[Any], reason: str) -> Grant:
+    """A new lease in place of one that a skeleton has used. Raises if the caller cannot load."""
+    try:
+        if recipe.build is None:
+            raise InvalidRequestError(
+                f"a skeleton cannot stand in for the model in {name!r}: {reason}; pass the "
+                "function that loads it in place of None"
+            )
+        message = "shmtensor: a skeleton cannot stand in for %r, so this process loads it: %s"
+        logging.getLogger("shmtensor").warning(message, name, reason)
+        return grant.hold.ticket().claim()
+    finally:
+        grant.handles.clear()
+        grant.hold.end()
 
 
 class _Caller:
@@ -123,13 +147,31 @@ class _Caller:
         return self.loaded[0]
 
     def write(self, draft: Draft) -> None:
-        from shmtensor._models.torch import skeletons
+        from shmtensor._models.torch import proofs, skeletons
 
         model = self.load()
         if self._recipe.skeleton:
             skeletons.refuse_extra_state(model)
         draft.stamps = self.builder.stamps
-        draft.write(flatten(model, self.dtype, self._recipe.keep_private), stay_leased=True)
+        flat = flatten(model, self.dtype, self._recipe.keep_private)
+        build = self._recipe.skeleton
+        skeleton = proofs.Skeleton(lambda: from_skeleton(build, flat.notes)) if build else None
+        flat.notes[proofs.NOTE] = proofs.note_on(model, skeleton, is_cast=bool(self.dtype))
+        draft.write(flat, stay_leased=True)
+
+    def from_skeleton(self, name: str, grant: Grant, view: Viewing, is_deployed: bool) -> Any:
+        """The model, with no load. Raises `Mismatch` if that would not be the loaded model."""
+        from shmtensor._models.torch import proofs
+
+        assert self._recipe.skeleton
+        notes = notes_of(grant)
+        proofs.refuse_if_disproved(notes)
+        model = from_skeleton(self._recipe.skeleton, notes, is_deployed)
+        self.builder.skip_draws()  # the skeleton may have drawn too
+        bind(name, model, grant, view, keep_private=False)
+        exactly = self._recipe.build is not None and not is_deployed
+        has_other_weights = is_deployed or bool(self.dtype)
+        return proofs.complete(model, notes, exactly=exactly, has_other_weights=has_other_weights)
 
     def equals_own(self, built: Grant) -> bool:
         """Whether all weights are equal, as they are under any seed if a checkpoint gives them."""
@@ -184,12 +226,11 @@ def _in_dtype(name: str, grant: Grant, dtype: Any, wait: float | None) -> Grant:
     if not isinstance(shared, dict):
         return grant  # for `bind` to refuse
     states = {key: shared.pop(key) for key in list(shared) if is_extra_state(key)}
-    if not comparing.needs_cast(shared, dtype):
+    if not comparing.needs_cast(shared, notes_of(grant), dtype):
         return grant
 
     def write(draft: Draft) -> None:
-        flat = flatten_tensors(shared, states, dtype)
-        flat.notes |= notes_of(grant)
+        flat = flatten_tensors(shared, states, dtype, notes_of(grant))
         draft.write(flat, stay_leased=True)
 
     try:

@@ -12,7 +12,7 @@ import torch
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.torch import casting, tensors
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models.torch import modules
+from shmtensor._models.torch import modules, precision
 from shmtensor._models.weights import notes_of
 from shmtensor._session.holds import Grant
 from shmtensor._tree.leaves import Buffer, Source
@@ -32,12 +32,12 @@ def differences(model: Any, grant: Grant, dtype: torch.dtype | None) -> set[str]
     private = json.loads(notes_of(grant).get("private", "{}"))
     digests = modules.repacked_digests(model)
     found = {name for name, digest in digests.items() if private.get(name) != digest}
-    scaled = casting.scaled_keys(own)
+    uncast = _uncast(own, precision.notes(model), dtype)
     for name, tensor in own.items():
         if tensor.is_meta:  # nothing was loaded into it
             continue
         theirs = shared[name]
-        ours = _as_published(tensor, None if name in scaled else dtype)
+        ours = _as_published(tensor, None if name in uncast else dtype)
         if not torch.is_tensor(theirs) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return None
         if not all(map(np.array_equal, _contents(ours), _contents(theirs))):
@@ -57,12 +57,17 @@ def digests_of(model: Any, names: Collection[str]) -> dict[str, str]:
     return {name: found[name] for name in found.keys() & names}
 
 
-def needs_cast(tree: object, dtype: torch.dtype) -> bool:
+def needs_cast(tree: object, notes: dict[str, str], dtype: torch.dtype) -> bool:
     """Whether the option `dtype` would change any tensor of a flat dict."""
     if not isinstance(tree, dict):
         return False
-    values = [tree[key] for key in tree.keys() - casting.scaled_keys(tree)]
+    values = [tree[key] for key in tree.keys() - _uncast(tree, notes, dtype)]
     return any(torch.is_tensor(each) and _is_cast_by(each, dtype) for each in values)
+
+
+def _uncast(named: dict[Any, Any], notes: dict[str, str], dtype: torch.dtype | None) -> set[Any]:
+    """The names of the floating tensors that the option `dtype` leaves as they are."""
+    return casting.scaled_keys(named) | (precision.spared(named, notes, dtype) if dtype else set())
 
 
 def _is_cast_by(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

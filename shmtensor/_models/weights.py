@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -54,18 +54,19 @@ def check_shareable(model: Any, keep_private: bool) -> None:
 def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
     """The model's weights and extra state, ready to be published.
 
-    A torch model adds two notes to the manifest: "habits", which a skeleton copies, and with
-    `keep_private`, "private", the digests of the weights that were left out.
+    A torch model adds notes to the manifest: "habits", which a skeleton copies; "precise", the
+    tensors that no cast may round; and with `keep_private`, "private", the digests of the weights
+    that were left out.
     """
     check_shareable(model, keep_private)
     if framework_of(model) != "torch":
         if dtype is not None:
             raise InvalidRequestError("dtype= casts torch modules; cast this one before publishing")
         return trees.flatten(binder_of(model).named_tensors(model))
-    from shmtensor._models.torch import adapter_settings, extra_state, modules, skeletons
+    from shmtensor._models.torch import adapter_settings, extra_state, modules, precision, skeletons
 
     states = extra_state.to_publish(model)
-    flat = flatten_tensors(modules.named_tensors(model), states, dtype)
+    flat = flatten_tensors(modules.named_tensors(model), states, dtype, precision.notes(model))
     modules.refuse_flat_shards(model)
     flat.notes["habits"] = json.dumps(skeletons.habits(model))
     flat.notes |= adapter_settings.notes(model)
@@ -74,13 +75,23 @@ def flatten(model: Any, dtype: object, keep_private: bool) -> Flat:
     return flat
 
 
-def flatten_tensors(tensors: Mapping[str, Any], states: Mapping[str, Any], dtype: object) -> Flat:
-    """One dict of both. As with `module.to(dtype)`, the extra state is not cast."""
+def flatten_tensors(
+    tensors: Mapping[str, Any], states: Mapping[str, Any], dtype: object, notes: dict[str, str]
+) -> Flat:
+    """One dict of both. The extra state is not cast, nor is what needs its precision."""
     from shmtensor._frameworks.torch import casting
+    from shmtensor._models.torch import precision
 
     flat = trees.flatten(tensors)
+    flat.notes |= notes
     if dtype is not None:
-        casting.cast_floats(flat, casting.floating_dtype(dtype))
+        floating = casting.floating_dtype(dtype)
+        spared = precision.spared(tensors, notes, floating)
+        uncast = list(flat.leaves)
+        casting.cast_floats(flat, floating)
+        for path, node in nodes.walk(flat.root):
+            if type(node) is int and path[0] in spared:
+                flat.leaves[node] = uncast[node]
     _, keys, added = nodes.node_of(dict(states), (), flat)
     flat.root = ("dict", [*flat.root[1], *keys], [*flat.root[2], *added])
     return flat
@@ -181,16 +192,11 @@ class Weights:
 
             adapter_settings.check(model, self._notes)
 
-    def bind(self, model: M, own: Collection[str] | None = None) -> M:
-        """Point the model at these tensors. For `own`, see the function `bind`."""
-        binder = binder_of(model)
+    def bind(self, model: M) -> M:
+        """Point the model at these tensors."""
         with self._binding():
             self._check_adapters(model)
-            if own is None:
-                binder.bind(model, self._tensors)
-            else:
-                named = binder.named_tensors(model)
-                binder.swap(model, self._tensors | {name: named[name] for name in own})
+            binder_of(model).bind(model, self._tensors)
             if framework_of(model) == "torch":
                 from shmtensor._models.torch import losses
 
@@ -219,24 +225,13 @@ class Weights:
             raise type(error)(f"cannot bind {self._name!r}: {error}") from None
 
 
-def bind(
-    name: str,
-    model: M,
-    grant: Grant,
-    view: Viewing,
-    keep_private: bool,
-    own: Collection[str] | None = None,
-) -> M:
-    """Bind the model to a leased version. If that fails, the lease ends at once.
-
-    Give `own` for a model that has loaded the entry's very values itself, and so keeps the rest of
-    its state. The tensors that are named in it, which the entry lacks, stay as they are too.
-    """
+def bind(name: str, model: M, grant: Grant, view: Viewing, keep_private: bool) -> M:
+    """Bind the model to a leased version. If that fails, the lease ends at once."""
     try:
         weights = Weights(name, grant, view)
         with weights._binding():
             check_shareable(model, keep_private)
-        weights.bind(model, own)
+        weights.bind(model)
     except ShmTensorError:
         grant.hold.end()  # now, even if a traceback keeps the tensors
         raise

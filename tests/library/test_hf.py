@@ -36,6 +36,7 @@ def on_the_heap(model):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_a_shared_model_equals_a_private_one_bit_for_bit(client, family):
@@ -158,6 +159,7 @@ def test_a_mistyped_argument_fails_as_in_transformers_and_publishes_nothing(clie
     assert client.list(all=True) == []
 
 
+@pytest.mark.slow
 def test_sentence_transformers(client):
     from sentence_transformers import SentenceTransformer
 

@@ -21,6 +21,8 @@ then undoes the others.
 The other modules each serve one feature:
 
     skeletons    building a model without allocating its parameters
+    proofs       that a skeleton becomes the loaded model, by comparing and `mending` `portraits`
+    precision    the tensors that a cast leaves alone
     twins        a second set of module objects, for a follower whose model is busy
     holders      whether anything else holds that model, so that it can have no twin
     training     what a trainer has changed, under the entry's names

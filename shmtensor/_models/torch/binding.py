@@ -17,7 +17,7 @@ from shmtensor._segments import cuda_graphs
 from shmtensor._tree import needs
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["bind", "match", "named_tensors", "needs_of", "swap"]
+__all__ = ["bind", "match", "named_tensors", "needs_of"]
 
 _CAPTURED = (
     "a CUDA graph has captured {}, and would go on reading the old weights; delete or reset() the "
@@ -43,13 +43,11 @@ def needs_of(model: Model) -> needs.Needs:
     return describing.needs_of(model, parts, modules.slots_of(parts))
 
 
-def match(model: Model, entry: Mapping[str, Any], with_state: bool = True) -> Match:
+def match(model: Model, entry: Mapping[str, Any]) -> Match:
     """Raises unless every slot has a tensor that fits. Changes nothing."""
     parts = modules.submodules(model)
     slots = modules.slots_of(parts)
     wanted = describing.needs_of(model, parts, slots)
-    if not with_state:
-        wanted = wanted._replace(states=())
     keys, problems = needs.resolve(wanted, entry)
     tensors = {name: entry[keys[name]] for name in slots if name in keys}
     _refuse(problems | needs.as_problem(_differences(wanted, slots, tensors)))
@@ -83,12 +81,6 @@ def bind(model: Model, entry: Mapping[str, Any]) -> None:
         _put_back(parts, before.tensors)  # in case that has replaced some again
         before.restore_attributes()
         raise
-
-
-def swap(model: Model, tensors: Mapping[str, Tensor]) -> None:
-    """As `bind`, for a model that has loaded these very values itself, and so keeps its state."""
-    parts, slots, dependents, _ = match(model, tensors, with_state=False)
-    _fill(parts, slots, dependents)
 
 
 def _put_back(parts: dict[str, nn.Module], tensors: Mapping[str, Tensor]) -> None:

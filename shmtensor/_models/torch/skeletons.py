@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import itertools
+import random
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from shmtensor._identity.generators import random_state
 from shmtensor._models.torch import extra_state, modules, private_nn, views
 from shmtensor._models.torch.modules import Model, slots, submodules
 from shmtensor.errors import InvalidRequestError
@@ -105,8 +109,8 @@ def build(skeleton: Callable[[], Any], taken: dict[str, list[str]]) -> Any:
         chosen = set(map(id, noted))
         training = set(taken["training"])
         for key, module in submodules(model).items():
-            if id(module) not in chosen and key not in training:
-                module.training = False
+            if id(module) not in chosen:
+                module.training = key in training
     if "requires_grad" in taken:
         learning = set(taken["requires_grad"])
         for name, slot in slots(model).items():
@@ -115,10 +119,29 @@ def build(skeleton: Callable[[], Any], taken: dict[str, list[str]]) -> Any:
     return model
 
 
+def generators_now() -> Callable[[], None]:
+    """A function that puts the global random number generators back to where they are now.
+
+    That would also undo other threads' draws, so it does nothing unless one has moved.
+    """
+    of_torch = torch.get_rng_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state(legacy=False)
+    before = random_state()
+
+    def rewind() -> None:
+        if random_state() != before:
+            torch.set_rng_state(of_torch)
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
+
+    return rewind
+
+
 def computed_buffers(model: Model) -> dict[str, Tensor]:
-    """Copies of the buffers that no checkpoint holds, and that the model's own code has filled."""
+    """The buffers that no checkpoint holds, and that the model's own code has filled."""
     return {
-        name: tensor.clone()
+        name: tensor
         for name, (owner, attribute, tensor, is_parameter) in slots(model).items()
         if not (is_parameter or tensor.is_meta or private_nn.is_persistent(owner, attribute))
     }

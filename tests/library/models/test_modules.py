@@ -122,6 +122,7 @@ def test_a_loaded_script_module(client, source):
         client.put_module("frozen", torchscript().freeze(loaded_script(Net())))
 
 
+@pytest.mark.slow
 def test_wrappers_add_nothing_to_the_names(client, source, tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
@@ -245,8 +246,9 @@ def test_with_a_skeleton_only_the_first_caller_loads(client):
     def build():
         return {"net": Net().eval(), "tokenizer": "not a module"}
 
-    first = client.get_or_create_module("parts", build, skeleton=dict)
+    first = client.get_or_create_module("parts", build, skeleton=lambda: {"net": Net()})
     second = client.get_or_create_module("parts", None, skeleton=lambda: {"net": Net()})
+    assert second["tokenizer"] == "not a module"
     assert unshared([first, second]) == []
     assert not second["net"].drop.training
     assert torch.equal(first["net"](TOKENS), second["net"](TOKENS))
@@ -254,6 +256,7 @@ def test_with_a_skeleton_only_the_first_caller_loads(client):
     assert not torch.equal(first["net"](TOKENS), third["net"](TOKENS))
 
 
+@pytest.mark.slow
 def test_without_a_skeleton_8_workers_never_hold_8_copies(daemon, client, run):
     code = """
         import torch

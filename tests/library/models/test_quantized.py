@@ -16,6 +16,7 @@ from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4
 import shmtensor
 from shmtensor import CheckpointError, InvalidRequestError, unshared
 from shmtensor._tree import allowed
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -218,15 +219,15 @@ def test_a_saved_quantized_model_loads_and_binds(client, folder, tmp_path):
 def test_a_lora_folder(client, folder, tmp_path):
     import peft
 
+    models = []
     for name in ("one", "other"):
         settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
         base = hf.AutoModelForCausalLM.from_pretrained(folder)
         peft.get_peft_model(base, settings).save_pretrained(tmp_path / name)
         private = hf.AutoModelForCausalLM.from_pretrained(tmp_path / name, dtype="bfloat16")
         for _ in range(2):
-            assert_shared_and_equal(
-                load(client, tmp_path / name, dtype="bfloat16"), private, TOKENS
-            )
+            models.append(load(client, tmp_path / name, dtype="bfloat16"))
+            assert_shared_and_equal(models[-1], private, TOKENS)
     assert len(client.list(all=True)) == 2
 
 
@@ -251,7 +252,7 @@ def test_a_gguf_file(client, folder, tmp_path):
     private = hf.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="m.gguf")
     for _ in range(2):
         assert_shared_and_equal(load(client, tmp_path, gguf_file="m.gguf"), private, TOKENS)
-    assert len(client.list(all=True)) == 1
+    wait_until(lambda: len(client.list(all=True)) == 1)
 
 
 def test_bitsandbytes_is_refused_before_anything_loads(client, folder):
