@@ -73,8 +73,8 @@ def test_the_grace_counts_only_the_time_for_which_the_daemon_answers(start_daemo
 import time
 from shmtensord.recovery.journal import Journal
 real, recover = time.monotonic, Journal.recover
-def slowly(*arguments):
-    recover(*arguments)
+def slowly(*arguments, **options):
+    recover(*arguments, **options)
     time.monotonic = lambda: real() + 3600
 Journal.recover = slowly
 """
