@@ -240,8 +240,8 @@ class Client:
     ) -> Entry:
         """Publish the next version: the current one with `changed` merged in, sharing the rest.
 
-        `changed` is part of the tree, or a torch module. Of a module, the trained parameters and
-        the changed buffers are pushed, in the entry's own names and dtypes. Under FSDP2, every
+        `changed` is part of the tree, or a torch module. Of a module, the tensors that differ from
+        the entry's are pushed, in the entry's own names and dtypes. Under FSDP2, every
         rank calls. A change that a live `follow_module` could not bind is refused.
 
         `dtype` casts the floating ones among the changed tensors. Updates of one name take turns,
@@ -290,8 +290,8 @@ class Client:
     ) -> Entry:
         """Publish an earlier `version` again, as the next. By default, the one before the current.
 
-        That version must be kept or still held. The name's `readers`, `idle_ttl`, `evictable` and
-        `keep` stay as they are. The options are those of `put`.
+        That version must be kept or still held. The name's `readers` and `keep` stay as they
+        are, and so does an `idle_ttl` that a deploy gave it. The options are those of `put`.
         """
         return clone.rollback(self.connection, name, version, owner, if_version)
 
