@@ -30,7 +30,7 @@ from torch.utils.hooks import RemovableHandle
 from shmtensor._frameworks.torch import private, tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
 from shmtensor._identity.libraries import is_library
-from shmtensor._models.torch import derived, modules, views
+from shmtensor._models.torch import modules, private_nn, views
 from shmtensor._tree.allowed import name_of
 
 Place = tuple[str, ...]  # the steps from the root of a portrait to one of its nodes
@@ -95,6 +95,7 @@ class Portrait:
         self._storages: dict[int, Place] = {}
         try:
             self._settle(model, ())
+            self._registered = set(self._homes)
             self.root = self._node(model, ())
         except RecursionError:
             raise Mismatch("the model's attributes are nested too deeply to compare") from None
@@ -196,11 +197,12 @@ class Portrait:
         hooks = _hooks_of(module)
         state = dict(_state_of(module))
         # torchao gives each layer that it quantizes an `extra_repr`, which only `print` shows.
-        for name in ("training", "extra_repr", *_HOOK_REGISTRIES):
+        for name in ("extra_repr", *_HOOK_REGISTRIES):
             state.pop(name, None)
-        for name, value in list(state.items()):
-            if isinstance(value, Tensor) and derived.is_recomputed(module, name):
-                del state[name]
+        if id(module) in self._registered:  # `habits` miss a module in a plain list
+            state.pop("training", None)
+        for name, _ in private_nn.weight_hooks(module):  # which compute it before each forward
+            state.pop(name, None)
         if hooks:
             state["<hooks>"] = hooks
         kind: type = type(module)

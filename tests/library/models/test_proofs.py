@@ -104,6 +104,18 @@ def test_an_object_is_changed_in_a_copy_that_all_its_users_get(client):
     assert second.settings is second.layer.settings
 
 
+def test_the_mode_of_a_module_that_is_not_registered_is_carried(client):
+    def skeleton():
+        model = Scorer()
+        model.listed = [nn.Dropout()]
+        return model
+
+    _, second, loads = share(
+        client, lambda model: setattr(model, "listed", [nn.Dropout().eval()]), skeleton
+    )
+    assert (loads, second.listed[0].training) == (1, False)
+
+
 CODE = {
     "after": lambda model: setattr(model, "after", lambda y: y * 2),
     "act": lambda model: setattr(model, "act", nn.ReLU()),
