@@ -177,7 +177,13 @@ def identity(found: Entry, with_owner: bool) -> Row:
 
 
 def contents(found: Entry) -> str | None:
-    """A queue's depth, or a cache's hit rate."""
+    """A queue's depth, the lag of each of a stream's subscribers, or a cache's hit rate."""
+    if found.subscribers is not None:
+        lags = [
+            f"{each.lag} (pid {each.pid}{', latest' if each.latest else ''})"
+            for each in found.subscribers
+        ]
+        return f"stream, lag {', '.join(lags)}" if lags else "stream, no subscribers"
     if found.depth is not None:
         return f"queue, depth {found.depth}"
     if found.hits is None or found.misses is None:

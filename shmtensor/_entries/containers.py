@@ -1,4 +1,4 @@
-"""Opening a queue or a cache: an entry whose contents its users change without the daemon."""
+"""Opening a queue, a stream or a cache: an entry that its users change without the daemon."""
 
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.publish import get_or_build

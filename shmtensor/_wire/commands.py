@@ -216,7 +216,7 @@ class Publication(Command[R_co]):
     writable: bool = False
     keep: Count | None = None  # by default, as many as the version that it replaces
     kind: Kind = "tree"
-    part_of: Text | None = None  # the id of the queue whose items it will hold
+    part_of: Text | None = None  # the id of the queue or stream whose items it will hold
 
     def __post_init__(self) -> None:
         if self.name is not None:
@@ -265,7 +265,7 @@ class Revise(ByName[replies.Revision]):
 
 
 class Equip(Command[Reply]):
-    """Give a pending queue or cache its segments. The other fields are a cache's."""
+    """Give a pending queue, stream or cache its segments. The other fields are a cache's."""
 
     op = "equip"
     version_id: Text

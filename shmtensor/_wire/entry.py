@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["tree", "queue", "cache"]
+Kind = Literal["tree", "queue", "stream", "cache"]
 Origin = Literal["built", "deployed"]
 State = Literal["pending", "current", "kept", "retired", "unnamed"]
 
@@ -19,6 +19,15 @@ class Holder:
     hostname: str
     since: float
     num_leases: int = 1
+
+
+@dataclass(frozen=True)
+class SubscriberStatus:
+    """A subscriber of a stream. Its `lag` is how many items have been put since its last one."""
+
+    pid: int  # as its own PID namespace has it
+    latest: bool
+    lag: int
 
 
 @dataclass(frozen=True)
@@ -62,10 +71,12 @@ class Entry:
     keep: int = 0  # how many previous versions the name keeps while this one is current
     kind: Kind = "tree"
     origin: Origin = "deployed"
-    # Only `info` and `list` give these: a queue's number of items, and a cache's counts.
+    # Only `info` and `list` give these: a queue's number of items, a cache's counts, and a stream's
+    # subscribers. A stream's depth is the largest lag among those that take every item.
     depth: int | None = None
     hits: int | None = None
     misses: int | None = None
+    subscribers: list[SubscriberStatus] | None = None
 
 
 @dataclass(frozen=True)
@@ -114,13 +125,14 @@ def saved_bytes(kind: Kind, nbytes: int, pids: Sequence[int | None]) -> int:
     counts as a process.
 
     A queue saves nothing: each item goes to one consumer, so no one would keep a copy of it all.
+    Nor is a stream counted, since its holders include producers, and most of its slots may be free.
     """
-    if kind == "queue":
+    if kind in ("queue", "stream"):
         return 0
     num_processes = len(set(pids) - {None}) + pids.count(None)
     return nbytes * max(num_processes - 1, 0)
 
 
 # Users save reports beside their weights, and such a file must not depend on where this module is.
-for _report in (Holder, Entry, FollowerStatus, Stats):
+for _report in (Holder, Entry, FollowerStatus, SubscriberStatus, Stats):
     _report.__module__ = "shmtensor"

@@ -72,7 +72,7 @@ class Terms:
     readers: int | None = None  # a gid, or -1 for everyone
     keep: Count | None = None
     kind: Kind = "tree"
-    part_of: str | None = None  # the id of the queue whose items it holds
+    part_of: str | None = None  # the id of the queue or stream whose items it holds
     origin: Origin | None = None  # None in the oldest records; see `origins.origin_of`
     is_derived: bool = False  # whether the fingerprint is the library's work, and not the user's
     stamps: bytes = b""  # of the files that it was built from, for later callers to check
@@ -127,7 +127,7 @@ class Version:
     last_used: float
     leases: dict[str, "ActiveLease"] = field(default_factory=dict)
     in_grace: bool = False  # it was restored, and counts as held until its holders can be back
-    is_equipped: bool = False  # only for a pending queue or cache
+    is_equipped: bool = False  # only for a pending queue, stream or cache
     began_at: int = 0  # for a draft, the number that its name's next version had when it began
 
 
@@ -146,7 +146,12 @@ def require_kind(record: Record, wanted: Kind) -> None:
     """An entry is never read as one of another kind, nor replaced by one."""
     kind = record.terms.kind
     if kind != wanted:
-        opener = {"tree": "get()", "queue": "shmtensor.Queue", "cache": "SharedCache"}[kind]
+        opener = {
+            "tree": "get()",
+            "queue": "shmtensor.Queue",
+            "stream": "shmtensor.Stream",
+            "cache": "SharedCache",
+        }[kind]
         raise InvalidRequestError(
             f"{record.terms.name!r} is a {kind}, not a {wanted}; open it with {opener}, "
             "or else use another name or delete it first"

@@ -56,9 +56,10 @@ class Store(VersionTable):
             queue = self.versions.get(terms.part_of)
             if not (queue and queue.state != "pending" and queue.record.owner == record.owner):
                 raise NotFoundError(
-                    "the queue is gone, as after a stop of the daemon; open it again"
+                    "the stream or the queue is gone, as after a stop of the daemon; open it again"
                 )
-            require_kind(queue.record, "queue")
+            if queue.record.terms.kind != "stream":
+                require_kind(queue.record, "queue")
         self.check_may_replace(record)
         self.room.reserve(record, [], [own_part(record)])
         version = self.add_version(record, now)

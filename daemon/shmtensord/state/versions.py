@@ -271,7 +271,7 @@ class VersionTable:
             if record.terms.evictable:
                 self.evictable.add(version, as_oldest=as_oldest)
         elif version.state != "pending" and (
-            record.terms.kind == "queue" or record.terms.part_of in self.versions
+            record.terms.kind in ("queue", "stream") or record.terms.part_of in self.versions
         ):
             self.loose[version] = None
         else:

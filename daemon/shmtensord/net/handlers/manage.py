@@ -15,7 +15,7 @@ from shmtensor._wire.replies import Description, EntryCount, Listing, PackedEntr
 from shmtensor.errors import AccessDeniedError, NotFoundError, VersionConflictError
 from shmtensord.backends.base import Lifetime
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import caches, queues, republish
+from shmtensord.net.handlers import caches, queues, republish, streams
 from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Change, Steps
@@ -45,12 +45,14 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Steps[D
 
 
 def _describe(context: Context, version: Version) -> PackedEntry:
-    """As `reports.entry`, with the figures that only a queue's or a cache's memory holds."""
+    """As `reports.entry`, with the figures that only a container's own memory holds."""
     entry = reports.entry(context.store, version)
     if entry.kind == "tree" or entry.state == "pending":
         return entry
     if entry.kind == "queue":
         return queues.with_depth(context, version, entry)
+    if entry.kind == "stream":
+        return streams.with_lags(context, version, entry)
     return caches.with_counts(context, version, entry)
 
 
@@ -142,6 +144,7 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
         if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
     context.store.delete(key)
+    queues.on_deleted(context, key)
     return Description(reports.entry(context.store, version), version.record.id)
 
 
