@@ -13,6 +13,7 @@ long as what we hand out is saved under public names or none.
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 _HOMES_OF_THE_HOOK = (
     "shmtensor.models",  # in the release of format 1
@@ -28,6 +29,17 @@ def idle_hook() -> Callable[..., object]:
     """
     nothing: dict[object, object] = {}
     return nothing.get
+
+
+class UnsavedHook:
+    """The base of our forward pre-hooks, which do nothing in a copied or saved model.
+
+    Such a model has weights of its own. And its file may outlast this release, so it must name
+    nothing of ours.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple(idle_hook().__reduce__())
 
 
 def install() -> None:

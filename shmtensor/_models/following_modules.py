@@ -47,6 +47,7 @@ from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._session.waiters import InThread, Waiter, finish
+from shmtensor._stored_pickles import UnsavedHook
 from shmtensor._tree.needs import Needs
 from shmtensor._wire.commands import Info
 from shmtensor._wire.entry import Entry
@@ -234,7 +235,7 @@ class ModuleFollower(Following, Generic[M]):
                 if twin is None:  # so nothing has yet shown that the version fits
                     new.weights.check(self._model)
                 elif not self._guard:
-                    self._guard = roots.before_each_call(self._model, _refuse_stray_call)
+                    self._guard = roots.before_each_call(self._model, _StrayCallCheck())
                 if self._twin or not self._pending:  # else requests are waiting already
                     self._since = time.monotonic()
                 self._pending = new
@@ -325,16 +326,18 @@ class ModuleFollower(Following, Generic[M]):
         """The model keeps its last version, as one from `bind` does."""
 
 
-def _refuse_stray_call(module: object, _: object) -> None:
-    """Raise if the caller was given a twin of this module, and so was told another version."""
-    given: list[Any] = [visit.bound for visit in _enclosing.get() if visit() is not None]
-    twins = [bound.twin for bound in given if id(module) in bound.roots]
-    if twins and all(twin is not None for twin in twins):
-        raise InvalidRequestError(
-            "this request called a model that another request has stored, and that may be on "
-            "another version; call the model that current() gives, or build what requests share "
-            "from the module that you pass to follow_module()"
-        )
+class _StrayCallCheck(UnsavedHook):
+    """Raises if the caller was given a twin of this module, and so was told another version."""
+
+    def __call__(self, module: object, _: object) -> None:
+        given: list[Any] = [visit.bound for visit in _enclosing.get() if visit() is not None]
+        twins = [bound.twin for bound in given if id(module) in bound.roots]
+        if twins and all(twin is not None for twin in twins):
+            raise InvalidRequestError(
+                "this request called a model that another request has stored, and that may be on "
+                "another version; call the model that current() gives, or build what requests "
+                "share from the module that you pass to follow_module()"
+            )
 
 
 def _settle_in_background(reference: weakref.ref[ModuleFollower[Any]]) -> None:

@@ -13,14 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shmtensor._models.torch import modules, private_nn
 from shmtensor._session.holds import Hold
-from shmtensor._stored_pickles import idle_hook
+from shmtensor._stored_pickles import UnsavedHook
 from shmtensor.errors import DeviceError
 
 # The id of the lease that each model was last bound to. The loss of an earlier one is harmless.
 _leases = WeakIdKeyDictionary()
 
 
-class _LossCheck:
+class _LossCheck(UnsavedHook):
     """The hook, which raises before each forward."""
 
     def __init__(self, message: str) -> None:
@@ -28,13 +28,6 @@ class _LossCheck:
 
     def __call__(self, *_: object) -> None:
         raise DeviceError(self._message)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or saved model has weights of its own, so its hook must do nothing.
-
-        Nor may its pickle name anything of ours, since the file may outlast this release.
-        """
-        return tuple(idle_hook().__reduce__())
 
 
 def watch(model: Any, hold: Hold) -> None:

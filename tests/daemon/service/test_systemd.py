@@ -255,9 +255,9 @@ def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(
         return addresses.is_served(systemd.folder / "alice/own")
 
     systemd.boot()
-    code = "import shmtensor, time; shmtensor.connect(start=True).put('w', 1); time.sleep(600)"
-    environment = "--setenv=XDG_RUNTIME_DIR=/run/alice", "--setenv=SHMTENSOR_ADDRESS=/run/alice/own"
-    systemd.run("systemd-run", "--user", "--unit=web", *environment, PYTHON, "-c", code)
+    # One that connect() starts would get a scope of its own here.
+    script = "/run/bin/shmtensord --address /run/alice/own --detach && sleep 600"
+    systemd.run("systemd-run", "--user", "--unit=web", "/bin/sh", "-c", script)
     wait_until(is_served)
     found = lifetime()
     assert (found["status"], "/web.service" in found["detail"]) == ("warning", True)
