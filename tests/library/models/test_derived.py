@@ -132,7 +132,7 @@ def test_it_answers_as_a_private_model_after_binding_and_after_each_update(clien
             assert torch.equal(model(X), second)
         assert later.result() == served(follower) == (3, third.tolist())
     assert unshared(model) == []
-    wait_until(lambda: [entry.version for entry in client.list(all=True)] == [3])
+    wait_until(lambda: versions(client) == [3])  # a parametrized model refers to itself
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MODELS if "script" not in kind])
