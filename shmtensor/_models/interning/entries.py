@@ -20,7 +20,7 @@ from shmtensor._entries import publish, read
 from shmtensor._entries.draft import Draft
 from shmtensor._models.interning import moves, pause, report
 from shmtensor._models.interning.moves import Exchange, Move
-from shmtensor._models.interning.regions import Region
+from shmtensor._models.interning.regions import EntryRegion
 from shmtensor._models.interning.report import ByteTally
 from shmtensor._os import libc
 from shmtensor._segments.host import HostWriter
@@ -179,12 +179,12 @@ def _join(batch: _MoveBatch, grant: Grant) -> bool:
             offsets[move] = free.popleft() + move.padding
     if not all(move in offsets for move in batch.weights):
         return False
-    region = Region.of_file(handles[0].fd, reply.sizes[0])
+    region = EntryRegion.of_file(handles[0].fd, reply.sizes[0])
     region.mapping.set_hold(hold, 0)
     return _exchange(region, handles[0].fd, offsets, required=batch.weights)
 
 
-def _exchange(region: Region, fd: int, offsets: dict[Move, int], required: list[Move]) -> bool:
+def _exchange(region: EntryRegion, fd: int, offsets: dict[Move, int], required: list[Move]) -> bool:
     """Move each storage that equals its place, if all the required ones do. Returns whether so."""
     exchanges = [Exchange(move, region, offset) for move, offset in offsets.items()]
     compared = set(required)
@@ -220,7 +220,7 @@ def _publish(connection: Connection, batch: _MoveBatch, name: str) -> None:
     terms = Begin(name=name, strategy="file_descriptor", if_version=0, idle_ttl=0, origin="built")
     with Draft(connection, terms).begin() as draft:
         (writer,) = draft.allocate([size])
-        region = Region.of_file(writer.handle.fd, size)
+        region = EntryRegion.of_file(writer.handle.fd, size)
         is_drained = batch.weights[0].nbytes > BATCH_BYTES and _drain(
             batch.weights[0], writer, region
         )
@@ -236,7 +236,7 @@ def _publish(connection: Connection, batch: _MoveBatch, name: str) -> None:
             _exchange(region, writer.handle.fd, offsets, required=[])
 
 
-def _drain(move: Move, writer: HostWriter, region: Region) -> bool:
+def _drain(move: Move, writer: HostWriter, region: EntryRegion) -> bool:
     """Move a storage that is larger than a batch into a draft, without ever having it twice.
 
     If the commit then fails, the region is private memory with the right values. Returns False,

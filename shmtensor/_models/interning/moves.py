@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from shmtensor._frameworks.torch import private, storage_fields, storages
 from shmtensor._models.interning import pause
 from shmtensor._models.interning.finding import Used
-from shmtensor._models.interning.regions import Region, RegionPart
+from shmtensor._models.interning.regions import EntryRegion, RegionPart
 from shmtensor._os import libc, memory
 from shmtensor._os.finalizer import Step
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
@@ -117,7 +117,7 @@ class Move:
 class Exchange:
     """A move to one place in a region. After it, this object keeps the old memory alive."""
 
-    def __init__(self, move: Move, region: Region, offset: int) -> None:
+    def __init__(self, move: Move, region: EntryRegion, offset: int) -> None:
         self.move = move
         self.offset = offset
         self.part = RegionPart(region, offset, move.nbytes)
@@ -165,6 +165,8 @@ class Exchange:
                 unwritten = memory.bytes_at(first, size)
                 new = memory.bytes_at(self.part.address + offset, size)
                 np.copyto(new, late, where=(late != unwritten) & (new == unwritten))
+            # These pages are mapped twice, and would count twice in the process's resident size.
+            _calls.madvise(*memory.whole_pages(first, size), mmap.MADV_DONTNEED)
 
 
 def settle(exchanges: list[Exchange], fd: int, size: int) -> None:
@@ -174,14 +176,16 @@ def settle(exchanges: list[Exchange], fd: int, size: int) -> None:
     tensor. It goes on as soon as the pause is over, with any address that it had fetched by then.
     """
     _retired.extend(exchanges)
-    for _ in range(_SETTLING_PAUSES):
-        time.sleep(0.002)
-        if not pause.run([]):
-            break
     original = MappedSegment(size)
     original.map(fd, "read_only")
-    for exchange in exchanges:
-        exchange.carry_late_writes(original)
+    try:
+        for _ in range(_SETTLING_PAUSES):
+            time.sleep(0.002)
+            if not pause.run([]):
+                break
+    finally:  # the exchange stands even if the threads do not come to rest again
+        for exchange in exchanges:
+            exchange.carry_late_writes(original)
     _retired.clear()
 
 

@@ -20,7 +20,7 @@ _CHUNK = 32 * MIB  # that is made private at a time
 _FIRST_REST = 60.0
 
 
-class Region:
+class EntryRegion:
     """A copy-on-write mapping of an entry's segment. Once it has no hold, it is private memory."""
 
     def __init__(self, mapping: MappedSegment, tolerance: float) -> None:
@@ -94,7 +94,7 @@ class Region:
 class RegionPart(Finalized):
     """One storage's part of a region. `np.asarray` of it gives its bytes, and keeps it alive."""
 
-    def __init__(self, region: Region, offset: int, nbytes: int) -> None:
+    def __init__(self, region: EntryRegion, offset: int, nbytes: int) -> None:
         self.region = region
         self.address = region.address + offset
         self.nbytes = nbytes
@@ -117,7 +117,7 @@ class RegionPart(Finalized):
         return memory.array_interface(self.address, self.nbytes)
 
 
-_regions: WeakRegistry[Region] = WeakRegistry()
+_regions: WeakRegistry[EntryRegion] = WeakRegistry()
 _parts: weakref.WeakValueDictionary[int, RegionPart] = weakref.WeakValueDictionary()
 
 

@@ -13,7 +13,7 @@ from torch import UntypedStorage
 
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._models.interning.finding import Found
-from shmtensor._models.interning.regions import Region, RegionPart
+from shmtensor._models.interning.regions import EntryRegion, RegionPart
 from shmtensor._segments.mapping import MappedSegment
 
 # It is low, since every process of the program does the same, and they can then share the result.
@@ -37,7 +37,7 @@ def _watch(mapping: MappedSegment, own: list[UntypedStorage]) -> None:
     edges = [mapping.address, *itertools.chain(*ranges), mapping.address + mapping.size]
     if edges != sorted(edges):  # of two storages that overlap, neither may give its pages back
         return
-    region = Region(mapping, _TOLERANCE)
+    region = EntryRegion(mapping, _TOLERANCE)
     region.gaps = list(zip(edges[::2], edges[1::2], strict=True))
     storages.interned.add(mapping)
     for storage in own:

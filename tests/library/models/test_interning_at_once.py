@@ -151,6 +151,24 @@ def test_no_write_of_another_thread_is_lost(daemon, run, rounds):
     run(daemon, PRELUDE + code, STRICT_MALLOC).finish()
 
 
+def test_a_late_write_is_kept_if_the_threads_do_not_rest_again(daemon, run):
+    code = """
+        import ctypes
+        tensor = torch.zeros(1 << 19, dtype=torch.uint8)
+        old_address = tensor.data_ptr()
+        real_run = pausing.run
+        def busy_once_moved(steps):
+            if tensor.data_ptr() == old_address:
+                return real_run(steps) or True
+            ctypes.memset(old_address, 7, 1)
+            raise pausing.BusyError
+        pausing.run = busy_once_moved
+        say(client.intern(tensor).reasons, tensor[:2].tolist())
+    """
+    assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish() == "{} [7, 0]"
+
+
+@pytest.mark.slow
 def test_a_thread_that_is_saving_the_model_keeps_it_in_place(daemon, run):
     code = """
         import io
@@ -179,10 +197,12 @@ def test_a_thread_that_is_saving_the_model_keeps_it_in_place(daemon, run):
     assert run(daemon, PRELUDE + code, STRICT_MALLOC).finish().split() == ["True", "{}", "True"]
 
 
-@pytest.mark.parametrize("count", [1, 64])
-def test_the_memory_goes_back_and_never_exists_twice(daemon, run, count):
+@pytest.mark.parametrize(("count", "batch_mib", "threads"), [(1, 32, 0), (64, 32, 0), (12, 48, 1)])
+def test_the_memory_goes_back_and_never_exists_twice(daemon, run, count, batch_mib, threads):
     code = f"""
-        entries.BATCH_BYTES = 32 << 20
+        entries.BATCH_BYTES = {batch_mib} << 20
+        for _ in range({threads}):  # for all that we can see, it may be in an operation
+            threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
         client.intern(torch.ones(1))
         tensors = [torch.full([(192 << 18) // {count}], n + 1.0) for n in range({count})]
         before = status("RssAnon")
