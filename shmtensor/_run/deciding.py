@@ -58,7 +58,10 @@ class Decider:
         self._unwired: dict[int, tuple[weakref.ref[Module], Excuse]] = {}
 
     def on_read(self, module: Module) -> None:
-        if stacks.is_computing():
+        is_serving = torch.is_inference_mode_enabled() or not (
+            torch.is_grad_enabled() or vars(module).get("training", True)
+        )
+        if stacks.is_computing() or (is_serving and stacks.is_in_a_method_that_only_reads()):
             self.on_script_call(module)
 
     def on_script_call(self, module: Module) -> None:

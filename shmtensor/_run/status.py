@@ -18,13 +18,14 @@ from typing import NamedTuple, Self
 
 from torch.nn import Module
 
+from shmtensor._frameworks.torch import reducers
 from shmtensor._hf import patching
 from shmtensor._models import interning
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._run import daemons, families
 from shmtensor._run.options import OPTIONS
-from shmtensor._run.surveying import Survey
+from shmtensor._run.surveying import WeightSurvey
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.waiters import InThread, finish
@@ -71,7 +72,7 @@ def intern(model: Module) -> None:
 def _move(model: Module) -> Failure | None:
     """Intern the model. Returns the main reason for any bytes that stay private."""
     interning.let_go_if_overwritten()
-    if not Survey([model]).private_bytes:  # weights in a mapped file need no daemon
+    if not WeightSurvey([model]).private_bytes:  # weights in a mapped file need no daemon
         return None
     connection = daemons.client().connection
     with _reporter.in_torch:
@@ -81,7 +82,7 @@ def _move(model: Module) -> Failure | None:
 
 def is_shared(model: Module) -> bool:
     with contextlib.suppress(Exception):  # the program must not fail because of us
-        return Survey([model]).is_shared
+        return WeightSurvey([model]).is_shared
     return False
 
 
@@ -129,7 +130,7 @@ def _survey() -> _Figures:
     private = 0
     reasons: Counter[str] = Counter()
     for why, models in by_why.items():
-        survey = Survey(models, why[:_MAX_REASON])
+        survey = WeightSurvey(models, why[:_MAX_REASON])
         shared += survey.shared_bytes
         private += survey.private_bytes
         reasons.update(survey.private)
@@ -214,6 +215,7 @@ _noted: dict[int, tuple[weakref.ref[Module], str]] = {}  # by the module's id
 _warned: set[object] = set()
 _reporter = _Reporter()
 atexit.register(lambda: _reporter.end())
+reducers.leave_interned_to_torch()
 
 
 @forks.in_child

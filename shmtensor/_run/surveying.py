@@ -18,7 +18,7 @@ from shmtensor._os import memory
 _PRIVATE_PART = 0.05  # a model with no more than this in private memory counts as shared
 
 
-class Survey:
+class WeightSurvey:
     """The bytes under some models. `why` is the reason to give for those in ordinary memory."""
 
     def __init__(self, models: Sequence[Module], why: str = "") -> None:

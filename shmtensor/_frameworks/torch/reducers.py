@@ -81,9 +81,26 @@ def _receive_segment(ticket: Ticket, segment: int, mode: Mode) -> Attachment | U
     return storage
 
 
+_interned_are_left_to_torch = False
+
+
+def leave_interned_to_torch() -> None:
+    """For a program that knows nothing of us, and may count on seeing a receiver's writes."""
+    global _interned_are_left_to_torch
+    _interned_are_left_to_torch = True
+
+
+def _place_to_send(storage: UntypedStorage) -> Place | None:
+    """None for a storage that torch is to send in its own way."""
+    place = storages.locate(storage)
+    if _interned_are_left_to_torch and place and place.mapping in storages.interned:
+        return None
+    return place
+
+
 def _reduce_storage(storage: UntypedStorage) -> Any:
     """Send a ticket if possible; else the storage's file, if it has one; else a copy."""
-    place = storages.locate(storage)
+    place = _place_to_send(storage)
     if place is None:
         return reductions.reduce_storage(storage)
     if place.mapping and place.mapping.reused:  # a slot, which will get other contents
@@ -171,7 +188,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
         and tensor.layout == torch.strided
         and not tensor.is_nested
     )
-    place = storages.locate(tensor.untyped_storage()) if strided else None
+    place = _place_to_send(tensor.untyped_storage()) if strided else None
     if place is None or (tensor.requires_grad and not tensor.is_leaf):  # which torch refuses
         return reductions.reduce_tensor(tensor)
     # torch's own reducer would drop the quantizer, and the conj and neg flags.

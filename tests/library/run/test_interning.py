@@ -93,7 +93,8 @@ COMPUTE = """
 """
 
 
-@pytest.mark.parametrize("kind", slow_except(["torch"], list(PROGRAMS)))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", PROGRAMS)
 def test_programs_hold_one_copy_and_compute_the_same(daemon, client, unedited, kind):
     code = PROGRAMS[kind] + COMPUTE
     expected = unedited(code, flags=None).hear()
@@ -109,6 +110,7 @@ def test_programs_hold_one_copy_and_compute_the_same(daemon, client, unedited, k
     daemon.wait_until_empty()
 
 
+@pytest.mark.slow
 def test_a_model_is_interned_again_after_each_change_and_saves_as_it_would(client, unedited):
     code = """
         import io
@@ -181,6 +183,56 @@ def test_the_compiler_never_meets_a_wire(unedited):
     assert unedited(code).hear() == plain.hear()
 
 
+def test_a_method_that_computes_counts_as_a_call_and_one_that_loads_does_not(unedited):
+    program = unedited("""
+        class Table(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rows = nn.Parameter(torch.empty(512, 512))
+            @property
+            def device(self):
+                return self.rows.device
+            def width(self, axis):
+                return self.rows.shape[axis]
+            def fill(self, value):
+                self.rows.fill_(value / self.width(1))
+            def set_row(self, index):
+                self.rows[index] = X[0]
+            def score(self, x):
+                return x @ self.rows
+        for mode, model in ((torch.no_grad, Table().eval()), (torch.inference_mode, Table())):
+            with mode():
+                model.fill(1), model.set_row(0), model.device
+                before = private(model)
+                model.score(X)
+                say([len(before), len(private(model)), our_calls(lambda: model.score(X))])
+    """)
+    assert [program.hear(), program.hear()] == [[1, 0, 0]] * 2
+
+
+def test_a_receiver_writes_to_the_senders_model_as_in_plain_torch(daemon, unedited):
+    program = unedited("""
+        import torch.multiprocessing as mp
+        model = net()
+        with torch.no_grad():
+            model(X)
+        say(len(private(model)))
+        queue = mp.get_context("fork").SimpleQueue()
+        if not os.fork():
+            for weight in queue.get().parameters():
+                weight.data.fill_(7)
+            os._exit(0)
+        queue.put(model)
+        os.wait()
+        say([weight.unique().tolist() for weight in model.parameters()])
+        pause()
+    """)
+    assert program.hear() == 0
+    assert program.hear() == [[7]] * 4
+    daemon.wait_until_empty()
+
+
+@pytest.mark.slow
 def test_forked_workers_add_no_copy(client, unedited):
     program = unedited("""
         served = net().eval()
