@@ -1,9 +1,11 @@
 """Our Queue beside its peers: one producer, and one consumer that reads every page of each item.
 
-It needs the `peers` extra. Each queue is 8 items deep.
+It needs the `peers` extra. Each queue is 8 items deep. Against iceoryx2, it also times a put and a
+get in one thread, which is the cost of the two calls with no scheduler between them.
 """
 
 import contextlib
+import ctypes
 import statistics
 import tempfile
 import time
@@ -12,6 +14,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import dejaq
+import iceoryx2
+import numpy as np
 import torch
 import torch.multiprocessing
 import zmq
@@ -22,7 +26,21 @@ from shmtensor._units import KIB, MIB, format_size
 
 _DEPTH = 8
 _FORK: Any = torch.multiprocessing.get_context("fork")
-_TARGETS = {4 * KIB: (">= 5", ">= 0.67"), 588 * KIB: (">= 10", ">= 2"), 6 * MIB: (">= 8", ">= 2")}
+
+
+class Case(NamedTuple):
+    nbytes: int
+    count: int  # of items in one round
+    over_torch: str
+    over_python: str  # over the better of dejaq and pyzmq
+    of_iceoryx: str  # in one thread
+
+
+_CASES = [
+    Case(4 * KIB, 2000, ">= 5", ">= 1", "<= 2"),
+    Case(588 * KIB, 600, ">= 10", ">= 2", "<= 1.3"),
+    Case(6 * MIB, 100, ">= 8", ">= 2", "<= 1.15"),
+]
 
 
 class Ends(NamedTuple):
@@ -74,6 +92,111 @@ def of_dejaq(nbytes: int) -> Ends:
     return Ends(lambda: lambda item: queue.put(item.numpy()), lambda: torch.from_numpy(queue.get()))
 
 
+class Iceoryx:
+    """One service of iceoryx2's, and the event that its consumer sleeps on."""
+
+    def __init__(self, folder: str, name: str, nbytes: int) -> None:
+        iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
+        config = iceoryx2.config.default()
+        config.global_cfg.root_path = iceoryx2.Path.new(folder)
+        self._node = iceoryx2.NodeBuilder.new().config(config).create(iceoryx2.ServiceType.Ipc)
+        self._nbytes = nbytes
+        service = iceoryx2.ServiceName.new(f"{name}-{nbytes}")
+        builder = self._node.service_builder(service)
+        items = builder.publish_subscribe(iceoryx2.Slice[ctypes.c_uint8]).max_subscribers(1)
+        # Without overflow, a full queue holds up its producer, as the others do.
+        items = items.subscriber_max_buffer_size(_DEPTH).enable_safe_overflow(False)
+        self._items = items.open_or_create()
+        self._event = self._node.service_builder(service).event().open_or_create()
+
+    def open_put(self) -> Callable[[int], None]:
+        """Its function takes the address of an item."""
+        nbytes = self._nbytes
+        publisher = self._items.publisher_builder().initial_max_slice_len(nbytes).create()
+        notifier = self._event.notifier_builder().create()
+
+        def put(address: int) -> None:
+            loan = publisher.loan_slice_uninit(nbytes)
+            ctypes.memmove(loan.payload_ptr, address, nbytes)
+            loan.assume_init().send()
+            notifier.notify()
+
+        return put
+
+    def open_get(self, *, always_waits: bool) -> Callable[[], Any]:
+        """Its function gives an array, which is valid until the next call."""
+        subscriber = self._items.subscriber_builder().create()
+        listener = self._event.listener_builder().create()
+        at = (ctypes.c_uint8 * self._nbytes).from_address
+        sample: Any = None
+
+        def get() -> Any:
+            nonlocal sample
+            if sample is not None:
+                sample.delete()
+            sample = None if always_waits else subscriber.receive()
+            while sample is None:
+                listener.blocking_wait()
+                sample = subscriber.receive()
+            return np.frombuffer(at(sample.payload_ptr), np.float64)
+
+        return get
+
+
+def of_iceoryx(folder: str, nbytes: int) -> Ends:
+    get = Iceoryx(folder, "processes", nbytes).open_get(always_waits=False)
+
+    def open_put() -> Callable[[torch.Tensor], object]:
+        put = Iceoryx(folder, "processes", nbytes).open_put()
+        return lambda item: put(item.data_ptr())
+
+    return Ends(open_put, lambda: torch.from_numpy(get()))
+
+
+def in_one_thread(client: shmtensor.Client, folder: str, case: Case) -> None:
+    item = np.ones(case.nbytes // 8)
+    tensor = torch.from_numpy(item)
+    address = item.ctypes.data
+    queue: shmtensor.Queue[Any] = shmtensor.Queue(_DEPTH, client=client)
+    service = Iceoryx(folder, "thread", case.nbytes)
+    get = service.open_get(always_waits=True)
+    put = service.open_put()
+
+    def with_ours(value: Any) -> None:
+        for _ in range(case.count // 4):
+            queue.put(value)
+            queue.get()
+
+    def with_reserve() -> None:
+        for _ in range(case.count // 4):
+            with queue.reserve(item.shape, item.dtype):
+                pass
+            queue.get()
+
+    def with_iceoryx() -> None:
+        for _ in range(case.count // 4):
+            put(address)
+            get()
+
+    contestants: dict[str, Callable[[], None]] = {
+        "ours": partial(with_ours, item),
+        "iceoryx2": with_iceoryx,
+        "ours with a torch tensor": partial(with_ours, tensor),
+        "reserve with no filling": with_reserve,
+    }
+    seconds = medians(contestants, rounds=21)
+    report(
+        f"a put and a get in one thread / iceoryx2's, {format_size(case.nbytes)}",
+        seconds["ours"] / seconds["iceoryx2"],
+        case.of_iceoryx,
+        _in_us(seconds, case.count // 4),
+    )
+
+
+def _in_us(seconds: dict[str, float], count: int) -> str:
+    return ", ".join(f"{name} {value / count * 1e6:.1f} us" for name, value in seconds.items())
+
+
 @contextlib.contextmanager
 def producing(ends: Ends, nbytes: int) -> Iterator[Callable[[int], list[float]]]:
     """Gives a function that moves so many items, and returns how long each was on its way."""
@@ -106,7 +229,8 @@ def producing(ends: Ends, nbytes: int) -> Iterator[Callable[[int], list[float]]]
         producer.join()
 
 
-def compare(client: shmtensor.Client, folder: str, nbytes: int, count: int) -> None:
+def between_processes(client: shmtensor.Client, folder: str, case: Case) -> None:
+    nbytes, count, *_ = case
     size = format_size(nbytes)
     with contextlib.ExitStack() as stack:
         queues = {
@@ -115,20 +239,20 @@ def compare(client: shmtensor.Client, folder: str, nbytes: int, count: int) -> N
             "torch fs": of_torch("file_system"),
             "dejaq": of_dejaq(nbytes),
             "pyzmq": of_zmq(f"ipc://{folder}/{nbytes}"),
+            "iceoryx2": of_iceoryx(folder, nbytes),
         }
         movers = {
             name: stack.enter_context(producing(ends, nbytes)) for name, ends in queues.items()
         }
         seconds = medians({name: partial(move, count) for name, move in movers.items()}, rounds=5)
         waits = {name: [move(1)[0] for _ in range(300)] for name, move in movers.items()}
-    detail = ", ".join(f"{name} {value / count * 1e6:.0f} us" for name, value in seconds.items())
+    detail = _in_us(seconds, count)
     best_torch = min(seconds["torch fd"], seconds["torch fs"])
     best_other = min(seconds["dejaq"], seconds["pyzmq"])
-    over_torch, over_others = _TARGETS[nbytes]
-    report(f"items per second / torch's, {size}", best_torch / seconds["ours"], over_torch, detail)
-    report(
-        f"items per second / the best other's, {size}", best_other / seconds["ours"], over_others
-    )
+    took = seconds["ours"]
+    report(f"items per second / torch's, {size}", best_torch / took, case.over_torch, detail)
+    report(f"items per second / dejaq's or pyzmq's, {size}", best_other / took, case.over_python)
+    report(f"items per second / iceoryx2's, {size}", seconds["iceoryx2"] / took)
     for name, each in waits.items():
         p99 = statistics.quantiles(each, n=100)[98] * 1e6
         median = statistics.median(each) * 1e6
@@ -138,8 +262,10 @@ def compare(client: shmtensor.Client, folder: str, nbytes: int, count: int) -> N
 def main() -> None:
     torch.set_num_threads(1)
     with private_daemon() as client, tempfile.TemporaryDirectory() as folder:
-        for nbytes, count in ((4 * KIB, 2000), (588 * KIB, 600), (6 * MIB, 100)):
-            compare(client, folder, nbytes, count)
+        for case in _CASES:
+            in_one_thread(client, folder, case)
+        for case in _CASES:
+            between_processes(client, folder, case)
 
 
 if __name__ == "__main__":

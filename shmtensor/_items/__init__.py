@@ -17,10 +17,11 @@ what a queue carries and a cache stores. `sample_types` adds classes such as ima
 lets the user add any other. Records outlive an upgrade of the daemon, so their bytes must not
 change. Batches are the exception: they may hold any object, and so are pickled, as in torch.
 
-**One pool of slots.** `slots` lends out *slots*, in which one process writes an item or a batch and
-another reads it in place. Slots come in *arenas*, each of which is an unnamed version, so the
-daemon counts them against its quota and frees them when their holders die. `janitor` gives idle
-ones back.
+**One pool of slots.** `slots` lends out *slots*, in which one process writes an item or a batch,
+and `receiver` lets another read it in place. Slots come in *arenas*, each of which is an unnamed
+version, so the daemon counts them against its quota and frees them when their holders die.
+`janitor` gives idle ones back. `messages` copies a value into a slot and views it there, and
+`reservation` lets the user fill one.
 
 Any process may be killed or stopped at any instant. These rules make that safe:
 
@@ -30,6 +31,8 @@ Any process may be killed or stopped at any instant. These rules make that safe:
   Nobody waits without end for one, so a stopped process holds up no other.
 - A slot goes back to its writer only when the last view of it has died, or the reader has.
 - A forked child takes over none of its parent's slots or locks. It starts with none.
+- A signal handler may run between any two bytecodes. So what a call needs for itself, it takes in
+  one step with `claims`, and not under a lock of Python's.
 
 The daemon imports the three `*_layout` modules, to read depths and hit rates and to free what is
 abandoned. It must start without NumPy, so the `__init__` files here import nothing.

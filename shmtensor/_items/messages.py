@@ -28,6 +28,7 @@ _LONGEST_LONE_RECORD = 258
 _ARRAY = records.Extension.ARRAY.value
 _TENSOR = records.Extension.TENSOR.value
 _read_head = HEAD.unpack_from
+_write_head = HEAD.pack_into
 
 
 class WrongCodecError(InvalidRequestError):
@@ -77,7 +78,7 @@ class Frame(NamedTuple):
         _, stop, record, size, _ = self
         memory = slot.arena.flags
         offset = slot.offset
-        HEAD.pack_into(memory, offset, stop, size)
+        _write_head(memory, offset, stop, size)
         memory[offset + stop : offset + size] = record
 
 

@@ -24,7 +24,7 @@ import numpy as np
 
 from shmtensor._items import janitor
 from shmtensor._items.arena_layout import FREE, LAST_SEAT, MARKS, QUEUED, RETIRED, key_of
-from shmtensor._items.regions import Region
+from shmtensor._items.regions import RawMapping
 from shmtensor._items.slots import Arena
 from shmtensor._os import locks
 from shmtensor._os.finalizer import Finalized
@@ -52,7 +52,7 @@ class ReadersArena(Arena):
         with locks.reopen(handles[0].fd) as file:  # the mappings keep the lock
             super().__init__(file.fd, reply.sizes[0], hold)
             # `freeze` needs this. It is made now, so that the arena takes up no fd.
-            self._private = Region(file.fd, reply.sizes[0], is_private=True)
+            self._private = RawMapping(file.fd, reply.sizes[0], is_private=True)
             self.seat = self._take_seat(file.fd)
         self.is_frozen = False
         self._use_at = use_type(self.slot_size).from_address

@@ -12,7 +12,7 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PRIVATE = mmap.MAP_PRIVATE | libc.MAP_NORESERVE
 
 
-class Region(Finalized):
+class RawMapping(Finalized):
     """It is unmapped when it and all of its views have died."""
 
     def __init__(self, fd: int, size: int, *, is_private: bool = False) -> None:

@@ -19,7 +19,7 @@ from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 
-class Destination(Protocol):
+class Outlet(Protocol):
     """Where the item goes. Both calls raise `queue.Full` if there is no room in time."""
 
     async def lend(self, waiter: Waiter, room: int, nbytes: int) -> Slot:
@@ -36,8 +36,8 @@ class Reservation:
     tensor becomes empty, and if some other view of it is still alive, a copy is sent in its place.
     """
 
-    def __init__(self, destination: Destination, shape: int | Sequence[int], dtype: Any) -> None:
-        self._destination = destination
+    def __init__(self, outlet: Outlet, shape: int | Sequence[int], dtype: Any) -> None:
+        self._outlet = outlet
         self._is_torch = type(dtype).__module__ == "torch"
         self._layout = Layout.contiguous(_dtype_name(dtype, self._is_torch), _checked_shape(shape))
         name, sizes, *_ = self._layout
@@ -63,7 +63,7 @@ class Reservation:
     async def _begin(self, waiter: Waiter) -> Any:
         if self._slot:
             raise InvalidRequestError("this reservation is in use; call reserve() for each item")
-        self._slot = await self._destination.lend(waiter, self._frame.size, self._frame.nbytes)
+        self._slot = await self._outlet.lend(waiter, self._frame.size, self._frame.nbytes)
         self._make_tensor(self._slot)
         self._references = sys.getrefcount(self._tensor)
         return self._tensor
@@ -90,12 +90,12 @@ class Reservation:
             if not is_clean:
                 return
             if self._describe() != self._where:  # as by an `out=` of another shape
-                await self._destination.send(waiter, messages.pack(self._tensor, None), None)
+                await self._outlet.send(waiter, messages.pack(self._tensor, None), None)
                 return
             is_alone = self._withdraw_tensor()
             self._frame.write(slot)
             message = messages.Lone(self._frame, slot.address + self._frame.start, slot)
-            await self._destination.send(waiter, message, slot if is_alone else None)
+            await self._outlet.send(waiter, message, slot if is_alone else None)
         finally:
             self._slot = None
             self._tensor = None
@@ -113,7 +113,7 @@ class Reservation:
 def _dtype_name(dtype: Any, is_torch: bool) -> str:
     try:
         if is_torch:
-            name: str = records.torch_adapter().dtype_name(dtype)
+            name: str = records.torch_adapter().tensors.dtype_name(dtype)
             return name
         return dtypes.name_of_numpy(np.dtype(dtype))
     except ShmTensorError:

@@ -67,13 +67,16 @@ class Slot:
     `np.asarray` of it gives the slot's bytes, and keeps it alive.
     """
 
-    __slots__ = ("__weakref__", "address", "arena", "number", "offset")
+    __slots__ = ("__weakref__", "arena", "number", "offset")
 
     def __init__(self, arena: "WritersArena", number: int) -> None:
         self.arena = arena
         self.number = number
         self.offset = arena.first_slot + number * arena.slot_size
-        self.address = arena.mapping.address + self.offset
+
+    @property
+    def address(self) -> int:
+        return self.arena.mapping.address + self.offset
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

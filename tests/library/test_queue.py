@@ -128,6 +128,17 @@ def test_an_unnamed_queue_travels_to_a_child_and_dies_with_its_holders(daemon, c
     daemon.wait_until_empty()
 
 
+def test_a_number_is_the_maxsize_also_for_a_producer_in_full_flow(client):
+    queue = Queue(3, client=client)
+    for _ in range(100):
+        for number in range(3):
+            queue.put(number)
+        with pytest.raises(Full):
+            queue.put(3, timeout=0)
+        assert drain(queue) == [0, 1, 2]
+    assert queue.name is None
+
+
 def test_limits_push_back(client):
     queue = Queue("q", maxsize=5, max_bytes="4MiB", client=client)
     for _ in range(4):
@@ -150,6 +161,7 @@ def test_limits_push_back(client):
         queue.get(timeout=0.01)
 
 
+@pytest.mark.slow
 def test_the_quota_pushes_back_too(start_daemon):
     with start_daemon("--max-bytes", "8MiB").connect() as client:
         queue = Queue(client=client)
@@ -159,6 +171,7 @@ def test_the_quota_pushes_back_too(start_daemon):
         queue.put(np.ones(MIB, np.uint8))
 
 
+@pytest.mark.slow
 def test_it_holds_as_many_items_as_it_says(client):
     queue = Queue(client=client)
     for number in range(queue_layout.MAX_ITEMS):
@@ -208,17 +221,20 @@ def test_items_outlive_their_sender_and_a_crash_of_the_daemon(daemon, client, ru
     assert n == 199
 
 
+@pytest.mark.slow
 def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, client, run):
     queue, last = Queue("q", maxsize=4, client=client), {}
+    late = []  # a consumer that is killed while it asks the daemon leaves its item to the others
     thief = "queue = shmtensor.Queue('q'); say('ready')\nwhile True: kept = queue.get()"
 
     def take(count):
         for _ in range(count):
             pid, n, values = queue.get(timeout=PATIENCE)
-            assert n > last.get(pid, -1)
+            if n <= last.get(pid, -1):
+                late.append(n)
             assert len(values) == 1 + n * 7919 % 20000
             assert (values == n).all()
-            last[pid] = n
+            last[pid] = max(n, last.get(pid, -1))
 
     steady = run(daemon, PRODUCER.format(count=None))
     for _ in range(3):
@@ -235,6 +251,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
         for victim in victims:
             victim.kill()
         take(30)
+    assert len(late) <= 3
     steady.kill()
     drain(queue)
     wait_until(lambda: client.stats().used_bytes < 16 * KIB)
@@ -243,6 +260,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
 def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     queue = Queue(maxsize=3, client=client)
     with locks.reopen(queue._queue.shared.file.fd) as other:
+        assert locks.try_lock(other.fd, queue_layout.PRODUCING, shared=True)
         assert locks.try_lock(other.fd, queue_layout.TURN)
         for number in range(3):
             queue.put(number)
@@ -263,6 +281,7 @@ def test_a_killed_consumer_loses_only_what_it_took_and_its_slots_return(daemon, 
     wait_until(lambda: client.stats().used_bytes < 16 * KIB)
 
 
+@pytest.mark.slow
 def test_a_consumer_may_keep_every_item(client):
     queue, kept, fds = Queue(maxsize=2, client=client), [], psutil.Process().num_fds()
     for number in range(20_000):

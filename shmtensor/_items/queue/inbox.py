@@ -52,16 +52,18 @@ class Inbox(End):
         self._flags = self._header.flags
         self._hands: dict[int, Hand] = {}  # all that we have looked at, by number
         self._usual = self._hand(0)
-        if self._header.is_old and not self.is_inherited:
+        if self._header.is_old and self._opening.fd >= 0:
             locks.try_lock(self._opening.fd, OLD_TAKING, shared=True)
 
     def take(self, taking: Taking, coder: Coder | None) -> Any:
         """The next item, or NOTHING. If its arena is new to us, this asks the daemon."""
         taking.inbox = self
-        hand = self._pick_up(taking) if 1 in self._flags.tobytes() else None
+        flags = self._flags
+        hand = self._pick_up(taking) if 1 in flags.tobytes() else None
         if hand is None:
             hand = self._usual
-            if not self._claim_empty(hand, taking):
+            if not (claims.claim(hand.line, taking) and hand.is_ours and not flags[hand.number]):
+                claims.release(hand.line, taking)
                 hand = self._another_hand(taking)
             hand.note[:] = _NO_NOTE
             taking.hand = hand
@@ -88,7 +90,7 @@ class Inbox(End):
             earlier = taking.use  # its seat may be on the slot, and so must last until ours is
             taking.use = use
             if arena.hold(slot, use) and not self.is_inherited:
-                self._flags[hand.number] = 0
+                flags[hand.number] = 0
                 del earlier
                 return item
             arena = self._claim_arena(taking, hand, key)

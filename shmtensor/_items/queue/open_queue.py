@@ -48,15 +48,15 @@ class OpenQueue:
 
     def outbox(self) -> Outbox:
         outbox = self._outbox
-        while outbox is None or outbox.pid != os.getpid():
+        while not (outbox and (outbox.at_home[0] or outbox.pid == os.getpid())):
             forks.notice()
-            outbox = Outbox(self.shared)
+            outbox = Outbox(self.shared, may_count_ahead=True)
             self._outbox = outbox
         return outbox
 
     def inbox(self) -> Inbox:
         inbox = self._inbox
-        while inbox is None or inbox.pid != os.getpid():
+        while not (inbox and (inbox.at_home[0] or inbox.pid == os.getpid())):
             forks.notice()
             inbox = Inbox(self.shared)
             self._inbox = inbox

@@ -4,14 +4,14 @@ A queue has three segments: a header, a pipe of *notes*, and a pipe that serves 
 package's docstring tells how they work together.
 """
 
+import array
 import fcntl
 import mmap
 import os
-import sys
 import termios
 
 from shmtensor._items.arena_layout import ID_IN_NOTE
-from shmtensor._items.regions import Region
+from shmtensor._items.regions import RawMapping
 from shmtensor._os import locks
 
 NOTE = 8  # bytes: an arena's key, and a slot's number
@@ -39,6 +39,7 @@ OLD_TAKING = 1
 OLD_PRESENT = 2
 PRESENT = 3  # shared by all who have the queue, also a forked child, which has no lease
 KEPT = 4  # held by the daemon's opening, which outlives a crash but not a full stop
+PRODUCING = 5  # shared by producers, so that one can tell that it is alone
 FIRST_HAND = 8  # each hand is locked by the consumer that it belongs to
 
 
@@ -52,7 +53,9 @@ def slots_in(notes: list[bytes], key: bytes) -> set[int]:
 
 
 def notes_in(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder) // NOTE
+    nbytes = array.array("i", [0])
+    fcntl.ioctl(pipe, termios.FIONREAD, nbytes)
+    return nbytes[0] // NOTE
 
 
 class Header:
@@ -65,7 +68,7 @@ class Header:
         # of its last page is shared like any other byte, and has room for some hundreds of hands.
         self.is_old = size < HEADER_SIZE
         size += -size % mmap.PAGESIZE
-        self._region = Region(fd, size)
+        self._region = RawMapping(fd, size)
         memory = self._region.view()
         count = min((size - _HANDS) // (NOTE + 1), _MAX_HANDS)
         self.words = memory[:_HANDS].cast("Q")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import mmap
 import os
 
 from shmtensor._items.queue import queue_layout
@@ -17,7 +18,7 @@ from shmtensor._items.queue.queue_layout import (
     TOTALS,
     Header,
 )
-from shmtensor._os import locks
+from shmtensor._os import linux, locks
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Grant
@@ -99,6 +100,11 @@ class End:
     def __init__(self, shared: Shared) -> None:
         self.pid = os.getpid()
         self.is_inherited = False
+        # Its first byte is 1 only in this process, and is quicker to read than the pid.
+        self.at_home = mmap.mmap(-1, 1, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # before Linux 4.14
+            self.at_home.madvise(linux.MADV_WIPEONFORK)
+            self.at_home[0] = 1
         self._shared = shared
         self._header = Header(shared.file.fd)
         self._opening = locks.reopen(shared.file.fd)
@@ -110,6 +116,7 @@ class End:
 
     def cut_off(self) -> None:
         self.is_inherited = True
+        self.at_home[0] = 0
         self._pipe.close()
         self._locks.close()
         self._opening.close()
