@@ -17,7 +17,7 @@ from shmtensor._os.handles import Handle
 from shmtensor._wire import commands
 from shmtensor._wire.replies import PackedEntry, Reply
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import containers
+from shmtensord.net.handlers import containers, streams
 from shmtensord.net.handlers.containers import fds_of
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Steps
@@ -50,10 +50,11 @@ def with_depth(context: Context, queue: Version, entry: PackedEntry) -> PackedEn
 
 
 def on_deleted(context: Context, key: Key) -> None:
-    """If the name was a queue's, tell the processes that still have it open."""
+    """If the name was a queue's or a stream's, tell the processes that still have it open."""
     for version in context.store.named(key.name):
         record = version.record
-        if record.terms.kind == "queue" and record.key == key and version.state == "retired":
+        has_header = record.terms.kind in ("queue", "stream")
+        if has_header and record.key == key and version.state == "retired":
             Header(fds_of(context, version)[0]).words[queue_layout.IS_DELETED] = 1
 
 
@@ -64,7 +65,9 @@ def sweep(context: Context) -> None:
         if version not in store.loose:  # it went with its queue
             continue
         queue = store.versions.get(version.record.terms.part_of or "")
-        if queue:
+        if queue and queue.record.terms.kind == "stream":
+            is_needed = streams.is_needed(context, queue, version)
+        elif queue:
             header, notes, _ = fds_of(context, queue)
             key = arena_layout.key_of(version.record.id)
             is_needed = any(_is_needed(fd, key, header, notes) for fd in fds_of(context, version))
