@@ -1,5 +1,6 @@
 """`put` and `get` are interrupted at each step in turn, and every item is accounted for."""
 
+import contextlib
 import dis
 import itertools
 import os
@@ -61,7 +62,7 @@ class Books:
         self.got.append(item["values"] if "tree" in self.case else item)
 
     def drain(self):
-        with pytest.raises(Empty):
+        with contextlib.suppress(Empty):
             while True:
                 self.get()
 

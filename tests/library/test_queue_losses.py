@@ -67,8 +67,9 @@ def test_a_consumer_that_cannot_reach_the_daemon_loses_no_item(daemon, client, r
     queue = Queue("q", client=client)
     for number in range(3):
         queue.put(number)
+    timeout = 2 if end == "exits" else PATIENCE
     code = f"""
-        queue = shmtensor.Queue("q", client=shmtensor.connect(timeout={1 if end == "exits" else 99}))
+        queue = shmtensor.Queue("q", client=shmtensor.connect(timeout={timeout}))
         say("open"); pause()
         try:
             queue.get()
