@@ -4,8 +4,9 @@
     client.put("weights", model.state_dict())  # in one process
     tensors = client.get("weights")  # in any other, with no copy
 
-`Client` has the calls. `Queue` passes items between processes, `data` has datasets and a loader,
-`hf` shares Hugging Face models, and `distributed` copies an entry to other machines.
+`Client` has the calls. `Queue` passes each item to one process, and `Stream` to many. `data` has
+datasets and a loader, `hf` shares Hugging Face models, and `distributed` copies an entry to other
+machines.
 """
 
 import importlib
@@ -45,6 +46,9 @@ __all__ = [
     "Queue",
     "ShmTensorError",
     "Stats",
+    "Stream",
+    "Subscriber",
+    "SubscriberStatus",
     "VersionConflictError",
     "Watch",
     "allow_types",
@@ -60,13 +64,14 @@ _stored_pickles.install()
 # small, and three of the submodules import a framework.
 _HOMES = {
     "client": ["Client", "allow_types", "connect", "empty_parameters", "unshared"],
-    "_wire.entry": ["Entry", "FollowerStatus", "Holder", "Stats"],
+    "_wire.entry": ["Entry", "FollowerStatus", "Holder", "Stats", "SubscriberStatus"],
     "_entries.following": ["Follower"],
     "_models.following_modules": ["ModuleFollower"],
     "_models.interning": ["InternReport"],
     "_entries.lease": ["Lease"],
     "_tree.node_types": ["named_tuple"],
     "queue": ["Queue"],
+    "_stream": ["Stream", "Subscriber"],
     "_entries.watching": ["Watch"],
     "data": [],
     "distributed": [],
@@ -82,8 +87,9 @@ if TYPE_CHECKING:
     from shmtensor._entries.watching import Watch
     from shmtensor._models.following_modules import ModuleFollower
     from shmtensor._models.interning import InternReport
+    from shmtensor._stream import Stream, Subscriber
     from shmtensor._tree.node_types import named_tuple
-    from shmtensor._wire.entry import Entry, FollowerStatus, Holder, Stats
+    from shmtensor._wire.entry import Entry, FollowerStatus, Holder, Stats, SubscriberStatus
     from shmtensor.client import Client, allow_types, connect, empty_parameters, unshared
     from shmtensor.queue import Queue
 else:

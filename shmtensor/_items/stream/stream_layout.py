@@ -1,6 +1,6 @@
 """The shared memory of a stream. The library uses it, and the daemon reads it.
 
-A stream has four segments: a queue's header, the log, a queue's bell, and an eventfd that wakes the
+A stream has four segments: a queue's header, the log, a queue's bell, and a pipe that wakes the
 subscribers. This package's docstring tells how they work together.
 """
 
@@ -9,11 +9,13 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shmtensor._items.queue.queue_layout import FIRST_HAND, TOTALS, Header
+from shmtensor._items.queue.queue_layout import FIRST_HAND, MAX_ITEMS, TOTALS, Header
 from shmtensor._os import locks
 
 DEFAULT_MAXSIZE = 8
 MAX_SEATS = 2048
+# No subscriber is further behind. The daemon must not read without end if a cursor says otherwise.
+_MOST_READ = 2 * MAX_ITEMS
 
 # A note in the log: where the item lies (as in a queue's note), what it counts for in `max_bytes`,
 # and its slot's generation. Its size divides a page's, so it is never seen half written.
@@ -42,7 +44,7 @@ class Seat(NamedTuple):
     pid: int
 
 
-class Log:
+class NoteLog:
     """A stream's items, and how far each subscriber has come. The two fds must stay open."""
 
     def __init__(self, header: Header, header_fd: int, fd: int) -> None:
@@ -56,6 +58,7 @@ class Log:
 
     def notes(self, start: int, stop: int) -> Iterator[tuple[bytes, int, int]]:
         """Those that have been given back to the kernel are all zeros."""
+        start = max(start, stop - _MOST_READ)
         size = max(stop - start, 0) * NOTE.size
         return NOTE.iter_unpack(os.pread(self._fd, size, start * NOTE.size))
 

@@ -23,6 +23,7 @@ from shmtensord.net.handlers import (
     queues,
     read,
     republish,
+    streams,
     weights,
 )
 from shmtensord.net.request import Incoming
@@ -33,7 +34,7 @@ Handler = Callable[[Context, Incoming, Any], Reply | Steps[Reply]]
 
 def _equip(context: Context, request: Incoming, command: commands.Equip) -> Steps[Reply]:
     kind = context.store.draft(request.peer, command.version_id).record.terms.kind
-    equip = caches.equip if kind == "cache" else queues.equip
+    equip = {"cache": caches.equip, "stream": streams.equip}.get(kind, queues.equip)
     return equip(context, request, command)
 
 

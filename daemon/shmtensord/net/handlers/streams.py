@@ -10,7 +10,7 @@ import os
 from shmtensor._items import arena_layout
 from shmtensor._items.queue import queue_layout
 from shmtensor._items.queue.queue_layout import Header
-from shmtensor._items.stream.stream_layout import DEFAULT_MAXSIZE, Log
+from shmtensor._items.stream.stream_layout import DEFAULT_MAXSIZE, NoteLog
 from shmtensor._os import libc, locks
 from shmtensor._os.handles import Handle
 from shmtensor._wire import commands
@@ -26,7 +26,8 @@ from shmtensord.state.model import Segment, Version, changed
 
 def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps[Reply]:
     # Both files are sparse. The header has pages only for seats in use, and the log for its end.
-    sizes = [4 * mmap.PAGESIZE, mmap.PAGESIZE, 0, 0]
+    # The header counts for both, since recovery takes a file below its size for a damaged one.
+    sizes = [5 * mmap.PAGESIZE, 0, 0, 0]
     yield from containers.equip(context, request, command.version_id, sizes, _create_files)
     return Reply()
 
@@ -37,19 +38,18 @@ def _create_files(segments: list[Segment]) -> list[Handle]:
     log = Handle(libc.memfd_create(f"shmtensor-{segments[1].id}"))
     fcntl.fcntl(log.fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_SEAL)
     fcntl.fcntl(log.fd, fcntl.F_SETFL, os.O_APPEND)  # every client shares this opening
-    news = Handle(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-    return [header, log, _bell(), news]
+    return [header, log, _pipe(), _pipe()]
 
 
-def _bell() -> Handle:
+def _pipe() -> Handle:
     reading, writing = os.pipe()
     with Handle(reading), Handle(writing):
         return locks.reopen(reading)
 
 
-def _log_of(context: Context, stream: Version) -> Log:
+def _log_of(context: Context, stream: Version) -> NoteLog:
     header, log, *_ = fds_of(context, stream)
-    return Log(Header(header), header, log)
+    return NoteLog(Header(header), header, log)
 
 
 def with_lags(context: Context, stream: Version, entry: PackedEntry) -> PackedEntry:

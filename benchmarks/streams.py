@@ -1,0 +1,107 @@
+"""One Stream with four subscribers, beside four Queues. Each reader reads every page of each item.
+
+Each is 8 items deep, and its readers are other processes.
+"""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import shmtensor
+from benchmarks.measure import medians, private_daemon, report
+from shmtensor._units import KIB, MIB, format_size
+
+_READERS = 4
+_DEPTH = 8
+_FORK = multiprocessing.get_context("fork")
+
+Channel = shmtensor.Queue[Any] | shmtensor.Stream[Any]
+
+
+def _read(channel: Channel, done: Any) -> None:
+    """An item of None asks for a sign that all before it have been read."""
+    reader = channel.subscribe() if isinstance(channel, shmtensor.Stream) else channel
+    done.release()
+    while True:
+        item = reader.get()
+        if item is None:
+            done.release()
+        else:
+            item[:: 4 * KIB].sum()
+        del item
+
+
+@contextlib.contextmanager
+def _reading(channels: Sequence[Channel]) -> Iterator[Callable[[Any, int], None]]:
+    """Gives a function that has every reader read so many items. There is a channel for each."""
+    done = _FORK.Semaphore(0)
+    readers = [_FORK.Process(target=_read, args=(channel, done)) for channel in channels]
+    distinct = list(dict.fromkeys(channels))
+
+    def wait_for_readers() -> None:
+        for _ in readers:
+            done.acquire()
+
+    def move(item: Any, count: int) -> None:
+        for each in [item] * count + [None]:
+            for channel in distinct:
+                channel.put(each)
+        wait_for_readers()
+
+    for reader in readers:
+        reader.start()
+    try:
+        wait_for_readers()
+        yield move
+    finally:
+        for reader in readers:
+            reader.kill()
+            reader.join()
+
+
+def _peak_memory(client: shmtensor.Client, channel: Channel, item: Any) -> int:
+    """With every reader as far behind as it may be."""
+    with contextlib.ExitStack() as stack:
+        readers: list[Any] = [channel]
+        if isinstance(channel, shmtensor.Stream):
+            readers = [stack.enter_context(channel.subscribe()) for _ in range(_READERS)]
+        for _ in range(3):
+            for _ in range(_DEPTH):
+                channel.put(item)
+            for reader in readers * _DEPTH:
+                reader.get()
+    assert channel.name
+    return client.info(channel.name).nbytes
+
+
+def compare(client: shmtensor.Client, nbytes: int, count: int, target: str = "") -> None:
+    item = np.ones(nbytes, np.uint8)
+    stream: Channel = shmtensor.Stream(maxsize=_DEPTH, client=client)
+    queues: list[Channel] = [shmtensor.Queue(_DEPTH, client=client) for _ in range(_READERS)]
+    with _reading([stream] * _READERS) as to_stream, _reading(queues) as to_queues:
+        movers = {"stream": to_stream, "queues": to_queues}
+        seconds = medians({name: partial(move, item, count) for name, move in movers.items()}, 7)
+    detail = ", ".join(f"{name} {value / count * 1e6:.0f} us" for name, value in seconds.items())
+    what = f"items per second to {_READERS} readers / {_READERS} queues', {format_size(nbytes)}"
+    report(what, seconds["queues"] / seconds["stream"], target, detail)
+
+
+def main() -> None:
+    with private_daemon() as client:
+        compare(client, 4 * KIB, 1000)
+        compare(client, 588 * KIB, 300)
+        compare(client, 6 * MIB, 100, ">= 3")
+        item = np.ones(6 * MIB, np.uint8)
+        stream = _peak_memory(client, shmtensor.Stream("s", maxsize=_DEPTH, client=client), item)
+        queue = _peak_memory(client, shmtensor.Queue("q", maxsize=_DEPTH, client=client), item)
+        detail = f"stream {format_size(stream)}, queue {format_size(queue)}"
+        what = f"memory with {_READERS} subscribers / one queue's"
+        report(what, stream / queue, "<= 1.05", detail)
+
+
+if __name__ == "__main__":
+    main()

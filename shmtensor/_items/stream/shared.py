@@ -1,0 +1,57 @@
+"""What a process's producers and subscribers have in common: the stream's segments and limits."""
+
+import contextlib
+import mmap
+import os
+
+from shmtensor._items.queue.queue_layout import MAX_BYTES, MAXSIZE
+from shmtensor._items.queue.shared import Shared
+from shmtensor._items.stream.stream_layout import NOTE, NoteLog
+from shmtensor._os import holes
+from shmtensor._session.holds import Grant
+from shmtensor.errors import NotFoundError
+
+
+class SharedStream(Shared):
+    """As a queue's, but `notes` is the log, and the slowest subscriber decides if there is room."""
+
+    def __init__(self, grant: Grant) -> None:
+        *as_a_queues, self.news = grant.handles
+        super().__init__(grant._replace(handles=as_a_queues))
+        os.set_blocking(self.news.fd, False)
+        self.log = NoteLog(self.header, self.file.fd, self.notes.fd)
+        self._trimmed = 0
+
+    def has_room(self, nbytes: int = 1) -> bool:
+        end = self.log.end()
+        too_far = end - self.words[MAXSIZE] + 1
+        limit = self.words[MAX_BYTES]
+        seats = self.log.seats(behind=end if limit else too_far)
+        slowest = min([seat.cursor for seat in seats if not seat.is_latest], default=end)
+        if slowest < too_far:
+            return False
+        if not limit or slowest >= end:
+            return True
+        return sum(size for _, size, _ in self.log.notes(slowest, end)) + nbytes <= limit
+
+    def require_alive(self) -> None:
+        try:
+            super().require_alive()
+        except NotFoundError as error:
+            raise NotFoundError(str(error).replace("queue", "stream")) from None
+
+    def wake_subscribers(self) -> None:
+        """Each waiter sees for itself that the pipe has gone from empty to readable."""
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.news.fd, 4096)
+        os.write(self.news.fd, b"\0")
+
+    def trim_log(self) -> None:
+        """Give back the pages of the log that no subscriber will read."""
+        end = self.log.end()
+        if end * NOTE.size >= self._trimmed + mmap.PAGESIZE:
+            size = self.log.first_needed(end) * NOTE.size
+            size -= size % mmap.PAGESIZE
+            if size > self._trimmed:
+                holes.punch(self.notes.fd, 0, size)
+                self._trimmed = size

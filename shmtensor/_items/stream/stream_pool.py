@@ -1,0 +1,79 @@
+"""A stream's slots. Their writer frees them, since no one subscriber knows when all are done."""
+
+from shmtensor._items.arena_layout import FREE, QUEUED
+from shmtensor._items.queue.queue_layout import note_of
+from shmtensor._items.queue.queue_pool import QueuePool
+from shmtensor._items.slots import Slot, WritersArena
+from shmtensor._items.stream.shared import SharedStream
+from shmtensor._items.stream.stream_layout import GENERATION, HELD
+from shmtensor._os import locks
+
+
+def generation_of(slot: Slot) -> int:
+    generation: int = GENERATION.unpack_from(slot.arena.flags, _generation_at(slot))[0]
+    return generation
+
+
+def _generation_at(slot: Slot) -> int:
+    return slot.offset + slot.arena.slot_size - GENERATION.size
+
+
+class StreamPool(QueuePool):
+    """Each slot that it gives has room for its generation, after the bytes that were asked for."""
+
+    _shared: SharedStream
+
+    def take_free(self, nbytes: int) -> Slot | None:
+        slot = super().take_free(nbytes + GENERATION.size)
+        if slot is None:
+            self.free_abandoned()
+            slot = super().take_free(nbytes + GENERATION.size)
+        return slot
+
+    def _take_larger(self, nbytes: int) -> Slot | None:
+        return super()._take_larger(nbytes + GENERATION.size)
+
+    def _another_arena(self, nbytes: int) -> WritersArena:
+        return super()._another_arena(nbytes + GENERATION.size)
+
+    def free_abandoned(self) -> None:
+        self._free_in(self.arenas.copy())
+        self._shared.trim_log()
+
+    def _free_abandoned_in(self, arena: WritersArena) -> None:
+        self._free_in([arena])
+
+    def _free_in(self, arenas: list[WritersArena]) -> None:
+        needed = self._shared.log.needed()
+        claimed = [
+            arena.claim(number, QUEUED)
+            for arena in arenas
+            for number, mark in enumerate(arena.marks())
+            if mark == QUEUED
+            and note_of(arena.key, number) not in needed
+            and not _is_held(arena, number)
+        ]
+        if not any(claimed):
+            return
+        # Ask again, now that none of them can be filled anew.
+        needed = self._shared.log.needed()
+        for slot in claimed:
+            if slot and note_of(slot.arena.key, slot.number) not in needed:
+                _free_unless_held(slot)
+
+
+def _is_held(arena: WritersArena, number: int) -> bool:
+    # In a forked child, the arena is the parent's and its file is closed.
+    try:
+        return locks.is_locked(arena.file.fd, HELD + number, 1)
+    except (OSError, ValueError):
+        if arena.is_inherited:
+            return True
+        raise
+
+
+def _free_unless_held(slot: Slot) -> None:
+    GENERATION.pack_into(slot.arena.flags, _generation_at(slot), generation_of(slot) + 1)
+    locks.fence()
+    if not _is_held(slot.arena, slot.number):
+        slot.mark(FREE)
