@@ -35,7 +35,12 @@ from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._units import KIB, MIB
 from shmtensor._wire.commands import GetStats
 from shmtensor._wire.limits import new_id
-from shmtensor.errors import DaemonUnavailableError, NotFoundError, OutOfSpaceError
+from shmtensor.errors import (
+    DaemonUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    OutOfSpaceError,
+)
 
 _SMALLEST_SLOT = 512
 _SMALLEST_ARENA = 32 * KIB
@@ -264,7 +269,9 @@ class Pool:
                 if count == 1:
                     raise
                 count //= 2
-            except DaemonUnavailableError:  # a restart loses an unfinished version
+            # A restart loses an unfinished version. And if a signal handler has forked, the other
+            # process may have begun one under the id that we had chosen.
+            except (DaemonUnavailableError, InvalidRequestError):
                 restarts += 1
                 if restarts > _MAX_RESTARTS:
                     raise

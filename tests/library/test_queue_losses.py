@@ -107,6 +107,16 @@ def assert_ends(queue, full, end, cause):
                 call()
 
 
+def test_a_delete_raises_in_put_and_in_a_waiting_get(client):
+    queue = Queue("q", client=client)
+    full = Queue("full", maxsize=1, client=client)
+    full.put(0)
+    assert_ends(queue, full, lambda: [*map(client.delete, ["q", "full"])], "has been deleted")
+    assert full.get() == 0
+    Queue("q", client=client).put("a new queue")
+    assert client.info("q").depth == 1
+
+
 @pytest.mark.parametrize("how", ["stop", "kill"])
 def test_a_full_stop_raises_in_put_and_in_a_waiting_get(daemon, client, how):
     queue = Queue("q", client=client)
