@@ -20,7 +20,10 @@ ID_IN_NOTE = 5
 
 
 def key_of(arena_id: str) -> bytes:
-    return bytes.fromhex(arena_id[-2 * ID_IN_NOTE :])
+    try:
+        return bytes.fromhex(arena_id[-2 * ID_IN_NOTE :])
+    except ValueError:  # the daemon takes any id, but no note can name an arena with this one
+        return bytes(ID_IN_NOTE)
 
 
 def id_of(queue_id: str, key: bytes) -> str:
