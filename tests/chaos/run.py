@@ -88,6 +88,8 @@ class Run:
         """It imports its parts on first use, and a fork in mid-import would find half a module."""
         with self.daemon.connect() as client:
             client.get_or_create("first use", lambda: {"a": torch.ones(1)})
+            # The daemon makes its file of fingerprints for the first one, and then keeps it.
+            client.get_or_create("first use", lambda: {"a": torch.ones(1)}, fingerprint="first")
             client.update("first use", {"a": torch.ones(1)})
             client.get("first use", framework="numpy")
             client.share("first use", torch.ones(1))

@@ -258,10 +258,13 @@ def test_run_shares_a_model_on_the_gpu_only_if_asked(gpu, daemon, client, tmp_pa
     )
     private = daemon.ctl("run", "--", sys.executable, "-c", code, tmp_path)
     assert ("run --gpu" in private.stderr, client.list()) == (True, [])
-    for _ in range(2):
-        shared = daemon.ctl("run", "--gpu", "--", sys.executable, "-c", code, tmp_path)
-        assert shared.stdout == private.stdout
-    assert [(entry.device, entry.version) for entry in client.list()] == [(gpu, 1)]
+    # The entry goes with its last holder, so the first program runs the second.
+    show = "import shmtensor; print(*((e.device, e.version) for e in shmtensor.connect().list()))"
+    second = [sys.executable, "-c", f"{code}; {show}", str(tmp_path)]
+    first = f"{code}; import subprocess; sys.stdout.flush(); subprocess.run({second}, check=True)"
+    shared = daemon.ctl("run", "--gpu", "--", sys.executable, "-c", first, tmp_path)
+    assert shared.stdout == f"{private.stdout * 2}{(gpu, 1)}\n"
+    daemon.wait_until_empty()
 
 
 def test_queues_and_caches_copy_to_the_host(client):

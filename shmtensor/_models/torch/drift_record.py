@@ -8,7 +8,7 @@ sums, so the sketch of a difference is the difference of the sketches.
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -40,8 +40,10 @@ class DriftRecord:
         # The middle of each quarter, since a model's first and last layers are seldom adapted.
         parts = range(_KEYS_PER_PUSH if keys else 0)
         places = {(2 * part + 1) * len(keys) // (2 * _KEYS_PER_PUSH) for part in parts}
-        for key in (keys[place] for place in sorted(places)):
-            text = base64.b64encode(_sketch(earlier[key]).tobytes()).decode()
+        chosen = [keys[place] for place in sorted(places)]
+        sketches = _sketches_of([earlier[key] for key in chosen])
+        for key, sketch in zip(chosen, sketches, strict=True):
+            text = base64.b64encode(sketch.tobytes()).decode()
             self._sketches[key] = [*self._sketches.pop(key, [])[:1], text]
         self._sketches = dict(list(self._sketches.items())[-_MAX_KEYS:])
 
@@ -49,8 +51,8 @@ class DriftRecord:
         """Whether the base is an earlier value of `key` plus this very adapter."""
         if key not in self._sketches:
             return False
-        base = _sketch(merged.base)
-        added = _sketch(merged.result) - base
+        base, result = _sketches_of([merged.base, merged.result])
+        added = result - base
         for text in self._sketches[key]:
             moved = base - np.frombuffer(base64.b64decode(text), np.float32)
             if np.linalg.norm(moved - added) < _UNEXPLAINED * np.linalg.norm(added):
@@ -67,8 +69,18 @@ def _could_take_an_adapter(tensor: Tensor) -> bool:
     return is_matrix and tensor.is_floating_point() and tensor.element_size() > 1
 
 
-def _sketch(tensor: Tensor) -> NDArray[np.float32]:
+def _sketches_of(tensors: Sequence[Tensor]) -> list[NDArray[np.float32]]:
+    """The samples are fetched together, since each fetch from a GPU waits for that GPU."""
+    samples = [_sample(each) for each in tensors]
+    if len({each.device for each in samples}) == 1:
+        samples = list(torch.cat(samples).cpu().split([len(each) for each in samples]))
+    return [
+        np.bincount(np.arange(len(each)) % _SUMS, each.cpu().numpy(), _SUMS).astype(np.float32)
+        for each in samples
+    ]
+
+
+def _sample(tensor: Tensor) -> Tensor:
     size = tensor.numel()
     places = torch.arange(0, size, size // _SAMPLE | 1, device=tensor.device)
-    sample = tensor.detach().take(places).cpu().float().numpy()
-    return np.bincount(np.arange(len(sample)) % _SUMS, sample, _SUMS).astype(np.float32)
+    return tensor.detach().take(places).float()

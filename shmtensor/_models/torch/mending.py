@@ -19,17 +19,17 @@ import torch
 
 from shmtensor._frameworks.torch import tensors
 from shmtensor._models.torch import portraits
-from shmtensor._models.torch.portraits import CONTAINERS, ITEMS, Mismatch, Node, Place, Portrait
+from shmtensor._models.torch.portraits import CONTAINERS, ITEMS, Mismatch, Place, Portrait, Trait
 from shmtensor._tree import allowed
 
 # transformers records in these how it has renamed and fused a checkpoint's weights, and
 # `save_pretrained` undoes that. They hold patterns and numbers.
 _CONVERSIONS = ("transformers.core_model_loading", ("WeightTransform", "ConversionOps"))
 _FACTORIES = {allowed.name_of(kind): kind for kind in (list, set, dict, int, float)}
-_ABSENT = Node("absent")
+_ABSENT = Trait("absent")
 
 
-def mend(present: Portrait, wanted: Node, contents: Mapping[str, bytes]) -> Any:
+def mend(present: Portrait, wanted: Trait, contents: Mapping[str, bytes]) -> Any:
     """The model of `present`, as `wanted` describes it. Raises `Mismatch` if it cannot be.
 
     Modules and weights are changed in place. Any other object is replaced by a changed copy, since
@@ -44,7 +44,7 @@ class _Mender:
         self._contents = contents
         self._new: dict[Place, Any] = {}
 
-    def mended(self, wanted: Node, present: Node, place: Place) -> Any:
+    def mended(self, wanted: Trait, present: Trait, place: Place) -> Any:
         """The object for this place: the one that is there, if it will do."""
         if wanted.kind == "same":
             home = tuple(json.loads(wanted.text))
@@ -83,7 +83,7 @@ class _Mender:
             raise _mismatch(place) from None
         return self._new[place]
 
-    def _value(self, wanted: Node, parts: dict[str, Any]) -> Any:
+    def _value(self, wanted: Trait, parts: dict[str, Any]) -> Any:
         kind = wanted.kind
         if kind == "keyed":
             return parts

@@ -63,14 +63,14 @@ class Mismatch(Exception):
     """A skeleton cannot be made into the loaded model. The message says where."""
 
 
-class Node(msgspec.Struct, array_like=True, omit_defaults=True):
+class Trait(msgspec.Struct, array_like=True, omit_defaults=True):
     """One object. Its `kind` says how to read its `text`, and `parts` has what it refers to."""
 
     kind: str
     text: str = ""
-    parts: dict[str, "Node"] = {}
+    parts: dict[str, "Trait"] = {}
 
-    def walk(self, place: Place = ()) -> Iterator[tuple[Place, "Node"]]:
+    def walk(self, place: Place = ()) -> Iterator[tuple[Place, "Trait"]]:
         yield place, self
         for step, part in self.parts.items():
             yield from part.walk((*place, step))
@@ -113,7 +113,7 @@ class Portrait:
             for key, item in value.items():
                 self._settle(item, (*place, key))
 
-    def _node(self, value: Any, place: Place) -> Node:
+    def _node(self, value: Any, place: Place) -> Trait:
         self.objects[place] = value  # which also keeps its id from being used again
         if len(self.objects) > _MAX_NODES:
             raise Mismatch(f"{spelled(place[:4])} leads to too many objects to compare")
@@ -123,7 +123,7 @@ class Portrait:
         if not isinstance(value, tuple | frozenset | types.MethodType):
             home = self._homes.setdefault(id(value), place)
             if home != place:
-                return Node("same", json.dumps(home))
+                return Trait("same", json.dumps(home))
         if type(value) in CONTAINERS.values():
             return self._container(value, place)
         if isinstance(value, Tensor):
@@ -133,16 +133,16 @@ class Portrait:
         if isinstance(value, nn.Module):
             return self._module(value, place)
         if isinstance(value, type):  # the program's own, whose settings a load may change
-            return Node("own class", name_of(value), self._parts(_settings_of(value), place))
+            return Trait("own class", name_of(value), self._parts(_settings_of(value), place))
         kind: type = type(value)
         if is_transparent(kind):
-            return Node("object", name_of(kind), self._parts(_state_of(value), place))
+            return Trait("object", name_of(kind), self._parts(_state_of(value), place))
         return self._native(value, place)
 
-    def _parts(self, items: Iterable[tuple[object, Any]], place: Place) -> dict[str, Node]:
+    def _parts(self, items: Iterable[tuple[object, Any]], place: Place) -> dict[str, Trait]:
         return {str(step): self._node(item, (*place, str(step))) for step, item in items}
 
-    def _constant(self, value: Any) -> Node | None:
+    def _constant(self, value: Any) -> Trait | None:
         """The node of a value that has no parts, and for which an equal one can stand in."""
         kind = type(value)
         if kind in _ATOMS:
@@ -158,27 +158,27 @@ class Portrait:
         if isinstance(value, enum.Enum):
             return self._json("enum", [kind.__module__, kind.__qualname__, value.name])
         if isinstance(value, _STATELESS):
-            return Node("stateless", name_of(kind))
+            return Trait("stateless", name_of(kind))
         if isinstance(value, types.ModuleType):
-            return Node("code", value.__name__)
+            return Trait("code", value.__name__)
         if isinstance(value, type):
-            return None if _is_own(value) else Node("code", name_of(value))
-        return Node("code", name_of(value)) if _is_global_function(value) else None
+            return None if _is_own(value) else Trait("code", name_of(value))
+        return Trait("code", name_of(value)) if _is_global_function(value) else None
 
-    def _json(self, kind: str, value: object) -> Node:
+    def _json(self, kind: str, value: object) -> Trait:
         text = json.dumps(value)
         if len(text) <= _LONG:
-            return Node(kind, text)
+            return Trait(kind, text)
         digest = "#" + hashlib.sha256(text.encode()).hexdigest()
         self.contents[digest] = lambda: memoryview(text.encode())
-        return Node(kind, digest)
+        return Trait(kind, digest)
 
-    def _bulky(self, kind: str, form: list[object], read: Read) -> Node:
+    def _bulky(self, kind: str, form: list[object], read: Read) -> Trait:
         text = json.dumps([*form, hashlib.sha256(read()).hexdigest()])
         self.contents[text] = read
-        return Node(kind, text)
+        return Trait(kind, text)
 
-    def _container(self, value: Any, place: Place) -> Node:
+    def _container(self, value: Any, place: Place) -> Trait:
         kind = type(value).__name__
         items = list(value.items() if kind == "dict" else value)
         if kind in ("set", "frozenset"):
@@ -188,12 +188,12 @@ class Portrait:
             is_registry = bool(place) and place[-1] in _REGISTRIES
             if is_registry or any(type(each) not in _ATOMS for each in members):
                 order = hashlib.sha256(ascii(list(value)).encode()).hexdigest()[:8]
-                return Node("keyed", order, self._parts(items, place))
+                return Trait("keyed", order, self._parts(items, place))
         if all(type(each) in _ATOMS for each in members):
             return self._json(f"flat {kind}", items)
-        return Node(kind, str(len(items)), self._parts(enumerate(items), place))
+        return Trait(kind, str(len(items)), self._parts(enumerate(items), place))
 
-    def _module(self, module: nn.Module, place: Place) -> Node:
+    def _module(self, module: nn.Module, place: Place) -> Trait:
         hooks = _hooks_of(module)
         state = dict(_state_of(module))
         # torchao gives each layer that it quantizes an `extra_repr`, which only `print` shows.
@@ -210,17 +210,17 @@ class Portrait:
             state["<class>"] = kind
         # Submodules come last, so that what they share with this module is described here.
         state["_modules"] = state.pop("_modules", None)
-        return Node("module", name_of(kind), self._parts(state.items(), place))
+        return Trait("module", name_of(kind), self._parts(state.items(), place))
 
-    def _tensor(self, tensor: Tensor, place: Place) -> Node:
+    def _tensor(self, tensor: Tensor, place: Place) -> Trait:
         if id(tensor) in self._weight_ids:
-            return Node("weight", "", self._parts(_marks_of(tensor), place))
+            return Trait("weight", "", self._parts(_marks_of(tensor), place))
         if is_subclass(tensor) or tensor.is_quantized or tensor.layout != torch.strided:
-            return Node("opaque", name_of(type(tensor)))
+            return Trait("opaque", name_of(type(tensor)))
         layout = [tuple(tensor.shape), tensor.stride()]
         for name in self._index.overlapping(tensor):
             offset = tensor.storage_offset() - self._weights[name].storage_offset()
-            return Node("view", json.dumps([name, offset, *layout]))
+            return Trait("view", json.dumps([name, offset, *layout]))
         # Two tensors over one storage see each other's writes, and two copies would not.
         sharer = self._storages.setdefault(private.identity(tensor.untyped_storage()), place)
         form = [tensors.dtype_name(tensor.dtype), *layout, str(tensor.device), tensor.requires_grad]
@@ -229,16 +229,16 @@ class Portrait:
         node.parts = self._parts(_marks_of(tensor), place)
         return node
 
-    def _native(self, value: Any, place: Place) -> Node:
+    def _native(self, value: Any, place: Place) -> Trait:
         """An object of a class that is written in C, which keeps its state out of sight."""
         parts: Mapping[str, object]
         if isinstance(value, types.MethodType):
             parts = {"<function>": value.__func__, "<self>": value.__self__}
-            return Node("method", "", self._parts(parts.items(), place))
+            return Trait("method", "", self._parts(parts.items(), place))
         if isinstance(value, types.FunctionType):
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             parts = dict(cells) | {"<defaults>": (value.__defaults__, value.__kwdefaults__)}
-            return Node("function", _code_digest(value), self._parts(parts.items(), place))
+            return Trait("function", _code_digest(value), self._parts(parts.items(), place))
         try:
             if isinstance(value, types.CellType):
                 state = value.cell_contents
@@ -247,8 +247,8 @@ class Portrait:
             else:
                 state = _reduced(value)
         except Exception:
-            return Node("opaque", name_of(type(value)))
-        return Node("native", name_of(type(value)), self._parts([("<state>", state)], place))
+            return Trait("opaque", name_of(type(value)))
+        return Trait("native", name_of(type(value)), self._parts([("<state>", state)], place))
 
 
 def _reduced(value: Any) -> object:

@@ -17,7 +17,7 @@ import msgspec
 import torch
 
 from shmtensor._models.torch import binding, extra_state, loading, mending, modules, skeletons
-from shmtensor._models.torch.portraits import Mismatch, Node, Place, Portrait, spelled
+from shmtensor._models.torch.portraits import Mismatch, Place, Portrait, Trait, spelled
 
 __all__ = ["NOTE", "Mismatch", "Skeleton", "complete", "note_on", "refuse_if_disproved"]
 
@@ -28,7 +28,7 @@ _MAX_UNASKED = 64 << 10  # with no skeleton to show which data a reader will lac
 
 
 class _Proof(msgspec.Struct):
-    loaded: Node | None = None
+    loaded: Trait | None = None
     changes: list[Place] | None = None  # None if the publisher had no skeleton
     contents: dict[str, bytes] = {}
     obstacle: str = ""  # why every caller must load
@@ -167,14 +167,14 @@ def complete(
         return model
 
 
-def _mended(present: Portrait, wanted: Node, contents: Mapping[str, bytes]) -> Any:
+def _mended(present: Portrait, wanted: Trait, contents: Mapping[str, bytes]) -> Any:
     model = mending.mend(present, wanted, contents)
     for place in _differences(wanted, Portrait(model).root):
         raise Mismatch(f"{spelled(place)} cannot be made as it is after a load")
     return model
 
 
-def _differences(first: Node | None, second: Node | None, place: Place = ()) -> Iterator[Place]:
+def _differences(first: Trait | None, second: Trait | None, place: Place = ()) -> Iterator[Place]:
     """The outermost places in which two portraits differ."""
     if not (first and second and (first.kind, first.text) == (second.kind, second.text)):
         yield place
@@ -183,7 +183,7 @@ def _differences(first: Node | None, second: Node | None, place: Place = ()) -> 
             yield from _differences(first.parts.get(step), second.parts.get(step), (*place, step))
 
 
-def _merged(own: Node, loaded: Node, changes: list[Place], place: Place) -> Node:
+def _merged(own: Trait, loaded: Trait, changes: list[Place], place: Place) -> Trait:
     """The portrait `own`, with what `loaded` has in the places that are among the `changes`."""
     if not changes:
         return own
@@ -203,4 +203,4 @@ def _merged(own: Node, loaded: Node, changes: list[Place], place: Place) -> Node
             parts[step] = _merged(own.parts[step], loaded.parts[step], below[step], inner)
         else:
             raise Mismatch(f"the skeleton lacks {spelled(inner)}, which a load changes")
-    return Node(own.kind, own.text, parts)
+    return Trait(own.kind, own.text, parts)
