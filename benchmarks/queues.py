@@ -30,7 +30,7 @@ _FORK: Any = torch.multiprocessing.get_context("fork")
 
 class Case(NamedTuple):
     nbytes: int
-    count: int  # of items in one round
+    items: int  # in one round
     over_torch: str
     over_python: str  # over the better of dejaq and pyzmq
     of_iceoryx: str  # in one thread
@@ -127,7 +127,7 @@ class Iceoryx:
         """Its function gives an array, which is valid until the next call."""
         subscriber = self._items.subscriber_builder().create()
         listener = self._event.listener_builder().create()
-        at = (ctypes.c_uint8 * self._nbytes).from_address
+        at: Any = (ctypes.c_uint8 * self._nbytes).from_address
         sample: Any = None
 
         def get() -> Any:
@@ -163,18 +163,18 @@ def in_one_thread(client: shmtensor.Client, folder: str, case: Case) -> None:
     put = service.open_put()
 
     def with_ours(value: Any) -> None:
-        for _ in range(case.count // 4):
+        for _ in range(case.items // 4):
             queue.put(value)
             queue.get()
 
     def with_reserve() -> None:
-        for _ in range(case.count // 4):
+        for _ in range(case.items // 4):
             with queue.reserve(item.shape, item.dtype):
                 pass
             queue.get()
 
     def with_iceoryx() -> None:
-        for _ in range(case.count // 4):
+        for _ in range(case.items // 4):
             put(address)
             get()
 
@@ -189,7 +189,7 @@ def in_one_thread(client: shmtensor.Client, folder: str, case: Case) -> None:
         f"a put and a get in one thread / iceoryx2's, {format_size(case.nbytes)}",
         seconds["ours"] / seconds["iceoryx2"],
         case.of_iceoryx,
-        _in_us(seconds, case.count // 4),
+        _in_us(seconds, case.items // 4),
     )
 
 

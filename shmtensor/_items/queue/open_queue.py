@@ -173,16 +173,17 @@ class OpenQueue:
         self, waiter: Waiter, taking: Taking, coder: Coder | None, deadline: float
     ) -> Any:
         """It never suspends while it has an item, which is why a cancelled task loses none."""
-        item = NOTHING
-        while item is NOTHING:
+        while True:
+            left = deadline - time.monotonic()
+            if left > 0:
+                await waiter.until_readable(self.shared.notes.fd, min(left, _RECHECK_ITEMS))
+                item = self.try_take(taking, coder)
+                if item is not NOTHING:
+                    return item
             if not self.depth():  # the items that a queue had at its end can still be taken
                 self.shared.require_alive()
-            left = deadline - time.monotonic()
             if not left > 0:  # also if the timeout is NaN
                 raise Empty
-            await waiter.until_readable(self.shared.notes.fd, min(left, _RECHECK_ITEMS))
-            item = self.try_take(taking, coder)
-        return item
 
 
 class Reserver:
