@@ -1,5 +1,6 @@
 """Our DataLoader beside torch's, a CachedDataset beside none, and a SharedList beside a list."""
 
+import argparse
 import itertools
 import multiprocessing
 import tempfile
@@ -154,17 +155,27 @@ def growth(records: Sequence[Any], method: str) -> float:
     return most / MIB
 
 
+def small_dicts(client: shmtensor.Client) -> None:
+    fields = {f"field{n}": torch.rand(16) for n in range(20)}
+    compare(client, "64 dicts of 20 small tensors", lambda: fields, 64, 200, ">= 10")
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dicts", action="store_true", help="run only the row of small dicts")
     torch.set_num_threads(1)
+    if parser.parse_args().dicts:
+        with private_daemon() as client:
+            small_dicts(client)
+        return
     image = torch.rand(3, 224, 224)
     tiny = torch.rand(4)
-    fields = {f"field{n}": torch.rand(16) for n in range(20)}
     compressed = zlib.compress(
         np.random.default_rng(0).integers(0, 32, 224 * 224 * 3, np.uint8).data
     )
     with private_daemon() as client:
         compare(client, "64x3x224x224 float32", lambda: (image, 0), 64, 100, ">= 8")
-        compare(client, "dicts of 20 small tensors", lambda: fields, 32, 300, ">= 8")
+        small_dicts(client)
         compare(client, "one tensor of 4 floats", lambda: tiny, 1, 2000, ">= 1")
         compare(client, "one string", lambda: "text", 1, 4000, "")
         compare(client, "64 images, each inflated", partial(decode, compressed), 64, 60, "")

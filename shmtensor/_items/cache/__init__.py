@@ -18,6 +18,9 @@ No reader or writer waits for another, and none can be given a torn value:
 - A reader copies a value, and then checks that no writer can have taken that range since.
 - A writer locks its range, and others pass over a range that is locked. So one that was stopped
   for a whole lap, or during a clear, cannot overwrite newer values when it goes on.
+- Each write has an opening of the file to itself for those locks, and takes no lock within its
+  process. So a signal handler or a finalizer that writes is only one more writer.
+- A child that is forked in the middle of a copy finishes it in private memory, and starts again.
 
 Only a caller of `get_or_create` waits, and briefly, for one that is building the same key.
 

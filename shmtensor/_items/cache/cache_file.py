@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import mmap
+import os
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from shmtensor._items.cache import cache_layout, cache_sizing
 from shmtensor._items.cache.cache_growth import Growth
 from shmtensor._items.cache.cache_index import NOWHERE, Index
 from shmtensor._items.cache.cache_layout import DROPPED, LEVELS, REMOVAL_MARKS, SET_MARKS
-from shmtensor._items.cache.cache_locks import Own, order_accesses
+from shmtensor._items.cache.cache_locks import Opening, Own, order_accesses
 from shmtensor._items.cache.cache_log import Log
 from shmtensor._items.items import Copy
 from shmtensor._os import locks
@@ -25,6 +27,7 @@ from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Grant
 
+_MOST_IDLE = 4  # openings that stay open for later writes
 _NUM_MARKS = len(SET_MARKS)
 _new_hash = hashlib.blake2b(digest_size=8).copy  # twice as fast as its constructor
 
@@ -53,12 +56,35 @@ class CacheFile:
         self._growth = Growth(grant.hold, fd, self.header)
         self.log = Log(fd, self.header, self._growth)
         self._own: Own | None = None
+        self._openings: WeakRegistry[Opening] = WeakRegistry()
+        self._idle: deque[Opening] = deque(maxlen=_MOST_IDLE)
         _files.add(self)
 
     def _open_own(self) -> Own:
         own = Own(self.handle.fd)
         self._own = own
         return own
+
+    def _take_opening(self) -> Opening:
+        """Put it back in `_idle` once it has no lock. After an exception, it closes by itself."""
+        forks.notice()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pid = os.getpid()
+        opening = Opening(self.handle.fd)
+        self._openings.add(opening)
+        if pid != os.getpid():  # a signal handler forked before the hook could know of it
+            opening.renew()
+        return opening
+
+    def _leave_the_parents_locks(self) -> None:
+        self._own = None
+        self._idle.clear()
+        for opening in self._openings:  # a signal handler may have forked in the middle of a write
+            opening.renew()
+            if opening.filling is not None:
+                self.log.divert(opening.filling)
 
     # Reading
 
@@ -109,37 +135,40 @@ class CacheFile:
 
     def _remove(self, digest: bytes) -> None:
         self.index.move(digest, NOWHERE)
-        self._mark(digest, NOWHERE, REMOVAL_MARKS)
+        self._mark(digest, NOWHERE, REMOVAL_MARKS, time.monotonic_ns())
 
     def set(self, key: bytes, item: items.Item) -> bool:
         """Returns False if the cache is too full for it."""
-        forks.notice()
-        own = self._own or self._open_own()
-        position = self.log.append(key, item, own)
+        opening = self._take_opening()
+        is_stored = self._set(opening, key, item)
+        self._idle.append(opening)
+        return is_stored
+
+    def _set(self, opening: Opening, key: bytes, item: items.Item) -> bool:
+        position = self.log.append(key, item, opening)
         if position == NOWHERE:
             return False
         digest = digest_of(key)
         is_final = False
         while True:
-            with own.lock:
-                try:
-                    is_added = self.index.add_if_new(own.file.fd, digest, position)
-                    is_added = is_added or self._add(own, digest, position, is_final)
-                finally:
-                    own.unlock()
+            try:
+                is_added = self.index.add_if_new(opening.file.fd, digest, position)
+                is_added = is_added or self._add(opening, digest, position, is_final)
+            finally:
+                opening.unlock()
             if is_added:
-                self._mark(digest, position, SET_MARKS)
+                self._mark(digest, position, SET_MARKS, position + 1)
             if is_added or is_final:
                 return is_added
             is_final = not self._growth.grow_index()
 
-    def _mark(self, digest: bytes, position: int, marks: list[int]) -> None:
+    def _mark(self, digest: bytes, position: int, marks: list[int], stamp: int) -> None:
         """Call this after moving a key, since a fill may be about to write the key's place.
 
         If it does so before we move the key again, that undoes it. If later, it sees the new mark.
         """
         order_accesses()
-        self.header[marks[int.from_bytes(digest) % _NUM_MARKS]] = time.monotonic_ns()
+        self.header[marks[int.from_bytes(digest) % _NUM_MARKS]] = stamp
         locks.fence()
         self.index.move(digest, position)
 
@@ -148,21 +177,21 @@ class CacheFile:
 
         Returns False if the cache is too full for some of them.
         """
-        forks.notice()
         if self._has_lost(since):
             return True
-        own = self._own or self._open_own()
+        opening = self._take_opening()
         pairs = [(miss.key, item) for miss, item in zip(misses, values, strict=True)]
-        positions = self.log.append_many(pairs, own)
+        positions = self.log.append_many(pairs, opening)
         left = [each for each in zip(misses, positions, strict=True) if each[1] != NOWHERE]
         # A clear that comes after this check also takes the positions that we have now.
         if self.log.shape().floor > since:
             left = []
-        left = self._index_all(own, left, is_final=False)
+        left = self._index_all(opening, left, is_final=False)
         while left and self._growth.grow_index():
-            left = self._index_all(own, left, is_final=False)
+            left = self._index_all(opening, left, is_final=False)
         if left:
-            left = self._index_all(own, left, is_final=True)
+            left = self._index_all(opening, left, is_final=True)
+        self._idle.append(opening)
         return not left and NOWHERE not in positions
 
     def _has_lost(self, since: int) -> bool:
@@ -170,43 +199,55 @@ class CacheFile:
         return self.log.oldest() > since or self.header[DROPPED] > since
 
     def _index_all(
-        self, own: Own, stored: list[tuple[Miss, int]], *, is_final: bool
+        self, opening: Opening, stored: list[tuple[Miss, int]], *, is_final: bool
     ) -> list[tuple[Miss, int]]:
         """Index those whose keys have not changed. Returns those for which there is no place."""
         header = self.header
         index = self.index
-        fd = own.file.fd
+        fd = opening.file.fd
         added = []
         left = []
-        with own.lock:
-            try:
-                for miss, position in stored:
-                    _, digest, mark, removal, seen = miss
-                    last_set = header[SET_MARKS[mark]]
-                    if header[REMOVAL_MARKS[mark]] != removal:
+        try:
+            for miss, position in stored:
+                _, digest, mark, removal, seen = miss
+                last_set = header[SET_MARKS[mark]]
+                if header[REMOVAL_MARKS[mark]] != removal:
+                    continue
+                if not index.add_if_new(fd, digest, position):
+                    if index.position(digest) not in (seen, NOWHERE):
                         continue
-                    if not index.add_if_new(fd, digest, position):
-                        if index.position(digest) not in (seen, NOWHERE):
-                            continue
-                        if not self._add(own, digest, position, is_final):
-                            left.append((miss, position))
-                            continue
-                    added.append((digest, mark, last_set, removal))
-            finally:
-                own.unlock()
+                    if not self._add(opening, digest, position, is_final):
+                        left.append((miss, position))
+                        continue
+                added.append((miss, last_set))
+        finally:
+            opening.unlock()
         locks.fence()
-        for digest, mark, last_set, removal in added:
-            if header[SET_MARKS[mark]] != last_set or header[REMOVAL_MARKS[mark]] != removal:
-                self._remove(digest)  # we may have hidden a newer value
+        for miss, last_set in added:
+            self._give_way(miss, last_set)
         return left
 
-    def _add(self, own: Own, digest: bytes, position: int, is_final: bool) -> bool:
+    def _give_way(self, miss: Miss, last_set: int) -> None:
+        """Undo a fill if the key's marks have changed, since it may have hidden a newer value."""
+        key, digest, mark, removal, _ = miss
+        while self.header[REMOVAL_MARKS[mark]] == removal:
+            latest = self.header[SET_MARKS[mark]]
+            if latest == last_set:
+                return
+            if self.log.read(latest - 1, key) is None:  # another key has been set since
+                break
+            self.index.move(digest, latest - 1)
+            locks.fence()
+            last_set = latest
+        self._remove(digest)
+
+    def _add(self, opening: Opening, digest: bytes, position: int, is_final: bool) -> bool:
         """If the index `is_final`, a cache that evicts gives up the oldest key in the way."""
         oldest = self.log.oldest()
         if is_final and self.log.evicts:
             oldest = max(self.index.oldest_rival(digest) + 1, oldest)
             self.header[DROPPED] = max(self.header[DROPPED], oldest)
-        return self.index.add(own.file.fd, digest, position, oldest)
+        return self.index.add(opening.file.fd, digest, position, oldest)
 
     def take_values_of(self, other: CacheFile) -> None:
         """Copy another cache's values, oldest first, to the keys that have none here."""
@@ -229,6 +270,6 @@ _files: WeakRegistry[CacheFile] = WeakRegistry()
 
 
 @forks.in_child
-def _leave_the_parents_locks() -> None:
+def _leave_all_locks_to_the_parent() -> None:
     for file in _files:
-        file._own = None
+        file._leave_the_parents_locks()

@@ -38,7 +38,7 @@ INDEX = ROW * (1 + NUM_ROWS)
 OWN_ROWS = range(2 * ROW, INDEX, ROW)
 
 # The other words of those rows are *marks*. Each is shared by the keys whose hashes lead to it,
-# and changes whenever one of them is set, or removed.
+# and changes whenever one of them is set, or removed. A set leaves its position there, plus one.
 SET_MARKS = [row // 8 + word for row in OWN_ROWS for word in (2, 3, 4)]
 REMOVAL_MARKS = [word + 3 for word in SET_MARKS]
 

@@ -5,7 +5,9 @@ import os
 import struct
 
 from shmtensor._items.cache import cache_layout
-from shmtensor._os import locks, unpatched
+from shmtensor._os import locks
+from shmtensor._os.linux import F_OFD_GETLK, F_OFD_SETLK
+from shmtensor._segments.mapping import MappedSegment
 
 _FLOCK = struct.Struct("hhqqi4x")
 _UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, cache_layout.INDEX, 0, 0)
@@ -16,22 +18,37 @@ order_accesses = tuple if os.uname().machine == "x86_64" else locks.fence
 
 
 class Own:
-    """What a process must not share with its children: its locks, and its row of counters."""
+    """A process's row of counters, which it must not share with its children."""
+
+    def __init__(self, fd: int) -> None:
+        self._file = locks.reopen(fd)
+        rows = cache_layout.OWN_ROWS
+        row = next((row for row in rows if locks.try_lock(self._file.fd, row)), rows[-1])
+        self.row = row // 8  # the word that counts our hits; the next one counts our misses
+
+
+class Opening:
+    """An opening of the file that one write at a time uses for its locks.
+
+    So another thread's write, or a signal handler's, is kept apart just as another process's is.
+    """
 
     def __init__(self, fd: int) -> None:
         self.file = locks.reopen(fd)
-        self.lock = unpatched.Lock()  # a lock on the file does not keep our own threads apart
-        rows = cache_layout.OWN_ROWS
-        row = next((row for row in rows if locks.try_lock(self.file.fd, row)), rows[-1])
-        self.row = row // 8  # the word that counts our hits; the next one counts our misses
+        self.filling: MappedSegment | None = None  # the mapping that a value is being copied to
 
     def unlock(self) -> None:
-        """End our locks on the index and the log."""
-        fcntl.fcntl(self.file.fd, fcntl.F_OFD_SETLK, _UNLOCK_ALL)
+        """End its locks on the index and the log."""
+        fcntl.fcntl(self.file.fd, F_OFD_SETLK, _UNLOCK_ALL)
+
+    def renew(self) -> None:
+        """In a forked child: leave the locks to the parent, and go on under the same fd."""
+        with locks.reopen(self.file.fd) as fresh:
+            os.dup2(fresh.fd, self.file.fd, inheritable=False)
 
 
 def in_the_way(fd: int, start: int, length: int = 1) -> range:
     """The bytes of another opening's lock that overlaps these. Empty if there is none."""
     request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
-    kind, _, first, count, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, request))
+    kind, _, first, count, _ = _FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, request))
     return range(0) if kind == fcntl.F_UNLCK else range(first, first + count)

@@ -25,7 +25,7 @@ from shmtensor._items.cache.cache_layout import (
     SERIAL,
     Shape,
 )
-from shmtensor._items.cache.cache_locks import Own, in_the_way, order_accesses
+from shmtensor._items.cache.cache_locks import Opening, in_the_way, order_accesses
 from shmtensor._items.items import Copy
 from shmtensor._os import libc, locks
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
@@ -47,6 +47,7 @@ class _Mapped(NamedTuple):
     view: memoryview
     array: Buffer
     address: int
+    mapping: MappedSegment
 
 
 class Log:
@@ -68,8 +69,14 @@ class Log:
         mapping = MappedSegment(self._start + cache_layout.in_huge_pages(most))
         mapping.map(self._fd, "shared")
         array = np.asarray(mapping)[self._start :]
-        self.mapped = _Mapped(array.data, array, mapping.address + self._start)
-        return self.mapped
+        mapped = _Mapped(array.data, array, mapping.address + self._start, mapping)
+        self.mapped = mapped
+        return mapped
+
+    def divert(self, mapping: MappedSegment) -> None:
+        """In a forked child: send the rest of a copy nowhere, as only the parent has its lock."""
+        mapping.map(self._fd, "copy_on_write")
+        self._map()
 
     def shape(self) -> Shape:
         header = self._header
@@ -149,7 +156,7 @@ class Log:
         ring = shape.old_ring if position < shape.base else self._header[LOG_SIZE]
         if not ring:
             return None
-        view, array, _ = self._mapped_to(ring)
+        view, array, _, _ = self._mapped_to(ring)
         offset = (position - shape.base) % ring
         size = _read_head(view, offset)[1] if offset + _HEAD <= ring else ring
         stop = offset + size + len(key)
@@ -195,25 +202,25 @@ class Log:
         """Whether so many bytes would fit if the log were empty, and as large as it may grow."""
         return size <= self._header[LOG_SIZE] or size <= cache_layout.largest_log(self._header)
 
-    def append_many(self, pairs: Sequence[Pair], own: Own) -> list[int]:
+    def append_many(self, pairs: Sequence[Pair], opening: Opening) -> list[int]:
         """As `append`, but it stores as many as there is room for, and returns each position."""
         sizes = [size_of(key, item) for key, item in pairs]
         total = sum(sizes)
         if self.could_hold(4 * total):  # or else the batch might wipe out a whole ring
-            position = self._append(pairs, sizes, total, own)
+            position = self._append(pairs, sizes, total, opening)
             if position != NOWHERE:
                 return list(itertools.accumulate(sizes[:-1], initial=position))
-        return [self.append(key, item, own) for key, item in pairs]
+        return [self.append(key, item, opening) for key, item in pairs]
 
-    def append(self, key: bytes, item: items.Item, own: Own) -> int:
+    def append(self, key: bytes, item: items.Item, opening: Opening) -> int:
         """Returns the value's position, or NOWHERE if there is no room for it.
 
         Otherwise its range stays locked, until the caller ends that and the index's locks at once.
         """
         size = size_of(key, item)
-        return self._append([(key, item)], [size], size, own)
+        return self._append([(key, item)], [size], size, opening)
 
-    def _append(self, pairs: Sequence[Pair], sizes: list[int], total: int, own: Own) -> int:
+    def _append(self, pairs: Sequence[Pair], sizes: list[int], total: int, opening: Opening) -> int:
         """Store the values in one range, and return its position."""
         header = self._header
         for _ in range(_MOST_TRIES):
@@ -226,7 +233,7 @@ class Log:
             if has_room and header[SERIAL] == shape.serial:
                 position = self._take(total)
                 has_room = self._reaches(shape, position - shape.base + total)
-                if has_room and self._write(shape, position, pairs, sizes, own):
+                if has_room and self._write(shape, position, pairs, sizes, opening):
                     return position
             if not has_room and header[SERIAL] == shape.serial:
                 break
@@ -259,7 +266,7 @@ class Log:
         return header[SERIAL] == shape.serial and (self.evicts or needed <= header[LOG_SIZE])
 
     def _write(
-        self, shape: Shape, position: int, pairs: Sequence[Pair], sizes: list[int], own: Own
+        self, shape: Shape, position: int, pairs: Sequence[Pair], sizes: list[int], opening: Opening
     ) -> bool:
         """Returns False if another writer has part of the range, or the range is ours no longer."""
         header = self._header
@@ -270,29 +277,30 @@ class Log:
             return False
         mapped = self._mapped_to(ring)
         is_written = False
-        with own.lock:
-            try:
-                for at, length in _spans(offset, total, ring):
-                    if not locks.try_lock(own.file.fd, self._start + at, length):
-                        self._pass_over(own, self._start + at, length)
-                        return False
-                if position < self._oldest(shape) or header[SERIAL] != shape.serial:
+        try:
+            opening.filling = mapped.mapping
+            for at, length in _spans(offset, total, ring):
+                if not locks.try_lock(opening.file.fd, self._start + at, length):
+                    self._pass_over(opening, self._start + at, length)
                     return False
-                if offset < ring and (offset - 1) // HUGE_PAGE != (offset + total - 1) // HUGE_PAGE:
-                    self._allocate(mapped, offset, offset + total, ring)
-                for (key, item), size in zip(pairs, sizes, strict=True):
-                    _copy(mapped, offset % ring, key, item, ring)
-                    offset += size
-                order_accesses()  # the values must be whole before the index names them
-                is_written = header[SERIAL] == shape.serial
-            finally:
-                if not is_written:
-                    own.unlock()
+            if position < self._oldest(shape) or header[SERIAL] != shape.serial:
+                return False
+            if offset < ring and (offset - 1) // HUGE_PAGE != (offset + total - 1) // HUGE_PAGE:
+                self._allocate(mapped, offset, offset + total, ring)
+            for (key, item), size in zip(pairs, sizes, strict=True):
+                _copy(mapped, offset % ring, key, item, ring)
+                offset += size
+            order_accesses()  # the values must be whole before the index names them
+            is_written = header[SERIAL] == shape.serial and mapped is self.mapped  # see `divert`
+        finally:
+            opening.filling = None
+            if not is_written:
+                opening.unlock()
         return is_written
 
-    def _pass_over(self, own: Own, start: int, length: int) -> None:
+    def _pass_over(self, opening: Opening, start: int, length: int) -> None:
         """Take the rest of the locked range that these bytes of the file run into."""
-        rest = in_the_way(own.file.fd, start, length).stop - (start + length)
+        rest = in_the_way(opening.file.fd, start, length).stop - (start + length)
         if rest > 0:
             self._take(rest + -rest % _HEAD)
 

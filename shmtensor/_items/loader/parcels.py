@@ -3,10 +3,12 @@
 Unpickling a parcel gives the batch itself, so torch's code in the trainer never sees one.
 """
 
+import functools
 import io
+import operator
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,7 +16,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import tensors
+from shmtensor._items.arena_layout import MARKS, QUEUED
+from shmtensor._items.loader import receipts
 from shmtensor._items.receiver import Receiver
+from shmtensor._items.slots import Slot
 from shmtensor._session.connection import Connection
 from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import Layout
@@ -22,7 +27,8 @@ from shmtensor._units import KIB
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import NotFoundError
 
-View = tuple[Any, ...]  # an offset in the slot, then the fields of a Layout
+View = tuple[Any, ...]  # an offset in the slot, torch's dtype, then a Layout's other fields
+Viewer = Callable[[Buffer, int], Tensor]
 
 # How a parcel finds its receiver in the trainer: by a key from `open_route`, or else by the
 # connection, whose one lasting receiver serves all the loaders that are not ours.
@@ -47,7 +53,7 @@ def _receiver_of(route: Route) -> Receiver | None:
     if isinstance(route, str):
         return _receivers.get(route)
     if route not in _lasting_receivers:
-        _lasting_receivers[route] = Receiver(route, forgets=True)
+        _lasting_receivers.setdefault(route, Receiver(route, forgets=True))
     return _lasting_receivers[route]
 
 
@@ -99,53 +105,72 @@ class _BatchUnpickler(pickle.Unpickler):
 
 
 class Parcel:
-    """All that crosses torch's queue. Its contents are the arguments of `_unwrap`."""
+    """All that crosses torch's queue. One that is dropped before it is pickled frees its slot."""
 
-    def __init__(self, *contents: Any) -> None:
-        self._contents = contents
+    def __init__(self, route: Route, pickled: bytes, slot: Slot, views: tuple[View, ...]) -> None:
+        self._slot = slot
+        receipt = receipts.Blank(route, slot.arena.id, slot.number)
+        self._contents = (receipt, pickled, _packed(views))
+        mark = functools.partial(slot.arena.flags.__setitem__, MARKS + slot.number, QUEUED)
+        self._marking = filter(None, map(operator.call, [mark]))  # it marks, and yields nothing
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unwrap, self._contents
+        if self._slot.arena.is_inherited:
+            raise receipts.forked()
+        # The pickler runs `_marking` last, as a list of items to append. No bytecode of ours comes
+        # after that, so no exception can leave the slot marked for a parcel that is never sent.
+        return _unwrap, self._contents, None, self._marking
 
 
-def _unwrap(
-    route: Route,
-    pickled: bytes,
-    arena: str,
-    slot: int,
-    views: Sequence[View],
-    dropped: Sequence[str],
-) -> Any:
-    """The batch, in the trainer. `dropped` names the arenas that its worker has given up."""
-    receiver = _receiver_of(route)
-    if receiver is None:
-        return None  # its iterator is shutting down, and takes no more batches
-    for each in dropped:
-        receiver.forget(each)
+@functools.lru_cache(64)
+def _packed(views: tuple[View, ...]) -> bytes:
+    """Most batches lie as an earlier one did, so both sides remember their work on the views."""
+    named = [
+        (offset, tensors.dtype_name(dtype), tuple(shape), *rest)
+        for offset, dtype, shape, *rest in views
+    ]
+    return pickle.dumps(named)
+
+
+def _unwrap(receipt: receipts.Receipt, pickled: bytes, views: bytes) -> Any:
+    """The batch, in the trainer."""
     try:
-        buffer = receiver.open(arena, slot)
+        buffer = receipts.redeem(receipt, _receiver_of)
     except NotFoundError:
         raise RuntimeError(
             "DataLoader worker exited unexpectedly, or the shmtensor daemon was restarted"
         ) from None
+    if buffer is None:
+        return None  # its iterator is shutting down, and takes no more batches
     unpickler = _BatchUnpickler(io.BytesIO(pickled))
-    unpickler.tensors = _tensors_in(buffer, [(offset, Layout(*rest)) for offset, *rest in views])
+    unpickler.tensors = _tensors_in(buffer, views)
     return unpickler.load()
 
 
-def _tensors_in(buffer: Buffer, views: list[tuple[int, Layout]]) -> list[Tensor]:
+def _tensors_in(buffer: Buffer, views: bytes) -> list[Tensor]:
     """A batch's tensors: views of its slot, except for the small ones."""
-    small = _worth_copying(views, buffer.size)
     found = []
-    for index, (offset, layout) in enumerate(views):
-        if index in small:
-            found.append(tensors.over_buffer(buffer[offset:][: layout.extent].copy(), 0, layout))
+    for view, start, stop, is_small in _steps(views, buffer.size):
+        if is_small:
+            found.append(view(buffer[start:stop].copy(), 0))
         else:
-            found.append(tensors.over_buffer(buffer, offset, layout))
+            tensor = view(buffer, start)
             # `share_memory_()` gives a storage new memory and drops the old. This reference keeps
             # the slot in use even then, as a NumPy view may still point into it.
-            vars(found[-1].untyped_storage())["_shmtensor_slot"] = buffer
+            vars(tensor.untyped_storage())["_shmtensor_slot"] = buffer
+            found.append(tensor)
     return found
+
+
+@functools.lru_cache(64)
+def _steps(packed: bytes, slot_size: int) -> list[tuple[Viewer, int, int, bool]]:
+    """For each tensor: its viewer, where its bytes start and stop, and whether to copy them."""
+    views = [(offset, Layout(*rest)) for offset, *rest in pickle.loads(packed)]
+    small = _worth_copying(views, slot_size)
+    return [
+        (tensors.viewer(layout), offset, offset + layout.extent, index in small)
+        for index, (offset, layout) in enumerate(views)
+    ]
 
 
 def _worth_copying(views: list[tuple[int, Layout]], slot_size: int) -> set[int]:

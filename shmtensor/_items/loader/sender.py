@@ -17,9 +17,8 @@ from torch import Tensor
 from shmtensor._frameworks.torch import private, tensors
 from shmtensor._frameworks.trees import flatten
 from shmtensor._items import slots
-from shmtensor._items.arena_layout import QUEUED
 from shmtensor._items.loader.batch_pool import BatchPool
-from shmtensor._items.loader.parcels import BatchPickler, Parcel, Route, View, is_ordinary
+from shmtensor._items.loader.parcels import BatchPickler, Parcel, Route, View, Viewer, is_ordinary
 from shmtensor._os import libc, unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session.connection import Connection
@@ -29,6 +28,35 @@ from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
 
 _PATIENCE = 32  # batches in a row with no tensor, after which we search only one in so many
+
+
+class _Filling:
+    """One batch's slot, and what has been stacked for it so far."""
+
+    def __init__(self, slot: slots.Slot | None) -> None:
+        self.slot = slot
+        self.used = 0  # bytes, which may be more than the slot has
+        self.stacked: set[int] = set()  # addresses of what found no room in the slot
+        self._buffer = np.asarray(slot) if slot else np.empty(0, np.uint8)
+
+    def stack(self, samples: Sequence[Tensor]) -> Tensor:
+        first = samples[0]
+        view, shape, nbytes = _stacked(first.dtype, len(samples), first.shape)
+        offset = aligned(self.used)
+        self.used = offset + nbytes
+        if self.used <= self._buffer.size:
+            out = view(self._buffer, offset)
+        else:
+            out = first.new_empty(shape)
+            self.stacked.add(out.data_ptr())
+        return torch.stack(list(samples), out=out)
+
+    def room_for(self, found: list[Tensor]) -> int:
+        """Enough for this batch, and for the next one like it to be collated in place."""
+        others = [tensor for tensor in found if tensor.data_ptr() not in self.stacked]
+        _, of_all = _plan(found)
+        _, of_others = _plan(others)
+        return max(of_all.size, aligned(self.used) + of_others.size)
 
 
 class Sender:
@@ -41,11 +69,8 @@ class Sender:
         self._route: Route = key or connection
         self._collate_fn = collate_fn
         self._pool = BatchPool(connection)
-        self._slot: slots.Slot | None = None
-        self._used = 0  # bytes of this batch, which may be more than its slot has
-        self._stacked: set[int] = set()  # addresses of what found no room in the slot
+        self._fillings: dict[int, _Filling] = {}  # by the thread that is collating
         self._without_tensors = 0  # batches in a row
-        self._thread: int | None = None  # the one that is collating
         self._stock_stack: Callable[..., Any] | None = None  # torch's step, which `_stack` replaces
 
     def __call__(self, samples: Any) -> Any:
@@ -59,35 +84,32 @@ class Sender:
             if trainer and trainer.pid:
                 start_thread(_exit_with, (trainer.pid,))
             self._stock_stack = private.replace_tensor_collation(self._stack)
-        self._slot = self._pool.take_like_the_last()
-        self._used = 0
-        self._stacked.clear()
+        filling = _Filling(self._pool.take_like_the_last())
+        thread = threading.get_ident()
         try:
-            self._thread = threading.get_ident()
-            return self._wrap(self._collate_fn(samples))
+            self._fillings[thread] = filling
+            batch = self._collate_fn(samples)
         finally:
-            self._slot = None
-            self._thread = None
+            self._fillings.pop(thread, None)
+        return self._wrap(batch, filling)
 
     def _stack(self, samples: Sequence[Tensor], **options: Any) -> Any:
         """`default_collate`'s step for tensors, also when a custom `collate_fn` calls it."""
         first = samples[0]
-        if self._thread != threading.get_ident() or not is_ordinary(first):
+        thread = threading.get_ident()
+        # While we have the filling out, a signal handler that collates cannot take the same bytes.
+        filling = self._fillings.pop(thread, None) if is_ordinary(first) else None
+        if filling is None:
             assert self._stock_stack
             return self._stock_stack(samples, **options)
-        if type(first) is not Tensor or not first.numel():
-            return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
-        layout, nbytes = _stacked_layout(first.dtype, len(samples), first.shape)
-        offset = aligned(self._used)
-        self._used = offset + nbytes
-        if self._slot and self._used <= self._slot.arena.slot_size:
-            out = tensors.over_buffer(np.asarray(self._slot), offset, layout)
-        else:
-            out = first.new_empty(layout.shape)
-            self._stacked.add(out.data_ptr())
-        return torch.stack(list(samples), out=out)
+        try:
+            if type(first) is not Tensor or not first.numel():
+                return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
+            return filling.stack(samples)
+        finally:
+            self._fillings[thread] = filling
 
-    def _wrap(self, batch: Any) -> Any:
+    def _wrap(self, batch: Any, filling: _Filling) -> Any:
         """A parcel, with all of the batch's tensors in one slot. Or the batch, if it has none."""
         file = io.BytesIO()
         pickler = BatchPickler(file)
@@ -96,28 +118,18 @@ class Sender:
         if not found:
             return batch
         self._without_tensors = 0
-        slot = self._slot
-        placed = _place(found, slot, self._used) if slot else None
+        slot = filling.slot
+        placed = _place(found, slot, filling.used) if slot else None
         if slot and placed:
             views, nbytes = placed
         else:
-            nbytes = self._room_for(found)
+            nbytes = filling.room_for(found)
             slot = self._pool.take(nbytes)
             placed = _place(found, slot, 0)
             assert placed
             views, _ = placed
         self._pool.expect(nbytes)
-        slot.mark(QUEUED)
-        dropped = self._pool.dropped
-        self._pool.dropped = []
-        return Parcel(self._route, file.getvalue(), slot.arena.id, slot.number, views, dropped)
-
-    def _room_for(self, found: list[Tensor]) -> int:
-        """Enough for this batch, and for the next one like it to be collated in place."""
-        others = [tensor for tensor in found if tensor.data_ptr() not in self._stacked]
-        _, of_all = _plan(found)
-        _, of_others = _plan(others)
-        return max(of_all.size, aligned(self._used) + of_others.size)
+        return Parcel(self._route, file.getvalue(), slot, tuple(views))
 
 
 def _exit_with(trainer: int) -> None:
@@ -137,10 +149,12 @@ def _exit_with(trainer: int) -> None:
 
 
 @functools.lru_cache(1024)
-def _stacked_layout(dtype: torch.dtype, count: int, shape: torch.Size) -> tuple[Layout, int]:
-    """The layout of `count` such tensors when they are stacked, and its bytes."""
+def _stacked(
+    dtype: torch.dtype, count: int, shape: torch.Size
+) -> tuple[Viewer, tuple[int, ...], int]:
+    """For `count` such tensors when they are stacked: the viewer, the shape and the bytes."""
     layout = Layout.contiguous(tensors.dtype_name(dtype), (count, *shape))
-    return layout, layout.extent
+    return tensors.viewer(layout), layout.shape, layout.extent
 
 
 def _plan(found: list[Tensor]) -> tuple[Flat, Plan]:
@@ -156,7 +170,17 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[View]
     """
     base = slot.address
     size = slot.arena.slot_size
-    views = [(tensor.data_ptr() - base, *tensors.layout_of(tensor)) for tensor in found]
+    views: list[View] = [
+        (
+            each.data_ptr() - base,
+            each.dtype,
+            each.shape,
+            each.stride(),
+            each.is_conj(),
+            each.is_neg(),
+        )
+        for each in found
+    ]
     outside = [index for index, view in enumerate(views) if not 0 <= view[0] < size]
     if not outside:
         return views, used
@@ -174,5 +198,6 @@ def _place(found: list[Tensor], slot: slots.Slot, used: int) -> tuple[list[View]
         offset = manifest.view_offsets[view]
         if storage != NO_STORAGE:
             offset += start + manifest.storage_offsets[storage]
-        views[index] = (offset, *manifest.layouts[manifest.view_layouts[view]])
+        dtype, *rest = manifest.layouts[manifest.view_layouts[view]]
+        views[index] = (offset, tensors.DTYPES[dtype], *rest)
     return views, start + plan.size

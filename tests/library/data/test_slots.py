@@ -275,3 +275,49 @@ def test_kept_masks_do_not_keep_their_images(daemon, client):
     daemon.wait_until_empty()
     assert len(masks) == 10
     assert all(mask.all() for mask in masks)
+
+
+def test_after_a_fork_a_write_to_a_batch_stays_in_its_process(client):
+    batches = iter(DataLoader(Numbered(40, 5000), num_workers=1, client=client))
+    batch = [next(batches) for _ in range(4)][3]
+    assert writes_stay_apart(batch)
+    assert [int(each[0, 0]) for each in batches] == list(range(4, 40))
+
+
+def test_so_does_a_write_in_a_worker_that_forks(client):
+    def collate(samples):
+        batch = data.default_collate(samples)
+        return batch, writes_stay_apart(batch)
+
+    loader = DataLoader(Numbered(6, 5000), collate_fn=collate, client=client, **TWO_FORKS)
+    assert [are_apart for _, are_apart in loader] == [True] * 6
+
+
+def writes_stay_apart(batch):
+    """The parent writes the first number, and the child the last, which is on another page."""
+    values = batch.numpy().ravel()
+    before = int(values[0])
+    done, tell = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        os.read(done, 1)
+        values[-1] = -2
+        os._exit(int(values[0] != before))
+    values[0] = -1
+    os.write(tell, b"x")
+    _, status = os.waitpid(pid, 0)
+    os.close(done)
+    os.close(tell)
+    return (status, int(values[0]), int(values[-1])) == (0, -1, before)
+
+
+@pytest.mark.parametrize("forks", [20, pytest.param(300, marks=pytest.mark.slow)])
+def test_memory_does_not_grow_with_the_number_of_forks(client, forks):
+    loader = DataLoader(Numbered(forks, MIB // 4), num_workers=1, client=client)
+    for index, batch in enumerate(loader):
+        pid = os.fork()
+        if pid == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        assert batch[0, -1] == index
+        assert client.stats().used_bytes < 10 * MIB
