@@ -19,7 +19,7 @@ from shmtensor._items.cache import cache_layout, cache_sizing
 from shmtensor._items.cache.cache_growth import Growth
 from shmtensor._items.cache.cache_index import NOWHERE, Index
 from shmtensor._items.cache.cache_layout import DROPPED, LEVELS, REMOVAL_MARKS, SET_MARKS
-from shmtensor._items.cache.cache_locks import Opening, Own, order_accesses
+from shmtensor._items.cache.cache_locks import Own, WritersOpening, order_accesses
 from shmtensor._items.cache.cache_log import Log
 from shmtensor._items.items import Copy
 from shmtensor._os import locks
@@ -56,8 +56,8 @@ class CacheFile:
         self._growth = Growth(grant.hold, fd, self.header)
         self.log = Log(fd, self.header, self._growth)
         self._own: Own | None = None
-        self._openings: WeakRegistry[Opening] = WeakRegistry()
-        self._idle: deque[Opening] = deque(maxlen=_MOST_IDLE)
+        self._openings: WeakRegistry[WritersOpening] = WeakRegistry()
+        self._idle: deque[WritersOpening] = deque(maxlen=_MOST_IDLE)
         _files.add(self)
 
     def _open_own(self) -> Own:
@@ -65,14 +65,14 @@ class CacheFile:
         self._own = own
         return own
 
-    def _take_opening(self) -> Opening:
+    def _take_opening(self) -> WritersOpening:
         """Put it back in `_idle` once it has no lock. After an exception, it closes by itself."""
         forks.notice()
         try:
             return self._idle.pop()
         except IndexError:
             pid = os.getpid()
-        opening = Opening(self.handle.fd)
+        opening = WritersOpening(self.handle.fd)
         self._openings.add(opening)
         if pid != os.getpid():  # a signal handler forked before the hook could know of it
             opening.renew()
@@ -144,7 +144,7 @@ class CacheFile:
         self._idle.append(opening)
         return is_stored
 
-    def _set(self, opening: Opening, key: bytes, item: items.Item) -> bool:
+    def _set(self, opening: WritersOpening, key: bytes, item: items.Item) -> bool:
         position = self.log.append(key, item, opening)
         if position == NOWHERE:
             return False
@@ -199,7 +199,7 @@ class CacheFile:
         return self.log.oldest() > since or self.header[DROPPED] > since
 
     def _index_all(
-        self, opening: Opening, stored: list[tuple[Miss, int]], *, is_final: bool
+        self, opening: WritersOpening, stored: list[tuple[Miss, int]], *, is_final: bool
     ) -> list[tuple[Miss, int]]:
         """Index those whose keys have not changed. Returns those for which there is no place."""
         header = self.header
@@ -241,7 +241,7 @@ class CacheFile:
             last_set = latest
         self._remove(digest)
 
-    def _add(self, opening: Opening, digest: bytes, position: int, is_final: bool) -> bool:
+    def _add(self, opening: WritersOpening, digest: bytes, position: int, is_final: bool) -> bool:
         """If the index `is_final`, a cache that evicts gives up the oldest key in the way."""
         oldest = self.log.oldest()
         if is_final and self.log.evicts:

@@ -27,7 +27,7 @@ class Own:
         self.row = row // 8  # the word that counts our hits; the next one counts our misses
 
 
-class Opening:
+class WritersOpening:
     """An opening of the file that one write at a time uses for its locks.
 
     So another thread's write, or a signal handler's, is kept apart just as another process's is.

@@ -25,7 +25,7 @@ from shmtensor._items.cache.cache_layout import (
     SERIAL,
     Shape,
 )
-from shmtensor._items.cache.cache_locks import Opening, in_the_way, order_accesses
+from shmtensor._items.cache.cache_locks import WritersOpening, in_the_way, order_accesses
 from shmtensor._items.items import Copy
 from shmtensor._os import libc, locks
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
@@ -202,7 +202,7 @@ class Log:
         """Whether so many bytes would fit if the log were empty, and as large as it may grow."""
         return size <= self._header[LOG_SIZE] or size <= cache_layout.largest_log(self._header)
 
-    def append_many(self, pairs: Sequence[Pair], opening: Opening) -> list[int]:
+    def append_many(self, pairs: Sequence[Pair], opening: WritersOpening) -> list[int]:
         """As `append`, but it stores as many as there is room for, and returns each position."""
         sizes = [size_of(key, item) for key, item in pairs]
         total = sum(sizes)
@@ -212,7 +212,7 @@ class Log:
                 return list(itertools.accumulate(sizes[:-1], initial=position))
         return [self.append(key, item, opening) for key, item in pairs]
 
-    def append(self, key: bytes, item: items.Item, opening: Opening) -> int:
+    def append(self, key: bytes, item: items.Item, opening: WritersOpening) -> int:
         """Returns the value's position, or NOWHERE if there is no room for it.
 
         Otherwise its range stays locked, until the caller ends that and the index's locks at once.
@@ -220,7 +220,9 @@ class Log:
         size = size_of(key, item)
         return self._append([(key, item)], [size], size, opening)
 
-    def _append(self, pairs: Sequence[Pair], sizes: list[int], total: int, opening: Opening) -> int:
+    def _append(
+        self, pairs: Sequence[Pair], sizes: list[int], total: int, opening: WritersOpening
+    ) -> int:
         """Store the values in one range, and return its position."""
         header = self._header
         for _ in range(_MOST_TRIES):
@@ -266,7 +268,12 @@ class Log:
         return header[SERIAL] == shape.serial and (self.evicts or needed <= header[LOG_SIZE])
 
     def _write(
-        self, shape: Shape, position: int, pairs: Sequence[Pair], sizes: list[int], opening: Opening
+        self,
+        shape: Shape,
+        position: int,
+        pairs: Sequence[Pair],
+        sizes: list[int],
+        opening: WritersOpening,
     ) -> bool:
         """Returns False if another writer has part of the range, or the range is ours no longer."""
         header = self._header
@@ -298,7 +305,7 @@ class Log:
                 opening.unlock()
         return is_written
 
-    def _pass_over(self, opening: Opening, start: int, length: int) -> None:
+    def _pass_over(self, opening: WritersOpening, start: int, length: int) -> None:
         """Take the rest of the locked range that these bytes of the file run into."""
         rest = in_the_way(opening.file.fd, start, length).stop - (start + length)
         if rest > 0:

@@ -8,7 +8,7 @@ import io
 import operator
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -112,7 +112,7 @@ class Parcel:
         receipt = receipts.Blank(route, slot.arena.id, slot.number)
         self._contents = (receipt, pickled, _packed(views))
         mark = functools.partial(slot.arena.flags.__setitem__, MARKS + slot.number, QUEUED)
-        self._marking = filter(None, map(operator.call, [mark]))  # it marks, and yields nothing
+        self._marking: Iterator[Any] = filter(None, map(operator.call, [mark]))  # yields nothing
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._slot.arena.is_inherited:

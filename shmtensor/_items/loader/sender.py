@@ -30,7 +30,7 @@ from shmtensor._tree.plan import Plan, Plans
 _PATIENCE = 32  # batches in a row with no tensor, after which we search only one in so many
 
 
-class _Filling:
+class _Collation:
     """One batch's slot, and what has been stacked for it so far."""
 
     def __init__(self, slot: slots.Slot | None) -> None:
@@ -69,7 +69,7 @@ class Sender:
         self._route: Route = key or connection
         self._collate_fn = collate_fn
         self._pool = BatchPool(connection)
-        self._fillings: dict[int, _Filling] = {}  # by the thread that is collating
+        self._collations: dict[int, _Collation] = {}  # by the thread that is collating
         self._without_tensors = 0  # batches in a row
         self._stock_stack: Callable[..., Any] | None = None  # torch's step, which `_stack` replaces
 
@@ -84,32 +84,32 @@ class Sender:
             if trainer and trainer.pid:
                 start_thread(_exit_with, (trainer.pid,))
             self._stock_stack = private.replace_tensor_collation(self._stack)
-        filling = _Filling(self._pool.take_like_the_last())
+        collation = _Collation(self._pool.take_like_the_last())
         thread = threading.get_ident()
         try:
-            self._fillings[thread] = filling
+            self._collations[thread] = collation
             batch = self._collate_fn(samples)
         finally:
-            self._fillings.pop(thread, None)
-        return self._wrap(batch, filling)
+            self._collations.pop(thread, None)
+        return self._wrap(batch, collation)
 
     def _stack(self, samples: Sequence[Tensor], **options: Any) -> Any:
         """`default_collate`'s step for tensors, also when a custom `collate_fn` calls it."""
         first = samples[0]
         thread = threading.get_ident()
-        # While we have the filling out, a signal handler that collates cannot take the same bytes.
-        filling = self._fillings.pop(thread, None) if is_ordinary(first) else None
-        if filling is None:
+        # While we have it out, a signal handler that collates cannot take the same bytes.
+        collation = self._collations.pop(thread, None) if is_ordinary(first) else None
+        if collation is None:
             assert self._stock_stack
             return self._stock_stack(samples, **options)
         try:
             if type(first) is not Tensor or not first.numel():
                 return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
-            return filling.stack(samples)
+            return collation.stack(samples)
         finally:
-            self._fillings[thread] = filling
+            self._collations[thread] = collation
 
-    def _wrap(self, batch: Any, filling: _Filling) -> Any:
+    def _wrap(self, batch: Any, collation: _Collation) -> Any:
         """A parcel, with all of the batch's tensors in one slot. Or the batch, if it has none."""
         file = io.BytesIO()
         pickler = BatchPickler(file)
@@ -118,12 +118,12 @@ class Sender:
         if not found:
             return batch
         self._without_tensors = 0
-        slot = filling.slot
-        placed = _place(found, slot, filling.used) if slot else None
+        slot = collation.slot
+        placed = _place(found, slot, collation.used) if slot else None
         if slot and placed:
             views, nbytes = placed
         else:
-            nbytes = filling.room_for(found)
+            nbytes = collation.room_for(found)
             slot = self._pool.take(nbytes)
             placed = _place(found, slot, 0)
             assert placed

@@ -119,6 +119,7 @@ def wrapping(samples):
     return Wrapped(data.default_collate(samples), len(samples))
 
 
+@pytest.mark.slow
 @given(
     shape=shapes,
     length=st.integers(1, 25),
@@ -148,11 +149,22 @@ def test_any_batches_equal_torchs(
     )
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(each, marks=[] if each == "fork" else pytest.mark.slow)
+        for each in START_METHODS
+    ],
+)
 def test_every_start_method(client, method):
     dataset = Samples({"x": "float", "y": ["int", "text"]}, 11)
     batches = check(client, dataset, batch_size=2, num_workers=1, multiprocessing_context=method)
     assert all("memfd:shmtensor" in mapped_file(batch["x"]) for batch in batches)
+
+
+def test_every_kind_of_leaf_equals_torchs(client):
+    samples = Samples({name: name for name in LEAVES}, 24, (1, 300, 4000), 4)
+    check(client, samples, epochs=2, batch_size=2, num_workers=2)
 
 
 class Mine(torch.Tensor):

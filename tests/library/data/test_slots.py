@@ -57,10 +57,11 @@ def test_a_slot_waits_for_the_last_view_of_its_batch(client):
     assert [int(view[0]) for view in kept] == list(range(0, 200, 7))
 
 
-def test_keeping_every_batch_takes_few_fds_and_mappings(daemon, client):
+@pytest.mark.parametrize("count", [500, pytest.param(5000, marks=pytest.mark.slow)])
+def test_keeping_every_batch_takes_few_fds_and_mappings(daemon, client, count):
     before = psutil.Process().num_fds()
-    kept = list(DataLoader(Numbered(5000), num_workers=2, client=client))
-    assert torch.cat(kept).flatten().tolist() == list(range(5000))
+    kept = list(DataLoader(Numbered(count), num_workers=2, client=client))
+    assert torch.cat(kept).flatten().tolist() == list(range(count))
     assert psutil.Process().num_fds() < before + 10
     assert len(set(daemon.segment_fds())) < 70
     del kept
@@ -79,7 +80,7 @@ def test_memory_for_batches_once_kept_returns_while_the_workers_live(client):
     assert client.stats().used_bytes < 10 * MIB
 
 
-def test_a_slot_that_a_forked_child_can_see_is_never_reused(client):
+def test_a_slot_that_a_forked_child_can_see_is_not_reused(client):
     batches = iter(DataLoader(Numbered(100), num_workers=1, client=client))
     batch, (done, tell) = [next(batches) for _ in range(4)][3], os.pipe()
     if (pid := os.fork()) == 0:
@@ -135,11 +136,12 @@ def test_a_killed_worker_surfaces(daemon, run):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_50_epochs_with_an_early_break_leave_nothing(daemon, client, persistent):
+@pytest.mark.parametrize("epochs", [4, pytest.param(50, marks=pytest.mark.slow)])
+def test_epochs_with_an_early_break_leave_nothing(daemon, client, persistent, epochs):
     loader = DataLoader(
         Numbered(20, MIB // 4), num_workers=2, persistent_workers=persistent, client=client
     )
-    for _ in range(50):
+    for _ in range(epochs):
         for index, batch in enumerate(loader):
             assert batch[0, -1] == index
             if index == 2:
@@ -149,7 +151,7 @@ def test_50_epochs_with_an_early_break_leave_nothing(daemon, client, persistent)
     daemon.wait_until_empty()
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_killed_trainer_leaves_nothing(daemon, client, run, method):
     code = f"""
         import torch
@@ -166,6 +168,7 @@ def test_a_killed_trainer_leaves_nothing(daemon, client, run, method):
     trainer.process.stdout.read()  # until multiprocessing has removed its semaphores and exited
 
 
+@pytest.mark.slow
 def test_batches_larger_than_dev_shm(start_daemon, run):
     small = with_small_tmpfs("/dev/shm", "64m")
     code = """
@@ -180,6 +183,7 @@ def test_batches_larger_than_dev_shm(start_daemon, run):
     assert run(daemon, code, prefix=small).finish().split() == ["4.0", "8.0"]
 
 
+@pytest.mark.slow
 def test_a_full_quota_is_a_clear_error(start_daemon):
     daemon = start_daemon("--max-bytes", "8MiB")
     with pytest.raises(OutOfSpaceError, match=r"no room for another batch.*of 8.0 MiB in use"):

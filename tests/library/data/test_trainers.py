@@ -32,7 +32,7 @@ def test_a_collator_serves_any_loader_and_its_memory_returns(daemon, client):
     daemon.wait_until_empty()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_accelerate_needs_no_added_line(client, method):
     from accelerate import Accelerator
 
@@ -62,6 +62,7 @@ def test_our_context_starts_other_processes_unchanged(client):
     assert process.exitcode == 7
 
 
+@pytest.mark.slow
 def test_the_trainer_of_transformers_needs_one(client, tmp_path):
     from transformers import Trainer, TrainingArguments
 
@@ -82,6 +83,7 @@ def test_the_trainer_of_transformers_needs_one(client, tmp_path):
     assert sorted(seen) == sorted([*range(32)] * 2)
 
 
+@pytest.mark.slow
 def test_lightning_keeps_our_loader_when_it_adds_its_sampler(daemon, run, tmp_path):
     code = f"""
         import lightning, torch
