@@ -9,10 +9,11 @@ from shmtensor._items.queue.inbox import NOTHING
 from shmtensor._items.queue.open_queue import Reserver
 from shmtensor._items.reservation import Reservation
 from shmtensor._items.stream.open_stream import OpenStream, claim_stream, open_stream
+from shmtensor._items.stream.sleeping import Asleep
 from shmtensor._items.stream.stream_layout import DEFAULT_MAXSIZE
 from shmtensor._items.stream.subscription import Attempt, Subscription
 from shmtensor._items.waiting import deadline_of, one_task_at_a_time
-from shmtensor._session.waiters import InLoop, InThread, finish
+from shmtensor._session.waiters import InLoop, finish
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
 
@@ -95,7 +96,7 @@ class Stream(Generic[T]):
         slot = stream.try_put(message, copies_ahead=block)
         if slot is not True:
             deadline = deadline_of(block, timeout)
-            finish(stream.wait_to_put(InThread(), message, slot or None, deadline))
+            finish(stream.wait_to_put(Asleep(), message, slot or None, deadline))
 
     def put_nowait(self, obj: T) -> None:
         self.put(obj, block=False)
@@ -177,7 +178,7 @@ class Subscriber(Generic[T]):
             item: T = subscription.take(attempt)
             if item is NOTHING:
                 deadline = deadline_of(block, timeout)
-                item = finish(subscription.wait_to_take(InThread(), attempt, deadline))
+                item = finish(subscription.wait_to_take(Asleep(), attempt, deadline))
             return item
         except BaseException:
             subscription.give_back(attempt)

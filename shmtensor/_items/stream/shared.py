@@ -24,13 +24,11 @@ class SharedStream(Shared):
 
     def has_room(self, nbytes: int = 1) -> bool:
         end = self.log.end()
-        too_far = end - self.words[MAXSIZE] + 1
         limit = self.words[MAX_BYTES]
-        seats = self.log.seats(behind=end if limit else too_far)
-        slowest = min([seat.cursor for seat in seats if not seat.is_latest], default=end)
-        if slowest < too_far:
+        slowest = self.log.first_needed(end, with_latest=False)
+        if end - slowest >= self.words[MAXSIZE]:
             return False
-        if not limit or slowest >= end:
+        if not limit or slowest == end:
             return True
         return sum(size for _, size, _ in self.log.notes(slowest, end)) + nbytes <= limit
 

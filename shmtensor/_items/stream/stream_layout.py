@@ -38,7 +38,6 @@ HELD = 256  # and up: a lock on an arena's byte for each slot, shared by those w
 class Seat(NamedTuple):
     """A subscriber, as the others see it."""
 
-    number: int
     cursor: int  # the position in the log of the first item that it has neither got nor skipped
     is_latest: bool
     pid: int
@@ -62,26 +61,37 @@ class NoteLog:
         size = max(stop - start, 0) * NOTE.size
         return NOTE.iter_unpack(os.pread(self._fd, size, start * NOTE.size))
 
-    def seats(self, behind: int) -> Iterator[Seat]:
-        """The live subscribers whose cursor is before this position."""
+    def seats(self) -> list[Seat]:
+        """The subscribers that are alive."""
         words = self._header.words
-        flags = self._header.flags.tobytes()
-        number = flags.find(1)
-        while number >= 0:
-            if words[CURSORS + number] < behind and self._is_live(number):
-                is_latest = bool(words[IS_LATEST + number])
-                yield Seat(number, words[CURSORS + number], is_latest, words[PIDS + number])
-            number = flags.find(1, number + 1)
+        return [
+            Seat(words[CURSORS + seat], bool(words[IS_LATEST + seat]), words[PIDS + seat])
+            for seat in self._flagged()
+            if self._is_live(seat)
+        ]
 
-    def first_needed(self, end: int) -> int:
+    def first_needed(self, end: int, *, with_latest: bool = True) -> int:
         """No subscriber will get an item before this position. `end` must have been read first."""
-        cursors = [end - 1 if seat.is_latest else seat.cursor for seat in self.seats(end)]
-        return min([end, *cursors])
+        words = self._header.words
+        behind = []
+        for seat in self._flagged():
+            cursor = words[CURSORS + seat]
+            if words[IS_LATEST + seat]:
+                cursor = max(cursor, end - 1) if with_latest else end
+            if cursor < end:
+                behind.append((cursor, seat))
+        for cursor, seat in sorted(behind):
+            if self._is_live(seat):
+                return cursor
+        return end
 
-    def needed(self) -> set[bytes]:
-        """Where the items lie that some subscriber may yet get."""
-        end = self.end()
-        return {place for place, _, _ in self.notes(self.first_needed(end), end)}
+    def places(self, start: int, stop: int) -> set[bytes]:
+        """Where the items at these positions lie."""
+        return {place for place, _, _ in self.notes(start, stop)} if start < stop else set()
+
+    def _flagged(self) -> list[int]:
+        flags = self._header.flags.tobytes()
+        return [seat for seat in range(flags.rfind(1) + 1) if flags[seat]]
 
     def _is_live(self, seat: int) -> bool:
         return locks.is_locked(self._header_fd, READY + seat, 1)

@@ -7,6 +7,11 @@ from shmtensor._items.slots import Slot, WritersArena
 from shmtensor._items.stream.shared import SharedStream
 from shmtensor._items.stream.stream_layout import GENERATION, HELD
 from shmtensor._os import locks
+from shmtensor._units import MIB
+
+# Before an item of this size, free slots even if some are free already. Items then go to the first
+# few, which stay in the CPU's cache, and the others become idle. Smaller ones are freed in batches.
+_LARGE = MIB
 
 
 def generation_of(slot: Slot) -> int:
@@ -24,10 +29,11 @@ class StreamPool(QueuePool):
     _shared: SharedStream
 
     def take_free(self, nbytes: int) -> Slot | None:
-        slot = super().take_free(nbytes + GENERATION.size)
+        room = nbytes + GENERATION.size
+        slot = super().take_free(room) if nbytes < _LARGE else None
         if slot is None:
             self.free_abandoned()
-            slot = super().take_free(nbytes + GENERATION.size)
+            slot = super().take_free(room)
         return slot
 
     def _take_larger(self, nbytes: int) -> Slot | None:
@@ -44,21 +50,19 @@ class StreamPool(QueuePool):
         self._free_in([arena])
 
     def _free_in(self, arenas: list[WritersArena]) -> None:
-        needed = self._shared.log.needed()
+        log = self._shared.log
+        end = log.end()
+        needed = log.places(log.first_needed(end), end)
         claimed = [
             arena.claim(number, QUEUED)
             for arena in arenas
             for number, mark in enumerate(arena.marks())
-            if mark == QUEUED
-            and note_of(arena.key, number) not in needed
-            and not _is_held(arena, number)
+            if mark == QUEUED and note_of(arena.key, number) not in needed
         ]
-        if not any(claimed):
-            return
-        # Ask again, now that none of them can be filled anew.
-        needed = self._shared.log.needed()
+        # Until it was claimed, a slot could have been sent by another of our threads.
+        just_sent = log.places(end, log.end())
         for slot in claimed:
-            if slot and note_of(slot.arena.key, slot.number) not in needed:
+            if slot and note_of(slot.arena.key, slot.number) not in just_sent:
                 _free_unless_held(slot)
 
 

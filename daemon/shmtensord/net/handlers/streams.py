@@ -57,7 +57,7 @@ def with_lags(context: Context, stream: Version, entry: PackedEntry) -> PackedEn
     end = log.end()
     subscribers = [
         SubscriberStatus(seat.pid, seat.is_latest, max(end - seat.cursor, 0))
-        for seat in log.seats(behind=end + queue_layout.MAX_ITEMS)
+        for seat in log.seats()
     ]
     depth = max([each.lag for each in subscribers if not each.latest], default=0)
     return changed(entry, depth=depth, subscribers=subscribers)
@@ -69,4 +69,6 @@ def is_needed(context: Context, stream: Version, arena: Version) -> bool:
     if any(locks.is_locked(fd) for fd in fds_of(context, arena)):
         return True
     key = arena_layout.key_of(arena.record.id)
-    return any(place.startswith(key) for place in _log_of(context, stream).needed())
+    log = _log_of(context, stream)
+    end = log.end()
+    return any(place.startswith(key) for place in log.places(log.first_needed(end), end))
