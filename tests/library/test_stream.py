@@ -431,9 +431,15 @@ def test_an_interrupted_put_sends_its_item_whole_or_not_at_all(client, handler, 
     subscriber.get()
     (arena,) = stream._stream.outbox().pool.arenas
     for step in itertools.count():
-        if not put_with_no_free_slot(step):
+        # If the janitor frees a slot just before, a put is too short to have this step.
+        for _ in range(5):
+            has_fired = put_with_no_free_slot(step)
+            sent = tuple(drain(subscriber))
+            if has_fired:
+                outcomes.add(sent)
+                break
+        else:
             break
-        outcomes.add(tuple(drain(subscriber)))
     assert outcomes == ({(1, 2), (2, 1)} if handler == "calls" else {(), (1,)})
     assert client.info("s").nbytes < 2 * MIB
 
