@@ -183,6 +183,19 @@ def test_four_subscribers_take_the_memory_of_one_queue(client):
     assert 24 * MIB < client.info("s").nbytes < client.info("q").nbytes + MIB
 
 
+def test_the_slots_of_a_burst_become_idle_while_items_flow(client):
+    stream = Stream(maxsize=0, client=client)
+    subscriber = stream.subscribe()
+    for number in range(60):
+        stream.put(item(number))
+    assert drain(subscriber) == list(range(60))
+    last = stream._stream.outbox().pool.arenas[-1]
+    for number in range(200):
+        stream.put(item(number))
+        subscriber.get()
+        assert number < 100 or last.is_empty()
+
+
 PRODUCER = """
     stream = shmtensor.Stream("s")
     for n in range({count}):

@@ -82,7 +82,7 @@ class Inbox(End):
             try:
                 item = messages.unpack(use, coder)
             except Exception as error:
-                if _is_beyond_repair(error, use, coder):
+                if is_beyond_repair(error, use, coder):
                     self._discard(taking, hand)
                     arena.hold(slot, use)
                     error.add_note("The item cannot be decoded, and has left the queue.")
@@ -188,7 +188,7 @@ class Inbox(End):
         locks.unlock(self._locks, FIRST_HAND + hand.number)
 
 
-def _is_beyond_repair(error: Exception, use: Use, coder: Coder | None) -> bool:
+def is_beyond_repair(error: Exception, use: Use, coder: Coder | None) -> bool:
     """Whether the item would fail for ever, and so block the queue if it were given back.
 
     A signal handler may raise any error. Only the item's own comes again, and from the same place.

@@ -71,7 +71,7 @@ class OpenQueue:
         limit = self.shared.words[MAX_BYTES]
         if 0 < limit < nbytes:
             raise InvalidRequestError(
-                f"an item of {format_size(nbytes)} can never fit a queue of "
+                f"an item of {format_size(nbytes)} can never fit a {self.shared.kind} of "
                 f"{format_size(limit)}; raise max_bytes"
             )
 

@@ -46,8 +46,8 @@ class QueuePool(slots.Pool):
                 if time.monotonic() > deadline or self._can_never_fit(nbytes):
                     self._refused_at = time.monotonic()
                     raise OutOfSpaceError(
-                        f"no room for another item: {error}; or give the queue a max_bytes, or "
-                        "keep fewer of its items"
+                        f"no room for another item: {error}; or give the {self._shared.kind} a "
+                        "max_bytes, or keep fewer of its items"
                     ) from None
             finally:
                 janitor.watch(self)

@@ -31,6 +31,8 @@ CUT_OFF = (ValueError, OSError, ShmTensorError)
 class Shared:
     """The queue's own segments, for as long as this process has it open."""
 
+    kind = "queue"  # for messages
+
     def __init__(self, grant: Grant) -> None:
         self.hold = grant.hold
         daemons, self.notes, self.bell = grant.handles
@@ -51,11 +53,11 @@ class Shared:
     def require_alive(self) -> None:
         """Raise if no other process could open the queue any more."""
         if self.words[IS_DELETED]:
-            raise NotFoundError("the queue has been deleted; open it again to get a new one")
+            raise NotFoundError(f"the {self.kind} has been deleted; open it again to get a new one")
         if not self.is_kept():
             raise NotFoundError(
-                "the queue ended when its daemon was stopped; start the daemon, and open the queue "
-                "again to get a new one"
+                f"the {self.kind} ended when its daemon was stopped; start the daemon, and open "
+                f"the {self.kind} again to get a new one"
             )
 
     def has_room(self, nbytes: int = 1) -> bool:

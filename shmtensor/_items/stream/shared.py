@@ -9,11 +9,12 @@ from shmtensor._items.queue.shared import Shared
 from shmtensor._items.stream.stream_layout import NOTE, NoteLog
 from shmtensor._os import holes
 from shmtensor._session.holds import Grant
-from shmtensor.errors import NotFoundError
 
 
 class SharedStream(Shared):
     """As a queue's, but `notes` is the log, and the slowest subscriber decides if there is room."""
+
+    kind = "stream"
 
     def __init__(self, grant: Grant) -> None:
         *as_a_queues, self.news = grant.handles
@@ -31,12 +32,6 @@ class SharedStream(Shared):
         if not limit or slowest == end:
             return True
         return sum(size for _, size, _ in self.log.notes(slowest, end)) + nbytes <= limit
-
-    def require_alive(self) -> None:
-        try:
-            super().require_alive()
-        except NotFoundError as error:
-            raise NotFoundError(str(error).replace("queue", "stream")) from None
 
     def wake_subscribers(self) -> None:
         """Each waiter sees for itself that the pipe has gone from empty to readable."""

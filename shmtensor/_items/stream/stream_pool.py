@@ -12,6 +12,7 @@ from shmtensor._units import MIB
 # Before an item of this size, free slots even if some are free already. Items then go to the first
 # few, which stay in the CPU's cache, and the others become idle. Smaller ones are freed in batches.
 _LARGE = MIB
+_SMALLEST_BATCH = 8
 
 
 def generation_of(slot: Slot) -> int:
@@ -27,10 +28,13 @@ class StreamPool(QueuePool):
     """Each slot that it gives has room for its generation, after the bytes that were asked for."""
 
     _shared: SharedStream
+    _takes_until_freeing = 0
 
     def take_free(self, nbytes: int) -> Slot | None:
         room = nbytes + GENERATION.size
-        slot = super().take_free(room) if nbytes < _LARGE else None
+        self._takes_until_freeing -= 1
+        is_due = nbytes >= _LARGE or self._takes_until_freeing < 0
+        slot = None if is_due else super().take_free(room)
         if slot is None:
             self.free_abandoned()
             slot = super().take_free(room)
@@ -53,17 +57,31 @@ class StreamPool(QueuePool):
         log = self._shared.log
         end = log.end()
         needed = log.places(log.first_needed(end), end)
-        claimed = [
-            arena.claim(number, QUEUED)
-            for arena in arenas
-            for number, mark in enumerate(arena.marks())
-            if mark == QUEUED and note_of(arena.key, number) not in needed
-        ]
-        # Until it was claimed, a slot could have been sent by another of our threads.
-        just_sent = log.places(end, log.end())
-        for slot in claimed:
-            if slot and note_of(slot.arena.key, slot.number) not in just_sent:
-                _free_unless_held(slot)
+        kept = 0
+        for arena in arenas:
+            for number, mark in enumerate(arena.marks()):
+                if mark != QUEUED:
+                    continue
+                place = note_of(arena.key, number)
+                if place in needed or not self._free(arena, number, place, end):
+                    kept += 1
+        self._takes_until_freeing = max(kept, _SMALLEST_BATCH)
+
+    def _free(self, arena: WritersArena, number: int, place: bytes, end: int) -> bool:
+        """Free a slot that was not needed when the log had this end, unless it is in use.
+
+        Slots are claimed one at a time, or another thread would find none and make an arena.
+        """
+        slot = arena.claim(number, QUEUED)
+        log = self._shared.log
+        if slot is None or place in log.places(end, log.end()):
+            return False
+        GENERATION.pack_into(arena.flags, _generation_at(slot), generation_of(slot) + 1)
+        locks.fence()
+        if _is_held(arena, number):
+            return False
+        slot.mark(FREE)
+        return True
 
 
 def _is_held(arena: WritersArena, number: int) -> bool:
@@ -74,10 +92,3 @@ def _is_held(arena: WritersArena, number: int) -> bool:
         if arena.is_inherited:
             return True
         raise
-
-
-def _free_unless_held(slot: Slot) -> None:
-    GENERATION.pack_into(slot.arena.flags, _generation_at(slot), generation_of(slot) + 1)
-    locks.fence()
-    if not _is_held(slot.arena, slot.number):
-        slot.mark(FREE)

@@ -14,7 +14,7 @@ from typing import Any
 
 from shmtensor._items import messages
 from shmtensor._items.codecs import Coder
-from shmtensor._items.queue.inbox import NOTHING, _is_beyond_repair
+from shmtensor._items.queue.inbox import NOTHING, is_beyond_repair
 from shmtensor._items.queue.queue_layout import IS_AWAITED
 from shmtensor._items.queue.shared import CUT_OFF, End
 from shmtensor._items.stream.arenas import Arenas
@@ -137,7 +137,7 @@ class Subscription(End):
         try:
             attempt.item = messages.unpack(use, self._coder)
         except Exception as error:
-            if _is_beyond_repair(error, use, self._coder):
+            if is_beyond_repair(error, use, self._coder):
                 self._pass_over(before, after)
                 error.add_note("The item cannot be decoded, and has been skipped.")
             raise

@@ -1,14 +1,14 @@
-"""What queues and caches have in common.
+"""What queues, streams and caches have in common.
 
-The daemon makes and counts their memory, but their items never pass through it. `queues.py` and
-`caches.py` have what is special to each.
+The daemon makes and counts their memory, but their items never pass through it. `queues.py`,
+`streams.py` and `caches.py` have what is special to each.
 """
 
 import fcntl
 import os
 from collections.abc import Callable
 
-from shmtensor._os import libc
+from shmtensor._os import libc, locks
 from shmtensor._os.handles import Handle
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
@@ -33,7 +33,7 @@ def equip(
     def reserve() -> Version:
         draft = context.store.draft(request.peer, version_id)
         terms = draft.record.terms
-        may_be_lost = terms.kind == "queue" and terms.evictable
+        may_be_lost = terms.kind != "cache" and terms.evictable
         if terms.kind == "tree" or draft.record.segments or not terms.writable or may_be_lost:
             raise InvalidRequestError("only a new, writable queue or cache can be equipped")
         context.add_segments(draft, segments)
@@ -57,6 +57,13 @@ def sparse_file(segment: Segment, size: int) -> Handle:
     os.ftruncate(file.fd, size)
     fcntl.fcntl(file.fd, libc.F_ADD_SEALS, libc.FIXED_SIZE_SEALS)
     return file
+
+
+def pipe() -> Handle:
+    """One fd for both ends, so that the pipe never closes while anyone has it."""
+    reading, writing = os.pipe()
+    with Handle(reading), Handle(writing):
+        return locks.reopen(reading)
 
 
 def fds_of(context: Context, version: Version) -> list[int]:

@@ -34,14 +34,11 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps
 
 
 def _create_files(segments: list[Segment]) -> list[Handle]:
-    return [containers.sparse_file(segments[0], queue_layout.HEADER_SIZE), _pipe(), _pipe()]
-
-
-def _pipe() -> Handle:
-    """One fd for both ends, so that the pipe never closes while anyone has it."""
-    reading, writing = os.pipe()
-    with Handle(reading), Handle(writing):
-        return locks.reopen(reading)
+    return [
+        containers.sparse_file(segments[0], queue_layout.HEADER_SIZE),
+        containers.pipe(),
+        containers.pipe(),
+    ]
 
 
 def with_depth(context: Context, queue: Version, entry: PackedEntry) -> PackedEntry:

@@ -38,13 +38,7 @@ def _create_files(segments: list[Segment]) -> list[Handle]:
     log = Handle(libc.memfd_create(f"shmtensor-{segments[1].id}"))
     fcntl.fcntl(log.fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_SEAL)
     fcntl.fcntl(log.fd, fcntl.F_SETFL, os.O_APPEND)  # every client shares this opening
-    return [header, log, _pipe(), _pipe()]
-
-
-def _pipe() -> Handle:
-    reading, writing = os.pipe()
-    with Handle(reading), Handle(writing):
-        return locks.reopen(reading)
+    return [header, log, containers.pipe(), containers.pipe()]
 
 
 def _log_of(context: Context, stream: Version) -> NoteLog:
