@@ -15,6 +15,7 @@ from typing import BinaryIO
 from shmtensor._checkpoints import access
 from shmtensor._checkpoints.destinations import ExportTarget, sign
 from shmtensor._checkpoints.hidden_folder import HiddenFolder, sweep
+from shmtensor._os import linux
 
 # What writes each file, by its name. Files get their names in this order, so an index goes last.
 Writers = dict[str, Callable[[BinaryIO], object]]
@@ -60,7 +61,7 @@ def install(destination: ExportTarget, writers: Writers, entry: str) -> None:
 def _open_unnamed(home: Path, mode: int) -> int | None:
     """None if that cannot be done here. Any other fault shows again when a named file is made."""
     try:
-        return os.open(home, os.O_RDWR | os.O_TMPFILE, mode) if _DESCRIPTORS.is_dir() else None
+        return os.open(home, os.O_RDWR | linux.O_TMPFILE, mode) if _DESCRIPTORS.is_dir() else None
     except OSError:
         return None
 

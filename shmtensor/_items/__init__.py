@@ -4,12 +4,14 @@ An entry costs several requests to the daemon, which is too much for one sample 
 features here ask the daemon for memory in large pieces, and then share it out among themselves.
 
     queue/         `shmtensor.Queue`
-    cache/         `SharedCache` and `CachedDataset`
+    stream/        `shmtensor.Stream`
+    cache/         `SharedCache`
+    dataset/       `CachedDataset`, over a cache
     loader/        `DataLoader` and `SlotCollator`
     shared_list/   `SharedList`
 
 The public classes check their options and find a connection. The rest is here, where nothing
-imports the client. The four folders stand on two things.
+imports the client. The folders stand on two things.
 
 **One codec.** `records` turns a tree into a *record*: msgpack that names each tensor by an offset
 in some bytes beside it. `items` puts a record and those bytes in one range, an *item*, which is
@@ -34,6 +36,6 @@ Any process may be killed or stopped at any instant. These rules make that safe:
 - A signal handler may run between any two bytecodes. So what a call needs for itself, it takes in
   one step with `claims`, and not under a lock of Python's.
 
-The daemon imports the three `*_layout` modules, to read depths and hit rates and to free what is
+The daemon imports the `*_layout` modules, to read depths and hit rates and to free what is
 abandoned. It must start without NumPy, so the `__init__` files here import nothing.
 """

@@ -17,7 +17,7 @@ A patched interpreter. gevent and eventlet replace threads, locks and sockets wi
 A lack of memory. Linux does not refuse a page of shared memory; it kills the process that touches
 it. `headroom` reads the limits of the machine and of each cgroup, so that we can raise instead.
 
-The rest are small. `libc` has the C calls that Python lacks, `memory` reads this process's memory
-by address, `late_imports` keeps NumPy and asyncio out of start-up, `accounts` names users and
-groups, and `terminal` makes users' text safe to print.
+The rest are small. `libc` and `linux` have the C calls and numbers that Python may lack, `memory`
+reads this process's memory by address, `late_imports` keeps NumPy and asyncio out of start-up,
+`accounts` names users and groups, and `terminal` makes users' text safe to print.
 """

@@ -6,6 +6,7 @@ import socket
 import stat
 from pathlib import Path
 
+from shmtensor._os import linux
 from shmtensor._os.handles import Handle
 from shmtensor._os.unpatched import Socket
 from shmtensor.errors import AccessDeniedError, InvalidRequestError
@@ -47,7 +48,7 @@ def find() -> Path:
 def is_served(path: Path) -> bool:
     """Whether something listens there. It may be of any protocol, or too busy to answer."""
     try:
-        folder = Handle(os.open(path, os.O_PATH))
+        folder = Handle(os.open(path, linux.O_PATH))
     except OSError:
         return False
     with Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as probe:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from shmtensor._os import linux
 from shmtensor._os.handles import Handle
 from shmtensor.errors import NotFoundError, OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
@@ -119,7 +120,7 @@ class DiskBackend(NamedFileBackend):
         """Freeing a large file's blocks takes seconds, so that is left to a close in a thread."""
         name = file_name(segment)
         with contextlib.suppress(FileNotFoundError):
-            file = Handle(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder.fd))
+            file = Handle(os.open(name, linux.O_PATH | os.O_NOFOLLOW, dir_fd=folder.fd))
             os.unlink(name, dir_fd=folder.fd)
             if not self.still_freeing:  # or a long line of these would use up the fds
                 self._last_close = self._closer.submit(file.close)

@@ -109,6 +109,13 @@ class Filling:
         self._glanced = summaries.glance(self.thing)
         self.sums = rows.RowSums(self.thing) if _has_many_rows(self.thing) else None
 
+    def sum_rows_if_a_column(self, samples: int) -> None:
+        """Give `sums` to a small array too, if it is long enough to have a row for each sample."""
+        thing = self.thing
+        is_array = isinstance(thing, np.ndarray) and rows.can_sum(thing)
+        if self.sums is None and is_array and len(thing) >= samples:
+            self.sums = rows.RowSums(thing)
+
     def _is_container(self) -> bool:
         return isinstance(self.thing, list | dict | set | deque)
 

@@ -88,6 +88,9 @@ class ChangeWatch:
         self._parts = (places, getters, keys, [place.seen for place in places], fillings)
         self.cost = (len(places) + len(self.inventory.tables)) * _PLACE_COST
         self.cost += sum(filling.cost for filling in fillings)
+        if self.cost >= _QUICK:  # then most polls only glance, and would miss an edit to a column
+            for filling in fillings:
+                filling.sum_rows_if_a_column(len(self.dataset))
         self._summed = [
             (each, each.sums)
             for each in fillings

@@ -165,9 +165,9 @@ class _Strays:
         if not moves:
             return
         self._search({key for move in moves for key in move.used.tensors})
-        suspects = tuple(each for move in moves for each in self._suspects(move))
         self._is_frozen = gc.get_freeze_count() > 0
         self._deadline = time.monotonic() + _PATIENCE
+        suspects = tuple(each for move in moves for each in self._suspects(move))
         if suspects:
             ours = {id(suspects), *map(id, self._tensors.values())}
             containers = [each for each in gc.get_referrers(*suspects) if id(each) not in ours]
@@ -207,20 +207,22 @@ class _Strays:
 
     def _is_held_natively(self, tensor: Tensor, move: Move) -> bool:
         """Whether it has more references than its views and operations under way explain."""
-        references = private.native_references(tensor)
-        if not references:
+        if not private.native_references(tensor):
             return False
         users = [*move.used.tensors.values(), *self._tensors[private.identity(move.storage)]]
         views = sum(private.base_of(each) is tensor for each in users)
-        return references > views + pause.computing_threads()
+        return self._stays_above(functools.partial(private.native_references, tensor), views)
 
     def _may_have_frozen_array(self, move: Move) -> bool:
         """The search misses what `gc.freeze` has set aside, so then every user must be known."""
         if move.is_resizable or not self._is_frozen:
             return False
         known = 1 + len(move.used.tensors) + len(self._tensors[private.identity(move.storage)])
-        count = private.user_counter(move.storage)
-        while count() > known:  # an operation's own views come and go, but an array stays
+        return self._stays_above(private.user_counter(move.storage), known)
+
+    def _stays_above(self, count: Callable[[], int], known: int) -> bool:
+        """An operation's own references come and go, but an array's stay."""
+        while count() > known:
             if time.monotonic() > self._deadline or not pause.computing_threads():
                 return True
             time.sleep(0.001)

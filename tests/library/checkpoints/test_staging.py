@@ -31,7 +31,7 @@ INSTALL = """
         return call
 
     if os.environ["NAMED"] == "True":
-        os.O_TMPFILE = os.O_DIRECTORY  # what a kernel without that flag sees
+        staging.linux.O_TMPFILE = os.O_DIRECTORY  # what a kernel without that flag sees
     os.replace = pausing("replace", os.replace)
     write = pausing("write", lambda stream: (stream.write(b"new"), stream.flush()))
     destination = destinations.ExportTarget(Path(os.environ["FOLDER"]), ["stale"], [])

@@ -91,6 +91,15 @@ def test_a_cell_of_a_frame(wrap, length, dtype):
     assert_takes_effect(wrap, source, edit)
 
 
+def test_a_small_column_beside_a_large_array(wrap):
+    columns = {"label": np.ones(5000, np.int8), "features": np.zeros(1 << 20)}
+    cached = wrap(Rows(columns, lambda rows, index: int(rows["label"][index])))
+    epoch(cached)
+    assert cached[0] == cached[1] == 1
+    columns["label"][EDITED] = 2
+    assert cached[EDITED] == 2
+
+
 def test_an_edit_is_not_lost_behind_another_change_or_a_pickle(wrap):
     source = Rows(records(), label)
     cached = wrap(source)

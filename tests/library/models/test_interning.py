@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import gc
 import io
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -217,6 +219,25 @@ def test_what_an_array_views_stays(client, swapping, make, view):
     model[0].weight.data.fill_(3)
     model[1].running_var.fill_(3)
     assert all((array == 3).all() for array in arrays)
+
+
+def test_a_dlpack_view_stays_while_another_thread_computes(client):
+    tensor = torch.ones(1 << 16)
+    array = np.from_dlpack(tensor)
+    done = threading.Event()
+
+    def compute():
+        while not done.is_set():
+            torch.ones(64, 64).sum()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compute)
+        try:
+            assert client.intern([tensor]).reasons == {report.VIEWED: tensor.nbytes}
+        finally:
+            done.set()
+    tensor.fill_(3)
+    assert (array == 3).all()
 
 
 def test_each_other_cause_is_reported(client):
