@@ -122,6 +122,7 @@ def test_remove_ipc(tmp_path, files, status):
     assert doctor.remove_ipc(0, tmp_path).status == "ok"
 
 
+@pytest.mark.slow
 def test_a_driver_with_no_usable_gpu(tmp_path, monkeypatch):
     assert doctor.cuda(tmp_path).status == "skipped"
     (tmp_path / "nvidiactl").touch()

@@ -32,6 +32,7 @@ def test_an_example_imports_only_public_names(example):
     assert [name for name in imported if "._" in name] == []
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)  # the first run downloads the model
 def test_inference_workers_share_one_copy_of_a_real_model():
     command = [sys.executable, EXAMPLES / "inference_workers.py", "--workers", "2"]
@@ -44,6 +45,7 @@ def test_inference_workers_share_one_copy_of_a_real_model():
     assert added["shmtensor"] < 40 * MIB < 156 * MIB < added["private loads"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_web_servers_workers_share_one_model(daemon, client, run):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -94,6 +96,7 @@ def test_the_torch_load_servers_workers_share_one_model(daemon, client, tmp_path
     daemon.wait_until_empty()
 
 
+@pytest.mark.slow
 def test_servers_move_to_each_update_with_no_failed_or_mixed_request(daemon):
     command = [sys.executable, EXAMPLES / "live_updates.py", "--steps=30"]
     environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}
@@ -106,6 +109,7 @@ def test_servers_move_to_each_update_with_no_failed_or_mixed_request(daemon):
     daemon.wait_until_empty()
 
 
+@pytest.mark.slow
 def test_training_learns_and_a_second_job_builds_nothing(daemon):
     def train(method):
         command = [

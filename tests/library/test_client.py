@@ -167,6 +167,7 @@ def test_a_wait_runs_out(daemon):
     assert time.monotonic() - began >= 0.2
 
 
+@pytest.mark.slow
 def test_many_threads_share_a_client(daemon, client):
     def work(number):
         for step in range(40):

@@ -25,6 +25,7 @@ def zeros():
     return model
 
 
+@pytest.mark.slow
 def test_a_builder_undoes_no_deploy_of_an_earlier_release(start_release, install, run):
     daemon = start_release(SECOND)
     run(daemon, PUBLISH, prefix=install(SECOND).prefix).finish()

@@ -43,6 +43,7 @@ def test_its_values_stay_when_it_is_opened_or_enlarged(start_release, install, r
         assert (len(cache), cache[0]) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_it_gives_way_and_stays_deleted(start_release, install, run, is_deleted):
     daemon = start_release(SECOND, "--max-bytes", "32MiB")

@@ -44,6 +44,7 @@ def test_idle_times_ignore_a_step(client, set_clock, step):
     assert client.delete("long", if_idle=0.1).version == 1
 
 
+@pytest.mark.slow
 def test_the_order_of_eviction_ignores_steps_also_after_a_crash(client, set_clock):
     for days, name in enumerate("abcd"):
         set_clock(-days * DAY)

@@ -149,6 +149,7 @@ def test_evictable_entries_give_way_to_new_connections(start_daemon):
     assert 0 < others[-1].stats().num_entries < before
 
 
+@pytest.mark.slow
 def test_a_put_just_after_a_crash_waits_until_it_may_evict(start_daemon, launcher):
     daemon = start_daemon("--max-entries", "3", launcher=launcher)
     client = daemon.connect()
@@ -187,6 +188,7 @@ def test_a_full_daemon_serves_list_and_rm(start_daemon, limit):
 # Parking
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 def test_small_entries_outnumber_the_fds(start_daemon, strategy):
     daemon = start_daemon("--strategy", strategy, "--max-entries", "900", prefix=with_fds(700))

@@ -66,6 +66,7 @@ def test_it_is_no_entry_and_holds_up_none(client):
     take(client)
 
 
+@pytest.mark.slow
 def test_an_idle_holder_still_has_it_after_a_crash(daemon, client, run, connect_raw):
     holder = run(daemon, HOLDER)
     holder.hear()

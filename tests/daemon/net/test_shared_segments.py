@@ -11,6 +11,7 @@ from shmtensor._os import libc
 from tests.daemon.raw_client import SEALS, RawClient
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 def test_a_segment_lives_and_counts_once_until_its_last_entry_goes(daemon, client, strategy):
     with contextlib.closing(RawClient(daemon.address)) as raw:

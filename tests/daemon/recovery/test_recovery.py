@@ -136,6 +136,7 @@ def test_a_transfer_granted_just_before_a_crash_ends_when_it_is_claimed(
     assert client.info("w").num_leases == 1
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 def test_a_call_cut_off_completes_once_or_raises(daemon, client):
     done = threading.Event()
@@ -233,6 +234,7 @@ def test_damage_costs_one_entry_and_only_orphans_are_swept(start_daemon, run):
     assert client.put("garbled", 0).version == 2
 
 
+@pytest.mark.slow
 def test_the_stored_format_as_documented_opens_and_a_newer_one_is_left_alone(daemon, client):
     """Format 1, written out by hand. A later shmtensor must keep reading exactly this."""
     client.put("first", 0, strategy="file_system")

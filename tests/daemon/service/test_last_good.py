@@ -27,6 +27,7 @@ def quota_after_a_crash(daemon):
         return client.stats().max_bytes // MIB
 
 
+@pytest.mark.slow
 def test_a_crash_comes_back_on_the_latest_settings_that_worked(start_daemon, launcher, file):
     daemon = start_daemon("--config", str(file), launcher=launcher)
     daemon.connect().put("w", np.ones(1))

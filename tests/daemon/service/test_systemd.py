@@ -144,6 +144,7 @@ def listed(systemd):
     return [entry["name"] for entry in json.loads(systemd.ctl("list", "--json"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scope", "release"), list(zip(SCOPES, RELEASES, strict=True)))
 def test_restart_upgrades_a_released_daemon(systemd, run, release):
     boot_release(systemd, release, run)
@@ -153,6 +154,7 @@ def test_restart_upgrades_a_released_daemon(systemd, run, release):
     assert listed(systemd) == ["file_descriptor", "file_system"]
 
 
+@pytest.mark.slow
 def test_restart_sends_no_signal_that_the_unit_would_not_survive_and_its_cure_works(systemd, run):
     systemd.write(f"units/{SERVICE}.d/once.conf", "[Service]\nRestart=no\n")
     boot_release(systemd, SECOND, run)
@@ -163,6 +165,7 @@ def test_restart_sends_no_signal_that_the_unit_would_not_survive_and_its_cure_wo
     assert listed(systemd) == ["file_descriptor", "file_system"]
 
 
+@pytest.mark.slow
 def test_a_run_of_crashes_does_not_drop_the_store(systemd, run):
     systemd.boot()
     holder = run(None, HOLDER, prefix=systemd.python_of(ALICE))
@@ -224,6 +227,7 @@ say(client.put("more", np.ones(9000)).version)
     assert filler.finish() == "1"
 
 
+@pytest.mark.slow
 def test_a_unit_with_no_store_gets_a_supervisor_and_no_cap(systemd, run):
     no_store = "[Service]\nFileDescriptorStoreMax=0\nEnvironment=FDSTORE=0\n"
     systemd.write(f"units/{SERVICE}.d/no-store.conf", no_store)
@@ -271,6 +275,7 @@ def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(
     assert lifetime()["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_shutdown_stops_the_service_until_the_next_client(systemd):
     systemd.boot()
     systemd.systemctl("start", SERVICE)

@@ -143,6 +143,7 @@ def test_idle_caches_give_way_least_recently_used_first(start_daemon):
         assert 0 in cache
 
 
+@pytest.mark.slow
 def test_the_last_opener_sets_the_options_and_a_restart_keeps_them(daemon, client):
     cache = SharedCache("c", max_bytes=MIB, client=client)
     SharedCache("c", max_bytes=MIB, evictable=False, idle_ttl=900, client=client)

@@ -493,6 +493,7 @@ def test_without_the_daemon_or_memory_it_warns_once_and_reads(
     assert loss != "quota" or len(dataset.cache) > 0
 
 
+@pytest.mark.slow
 def test_a_cache_larger_than_the_quota_leaves_room_for_batches(start_daemon):
     with start_daemon("--max-bytes", "32MiB").connect() as client:
         source = torch.utils.data.TensorDataset(torch.ones(200, 256 * KIB, dtype=torch.uint8))

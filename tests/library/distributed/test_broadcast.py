@@ -84,6 +84,7 @@ def take_part(rank, address, store, victim, moment, pipe):
     pipe.poll(None)  # an exit would tell the other ranks what they must find out themselves
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_leaves_no_partial_entry_and_no_one_waiting(start_daemon, tmp_path):
     """Not under torchrun, which would kill the survivors."""
     daemons = [start_daemon() for _ in range(3)]

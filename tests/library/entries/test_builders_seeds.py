@@ -56,6 +56,7 @@ def test_asking_again_gives_the_same_until_there_is_another_seed(client, library
     assert client.get_or_create("w", draw) != first
 
 
+@pytest.mark.slow
 def test_jobs_with_no_seed_share_the_first_draw(daemon, run):
     code = """
         import random, numpy, torch

@@ -25,6 +25,7 @@ def value(client, name="w", **options):
     return int(client.get(name, framework="numpy", **options)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 def test_a_name_keeps_its_previous_versions_until_a_put_says_otherwise(daemon, client):
     client.put("w", full(1), keep=2)
@@ -47,6 +48,7 @@ def test_a_name_keeps_its_previous_versions_until_a_put_says_otherwise(daemon, c
     assert client.put("w", 1).keep == 0
 
 
+@pytest.mark.slow
 def test_a_kept_version_never_passes_for_a_current_one_that_is_lost(daemon, client):
     client.put("w", full(1), keep=1, strategy="file_system")
     client.put("w", full(2), strategy="file_descriptor")

@@ -98,6 +98,7 @@ def test_they_survive_a_crash_and_deleted_ones_show_as_stranded(daemon, client):
     assert client.stats().stranded_bytes == 3 * 128 * KIB
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_fit_under_a_low_limit_of_fds(start_daemon):
     daemon = start_daemon(prefix=["prlimit", "--nofile=1024"])
     with daemon.connect() as client:

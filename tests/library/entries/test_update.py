@@ -234,6 +234,7 @@ def test_a_killed_updater_leaves_nothing_and_gives_up_its_turn(daemon, client, r
     wait_until(lambda: client.stats().used_bytes == 2 * MIB)
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 def test_versions_that_share_segments_survive_a_crash(daemon, client, strategy):
     client.put("w", blocks(4))

@@ -97,6 +97,7 @@ def test_workers_that_drop_root_go_on_following_roots_entry(run, folder):
         check_that_it_stops_cleanly(server, client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", slow_except(["prefork"], ["prefork", "eventlet"]))
 def test_celery(daemon, client, run, folder, pool):
     (folder / "queue").mkdir()

@@ -121,6 +121,7 @@ def test_an_irrelevant_edit_does_not(name):
     assert identity(IRRELEVANT[name], 1) == identity(IRRELEVANT[name], 2)
 
 
+@pytest.mark.slow
 def test_processes_with_other_hash_seeds_agree():
     job = f"""
 from shmtensor import _identity

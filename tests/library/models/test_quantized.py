@@ -122,6 +122,7 @@ def test_a_cast_is_refused_and_omitting_it_works(client):
     assert client.put_module("m", quantized()).version == 1
 
 
+@pytest.mark.slow
 def test_bytes_packed_for_one_cpu_are_refused_on_another(daemon, client, run):
     if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this CPU has only one way to pack")

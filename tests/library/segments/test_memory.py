@@ -74,6 +74,7 @@ def test_a_full_tmpfs(start_daemon, run, looks_first):
     check_refusals(run(daemon, code).finish(), r".* more is needed.*tmpfs has .* free of 16.0 MiB")
 
 
+@pytest.mark.slow
 def test_file_descriptor_needs_no_room_in_dev_shm(start_daemon, run):
     small = with_small_tmpfs("/dev/shm", "64m")
     code = """
@@ -168,6 +169,7 @@ def test_four_readers_hold_one_copy(daemon, client, run):
     assert 0.99 < sum(m.pss for m in maps) / (64 * MIB) <= 1
 
 
+@pytest.mark.slow
 def test_100_000_tensors_attach_with_64_fds(daemon, client, run):
     client.put("w", {f"layer.{n}": np.full(2, n) for n in range(100_000)})
     code = "w = client.get('w'); say(len(w), w['layer.99999'].tolist())"

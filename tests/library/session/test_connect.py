@@ -44,6 +44,7 @@ def test_racing_processes_start_one_daemon(default_folder, run):
     assert default_folder.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
 def test_a_started_daemon_stays_for_its_entries_and_exits_when_empty(default_folder, run):
     code = """
         from shmtensor._session import launch
@@ -108,6 +109,7 @@ print(sorted({{"torch", "numpy"}} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.mark.slow
 def test_neither_a_client_nor_its_child_replaces_a_dead_daemon(default_folder, run):
     code = """
         client = shmtensor.connect(timeout=2)

@@ -150,6 +150,7 @@ def once_in_time(call):
     return wait_until(attempt)
 
 
+@pytest.mark.slow
 def test_with_the_daemon_dead_tensors_stay_valid_and_calls_raise(daemon):
     client = once_in_time(lambda: daemon.connect(timeout=1))
     patient = daemon.connect()
@@ -167,6 +168,7 @@ def test_with_the_daemon_dead_tensors_stay_valid_and_calls_raise(daemon):
     assert torch.equal(held, torch.arange(MIB))
 
 
+@pytest.mark.slow
 def test_a_call_that_timed_out_is_never_applied(daemon):
     daemon.connect().put("w", np.ones(2))
     client = once_in_time(lambda: daemon.connect(timeout=1))
