@@ -8,6 +8,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, Full
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import torch
 
 from shmtensor import InvalidRequestError, NotFoundError, Queue, Stream
 from shmtensor._items.arena_layout import FREE
+from shmtensor._items.stream import stream_pool
 from shmtensor._units import KIB, MIB
 from shmtensor_ctl import top
 from shmtensor_ctl.usage import Usage
@@ -194,6 +196,21 @@ def test_the_slots_of_a_burst_become_idle_while_items_flow(client):
         stream.put(item(number))
         subscriber.get()
         assert number < 100 or last.is_empty()
+
+
+def test_a_put_does_not_look_at_every_item_that_is_held(client, monkeypatch):
+    stream = Stream(client=client)
+    subscriber = stream.subscribe()
+    is_held = mock.Mock(wraps=stream_pool._is_held)
+    monkeypatch.setattr(stream_pool, "_is_held", is_held)
+    monkeypatch.setattr(stream_pool, "_LARGE", LARGE)
+    held = []
+    for number in range(300):
+        stream.put(item(number))
+        held.append(subscriber.get())
+    assert is_held.call_count < 300 * 300 // 4  # half of what a look at each would come to
+    is_held.reset_mock()  # its record of calls keeps the arenas
+    assert [number_of(each) for each in held] == list(range(300))
 
 
 PRODUCER = """

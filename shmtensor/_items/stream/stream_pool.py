@@ -13,6 +13,8 @@ from shmtensor._units import MIB
 # few, which stay in the CPU's cache, and the others become idle. Smaller ones are freed in batches.
 _LARGE = MIB
 _SMALLEST_BATCH = 8
+# If subscribers hold many large items, a put looks at only this many of their slots, on average.
+_LOOKS_PER_PUT = 16
 
 
 def generation_of(slot: Slot) -> int:
@@ -28,13 +30,15 @@ class StreamPool(QueuePool):
     """Each slot that it gives has room for its generation, after the bytes that were asked for."""
 
     _shared: SharedStream
-    _takes_until_freeing = 0
+    _kept = 0  # the slots that were in use when we last freed some
+    _takes = 0  # since then
 
     def take_free(self, nbytes: int) -> Slot | None:
         room = nbytes + GENERATION.size
-        self._takes_until_freeing -= 1
-        is_due = nbytes >= _LARGE or self._takes_until_freeing < 0
-        slot = None if is_due else super().take_free(room)
+        self._takes += 1
+        is_large = nbytes >= _LARGE
+        batch = self._kept // _LOOKS_PER_PUT if is_large else max(self._kept, _SMALLEST_BATCH)
+        slot = None if self._takes > batch else super().take_free(room)
         if slot is None:
             self.free_abandoned()
             slot = super().take_free(room)
@@ -65,7 +69,8 @@ class StreamPool(QueuePool):
                 place = note_of(arena.key, number)
                 if place in needed or not self._free(arena, number, place, end):
                     kept += 1
-        self._takes_until_freeing = max(kept, _SMALLEST_BATCH)
+        self._kept = kept
+        self._takes = 0
 
     def _free(self, arena: WritersArena, number: int, place: bytes, end: int) -> bool:
         """Free a slot that was not needed when the log had this end, unless it is in use.
