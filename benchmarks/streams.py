@@ -1,10 +1,13 @@
 """One Stream with four subscribers, beside four Queues. Each reader reads every page of each item.
 
-Each is 8 items deep, and its readers are other processes.
+Each is 8 items deep, and its readers are other processes. With fewer cores than processes, the
+readers' work holds the producer back. So the producer's own work is also given, as its CPU time.
 """
 
 import contextlib
 import multiprocessing
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -78,6 +81,14 @@ def _peak_memory(client: shmtensor.Client, channel: Channel, item: Any) -> int:
     return client.info(channel.name).nbytes
 
 
+def _producers_seconds(move: Callable[[Any, int], None], item: Any) -> float:
+    """CPU time for each item of a burst, which is so short that no put waits for room."""
+    count = _DEPTH - 1
+    began = time.thread_time()
+    move(item, count)
+    return (time.thread_time() - began) / count
+
+
 def compare(client: shmtensor.Client, nbytes: int, count: int, target: str = "") -> None:
     item = np.ones(nbytes, np.uint8)
     stream: Channel = shmtensor.Stream(maxsize=_DEPTH, client=client)
@@ -85,9 +96,14 @@ def compare(client: shmtensor.Client, nbytes: int, count: int, target: str = "")
     with _reading([stream] * _READERS) as to_stream, _reading(queues) as to_queues:
         movers = {"stream": to_stream, "queues": to_queues}
         seconds = medians({name: partial(move, item, count) for name, move in movers.items()}, 7)
+        bursts = [[_producers_seconds(move, item) for move in movers.values()] for _ in range(31)]
     detail = ", ".join(f"{name} {value / count * 1e6:.0f} us" for name, value in seconds.items())
     what = f"items per second to {_READERS} readers / {_READERS} queues', {format_size(nbytes)}"
     report(what, seconds["queues"] / seconds["stream"], target, detail)
+    to_one, to_each = map(statistics.median, zip(*bursts, strict=True))
+    detail = f"stream {to_one * 1e6:.0f} us, queues {to_each * 1e6:.0f} us"
+    what = f"producer's CPU time with {_READERS} queues / with a stream, {format_size(nbytes)}"
+    report(what, to_each / to_one, target, detail)
 
 
 def main() -> None:
