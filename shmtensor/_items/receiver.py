@@ -17,6 +17,7 @@ import os
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -127,7 +128,8 @@ class Receiver:
         pid = os.getpid()
         arena = ReadersArena(self._connection, arena_id)
         # Another thread may be about to fork, having frozen all but this one. Let it finish first.
-        deque(map(operator.call, [forks.lock.acquire, forks.lock.release]), 0)
+        steps: list[Callable[[], object]] = [forks.lock.acquire, forks.lock.release]
+        deque(map(operator.call, steps), 0)
         if pid != os.getpid():  # a signal handler has forked, and the seat is the parent's
             arena.freeze()
         self._viewed[arena_id] = arena

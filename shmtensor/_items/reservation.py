@@ -47,6 +47,7 @@ class Reservation:
         self._viewer = records.viewer(kind.value, self._layout)
         self._slot: Slot | None = None
         self._tensor: Any = None
+        self._base: Any = None
 
     def __enter__(self) -> Any:
         return finish(self._begin(InThread()))
@@ -65,7 +66,13 @@ class Reservation:
             raise InvalidRequestError("this reservation is in use; call reserve() for each item")
         self._slot = await self._outlet.lend(waiter, self._frame.size, self._frame.nbytes)
         self._make_tensor(self._slot)
-        self._references = sys.getrefcount(self._tensor)
+        if not self._is_torch:
+            # NumPy makes each further view refer to this first array, and not to the user's. So
+            # its references count the views, whatever becomes of the user's variable.
+            self._base = self._tensor
+            self._tensor = self._base.view()
+            self._base_references = sys.getrefcount(self._base)
+            self._references = sys.getrefcount(self._tensor)
         return self._tensor
 
     def _make_tensor(self, slot: Slot) -> None:
@@ -99,6 +106,7 @@ class Reservation:
         finally:
             self._slot = None
             self._tensor = None
+            self._base = None
 
     def _withdraw_tensor(self) -> bool:
         """Keep the tensor from writing to the slot. Returns whether nothing else can."""
@@ -106,8 +114,9 @@ class Reservation:
             self._tensor.data = self._tensor.new_empty(0)
             return self._use() is None
         self._tensor.flags.writeable = False
-        # Each view of an array refers to it, and so does the variable of the `with` statement.
-        return sys.getrefcount(self._tensor) <= self._references + 1
+        has_views = sys.getrefcount(self._base) > self._base_references
+        # A buffer or a tensor over the array refers to it, as the `with` statement's variable does.
+        return not has_views and sys.getrefcount(self._tensor) <= self._references + 1
 
 
 def _dtype_name(dtype: Any, is_torch: bool) -> str:

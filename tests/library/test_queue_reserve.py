@@ -48,6 +48,16 @@ def test_a_write_after_the_block_does_not_reach_the_item(client, dtype):
     assert [queue.get().tolist() for _ in range(3)] == [[1] * 4, [[2, 2]] * 2, []]
 
 
+@pytest.mark.parametrize("dtype", [np.int32, torch.int32])
+def test_nor_does_one_through_a_view_that_took_the_variables_place(client, dtype):
+    queue = Queue(client=client)
+    with queue.reserve((2, 2), dtype) as tensor:
+        tensor = tensor.reshape(-1)
+        tensor[:] = 1
+    tensor[:] = 9
+    assert queue.get().tolist() == [[1, 1]] * 2
+
+
 def test_a_tensor_that_was_reshaped_in_place_arrives_as_it_is(client):
     queue = Queue(client=client)
     with queue.reserve((2, 3), torch.int64) as tensor:

@@ -1,6 +1,7 @@
 """A consumer's end of a queue: it reads notes, and opens the slots that they name."""
 
 import traceback
+from types import CodeType
 from typing import Any
 
 from shmtensor._items import arena_layout, claims, messages
@@ -202,6 +203,6 @@ def is_beyond_repair(error: Exception, use: Use, coder: Coder | None) -> bool:
     return False
 
 
-def _places(error: Exception) -> list[object]:
+def _places(error: Exception) -> list[tuple[CodeType, int]]:
     """The lines that the error has come through, below the function that caught it."""
     return [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][1:]
