@@ -18,7 +18,7 @@ from torch import nn
 
 from shmtensor import InvalidRequestError, unshared
 from shmtensor._models.torch import proofs
-from shmtensor._models.torch.portraits import Node
+from shmtensor._models.torch.portraits import Trait
 
 X = torch.linspace(1, 2, 4)
 
@@ -175,10 +175,10 @@ def test_the_proof_draws_no_numbers(client):
 @pytest.mark.parametrize(
     "node",
     [
-        Node("code", "os.system"),
-        Node("object", "subprocess.Popen"),
-        Node("enum", '["this", "Colour", "RED"]'),
-        Node("array", '["object", [1], "0"]'),
+        Trait("code", "os.system"),
+        Trait("object", "subprocess.Popen"),
+        Trait("enum", '["this", "Colour", "RED"]'),
+        Trait("array", '["object", [1], "0"]'),
     ],
     ids=lambda node: node.kind,
 )
