@@ -82,6 +82,7 @@ def load(client, tmp_path):
     return load
 
 
+@pytest.mark.slow
 def test_one_name_per_source_class_and_weight_changing_arguments(client, load):
     assert load(dtype="auto").generation_config.max_new_tokens == 3
     own = load(

@@ -74,6 +74,7 @@ def test_unedited_programs_share_their_models_and_compute_the_same(
             assert process["private_bytes"] < 0.05 * process["shared_bytes"]
 
 
+@pytest.mark.slow
 def test_run_becomes_the_command_and_keeps_the_users_sitecustomize(daemon, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("MINE = 7")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -116,6 +117,7 @@ def test_a_patch_ends_with_its_block_and_a_trainer_changes_only_its_own_copy(cli
     assert unshared(hf.GPT2LMHeadModel.from_pretrained(tmp_path))
 
 
+@pytest.mark.slow
 def test_from_pretrained_takes_the_other_libraries_classes(client, tmp_path):
     from sentence_transformers import SentenceTransformer
 

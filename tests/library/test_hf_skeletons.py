@@ -149,6 +149,7 @@ def test_a_new_head_leaves_the_generator_as_a_load_does(client, tmp_path, loads)
     assert (torch.equal(*states), loads.call_count) == (True, 1)
 
 
+@pytest.mark.slow
 def test_settings_arguments_and_releases_each_make_another_entry(client, tmp_path, monkeypatch):
     kind = save_tiny("t5", tmp_path)
 

@@ -269,6 +269,7 @@ def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     assert drain(queue) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_killed_consumer_loses_only_what_it_took_and_its_slots_return(daemon, client, run):
     queue = Queue("q", client=client)
     for number in range(10):

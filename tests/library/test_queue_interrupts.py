@@ -158,6 +158,7 @@ def test_exceptions_leave_no_memory_behind(client, call):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # over a thousand forks, of a process that earlier tests have made large
 @pytest.mark.parametrize("case", CALLS)
 def test_a_fork_at_any_step_leaves_two_processes_that_work(client, case):
     """The child returns into the call too, as if it had been forked just before it or after it."""

@@ -68,6 +68,7 @@ def test_a_watch_tells_new_from_old_across_steps(client, set_clock):
     assert next(before_second).version == 2
 
 
+@pytest.mark.slow
 def test_the_grace_counts_only_the_time_for_which_the_daemon_answers(start_daemon, run, tmp_path):
     """Its recovery takes an hour, by its own clock. The holder is back soon after."""
     slow = """

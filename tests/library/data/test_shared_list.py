@@ -37,6 +37,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(values, max_size=5))
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_records_keep_their_types(client, items):
@@ -105,6 +106,7 @@ def test_a_codec_may_give_text(client):
     assert SharedList([collections.OrderedDict(a=1)], client=client, codec=json)[0] == {"a": 1}
 
 
+@pytest.mark.slow
 def test_an_unnamed_list_goes_with_its_last_holder(daemon, client):
     shared = SharedList((str(n) for n in range(100_000)), client=client)
     packed = pickle.dumps(shared)
@@ -145,6 +147,7 @@ def test_unrelated_jobs_build_it_once_per_fingerprint_without_holding_it(daemon,
         SharedList.get_or_create("go", list, client=client)
 
 
+@pytest.mark.slow
 def test_workers_reading_500_000_dicts_do_not_grow(client):
     count = 500_000
     shared = SharedList(({"path": f"{n}.jpg", "label": n} for n in range(count)), client=client)
@@ -189,6 +192,7 @@ def test_a_codec_takes_only_a_views_own_values(client):
     assert pickle.loads(pickle.dumps(rows[1])).storage_offset() == 1024
 
 
+@pytest.mark.slow
 def test_a_plain_pickle_keeps_the_list_only_for_a_moment(daemon, client):
     pickled = pickle.dumps(SharedList([1, 2], client=client))
     assert [*pickle.loads(pickled)] == [1, 2]

@@ -116,6 +116,7 @@ def test_a_workers_exception_surfaces_and_iteration_goes_on(client):
     assert next(batches).item() == 3
 
 
+@pytest.mark.slow
 def test_a_killed_worker_surfaces(daemon, run):
     code = """
         import torch

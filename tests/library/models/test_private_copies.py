@@ -56,6 +56,7 @@ def test_share_memory_warns_before_it_copies(client):
     assert (model.weight.is_shared(), unshared(model)) == (True, ["weight", "bias"])
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_writes_only_what_differs_from_rank_0(daemon, run, tmp_path):
     code = f"""
         import torch

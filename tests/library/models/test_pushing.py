@@ -204,6 +204,7 @@ def test_an_entry_with_the_first_releases_checkpoint_wrapper_names_binds(client)
     assert_same(client.bind("w", checkpointed(small())).state_dict(), trainer.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)  # the first run downloads the model
 def test_a_sentence_transformer_swaps_while_a_request_runs(client):
     from sentence_transformers import SentenceTransformer
