@@ -7,7 +7,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.harness import ROOT, STRATEGIES, Daemon, Program
+from tests.harness import ROOT, STRATEGIES, Daemon, Program, slow_except
 from tests.launcher import LAUNCHER
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -108,7 +108,8 @@ def strategy():
 def pytest_generate_tests(metafunc):
     marked = metafunc.definition.get_closest_marker("both_strategies")
     if marked and "strategy" in metafunc.fixturenames:
-        metafunc.parametrize("strategy", STRATEGIES)
+        # Other quick tests name `file_system` themselves.
+        metafunc.parametrize("strategy", slow_except(["file_descriptor"], STRATEGIES))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 from tests.harness import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "systemd/README.md"]
-SLOW_PAGES = {"checkpoints.md", "guide.md", "models.md"}
+SLOW_PAGES = {"checkpoints.md", "data.md", "guide.md", "models.md", "updates.md"}
 # What torchrun gives a job of one rank.
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 

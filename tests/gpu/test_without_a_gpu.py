@@ -20,6 +20,7 @@ def test_a_publisher_is_told_the_cure(client):
     assert client.list(all=True) == []
 
 
+@pytest.mark.slow
 def test_a_keeper_that_cannot_see_the_gpu_says_so_and_leaves(daemon, client):
     connection = client.connection
     draft = connection.call(Begin("w")).reply.id

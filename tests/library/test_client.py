@@ -353,6 +353,7 @@ def test_get_or_create_never_gives_less_than_min_version(client):
         client.get_or_create("w", list, min_version=5)
 
 
+@pytest.mark.slow
 def test_a_long_listing_has_every_name_that_is_replaced_meanwhile(daemon, client, run):
     client.put_many({f"entry/{number}": number for number in range(5000)})
     program = run(daemon, "client.put('z', 0); say('begun')\nwhile True: client.put('z', 0)")

@@ -62,6 +62,7 @@ def test_an_item_that_can_never_be_decoded_raises_once_and_blocks_nothing(client
     assert queue.get_nowait() == "next"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["exits", "is killed"])
 def test_a_consumer_that_cannot_reach_the_daemon_loses_no_item(daemon, client, run, end):
     queue = Queue("q", client=client)

@@ -24,6 +24,7 @@ def restarted_full(daemon):
     return client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "publish",
     [

@@ -83,6 +83,7 @@ def test_a_restart_loads_only_what_has_changed_and_undoes_no_deploy(file, client
     assert restart() == [(2, "built"), (3, "deployed")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["./first.safetensors", "first.safetensors"])
 def test_an_entry_outlives_its_source_but_a_new_table_needs_one(file, client, source):
     file.write_text(f'[[preload]]\nname = "first"\nsource = "{source}"\n')

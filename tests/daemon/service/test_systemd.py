@@ -250,6 +250,7 @@ def test_sockets_open_to_others_are_refused_where_users_look_alike(systemd):
     systemd.serving_pid()
 
 
+@pytest.mark.slow
 def test_doctor_warns_of_a_daemon_that_dies_with_its_starter_and_its_cure_works(systemd):
     def lifetime():
         found = json.loads(systemd.ctl("--address", "/run/alice/own", "doctor", "--json"))

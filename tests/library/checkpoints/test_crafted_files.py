@@ -32,6 +32,7 @@ def saved(tree, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opcodes", "cause"),
     [

@@ -22,6 +22,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_model", [False, True])
 def test_each_way_follows_every_other(client, load, tmp_path, is_model):
     try:

@@ -190,6 +190,7 @@ def test_names_and_metadata_stay_text(daemon, hostile_page):
     assert text.count(r"<img src=x>\x1b[2J[bold]") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_agrees(hostile_page, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"

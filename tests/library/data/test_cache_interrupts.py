@@ -130,6 +130,7 @@ def test_an_exception(trial, stride):
     at_each_line(attempt, stride)
 
 
+@pytest.mark.slow
 @strides(41)
 @pytest.mark.parametrize("child_is_first", [False, True])
 def test_a_fork(trial, child_is_first, stride):

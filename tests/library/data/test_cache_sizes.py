@@ -49,6 +49,7 @@ def test_a_clear_is_seen_by_all_and_frees_its_room(client, when_full, nbytes, co
     assert len(held(other, range(15))) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when_full", POLICIES)
 def test_clearing_and_resizing_beside_stopped_writers_tears_nothing(daemon, client, run, when_full):
     code = f"""

@@ -130,6 +130,7 @@ class Lazy:
         return self.database.execute("select ? * factor from t", [index]).fetchone()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("method", START_METHODS)
 def test_a_handle_is_opened_only_where_samples_are_read(wrap, tmp_path, method):

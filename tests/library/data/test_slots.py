@@ -152,6 +152,7 @@ def test_epochs_with_an_early_break_leave_nothing(daemon, client, persistent, ep
     daemon.wait_until_empty()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_killed_trainer_leaves_nothing(daemon, client, run, method):
     code = f"""

@@ -38,6 +38,7 @@ def test_a_seed_gives_its_own_numbers_in_the_build_and_after_it(client, library)
         assert client.info("a").version == client.info("b").version == version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, None])
 @pytest.mark.parametrize("library", GENERATORS)
 def test_asking_again_gives_the_same_until_there_is_another_seed(client, library, number):
@@ -86,6 +87,7 @@ def loaded():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skeleton", [None, fresh])
 @pytest.mark.parametrize(("build", "versions"), [(fresh, 2), (loaded, 1)])
 def test_models_of_other_seeds_are_shared_only_if_equal(client, build, versions, skeleton):

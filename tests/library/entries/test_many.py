@@ -49,6 +49,7 @@ def check_is_two(tree):
     assert tree["x"].tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_one_can_be_sent_on(client):
     client.put_many(numbered(4))
     with child("spawn", check_is_two, client.get_many(numbered(4))[2]):

@@ -13,6 +13,7 @@ from tests.harness import MIB, STRATEGIES
 pytestmark = pytest.mark.both_strategies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torch_strategy", STRATEGIES)
 def test_a_tensor_that_torch_moved_is_adopted_and_outlives_its_producer(
     daemon, client, run, torch_strategy

@@ -159,6 +159,7 @@ def test_any_number_of_updates_keeps_an_entry_compact(client):
     assert values(client.get("w")) == values(expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.randoms(use_true_random=True), st.integers(1, 30), st.integers(1, 300))
 def test_compaction_copies_a_small_multiple_of_what_changes(draw, at_once, hot):

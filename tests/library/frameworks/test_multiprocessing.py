@@ -169,6 +169,7 @@ class Rows(Dataset):
         return self.tensor[index] + fetched[index] + int(self.lease.tensors[index])
 
 
+@pytest.mark.slow
 @pytest.mark.both_strategies
 @pytest.mark.parametrize("method", START_METHODS)
 def test_inside_dataloader_workers(client, method):

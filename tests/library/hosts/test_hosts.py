@@ -87,6 +87,7 @@ def is_asleep(thread_id):
     return psutil.Process(thread_id).status() == psutil.STATUS_SLEEPING
 
 
+@pytest.mark.slow
 def test_no_thread_pool_is_left_to_hang_a_fork(daemon, run):
     code = """
         import ctypes, signal, torch

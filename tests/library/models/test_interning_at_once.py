@@ -151,6 +151,7 @@ def test_no_write_of_another_thread_is_lost(daemon, run, rounds):
     run(daemon, PRELUDE + code, STRICT_MALLOC).finish()
 
 
+@pytest.mark.slow
 def test_a_late_write_is_kept_if_the_threads_do_not_rest_again(daemon, run):
     code = """
         import ctypes

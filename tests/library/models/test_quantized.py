@@ -141,6 +141,7 @@ def test_bytes_packed_for_one_cpu_are_refused_on_another(daemon, client, run):
     assert re.search(r"0\.weight.*packed for one kind of CPU.*IntxWeightOnlyConfig", refusal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qint8", "qint4"])
 def test_quanto_works_once_each_class_that_an_error_names_is_allowed(client, kind, monkeypatch):
     from optimum import quanto

@@ -271,6 +271,7 @@ RESTARTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("restart", RESTARTS)
 def test_a_restarted_trainer_never_merges_its_adapter_twice(client, follow, restart, dtype):

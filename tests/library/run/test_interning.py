@@ -183,6 +183,7 @@ def test_the_compiler_never_meets_a_wire(unedited):
     assert unedited(code).hear() == plain.hear()
 
 
+@pytest.mark.slow
 def test_a_method_that_computes_counts_as_a_call_and_one_that_loads_does_not(unedited):
     program = unedited("""
         class Table(nn.Module):
