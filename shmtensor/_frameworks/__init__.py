@@ -1,7 +1,7 @@
 """Tensors of each framework, to and from plain bytes. Whole models are in `_models`.
 
 The layers below know only layouts and addresses. An *adapter* translates for one framework. It is a
-module with the four functions of `Adapter`, and is imported when its tensors are first met, so a
+module with the functions of `Adapter`, and is imported when its tensors are first met, so a
 program pays for no framework that it does not use.
 
 On the way in, `trees.flatten` calls `describe` on each tensor, which copies nothing, and gives:
@@ -10,13 +10,15 @@ On the way in, `trees.flatten` calls `describe` on each tensor, which copies not
     a Deferred     a layout, and a function that will write the bytes into the segment
     a Composite    the plain parts of a sparse, quantized or subclassed tensor
 
-On the way out, `trees.view` decodes the manifest. It calls `check` on each layout, `rebuild` to lay
-tensors over the mapped segments, and `compose` to join the parts of composites. Any framework can
-read what another has published, if it has the dtype and the layout.
+On the way out, `trees.prepare` decodes the manifest into a `Blueprint`. It calls `check` on each
+layout, and `prepare` to work out all that does not depend on where the memory is. Each time that
+the blueprint is built, it lays new tensors over the mapped segments, and calls `compose` to join
+the parts of composites. Any framework can read what another has published, if it has the dtype and
+the layout.
 
 Every adapter obeys three rules:
 
-- `rebuild` never copies. If the framework would, the adapter raises with the cause and the cure.
+- Building never copies. If the framework would, the adapter raises with the cause and the cure.
 - Each tensor refers to its mapping, and through that to the lease. So the lease ends when the last
   tensor dies, and never before.
 - The tensors are the framework's ordinary ones, so a file that they are saved to loads without us.
@@ -25,7 +27,7 @@ Every adapter obeys three rules:
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, cast
 
 from shmtensor._segments.attachment import Attachment
@@ -34,6 +36,9 @@ from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.errors import InvalidRequestError
 
 Framework = Literal["torch", "numpy", "paddle", "jax"]
+
+# Makes new zero-copy tensors at each call, or raises `ViewError`. It keeps nothing of a call.
+Builder = Callable[[Attachment], list[Any]]
 
 _TENSOR_CLASSES = {"torch": "Tensor", "numpy": "ndarray", "paddle": "Tensor", "jax": "Array"}
 _EXTRAS = ("paddle", "jax")
@@ -56,10 +61,13 @@ class Adapter(Protocol):
     def check(self, layout: Layout) -> None:
         """Raise with the cause and the cure if the framework cannot view this without a copy."""
 
+    def prepare(self, manifest: Manifest, views: Sequence[int]) -> Builder:
+        """What builds a tensor for each of `views`, whose layouts have passed `check`."""
+
     def rebuild(
         self, manifest: Manifest, views: Sequence[int], attachment: Attachment
     ) -> list[Any]:
-        """A zero-copy tensor for each of `views`, whose layouts passed `check`; or `ViewError`."""
+        """As `prepare`, for tensors that are built only once."""
 
     def compose(self, kind: str, params: dict[str, Any], parts: list[Any]) -> Any:
         """Join the parts of a composite."""

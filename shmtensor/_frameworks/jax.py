@@ -1,11 +1,12 @@
 """JAX arrays, by way of NumPy's."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import numpy as np
 
-from shmtensor._frameworks import ViewError, numpy
+from shmtensor._frameworks import Builder, ViewError, numpy
 from shmtensor._frameworks.numpy import compose
 from shmtensor._segments.attachment import Attachment
 from shmtensor._tree import dtypes
@@ -13,7 +14,7 @@ from shmtensor._tree.leaves import Leaf
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["check", "compose", "describe", "rebuild"]
+__all__ = ["check", "compose", "describe", "prepare", "rebuild"]
 
 _DTYPES = dtypes.NUMPY_BUILTIN | set(filter(dtypes.is_ml_dtype, dtypes.ITEMSIZES))
 
@@ -54,7 +55,13 @@ def check(layout: Layout) -> None:
         )
 
 
+def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
+    return partial(rebuild, manifest, views)
+
+
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[jax.Array]:
+    for index in {manifest.view_layouts[view] for view in views}:
+        check(manifest.layouts[index])  # again, since a program can turn 64 bits off at any time
     sources = numpy.rebuild(manifest, views, attachment)
     # Committed to the CPU, or each call on a machine with a GPU would copy them there.
     arrays: list[jax.Array] = jax.device_put(sources, jax.local_devices(backend="cpu")[0])

@@ -1,11 +1,13 @@
 """NumPy arrays. bfloat16 and the fp8 kinds come from the ml_dtypes package."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shmtensor._frameworks import Builder, arrays
 from shmtensor._segments.attachment import Attachment
 from shmtensor._tree import dtypes
 from shmtensor._tree.leaves import Deferred, Leaf, Source
@@ -52,22 +54,37 @@ def elsewhere(dtype: str) -> str:
     return f"use framework={'torch' if torch_only else 'numpy'!r}, or publish it as another dtype"
 
 
-def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Any]:
-    arrays = []
-    for view in views:
-        layout = manifest.layouts[manifest.view_layouts[view]]
-        dtype = dtypes.as_numpy(layout.dtype)
-        storage = manifest.view_storages[view]
-        if storage == NO_STORAGE:
-            array = np.empty(layout.shape, dtype)
-        else:
-            buffer = attachment.buffers[manifest.storage_segments[storage]]
-            offset = manifest.storage_offsets[storage] + manifest.view_offsets[view]
-            array = np.ndarray(layout.shape, dtype, buffer, offset, layout.byte_strides)
+@functools.lru_cache(4096)
+def _form(layout: Layout) -> arrays.Form:
+    return arrays.Form.of(layout, dtypes.as_numpy(layout.dtype))
+
+
+def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
+    of_views = arrays.picker(views)
+    used = set(of_views(manifest.view_layouts))
+    forms = [_form(each) if n in used else None for n, each in enumerate(manifest.layouts)]
+    empty = {}  # the layouts of the views that have no storage, by their places in the result
+    if NO_STORAGE in manifest.view_storages:
+        for place, view in enumerate(views):
+            if manifest.view_storages[view] == NO_STORAGE:
+                empty[place] = manifest.layouts[manifest.view_layouts[view]]
+        views = [view for place, view in enumerate(views) if place not in empty]
+    build_stored = arrays.prepare(manifest, views, forms)
+
+    def build(attachment: Attachment) -> list[Any]:
+        built = list(build_stored(attachment))
+        for place, layout in empty.items():
+            built.insert(place, np.empty(layout.shape, dtypes.as_numpy(layout.dtype)))
         if attachment.mode == "read_only":
-            array.flags.writeable = False
-        arrays.append(array)
-    return arrays
+            for array in built:
+                array.setflags(write=False)
+        return built
+
+    return build
+
+
+def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Any]:
+    return prepare(manifest, views)(attachment)
 
 
 def compose(kind: str, params: dict[str, Any], parts: list[Any]) -> NoReturn:

@@ -1,11 +1,12 @@
 """Paddle's tensors, in host memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import paddle
 from paddle import Tensor
 
-from shmtensor._frameworks import numpy
+from shmtensor._frameworks import Builder, numpy
 from shmtensor._frameworks.numpy import compose
 from shmtensor._segments.attachment import Attachment
 from shmtensor._tree import dtypes
@@ -13,7 +14,7 @@ from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["check", "compose", "describe", "rebuild"]
+__all__ = ["check", "compose", "describe", "prepare", "rebuild"]
 
 # Paddle takes uint16 to mean bfloat16, and cannot compute with the wider unsigned types.
 _BUILTIN = dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}
@@ -47,6 +48,10 @@ def check(layout: Layout) -> None:
     if layout.dtype not in _DTYPES:
         raise InvalidRequestError(f"Paddle has no {layout.dtype}; {numpy.elsewhere(layout.dtype)}")
     numpy.refuse_lazy(layout)
+
+
+def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
+    return partial(rebuild, manifest, views)
 
 
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:

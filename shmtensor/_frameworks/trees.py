@@ -1,7 +1,7 @@
 """Between a user's tree of tensors and an entry: `flatten` on the way in, `view` on the way out."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self, get_args
 
 from shmtensor import _frameworks as frameworks
@@ -14,12 +14,14 @@ from shmtensor._session.holds import Grant
 from shmtensor._tree import labels, nodes
 from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest, Node
+from shmtensor._units import KIB
 from shmtensor._wire.replies import VersionReply
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 Key = str | int
 
 _MODES = get_args(Mode)
+_REMEMBERED_BYTES = 64 * KIB  # the largest manifest whose blueprint is kept for other versions
 
 
 def flatten(tree: Any) -> nodes.Flat:
@@ -65,7 +67,7 @@ def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
         attachment = Attachment.of(grant, mode)
         attachment.buffers.pins = viewing.pin
         unmapped = attachment.buffers.unmapped
-        return rebuild(Manifest.decode(grant.reply.manifest), attachment, viewing), attachment
+        return prepare(grant.reply.manifest, viewing).build(attachment), attachment
     except BaseException:
         grant.hold.end()
         raise
@@ -90,30 +92,74 @@ def host_mode(asked: Mode | None, reply: VersionReply) -> Mode:
     return asked or ("shared" if reply.writable else "copy_on_write")
 
 
+class Blueprint:
+    """A manifest's tree, or some of its keys, checked for one framework and ready to be built.
+
+    It never changes, and holds no memory or lease. So it can be kept, used by many threads at
+    once, and built over any version that has this manifest.
+    """
+
+    def __init__(
+        self, manifest: Manifest, framework: Framework, keys: Sequence[Key] | None = None
+    ) -> None:
+        self._manifest = manifest
+        self._adapter = frameworks.adapter(framework)
+        self._with_torch = framework == "torch"
+        self._root = manifest.tree
+        self._picked = None  # the views that `keys` need
+        views: Sequence[int] = range(len(manifest.view_layouts))
+        layouts = manifest.layouts
+        if keys is not None:
+            self._root = _select(manifest.tree, keys)
+            views = list({v for _, node in nodes.walk(self._root) for v in nodes.views_of(node)})
+            layouts = [layouts[index] for index in {manifest.view_layouts[view] for view in views}]
+            self._picked = views
+        try:
+            for layout in layouts:
+                self._adapter.check(layout)
+        except InvalidRequestError as error:
+            raise _naming_the_tensor(error, manifest, self._root, self._adapter, None) from None
+        self._build_tensors = self._adapter.prepare(manifest, views)
+        self._flat_keys = nodes.keys_if_flat(self._root, views)
+        self._labels = labels.in_notes(manifest.notes)
+        if keys is not None:  # some of its keys make a plain dict, whatever the whole was
+            self._labels.pop((), None)
+
+    def build(self, attachment: Attachment) -> Any:
+        """A new tree over the attachment's memory. No two share an object that can be changed."""
+        built: Any = None
+        try:
+            built = self._build_tensors(attachment)
+            if self._flat_keys is not None:
+                tree = dict(zip(self._flat_keys, built))  # noqa: B905 (a keyword slows the call)
+            else:
+                if self._picked is not None:
+                    built = dict(zip(self._picked, built, strict=True))
+                tree = nodes.unflatten(self._root, built, partial(_compose, self._adapter, {}))
+        except InvalidRequestError as error:
+            named = _naming_the_tensor(error, self._manifest, self._root, self._adapter, built)
+            raise named from None
+        if not self._labels:  # it has only plain dicts, lists and tuples
+            return tree
+        return nodes.with_types(tree, self._labels, with_torch=self._with_torch)
+
+
+def prepare(packed: bytes, viewing: Viewing) -> Blueprint:
+    """The blueprint of a stored manifest, for the framework and the keys that `viewing` names."""
+    if viewing.keys is None and len(packed) <= _REMEMBERED_BYTES:
+        return _remembered(packed, viewing.framework)
+    return Blueprint(Manifest.decode(packed), viewing.framework, viewing.keys)
+
+
+@lru_cache(32)
+def _remembered(packed: bytes, framework: Framework) -> Blueprint:
+    """An entry's versions tend to differ only in their tensors' values, and share a manifest."""
+    return Blueprint(Manifest.decode(packed), framework)
+
+
 def rebuild(manifest: Manifest, attachment: Attachment, viewing: Viewing) -> Any:
     """The manifest's tree, or the keys that `viewing` picks, over the attachment's memory."""
-    adapter = frameworks.adapter(viewing.framework)
-    root = manifest.tree if viewing.keys is None else _select(manifest.tree, viewing.keys)
-    built: Any = None
-    try:
-        if viewing.keys is None:
-            for layout in manifest.layouts:
-                adapter.check(layout)
-            built = adapter.rebuild(manifest, range(len(manifest.view_layouts)), attachment)
-        else:
-            views = list({view for _, node in nodes.walk(root) for view in nodes.views_of(node)})
-            for index in {manifest.view_layouts[view] for view in views}:
-                adapter.check(manifest.layouts[index])
-            built = dict(zip(views, adapter.rebuild(manifest, views, attachment), strict=True))
-        tree = nodes.unflatten(root, built, partial(_compose, adapter, {}))
-    except InvalidRequestError as error:
-        raise _naming_the_tensor(error, manifest, root, adapter, built) from None
-    found = labels.in_notes(manifest.notes) if manifest.notes else None
-    if not found:  # it has only plain dicts, lists and tuples
-        return tree
-    if viewing.keys is not None:  # some of its keys make a plain dict, whatever the whole was
-        found.pop((), None)
-    return nodes.with_types(tree, found, with_torch=viewing.framework == "torch")
+    return Blueprint(manifest, viewing.framework, viewing.keys).build(attachment)
 
 
 def rebuild_alike(
@@ -128,13 +174,14 @@ def rebuild_alike(
         attachment.buffers.update(enumerate(map(np.asarray, some)))
         return attachment
 
+    blueprint = Blueprint(manifest, viewing.framework, viewing.keys)
     if viewing.keys is not None or manifest.notes or len(memories) == 1:
-        return [rebuild(manifest, attached([each]), viewing) for each in memories]
-    first = rebuild(manifest, attached(memories[:1]), viewing)  # it raises for them all
+        return [blueprint.build(attached([each])) for each in memories]
+    first = blueprint.build(attached(memories[:1]))  # it raises for them all
     adapter = frameworks.adapter(viewing.framework)
     count = len(manifest.view_layouts)
     rest = manifest.repeated(len(memories) - 1)
-    built = adapter.rebuild(rest, range(len(rest.view_layouts)), attached(memories[1:]))
+    built = adapter.prepare(rest, range(len(rest.view_layouts)))(attached(memories[1:]))
     compose = partial(_compose, adapter, {})
     return [first] + [
         nodes.unflatten(manifest.tree, built[index * count : (index + 1) * count], compose)

@@ -169,6 +169,13 @@ def unflatten(
     return items if kind == "list" else tuple(items)
 
 
+def keys_if_flat(node: Node, views: Sequence[int]) -> Sequence[str | int] | None:
+    """The keys, if the node is a dict of just these views, in this order, as most trees are."""
+    if type(node) is int or node[0] != "dict" or tuple(node[2]) != tuple(views):
+        return None
+    return tuple(node[1])
+
+
 def with_types(tree: Any, found: Mapping[Path, Label], *, with_torch: bool) -> Any:
     """Turn each labelled value of a tree from `unflatten` into the class that it stands for."""
     below: dict[Path, set[str | int]] = defaultdict(set)  # the steps that lead to a label

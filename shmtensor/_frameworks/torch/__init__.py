@@ -11,9 +11,16 @@ calls that would copy them in silence. Plain pickle and `torch.save` are left al
 
 from shmtensor._frameworks.torch import copying_calls, reducers
 from shmtensor._frameworks.torch.composites import compose
-from shmtensor._frameworks.torch.tensors import check, describe, rebuild, simple_bytes, viewer
+from shmtensor._frameworks.torch.tensors import (
+    check,
+    describe,
+    prepare,
+    rebuild,
+    simple_bytes,
+    viewer,
+)
 
-__all__ = ["check", "compose", "describe", "rebuild", "simple_bytes", "viewer"]
+__all__ = ["check", "compose", "describe", "prepare", "rebuild", "simple_bytes", "viewer"]
 
 reducers.register()
 copying_calls.register()

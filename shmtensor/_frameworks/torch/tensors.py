@@ -1,7 +1,6 @@
 """Describe torch tensors for publishing, and rebuild them from a manifest."""
 
 import functools
-import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from shmtensor._frameworks import Builder, arrays
 from shmtensor._frameworks.torch import composites, private, storages, subclasses
 from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
@@ -23,6 +23,8 @@ DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in dtypes.ITEMSIZES if hasattr(torch, name)
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The dtypes that NumPy lacks. Their arrays have integers of that size, which torch views as these.
+_CASTS = {name: dtype for name, dtype in DTYPES.items() if name not in dtypes.NUMPY_BUILTIN}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -86,22 +88,13 @@ def _with_flags(tensor: Tensor, layout: Layout) -> Tensor:
     return private.neg_view(tensor) if layout.neg else tensor
 
 
-# The array's shape, dtype and strides in bytes; and if NumPy lacks the tensor's dtype, so that the
-# array has integers of that size, the dtype to view them as.
-_Recipe = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...] | None, torch.dtype | None]
-
-
 @functools.lru_cache(4096)
-def _recipe(layout: Layout) -> _Recipe | None:
+def _form(layout: Layout) -> arrays.Form | None:
     """How to build a view through NumPy, which takes half the time of any way within torch."""
     if layout.conj or layout.neg or layout.dtype not in DTYPES:
         return None
-    strides = (
-        None if layout == Layout.contiguous(layout.dtype, layout.shape) else layout.byte_strides
-    )
-    if layout.dtype in dtypes.NUMPY_BUILTIN:
-        return layout.shape, np.dtype(layout.dtype), strides, None
-    return layout.shape, np.dtype(f"i{layout.itemsize}"), strides, DTYPES[layout.dtype]
+    carrier = f"i{layout.itemsize}" if layout.dtype in _CASTS else layout.dtype
+    return arrays.Form.of(layout, np.dtype(carrier))
 
 
 def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
@@ -112,12 +105,13 @@ def over_buffer(buffer: Buffer, offset: int, layout: Layout) -> Tensor:
 @functools.lru_cache(1024)
 def viewer(layout: Layout) -> Callable[[Buffer, int], Tensor]:
     """As `over_buffer`, for many tensors of one layout."""
-    recipe = _recipe(layout)
-    if recipe is None or 0 in layout.shape:
+    form = _form(layout)
+    if form is None or 0 in layout.shape:
         return lambda buffer, offset: over_storage(
             storages.over_range(buffer, offset, layout.extent), 0, layout
         )
-    shape, carrier, strides, dtype = recipe
+    shape, carrier, strides = form
+    dtype = _CASTS.get(layout.dtype)
 
     def view(buffer: Buffer, offset: int) -> Tensor:
         tensor = torch.from_numpy(np.ndarray(shape, carrier, buffer, offset, strides))
@@ -156,7 +150,50 @@ def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
 
 
 def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
-    """A tensor for each view. Most take the quick way of `_each_alone`."""
+    return prepare(manifest, views)(attachment)
+
+
+def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
+    """Views that have a storage to themselves, which is usual, take the quick way through NumPy."""
+    view_storages = manifest.view_storages
+    forms = [_form(layout) for layout in manifest.layouts]
+    crowded = {NO_STORAGE}  # the storages that do not belong to exactly one view
+    used = set(view_storages)
+    if len(used) < len(view_storages):
+        crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
+    alone = views
+    others = []
+    if not (all(forms) and crowded.isdisjoint(used)):
+        alone = []
+        for view in views:
+            is_alone = forms[manifest.view_layouts[view]] and view_storages[view] not in crowded
+            (alone if is_alone else others).append(view)
+    build_arrays = arrays.prepare(manifest, alone, forms)
+    casts: Sequence[torch.dtype | None] = [_CASTS.get(each.dtype) for each in manifest.layouts]
+    if any(casts):
+        casts = arrays.picker(arrays.picker(alone)(manifest.view_layouts))(casts)
+    has_casts = any(casts)
+
+    def build(attachment: Attachment) -> list[Tensor]:
+        if attachment.mode == "shared" or attachment.devices:
+            return _over_their_storages(manifest, views, attachment)
+        tensors = list(map(torch.from_numpy, build_arrays(attachment)))
+        if has_casts:
+            pairs = zip(tensors, casts, strict=True)
+            tensors = [tensor if cast is None else tensor.view(cast) for tensor, cast in pairs]
+        if not others:
+            return tensors
+        tensors += _over_their_storages(manifest, others, attachment)
+        built = dict(zip([*alone, *others], tensors, strict=True))
+        return [built[view] for view in views]
+
+    return build
+
+
+def _over_their_storages(
+    manifest: Manifest, views: Sequence[int], attachment: Attachment
+) -> list[Tensor]:
+    """The general way, in which views of one storage get one storage here too."""
     view_storages = manifest.view_storages
     view_offsets = manifest.view_offsets
     segments = manifest.storage_segments
@@ -165,7 +202,6 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
     opened: dict[int, UntypedStorage] = {}
 
     def over_its_storage(view: int) -> Tensor:
-        """The general way, in which views of one storage get one storage here too."""
         layout = manifest.layouts[manifest.view_layouts[view]]
         storage = view_storages[view]
         if storage == NO_STORAGE:
@@ -187,51 +223,4 @@ def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) ->
                 opened[storage] = storages.over_gpu(attachment, segment, start, size)
         return over_storage(opened[storage], view_offsets[view], layout)
 
-    if shared or attachment.devices:
-        return [over_its_storage(view) for view in views]
-
-    recipes = [_recipe(layout) for layout in manifest.layouts]
-    crowded = {NO_STORAGE}  # the storages that do not belong to exactly one view
-    used = set(view_storages)
-    if len(used) < len(view_storages):
-        crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
-    if all(recipes) and crowded.isdisjoint(used):
-        return _each_alone(manifest, views, recipes, attachment)
-    alone = [
-        view
-        for view in views
-        if recipes[manifest.view_layouts[view]] and view_storages[view] not in crowded
-    ]
-    built = dict(zip(alone, _each_alone(manifest, alone, recipes, attachment), strict=True))
-    return [built[view] if view in built else over_its_storage(view) for view in views]
-
-
-def _each_alone(
-    manifest: Manifest, views: Sequence[int], recipes: list[Any], attachment: Attachment
-) -> list[Tensor]:
-    """Build the views that have a storage to themselves, which is the usual case.
-
-    This is most of the time of a large `get`, so each loop is a `map` or an `itemgetter`, which
-    runs in C.
-    """
-    if not views:
-        return []
-    of_views = _picker(views)
-    of_storages = _picker(of_views(manifest.view_storages))
-    of_layouts = _picker(of_views(manifest.view_layouts))
-    columns = zip(*(recipe or (None,) * 4 for recipe in recipes), strict=True)
-    shapes, carriers, strides, casts = map(of_layouts, columns)
-    buffers = _picker(of_storages(manifest.storage_segments))(attachment.buffers)
-    starts = of_storages(manifest.storage_offsets)
-    offsets = of_views(manifest.view_offsets)
-    places = map(operator.add, starts, offsets) if any(offsets) else starts
-    array: Any = np.ndarray
-    tensors = map(torch.from_numpy, map(array, shapes, carriers, buffers, places, strides))
-    if not any(casts):
-        return list(tensors)
-    return [t if cast is None else t.view(cast) for t, cast in zip(tensors, casts, strict=True)]
-
-
-def _picker(indexes: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
-    """A function that takes these items from a sequence. `itemgetter` gives a single one bare."""
-    return operator.itemgetter(*indexes) if len(indexes) > 1 else lambda items: [items[indexes[0]]]
+    return [over_its_storage(view) for view in views]
