@@ -1,5 +1,6 @@
 """The `shmtensord` command: a serving process, under systemd or under a supervisor of its own."""
 
+import contextlib
 import logging
 import os
 import resource
@@ -55,6 +56,9 @@ def _listen(config: Config, passed: list[tuple[str, Handle]]) -> Listeners:
     if config.users is not None:
         require_true_credentials()  # before anything is opened to them
     listeners = Listeners(config.address, config.users, passed)
+    # Other users may be let into the folder, and a log that is already there may have any mode.
+    with contextlib.suppress(FileNotFoundError):
+        os.chmod(address.inside(listeners.folder, "daemon.log"), 0o600)
     if config.users is None and listeners.may_admit_others():
         require_true_credentials()
     return listeners

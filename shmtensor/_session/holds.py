@@ -71,10 +71,14 @@ class Hold(Registration):
         """It takes no lease, so it serves only while something else keeps the version alive."""
         return Ticket(self.connection, self.version_id)
 
+    def finish_writes(self) -> None:
+        """Wait until another process would see all that this one has written to the memory."""
+        for wait in self._before_transfer:
+            wait()
+
     def transfer(self) -> "Ticket":
         """Keep the version alive until another process claims it, or this one exits."""
-        for finish_writes in self._before_transfer:
-            finish_writes()
+        self.finish_writes()
         hold = Hold(self.connection, self.version_id)
         # Before the request: if the daemon crashes right after its reply, another thread takes
         # this lease again, and must take it as a transfer.

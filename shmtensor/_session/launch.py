@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from shmtensor._wire import address
@@ -25,7 +26,8 @@ def child_environment() -> dict[str, str]:
 def start_daemon(path: Path, timeout: float) -> None:
     """Start one, unless another process is doing so or has just done so."""
     folder = address.open_folder(path, create=True)
-    with open(address.inside(folder, "daemon.log"), "ab") as log:
+    privately = partial(os.open, mode=0o600)
+    with open(address.inside(folder, "daemon.log"), "ab", opener=privately) as log:
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -26,6 +26,15 @@ def may_see(peer: Peer, record: Record) -> bool:
     return peer.admin or may_read(peer, record)
 
 
+def command_seen_by(viewer: Peer | None, peer: Peer) -> str:
+    """Arguments may hold secrets, so only the process's own user and root get them."""
+    if viewer and viewer.uid in (peer.uid, 0):
+        return peer.command
+    # Not by the shell's rules: a process that sets its own title has all of it as one quoted word.
+    program, _, _ = peer.command.partition(" ")
+    return program.strip("'")
+
+
 def require_owner(peer: Peer, owner: int, verb: str) -> None:
     if peer.uid != owner and not peer.admin:
         raise AccessDeniedError(

@@ -58,14 +58,16 @@ class Followers:
     def reports(self, key: Key) -> Collection[tuple[Peer, Follow]]:
         return self._reports.get(key, {}).values()
 
-    def of(self, key: Key, current: Record | None) -> Iterator[FollowerStatus]:
+    def of(
+        self, key: Key, current: Record | None, viewer: Peer | None = None
+    ) -> Iterator[FollowerStatus]:
         """How each follower of a name stands towards its `current` version, if it has one."""
         for peer, report in self.reports(key):
             # An error about an earlier version says nothing of this one.
             error = report.error if not current or report.newest == current.number else None
             if current and not access.may_read(peer, current):
                 error = "its user is not among this version's readers"
-            who = (peer.pid, peer.command, peer.label, peer.hostname)
+            who = (peer.pid, access.command_seen_by(viewer, peer), peer.label, peer.hostname)
             yield FollowerStatus(*who, report.version, report.binds_module, error)
 
 

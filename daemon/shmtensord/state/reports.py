@@ -5,19 +5,20 @@ from shmtensor._os.accounts import user_name
 from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import Holder, Stats
 from shmtensor._wire.replies import PackedEntry
-from shmtensord.state.access import readers_name
+from shmtensord.state.access import command_seen_by, readers_name
 from shmtensord.state.model import ActiveLease, Peer, Version
 from shmtensord.state.origins import origin_of
 from shmtensord.state.store import Store
 from shmtensord.state.usage import DISK, record_bytes
 
 
-def _holder(peer: Peer, since: float, num_leases: int) -> Holder:
-    return Holder(peer.pid, peer.command, peer.label, peer.hostname, since, num_leases)
+def _holder(peer: Peer, since: float, num_leases: int, viewer: Peer | None) -> Holder:
+    command = command_seen_by(viewer, peer)
+    return Holder(peer.pid, command, peer.label, peer.hostname, since, num_leases)
 
 
-def entry(store: Store, version: Version) -> PackedEntry:
-    """Describe a version. A queue's size includes that of its parts."""
+def entry(store: Store, version: Version, viewer: Peer | None = None) -> PackedEntry:
+    """Describe a version to `viewer`, or to anyone. A queue's size includes that of its parts."""
     record = version.record
     terms = record.terms
     by_peer: dict[str, list[ActiveLease]] = {}
@@ -44,7 +45,8 @@ def entry(store: Store, version: Version) -> PackedEntry:
         num_tensors=record.num_tensors,
         num_leases=len(version.leases),
         holders=[
-            _holder(own[0].peer, store.to_unix(own[0].since), len(own)) for own in by_peer.values()
+            _holder(own[0].peer, store.to_unix(own[0].since), len(own), viewer)
+            for own in by_peer.values()
         ],
         strategy="cuda_ipc" if gpus else terms.strategy,
         device=",".join(gpus) or HOST,
@@ -52,7 +54,7 @@ def entry(store: Store, version: Version) -> PackedEntry:
         record_bytes=charged,
         owner=user_name(record.owner),
         readers=readers_name(terms.readers),
-        creator=_holder(record.creator, record.created, 0),
+        creator=_holder(record.creator, record.created, 0, viewer),
         metadata=terms.metadata,
         created=record.created,
         last_used=store.to_unix(version.last_used),

@@ -1,6 +1,7 @@
 """What each process last said of its weights. Nothing of this is stored: processes say it again."""
 
 from shmtensor._wire.weight_reports import ProcessWeights, ReportWeights
+from shmtensord.state.access import command_seen_by
 from shmtensord.state.model import Peer
 
 
@@ -26,7 +27,7 @@ class WeightReports:
     def seen_by(self, viewer: Peer) -> list[ProcessWeights]:
         return [
             ProcessWeights(
-                *(peer.pid, peer.command, peer.label, peer.hostname),
+                *(peer.pid, command_seen_by(viewer, peer), peer.label, peer.hostname),
                 *(report.shared_bytes, report.private_bytes, report.reasons, report.fallbacks),
             )
             for peer, report in self._by_peer.values()

@@ -40,7 +40,7 @@ def list_followers(
         if not context.store.grace.awaits_clients:
             break
         yield A_MOMENT
-    statuses = list(context.followers.of(key, current))
+    statuses = list(context.followers.of(key, current, request.peer))
     listing = FollowerListing(current.number if current else 0, statuses)
     if command.with_needs:
         listing.needs = [report.needs for _, report in context.followers.reports(key)]
@@ -58,7 +58,7 @@ def list_stragglers(
         if version and access.may_see(request.peer, version.record):
             current = version.record
             age = time.monotonic() - (current.published or 0)
-            for status in context.followers.of(key, current):
+            for status in context.followers.of(key, current, request.peer):
                 listing.count += 1
                 if standing(status, current) != "current":
                     listing.stragglers.append(Straggler(key.name, current.number, age, status))

@@ -20,7 +20,7 @@ from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Change, Steps
 from shmtensord.state import access, reports
-from shmtensord.state.model import Version, changed
+from shmtensord.state.model import Peer, Version, changed
 from shmtensord.state.store import Store
 
 _LISTED_AT_ONCE = 100
@@ -39,14 +39,14 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Steps[D
         record = version.record
         access.require_reader(request.peer, record, to_see=True)
         if record.id != command.after:
-            entry = _describe(context, version)
+            entry = _describe(context, version, request.peer)
             return Description(entry, record.id, record.published, time.monotonic())
         yield Change(key, NotFoundError(f"{key.name!r} is still at version {record.number}"))
 
 
-def _describe(context: Context, version: Version) -> PackedEntry:
+def _describe(context: Context, version: Version, viewer: Peer) -> PackedEntry:
     """As `reports.entry`, with the figures that only a container's own memory holds."""
-    entry = reports.entry(context.store, version)
+    entry = reports.entry(context.store, version, viewer)
     if entry.kind == "tree" or entry.state == "pending":
         return entry
     if entry.kind == "queue":
@@ -56,11 +56,13 @@ def _describe(context: Context, version: Version) -> PackedEntry:
     return caches.with_counts(context, version, entry)
 
 
-def _with_other_caches(store: Store, version: Version, entry: PackedEntry) -> PackedEntry:
+def _with_other_caches(
+    store: Store, version: Version, entry: PackedEntry, viewer: Peer
+) -> PackedEntry:
     """In a listing with one row for each name, a cache's row stands for all under its name."""
     key = version.record.key
     for cache in store.caches(key)[1:] if key else ():
-        other = reports.entry(store, cache)
+        other = reports.entry(store, cache, viewer)
         entry = changed(
             entry,
             nbytes=entry.nbytes + other.nbytes,
@@ -118,9 +120,9 @@ def list_entries(
             ):
                 # By name, with the unnamed last. Then by version, with the pending ones last.
                 order = (not name, name, not record.number, record.number)
-                entry = _describe(context, version)
+                entry = _describe(context, version, request.peer)
                 if entry.kind == "cache" and not command.all:
-                    entry = _with_other_caches(store, version, entry)
+                    entry = _with_other_caches(store, version, entry, request.peer)
                 run.append((order, codec.encode(entry)))
         runs.append(sorted(run))
     entries: list[Any] = []
@@ -145,7 +147,7 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")
     context.store.delete(key)
     queues.on_deleted(context, key)
-    return Description(reports.entry(context.store, version), version.record.id)
+    return Description(reports.entry(context.store, version, request.peer), version.record.id)
 
 
 def count_entries(
