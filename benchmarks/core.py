@@ -18,7 +18,15 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import (
+    delete_and_settle,
+    get_by_request,
+    in_ms,
+    medians,
+    private_daemon,
+    report,
+    state_dict,
+)
 from shmtensor._units import GIB, MIB
 
 STRATEGIES = ("file_descriptor", "file_system")
@@ -32,11 +40,11 @@ def get_beside_safetensors(client: shmtensor.Client, count: int, nbytes: int, ta
             client.put("weights", tensors)
             del tensors
             contestants: dict[str, Callable[[], object]] = {
-                "get": lambda: client.get("weights"),
+                "get": lambda: get_by_request(client, "weights"),
                 "load_file": lambda: safetensors.torch.load_file(file.name),
             }
             seconds = medians(contestants, rounds=41)
-        what = f"load_file / get, {count:,} tensors, {nbytes // MIB} MiB, {dtype}"
+        what = f"load_file / first get, {count:,} tensors, {nbytes // MIB} MiB, {dtype}"
         report(what, seconds["load_file"] / seconds["get"], target, in_ms(seconds))
     client.delete("weights")
 
@@ -84,11 +92,11 @@ def read_every_page(tensors: dict[str, torch.Tensor]) -> None:
 
 
 def worker(client: shmtensor.Client, pipe: Connection) -> None:
-    """Given a pickle, or nothing to mean `get`: times reading every page, twice."""
+    """Given a pickle, or nothing to mean a first `get`: times reading every page, twice."""
     while True:
         message = pipe.recv_bytes()
         began = time.perf_counter()
-        tensors = pickle.loads(message) if message else client.get("weights")
+        tensors = pickle.loads(message) if message else get_by_request(client, "weights")
         read_every_page(tensors)
         once = time.perf_counter()
         read_every_page(tensors)
@@ -133,7 +141,7 @@ def readers(client: shmtensor.Client) -> None:
             ask(pipe)
         first, again = np.median(ours, axis=0)
         seconds = {"torch": statistics.median(theirs), "get": first, "the reads alone": again}
-        what = f"torch's {strategy} / get, then reading every page of 1 GiB"
+        what = f"torch's {strategy} / first get, and reading each page of 1 GiB"
         report(what, seconds["torch"] / seconds["get"], ">= 15", in_ms(seconds))
         del shared
     for process in workers:

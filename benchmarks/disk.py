@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import get_by_request, in_ms, medians, private_daemon, report, state_dict
 from shmtensor._units import GIB
 
 TENSORS = 300
@@ -42,12 +42,13 @@ def main() -> None:
         save()
         put()
         readers = {
-            "get": lambda: client.get("weights"),
+            "get": lambda: get_by_request(client, "weights"),
             "load_file": lambda: safetensors.torch.load_file(path),
         }
         seconds = medians(readers, rounds=30)
         ratio = seconds["load_file"] / seconds["get"]
-        report(f"load_file / warm get, {TENSORS} tensors, 1 GiB", ratio, ">= 3", in_ms(seconds))
+        what = f"load_file / first get, {TENSORS} tensors, 1 GiB in the page cache"
+        report(what, ratio, ">= 3", in_ms(seconds))
 
 
 if __name__ == "__main__":

@@ -1,101 +1,286 @@
-"""A small `get` beside a bare ZeroMQ round trip, on an empty daemon and on a crowded one."""
+"""The basic calls beside safetensors: with the client and the daemon on one core, and on any.
 
+On some VMs, waking another core costs more than reading a small file. So the targets are for one
+core. The files are on a tmpfs, where they are fastest. Each figure is the median of the rounds'
+ratios, with their quartiles. The last result of every turn is checked.
+
+A *first* get is of a version that this process has not got, and asks the daemon. A *repeated* get
+asks nothing. The process remembers a few manifests, which an entry's versions usually share; the
+rows with *new keys* go without that.
+"""
+
+import contextlib
 import gc
+import itertools
 import multiprocessing
+import os
 import resource
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
-import zmq
+from safetensors.torch import load_file, save_file
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report, state_dict
-from shmtensor._units import MIB
+from benchmarks.measure import get_by_request, private_daemon, report, state_dict
+from shmtensor._units import GIB, KIB
 
-CALLS = 200  # back to back, in each turn
-ENTRIES = 5000
-CLIENTS = 500
+ROUNDS = 9
+CALLS = 100  # small ones, back to back, in each turn
+MANY = 400
+CROWD_ENTRIES = 5000
+CROWD_CLIENTS = 500
+
+Tree = dict[str, torch.Tensor]
+Turn = Callable[[], float]  # gets ready, times its calls, checks them; returns seconds for each
+Pair = dict[str, Turn]  # the first one's time is divided by the second's
+
+_serials = itertools.count()
 
 
-def echo(endpoint: str) -> None:
-    router = zmq.Context().socket(zmq.ROUTER)
-    router.bind(endpoint)
-    while True:
-        router.send_multipart(router.recv_multipart())
+def race(what: str, pair: Pair, target: str) -> None:
+    """The two take turns, and take turns at going first. One more round warms them up."""
+    times: dict[str, list[float]] = {name: [] for name in pair}
+    for number in range(ROUNDS + 1):
+        for name in reversed(pair) if number % 2 else pair:
+            seconds = pair[name]()
+            if number:
+                times[name].append(seconds)
+    ratios = [above / below for above, below in zip(*times.values(), strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    each = [f"{name} {statistics.median(seconds) * 1e6:,.0f} us" for name, seconds in times.items()]
+    detail = f"{low:.2f} to {high:.2f}; {', '.join(each)}"
+    report(f"{' / '.join(pair)}, {what}", median, target, detail)
+
+
+def timed(call: Callable[[Any], Any], arguments: Sequence[Any]) -> tuple[float, Any]:
+    """The seconds for each call, and the last result. Freeing the other results is timed too."""
+    began = time.perf_counter()
+    for argument in arguments:
+        result = call(argument)
+    return (time.perf_counter() - began) / len(arguments), result
+
+
+def check(found: Tree, wanted: Tree) -> None:
+    """Compares all of a small tensor, and the two ends of a large one."""
+    assert found.keys() == wanted.keys(), "wrong keys"
+    for key, tensor in wanted.items():
+        assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape), key
+        rows = slice(None) if tensor.nbytes <= 128 * KIB else [0, -1]
+        assert torch.equal(found[key][rows], tensor[rows]), f"wrong values in {key}"
+
+
+def reading(read: Callable[[str], Tree], places: Sequence[str], wanted: Tree) -> float:
+    seconds, found = timed(read, places)
+    check(found, wanted)
+    return seconds
+
+
+def small_tree(key: str = "x") -> Tree:
+    return {key: torch.rand(128 * KIB // 4)}
+
+
+def distilgpt2() -> Tree:
+    """That model's shapes as bf16, with its tied weight once. Its values make no difference."""
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
+    layer = {
+        "ln_1": (768,),
+        "attn.c_attn": (768, 2304),
+        "attn.c_proj": (768, 768),
+        "ln_2": (768,),
+        "mlp.c_fc": (768, 3072),
+        "mlp.c_proj": (3072, 768),
+    }
+    modules = {f"h.{n}.{name}": shape for n in range(6) for name, shape in layer.items()}
+    for name, shape in {**modules, "ln_f": (768,)}.items():
+        shapes[f"{name}.weight"] = shape
+        shapes[f"{name}.bias"] = shape[-1:]
+    return {
+        f"transformer.{key}": torch.full(shape, number, dtype=torch.bfloat16)
+        for number, (key, shape) in enumerate(shapes.items())
+    }
+
+
+@dataclass(frozen=True)
+class Store:
+    """Trees by name, in the daemon or in files, so that both sides run the same turns."""
+
+    place: Callable[[str], str]  # from a name, what the other three take
+    write: Callable[[str, Tree], object]
+    read: Callable[[str], Tree]
+    delete: Callable[[str], object]
+
+    def repeated_get(self, name: str, tree: Tree, calls: int) -> float:
+        place = self.place(name)
+        self.read(place)
+        return reading(self.read, [place] * calls, tree)
+
+    def first_gets(self, *, new_keys: bool) -> float:
+        places = [self.place(f"first-{number}") for number in range(CALLS)]
+        for place in places:
+            tree = small_tree(f"x{next(_serials)}" if new_keys else "x")
+            self.write(place, tree)
+        return reading(self.read, places, tree)
+
+    def puts(self) -> float:
+        place = self.place("replaced")
+        tree = small_tree()
+        seconds, _ = timed(partial(self.write, place), [tree] * CALLS)
+        check(self.read(place), tree)
+        return seconds
+
+    def put_many(self, write_all: Callable[[dict[str, Tree]], object], trees: list[Tree]) -> float:
+        entries = {self.place(f"many-{number}"): tree for number, tree in enumerate(trees)}
+        seconds, _ = timed(write_all, [entries])
+        for place, tree in entries.items():
+            check(self.read(place), tree)
+            self.delete(place)
+        return seconds
+
+    def write_each(self, entries: dict[str, Tree]) -> None:
+        for place, tree in entries.items():
+            self.write(place, tree)
+
+    def get_after_a_pause(self, tree: Tree) -> float:
+        """As in `benchmarks.peers`: the CPU's caches are cold, and the daemon is asleep."""
+        place = self.place("model")
+        self.write(place, tree)
+        time.sleep(0.05)
+        seconds = reading(self.read, [place], tree)
+        self.delete(place)
+        return seconds
+
+
+class Contest:
+    """The rows, each of which gives `race` its arguments."""
+
+    def __init__(self, client: shmtensor.Client, crowded: shmtensor.Client, folder: str) -> None:
+        self.client = client
+        self.crowded = crowded
+        self.ours = Store(str, client.put, client.get, client.delete)
+        self.files = Store(
+            partial(os.path.join, folder),
+            lambda path, tree: save_file(tree, path),
+            load_file,
+            os.unlink,
+        )
+        self.small = small_tree()
+        self.many = [small_tree() for _ in range(MANY)]
+        self.model = distilgpt2()
+        self.large = {
+            "fp32": state_dict(300, GIB),
+            "bf16": state_dict(300, GIB, torch.bfloat16),
+        }
+        for name, tree in {"small": self.small, **self.large}.items():
+            for store in (self.ours, self.files):
+                store.write(store.place(name), tree)
+        crowded.put("small", self.small)
+
+    def small_rows(self) -> Iterator[tuple[str, Pair, str]]:
+        ours = self.ours
+        files = self.files
+        pair: Pair = {
+            "load_file": partial(files.repeated_get, "small", self.small, CALLS),
+            "repeated get": partial(ours.repeated_get, "small", self.small, CALLS),
+        }
+        yield "128 KiB", pair, ">= 2"
+        for what, new_keys in (("128 KiB", False), ("128 KiB, new keys", True)):
+            pair = {
+                "first get": partial(ours.first_gets, new_keys=new_keys),
+                "load_file": partial(files.first_gets, new_keys=new_keys),
+            }
+            yield what, pair, "<= 2"
+        yield "128 KiB", {"put": ours.puts, "save_file": files.puts}, "<= 3"
+        pair = {
+            "save_file": partial(files.put_many, files.write_each, self.many),
+            "put_many": partial(ours.put_many, self.client.put_many, self.many),
+        }
+        yield f"{MANY} of 128 KiB", pair, ">= 1.5"
+
+    def large_rows(self) -> Iterator[tuple[str, Pair, str]]:
+        for name, tree in self.large.items():
+            what = f"1 GiB in 300 tensors, {name}"
+            theirs = partial(self.files.repeated_get, name, tree, 1)
+            again = partial(self.ours.repeated_get, name, tree, 1)
+            yield what, {"load_file": theirs, "repeated get": again}, ">= 8"
+            yield what, {"load_file": theirs, "first get": partial(self.get_a_clone, name)}, ">= 8"
+        pair: Pair = {
+            "load_file": partial(self.files.get_after_a_pause, self.model),
+            "first get": partial(self.ours.get_after_a_pause, self.model),
+        }
+        yield "distilgpt2, after a pause", pair, ">= 3"
+
+    def get_a_clone(self, name: str) -> float:
+        """A clone is a new version that takes no time to make. Like the file, it is read warm."""
+        for _ in range(2):
+            self.client.clone(name, "clone")
+            seconds, found = timed(self.client.get, ["clone"])
+        check(found, self.large[name])
+        return seconds
+
+    def crowded_row(self) -> tuple[str, Pair, str]:
+        pair: Pair = {
+            name: partial(reading, partial(get_by_request, client), ["small"] * CALLS, self.small)
+            for name, client in (("crowded", self.crowded), ("quiet", self.client))
+        }
+        return f"a request, {CROWD_ENTRIES:,} entries, {CROWD_CLIENTS} clients", pair, "<= 2"
 
 
 def crowd(address: Path, pipe: Connection) -> None:
     """Connections that each hold a lease, and then sit idle."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    clients = [shmtensor.connect(address, label=f"client {n}") for n in range(CLIENTS)]
-    for number in range(ENTRIES - 1):
-        clients[0].put(f"entry {number}", torch.ones(256))
-    held = [client.get("small") for client in clients]
+    clients = [shmtensor.connect(address, label=f"client {n}") for n in range(CROWD_CLIENTS)]
+    clients[0].put_many({f"entry {n}": torch.ones(256) for n in range(CROWD_ENTRIES)})
+    held = [client.get("entry 0") for client in clients]
     pipe.send(len(held))
     pipe.recv()
 
 
-def repeated(call: Callable[[], object]) -> Callable[[], None]:
-    def turn() -> None:
-        for _ in range(CALLS):
-            call()
-
-    return turn
-
-
-def pause() -> None:
-    """Let the CPU's caches go cold, and the other processes fall asleep."""
-    gc.collect()
-    time.sleep(0.1)
+def run_on(cores: set[int], clients: Sequence[shmtensor.Client]) -> None:
+    """Move every thread of this process, and of each daemon's serving process and supervisor."""
+    serving = [psutil.Process(client.stats().pid) for client in clients]
+    supervisors = [process.parents()[0] for process in serving]
+    for process in [psutil.Process(), *serving, *supervisors]:
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):  # it has ended since
+                os.sched_setaffinity(thread.id, cores)
 
 
 def main() -> None:
+    torch.set_num_threads(1)  # or its idle threads would spin on the one core
     context = multiprocessing.get_context("spawn")
+    cores = os.sched_getaffinity(0)
     with (
-        private_daemon() as empty,
+        private_daemon() as client,
         private_daemon() as crowded,
-        tempfile.TemporaryDirectory() as folder,
-        zmq.Context().socket(zmq.DEALER) as dealer,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
     ):
-        for client in (empty, crowded):
-            client.put("small", torch.ones(256))
         pipe, end = context.Pipe()
-        helpers = [
-            context.Process(target=echo, args=[f"ipc://{folder}/echo"], daemon=True),
-            context.Process(target=crowd, args=[crowded.address, end], daemon=True),
-        ]
-        for helper in helpers:
-            helper.start()
+        helper = context.Process(target=crowd, args=[crowded.address, end], daemon=True)
+        helper.start()
+        end.close()
+        contest = Contest(client, crowded, folder)
         pipe.recv()
-        dealer.connect(f"ipc://{folder}/echo")
-
-        def round_trip() -> None:
-            dealer.send(b"ping")
-            dealer.recv()
-
-        contestants = {
-            "ZeroMQ": repeated(round_trip),
-            "get": repeated(lambda: empty.get("small")),
-            "crowded": repeated(lambda: crowded.get("small")),
-        }
-        seconds = medians(contestants, rounds=31)
-        empty.put("model", state_dict(77, 156 * MIB, torch.bfloat16))
-        once = {"ZeroMQ": round_trip, "get": lambda: empty.get("model")}
-        cold = medians(once, rounds=31, between=pause)
-        for helper in helpers:
-            helper.terminate()
-    detail = ", ".join(f"{name} {each / CALLS * 1e6:.0f} us" for name, each in seconds.items())
-    what = "get and release of 1 KiB / a bare ZeroMQ round trip"
-    report(what, seconds["get"] / seconds["ZeroMQ"], "<= 4", detail)
-    what = f"the same get with {ENTRIES:,} entries and {CLIENTS} clients / without"
-    report(what, seconds["crowded"] / seconds["get"], "<= 2")
-    what = "after a pause, get of 77 tensors / a bare round trip"
-    report(what, cold["get"] / cold["ZeroMQ"], "", in_ms(cold))
+        gc.freeze()  # or a full collection would now and then fall in somebody's turn
+        for pinned in (True, False):
+            print("On one core:" if pinned else f"On any of {len(cores)} cores:")
+            run_on({min(cores)} if pinned else cores, [client, crowded])
+            for what, pair, target in [
+                *contest.small_rows(),
+                *contest.large_rows(),
+                contest.crowded_row(),
+            ]:
+                race(what, pair, target if pinned else "")
+        helper.terminate()
 
 
 if __name__ == "__main__":

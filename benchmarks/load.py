@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report
+from benchmarks.measure import get_by_request, in_ms, medians, private_daemon, report
 from shmtensor._units import KIB, MIB
 
 _SPAWN: Any = multiprocessing.get_context("spawn")
@@ -49,11 +49,11 @@ def small_gets(client: shmtensor.Client, what: str) -> None:
     times = []
     end = time.monotonic() + 8
     while (began := time.monotonic()) < end:
-        client.get("small", framework="numpy")
+        get_by_request(client, "small", "numpy")
         times.append((time.monotonic() - began) * 1000)
     p99 = statistics.quantiles(times, n=100)[98]
     detail = f"median {statistics.median(times):.2f}"
-    report(f"p99 ms of a small get, {what}", p99, "<= 20", f"{detail}, worst {max(times):.0f}")
+    report(f"p99 ms of a first get, {what}", p99, "<= 20", f"{detail}, worst {max(times):.0f}")
 
 
 def lists(client: shmtensor.Client) -> Iterator[object]:

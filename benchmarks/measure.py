@@ -12,6 +12,9 @@ from typing import Any
 import torch
 
 import shmtensor
+from shmtensor._entries import read
+from shmtensor._frameworks import Framework, trees
+from shmtensor._wire.commands import Get
 
 
 @contextlib.contextmanager
@@ -36,6 +39,12 @@ def delete_and_settle(client: shmtensor.Client, name: str = "weights") -> None:
     if client.list(name):
         client.delete(name)
         client.put("settle", torch.ones(1))  # returns once the daemon has freed the pages
+
+
+def get_by_request(client: shmtensor.Client, name: str, framework: Framework = "torch") -> Any:
+    """What a first `get` does. A repeated `client.get` would not ask the daemon at all."""
+    tree, _ = trees.view(read.acquire(client.connection, Get(name)), trees.Viewing(None, framework))
+    return tree
 
 
 def medians(

@@ -38,7 +38,7 @@ ROSTER = {
         "ours:Shmtensor",
         (OURS,),
         "`put` or `put_many`, into new memory",
-        "`get` or `get_many`",
+        "`get` or `get_many` of new versions, whose keys and shapes the worker has met before",
     ),
     "safetensors": Entrant(
         "safetensors",
