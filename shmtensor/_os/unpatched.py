@@ -17,6 +17,7 @@ __all__ = [
     "Lock",
     "RLock",
     "Socket",
+    "epoll",
     "get_ident",
     "in_greenlet",
     "poll",
@@ -38,7 +39,7 @@ def _original(module: str, name: str) -> Any:
 
 if TYPE_CHECKING:
     from _thread import get_ident, start_new_thread
-    from select import poll
+    from select import epoll, poll
     from socket import socket as Socket
     from threading import Lock, RLock
     from time import sleep
@@ -47,6 +48,7 @@ else:
     RLock = _original("_thread", "RLock")
     get_ident = _original("_thread", "get_ident")
     start_new_thread = _original("_thread", "start_new_thread")
+    epoll = _original("select", "epoll")
     poll = _original("select", "poll")
     sleep = _original("time", "sleep")
     Socket = _original("socket", "socket")

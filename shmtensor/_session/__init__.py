@@ -2,8 +2,8 @@
 
 The parts, from the bottom up:
 
-    Channel      The two sockets to one serving process, and the thread that reads them. It is
-                 never reopened: when that process ends, so does the channel.
+    Channel      The two sockets to one serving process, and the thread that reads what no
+                 caller does. It is never reopened: when that process ends, so does the channel.
     Ledger       What a new serving process must be told: each lease, and each follower's status.
     Dialer       Opens a channel whenever there is none, and tells it what the ledger has.
     Connection   A dialer that sends commands, and repeats those that a crash has cut off.
@@ -22,8 +22,8 @@ the daemon is told to release an id that it has never heard of, which it ignores
 
 The code has to survive five things, which explain most of its shape:
 
-- **Ctrl-C** can be raised in a caller between any two bytecodes. So only the channel's thread
-  receives, and what must not be cut short is one call into C.
+- **Ctrl-C** can be raised in a caller between any two bytecodes. So a caller receives only what
+  no one else could miss, and what must not be cut short is one call into C.
 - **A finalizer** can run in any thread, even one that is inside this package and holds its locks.
   So ending a lease takes no lock, and a call from a finalizer gets a spare connection.
 - **A fork** copies sockets and leases that remain the parent's. The child drops its copies, and

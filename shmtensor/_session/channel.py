@@ -1,7 +1,15 @@
 """The two sockets to one daemon process, and the thread that reads them.
 
-Callers send their own requests, under a lock. Only the thread receives, so an interrupt in a
-caller can never lose a reply or an fd, and a waiting caller holds up no other.
+Callers send their own requests, under a lock. The thread receives, so an interrupt in one caller
+loses nothing of another's, and a waiting caller holds up no other.
+
+Waking that thread costs as much as the round trip. So a caller that has the channel to itself
+keeps the lock for a moment, and reads its own reply. An interrupt may lose the frame that it is
+reading, since pyzmq handles signals after it has received. That does no harm:
+
+- No other call is under way, so a reply is to this call, which the interrupt cancels, or to one
+  that was cancelled earlier. Its fds close themselves.
+- An event comes behind an empty frame. The caller stops there, and leaves the rest to the thread.
 """
 
 import os
@@ -31,14 +39,16 @@ from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTen
 _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 _NOBLOCK = int(zmq.NOBLOCK)
+_RCVMORE = int(zmq.RCVMORE)
+_OWN_REPLY_MS = 2  # for how long a caller waits for its reply before it leaves that to the thread
 # A release normally goes out at once, in a message of its own, which adds a third to the cost of a
 # `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
 # as busy after 16 requests in a row that each came within 1 ms of the last.
 _BUSY_STREAK = 16
 _BUSY_MS = 1
-# A channel keeps nine fds: its folder, its side socket, and seven inside libzmq. The rest are for
-# the files that libc opens for a moment in each new thread.
-_FDS = 12
+# A channel keeps ten fds: its folder, its side socket, its thread's epoll, and seven inside libzmq.
+# The rest are for the files that libc opens for a moment in each new thread.
+_FDS = 13
 
 
 class CutOff(DaemonUnavailableError):
@@ -47,11 +57,12 @@ class CutOff(DaemonUnavailableError):
 
 @dataclass(slots=True)
 class Call:
-    """A request under way. The channel's thread fills it in, then calls `done`."""
+    """A request under way. If it is the channel's thread that fills it in, that calls `done`."""
 
     id: str
     done: Callable[[], object]
     first_sent: float | None = None  # if this is a repeat
+    may_block: bool = False  # whether `submit` may wait a moment, to read the reply itself
     header: Reply | None = None  # the fields that all replies have
     frame: bytes = b""  # the whole reply, for the caller to decode
     handles: list[Handle] = field(default_factory=list)
@@ -85,6 +96,8 @@ class Channel:
         self._stopping = False
         self._streak = 0  # how many requests in a row came close together
         self._last_sent = 0.0
+        self._last_caller: int | None = None  # the id of the thread that last wanted to send
+        self._left_unfinished = False  # true from when a caller takes over the reading to its end
         self._reader: int | None = None  # its thread's id
         self._first_reader = unpatched.Lock()  # a second thread from `start` finds it taken
         self._running = unpatched.Lock()  # held until the thread has closed the sockets
@@ -107,6 +120,7 @@ class Channel:
             # in the greeting would make the daemon refuse later requests as too late.
             self._clock_offset = welcome.clock - before
             self._least_clock_offset = welcome.clock - time.monotonic()
+            self._watched = unpatched.epoll()  # what wakes the reading thread
             self._open_dealer()
         except BaseException:
             self._side.close()
@@ -122,7 +136,7 @@ class Channel:
             self._started = True
 
     def _greet(self, label: str | None, timeout: float) -> Welcome:
-        hello = Hello(greeting.PROTOCOL, label, socket.gethostname())
+        hello = Hello(greeting.PROTOCOL, label, socket.gethostname(), marks_events=True)
         self._side.settimeout(timeout)
         self._side.connect(address.inside(self._folder, address.SIDE_SOCKET))
         self._side.send(codec.encode(hello), socket.MSG_NOSIGNAL)
@@ -143,6 +157,10 @@ class Channel:
         self._dealer.hwm = 0  # no limit on the messages that wait, so a send never blocks
         self._dealer.reconnect_ivl = -1  # or a request would be delivered to a later daemon
         self._dealer.connect(f"ipc://{address.inside(self._folder, address.REQUEST_SOCKET)}")
+        self._dealer_fd = self._dealer.fileno()
+        self._watched.register(self._dealer_fd, select.EPOLLIN)
+        self._arrivals = unpatched.poll()  # what wakes a caller that reads its own reply
+        self._arrivals.register(self._dealer_fd, select.POLLIN)
 
     def submit(
         self,
@@ -154,25 +172,53 @@ class Channel:
     ) -> None:
         """Send a command that the daemon must not begin later than `timeout` + `wait` from now."""
         now = time.monotonic()
-        expires = now + timeout + self._clock_offset
+        envelope = Envelope(self._token, command.op, call.id, wait)
+        envelope.expires = now + timeout + self._clock_offset
+        if call.first_sent:
+            envelope.first_sent = call.first_sent + self._least_clock_offset
+        # Noted before taking the lock, so that a thread in a tight loop makes way for another.
+        caller = unpatched.get_ident()
+        follows_itself = self._last_caller == caller
+        self._last_caller = caller
         with self._lock:
             if self.closed:
                 raise self.gone()
             self._streak = self._streak + 1 if now - self._last_sent < _BUSY_MS / 1000 else 0
             self._last_sent = now
+            is_alone = follows_itself and not (self._calls or self._left_unfinished)
+            reads_reply = call.may_block and is_alone
             self._calls[call.id] = call
             try:
+                if reads_reply:
+                    self._left_unfinished = True
+                    self._watched.modify(self._dealer_fd, 0)
                 if fds:
                     self._send_handles(call.id, fds, timeout)
-                envelope = Envelope(self._token, command.op, call.id, wait, expires)
-                if call.first_sent:
-                    envelope.first_sent = call.first_sent + self._least_clock_offset
                 self._send(envelope, codec.fields_of(command))
+                if reads_reply:
+                    self._receive_own_reply()
             finally:
                 # ZeroMQ's fd signals only that the socket's state has changed, and our send may
                 # have used up the signal for a reply. If so, wake the reading thread ourselves.
-                if self._readable():
+                if not self.closed and self._readable():
                     self._releases.ring()
+            if reads_reply:
+                self._watched.modify(self._dealer_fd, select.EPOLLIN)
+                self._left_unfinished = False
+
+    def _receive_own_reply(self) -> None:
+        """Take in one frame, if it comes soon. Whatever else comes is left to the thread."""
+        if self._dealer.get(_RCVMORE):  # an earlier caller has read an event's empty frame
+            return
+        self._arrivals.poll(_OWN_REPLY_MS)
+        if self.closed:  # a signal handler has forked, and this is the child
+            raise self.gone()
+        try:
+            frame = self._dealer.recv(_NOBLOCK)
+        except zmq.Again:
+            return
+        if frame:
+            self._take_in(frame)
 
     def _send_handles(self, request_id: str, fds: Sequence[int], timeout: float) -> None:
         try:
@@ -204,7 +250,8 @@ class Channel:
         """Give up on a request, and on any lease that it has taken or will take."""
         self._calls.pop(request_id, None)
         if release:
-            self._releases.add(request_id)
+            self._releases.ids.append(request_id)
+        self._releases.ring()
 
     def stop(self) -> None:
         """Hang up, which ends every lease. Takes no lock, so a finalizer may call it."""
@@ -221,7 +268,9 @@ class Channel:
     def abandon(self) -> None:
         """In a forked child: leave the parent's sockets alone, but do not keep its end open."""
         self.closed = True
+        self._ended = True  # its thread is not in this process
         self._side.close()
+        self._watched.close()
 
     def is_interrupted_here(self) -> bool:
         """Whether the calling thread is in the middle of this channel's own work.
@@ -248,22 +297,24 @@ class Channel:
         if not self._first_reader.acquire(blocking=False):
             return
         self._reader = unpatched.get_ident()
-        poller = unpatched.poll()
         side = self._side.fileno()
         bell = self._releases.bell
-        poller.register(self._dealer.fileno(), select.POLLIN)
-        poller.register(bell, select.POLLIN)
-        poller.register(side, select.POLLRDHUP)  # only for the hang-up; fds come with replies
         muted = False  # while the channel is busy, releases do not wake this thread
         answered: list[Call] = []
         try:
+            self._watched.register(bell, select.EPOLLIN)
+            self._watched.register(side, select.EPOLLRDHUP)  # a hang-up; fds come with replies
             self._releases.mute(False)
             self._releases.ring()
             while not self._stopping:
-                ready = dict(poller.poll(_BUSY_MS if muted else None))
+                ready = dict(self._watched.poll(_BUSY_MS / 1000 if muted else None, 3))
+                if not ready and time.monotonic() - self._last_sent < _BUSY_MS / 1000:
+                    continue
                 if bell in ready:
                     os.eventfd_read(bell)
                 with self._lock:
+                    if self._left_unfinished:
+                        self._finish_for_caller()
                     if side in ready:
                         self._stopping = True
                     if time.monotonic() - self._last_sent >= _BUSY_MS / 1000:
@@ -292,29 +343,42 @@ class Channel:
                 self._reader = None  # a later thread may get the same id
                 self._running.release()
 
+    def _finish_for_caller(self) -> None:
+        """A caller that meant to read its reply has raised, and rung the bell by cancelling."""
+        self._left_unfinished = False
+        self._watched.modify(self._dealer_fd, select.EPOLLIN)
+        while self._receive_handles():  # it may have lost the reply that tells of these
+            pass
+
     def _receive_replies(self, answered: list[Call]) -> None:
         """Fill in each call whose reply has come, and add it to `answered`."""
         while self._readable():
             frame = self._dealer.recv(_NOBLOCK)
-            header = codec.decode(frame, Reply)
-            if header.id is None:
-                self._on_event(codec.decode(frame, Event))
-                continue
-            call = self._calls.get(header.id)
-            expected = header.handles or 0
-            # The fds of a cancelled or failed request must be read too, and are closed at once.
-            # The daemon stops sending fds to a client that leaves many of them unread.
-            while call is None or header.error or len(call.handles) < expected:
-                if not self._receive_handles():
-                    break
-            call = self._calls.pop(header.id, None)  # its caller may have cancelled it meanwhile
+            call = self._take_in(frame) if frame else None
             if call:
-                if len(call.handles) < expected:
-                    call.handles.clear()
-                    header = Reply.of_error(handles.out_of_fds("this process"))
-                call.frame = frame
-                call.header = header  # last, since this is what the caller waits for
                 answered.append(call)
+
+    def _take_in(self, frame: bytes) -> Call | None:
+        """Act on a reply or an event. Returns the call that it has filled in, if any."""
+        header = codec.decode(frame, Reply)
+        if header.id is None:
+            self._on_event(codec.decode(frame, Event))
+            return None
+        call = self._calls.get(header.id)
+        expected = header.handles or 0
+        # The fds of a cancelled or failed request must be read too, and are closed at once.
+        # The daemon stops sending fds to a client that leaves many of them unread.
+        while call is None or header.error or len(call.handles) < expected:
+            if not self._receive_handles():
+                break
+        call = self._calls.pop(header.id, None)  # its caller may have cancelled it meanwhile
+        if call:
+            if len(call.handles) < expected:
+                call.handles.clear()
+                header = Reply.of_error(handles.out_of_fds("this process"))
+            call.frame = frame
+            call.header = header  # last, since this is what the caller waits for
+        return call
 
     def _receive_handles(self) -> bool:
         """One packet, if one waits. A reply's packets were sent before it."""
@@ -335,6 +399,7 @@ class Channel:
             self._calls.clear()
             self._side.shutdown(socket.SHUT_RDWR)  # hangs up even if a forked child has a copy
             self._side.close()
+            self._watched.close()
             self._context.destroy(linger=0)
             self._folder.close()
         self._on_close()

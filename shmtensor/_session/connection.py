@@ -71,9 +71,10 @@ class Connection(Dialer):
         patience: float | None = None,
     ) -> Answer[R]:
         """As `request`, but it blocks the calling thread."""
+        waiter = InThread(reads_replies=True)
         return finish(
             self.request(
-                InThread(), command, hold=hold, holds=holds, wait=wait, fds=fds, patience=patience
+                waiter, command, hold=hold, holds=holds, wait=wait, fds=fds, patience=patience
             )
         )
 
@@ -114,7 +115,9 @@ class Connection(Dialer):
             channel = self._live() or await self._open(waiter, timeout(), patience)
             left = wait and max(ends - time.monotonic(), 0)
             try:
-                call = Call(request_id, waiter.wake, began if crashes else None)
+                call = Call(
+                    request_id, waiter.wake, began if crashes else None, waiter.reads_replies
+                )
                 answer = await self._exchange(waiter, channel, command, call, timeout(), left, fds)
                 break
             except CutOff as error:

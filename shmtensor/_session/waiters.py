@@ -32,6 +32,8 @@ _LONGEST_PAUSE = 0.02
 class Waiter(Protocol):
     """One caller's way to wait."""
 
+    reads_replies: bool  # whether the caller may first block for a moment, to read its own reply
+
     @property
     def wake(self) -> Callable[[], object]:
         """Ends one `wait`, from any thread."""
@@ -56,7 +58,8 @@ class InThread:
     Under gevent or eventlet, other greenlets run during a long wait, if it `may_switch`.
     """
 
-    def __init__(self, *, may_switch: bool = True) -> None:
+    def __init__(self, *, may_switch: bool = True, reads_replies: bool = False) -> None:
+        self.reads_replies = reads_replies
         self._wakes: SimpleQueue[bool] = SimpleQueue()
         self._may_switch = may_switch
         self.wake = partial(self._wakes.put, True)
@@ -110,6 +113,8 @@ class InThread:
 
 class InLoop:
     """Suspends the calling task, so that the rest of its asyncio loop goes on."""
+
+    reads_replies = False
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -36,6 +36,7 @@ class Hello(Greeting):
 
     label: Text | None = None
     hostname: Text | None = None
+    marks_events: bool = False  # whether each event is to come behind an empty frame
 
 
 class Welcome(Struct):

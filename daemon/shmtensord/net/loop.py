@@ -45,7 +45,7 @@ class Loop:
             self._run(job)
         self._catch_up()
         pause = min(until, self._waiting.next_wake) - time.monotonic()
-        for fd, _ in self._epoll.poll(0 if router.has_request() else max(pause, 0)):
+        for fd, _ in self._epoll.poll(max(pause, 0) if router.is_drained else 0):
             if fd != router.fd:
                 if not context.peers.on_ready(fd):
                     context.backends.gpus.keepers.on_ready(fd)

@@ -30,10 +30,13 @@ class Router:
         self._socket.set(zmq.USE_FD, os.dup(listeners.requests.fileno()))
         self._socket.bind(f"ipc://{address.inside(listeners.folder, address.REQUEST_SOCKET)}")
         self.fd = self._socket.fileno()
+        # The fd signals only a change, and any use of the socket may use up that signal. So it is
+        # safe to sleep on the fd only if nothing has been done since `has_request` said no.
+        self.is_drained = False
 
     def has_request(self) -> bool:
-        """Ask this before sleeping. The fd signals only a change, not that a request waits."""
-        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+        self.is_drained = not self._socket.get(_EVENTS) & _POLLIN  # type: ignore[operator]
+        return not self.is_drained
 
     def receive(self) -> tuple[bytes, list[bytes]]:
         """The sender's ZeroMQ identity, and the frames of its message."""
@@ -47,15 +50,18 @@ class Router:
         """Does nothing if the peer has hung up."""
         side = self._peers.by_id.get(peer.id)
         if side:
-            self.send(side.identity, message)
+            self.send(side.identity, message, side.marks_events and isinstance(message, Event))
 
-    def send(self, identity: bytes, message: Reply | Event) -> None:
-        """Fields that are None are left out."""
+    def send(self, identity: bytes, message: Reply | Event, marked: bool = False) -> None:
+        """Fields that are None are left out. A `marked` message comes behind an empty frame."""
         fields = {
             key: value for key, value in codec.fields_of(message).items() if value is not None
         }
         frame = codec.encode(fields)
+        self.is_drained = False
         self._socket.send(identity, _SNDMORE)
+        if marked:
+            self._socket.send(b"", _SNDMORE)
         self._socket.send(frame)
 
     def close(self) -> None:

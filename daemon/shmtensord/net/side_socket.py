@@ -45,6 +45,7 @@ class SideSocket:
         self.peer: Peer | None = None
         self.cgroup = ""
         self.identity = b""  # of its ZeroMQ socket
+        self.marks_events = False  # as in its `Hello`
         self.inbox: dict[str, list[Handle]] = {}  # fds that it has sent, by their request's id
         self.opened = time.monotonic()
         self._unread = 0  # at most this many of the fds that we sent are still unread
@@ -72,6 +73,7 @@ class SideSocket:
     def greet(self, hello: Hello, admin_group: int | None, default_strategy: Strategy) -> Peer:
         """Note who the client is, and send it the welcome."""
         self.cgroup = _cgroup(self._pid, hello.hostname or "")
+        self.marks_events = hello.marks_events
         self.peer = Peer(
             groups=self._groups(),
             admin=self.is_admin(admin_group),

@@ -161,7 +161,7 @@ def test_near_the_fd_limit_connect_works_or_says_so(daemon, run):
     code = """
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        for spare in range(15):
+        for spare in range(16):
             files = []
             try:
                 while True:
@@ -175,7 +175,7 @@ def test_near_the_fd_limit_connect_works_or_says_so(daemon, run):
                 say("this process is out of file descriptors" in str(error) and "refused")
             [os.close(fd) for fd in files]
     """
-    assert run(daemon, code).finish().split() == ["refused"] * 13 + ["True"] * 2
+    assert run(daemon, code).finish().split() == ["refused"] * 14 + ["True"] * 2
 
 
 def test_a_failure_of_the_reading_thread_is_not_blamed_on_the_daemon(client, monkeypatch):
