@@ -32,9 +32,10 @@ class Form(NamedTuple):
 
 def picker(indexes: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
     """A function that takes these items from a sequence."""
-    if len(indexes) > 1:  # `itemgetter` gives a single item bare
+    if len(indexes) > 1 and indexes != range(len(indexes)):
         return operator.itemgetter(*indexes)
-    return lambda items: [items[index] for index in indexes]
+    start = indexes[0] if indexes else 0  # a slice, since `itemgetter` gives a single item bare
+    return operator.itemgetter(slice(start, start + len(indexes)))
 
 
 def prepare(
@@ -49,7 +50,7 @@ def prepare(
     of_views = picker(views)
     of_storages = picker(of_views(manifest.view_storages))
     of_layouts = picker(of_views(manifest.view_layouts))
-    columns = zip(*(form or (None, None, None) for form in forms), strict=True)
+    columns = zip(*[form or (None, None, None) for form in forms], strict=True)
     shapes, dtypes, strides = map(of_layouts, columns)
     segments = of_storages(manifest.storage_segments)
     places = of_storages(manifest.storage_offsets)
@@ -58,13 +59,13 @@ def prepare(
         places = tuple(map(operator.add, places, offsets))
     count = len(segments)
     first = segments[0]
-    of_segments = None if segments.count(first) == count else picker(segments)
+    is_one_segment = segments.count(first) == count
 
     def build(attachment: Attachment) -> Iterator[NDArray[Any]]:
-        if of_segments:
-            buffers = of_segments(attachment.buffers)
+        if is_one_segment:
+            buffers = [attachment.buffers[first]] * count
         else:
-            buffers = (attachment.buffers[first],) * count
+            buffers = [attachment.buffers[segment] for segment in segments]
         return map(_ARRAY, shapes, dtypes, buffers, places, strides)
 
     return build

@@ -15,6 +15,7 @@ from shmtensor._tree.manifest import MAX_DEPTH, Layout, Manifest, Node, check_si
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 _CONTAINERS = (dict, list, tuple)
+_LEAVES = (Source, Deferred)
 _VALUES = (type(None), bool, int, float, str, bytes)
 _TAG_BYTES = 7  # the least that a manifest spends on saying what kind a node is
 
@@ -78,7 +79,7 @@ def node_of(value: Any, path: Path, flat: Flat) -> Node:
         return _container_node(value, path, flat)
     try:
         found = flat.describe(value)
-        if isinstance(found, Source | Deferred):
+        if isinstance(found, _LEAVES):
             return flat.add(found, path)
         if not isinstance(found, Composite):
             found = None if type(value) in _VALUES else labels.split(value)
@@ -109,7 +110,7 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
             f"the tree is more than {MAX_DEPTH} levels deep, or contains itself"
         )
     flat.count(len(value))
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):  # the check for a dict is far quicker
         kind = "list" if isinstance(value, list) else "tuple"
         return (kind, [node_of(item, (*path, index), flat) for index, item in enumerate(value)])
     for key in value:
@@ -123,7 +124,9 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
 
 def _is_text(value: object) -> bool:
     # A lone surrogate has no UTF-8 form.
-    return type(value) is str and value == value.encode(errors="replace").decode()
+    return type(value) is str and (
+        value.isascii() or value == value.encode(errors="replace").decode()
+    )
 
 
 def _is_int64(value: object) -> bool:

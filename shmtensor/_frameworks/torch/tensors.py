@@ -162,7 +162,7 @@ def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
     if len(used) < len(view_storages):
         crowded.update(storage for storage, count in Counter(view_storages).items() if count > 1)
     alone = views
-    others = []
+    others: list[int] = []
     if not (all(forms) and crowded.isdisjoint(used)):
         alone = []
         for view in views:
