@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Hashable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from types import GeneratorType
+from typing import Any, NamedTuple, TypeVar, overload
 
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.state.store import Store
@@ -41,16 +42,23 @@ def until_done(job: Future[None]) -> Steps[None]:
     job.result()
 
 
-def with_room(store: Store, attempt: Callable[[], T]) -> Steps[T]:
-    """Call `attempt` until it finds room, or none can come. A failed one must change nothing.
+@overload
+def with_room(store: Store, attempt: Callable[[], Steps[T]]) -> Steps[T]: ...
+@overload
+def with_room(store: Store, attempt: Callable[[], T]) -> Steps[T]: ...
+def with_room(store: Store, attempt: Callable[[], Any]) -> Steps[Any]:
+    """Call `attempt` until it finds room, or none can come. A failed one must be safe to repeat.
 
-    Room can come just after a restart: evictable entries are shielded until the grace is over. A
-    handler that has other things to wait for as well does the same in a loop of its own.
+    Room can come just after a restart: evictable entries are shielded until the grace is over. An
+    attempt that has other things to wait for is a generator, which is then run from its start.
     """
     while True:
         try:
-            return attempt()
+            outcome = attempt()
+            if isinstance(outcome, GeneratorType):
+                return (yield from outcome)
+            return outcome
         except OutOfSpaceError:
             if not store.grace.shields_evictables:
                 raise
-            yield A_MOMENT
+        yield A_MOMENT

@@ -14,7 +14,6 @@ from shmtensor.errors import (
     AccessDeniedError,
     InvalidRequestError,
     NotFoundError,
-    OutOfSpaceError,
     ShmTensorError,
 )
 from shmtensord.net.context import Context
@@ -22,7 +21,7 @@ from shmtensord.net.handlers import publish, republish
 from shmtensord.net.handlers.publish import abort_draft, begin_draft, commit_one
 from shmtensord.net.handlers.read import grant
 from shmtensord.net.request import Incoming
-from shmtensord.net.waits import A_MOMENT, Change, Steps
+from shmtensord.net.waits import A_MOMENT, Change, Steps, with_room
 from shmtensord.state import access
 from shmtensord.state.model import Key, Record, Terms, Version, changed, require_kind
 from shmtensord.state.origins import mark, origin_of
@@ -39,11 +38,16 @@ def begin(context: Context, request: Incoming, command: commands.Begin) -> Steps
 
 
 def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBegin) -> Steps[Reply]:
-    store = context.store
-    key = Key(request.owner(command), check_name(command.name))
     command.origin = "built"
     terms = request.terms(command, context.default_strategy)
-    asked_metadata = command.metadata
+    return with_room(context.store, lambda: _get_or_begin(context, request, command, terms))
+
+
+def _get_or_begin(
+    context: Context, request: Incoming, command: commands.GetOrBegin, terms: Terms
+) -> Steps[Reply]:
+    store = context.store
+    key = Key(request.owner(command), check_name(command.name))
     while True:
         version = _that_serves(context, request, key, command)
         if version and not context.is_intact(version):
@@ -61,14 +65,8 @@ def get_or_begin(context: Context, request: Incoming, command: commands.GetOrBeg
             version = _built_before(context, request, key, terms, command.stale)
             if version is None or version.record.id == command.approved:
                 earlier = version.record if version else None
-                command.metadata = earlier.terms.metadata if earlier else asked_metadata
-                try:
-                    begin_draft(context, request, command, as_builder=True)
-                except OutOfSpaceError:
-                    if not store.grace.shields_evictables:
-                        raise
-                    yield A_MOMENT
-                    continue
+                command.metadata = earlier.terms.metadata if earlier else terms.metadata
+                begin_draft(context, request, command, as_builder=True)
                 if earlier:
                     version = yield from _publish_again(context, request, earlier)
                 if version is None:
@@ -207,36 +205,33 @@ def _publish_again(context: Context, request: Incoming, earlier: Record) -> Step
 
 
 def revise(context: Context, request: Incoming, command: commands.Revise) -> Steps[Revision]:
+    return with_room(context.store, lambda: _revise(context, request, command))
+
+
+def _revise(context: Context, request: Incoming, command: commands.Revise) -> Steps[Revision]:
     store = context.store
     key = request.key(command)
     new_metadata = command.metadata and metadata.check(command.metadata)
     access.require_owner(request.peer, key.owner, "update")
-    while True:
-        if key in store.builders:
-            yield _for_builder(context, key)
-            continue
-        base = store.find(key).record
-        _require_revisable(request, base)
-        terms = changed(
-            base.terms,
-            metadata=new_metadata or base.terms.metadata,
-            if_version=base.number if command.if_version is None else command.if_version,
-            owner=key.owner,
-            keep=None,
-            origin="deployed",
-            stamps=b"",
-            # These weights exist nowhere else, so they never give way as a cached base would. Only
-            # a lifetime that someone chose when deploying to the name still holds.
-            idle_ttl=base.terms.idle_ttl if origin_of(base.terms) == "deployed" else None,
-            evictable=False,
-        )
-        try:
-            store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
-            return Revision(base.id)
-        except OutOfSpaceError:
-            if not store.grace.shields_evictables:
-                raise
-            yield A_MOMENT
+    while key in store.builders:
+        yield _for_builder(context, key)
+    base = store.find(key).record
+    _require_revisable(request, base)
+    terms = changed(
+        base.terms,
+        metadata=new_metadata or base.terms.metadata,
+        if_version=base.number if command.if_version is None else command.if_version,
+        owner=key.owner,
+        keep=None,
+        origin="deployed",
+        stamps=b"",
+        # These weights exist nowhere else, so they never give way as a cached base would. Only
+        # a lifetime that someone chose when deploying to the name still holds.
+        idle_ttl=base.terms.idle_ttl if origin_of(base.terms) == "deployed" else None,
+        evictable=False,
+    )
+    store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
+    return Revision(base.id)
 
 
 def _require_revisable(request: Incoming, base: Record) -> None:

@@ -18,7 +18,7 @@ from shmtensor._tree.devices import HOST
 from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
 from shmtensord.net.context import Context
 from shmtensord.net.request import Incoming
-from shmtensord.net.waits import A_MOMENT, Change, Steps, until_done
+from shmtensord.net.waits import Change, Steps, until_done, with_room
 from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import usage
 from shmtensord.state.model import Key, Record, Segment, Version
@@ -36,27 +36,11 @@ def commit_draft(
     `names` are those of the versions, if the draft becomes several.
     """
     store = context.store
-    while True:
-        draft = store.draft(request.peer, version_id)
-        if context.syncing:
-            record = draft.record
-            wanted = [record.key or record.id, *[Key(record.owner, name) for name in names]]
-            busy = next((each for each in wanted if each in context.syncing), None)
-            if busy:
-                yield Change(busy)
-                continue
-        segments = draft.record.segments
-        writable = draft.record.terms.writable
-        for segment in segments:
-            context.backends.of(segment).check(segment, writable=writable)
-        try:
-            versions = finish(draft)
-            break
-        except OutOfSpaceError:
-            if not store.grace.shields_evictables:
-                raise
-            yield A_MOMENT
-
+    unfinished, versions = yield from with_room(
+        store, lambda: _check(context, request, version_id, finish, names)
+    )
+    segments = unfinished.segments
+    writable = unfinished.terms.writable
     try:
         for segment in segments:
             context.backends.of(segment).seal(segment, request.peer.uid, writable=writable)
@@ -75,6 +59,25 @@ def commit_draft(
         store.commit(version)
         context.remember_fingerprint(version.record)
     return versions
+
+
+def _check(
+    context: Context, request: Incoming, version_id: str, finish: Finish, names: Sequence[str]
+) -> Steps[tuple[Record, list[Version]]]:
+    """Returns the draft's record as it was, and the versions that `finish` has made of it."""
+    draft = context.store.draft(request.peer, version_id)
+    while context.syncing:
+        record = draft.record
+        wanted = [record.key or record.id, *[Key(record.owner, name) for name in names]]
+        busy = next((each for each in wanted if each in context.syncing), None)
+        if not busy:
+            break
+        yield Change(busy)
+        draft = context.store.draft(request.peer, version_id)
+    record = draft.record
+    for segment in record.segments:
+        context.backends.of(segment).check(segment, writable=record.terms.writable)
+    return record, finish(draft)
 
 
 def _write_to_disk(

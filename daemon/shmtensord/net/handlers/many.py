@@ -28,7 +28,7 @@ def commit_many(
     store = context.store
     ids = [f"{command.version_id}.{index}" for index in range(len(command.members))]
     if request.first_sent and all(each in store.versions for each in ids):  # our reply was lost
-        return _published(context, [store.find_by_id(request.peer, each) for each in ids])
+        return _published(context, request, [store.find_by_id(request.peer, each) for each in ids])
     if store.draft(request.peer, command.version_id).record.terms.writable:
         raise InvalidRequestError("only snapshots can be published as a batch")
 
@@ -37,10 +37,10 @@ def commit_many(
 
     names = [member.name for member in command.members]
     versions = yield from commit_draft(context, request, command.version_id, finish, names)
-    return _published(context, versions)
+    return _published(context, request, versions)
 
 
-def _published(context: Context, versions: list[Version]) -> Published:
+def _published(context: Context, request: Incoming, versions: list[Version]) -> Published:
     """Versions that differ only in name and number share one entry in the reply."""
     reply = Published([], [], [version.record.number for version in versions])
     indexes: dict[object, int] = {}
@@ -49,7 +49,7 @@ def _published(context: Context, versions: list[Version]) -> Published:
         likeness = (record.manifest, record.terms.keep, *[each.id for each in record.segments])
         if likeness not in indexes:
             indexes[likeness] = len(reply.entries)
-            reply.entries.append(reports.entry(context.store, version))
+            reply.entries.append(reports.entry(context.store, version, request.peer))
         reply.indexes.append(indexes[likeness])
     return reply
 
@@ -63,6 +63,7 @@ def _records(
     if len(names) < len(ids):
         raise InvalidRequestError("a batch has a name twice")
     now = time.monotonic()
+    owner = draft.owner
     records = []
     filled = [0] * len(draft.segments)
     draft = changed(draft, created=context.store.to_unix(now), published=now)
@@ -78,7 +79,7 @@ def _records(
             draft,
             id=version_id,
             terms=changed(draft.terms, name=member.name),
-            number=context.store.next_number(Key(draft.owner, member.name)),
+            number=context.store.next_number(Key(owner, member.name)),
             segments=segments,
             manifest=packed,
             nbytes=nbytes,

@@ -12,12 +12,7 @@ from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands
 from shmtensor._wire.limits import MemoryKind, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
-from shmtensor.errors import (
-    DaemonUnavailableError,
-    InvalidRequestError,
-    OutOfSpaceError,
-    ShmTensorError,
-)
+from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
 from shmtensord.backends import file_descriptor
 from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
@@ -73,10 +68,25 @@ def abort_draft(context: Context, request: Incoming, version_id: str) -> None:
 
 
 def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Steps[Allocation]:
-    store = context.store
+    segments = yield from with_room(context.store, lambda: _new_segments(context, request, command))
+    reply = Allocation(strategy=segments[0].strategy)
+    try:
+        for segment in segments:
+            context.backends.of(segment).allocate(segment)
+        context.hand_over(request, segments, reply)
+    except ShmTensorError:
+        abort_draft(context, request, command.version_id)
+        raise
+    return reply
+
+
+def _new_segments(
+    context: Context, request: Incoming, command: commands.Allocate
+) -> Steps[list[Segment]]:
+    """Add the segments to the draft, which reserves their room."""
     device = command.device or HOST
     while True:
-        draft = store.draft(request.peer, command.version_id)
+        draft = context.store.draft(request.peer, command.version_id)
         if not command.sizes or min(command.sizes) <= 0:
             raise InvalidRequestError("sizes must be one or more positive ints")
         kind = kind_for(device, draft.record.terms.strategy)
@@ -88,23 +98,8 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
             continue
         sizes = [segment_size(size, device) for size in command.sizes]
         segments = [Segment(new_id(), size, kind, device, request.side.cgroup) for size in sizes]
-        try:
-            context.add_segments(draft, segments)
-            break
-        except OutOfSpaceError:
-            if not store.grace.shields_evictables:
-                raise
-            yield A_MOMENT
-
-    reply = Allocation(strategy=kind)
-    try:
-        for segment in segments:
-            context.backends.of(segment).allocate(segment)
-        context.hand_over(request, segments, reply)
-    except ShmTensorError:
-        abort_draft(context, request, command.version_id)
-        raise
-    return reply
+        context.add_segments(draft, segments)
+        return segments
 
 
 def _is_freeing(context: Context, kind: MemoryKind, nbytes: int) -> bool:
@@ -179,7 +174,7 @@ def commit(context: Context, request: Incoming, command: commands.Commit) -> Ste
     version = _committed_before(context, request, command.version_id)
     if version is None:
         version = yield from commit_one(context, request, command, validate)
-    return Description(reports.entry(context.store, version), command.version_id)
+    return Description(reports.entry(context.store, version, request.peer), command.version_id)
 
 
 def _committed_before(context: Context, request: Incoming, version_id: str) -> Version | None:
@@ -269,7 +264,7 @@ def put(context: Context, request: Incoming, command: commands.Put) -> Steps[Des
     except Exception:
         abort_draft(context, request, request.id)
         raise
-    return Description(reports.entry(store, version), request.id)
+    return Description(reports.entry(store, version, request.peer), request.id)
 
 
 def _add_memfd(context: Context, request: Incoming, memfd: Handle) -> None:

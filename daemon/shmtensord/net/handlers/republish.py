@@ -27,13 +27,12 @@ from shmtensor.errors import (
     AccessDeniedError,
     InvalidRequestError,
     NotFoundError,
-    OutOfSpaceError,
     VersionConflictError,
 )
 from shmtensord.net.context import Context
 from shmtensord.net.handlers import read
 from shmtensord.net.request import Incoming
-from shmtensord.net.waits import A_MOMENT, Change, Steps
+from shmtensord.net.waits import Change, Steps, with_room
 from shmtensord.state import access
 from shmtensord.state.model import Key, Record, Terms, changed
 from shmtensord.state.origins import lives_mark, mark, mark_of, origin_of
@@ -108,13 +107,20 @@ def _first_published(record: Record) -> float:
 
 
 def republish(context: Context, request: Incoming, command: commands.Republish) -> Steps[Verdict]:
+    key = request.key(command)
+    may_publish = request.peer.uid == key.owner or request.peer.admin
+    if may_publish:
+        _restore_history(context, key, command)
+    return with_room(context.store, lambda: _judge(context, request, command, may_publish))
+
+
+def _judge(
+    context: Context, request: Incoming, command: commands.Republish, may_publish: bool
+) -> Steps[Verdict]:
     store = context.store
     key = request.key(command)
     deploy = command.deploy
     epoch = context.journal.fd_store.epoch
-    may_publish = request.peer.uid == key.owner or request.peer.admin
-    if may_publish:
-        _restore_history(context, key, command)
     while True:
         if _has_ended(context, key, deploy):
             return Verdict(epoch, "ended")
@@ -130,14 +136,9 @@ def republish(context: Context, request: Incoming, command: commands.Republish) 
             yield Change(key, NotFoundError(f"{key.name!r} is being published, by pid {pid}"))
             continue
         terms = _terms(context, request, key, deploy, current.record.number if current else 0)
-        try:
-            # This takes the turn from any other builder, whom our commit will overtake.
-            store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
-            return Verdict(epoch, "begun")
-        except OutOfSpaceError:
-            if not store.grace.shields_evictables:
-                raise
-            yield A_MOMENT
+        # This takes the turn from any other builder, whom our commit will overtake.
+        store.begin(request.peer, request.id, terms, time.monotonic(), as_builder=True)
+        return Verdict(epoch, "begun")
 
 
 def _restore_history(context: Context, key: Key, command: commands.Republish) -> None:
