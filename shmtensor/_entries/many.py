@@ -17,7 +17,7 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Hold, Ticket
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import Manifest
-from shmtensor._tree.plan import Plan, Plans
+from shmtensor._tree.plan import Plan, Planner
 from shmtensor._units import MIB
 from shmtensor._wire.commands import BatchMember, Begin, GetMany, Open
 from shmtensor._wire.entry import Entry
@@ -43,15 +43,16 @@ def put(connection: Connection, terms: Begin, named: Mapping[str, Any]) -> list[
     segments: list[tuple[str, Plan]] = []
     manifests: dict[bytes, int] = {}
     members = []
+    planner = Planner(terms.device)
     flats = []  # they keep alive the memory that the plans point to
     packing = -1  # the index of the segment that is being packed
     for name, tree in named.items():
         try:
             flats.append(trees.flatten(tree))
-            plans = Plans(flats[-1], terms.device)
-            manifest = manifests.setdefault(plans.manifest.encode(), len(manifests))
+            plans, packed = planner.plan(flats[-1])
         except ShmTensorError as error:
             raise type(error)(f"in {name!r}: {error}") from None
+        manifest = manifests.setdefault(packed, len(manifests))
         plan = plans.get(HOST)
         if plan and len(plans) == 1 and plan.size <= _LARGEST_PACKED_TREE:
             if packing < 0 or segments[packing][1].size + plan.size > _LARGEST_PACKED_SEGMENT:

@@ -10,36 +10,61 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._entries.draft import Draft
+from shmtensor._entries.draft import Draft, commit_listeners
 from shmtensor._entries.terms import fingerprint_text
 from shmtensor._frameworks import Framework
 from shmtensor._os import libc
 from shmtensor._os.late_imports import np
+from shmtensor._segments import file_descriptor
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._tree import dtypes
 from shmtensor._tree.devices import HOST, is_gpu
 from shmtensor._tree.leaves import Source
-from shmtensor._tree.manifest import Layout, Manifest
+from shmtensor._tree.manifest import QUICK_TO_CHECK, Layout, Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plans
 from shmtensor._wire import codec
-from shmtensor._wire.commands import LOCK_PREFIX, Begin, GetOrBegin, Lock
+from shmtensor._wire.commands import LOCK_PREFIX, Begin, GetOrBegin, Lock, Put
 from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_name
-from shmtensor.errors import DeviceError, InvalidRequestError, VersionConflictError
+from shmtensor.errors import DeviceError, InvalidRequestError, OutOfSpaceError, VersionConflictError
 
 
 def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
     """Publish a copy of a tree: with one request if it is small, and else step by step."""
+    plans = Plans(flat, terms.device)
+    entry = _put_at_once(connection, terms, plans)
+    if entry:
+        return entry
     with Draft(connection, terms) as draft:
-        plans = Plans(flat, terms.device)
-        entry = draft.publish_at_once(plans)
-        if entry:
-            return entry
         draft.begin().fill(plans)
         return draft.commit(plans.manifest)
+
+
+def _put_at_once(connection: Connection, terms: Begin, plans: Plans) -> Entry | None:
+    """Returns None, having done nothing, if the tree or its strategy needs a draft."""
+    strategy = terms.strategy or connection.open().default_strategy
+    if strategy != "file_descriptor":
+        return None
+    if not all(device == HOST and file_descriptor.fits(plan) for device, plan in plans.items()):
+        return None
+    command = Put(**codec.fields_of(terms), manifest=plans.manifest.encode(), count=len(plans))
+    if len(command.manifest) > QUICK_TO_CHECK:
+        return None
+    command.strategy = strategy
+    try:
+        if plans:
+            with file_descriptor.sealed(plans[HOST]) as memfd:
+                reply = connection.call(command, fds=[memfd.fd]).reply
+        else:
+            reply = connection.call(command).reply
+    except OutOfSpaceError as error:
+        raise OutOfSpaceError(f"cannot publish {terms.name!r}: {error}") from None
+    for listener in commit_listeners:
+        listener(connection.settings.path, terms.name)
+    return reply.entry.unpacked()
 
 
 @contextlib.contextmanager

@@ -51,18 +51,19 @@ class Limit(NamedTuple):
 
 def limits(proc: Path = Path("/proc")) -> list[Limit]:
     """The machine's memory, and that of every limited cgroup that this process is in."""
-    meminfo = _counters(proc / "meminfo")
-    found = [Limit(_MACHINE, meminfo["MemTotal:"] * KIB, meminfo["MemAvailable:"] * KIB)]
+    total, free = _counters(f"{proc}/meminfo", "MemTotal:", "MemAvailable:")
+    found = [Limit(_MACHINE, total * KIB, free * KIB)]
     for kind, folder in _cgroups(proc):
         limit_files, usage_file, prefix = _FILES[kind]
-        total, file = min((_limit_in(folder / name), name) for name in limit_files)
+        total, file = min((_limit_in(f"{folder}/{name}"), name) for name in limit_files)
         try:
             if total < _UNLIMITED:
-                stat = _counters(folder / "memory.stat")
-                cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
-                used = int((folder / usage_file).read_text()) - cache
+                cache = _counters(
+                    f"{folder}/memory.stat", f"{prefix}inactive_file", f"{prefix}active_file"
+                )
+                used = int(_read(f"{folder}/{usage_file}")) - sum(cache)
                 found.append(Limit(f"the cgroup {folder} ({file})", total, max(total - used, 0)))
-        except (OSError, ValueError, KeyError):  # a sandbox may give only some of the files
+        except (OSError, ValueError, IndexError):  # a sandbox may give only some of the files
             continue
     return found
 
@@ -94,22 +95,29 @@ def require(nbytes: int) -> None:
         raise OutOfSpaceError(short.message)
 
 
-def _limit_in(path: Path) -> int:
+def _read(path: str) -> bytes:
+    """Paths are plain text here, since `pathlib` would take longer than the kernel does."""
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _limit_in(path: str) -> int:
     try:
-        return int(path.read_bytes())
+        return int(_read(path))
     except (OSError, ValueError):  # there is no memory controller here, or the limit is "max"
         return _UNLIMITED
 
 
-def _counters(path: Path) -> dict[str, int]:
-    """Read a file in which each line is a name and a number."""
-    return {key: int(value) for key, value, *_ in map(str.split, path.read_text().splitlines())}
+def _counters(path: str, *names: str) -> list[int]:
+    """Look these up in a file in which each line is a name and a number."""
+    words = _read(path).split()
+    return [int(words[words.index(name.encode()) + 1]) for name in names]
 
 
 def _cgroups(proc: Path) -> list[tuple[str, Path]]:
     """This process's memory cgroups and their ancestors, as far up as they are mounted."""
     try:
-        return _mounted(proc, (proc / "self/cgroup").read_text(errors="replace"))
+        return _mounted(proc, _read(f"{proc}/self/cgroup").decode(errors="replace"))
     except OSError:
         return []
 

@@ -8,6 +8,7 @@ import time
 from shmtensor._os import handles, headroom, libc
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
+from shmtensor._os.memory import bytes_at
 from shmtensor._segments.host import HostWriter
 from shmtensor._tree.plan import Plan
 from shmtensor._units import KIB
@@ -51,10 +52,13 @@ def fits(plan: Plan) -> bool:
 
 def sealed(plan: Plan) -> Handle:
     """A finished segment. The daemon takes its id from the memfd's name."""
-    data = np.zeros(plan.size, np.uint8)
-    base = data.ctypes.data
-    for offset, address, nbytes in plan.copies:
-        libc.memmove(base + offset, address, nbytes)
+    if len(plan.copies) == 1 and plan.copies[0].nbytes == plan.size:
+        data = bytes_at(plan.copies[0].address, plan.size)
+    else:  # for many small tensors, this is quicker than a write of each
+        data = np.zeros(plan.size, np.uint8)
+        base = data.ctypes.data
+        for offset, address, nbytes in plan.copies:
+            libc.memmove(base + offset, address, nbytes)
     try:
         handle = Handle(libc.memfd_create(f"shmtensor-{new_id()}"))
     except OSError:

@@ -21,9 +21,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
+
+import msgpack
 
 from shmtensor._os.late_imports import np
 from shmtensor._os.memory import bytes_at
@@ -127,7 +129,7 @@ class Plans(dict[str, Plan]):
     def _plan_apart(self, flat: Flat) -> None:
         """The usual case, in which there is nothing to work out: one copy for each tensor."""
         self.manifest = flat.manifest([leaf.layout for leaf in flat.leaves])
-        for view, source in enumerate(cast(list[Source], flat.leaves)):
+        for view, source in enumerate(_sources(flat)):
             plan = self[HOST]
             nbytes = dense_size(source.layout)
             offset = plan.add_alone(view, nbytes)
@@ -170,6 +172,40 @@ class Plans(dict[str, Plan]):
 
     def __missing__(self, device: str) -> Plan:
         return self.setdefault(device, Plan(self.manifest, len(self), alignment_on(device)))
+
+
+class Planner:
+    """Plans many trees. Simple ones with the same keys, values and layouts are worked out once."""
+
+    def __init__(self, device: str | None) -> None:
+        self._device = device
+        self._known: dict[Hashable, tuple[Plan, bytes]] = {}
+
+    def plan(self, flat: Flat) -> tuple[Mapping[str, Plan], bytes]:
+        """The tree's plan for each device, and its encoded manifest."""
+        likeness = None
+        is_plain = flat.leaves and not (flat.notes or flat.labels or is_gpu(self._device))
+        if is_plain and _lie_apart(flat):
+            # Packed, since Python would take the values 1, 1.0 and True for equal.
+            likeness = (msgpack.packb(flat.root), *[leaf.layout for leaf in flat.leaves])
+        known = self._known.get(likeness)
+        if known:
+            first, packed = known
+            copies = [
+                Copy(offset, source.address, nbytes)
+                for (offset, _, nbytes), source in zip(first.copies, _sources(flat), strict=True)
+            ]
+            return {HOST: Plan(first.manifest, size=first.size, copies=copies)}, packed
+        plans = Plans(flat, self._device)
+        packed = plans.manifest.encode()
+        if likeness:
+            self._known[likeness] = (plans[HOST], packed)
+        return plans, packed
+
+
+def _sources(flat: Flat) -> list[Source]:
+    """The leaves of a tree that `_lie_apart`."""
+    return cast("list[Source]", flat.leaves)
 
 
 def _lie_apart(flat: Flat) -> bool:

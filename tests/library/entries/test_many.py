@@ -106,3 +106,22 @@ def test_a_hundred_thousand_fit_under_a_low_limit_of_fds(start_daemon):
         client.put_many(trees := numbered(100_000))
         assert client.stats().num_entries == 100_000
         assert firsts(client.get_many([*trees][::100])) == [*range(0, 100_000, 100)]
+
+
+def test_trees_that_are_nearly_alike_keep_their_differences(client):
+    matrix = np.arange(4).reshape(2, 2)
+    whole = np.arange(8)
+    trees = {
+        "int": [matrix + 1, 1],
+        "int again": [matrix + 2, 1],
+        "float": [matrix + 3, 1.0],
+        "bool": [matrix + 4, True],
+        "transposed": [matrix.T, 1],
+        "tuple": (matrix + 5, 1),
+        "apart": [np.arange(4), np.arange(4)],
+        "overlapping": [whole[:4], whole[2:6]],
+    }
+    client.put_many(trees)
+    got = client.get_many(list(trees), framework="numpy")
+    assert repr(got) == repr(list(trees.values()))
+    assert np.shares_memory(*got[-1])
