@@ -162,6 +162,13 @@ class Daemon:
         assert (stats.used_bytes, stats.num_leases) == (0, 0)
         wait_until(lambda: not self.segment_fds())
         assert self.files() == list(self.address.glob("state/*.*")) == []
+        assert not any(slot[:1].isalpha() for slot in self.slots())
+
+    def slots(self):
+        """The contents of each slot for a record, full or empty."""
+        path = self.address / "state/slots"
+        data = path.read_bytes() if path.exists() else b""
+        return [data[start : start + 4096] for start in range(0, len(data), 4096)]
 
     def log(self):
         return self._log.read_text()

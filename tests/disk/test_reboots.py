@@ -1,6 +1,5 @@
 """What the next daemon finds in the data folder."""
 
-import dataclasses
 import json
 import os
 import stat
@@ -8,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -81,7 +81,7 @@ def test_a_time_from_another_boot_is_not_taken_for_one_of_this(daemon, client, d
     daemon.stop()
     with Handle(os.open(data, os.O_RDONLY)) as folder:
         saved = records.read(folder, next(records.file_names(folder)))
-        records.write(folder, dataclasses.replace(saved, epoch="another boot"))
+        records.write(folder, msgspec.structs.replace(saved, epoch="another boot"))
     daemon.start()
     assert client.connection.call(Info("a")).reply.published == 0
 

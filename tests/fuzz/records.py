@@ -23,6 +23,7 @@ from shmtensord.backends.registry import Backends
 from shmtensord.recovery import records
 from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.journal import Journal
+from shmtensord.recovery.slots import Slots
 from shmtensord.service.manager import Manager
 from shmtensord.state import reports
 from shmtensord.state.limits import Limits
@@ -54,10 +55,13 @@ def attempt(random, folder):
         path.mkdir(0o700)
     (folder / "x.segment").write_bytes(bytes(8))  # which "../x" would reach
     passed = [("epoch", _memfd(b"now"))]
-    victim = _save(folder, "victim", "1" * 24, passed if random.random() < 0.5 else None)
+    in_fd_store = random.random() < 0.6
+    in_slot = in_fd_store and random.random() < 0.6
+    victim = _save(folder, "victim", "1" * 24, passed if in_fd_store else None, in_slot=in_slot)
     _save(folder, "sound", "0" * 24, None)
     if random.random() < 0.8:
-        victim.write_bytes(_damaged(random, msgpack.unpackb(victim.read_bytes())))
+        damage = _damaged_slot if in_slot else _damaged
+        victim.write_bytes(damage(random, victim.read_bytes()))
         log, kept = b"".join(map(msgpack.packb, [1, *NUMBERS])), NUMBERS
     else:
         log, kept = _damaged_log(random)
@@ -84,7 +88,10 @@ def attempt(random, folder):
         recovered = len(store.versions) == 2
         _serve(store, backends, journal)
     assert (folder / "x.segment").stat().st_mode & 0o200, "a file outside the folder was touched"
-    assert not victim.exists() or msgpack.unpackb(victim.read_bytes())["format"] != 1
+    left = victim.read_bytes() if victim.exists() else b""
+    if in_slot:
+        left = left[3:][: int.from_bytes(left[1:3], "little")] if left[:1] not in b"-\0" else b""
+    assert not left or msgpack.unpackb(left)["format"] != 1
     return recovered
 
 
@@ -98,7 +105,7 @@ def _memfd(data):
     return handle
 
 
-def _save(folder, name, segment_id, fd_store):
+def _save(folder, name, segment_id, fd_store, *, in_slot=False):
     """A version as the daemon keeps it. Returns its record's path."""
     strategy = "file_descriptor" if fd_store else "file_system"
     contents = Manifest.of_views(0, [Layout.contiguous("int32", [2])])
@@ -113,11 +120,23 @@ def _save(folder, name, segment_id, fd_store):
         home, saved = folder / "shm", records.Saved(record, "current")
         (home / f"{segment_id}.segment").write_bytes(bytes(8))
     before = set(home.iterdir())
-    records.write(_open(home), saved)
+    if in_slot:
+        assert Slots(_open(home)).write(saved)
+    else:
+        records.write(_open(home), saved)
     return (set(home.iterdir()) - before).pop()
 
 
-def _damaged(random, outer):
+def _damaged_slot(random, slot):
+    if random.random() < 0.2:  # its state, its length, or the end of the file
+        head = random.choice([slot[:1], b"k", b"?"]) + mutate.data(random, slot[1:3])
+        return (head + slot[3:])[: random.choice([1, 2, 40, 4096])]
+    record = _damaged(random, slot[3:])[:4093]
+    return slot[:1] + len(record).to_bytes(2, "little") + record
+
+
+def _damaged(random, stored):
+    outer = msgpack.unpackb(stored)
     # Only the structure, as the numbers of an inode would shift a change of bytes from run to run.
     fields = msgpack.unpackb(outer["body"])
     if fields["inodes"]:
@@ -163,8 +182,7 @@ def _serve(store, backends, journal):
     store.expire(20.0)
     for key in list(store.current):
         store.delete(key)
-    for record in store.changes.dropped:
-        journal.remove(record)
+    journal.remove(store.changes.dropped)
     for version in store.changes.demoted:
         journal.demote(version)
     for segment in store.changes.freed:

@@ -135,8 +135,9 @@ class Context:
         changes = self.store.changes
         while changes.deleted:
             self.on_deleted(self, changes.deleted.pop())
-        while changes.dropped:
-            self.journal.remove(changes.dropped.pop())
+        if changes.dropped:
+            self.journal.remove(reversed(changes.dropped))
+            changes.dropped.clear()
         while changes.demoted:
             self.journal.demote(changes.demoted.pop())
         while changes.ended_leases:

@@ -5,8 +5,9 @@ things outlive it, and together they are the entries:
 
 - The *memory*. A memfd lives while anyone has it open, so the service manager, which is systemd or
   our own supervisor, holds a copy of each fd (`fd_store.py`). Named files need no such help.
-- The *records*. Each committed version has a small file that says what it is and which segments it
-  has (`records.py`). The versions of one `put_many` share a file (`batch_files.py`).
+- The *records*. Each committed version has one, which says what it is and which segments it has.
+  A small one in the runtime folder lies in a slot of one shared file (`slots.py`). Those of one
+  `put_many` share a file (`batch_files.py`). Any other is a file of its own (`records.py`).
 
 `journal.py` writes the records while serving, and rebuilds the store from them at a start.
 `shelf.py` does the writing for versions on disk, which must outlive a power cut too.
@@ -15,7 +16,7 @@ The order of things
 -------------------
 
 1. To commit: store the fds, write the record, raise the name's number, and only then reply.
-2. To replace or delete: rename or remove the old record, and only then reply.
+2. To replace or delete: mark or remove the old record, and only then reply.
 3. To free: remove the record, and only then let go of the memory.
 
 A file is written under another name and then renamed, or changed by one small write. So wherever a

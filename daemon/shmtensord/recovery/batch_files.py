@@ -6,26 +6,25 @@ It begins with a byte for each version's state, which is overwritten in place.
 
 import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec
 from shmtensor._wire.address import inside
 from shmtensor._wire.entry import State
 from shmtensord.recovery import records
-from shmtensord.recovery.records import Saved
+from shmtensord.recovery.records import LETTERS, STATES, Saved
 from shmtensord.state.model import Record
-
-_LETTERS: dict[State | None, bytes] = {"current": b"c", "kept": b"k", "retired": b"r", None: b"-"}
-_STATES = {letter[0]: state for state, letter in _LETTERS.items()}
 
 
 @dataclass(eq=False)
 class _BatchFile:
     folder: Handle
     name: str
-    count: int  # of the records in it, with those of versions that are gone
+    states: bytearray  # a letter for each record in it, with those of versions that are gone
     members: dict[str, tuple[int, Saved]]  # by version id, each with its place in the file
 
 
@@ -45,10 +44,10 @@ class Batches:
     def write(self, folder: Handle, batch: Sequence[Saved], name: str | None = None) -> None:
         """Write a new file, or with a `name`, replace that one."""
         name = name or records.stem_of(batch[0].record) + self.SUFFIX
-        states = b"".join([_LETTERS[saved.state] for saved in batch])
+        states = b"".join([LETTERS[saved.state] for saved in batch])
         data = states + b"\n" + records.checksummed(batch)
         records.write_whole(folder, name, data, durable=self._durable)
-        self._note(folder, name, len(batch), dict(enumerate(batch)))
+        self._note(folder, name, states, dict(enumerate(batch)))
 
     def read(self, folder: Handle, name: str) -> list[Saved]:
         """Raises ValueError if the file is damaged."""
@@ -56,25 +55,33 @@ class Batches:
             states, _, data = file.read().partition(b"\n")
         batch = codec.decode(records.body_of(data), list[Saved])
         living = {}
-        if not set(states) <= _STATES.keys():
+        if not set(states) <= STATES.keys():
             raise ValueError("it gives a state that does not exist")
         for place, (letter, saved) in enumerate(zip(states, batch, strict=True)):
-            state = _STATES[letter]
+            state = STATES[letter]
             if state:
                 records.check(saved.record)
                 living[place] = saved if state == saved.state else replace(saved, state=state)
-        self._note(folder, name, len(batch), living)
+        self._note(folder, name, states, living)
         return list(living.values())
 
-    def set_state(self, record: Record, state: State | None) -> None:
-        """None is for a version that is gone."""
-        file = self._file_of[record.id]
-        place, saved = file.members[record.id]
-        if state:
-            file.members[record.id] = (place, replace(saved, state=state))
-        else:
-            del file.members[record.id]
-            del self._file_of[record.id]
+    def set_states(self, changes: Iterable[tuple[Record, State | None]]) -> None:
+        """None is for a version that is gone. Each file is written once, for all its changes."""
+        places: dict[_BatchFile, list[int]] = {}
+        for record, state in changes:
+            file = self._file_of[record.id]
+            place, saved = file.members[record.id]
+            if state:
+                file.members[record.id] = (place, replace(saved, state=state))
+            else:
+                del file.members[record.id]
+                del self._file_of[record.id]
+            file.states[place] = LETTERS[state][0]
+            places.setdefault(file, []).append(place)
+        for file, changed in places.items():
+            self._write_states(file, changed)
+
+    def _write_states(self, file: _BatchFile, places: list[int]) -> None:
         if not file.members:
             records.remove_file(file.folder, file.name)
             return
@@ -82,15 +89,16 @@ class Batches:
             contextlib.suppress(FileNotFoundError),
             Handle(os.open(file.name, os.O_WRONLY, dir_fd=file.folder.fd)) as handle,
         ):
-            os.pwrite(handle.fd, _LETTERS[state], place)
+            os.pwrite(handle.fd, file.states[min(places) : max(places) + 1], min(places))
         if self._durable:
             self._unsynced.add(file)
-        if len(file.members) == file.count // 4:  # or one survivor would keep a large file
+        # Shrink it as it passes a quarter, or one survivor would keep a large file.
+        if len(file.members) <= len(file.states) // 4 < len(file.members) + len(places):
             with contextlib.suppress(OSError):  # the file is still right, if the folder is full
                 self.write(file.folder, [saved for _, saved in file.members.values()], file.name)
 
     def sync(self) -> None:
-        """Make the states durable that `set_state` has overwritten."""
+        """Make the states durable that `set_states` has overwritten."""
         while self._unsynced:
             file = self._unsynced.pop()
             with contextlib.suppress(FileNotFoundError):
@@ -102,6 +110,7 @@ class Batches:
         for file in files:
             records.remove_file(file.folder, file.name)
 
-    def _note(self, folder: Handle, name: str, count: int, living: dict[int, Saved]) -> None:
+    def _note(self, folder: Handle, name: str, states: bytes, living: dict[int, Saved]) -> None:
         members = {saved.record.id: (place, saved) for place, saved in living.items()}
-        self._file_of |= dict.fromkeys(members, _BatchFile(folder, name, count, members))
+        file = _BatchFile(folder, name, bytearray(states), members)
+        self._file_of |= dict.fromkeys(members, file)

@@ -8,11 +8,13 @@ from typing import Protocol
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
+from shmtensor._units import KIB
 from shmtensor._wire.limits import new_id
 from shmtensord.backends.open_files import Inode, inode
 from shmtensord.state.model import Segment
 
 _EPOCH = "epoch"
+_SMALL = 256 * KIB
 _STORED_NAME = re.compile(r"s[0-9a-f]{1,4}")
 
 
@@ -23,6 +25,7 @@ class FdHolder(Protocol):
 
     def store(self, name: str, fd: int) -> None: ...
     def discard(self, name: str) -> None: ...
+    def hurry(self) -> None: ...
 
 
 class FdStore:
@@ -92,3 +95,5 @@ class FdStore:
         if name:
             self._holder.discard(name)
             self._unused_names.append(name)
+            if segment.size > _SMALL:  # the next publisher may be counting on its memory
+                self._holder.hurry()

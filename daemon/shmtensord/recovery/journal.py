@@ -18,7 +18,7 @@ import errno
 import fcntl
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shmtensor._items.cache import cache_layout
 from shmtensor._items.cache.cache_sizing import Sizer
@@ -35,6 +35,7 @@ from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.numbers import NumberFile
 from shmtensord.recovery.records import OtherFormatError, Saved
 from shmtensord.recovery.shelf import Shelf
+from shmtensord.recovery.slots import Slots
 from shmtensord.state import usage
 from shmtensord.state.model import Record, Version, changed
 from shmtensord.state.store import Store
@@ -68,6 +69,7 @@ class Journal:
         self.numbers = NumberFile(self.state_folder, store.numbers)
         self.claims = Claims(self.state_folder)
         self._batches = Batches()
+        self._slots = Slots(self.state_folder)
         self.shelf = Shelf(backends.disk, self.numbers)
 
     # At start
@@ -100,7 +102,7 @@ class Journal:
                     self.report_loss(record, str(error))
                 elif self._is_in_files(record) or saved.epoch == self.fd_store.epoch:
                     log.error("%r version %d is lost: %s", record.terms.name, record.number, error)
-                self.remove(record)
+                self.remove([record])
         for record in (saved.record for saved in found if saved.state == "kept"):
             # If the version that replaced it is lost, it must not pass for the newest.
             newest = record.key and self._store.current.get(record.key)
@@ -160,6 +162,23 @@ class Journal:
                     else:
                         log.error("the record %s %s", name, fate)
                     records.remove_file(folder, name)
+        ids = {saved.record.id for saved in found}
+        for offset in self._slots.find_filled():
+            try:
+                saved = self._slots.read(offset)
+                if self._backends.lifetime(saved.record) is not Lifetime.FD_STORE:
+                    raise ValueError("its strategy is not that of its folder")
+                if saved.record.id in ids:
+                    raise ValueError("its id is that of another record")
+                ids.add(saved.record.id)
+                self._slots.note(saved.record, offset)
+                found.append(saved)
+            except OtherFormatError as error:
+                log.error("the slot at %d is passed over, and no file is swept: %s", offset, error)
+                all_understood = False
+            except ValueError as error:
+                log.error("the slot at %d is damaged, and its entry is lost: %s", offset, error)
+                self._slots.clear(offset)
         return found, all_understood
 
     def _reopen(self, saved: Saved) -> None:
@@ -209,11 +228,12 @@ class Journal:
             self._write(batch, "current" if batch[0].key else "retired")
             where = usage.RUNTIME_FOLDER
             for record in batch:  # last, so that a version that is refused uses up no number
-                if record.key:
-                    self.numbers.raise_to(record.key, record.number)
+                key = record.key
+                if key:
+                    self.numbers.raise_to(key, record.number)
         except OSError as error:
             self._batches.remove_all(batch)
-            self.remove(batch[0])
+            self.remove(batch[:1])
             raise self._refusal(error, where, batch) from None
 
     def rewrite(self, version: Version) -> None:
@@ -257,37 +277,36 @@ class Journal:
             )
             for each in batch
         ]
-        if len(saved) == 1:
-            records.write(folder, saved[0])
-        else:
+        if len(saved) > 1:
             self._batches.write(folder, saved)
+        # A cache's record is replaced as it grows, which in a slot could fail halfway.
+        elif not epoch or batch[0].terms.kind == "cache" or not self._slots.write(saved[0]):
+            records.write(folder, saved[0])
 
     def demote(self, version: Version) -> None:
         """Write down that a version has another state now, unless it has gone altogether."""
-        record = version.record
-        if record.id not in self._store.versions:
-            return
-        if record.is_on_disk:
-            self.shelf.note_state(record, version.state)
-            return
-        if record.id in self._batches:
-            self._batches.set_state(record, version.state)
-            return
-        folder = self._folder_of(record)
-        if folder:
-            records.demote(folder, record, version.state)
+        if version.record.id in self._store.versions:
+            self._set_states([version.record], version.state)
 
-    def remove(self, record: Record) -> None:
-        """Call this before the version's segments are freed."""
-        if record.is_on_disk:
-            self.shelf.note_state(record, None)
-            return
-        if record.id in self._batches:
-            self._batches.set_state(record, None)
-            return
-        folder = self._folder_of(record)
-        if folder:
-            records.remove(folder, record)
+    def remove(self, gone: Iterable[Record]) -> None:
+        """Call this before the versions' segments are freed."""
+        self._set_states(gone, None)
+
+    def _set_states(self, which: Iterable[Record], state: State | None) -> None:
+        in_batches = []
+        for record in which:
+            if record.id in self._slots:
+                self._slots.set_state(record, state)
+            elif record.id in self._batches:
+                in_batches.append((record, state))
+            elif record.is_on_disk:
+                self.shelf.note_state(record, state)
+            else:
+                folder = self._folder_of(record)
+                if folder:
+                    records.set_state(folder, record, state)
+        if in_batches:
+            self._batches.set_states(in_batches)
 
     def close(self, *, store_survives: bool, forget_numbers: bool) -> None:
         """At a full stop the fd store is emptied, so the records of what is in it must go too."""
@@ -295,6 +314,7 @@ class Journal:
         if not store_survives:
             for name in records.file_names(self.state_folder):
                 records.remove_file(self.state_folder, name)
+            self._slots.remove()
             self._backends.parked_memfds.sweep_orphans(())
         if forget_numbers:
             self.numbers.remove()

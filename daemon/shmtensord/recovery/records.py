@@ -9,7 +9,6 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -27,6 +26,9 @@ FORMAT = 1
 MAX_NUMBER = 1 << 63
 
 _SUFFIXES: dict[State, str] = {"current": ".record", "kept": ".kept", "retired": ".retired"}
+# Where records share a file, one byte gives the state of each. None is for a version that is gone.
+LETTERS: dict[State | None, bytes] = {"current": b"c", "kept": b"k", "retired": b"r", None: b"-"}
+STATES = {letter[0]: state for state, letter in LETTERS.items()}
 _PARTIAL = ".partial"
 _FILE_NAME = re.compile(r"[0-9a-f]{24}\.(record|kept|retired|batch|partial)")
 _SEGMENT_ID = re.compile(r"[0-9a-f]{24}")  # it is used as a path
@@ -39,8 +41,7 @@ class OtherFormatError(Exception):
         super().__init__(f"it has format {found}, and this daemon reads {newest}")
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(Struct, frozen=True):
     """A record as it is stored."""
 
     record: Record
@@ -115,19 +116,18 @@ def write(folder: Handle, saved: Saved, *, durable: bool = False) -> None:
     write_whole(folder, stem_of(saved.record) + _SUFFIXES[saved.state], data, durable=durable)
 
 
-def demote(folder: Handle, record: Record, state: State) -> None:
-    """A file's suffix is its version's state, so one rename changes that."""
-    stem = inside(folder, stem_of(record))
+def set_state(folder: Handle, record: Record, state: State | None) -> None:
+    """A file's suffix is its version's state, so one rename changes that. None removes the file."""
+    stem = stem_of(record)
+    if state is None:
+        for suffix in _SUFFIXES.values():
+            remove_file(folder, stem + suffix)
+        return
+    path = inside(folder, stem)
     for before in ("current", "kept"):
         with contextlib.suppress(FileNotFoundError):
-            os.rename(stem + _SUFFIXES[before], stem + _SUFFIXES[state])
+            os.rename(path + _SUFFIXES[before], path + _SUFFIXES[state])
             return
-
-
-def remove(folder: Handle, record: Record) -> None:
-    stem = stem_of(record)
-    for suffix in _SUFFIXES.values():
-        remove_file(folder, stem + suffix)
 
 
 def file_names(folder: Handle) -> Iterator[str]:

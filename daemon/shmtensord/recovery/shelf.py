@@ -231,11 +231,9 @@ class Shelf:
         has_noted = self._write_notes(folder, table, faults)
         for record, state in changes:
             if record.id in self.batches:
-                self.batches.set_state(record, state)
-            elif state:
-                records.demote(folder, record, state)
+                self.batches.set_states([(record, state)])
             else:
-                records.remove(folder, record)
+                records.set_state(folder, record, state)
         if changes:
             self.batches.sync()
             os.fsync(folder.fd)

@@ -6,9 +6,11 @@ next start (`NOTIFY_SOCKET`).
 
 import contextlib
 import os
+import signal
 import socket
 import time
 from array import array
+from collections.abc import Sequence
 
 from shmtensor._os.handles import Handle
 from shmtensor.errors import OutOfSpaceError
@@ -20,6 +22,7 @@ MAX_STORED = 20_000  # their names come back in one environment variable, of at 
 # systemd compares each fd that it is given with all those that it has, and does so again at every
 # reload, while it answers no one. The time for that grows with the square of their number.
 MAX_STORED_IN_SYSTEMD = 1024
+_PATIENCE = 10.0  # seconds to wait for the manager to take a notice
 
 
 def has_fd_store() -> bool:
@@ -52,18 +55,19 @@ class Manager:
         offered = int(os.environ["FDSTORE"]) - 1 if has_fd_store() else 0
         self.capacity = min(offered, MAX_STORED_IN_SYSTEMD if is_systemd else MAX_STORED)
         self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
+        self._is_systemd = is_systemd
         self._last_ping = 0.0
         self._socket: socket.socket | None = None
         path = os.environ.pop("NOTIFY_SOCKET", "")
         if path:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            self._socket.settimeout(10)
+            self._socket.setblocking(False)
             self._socket.connect("\0" + path[1:] if path.startswith("@") else path)
 
     def tell(self, notice: str) -> None:
         with contextlib.suppress(OSError):
             if self._socket:
-                self._socket.send(notice.encode())
+                self._send(notice)
 
     def ping(self) -> None:
         """Tell systemd's watchdog that we are alive, if that is due."""
@@ -74,10 +78,8 @@ class Manager:
 
     def store(self, name: str, fd: int) -> None:
         """Have the manager hold a copy of this fd, and pass it to each later serving process."""
-        assert self._socket
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [fd]))
         try:
-            self._socket.sendmsg([f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [rights])
+            self._send(f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}", [fd])
         except OSError as error:
             raise OutOfSpaceError(
                 f"the daemon's fd store did not take a segment: {error}"
@@ -85,3 +87,22 @@ class Manager:
 
     def discard(self, name: str) -> None:
         self.tell(f"FDSTOREREMOVE=1\nFDNAME={name}")
+
+    def hurry(self) -> None:
+        """Have our supervisor read its notices now, by a signal that does nothing but wake it."""
+        if not self._is_systemd:
+            with contextlib.suppress(OSError):
+                os.kill(os.getppid(), signal.SIGCHLD)
+
+    def _send(self, notice: str, fds: Sequence[int] = ()) -> None:
+        assert self._socket
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+        try:
+            self._socket.sendmsg([notice.encode()], rights)
+        except BlockingIOError:  # the manager's queue is full, which takes as few as ten notices
+            self.hurry()
+            self._socket.settimeout(_PATIENCE)
+            try:
+                self._socket.sendmsg([notice.encode()], rights)
+            finally:
+                self._socket.setblocking(False)

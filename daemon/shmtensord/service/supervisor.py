@@ -25,6 +25,11 @@ log = logging.getLogger("shmtensord")
 _SPARE_FDS = 32  # of our limit, which the store leaves for our own use
 _TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
+# Waking for each notice would cost a small `put` more than its copy does. So after one, others may
+# gather for this many seconds, unless `Manager.hurry` is called. An fd that waits in the socket is
+# as safe from a crash as one in the store.
+_GATHERING = 0.005
+
 # A serving process that crashes before it has been ready for _SHORT_LIFE seconds had a short life.
 # After _PROMPT_RESTARTS of those in a row, each restart waits twice as long as the one before.
 _SHORT_LIFE = 2.0
@@ -139,22 +144,28 @@ class Supervisor:
                 os.kill(pid, signal.SIGCONT)  # if it is suspended, it would never act on that
                 told = True
             ended, status = os.waitpid(pid, os.WNOHANG)
-            self._read_notices()  # also after its death: it may have stored an fd just before
+            # Also after its death: it may have stored an fd just before.
+            is_busy = self._read_notices()
             if ended:
                 return os.waitstatus_to_exitcode(status)
-            self._sleep(None, self._notices)
+            if is_busy:
+                self._sleep(_GATHERING)
+            else:
+                self._sleep(None, self._notices)
 
     def _sleep(self, seconds: float | None, *sockets: socket.socket) -> None:
         """Ends early for a signal, or when one of the sockets can be read."""
         if self._wake in select.select([self._wake, *sockets], [], [], seconds)[0]:
             self._wake.recv(4096)
 
-    def _read_notices(self) -> None:
-        """Store and discard fds as asked, and pass any other notice on to our own manager."""
+    def _read_notices(self) -> bool:
+        """Store and discard fds as asked, and pass other notices on. False if there were none."""
+        found_any = False
         while True:
             packet = handles.receive(self._notices)
             if not packet:
-                return
+                return found_any
+            found_any = True
             fields = dict(line.partition("=")[::2] for line in packet.data.decode().splitlines())
             if "FDSTORE" in fields and packet.handles:
                 self._stored[fields["FDNAME"]] = packet.handles[0]

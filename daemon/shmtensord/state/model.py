@@ -17,7 +17,7 @@ T = TypeVar("T")
 def changed(frozen: T, **changes: object) -> T:
     """As `dataclasses.replace`, which takes five times as long."""
     copy = object.__new__(type(frozen))
-    vars(copy).update(vars(frozen), **changes)
+    object.__setattr__(copy, "__dict__", frozen.__dict__ | changes)
     return copy
 
 
@@ -100,8 +100,12 @@ class Record:
 
     @property
     def key(self) -> Key | None:
-        name = self.terms.name
-        return None if name is None else tuple.__new__(Key, (self.owner, name))  # twice as fast
+        # Each commit reads this dozens of times, so it calls neither `owner` nor `Key`.
+        terms = self.terms
+        if terms.name is None:
+            return None
+        owner = self.creator.uid if terms.owner is None else terms.owner
+        return tuple.__new__(Key, (owner, terms.name))
 
     @property
     def is_on_disk(self) -> bool:

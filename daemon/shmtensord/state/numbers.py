@@ -4,6 +4,7 @@ A name is known only by a 64-bit digest. If two names had the same one, they wou
 and the numbers of each would still rise.
 """
 
+import functools
 import hashlib
 import struct
 from collections.abc import Callable, Iterator
@@ -17,6 +18,11 @@ _BUCKETS = 1024
 FLOOR = bytes(8)  # stands in for a digest in row 0, whose number is the floor
 
 OnChange = Callable[[int, bytes, int], object]  # takes a row, and its new digest and number
+
+
+@functools.lru_cache(8)  # a commit looks its name up several times
+def _digest(key: Key) -> bytes:
+    return hashlib.sha256(f"{key.owner} {key.name}".encode()).digest()[:8]
 
 
 class LastNumbers:
@@ -89,7 +95,7 @@ class LastNumbers:
 
     def _find(self, key: Key) -> tuple[bytes, bytearray, int]:
         """A name's digest, its bucket, and its offset there, which is -1 if it has no row."""
-        return self._locate(hashlib.sha256(f"{key.owner} {key.name}".encode()).digest()[:8])
+        return self._locate(_digest(key))
 
     def _locate(self, digest: bytes) -> tuple[bytes, bytearray, int]:
         bucket = self._bucket(digest)
