@@ -6,23 +6,18 @@ import resource
 import select
 import socket
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain, islice, starmap
-from operator import itemgetter
+from itertools import starmap
 from typing import Any, NamedTuple, Self
 
-from shmtensor._os.finalizer import Finalized, Step
+from shmtensor._os.finalizer import Finalized
 from shmtensor._os.unpatched import poll
 from shmtensor.errors import OutOfSpaceError
 
 _MAX_FDS = 253  # the kernel's limit for one message
 _MAX_PACKET_BYTES = 4096
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
-_SECOND = itemgetter(1)
-_THIRD = itemgetter(2)
-_AS_FDS = partial(array, "i")
-_AS_CLOSER = partial(partial, os.close)
 
 
 class Handle(Finalized):
@@ -31,16 +26,6 @@ class Handle(Finalized):
     def __init__(self, fd: int) -> None:
         self.finalize_with([partial(os.close, fd)])
         self.fd = fd
-
-    @classmethod
-    def taking(cls, fd: int, closers: Iterator[Step]) -> Self:
-        """Take over the next of `closers`, which closes `fd`. It has one owner at every moment."""
-        handle = cls.__new__(cls)
-        handle.fd = fd
-        steps: list[Step] = []
-        handle.finalize_with(steps)
-        steps.extend(islice(closers, 1))
-        return handle
 
     def close(self) -> None:
         self.fd = -1
@@ -78,17 +63,20 @@ def send(sock: socket.socket, data: bytes, fds: Sequence[int], patience: float =
 def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
     """The next packet of a non-blocking socket, or None if none waits.
 
-    An interrupt may lose the packet, but leaves none of its fds open: one call into C receives
-    them and puts them where `unowned` finds them.
+    An interrupt may lose the packet, but leaves none of its fds open.
     """
     messages: list[Any] = []
-    closers = map(_AS_CLOSER, _fds_in(messages))
-    unowned = Finalized()
-    unowned.finalize_with(closers)
+    received: list[Handle] = []
     space = socket.CMSG_LEN(4 * max(0, min(max_fds, _MAX_FDS)))
     try:
-        # socket.recv_fds would drop MSG_CMSG_CLOEXEC.
+        # One call into C both receives and stores. socket.recv_fds would drop MSG_CMSG_CLOEXEC.
         messages.extend(starmap(sock.recvmsg, [(_MAX_PACKET_BYTES, space, _RECEIVE_FLAGS)]))
+        data, ancillary, _, _ = messages[0]
+        for _, _, fds in ancillary:
+            for fd in array("i", fds):
+                # Listed before it owns the fd, so that no owner is hidden from the clean-up.
+                received.append(Handle.__new__(Handle))
+                Handle.__init__(received[-1], fd)
     except BlockingIOError:
         return None
     except ConnectionResetError:
@@ -96,13 +84,15 @@ def receive(sock: socket.socket, max_fds: int = _MAX_FDS) -> Packet | None:
         return receive(sock, max_fds)
     except ConnectionError:
         return Packet(b"", [])
-    return Packet(messages[0][0], [Handle.taking(fd, closers) for fd in _fds_in(messages)])
-
-
-def _fds_in(messages: list[Any]) -> Iterator[int]:
-    """The fds in results of `recvmsg`. It looks at the list only when asked, and runs in C."""
-    ancillary = chain.from_iterable(map(_SECOND, messages))
-    return chain.from_iterable(map(_AS_FDS, map(_THIRD, ancillary)))
+    except BaseException:
+        for handle in received:
+            handle.finalize_with([])
+        for _, ancillary, _, _ in messages:
+            for _, _, fds in ancillary:
+                for fd in array("i", fds):
+                    os.close(fd)
+        raise
+    return Packet(data, received)
 
 
 def require_free(count: int) -> None:

@@ -39,7 +39,6 @@ from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTen
 _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 _NOBLOCK = int(zmq.NOBLOCK)
-_RCVMORE = int(zmq.RCVMORE)
 _OWN_REPLY_MS = 2  # for how long a caller waits for its reply before it leaves that to the thread
 # A release normally goes out at once, in a message of its own, which adds a third to the cost of a
 # `get`. So a channel that is busy lets releases wait for its next request to carry them. It counts
@@ -97,7 +96,7 @@ class Channel:
         self._streak = 0  # how many requests in a row came close together
         self._last_sent = 0.0
         self._last_caller: int | None = None  # the id of the thread that last wanted to send
-        self._left_unfinished = False  # true from when a caller takes over the reading to its end
+        self._left_unfinished = False  # a caller has taken over the reading, and not given it back
         self._reader: int | None = None  # its thread's id
         self._first_reader = unpatched.Lock()  # a second thread from `start` finds it taken
         self._running = unpatched.Lock()  # held until the thread has closed the sockets
@@ -200,16 +199,16 @@ class Channel:
             finally:
                 # ZeroMQ's fd signals only that the socket's state has changed, and our send may
                 # have used up the signal for a reply. If so, wake the reading thread ourselves.
-                if not self.closed and self._readable():
+                has_more = not self.closed and self._readable()
+                if has_more or (self._left_unfinished and not reads_reply):
                     self._releases.ring()
-            if reads_reply:
+            # After an empty frame there is more, and no caller may read on until the thread has.
+            if reads_reply and not has_more:
                 self._watched.modify(self._dealer_fd, select.EPOLLIN)
                 self._left_unfinished = False
 
     def _receive_own_reply(self) -> None:
         """Take in one frame, if it comes soon. Whatever else comes is left to the thread."""
-        if self._dealer.get(_RCVMORE):  # an earlier caller has read an event's empty frame
-            return
         self._arrivals.poll(_OWN_REPLY_MS)
         if self.closed:  # a signal handler has forked, and this is the child
             raise self.gone()
@@ -344,7 +343,7 @@ class Channel:
                 self._running.release()
 
     def _finish_for_caller(self) -> None:
-        """A caller that meant to read its reply has raised, and rung the bell by cancelling."""
+        """Take the reading back from a caller that has raised, or has found more than its reply."""
         self._left_unfinished = False
         self._watched.modify(self._dealer_fd, select.EPOLLIN)
         while self._receive_handles():  # it may have lost the reply that tells of these

@@ -99,9 +99,7 @@ class Loop:
 
     def _sender_of(self, envelope: Envelope) -> tuple[SideSocket, Peer]:
         peers = self._context.peers
-        cancels = envelope.release and any(
-            each not in self._store.leases for each in envelope.release
-        )
+        cancels = envelope.release and not self._store.leases.keys() >= set(envelope.release)
         if (cancels or envelope.op in (Adopt.op, Put.op)) and envelope.token in peers.by_token:
             # A request's fds come first, but on the other socket, which we may not have read yet.
             peers.read(peers.by_token[envelope.token])

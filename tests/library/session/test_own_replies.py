@@ -195,3 +195,34 @@ def test_a_child_forked_during_the_wait_leaves_the_reply_to_its_parent(daemon, c
         say(client.info("w").version)
     """
     assert run(daemon, code).finish().split() == ["1", "1"]
+
+
+@pytest.mark.slow
+def test_real_signals_lose_no_event_and_no_fd(daemon, client, run):
+    """Only a real signal can land inside pyzmq. Each claim has an event ahead of its reply."""
+    client.put("w", np.ones(4))
+    code = """
+        import gc, random, signal
+        from shmtensor._entries.read import acquire
+        from shmtensor._session.ledger import unclaimed
+        from shmtensor._wire.commands import Get
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None
+        hold = acquire(client.connection, Get("w")).hold
+        fds = len(os.listdir("/proc/self/fd"))
+        interrupts = 0
+        while interrupts < 500:
+            ticket = hold.transfer()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-3))
+                ticket.claim()
+                hold.ticket().claim()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+                ticket.claim()  # if the first claim arrived, this one brings no event
+        client.stats()
+        gc.collect()
+        say(len(unclaimed), client.stats().num_leases, len(os.listdir("/proc/self/fd")) - fds)
+    """
+    assert run(daemon, code).finish() == "0 1 0"
