@@ -13,6 +13,7 @@ from shmtensor._items.stream.sleeping import Asleep
 from shmtensor._items.stream.stream_layout import DEFAULT_MAXSIZE
 from shmtensor._items.stream.subscription import Attempt, Subscription
 from shmtensor._items.waiting import deadline_of, one_task_at_a_time
+from shmtensor._session import pickles
 from shmtensor._session.waiters import InLoop, finish
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
@@ -72,7 +73,7 @@ class Stream(Generic[T]):
     def __getstate__(self) -> dict[str, Any]:
         """A stream with no name could end before its pickle is loaded, so the pickle holds it."""
         hold = self._open().shared.hold
-        return vars(self) | {"_stream": hold.ticket() if self.name else hold.transfer()}
+        return vars(self) | {"_stream": hold.ticket() if self.name else pickles.ticket_for(hold)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stream=claim_stream(state["_stream"]))

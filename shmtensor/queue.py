@@ -9,6 +9,7 @@ from shmtensor._items.queue.inbox import NOTHING, Taking
 from shmtensor._items.queue.open_queue import OpenQueue, Reserver, claim_queue, open_queue
 from shmtensor._items.reservation import Reservation
 from shmtensor._items.waiting import deadline_of, one_task_at_a_time
+from shmtensor._session import pickles
 from shmtensor._session.waiters import InLoop, InThread, finish
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
@@ -58,7 +59,7 @@ class Queue(Generic[T]):
     def __getstate__(self) -> dict[str, Any]:
         """A queue with no name could end before its pickle is loaded, so the pickle holds it."""
         hold = self._open().shared.hold
-        return vars(self) | {"_queue": hold.ticket() if self.name else hold.transfer()}
+        return vars(self) | {"_queue": hold.ticket() if self.name else pickles.ticket_for(hold)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _queue=claim_queue(state["_queue"]))

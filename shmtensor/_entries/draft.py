@@ -1,6 +1,7 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, cast
@@ -99,8 +100,19 @@ class Draft:
         files = iter(handles)
         for size in sizes:
             new = NewSegment(self.hold, len(self._writers), size, device, next(files, None))
-            self._writers.append(backend.writer(new))
+            writer = backend.writer(new)
+            self._writers.append(writer)
+            if isinstance(writer, HostWriter):
+                writer.start_over = weakref.WeakMethod(self._start_over)
         return self._writers[-len(sizes) :]
+
+    def _start_over(self, size: int) -> HostWriter:
+        """Abort the version, and begin another on the same terms, with one segment."""
+        self.hold.end()
+        self.hold = Hold(self._connection)
+        self.hold.version_id = self.hold.id
+        (writer,) = self.begin().allocate([size])
+        return writer
 
     def grow(self, last: HostWriter, size: int) -> None:
         """Enlarge the last segment, for a version whose size is learnt on the way."""

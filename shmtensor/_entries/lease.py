@@ -6,6 +6,7 @@ from typing import Any, Self
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._segments.mapping import MappedSegment, Patch
+from shmtensor._session import pickles
 from shmtensor._session.holds import Grant, Hold, Ticket
 from shmtensor._wire.entry import Entry
 from shmtensor.errors import InvalidRequestError
@@ -58,7 +59,7 @@ class Lease:
         self.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduce(Hold.transfer)
+        return self._reduce(pickles.ticket_for)
 
     def _reduce(self, ticket_for: Callable[[Hold], Ticket]) -> tuple[Any, ...]:
         """Pickle a ticket, and the pages that this process has changed in its own copy."""

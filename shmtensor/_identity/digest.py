@@ -19,6 +19,7 @@ from typing import Any
 from shmtensor._identity import code, objects, spies
 from shmtensor._identity.findings import Description, Findings, Underivable, fact
 from shmtensor._identity.paths import HeldPaths
+from shmtensor._os import limits
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = _ATOMS | {list, tuple, dict}
@@ -33,6 +34,7 @@ _READS_ENTRIES = {"get", "get_many", "lease", "bind", "info"}
 _LAST_WORD = re.compile(r"(\w+)\W*$")
 
 
+@limits.refusing()
 def of(*things: object) -> str:
     """A digest that is the same in any process in which the things are the same."""
     walk = _Walk()

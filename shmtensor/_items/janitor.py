@@ -1,5 +1,6 @@
 """One thread that gives idle memory back. It runs only while there may be some to give."""
 
+import contextlib
 import time
 import weakref
 from typing import Protocol
@@ -30,7 +31,8 @@ def watch(owner: Untidy) -> None:
     """Call `owner.tidy` in every round, until that returns False or the owner dies."""
     _watched.add(weakref.ref(owner))
     if not _running.locked():
-        start_thread(_run, ())
+        with contextlib.suppress(RuntimeError):  # no room for a thread: the next call tries too
+            start_thread(_run, ())
 
 
 def tidy_now() -> None:

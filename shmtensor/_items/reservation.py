@@ -1,10 +1,12 @@
 """An item that is filled in its slot, and so is never copied."""
 
+import inspect
 import math
 import operator
 import sys
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +19,8 @@ from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
 from shmtensor._tree import dtypes
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
+
+_OURS_AND_THE_FRAMES = 3  # references to a frame's `f_locals`, with the argument of `getrefcount`
 
 
 class Outlet(Protocol):
@@ -34,6 +38,7 @@ class Reservation:
 
     The item must not change once it is sent. So on exit an array becomes read-only and a torch
     tensor becomes empty, and if some other view of it is still alive, a copy is sent in its place.
+    So it is after a fork within the block, since the child may write to the slot too.
     """
 
     def __init__(self, outlet: Outlet, shape: int | Sequence[int], dtype: Any) -> None:
@@ -53,19 +58,20 @@ class Reservation:
         return finish(self._begin(InThread()))
 
     def __exit__(self, kind: object, *_: object) -> None:
-        finish(self._end(InThread(), is_clean=kind is None))
+        finish(self._end(InThread(), sys._getframe(1), is_clean=kind is None))
 
     async def __aenter__(self) -> Any:
         return await self._begin(InLoop())
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        await self._end(InLoop(), is_clean=kind is None)
+        await self._end(InLoop(), sys._getframe(1), is_clean=kind is None)
 
     async def _begin(self, waiter: Waiter) -> Any:
         if self._slot:
             raise InvalidRequestError("this reservation is in use; call reserve() for each item")
         self._slot = await self._outlet.lend(waiter, self._frame.size, self._frame.nbytes)
         self._make_tensor(self._slot)
+        self._slot.arena.reserved.add(self._slot.number)
         if not self._is_torch:
             # NumPy makes each further view refer to this first array, and not to the user's. So
             # its references count the views, whatever becomes of the user's variable.
@@ -90,16 +96,17 @@ class Reservation:
             return tensor.shape, tensor.stride(), tensor.data_ptr()
         return tensor.shape, tensor.dtype
 
-    async def _end(self, waiter: Waiter, *, is_clean: bool) -> None:
+    async def _end(self, waiter: Waiter, caller: FrameType, *, is_clean: bool) -> None:
         slot = self._slot
         assert slot
         try:
+            slot.arena.reserved.discard(slot.number)
             if not is_clean:
                 return
             if self._describe() != self._where:  # as by an `out=` of another shape
                 await self._outlet.send(waiter, messages.pack(self._tensor, None), None)
                 return
-            is_alone = self._withdraw_tensor()
+            is_alone = self._withdraw_tensor(caller) and slot.number not in slot.arena.forked
             self._frame.write(slot)
             message = messages.Lone(self._frame, slot.address + self._frame.start, slot)
             await self._outlet.send(waiter, message, slot if is_alone else None)
@@ -108,15 +115,27 @@ class Reservation:
             self._tensor = None
             self._base = None
 
-    def _withdraw_tensor(self) -> bool:
+    def _withdraw_tensor(self, caller: FrameType) -> bool:
         """Keep the tensor from writing to the slot. Returns whether nothing else can."""
         if self._is_torch:
             self._tensor.data = self._tensor.new_empty(0)
             return self._use() is None
         self._tensor.flags.writeable = False
+        variables = _count_variables(caller, id(self._tensor))
         has_views = sys.getrefcount(self._base) > self._base_references
-        # A buffer or a tensor over the array refers to it, as the `with` statement's variable does.
-        return not has_views and sys.getrefcount(self._tensor) <= self._references + 1
+        # A buffer or a tensor over the array refers to it, as the caller's variables do.
+        return not has_views and sys.getrefcount(self._tensor) <= self._references + variables
+
+
+def _count_variables(frame: FrameType, identity: int) -> int:
+    """How many of the frame's variables refer to the object with this id."""
+    variables = frame.f_locals
+    count = list(map(id, variables.values())).count(identity)
+    # Before Python 3.13, a function's frame keeps this copy of its variables, and so their values.
+    is_a_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
+    if is_a_copy and sys.getrefcount(variables) <= _OURS_AND_THE_FRAMES:
+        variables.clear()
+    return count
 
 
 def _dtype_name(dtype: Any, is_torch: bool) -> str:

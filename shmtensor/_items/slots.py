@@ -11,6 +11,7 @@ time. Within that process, a slot belongs to whoever has its `Slot`.
 
 import collections
 import contextlib
+import mmap
 import os
 import time
 from collections.abc import Container
@@ -22,7 +23,7 @@ from shmtensor._entries.draft import Draft
 from shmtensor._entries.terms import terms_of
 from shmtensor._items import arena_layout, claims
 from shmtensor._items.arena_layout import FREE, MARKS, QUEUED, RETIRED, SHAPE, WRITERS_SEAT
-from shmtensor._os import locks
+from shmtensor._os import libc, locks
 from shmtensor._os.handles import Handle
 from shmtensor._os.memory import array_interface
 from shmtensor._os.weak_registry import WeakRegistry
@@ -103,6 +104,9 @@ class WritersArena(Arena):
         self.file = file
         self.is_inherited = False
         self.smallest = smallest_in(self.slot_size)
+        # The slots that were reserved at a fork. A child may write to them, so none is used again.
+        self.forked: set[int] = set()
+        self.reserved: set[int] = set()  # the slots that the user is filling in place
         self._lines: dict[int, claims.Line] = collections.defaultdict(list)
         _written.add(self)
 
@@ -146,7 +150,7 @@ class WritersArena(Arena):
     def claim(self, number: int, mark: int) -> Slot | None:
         """The slot, if it has this mark and nothing else in this process has claimed it."""
         line = self._lines[number]
-        if line:
+        if line or number in self.forked:
             return None
         slot = Slot(self, number)
         # Look at the mark only now. Until the claim, another put could have filled the slot.
@@ -168,6 +172,31 @@ class WritersArena(Arena):
 
     def is_empty(self) -> bool:
         return not (any(self.marks()) or any(self._lines.values()))
+
+    def leave_to_the_parent(self) -> None:
+        """In a forked child: make all of it private, but for the pages of the reserved slots."""
+        self.is_inherited = True
+        with self.file as with_the_seat:
+            try:
+                source = locks.reopen(with_the_seat.fd)
+            except OutOfSpaceError:
+                source = with_the_seat
+            self.mapping.map(source.fd, "copy_on_write")
+            for number in self.reserved & self.forked:
+                # This mapping keeps the seat, so no other producer takes the arena over either.
+                self._share(Slot(self, number))
+            source.close()
+
+    def _share(self, slot: Slot) -> None:
+        before = slot.offset % mmap.PAGESIZE
+        libc.mmap(
+            slot.address - before,
+            before + self.slot_size,
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_SHARED | libc.MAP_FIXED,
+            self.file.fd,
+            slot.offset - before,
+        )
 
 
 class Pool:
@@ -293,6 +322,12 @@ _pools: WeakRegistry[Pool] = WeakRegistry()
 _written: WeakRegistry[WritersArena] = WeakRegistry()
 
 
+@forks.before
+def _note_reserved_slots() -> None:
+    for arena in _written:
+        arena.forked |= arena.reserved
+
+
 @forks.in_child
 def _leave_arenas_to_the_parent() -> None:
     for pool in _pools:
@@ -300,6 +335,4 @@ def _leave_arenas_to_the_parent() -> None:
     # What is left has a view, or is in use by the code that a signal handler has forked from.
     for arena in _written:
         if not arena.is_inherited:
-            arena.is_inherited = True
-            with arena.file, locks.reopen(arena.file.fd) as without_the_seat:
-                arena.mapping.map(without_the_seat.fd, "copy_on_write")
+            arena.leave_to_the_parent()

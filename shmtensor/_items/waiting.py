@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
+from shmtensor._os import limits
 from shmtensor._os.late_imports import asyncio
 
 # By event loop and fd. Each lock lasts as long as a task waits for it or has it.
@@ -35,7 +36,8 @@ async def one_task_at_a_time(fd: int, deadline: float) -> AsyncIterator[None]:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if left == math.inf else left):
                     is_first = await lock.acquire()
-        yield
+        with limits.refusing():  # a wait takes an fd, and a large copy a thread
+            yield
     finally:
         if is_first:
             lock.release()

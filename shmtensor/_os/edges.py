@@ -6,6 +6,7 @@ This calls epoll through C, since gevent and eventlet remove Python's.
 import ctypes
 import os
 
+from shmtensor._os import limits
 from shmtensor._os.handles import Handle
 
 _ADD = 1
@@ -29,5 +30,6 @@ class Edges(Handle):
 def _checked(result: int) -> int:
     if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        error = OSError(code, os.strerror(code))
+        raise limits.refusal(error) or error
     return result

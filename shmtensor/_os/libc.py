@@ -78,8 +78,10 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def mmap(address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
-    return _checked(_libc.mmap(address, size, protection, flags, fd, 0), _MAP_FAILED)
+def mmap(
+    address: int, size: int, protection: int, flags: int, fd: int = -1, offset: int = 0
+) -> int:
+    return _checked(_libc.mmap(address, size, protection, flags, fd, offset), _MAP_FAILED)
 
 
 def memfd_create(name: str) -> int:

@@ -9,6 +9,7 @@ import io
 import os
 import struct
 
+from shmtensor._os import limits
 from shmtensor._os.finalizer import Step
 from shmtensor._os.handles import Handle
 from shmtensor._os.linux import F_OFD_GETLK, F_OFD_SETLK
@@ -25,7 +26,11 @@ _request = _FLOCK.pack
 
 def reopen(fd: int) -> Handle:
     """An opening of our own. An fd from another process shares that process's opening."""
-    return Handle(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
+    try:
+        return Handle(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
+    except OSError as error:
+        limits.refuse(error)
+        raise
 
 
 def try_lock(fd: File, start: int, length: int = 1, *, shared: bool = False) -> bool:

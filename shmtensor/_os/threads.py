@@ -1,5 +1,6 @@
 """Threads that are safe to start, and to wait for, while the user may press Ctrl-C."""
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -36,8 +37,9 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue))
     helpers = [Lock() for _ in range(count - 1)]
     try:
-        for busy in helpers:
-            start_thread(drain, (busy,))
+        with contextlib.suppress(RuntimeError):  # no room for a thread: fewer then do the work
+            for busy in helpers:
+                start_thread(drain, (busy,))
         drain(Lock())
     finally:
         # The caller goes on to unmap and close what a helper may still be writing to.

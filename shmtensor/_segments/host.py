@@ -2,15 +2,17 @@
 
 import bisect
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
-from shmtensor._os import headroom, libc
+from shmtensor._os import headroom, libc, limits
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
 from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
+from shmtensor._os.witness import ForkWitness
 from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._segments.room import require_room
@@ -27,12 +29,16 @@ _RECHECK = 256 * MIB  # check the free memory this often, since other publishers
 class HostWriter(SegmentWriter):
     """A new segment, mapped for writing. It has no pages until it is filled."""
 
+    # The draft's method that abandons this segment, and gives an empty one of the same size.
+    start_over: "weakref.WeakMethod[Callable[[int], HostWriter]]"
+
     def __init__(self, handle: Handle, size: int, draft: Hold | None = None) -> None:
         """`draft` is the lease on the pending version. Without it, nothing is evicted for room."""
         self.handle = handle
         self.size = size
         self._draft = draft
         self._exposed = False
+        self._witness: ForkWitness | None = None  # while forked children may write too
         self.mapping = MappedSegment(size)
         _writers.add(self)  # before the shared mapping exists, so that no fork can miss it
         self.mapping.map(self.handle.fd, "shared")
@@ -74,6 +80,7 @@ class HostWriter(SegmentWriter):
     def expose(self) -> MappedSegment:
         self.fill()
         self._exposed = True
+        self._witness = ForkWitness()
         return self.mapping
 
     def fill(
@@ -88,7 +95,8 @@ class HostWriter(SegmentWriter):
         each. A write to a page that the kernel cannot provide would kill the process with SIGBUS.
         Once this has returned, that cannot happen.
         """
-        self._require_room(self.size - start)
+        with limits.refusing():  # finding out takes an fd
+            self._require_room(self.size - start)
         offsets = [copy.offset for copy in copies]
 
         def step(low: int) -> None:
@@ -121,6 +129,21 @@ class HostWriter(SegmentWriter):
         A strategy that can forbid writes overrides this, and does so unless `writable`.
         """
         self.mapping.map(self.handle.fd, "copy_on_write")
+        witness = self._witness
+        self._witness = None
+        if witness and witness.sees_a_child():
+            self._move_to_a_copy()
+
+    def _move_to_a_copy(self) -> None:
+        """No one can take a writable mapping from a child, so leave the segment to it."""
+        start_over = self.start_over()
+        assert start_over
+        fresh = start_over(self.size)
+        fresh.fill([Copy(0, self.mapping.address, self.size)])
+        fresh.mapping.clear()
+        self.mapping.map(fresh.handle.fd, "copy_on_write")
+        self.handle.close()
+        self.handle = fresh.handle
 
     @property
     def is_open(self) -> bool:
@@ -135,6 +158,14 @@ class HostWriter(SegmentWriter):
                 self.mapping.map(self.handle.fd, "copy_on_write")
             self.handle.close()
             self._draft = None
+            self._witness = None
+
+    def leave_to_the_parent(self) -> None:
+        """In a forked child, which may help to fill an exposed tensor, but do nothing else."""
+        if self._witness:
+            self._witness.stay()
+            self.handle.close()
+        self.close()
 
     def _require_room(self, nbytes: int) -> None:
         require_room(partial(self._shortage, nbytes), self._draft)
@@ -175,7 +206,7 @@ _writers: WeakRegistry[HostWriter] = WeakRegistry()
 
 
 @forks.in_child
-def _close_writers() -> None:
-    """A forked child must not write to its parent's draft, block its seal or pin its memory."""
+def _leave_writers_to_the_parent() -> None:
+    """A forked child must not block the seal of its parent's draft, or pin its memory."""
     for writer in _writers:
-        writer.close()
+        writer.leave_to_the_parent()

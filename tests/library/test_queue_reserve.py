@@ -1,4 +1,5 @@
 import asyncio
+import weakref
 from queue import Full
 
 import numpy as np
@@ -101,3 +102,23 @@ def test_it_keeps_to_the_limits(client):
 def test_bad_arguments_are_refused(client, shape, dtype, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         Queue(client=client).reserve(shape, dtype)
+
+
+@pytest.mark.parametrize("wrap", [torch.from_numpy, memoryview])
+def test_a_write_through_a_wrapper_in_the_variables_place_does_not_reach_the_item(client, wrap):
+    queue = Queue(client=client)
+    with queue.reserve(1, np.int32) as array:
+        array = wrap(array)
+        array[0] = 1
+    array[0] = 9
+    assert queue.get().tolist() == [1]
+
+
+def test_the_end_of_the_block_keeps_none_of_the_callers_variables_alive(client):
+    queue = Queue(client=client)
+    other = np.ones(1)
+    reference = weakref.ref(other)
+    with queue.reserve(1, np.int32):
+        pass
+    del other
+    assert reference() is None

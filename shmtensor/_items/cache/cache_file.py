@@ -7,7 +7,6 @@ dropped if the key was set, removed or cleared during the build, since it may be
 from __future__ import annotations
 
 import hashlib
-import mmap
 import os
 import time
 from collections import deque
@@ -22,7 +21,7 @@ from shmtensor._items.cache.cache_layout import DROPPED, LEVELS, REMOVAL_MARKS, 
 from shmtensor._items.cache.cache_locks import Own, WritersOpening, order_accesses
 from shmtensor._items.cache.cache_log import Log
 from shmtensor._items.items import Copy
-from shmtensor._os import locks
+from shmtensor._os import limits, locks
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Grant
@@ -50,7 +49,7 @@ class CacheFile:
         (self.handle,) = grant.handles
         fd = self.handle.fd
         with cache_sizing.Sizer(fd) as sizer:
-            memory = mmap.mmap(fd, cache_sizing.log_start(fd, sizer.header))
+            memory = limits.mapped(fd, cache_sizing.log_start(fd, sizer.header))
         self.header = memoryview(memory).cast("Q")
         self.index = Index(memory)
         self._growth = Growth(grant.hold, fd, self.header)

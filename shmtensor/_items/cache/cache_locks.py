@@ -1,5 +1,6 @@
 """The locks that one process has on a cache's file."""
 
+import contextlib
 import fcntl
 import os
 import struct
@@ -8,6 +9,7 @@ from shmtensor._items.cache import cache_layout
 from shmtensor._os import locks
 from shmtensor._os.linux import F_OFD_GETLK, F_OFD_SETLK
 from shmtensor._segments.mapping import MappedSegment
+from shmtensor.errors import OutOfSpaceError
 
 _FLOCK = struct.Struct("hhqqi4x")
 _UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, cache_layout.INDEX, 0, 0)
@@ -21,9 +23,11 @@ class Own:
     """A process's row of counters, which it must not share with its children."""
 
     def __init__(self, fd: int) -> None:
-        self._file = locks.reopen(fd)
         rows = cache_layout.OWN_ROWS
-        row = next((row for row in rows if locks.try_lock(self._file.fd, row)), rows[-1])
+        row = rows[-1]  # which all share who can have none of their own
+        with contextlib.suppress(OutOfSpaceError):  # a hit must not fail for want of an fd
+            self._file = locks.reopen(fd)
+            row = next((each for each in rows if locks.try_lock(self._file.fd, each)), row)
         self.row = row // 8  # the word that counts our hits; the next one counts our misses
 
 

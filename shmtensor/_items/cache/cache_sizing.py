@@ -24,7 +24,7 @@ from shmtensor._items.cache.cache_layout import (
     OLD_RING,
     SERIAL,
 )
-from shmtensor._os import locks
+from shmtensor._os import limits, locks
 from shmtensor._units import MIB
 
 _FREED_AT_ONCE = 64 * MIB
@@ -46,7 +46,7 @@ class Sizer:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._memory = mmap.mmap(fd, cache_layout.INDEX)
+        self._memory = limits.mapped(fd, cache_layout.INDEX)
         self.header = memoryview(self._memory).cast("Q")
 
     def __enter__(self) -> Self:
@@ -167,5 +167,5 @@ class Sizer:
         """Free the pages between these offsets, which then read as zeros."""
         start += -start % mmap.PAGESIZE
         if stop > start:
-            with mmap.mmap(self._fd, stop - start, offset=start) as pages:
+            with limits.mapped(self._fd, stop - start, offset=start) as pages:
                 pages.madvise(mmap.MADV_REMOVE)

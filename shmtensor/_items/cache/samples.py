@@ -51,10 +51,9 @@ class Samples:
                 # Another dataset was given the same fingerprint.
                 terms = terms._replace(fingerprint=f"{terms.fingerprint}, {self._count} samples")
                 grant = terms.open(self._connection.usable(), metadata)
+            self.cache = OpenCache(terms, self._coder, grant)
         except _FAILURES as error:
             self._fail(error)
-            return
-        self.cache = OpenCache(terms, self._coder, grant)
 
     def take_detour(self, detour: int) -> None:
         """Go over to another cache of the same name."""
@@ -85,8 +84,15 @@ class Samples:
     def peek(self, key: CacheKey) -> list[Any]:
         """A list of the key's value, or an empty one. That does not count as a miss."""
         cache = self.usable()
-        value = cache.get(key, MISSING) if cache and cache.has(key) else MISSING
+        value = self._get(cache, key) if cache and cache.has(key) else MISSING
         return [] if value is MISSING else [value]
+
+    def _get(self, cache: OpenCache, key: CacheKey) -> Any:
+        try:
+            return cache.get(key, MISSING)
+        except OutOfSpaceError as error:  # the cache has grown past what this process can map
+            self._fail(error)
+            return MISSING
 
     def clear(self) -> None:
         cache = self.usable()
@@ -120,9 +126,7 @@ class Samples:
                     raise
                 self._fail(error)
 
-        values = [
-            cache.get(key, MISSING) if cache and key not in built else MISSING for key in keys
-        ]
+        values = [self._get(cache, key) if cache and key not in built else MISSING for key in keys]
         values = [each if each is not MISSING and is_valid(each) else MISSING for each in values]
         pairs = list(zip(keys, values, strict=True))
         missing = [key for key, value in pairs if value is MISSING and key not in built]

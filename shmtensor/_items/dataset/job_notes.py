@@ -9,7 +9,7 @@ import os
 from multiprocessing import context, reduction
 from typing import Any
 
-from shmtensor._os import libc
+from shmtensor._os import libc, limits
 from shmtensor._os.handles import Handle
 
 _WORDS = 4096
@@ -20,16 +20,23 @@ class JobNotes:
     """Nothing here is locked. A count that is lost only makes a worker check once more."""
 
     def __init__(self, detour: int = 0, passed: Any = None) -> None:
-        self._file = Handle(passed.detach() if passed else libc.memfd_create("shmtensor-notes"))
-        os.set_inheritable(self._file.fd, False)
-        os.ftruncate(self._file.fd, _WORDS * 8)
-        self._words = memoryview(mmap.mmap(self._file.fd, _WORDS * 8)).cast("Q")
+        self._file: Handle | None = None
+        try:
+            file = Handle(passed.detach() if passed else libc.memfd_create("shmtensor-notes"))
+            os.set_inheritable(file.fd, False)
+            os.ftruncate(file.fd, _WORDS * 8)
+            self._words = memoryview(mmap.mmap(file.fd, _WORDS * 8)).cast("Q")
+            self._file = file
+        except OSError as error:
+            if not limits.refusal(error):
+                raise
+            self._words = memoryview(bytearray(_WORDS * 8)).cast("Q")  # each worker then checks
         if not passed:
             self.detour = detour
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy that is not for a child process may be for another job, so it starts afresh."""
-        if context.get_spawning_popen() is None:
+        if context.get_spawning_popen() is None or self._file is None:
             return JobNotes, (self.detour,)
         return JobNotes, (0, reduction.DupFd(self._file.fd))
 

@@ -17,7 +17,7 @@ from shmtensor._items.dataset.likeness import are_same
 from shmtensor._items.dataset.source import SourceDataset, Stamps
 from shmtensor._items.dataset.views import Index
 from shmtensor._session.connection import Connection
-from shmtensor.errors import InvalidRequestError
+from shmtensor.errors import InvalidRequestError, OutOfSpaceError
 
 _MOST_COMPARED = 8  # hits, in a job
 _MOST_SOUGHT = 64  # keys that we try, to find those hits
@@ -62,7 +62,7 @@ class SampleReader:
         try:
             identities = [source.watch.identity() for source in self._sources]
             fingerprint = _identity.of(sorted(set(identities)), coder, terms.fingerprint)
-        except _identity.Underivable as error:
+        except (_identity.Underivable, OutOfSpaceError) as error:
             warnings.warn(
                 f"the cache {terms.name!r} serves only this job, since shmtensor cannot tell "
                 f"whether another job's dataset is the same: {error}. Pass a fingerprint= to "
@@ -265,7 +265,7 @@ class SampleReader:
             return
         try:
             digest = _identity.of(real)
-        except _identity.Underivable:
+        except (_identity.Underivable, OutOfSpaceError):
             digest = secrets.token_hex()
         self._notes.detour = number_of((cache.detour, index, digest))
 

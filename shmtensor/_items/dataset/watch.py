@@ -19,6 +19,7 @@ from typing import Any
 from shmtensor import _identity
 from shmtensor._items.dataset import state
 from shmtensor._items.dataset.state import ABSENT, Filling, Inventory, Path, Spot, Whereabouts
+from shmtensor.errors import OutOfSpaceError
 
 # A dataset that takes longer than this to look through is only glanced at before most reads.
 _QUICK = 1e-4  # seconds
@@ -248,7 +249,10 @@ class ChangeWatch:
             if part.where.path in self._changed:
                 changes.append(self._describe(part))
         changes = sorted(filter(None, changes))
-        self.salt = _identity.of(changes)[:24] if changes else ""
+        try:
+            self.salt = _identity.of(changes)[:24] if changes else ""
+        except OutOfSpaceError:  # no cached sample then passes for one of this state
+            self.salt = secrets.token_hex(12)
         return self.salt
 
     def _describe(self, part: Part) -> str:
@@ -259,6 +263,8 @@ class ChangeWatch:
             value = state.plain_contents(value)
         try:
             return f"{path} {'absent' if value is ABSENT else _identity.of(value)}"
+        except OutOfSpaceError:
+            return self._nonce
         except _identity.Underivable:
             first = self._changed[path]
             is_handle = (first is None or first is ABSENT) and not callable(value)

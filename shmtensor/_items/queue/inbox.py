@@ -10,7 +10,7 @@ from shmtensor._items.codecs import Coder
 from shmtensor._items.queue.queue_layout import FIRST_HAND, IS_AWAITED, NOTE, OLD_TAKING
 from shmtensor._items.queue.shared import End, Shared
 from shmtensor._items.receiver import ReadersArena, Receiver, Use
-from shmtensor._os import locks
+from shmtensor._os import limits, locks
 from shmtensor._os.finalizer import Finalized
 from shmtensor.errors import NotFoundError, OutOfSpaceError
 
@@ -18,7 +18,7 @@ NOTHING: Any = object()  # what an empty queue gives, since None may be an item
 
 _NO_NOTE = bytes(NOTE)
 # Errors that tell of the consumer and not of the item, which another may well decode.
-_OUR_FAULTS = (messages.WrongCodecError, ImportError, MemoryError)
+_OUR_FAULTS = (messages.WrongCodecError, ImportError, MemoryError, OutOfSpaceError)
 
 
 class Hand:
@@ -83,6 +83,7 @@ class Inbox(End):
             try:
                 item = messages.unpack(use, coder)
             except Exception as error:
+                limits.refuse(error)  # decoding may import a module, or open a file
                 if is_beyond_repair(error, use, coder):
                     self._discard(taking, hand)
                     arena.hold(slot, use)

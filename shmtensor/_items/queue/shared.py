@@ -18,7 +18,7 @@ from shmtensor._items.queue.queue_layout import (
     TOTALS,
     Header,
 )
-from shmtensor._os import linux, locks
+from shmtensor._os import limits, linux, locks
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.holds import Grant
@@ -103,7 +103,7 @@ class End:
         self.pid = os.getpid()
         self.is_inherited = False
         # Its first byte is 1 only in this process, and is quicker to read than the pid.
-        self.at_home = mmap.mmap(-1, 1, mmap.MAP_PRIVATE)
+        self.at_home = limits.mapped(-1, 1, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # before Linux 4.14
             self.at_home.madvise(linux.MADV_WIPEONFORK)
             self.at_home[0] = 1

@@ -22,12 +22,12 @@ from shmtensor._items.shared_list import packing
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session.holds import Grant, Hold
+from shmtensor._session.pickles import LINGER
 from shmtensor._wire.entry import Entry
 from shmtensor.errors import NotFoundError
 
 T = TypeVar("T")
 
-_LINGER = 5  # seconds
 _AS_ARRAYS = Viewing(framework="numpy")
 
 
@@ -104,7 +104,7 @@ def _is_in_torch_save() -> bool:
 
 def _linger(lease: Lease) -> None:
     """Hold a list that was pickled and then dropped, since its pickle may be on its way."""
-    unpatched.sleep(_LINGER)
+    unpatched.sleep(LINGER)
 
 
 def _unpickle(
@@ -124,5 +124,5 @@ def _unpickle(
 
 
 def _send(shared: PackedList[Any]) -> tuple[Any, ...]:
-    """For multiprocessing. A lease's own pickle holds its version until that is loaded."""
-    return object.__new__, (type(shared),), shared.__getstate__()
+    """For multiprocessing. This pickle holds the list until it is loaded."""
+    return _unpickle, (type(shared), *shared._lease._reduce(Hold.transfer), shared._loads)

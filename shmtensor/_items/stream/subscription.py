@@ -20,7 +20,7 @@ from shmtensor._items.queue.shared import CUT_OFF, End
 from shmtensor._items.stream.arenas import Arenas
 from shmtensor._items.stream.shared import SharedStream
 from shmtensor._items.stream.stream_layout import CURSORS, IS_LATEST, MAX_SEATS, PIDS, READY, TAKEN
-from shmtensor._os import locks
+from shmtensor._os import limits, locks
 from shmtensor._os.edges import Edges
 from shmtensor._session import forks
 from shmtensor._session.waiters import Waiter
@@ -137,6 +137,7 @@ class Subscription(End):
         try:
             attempt.item = messages.unpack(use, self._coder)
         except Exception as error:
+            limits.refuse(error)  # decoding may import a module, or open a file
             if is_beyond_repair(error, use, self._coder):
                 self._pass_over(before, after)
                 error.add_note("The item cannot be decoded, and has been skipped.")

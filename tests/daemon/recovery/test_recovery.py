@@ -10,6 +10,7 @@ import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import msgpack
 import numpy as np
@@ -47,7 +48,10 @@ def test_every_entry_and_lease_is_back_after_each_kill_9(daemon, client, run):
     client.delete("deleted")
     client.put("plain", [1, "two"])
     client.share("shared", shared := torch.zeros(2))
-    unnamed, in_flight = SharedList("ab", client=client), pickle.dumps(client.lease("plain"))
+    unnamed, in_flight = (
+        SharedList("ab", client=client),
+        ForkingPickler.dumps(client.lease("plain")),
+    )
     idle = run(
         daemon, "w = client.get('w', framework='numpy'); client.close(); say('held'); pause()"
     )
@@ -98,8 +102,8 @@ def test_a_crash_ends_drafts_and_carries_waits_over(hasty_daemon, run):
 def test_a_transfer_claimed_around_a_crash_is_not_taken_again(daemon, client, run, steps):
     client.put("w", np.ones(1))
     code = """
-        import pickle
-        parcel = pickle.dumps(client.lease("w", framework="numpy"))
+        from multiprocessing.reduction import ForkingPickler
+        parcel = ForkingPickler.dumps(client.lease("w", framework="numpy"))
         # As if the event were lost in the crash. The next call, and no thread, reconnects.
         client.connection.channel._on_event = client.connection.channel._on_close = lambda *_: None
         say(parcel.hex()); pause()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -170,3 +171,34 @@ def test_a_client_in_a_container(run, open_folder, strategy):
     assert client.get("back").tolist() == [1, 2, 3]
     worker.close()
     wait_until(lambda: client.stats().num_leases == 0)
+
+
+def test_other_users_see_a_program_and_not_its_arguments(daemon, client, user, run):
+    code = """
+        client.put("w", np.ones(1), readers="everyone")
+        follower = client.follow("w", framework="numpy")
+        say("ready"); pause()
+    """
+    run(daemon, code, launcher=None).hear()
+    wait_until(lambda: client.followers("w"))
+    assert " -c " in client.info("w").creator.command
+    assert " -c " in client.followers("w")[0].command
+    asks = [
+        "[connect().info('w', owner='root').creator]",
+        "connect().info('w', owner='root').holders",
+        "connect().list()[0].holders",
+        "[connect().lease('w', owner='root', framework='numpy').entry.creator]",
+        "connect().followers('w', owner='root')",
+    ]
+    for other in (user(BOB, MEMBERS), user(ADMIN, MEMBERS, ADMINS)):
+        for ask in asks:
+            assert other(f"{ask}[0].command") == sys.executable
+
+
+def test_the_log_is_private_once_the_folder_is_opened_to_others(open_folder, start_daemon):
+    log = open_folder / "run/daemon.log"
+    log.parent.mkdir(0o700)
+    log.touch()
+    log.chmod(0o644)
+    start_daemon("--users", "everyone", address=log.parent)
+    assert log.stat().st_mode & 0o777 == 0o600

@@ -73,8 +73,7 @@ def test_an_unclaimed_transfer_ends_with_its_sender(daemon, client, run):
     client.put("w", torch.ones(2))
     code = """
         from multiprocessing.reduction import ForkingPickler
-        import pickle
-        pickle.dumps(client.lease("w", framework="numpy"))
+        ForkingPickler.dumps(client.lease("w", framework="numpy"))
         client.close()
         say("sent")
         pause()

@@ -1,0 +1,56 @@
+"""The errors by which the kernel says that this process is out of fds or of address space."""
+
+import contextlib
+import errno
+import mmap
+import resource
+from collections.abc import Iterator
+
+from shmtensor.errors import OutOfSpaceError
+
+_NO_THREAD = "can't start new thread"  # its stack needs addresses, and Python gives no errno
+
+
+def refusal(error: BaseException) -> OutOfSpaceError | None:
+    """What to raise in this error's place, if a limit has caused it."""
+    code = error.errno if isinstance(error, OSError) else None
+    if code in (errno.EMFILE, errno.ENFILE):
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return OutOfSpaceError(
+            f"this process is out of file descriptors (its limit is {limit}); close some files, "
+            "or raise 'ulimit -n'"
+        )
+    if code == errno.ENOMEM:
+        return OutOfSpaceError(
+            "this process cannot map more memory; check 'ulimit -v', vm.max_map_count and "
+            "vm.overcommit_memory"
+        )
+    if isinstance(error, RuntimeError) and str(error) == _NO_THREAD:
+        return OutOfSpaceError("this process cannot start a thread; check 'ulimit -v' and '-u'")
+    return None
+
+
+def refuse(error: BaseException) -> None:
+    """Raise `OutOfSpaceError` if a limit has caused this error."""
+    out_of_space = refusal(error)
+    if out_of_space:
+        raise out_of_space from error
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """As `refuse`, for whatever the block raises."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        refuse(error)
+        raise
+
+
+def mapped(fd: int, size: int, flags: int = mmap.MAP_SHARED, offset: int = 0) -> mmap.mmap:
+    """Python's own mapping, which takes an fd as well as addresses."""
+    try:
+        return mmap.mmap(fd, size, flags, offset=offset)
+    except OSError as error:
+        refuse(error)
+        raise

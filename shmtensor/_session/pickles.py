@@ -1,0 +1,98 @@
+"""How long the pickle of a lease, or of a queue or a stream with no name, keeps its version alive.
+
+Each pickle has a transfer lease, which ends when the pickle is loaded.
+
+- A pickle that is made in order to be sent may wait for long, so nothing else ends its lease.
+- Any other may be made only for a hash, and never be loaded. So its lease *lapses*, a few seconds
+  after the sender has let go of the version, or has pickled it again.
+"""
+
+import contextlib
+import re
+import sys
+import time
+import traceback
+import weakref
+from collections import deque
+
+from shmtensor._os import unpatched
+from shmtensor._os.threads import start_thread
+from shmtensor._session import forks
+from shmtensor._session.holds import Hold, Ticket
+from shmtensor._session.ledger import unclaimed
+
+LINGER = 5  # seconds
+
+# The functions that pickle only in order to send, each after the name of its module.
+_SENDER = re.compile(
+    r".*\.reduction:dumps?"
+    r"|torch\.multiprocessing\.queue:send"
+    r"|shmtensor\.queue:a?put"
+    r"|shmtensor\._items\.loader\..*"
+)
+
+
+class _Countdown:
+    """It starts when this object dies. At its end, the transfer lease with this id lapses."""
+
+    def __init__(self, lease_id: str) -> None:
+        weakref.finalize(self, _start_countdown, lease_id).atexit = False
+
+
+_latest: weakref.WeakKeyDictionary[Hold, _Countdown] = weakref.WeakKeyDictionary()
+_lapsing: deque[tuple[float, str]] = deque()  # each deadline with its lease's id, soonest first
+_running = unpatched.Lock()
+
+
+def ticket_for(hold: Hold) -> Ticket:
+    """What stands for the hold in the pickle that is being made."""
+    is_sent = _is_being_sent()
+    ticket = hold.transfer()
+    if ticket.lease_id and not is_sent:
+        _latest[hold] = _Countdown(ticket.lease_id)
+    return ticket
+
+
+def _is_being_sent() -> bool:
+    """Only the stack tells who is pickling.
+
+    A reducer in multiprocessing's table would miss a plain pickle inside of its own, as wrappers
+    around cloudpickle make. It would also miss Celery's and joblib's forks of multiprocessing,
+    which each have their own `reduction` module.
+    """
+    return any(
+        _SENDER.fullmatch(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _start_countdown(lease_id: str) -> None:
+    if lease_id in unclaimed:
+        _lapsing.append((time.monotonic() + LINGER, lease_id))
+        if not _running.locked():
+            with contextlib.suppress(RuntimeError):  # no room for a thread: the next call tries too
+                start_thread(_run, ())
+
+
+def _run() -> None:
+    # No thread is started while this one has the lock, so look again after each release.
+    while _lapsing and _running.acquire(blocking=False):
+        try:
+            while _lapsing:
+                _lapse(*_lapsing.popleft())
+        finally:
+            _running.release()
+
+
+def _lapse(deadline: float, lease_id: str) -> None:
+    unpatched.sleep(max(deadline - time.monotonic(), 0))
+    transfer = unclaimed.pop(lease_id, None)
+    if transfer:
+        transfer.end()
+
+
+@forks.in_child
+def _forget_the_thread() -> None:
+    global _running
+    _lapsing.clear()
+    _running = unpatched.Lock()
