@@ -6,6 +6,7 @@ import mmap
 import resource
 from collections.abc import Iterator
 
+from shmtensor._units import MIB
 from shmtensor.errors import OutOfSpaceError
 
 _NO_THREAD = "can't start new thread"  # its stack needs addresses, and Python gives no errno
@@ -45,6 +46,13 @@ def refusing() -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         refuse(error)
         raise
+
+
+def require_room_for_threads(count: int) -> None:
+    """Raise if the limit on address space leaves no room for so many stacks."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        stack, _ = resource.getrlimit(resource.RLIMIT_STACK)  # also each new thread's, if it is set
+        mapped(-1, count * (max(stack, 8 * MIB) + MIB), mmap.MAP_PRIVATE).close()
 
 
 def mapped(fd: int, size: int, flags: int = mmap.MAP_SHARED, offset: int = 0) -> mmap.mmap:

@@ -1,14 +1,13 @@
 """Keeps a channel to a daemon open: at first, after a fork, and after the daemon has restarted."""
 
 import contextlib
-import errno
 import time
 import weakref
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from shmtensor._os import handles, unpatched
+from shmtensor._os import limits, unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session import forks, launch
 from shmtensor._session.channel import Channel
@@ -112,6 +111,8 @@ class Dialer:
         try:
             with self._lock, self._busy:
                 if self.channel is None or self.channel.closed:
+                    # libzmq aborts the whole process if it cannot start its two threads.
+                    limits.require_room_for_threads(2)
                     # Weakly, or the channel's thread would keep us alive, and we never hang up.
                     on_close = partial(_after_close, weakref.ref(self))
                     self.channel = Channel(
@@ -134,8 +135,7 @@ class Dialer:
         except (FileNotFoundError, ConnectionError, BlockingIOError):
             return None
         except (OSError, RuntimeError) as error:  # the second, if no thread can be started
-            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-                raise handles.out_of_fds("this process") from None
+            limits.refuse(error)
             raise DaemonUnavailableError(
                 f"this process cannot connect to {path}: {error}; check its limits"
             ) from error

@@ -39,7 +39,7 @@ SWEEP = """
     def addresses(spare):
         with open("/proc/self/statm") as statm:
             used = int(statm.read().split()[0]) * mmap.PAGESIZE
-        return limited(resource.RLIMIT_AS, used + (2 << 20) + (spare**3 << 20) // 4)
+        return limited(resource.RLIMIT_AS, used + (2 << 20) + (spare**3 << 20) // 3)
     def sweep(limit, attempt):
         attempt("warm", contextlib.nullcontext())
         outcomes = []
@@ -167,6 +167,17 @@ def test_a_cached_dataset_follows_a_change_with_no_fd_to_spare(daemon, run):
     sweep(fds, attempt)
     """
     assert run(daemon, code).finish() == "6 6"
+
+
+@pytest.mark.parametrize("limit", ["fds", "addresses"])
+def test_a_new_connection(daemon, run, limit):
+    code = f"""{SWEEP}
+    clients = []  # they stay open, so that no new thread can take over an old one's stack
+    def attempt(name, limit):
+        return refused(limit, lambda: clients.append(shmtensor.connect(label=name)))
+    sweep({limit}, attempt)
+    """
+    assert run(daemon, code).finish() == "refused worked"
 
 
 def test_an_item_whose_codec_needs_an_fd_stays_queued(daemon, run):
