@@ -9,13 +9,15 @@ is written in Python can be cut short. `finalizer` cleans up with C calls alone,
 to own each fd, and `threads` starts and awaits threads in ways that an interrupt cannot break.
 
 A kill or a fork. `locks` are the kernel's, so one that a dead process held is free again.
-`weak_registry` lets a fork hook find the objects that a child must reset.
+`weak_registry` lets a fork hook find the objects that a child must reset, and `witness` tells
+whether a child still has our mappings.
 
 A patched interpreter. gevent and eventlet replace threads, locks and sockets with their own.
 `unpatched` has the real ones.
 
 A lack of memory. Linux does not refuse a page of shared memory; it kills the process that touches
 it. `headroom` reads the limits of the machine and of each cgroup, so that we can raise instead.
+`limits` turns a lack of fds or of address space into the same error.
 
 The rest are small. `libc` and `linux` have the C calls and numbers that Python may lack, `memory`
 reads this process's memory by address, `late_imports` keeps NumPy and asyncio out of start-up,

@@ -112,7 +112,7 @@ class Dialer:
             with self._lock, self._busy:
                 if self.channel is None or self.channel.closed:
                     # libzmq aborts the whole process if it cannot start its two threads.
-                    limits.require_room_for_threads(2)
+                    limits.require_room_for_threads(3)  # the third is ours
                     # Weakly, or the channel's thread would keep us alive, and we never hang up.
                     on_close = partial(_after_close, weakref.ref(self))
                     self.channel = Channel(
