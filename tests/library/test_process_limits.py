@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SWEEP = """
-    import asyncio, contextlib, gc, mmap, resource, warnings
+    import asyncio, contextlib, ctypes, gc, mmap, resource, warnings
     from queue import Empty
     from shmtensor import OutOfSpaceError, Queue, Stream
     from shmtensor.data import CachedDataset, SharedCache
@@ -37,6 +37,8 @@ SWEEP = """
                 stack.callback(os.close, fd)
             yield
     def addresses(spare):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that is given back later would be to spare
         with open("/proc/self/statm") as statm:
             used = int(statm.read().split()[0]) * mmap.PAGESIZE
         return limited(resource.RLIMIT_AS, used + (2 << 20) + (spare**3 << 20) // 3)
