@@ -23,7 +23,7 @@ from typing import Any
 
 import zmq
 
-from shmtensor._os import handles, unpatched
+from shmtensor._os import handles, limits, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.threads import start_thread
 from shmtensor._session.releases import Releases
@@ -131,7 +131,13 @@ class Channel:
         It is not part of `__init__`: an interrupt there would leave a thread that no one can stop.
         """
         if not self._started:
-            start_thread(self._run, ())
+            try:
+                start_thread(self._run, ())
+            except RuntimeError as error:
+                if limits.refusal(error):  # left open, the context would hang the garbage collector
+                    self._ended = True
+                    self._close()
+                raise
             self._started = True
 
     def _greet(self, label: str | None, timeout: float) -> Welcome:

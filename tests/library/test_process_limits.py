@@ -182,6 +182,19 @@ def test_a_new_connection(daemon, run, limit):
     assert run(daemon, code).finish() == "refused worked"
 
 
+def test_a_connection_whose_thread_cannot_start_is_closed(daemon, run):
+    code = f"""{SWEEP}
+    import threading
+    threading.stack_size(1 << 30)
+    connect = lambda: shmtensor.connect(label="another").stats()
+    say(refused(addresses(10), connect))
+    gc.collect()
+    threading.stack_size(0)
+    say(refused(contextlib.nullcontext(), connect))
+    """
+    assert run(daemon, code).finish().split() == ["refused", "worked"]
+
+
 def test_an_item_whose_codec_needs_an_fd_stays_queued(daemon, run):
     code = f"""{SWEEP}
     import pickle
