@@ -1,6 +1,5 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,16 +7,16 @@ from typing import Self, cast
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
-from shmtensor._segments import backends, file_descriptor
+from shmtensor._segments import backends
 from shmtensor._segments.backends import NewSegment, SegmentWriter
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold, Ticket
 from shmtensor._tree.devices import HOST, is_gpu
-from shmtensor._tree.manifest import QUICK_TO_CHECK, Manifest
+from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.nodes import Flat
 from shmtensor._tree.plan import Plan, Plans
-from shmtensor._wire import codec, commands
+from shmtensor._wire import commands
 from shmtensor._wire.entry import Entry
 from shmtensor.errors import DeviceError, OutOfSpaceError, VersionConflictError
 
@@ -185,29 +184,6 @@ class Draft:
             reply.entries[index].unpacked(name=member.name, version=number)
             for member, index, number in zip(members, reply.indexes, reply.numbers, strict=True)
         ]
-
-    def publish_at_once(self, plans: Plans) -> Entry | None:
-        """Publish a small tree with one request, in place of all the other steps.
-
-        Returns None, having done nothing, if the tree or its strategy needs those steps.
-        """
-        terms = self.terms
-        strategy = terms.strategy or self._connection.open().default_strategy
-        if not (
-            strategy == "file_descriptor"
-            and all(device == HOST and file_descriptor.fits(plan) for device, plan in plans.items())
-        ):
-            return None
-        command = commands.Put(**codec.fields_of(terms), manifest=plans.manifest.encode())
-        if len(command.manifest) > QUICK_TO_CHECK:
-            return None
-        command.strategy = "file_descriptor"
-        command.count = len(plans)
-        with contextlib.ExitStack() as files:
-            fds = [files.enter_context(file_descriptor.sealed(plan)).fd for plan in plans.values()]
-            entry = self._connection.call(command, fds=fds).reply.entry
-        self._tell_listeners(terms.name)
-        return entry.unpacked()
 
     def _tell_listeners(self, name: str | None) -> None:
         for listener in commit_listeners:

@@ -56,7 +56,7 @@ class Slots:
         with contextlib.suppress(FileNotFoundError):
             size = os.stat(NAME, dir_fd=self._folder.fd).st_size
             self._end = size + -size % SLOT_BYTES
-        filled = []
+        filled: list[int] = []
         for offset in reversed(range(0, self._end, SLOT_BYTES)):
             is_empty = os.pread(self._file.fd, 1, offset) in _EMPTY
             (self._empty if is_empty else filled).append(offset)

@@ -55,8 +55,8 @@ class Limits:
         """The message for a publisher that needs `more` of a resource than is left."""
         if resource == VERSIONS:
             return (
-                f"the daemon has {used} entries and other versions, its limit; "
-                "delete some, or raise max_entries"
+                f"the daemon has {used} entries and other versions, and this would pass its limit "
+                f"of {self.max_entries}; delete some, or raise max_entries"
             )
         if resource == DISK:
             return (

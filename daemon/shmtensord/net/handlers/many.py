@@ -16,6 +16,7 @@ from shmtensord.net.request import Incoming
 from shmtensord.net.waits import A_MOMENT, Change, Steps
 from shmtensord.state import access, reports
 from shmtensord.state.model import Key, Record, Segment, Version, changed, require_kind
+from shmtensord.state.usage import VERSIONS
 
 # In one reply to `open`.
 _MOST_FDS = 64
@@ -29,15 +30,23 @@ def commit_many(
     ids = [f"{command.version_id}.{index}" for index in range(len(command.members))]
     if request.first_sent and all(each in store.versions for each in ids):  # our reply was lost
         return _published(context, request, [store.find_by_id(request.peer, each) for each in ids])
-    if store.draft(request.peer, command.version_id).record.terms.writable:
+    begun = store.draft(request.peer, command.version_id).record
+    owner = begun.owner
+    if begun.terms.writable:
         raise InvalidRequestError("only snapshots can be published as a batch")
 
     def finish(draft: Version) -> list[Version]:
         return store.finish_many(draft, _records(context, draft.record, command, ids))
 
     names = [member.name for member in command.members]
+    added = sum(Key(owner, name) not in store.current for name in names)
     versions = yield from commit_draft(context, request, command.version_id, finish, names)
-    return _published(context, request, versions)
+    reply = _published(context, request, versions)
+    # To evict an entry that the batch then replaced made no room, so others must go in its place.
+    excess = min(store.accounts.total[VERSIONS] - store.limits.max_entries, added)
+    if excess > 0:
+        context.evict(VERSIONS, int(excess))
+    return reply
 
 
 def _published(context: Context, request: Incoming, versions: list[Version]) -> Published:
