@@ -3,13 +3,16 @@
 from functools import partial
 from typing import Any
 
+from shmtensor._entries import repeating
 from shmtensor._entries.lease import Lease
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Viewing
+from shmtensor._segments import mapping
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._session.waiters import InLoop
 from shmtensor._wire.commands import Get
+from shmtensor._wire.limits import check_wait
 
 
 def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Grant:
@@ -19,8 +22,20 @@ def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Gra
 
 
 def get(connection: Connection, command: Get, wait: float | None, viewing: Viewing) -> Any:
+    if wait != 0:
+        check_wait(wait)
+    tree = repeating.get(connection, command, viewing)
+    if tree is not repeating.MISS:
+        return tree
     viewing.check()
-    tree, _ = trees.view(acquire(connection, command, wait), viewing)
+    channel = connection.channel
+    grant = acquire(connection, command, wait)
+    repeating.remember(channel, command, grant)
+    try:
+        tree, _ = trees.view(grant, viewing)
+    except Exception:
+        mapping.clear_all_of(grant.hold)
+        raise
     return tree
 
 

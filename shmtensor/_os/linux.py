@@ -23,6 +23,11 @@ _mremap.argtypes = [c_void_p, c_size_t, c_size_t, c_int, c_void_p]
 _mremap.restype = c_void_p
 
 
+def view(address: int, size: int) -> memoryview:
+    """These bytes, which the caller must keep mapped."""
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
 def move_mapping(address: int, size: int, target: int) -> None:
     """Move a mapping to `target`, atomically replacing what was there."""
     if _mremap(address, size, size, _MREMAP_TO_ADDRESS, target) != target:

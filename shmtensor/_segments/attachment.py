@@ -31,9 +31,8 @@ class Buffers(dict[int, Buffer]):
         if segment not in self.unmapped:
             raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
         handle, size = self.unmapped.pop(segment)
-        mapping = MappedSegment(size)
+        mapping = MappedSegment.of(handle.fd, size, self._mode)
         self.mappings[segment] = mapping
-        mapping.map(handle.fd, self._mode)
         mapping.set_hold(self._hold, segment)
         memory = backends.of_gpus().pin(mapping, handle.fd) if self.pins else mapping
         buffer = np.asarray(memory)

@@ -3,8 +3,10 @@
 import bisect
 import mmap
 import weakref
+from collections import deque
 from functools import partial
-from typing import Any, Literal
+from itertools import starmap
+from typing import Any, Literal, Self
 
 from shmtensor._os import libc
 from shmtensor._os.finalizer import Finalized, Step
@@ -18,6 +20,7 @@ Patch = list[tuple[int, bytes]]  # bytes to write, each at an offset in a mappin
 
 HUGE_PAGE = 2 * MIB
 
+_FAILED = (1 << 64) - 1  # what mmap returns
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PRIVATE = mmap.MAP_PRIVATE | libc.MAP_NORESERVE
 _ANONYMOUS = _PRIVATE | mmap.MAP_ANONYMOUS
@@ -55,6 +58,25 @@ class MappedSegment(Finalized):
         self.finalize_with(self._clean_up)
         self.address = base + (-base % HUGE_PAGE if slack else 0)
 
+    @classmethod
+    def of(cls, fd: int, size: int, mode: Mode) -> Self:
+        """A new mapping of a segment. A small one may lie anywhere, which saves a system call."""
+        if size < HUGE_PAGE:
+            mapping = cls.__new__(cls)
+            addresses: list[int] = []
+            mapping._clean_up = [partial(deque, map(libc.munmap, addresses, (size,)), 0)]
+            mapping.finalize_with(mapping._clean_up)
+            # One call into C maps it and tells the finalizer, so no interrupt can come between.
+            addresses.extend(starmap(libc.holding_gil.mmap, [(0, size, *_MODES[mode], fd, 0)]))
+            if addresses[0] != _FAILED:
+                mapping.address = addresses[0]
+                mapping.size = size
+                mapping.mode = mode
+                return mapping
+        mapping = cls(size)  # after a failure too, since this way raises with the cause
+        mapping.map(fd, mode)
+        return mapping
+
     def map(self, fd: int, mode: Mode, *, as_shared: bool = False) -> None:
         """Put a segment at these addresses, atomically replacing what was there."""
         protection, flags = _MODES[mode]
@@ -84,10 +106,11 @@ class MappedSegment(Finalized):
         """File this mapping for `find`. The comment on `_leased` tells how."""
         step = max(1 << (self.size.bit_length() - 1), mmap.PAGESIZE)
         _steps.add(step)
+        reference = weakref.ref(self)
         for mark in range(self.address + -self.address % step, self.address + self.size, step):
             # A mark must go before the munmap, after which another mapping may have its address.
             self._clean_up.insert(0, partial(_leased.pop, mark, None))
-            _leased[mark] = weakref.ref(self)
+            _leased[mark] = reference
 
     def _mmap(self, address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
         try:
@@ -163,6 +186,14 @@ class Window(MappedSegment):
 # a lock, which a finalizer cannot take.
 _leased: dict[int, weakref.ref[MappedSegment]] = {}
 _steps: set[int] = set()
+
+
+def clear_all_of(hold: Hold) -> None:
+    """For a `get` that has failed. A traceback may keep its mappings, and so its lease, alive."""
+    for reference in _leased.copy().values():
+        found = reference()
+        if found and found.hold is hold:
+            found.clear()
 
 
 def find(address: int) -> MappedSegment | None:

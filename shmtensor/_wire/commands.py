@@ -83,6 +83,8 @@ class Get(Selection[replies.VersionReply]):
     describe: bool = False
     follows: bool = False  # the reply is to have what a follower needs after a full stop
     epoch: Text | None = None  # with `follows`; as in `Info`
+    wants_permit: bool = False  # to get the version again with no request; see `permits`
+    needs_board: bool = False  # a new board ends the connection's earlier permits
 
 
 class GetMany(Command[replies.VersionIds]):

@@ -86,6 +86,15 @@ class Verdict(Reply):
     outcome: Literal["begun", "superseded", "ended"]
 
 
+class Permit(Struct, array_like=True):
+    """Leave to get a version again, for as long as the board has `mark` in this `slot`."""
+
+    slot: int
+    mark: int
+    version: int
+    paths: list[str | None]  # to the daemon's fd of each segment, if it keeps one
+
+
 class VersionReply(Segments):
     """A new lease. It has no manifest if only one segment was asked for.
 
@@ -99,6 +108,7 @@ class VersionReply(Segments):
     stamps: bytes = b""  # for `GetOrBegin`, those of the version's `Commit`
     epoch: str | None = None  # for a follower; it changes at each full stop of the daemon
     deploy: Deploy | None = None  # for a follower, if the version is deployed, in host memory
+    permit: Permit | None = None  # if it is on a new board, that board's fd is the last handle
 
 
 class VersionIds(Reply):

@@ -29,7 +29,8 @@ def _of_process(pid):
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
         if match := re.search(r"(/memfd:|/dev/shm/)\S+", line):
             found["mapping of " + match[0]] += 1
-    return found
+    found["mapping of /memfd:permits"] -= 1  # an open connection has a board from its first get on
+    return +found
 
 
 def _of_this_process():

@@ -6,12 +6,15 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from shmtensor._os.handles import Handle
 from shmtensor._wire.entry import Stats
 from shmtensor._wire.limits import Strategy
 from shmtensor._wire.replies import Segments
 from shmtensor.errors import NotFoundError, ShmTensorError
 from shmtensord.backends.registry import Backends
+from shmtensord.net.marks import with_marks
 from shmtensord.net.peers import Peers
+from shmtensord.net.permits import Permits
 from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
 from shmtensord.net.wait_list import WaitList
@@ -34,6 +37,7 @@ class Context:
     journal: Journal
     peers: Peers
     router: Router
+    permits: Permits
     default_strategy: Strategy
     stop: Callable[[], None]
     restart: Callable[[], None]
@@ -68,6 +72,7 @@ class Context:
 
     def stats(self) -> Stats:
         self.check_files(_CHECKED_FOR_STATS)
+        self.permits.look()
         totals = reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)
         faults = list(self.journal.shelf.faults.values())
         return changed(totals, data_dir=str(self.backends.disk.path), disk_faults=faults)
@@ -101,15 +106,29 @@ class Context:
         self.apply_changes()
         return True
 
-    def hand_over(self, request: Incoming, segments: Sequence[Segment], reply: Segments) -> None:
-        """Send the client the fds of those segments that have one, and describe all in `reply`."""
+    def hand_over(
+        self,
+        request: Incoming,
+        segments: Sequence[Segment],
+        reply: Segments,
+        *,
+        marked: bool = False,
+        board: Sequence[Handle] = (),
+    ) -> None:
+        """Send the client the fds of those segments that have one, and describe all in `reply`.
+
+        If `marked`, each is a new opening with the request's mark. A `board` goes last.
+        """
         # The handles must outlive the sending, since that of a parked segment closes as it dies.
         try:
             handles = [self.backends.of(segment).handle(segment) for segment in segments]
         except NotFoundError:
             self._drop_damaged(segments)
             raise
-        fds = [handle.fd for handle in handles if handle]
+        files = [handle for handle in handles if handle]
+        if marked:
+            files = with_marks(files, request.id, self.peers.fds_for_segments)
+        fds = [file.fd for file in (*files, *board)]
         request.side.send_handles(request.id, fds)
         reply.handles = len(fds)
         reply.sizes = tuple([segment.size for segment in segments])

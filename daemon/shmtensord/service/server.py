@@ -20,6 +20,7 @@ from shmtensord.net.handlers import queues, republish
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
+from shmtensord.net.permits import Permits
 from shmtensord.net.router import Router
 from shmtensord.recovery.fd_store import FdStore
 from shmtensord.recovery.fingerprints import FingerprintFile
@@ -29,6 +30,7 @@ from shmtensord.service.config import Config, load
 from shmtensord.service.manager import EXIT_CONFIGURATION, EXIT_RESTART, Manager
 from shmtensord.service.supervisor import stop_signals
 from shmtensord.state.limits import Limits
+from shmtensord.state.model import Peer
 from shmtensord.state.store import Store
 from shmtensord.state.usage import DORMANT, FDS
 
@@ -100,7 +102,7 @@ class Server:
             default_strategy=config.strategy,
             other_fds=lambda: backends.num_fds,
             evict_fds=lambda count: self._context.evict(FDS, count),
-            on_hang_up=lambda peer: self._loop.on_hang_up(peer),
+            on_hang_up=self._on_hang_up,
         )
         self._metrics: Metrics | None = None
         self._next_metrics = 0.0
@@ -115,6 +117,7 @@ class Server:
             journal,
             peers,
             router,
+            Permits(store, backends),
             config.strategy,
             self._stop,
             self._restart,
@@ -137,6 +140,7 @@ class Server:
                 served += min(now - last_tick, _TICK)
                 last_tick = now
                 next_tick = now + _TICK
+                self._context.permits.tick(now)
                 self._context.store.grace.end_if_due(served, now)
                 if self._expire(now):  # more may be due, but requests have their turn first
                     next_tick = now
@@ -144,6 +148,10 @@ class Server:
             self._loop.turn(until=next_tick)
         self._close()
         return self._status
+
+    def _on_hang_up(self, peer: Peer) -> None:
+        self._context.permits.disconnect(peer)
+        self._loop.on_hang_up(peer)
 
     def _stop(self, status: int = 0) -> None:
         self._status = status
@@ -215,6 +223,7 @@ class Server:
         if self._preload:
             self._preload.kill()
             self._preload.wait()
+        context.permits.close()
         context.router.close()
         if self._metrics:
             self._metrics.close()

@@ -28,7 +28,7 @@ The rules
 5. A method that raises has changed nothing.
 6. What is evictable gives way to any limit, but only if that makes enough room.
 7. A method's work does not grow with the number of versions that it leaves alone. The exception
-   is `lose`, for the death of a keeper.
+   is `lose`, for the death of a keeper. An eviction also looks at the permits of the last second.
 8. The wall clock decides nothing. `to_unix` gives its time, for reports.
 9. A built version never replaces a deployed one that was committed after it began. `origins.py`
    says when it may replace an earlier one.
@@ -42,6 +42,9 @@ the steps of publishing, and rests on three parts:
 - `versions.py`: which versions exist, who holds them, and when each ends (rules 1, 2 and 4).
 - `room.py`: whether something new fits, and what is evicted for it (rules 3 and 6).
 - `grace.py`: the versions that came back after a restart, and wait for their holders.
+
+A forked child or a repeated get holds a version without a request. The store asks its `Lookout`
+for those before it ends, evicts or expires a version, and gets a lease for each.
 
 When a version ends, a file must be removed and memory freed. The store only notes that in its
 `Changes`, and `Context.apply_changes` in `net/` does it.

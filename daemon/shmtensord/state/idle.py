@@ -4,6 +4,7 @@ No method here costs more when there are more entries.
 """
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Container, Iterator
 from itertools import islice
 
 from shmtensord.state.model import Version
@@ -44,9 +45,17 @@ class Evictables:
                 if not queue:
                     del self._queues[resource]
 
-    def oldest(self, resource: str, but: Version | None) -> Version:
-        """The least recently used one that takes some of this resource. There must be one."""
-        return next(version for version in self._queues[resource] if version is not but)
+    def oldest(self, resource: str, but: Version | None) -> Version | None:
+        """The least recently used one that takes some of this resource."""
+        return next((each for each in self._queues.get(resource, ()) if each is not but), None)
+
+    def used_since(self, time: float, besides: Container[Version]) -> Iterator[Version]:
+        """The most recently used first."""
+        for version in reversed(self._members):
+            if version not in besides:
+                if version.last_used <= time:
+                    return
+                yield version
 
 
 class Deadlines:

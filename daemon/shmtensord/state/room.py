@@ -65,13 +65,14 @@ class Room:
         table = self._table
         total = self._accounts.total
         pinned = self._accounts.pinned
+        goals = {resource: total[resource] - amount for resource, amount in shortfalls.items()}
+        table.lookout.look()
         # A draft with an `if_version` would fail its commit if the entry that it replaces went.
         needed = None
         if draft and draft.key and draft.terms.if_version is not None:
             needed = table.current.get(draft.key)
         spared = parts_of(needed.record) if needed and needed in table.evictable else []
 
-        goals = {resource: total[resource] - amount for resource, amount in shortfalls.items()}
         pinned.add(spared)
         out_of_reach = [resource for resource, goal in goals.items() if pinned[resource] > goal]
         pinned.remove(spared)
@@ -79,7 +80,11 @@ class Room:
             return out_of_reach[0]
         for resource, goal in goals.items():
             while total[resource] > goal:
-                table.give_up(table.evictable.oldest(resource, but=needed))
+                oldest = table.evictable.oldest(resource, but=needed)
+                if not oldest:  # one has turned out to be held
+                    return resource
+                if table.is_still_idle(oldest):
+                    table.give_up(oldest)
         return None
 
     def _displaces_one(self, draft: Record) -> bool:

@@ -14,6 +14,7 @@ from shmtensord.state.changes import Changes
 from shmtensord.state.history import History
 from shmtensord.state.idle import Deadlines, Evictables
 from shmtensord.state.limits import Limits
+from shmtensord.state.lookout import Lookout
 from shmtensord.state.model import ActiveLease, Key, Peer, Record, Terms, Version, changed
 from shmtensord.state.numbers import LastNumbers
 from shmtensord.state.usage import Accounts, parts_of
@@ -35,6 +36,7 @@ class VersionTable:
         self.numbers = LastNumbers()
         self.history = History()
         self.changes = Changes()
+        self.lookout = Lookout()
         self.versions: dict[str, Version] = {}  # by id
         self.current: dict[Key, Version] = {}
         self.builders: dict[Key, Version] = {}  # the draft whose turn it is to build each name
@@ -142,9 +144,12 @@ class VersionTable:
         """Does nothing if the peer has no such lease, so a release can safely be repeated."""
         lease = self.leases.get(lease_id)
         if lease and lease.peer is peer:
+            self.lookout.before_release(lease)
             del self.leases[lease_id]
             del lease.version.leases[lease_id]
             self._leases_of[peer.id].remove(lease_id)
+            if not self._leases_of[peer.id]:
+                del self._leases_of[peer.id]
             lease.version.last_used = now
             self.changes.ended_leases.append(lease_id)
             self.settle(lease.version)
@@ -152,7 +157,35 @@ class VersionTable:
     def disconnect(self, peer: Peer, now: float) -> None:
         for lease_id in list(self._leases_of.get(peer.id, ())):
             self.release(peer, lease_id, now)
-        self._leases_of.pop(peer.id, None)
+
+    def add_found_lease(self, lease: ActiveLease) -> None:
+        """For the lookout. No limit applies, since the holder has the memory already."""
+        self._wake(lease.version)
+        self._add_lease(lease)
+
+    def note_uses(self, uses: Iterable[tuple[Version, float]]) -> None:
+        """For the lookout: these current versions were got at these times, with no request."""
+        idle = {}
+        for version, when in uses:
+            if when > version.last_used:
+                version.last_used = when
+                if not (version.leases or version.in_grace):
+                    idle[version] = None
+        # Those that have been used since must stay behind them in the order of eviction.
+        times = [each.last_used for each in idle if each in self.evictable]
+        if times:
+            idle |= dict.fromkeys(self.evictable.used_since(min(times), besides=idle))
+        for version in sorted(idle, key=lambda each: each.last_used):
+            self._wake(version)
+            self.settle(version)
+
+    def is_still_idle(self, version: Version) -> bool:
+        """The last check before an idle version is ended. If it fails, the version is not due."""
+        last_used = version.last_used
+        self.lookout.revoke(version)
+        if version.leases or version.last_used > last_used:
+            return False
+        return not self.lookout.finds_mapped(version)
 
     # Ending
 
@@ -198,10 +231,12 @@ class VersionTable:
 
     def expire(self, now: float) -> list[Version]:
         """Delete entries that have had no lease for their `idle_ttl`. Call it until none is."""
-        due = self._deadlines.due(now, _MOST_EXPIRED)
-        for version in due:
-            self.retire(version)
-        return due
+        expired = []
+        for version in self._deadlines.due(now, _MOST_EXPIRED):
+            if self.is_still_idle(version):
+                self.retire(version)
+                expired.append(version)
+        return expired
 
     def review(self, version: Version, *, is_needed: bool) -> None:
         """Drop a loose version, or send it to the back of the line for its next review."""
@@ -274,7 +309,7 @@ class VersionTable:
             record.terms.kind in ("queue", "stream") or record.terms.part_of in self.versions
         ):
             self.loose[version] = None
-        else:
+        elif version.state == "pending" or not self.lookout.finds_mapped(version):
             self._drop(version)
 
     def _check_new_id(self, new_id: str, version: Version | None = None) -> None:
@@ -296,6 +331,7 @@ class VersionTable:
         self._leases_of.setdefault(lease.peer.id, set()).add(lease.id)
 
     def _demote(self, version: Version, state: State) -> None:
+        self.lookout.revoke(version)
         self._wake(version)
         self.set_state(version, state)
         self.changes.demoted.append(version)

@@ -95,7 +95,10 @@ def test_a_crash_ends_drafts_and_carries_waits_over(hasty_daemon, run):
         client.put("w", 7)
         assert waiter.result() == 7
     client.delete("w")
-    daemon.wait_until_empty()  # the holder that never came back has lost its claim
+    # The holder has not come back, but its memory is still mapped.
+    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
+    holder.kill()
+    daemon.wait_until_empty()
 
 
 @pytest.mark.parametrize("steps", ["crash claim", "claim crash", "crash claim crash"])

@@ -31,7 +31,7 @@ def test_a_killed_reader_loses_its_leases(daemon, client, run):
 @pytest.mark.parametrize(
     "fork", ["os.fork", "__import__('ctypes').PyDLL(None).fork"], ids=["os", "C"]
 )
-def test_a_killed_reader_loses_its_leases_while_its_child_lives(daemon, client, run, fork):
+def test_a_killed_readers_lease_passes_to_its_child(daemon, client, run, fork):
     client.put("w", np.ones(4))
     code = f"""
         w = client.get("w", framework="numpy")
@@ -43,10 +43,11 @@ def test_a_killed_reader_loses_its_leases_while_its_child_lives(daemon, client, 
     orphan = int(reader.hear())
     client.delete("w")
     reader.kill()
-    wait_until(lambda: client.stats().num_leases == 0)
+    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
     assert not is_gone(orphan)
     reader.resume()
     assert reader.hear() == "4.0"
+    daemon.wait_until_empty()
 
 
 def test_a_childs_exit_never_ends_its_parents_lease(daemon, client, run):

@@ -39,6 +39,7 @@ def info(context: Context, request: Incoming, command: commands.Info) -> Steps[D
         record = version.record
         access.require_reader(request.peer, record, to_see=True)
         if record.id != command.after:
+            context.permits.look(version)
             entry = _describe(context, version, request.peer)
             return Description(entry, record.id, record.published, time.monotonic())
         yield Change(key, NotFoundError(f"{key.name!r} is still at version {record.number}"))
@@ -102,6 +103,7 @@ def list_entries(
     """A long listing shows each entry as it is when its turn comes, and not all at one moment."""
     store = context.store
     matches = re.compile(fnmatch.translate(command.pattern)).match
+    context.permits.look()
     versions = _candidates(store, command)
     were_current = {each for each in versions if each.state == "current"}
     runs = []  # each step encodes and sorts its own entries, so that the last only has to merge
@@ -142,6 +144,7 @@ def delete(context: Context, request: Incoming, command: commands.Delete) -> Des
     idle = command.if_idle
     access.require_owner(request.peer, key.owner, "delete")
     version = context.store.newest(key)
+    context.permits.look(version)
     for each in context.store.caches(key) or [version]:
         if idle is not None and (each.leases or time.monotonic() - each.last_used < idle):
             raise VersionConflictError(f"{key.name!r} has been in use in the last {idle:g} s")

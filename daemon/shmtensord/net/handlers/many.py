@@ -169,5 +169,5 @@ def open_many(context: Context, request: Incoming, command: commands.Open) -> St
         segment = segment_indexes[own[0].id] if own else None
         reply.versions.append(Opening(manifest_indexes[record.manifest], segment, record.window))
     reply.manifests = list(manifest_indexes)
-    context.hand_over(request, segments, reply)
+    context.hand_over(request, segments, reply, marked=True)
     return reply

@@ -4,11 +4,13 @@ import contextlib
 import time
 from typing import Any
 
+from shmtensor._os.handles import Handle
 from shmtensor._wire import commands
 from shmtensor._wire.replies import Event, Reply, VersionReply
 from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.net.context import Context
 from shmtensord.net.handlers import locking
+from shmtensord.net.marks import has_marks
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import A_MOMENT, Change, Steps
 from shmtensord.state import access, reports
@@ -26,7 +28,7 @@ def get(context: Context, request: Incoming, command: commands.Get) -> Steps[Ver
         require_kind(version.record, "tree")
         access.require_reader(request.peer, version.record)
         if not request.side.is_congested():
-            return grant(context, request, version, describe=command.describe)
+            return grant(context, request, version, describe=command.describe, get=command)
         yield A_MOMENT
 
 
@@ -51,9 +53,11 @@ def grant(
     *,
     segment: int | None = None,
     describe: bool = False,
+    get: commands.Get | None = None,
 ) -> VersionReply:
     """Give the client a lease, and the version's fds. With `segment`, just that segment's.
 
+    `get` is the command, if it may have asked for a permit.
     The caller has seen that the client may read the version, and is not congested.
     """
     record = version.record
@@ -61,12 +65,18 @@ def grant(
     context.store.acquire(request.peer, request.id, version, time.monotonic())
     manifest = record.absolute_manifest if segment is None else b""
     reply = VersionReply(version_id=record.id, manifest=manifest, writable=record.terms.writable)
+    lease = context.store.leases[request.id]
+    board: list[Handle] = []
+    if get and get.wants_permit:
+        reply.permit, board = context.permits.issue(lease, needs_board=get.needs_board)
     try:
-        context.hand_over(request, segments, reply)
+        context.hand_over(request, segments, reply, marked=has_marks(record), board=board)
     except ShmTensorError:
         context.store.release(request.peer, request.id, time.monotonic())
         raise
+    context.permits.marks.note(lease)
     if describe:
+        context.permits.look(version)
         reply.entry = reports.entry(context.store, version)
     return reply
 
@@ -140,4 +150,5 @@ def resume(context: Context, request: Incoming, command: commands.Resume) -> Rep
             else:
                 version = store.find_by_id(peer, version_id)
                 store.acquire(peer, lease_id, version, time.monotonic(), transfer=is_transfer)
+                context.permits.marks.note(store.leases[lease_id])
     return Reply()

@@ -1,0 +1,61 @@
+"""Memory that a forked child maps stays counted, whatever its parent does."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import shmtensor
+from tests.harness import MIB, STRATEGIES, wait_until
+
+FORK = """
+    child = os.fork()
+    if not child:
+        time.sleep(1000)
+    say(child)
+    pause()
+    del held
+    client.stats()
+    say("let go")
+    pause()
+"""
+GETS = {
+    "get": 'held = client.get("w", framework="numpy")',
+    "repeat": 'held = [client.get("w", framework="numpy") for _ in range(3)][-1]',
+    "get_many": 'held = client.get_many(["w"], framework="numpy")',
+}
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "disk"])
+@pytest.mark.parametrize("how", GETS)
+def test_it_is_listed_after_the_parents_death(daemon, client, run, how, strategy):
+    client.put_many({"w": np.ones(MIB, np.uint8)})
+    parent = run(daemon, f"    {GETS[how]}{FORK}")
+    child = int(parent.hear())
+    client.delete("w")
+    parent.kill()
+    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
+    stats = client.stats()
+    assert (stats.disk_bytes if strategy == "disk" else stats.used_bytes) >= MIB
+    os.kill(child, signal.SIGKILL)
+    daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize("how", GETS)
+def test_it_counts_against_the_quota_and_is_not_evicted(start_daemon, run, how):
+    daemon = start_daemon("--max-bytes", str(MIB), "--grace", "0.1")
+    with daemon.connect() as client:
+        client.put("w", np.ones(MIB, np.uint8), evictable=True)
+        parent = run(daemon, f"    {GETS[how]}{FORK}")
+        child = int(parent.hear())
+        parent.resume()
+        assert parent.hear() == "let go"
+        for _ in range(2):
+            with pytest.raises(shmtensor.OutOfSpaceError):
+                client.put("other", np.ones(MIB, np.uint8))
+            assert client.info("w").num_leases == 1
+            daemon.crash()
+        os.kill(child, signal.SIGKILL)
+        wait_until(lambda: not client.info("w").holders)
+        client.put("other", np.ones(MIB, np.uint8))
