@@ -274,9 +274,10 @@ def main() -> None:
         for pinned in (True, False):
             print("On one core:" if pinned else f"On any of {len(cores)} cores:")
             run_on({min(cores)} if pinned else cores, [client, crowded])
+            # Repeated gets come before the rows with many names, which fill what a client keeps.
             for what, pair, target in [
-                *contest.small_rows(),
                 *contest.large_rows(),
+                *contest.small_rows(),
                 contest.crowded_row(),
             ]:
                 race(what, pair, target if pinned else "")
