@@ -22,17 +22,18 @@ from shmtensor._os import locks, openings, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.threads import start_thread
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.mapping import Mode, clear_all_of
+from shmtensor._segments.mapping import MappedSegment, Mode, clear_all_of
 from shmtensor._session import forks
 from shmtensor._session.channel import Channel
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
+from shmtensor._tree.devices import HOST
 from shmtensor._units import KIB, MIB
 from shmtensor._wire import permits
 from shmtensor._wire.commands import Get
 from shmtensor._wire.permits import Board
 from shmtensor._wire.replies import Permit, VersionReply
-from shmtensor.errors import OutOfSpaceError
+from shmtensor.errors import OutOfSpaceError, ShmTensorError
 
 MISS: Any = object()  # None is a tree too
 
@@ -80,51 +81,49 @@ class Remembered:
 
     def get(self, connection: Connection, channel: Channel, viewing: Viewing) -> Any:
         """The tree, or MISS if the permit can serve no more."""
+        permit = self.permit
+        words = self.board.words
         mark = next(self._marks)
-        if not self.is_valid() or mark >= self.permit.mark + permits.RUN:
+        if words[permit.slot] != permit.mark or mark >= permit.mark + permits.RUN:
             return MISS
         # The hold comes before the last check, so that any later daemon is told of it.
         hold = RepeatHold(connection, self.reply.version_id, mark)
-        unmapped: dict[int, tuple[Handle, int]] = {}
         try:
-            if not self._open(mark, unmapped):
-                return MISS
-            self.used = time.monotonic()
-            self.board.uses[self.permit.slot] = self.used
-            if not self.is_valid() or self._has_hung_up() or channel.closed:
-                return MISS
             prepared = self._prepared
             if not (prepared and prepared[0] == viewing):
                 prepared = self._prepare(viewing)
-            attachment = Attachment(hold, prepared[1])
-            attachment.buffers.unmapped = unmapped
+            attachment = self._attach(hold, mark, prepared[1])
+        except (OSError, ShmTensorError):  # an ordinary get says what is wrong, if it still is
+            return MISS
+        self.used = time.monotonic()
+        self.board.uses[permit.slot] = self.used
+        # A killed daemon has cleared no word, and the channel's thread may not have run since.
+        hang_up = unpatched.poll()  # threads cannot share one
+        hang_up.register(self._side, select.POLLRDHUP)
+        if words[permit.slot] != permit.mark or hang_up.poll(0) or channel.closed:
+            return MISS
+        try:
             return prepared[2].build(attachment)
         except Exception:
             clear_all_of(hold)
             raise
-        finally:  # close the fds that no tensor needed, even if a traceback keeps this frame
-            unmapped.clear()
 
-    def _has_hung_up(self) -> bool:
-        """A killed daemon has cleared no word, and the channel's thread may not have run since."""
-        hang_up = unpatched.poll()  # threads cannot share one
-        hang_up.register(self._side, select.POLLRDHUP)
-        return bool(hang_up.poll(0))
-
-    def _open(self, mark: int, unmapped: dict[int, tuple[Handle, int]]) -> bool:
-        """Open and mark each segment. If a file is damaged, the daemon is the one to say so."""
-        try:
-            for index, size in enumerate(self.reply.sizes):
-                unmapped[index] = (Handle(os.open(self.paths[index], _OPEN)), size)
-                fd = unmapped[index][0].fd
+    def _attach(self, hold: Hold, mark: int, mode: Mode) -> Attachment:
+        """Open, mark and map each segment."""
+        attachment = Attachment(hold, mode)
+        for index, size in enumerate(self.reply.sizes):
+            fd = os.open(self.paths[index], _OPEN)
+            try:
                 is_unwatched = self.permit.paths[index] is None  # as a file on disk is
-                if is_unwatched and os.lseek(fd, 0, os.SEEK_END) != size:
-                    return False
-                if not locks.try_lock(fd, mark, shared=True):
-                    return False
-        except OSError:
-            return False
-        return True
+                is_cut = is_unwatched and os.lseek(fd, 0, os.SEEK_END) != size
+                if is_cut or not locks.try_lock(fd, mark, shared=True):
+                    raise ShmTensorError("the segment's file has changed")
+                mapping = MappedSegment.of(fd, size, mode)
+            finally:
+                os.close(fd)
+            mapping.set_hold(hold, index)
+            attachment.add(index, HOST, mapping)
+        return attachment
 
     def _prepare(self, viewing: Viewing) -> tuple[Viewing, Mode, Blueprint]:
         viewing.check()

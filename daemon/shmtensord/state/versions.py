@@ -165,7 +165,7 @@ class VersionTable:
 
     def note_uses(self, uses: Iterable[tuple[Version, float]]) -> None:
         """For the lookout: these current versions were got at these times, with no request."""
-        idle = {}
+        idle: dict[Version, None] = {}
         for version, when in uses:
             if when > version.last_used:
                 version.last_used = when
