@@ -103,6 +103,17 @@ def test_names_are_per_user_and_entries_private_until_opened(daemon, user):
     assert ann("get('w')") == "[5]"
 
 
+def test_another_users_repeated_get_ends_with_its_right_to_read(daemon, user):
+    ann, bob = user(ANN, MEMBERS), user(BOB, MEMBERS)
+    ann("connect().put('w', np.array([1]), readers='everyone')")
+    bob("(kept := connect())")
+    array = f"(array := kept.get('w', owner={ANN}, framework='numpy'))"
+    lease_id = f"shmtensor._segments.mapping.find({array}.ctypes.data).hold.id"
+    wait_until(lambda: bob(lease_id).startswith("@"))
+    ann("connect().put('w', np.array([2]))")
+    assert bob(array) == "AccessDeniedError"
+
+
 def test_only_the_owner_or_an_admin_changes_things(daemon, user):
     ann, bob, admin = user(ANN, MEMBERS), user(BOB, MEMBERS), user(ADMIN, MEMBERS, ADMINS)
     ann("connect().put('w', np.array([1]), readers='everyone')")
