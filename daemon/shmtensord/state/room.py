@@ -45,9 +45,10 @@ class Room:
             if total.amounts.get(resource, 0) > limit and total[resource] > before.get(resource, 0)
         }
         if VERSIONS in over:  # a full daemon still lets an entry be replaced
-            added = sum(not self._displaces_one(record) for record in batch or [draft])
-            excess = min(over.pop(VERSIONS), added)
-            if excess:
+            records = batch or [draft]
+            displaced = sum(map(self._displaces_one, records))
+            excess = min(over.pop(VERSIONS), len(records)) - displaced
+            if excess > 0:
                 over[VERSIONS] = excess
         short = self._evict(over, draft) if over else None
         if short:

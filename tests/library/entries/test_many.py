@@ -125,3 +125,32 @@ def test_trees_that_are_nearly_alike_keep_their_differences(client):
     got = client.get_many(list(trees), framework="numpy")
     assert repr(got) == repr(list(trees.values()))
     assert np.shares_memory(*got[-1])
+
+
+def test_replaced_entries_count_once_against_max_entries(start_daemon, strategy):
+    client = start_daemon("--strategy", strategy, "--max-entries", "10").connect()
+    for count in (6, 6, 7, 10, 10):
+        client.put_many(numbered(count, plus=count))
+        assert client.stats().num_entries == count
+    with pytest.raises(OutOfSpaceError, match=r"would pass its limit of 10; .* max_entries"):
+        client.put_many(numbered(11))
+    assert firsts(client.get_many(list(numbered(10)))) == list(range(10, 20))
+
+
+@pytest.mark.parametrize("replaced_are_oldest", [True, False])
+def test_a_batch_evicts_as_many_entries_as_it_adds(start_daemon, strategy, replaced_are_oldest):
+    client = start_daemon("--strategy", strategy, "--max-entries", "10").connect()
+    others = {f"other {n}": n for n in range(4)}
+    for batch in (numbered(6), others) if replaced_are_oldest else (others, numbered(6)):
+        client.put_many(batch, evictable=True)
+    client.put_many(numbered(8))
+    assert {entry.name for entry in client.list()} == {*numbered(8), "other 2", "other 3"}
+
+
+def test_a_batch_needs_room_for_the_old_and_the_new_bytes_and_no_more(start_daemon, strategy):
+    client = start_daemon("--strategy", strategy, "--max-bytes", str(13 * 64 * KIB)).connect()
+    for count in (6, 6, 7):
+        client.put_many(numbered(count, 8 * KIB))
+        assert client.stats().used_bytes == count * 64 * KIB
+    with pytest.raises(OutOfSpaceError, match="max-bytes"):
+        client.put_many(numbered(7, 8 * KIB))
