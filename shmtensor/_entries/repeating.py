@@ -11,7 +11,6 @@ import contextlib
 import itertools
 import os
 import resource
-import select
 import time
 import weakref
 from typing import Any
@@ -20,6 +19,7 @@ from shmtensor._frameworks import trees
 from shmtensor._frameworks.trees import Blueprint, Viewing
 from shmtensor._os import locks, openings, unpatched
 from shmtensor._os.handles import Handle
+from shmtensor._os.late_imports import np
 from shmtensor._os.threads import start_thread
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import MappedSegment, Mode, clear_all_of
@@ -27,7 +27,6 @@ from shmtensor._session import forks
 from shmtensor._session.channel import Channel
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
-from shmtensor._tree.devices import HOST
 from shmtensor._units import KIB, MIB
 from shmtensor._wire import permits
 from shmtensor._wire.commands import Get
@@ -55,16 +54,19 @@ class RepeatHold(Hold):
     def __init__(self, connection: Connection, version_id: str, mark: int) -> None:
         self.connection = connection
         self.version_id = version_id
-        self.id = permits.repeat_id(mark)
+        self._mark = mark
         self._ledger = connection.ledger
-        self._ledger.granted.add(self)
-        _holds.add(weakref.ref(self, _holds.discard))
+        self._ledger.repeated.add(self)
+
+    @property
+    def id(self) -> str:  # type: ignore[override]
+        return permits.repeat_id(self._mark)
 
 
 class Remembered:
     """A permit, and all that it takes to build its version's tree again."""
 
-    def __init__(self, channel: Channel, board: Board, permit: Permit, reply: VersionReply) -> None:
+    def __init__(self, board: Board, permit: Permit, reply: VersionReply) -> None:
         self.board = board
         self.permit = permit
         self.reply = reply
@@ -72,7 +74,6 @@ class Remembered:
         self.handles: list[Handle] = []  # those that the paths lead through
         self.nbytes = len(reply.manifest)
         self.used = time.monotonic()
-        self._side = channel._side.fileno()  # valid only until the channel is `closed`
         self._marks = itertools.count(permit.mark + 1)
         self._prepared: tuple[Viewing, Mode, Blueprint] | None = None
 
@@ -98,9 +99,7 @@ class Remembered:
         self.used = time.monotonic()
         self.board.uses[permit.slot] = self.used
         # A killed daemon has cleared no word, and the channel's thread may not have run since.
-        hang_up = unpatched.poll()  # threads cannot share one
-        hang_up.register(self._side, select.POLLRDHUP)
-        if words[permit.slot] != permit.mark or hang_up.poll(0) or channel.closed:
+        if words[permit.slot] != permit.mark or channel.has_hung_up():
             return MISS
         try:
             return prepared[2].build(attachment)
@@ -122,7 +121,8 @@ class Remembered:
             finally:
                 os.close(fd)
             mapping.set_hold(hold, index)
-            attachment.add(index, HOST, mapping)
+            attachment.mappings[index] = mapping
+            attachment.buffers[index] = np.asarray(mapping)
         return attachment
 
     def _prepare(self, viewing: Viewing) -> tuple[Viewing, Mode, Blueprint]:
@@ -135,7 +135,6 @@ class Remembered:
 
 _remembered: dict[_Key, Remembered] = {}
 _boards: weakref.WeakKeyDictionary[Channel, Board] = weakref.WeakKeyDictionary()
-_holds: set[weakref.ref[RepeatHold]] = set()
 _tidying = unpatched.Lock()
 
 
@@ -144,7 +143,7 @@ def get(connection: Connection, command: Get, viewing: Viewing) -> Any:
     forks.notice()
     channel = connection.channel
     owner = command.owner
-    if viewing.pin or len(_holds) >= permits.MOST_REPEATS:
+    if viewing.pin or len(connection.ledger.repeated) >= permits.MOST_REPEATS:
         return MISS
     if channel is None or channel.closed or not (owner is None or type(owner) in (str, int)):
         return MISS
@@ -190,7 +189,7 @@ def remember(channel: Channel | None, command: Get, grant: Grant) -> None:
         board = _boards.get(channel)
         if not board:
             return
-        found = Remembered(channel, board, permit, reply)
+        found = Remembered(board, permit, reply)
         if not found.is_valid():
             # If two threads have each asked for a board, ours may not be the daemon's.
             if not any(board.words):
@@ -261,5 +260,4 @@ def _forget_all() -> None:
     global _tidying
     _remembered.clear()
     _boards.clear()
-    _holds.clear()
     _tidying = unpatched.Lock()

@@ -44,6 +44,7 @@ read = ctypes.string_at
 holding_gil = ctypes.PyDLL(None)
 holding_gil.mmap.argtypes = _libc.mmap.argtypes
 holding_gil.mmap.restype = c_void_p
+holding_gil.munmap.argtypes = _libc.munmap.argtypes
 holding_gil.madvise.argtypes = _libc.madvise.argtypes
 holding_gil.memcmp.argtypes = [c_void_p, c_void_p, c_size_t]
 holding_gil.memmove.argtypes = [c_void_p, c_void_p, c_size_t]

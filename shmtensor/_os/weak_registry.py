@@ -16,6 +16,9 @@ class WeakRegistry(Generic[T]):
     def add(self, item: T) -> None:
         self._references.add(weakref.ref(item, self._references.discard))
 
+    def __len__(self) -> int:
+        return len(self._references)
+
     def __iter__(self) -> Iterator[T]:
         for reference in self._references.copy():
             item = reference()

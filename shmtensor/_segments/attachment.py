@@ -20,6 +20,8 @@ class Buffers(dict[int, Buffer]):
     It is a dict so that later lookups run in C: a `get` makes one for every tensor.
     """
 
+    __slots__ = ("_hold", "_mode", "mappings", "pins", "unmapped")
+
     def __init__(self, hold: Hold, mode: Mode) -> None:
         self._hold = hold
         self._mode = mode

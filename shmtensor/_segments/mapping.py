@@ -64,7 +64,8 @@ class MappedSegment(Finalized):
         if size < HUGE_PAGE:
             mapping = cls.__new__(cls)
             addresses: list[int] = []
-            mapping._clean_up = [partial(deque, map(libc.munmap, addresses, (size,)), 0)]
+            unmap = map(libc.holding_gil.munmap, addresses, (size,))
+            mapping._clean_up = [partial(deque, unmap, 0)]
             mapping.finalize_with(mapping._clean_up)
             # One call into C maps it and tells the finalizer, so no interrupt can come between.
             addresses.extend(starmap(libc.holding_gil.mmap, [(0, size, *_MODES[mode], fd, 0)]))
@@ -96,7 +97,7 @@ class MappedSegment(Finalized):
         """Make the lease last as long as this mapping, which is that segment of its version."""
         self.hold = hold
         self.segment = segment
-        self._let_be_found()
+        _unfiled.add(weakref.ref(self, _unfiled.discard))
 
     def part_at(self, address: int) -> "MappedSegment | None":
         """What keeps the lease on the bytes at this address."""
@@ -183,13 +184,24 @@ class Window(MappedSegment):
 # A leased mapping's *step* is its size, rounded down to a power of two. It is filed under each
 # multiple of its step that it contains, which is one or two addresses. So `find` tries just the two
 # nearest multiples for each step in use, however many mappings there are. A sorted list would need
-# a lock, which a finalizer cannot take.
+# a lock, which a finalizer cannot take. Most mappings die before anyone looks for one, so a mapping
+# waits in `_unfiled` until then.
+_unfiled: set[weakref.ref[MappedSegment]] = set()
 _leased: dict[int, weakref.ref[MappedSegment]] = {}
 _steps: set[int] = set()
 
 
+def _file_all() -> None:
+    for reference in _unfiled.copy():
+        found = reference()
+        if found:
+            found._let_be_found()
+        _unfiled.discard(reference)  # only now, or another thread could miss it in both places
+
+
 def clear_all_of(hold: Hold) -> None:
     """For a `get` that has failed. A traceback may keep its mappings, and so its lease, alive."""
+    _file_all()
     for reference in _leased.copy().values():
         found = reference()
         if found and found.hold is hold:
@@ -198,6 +210,8 @@ def clear_all_of(hold: Hold) -> None:
 
 def find(address: int) -> MappedSegment | None:
     """The leased mapping that contains an address."""
+    if _unfiled:
+        _file_all()
     for step in _steps.copy():
         below = address - address % step
         for mark in (below, below + step):

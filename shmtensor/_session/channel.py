@@ -108,6 +108,7 @@ class Channel:
         handles.require_free(_FDS)
         self._folder = address.open_folder(path, as_guest=True)
         self._side = unpatched.Socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._side_fd = self._side.fileno()
         try:
             before = time.monotonic()
             welcome = self._greet(label, timeout)
@@ -285,6 +286,13 @@ class Channel:
         """
         return self._lock._is_owned() or self._reader == unpatched.get_ident()  # type: ignore[attr-defined]
 
+    def has_hung_up(self) -> bool:
+        """Whether the daemon has gone, even if the reading thread has not yet run to see it."""
+        watch = unpatched.poll()  # threads cannot share one
+        watch.register(self._side_fd, select.POLLRDHUP)
+        # `closed` comes last, since by then the fd's number may be another file's.
+        return bool(watch.poll(0)) or self.closed
+
     def gone(self) -> ShmTensorError:
         """The error for a call that this channel will never answer."""
         if self._failure:
@@ -302,7 +310,7 @@ class Channel:
         if not self._first_reader.acquire(blocking=False):
             return
         self._reader = unpatched.get_ident()
-        side = self._side.fileno()
+        side = self._side_fd
         bell = self._releases.bell
         muted = False  # while the channel is busy, releases do not wake this thread
         answered: list[Call] = []

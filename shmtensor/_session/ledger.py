@@ -73,13 +73,14 @@ class Ledger:
     def __init__(self) -> None:
         self.releases = Releases()
         self.granted: WeakRegistry[Registration] = WeakRegistry()  # the holds that have a lease
+        self.repeated: WeakRegistry[Registration] = WeakRegistry()  # and those of repeated gets
         self.notices: WeakRegistry[Notice] = WeakRegistry()
         # Host memory outlives the daemon for as long as it is mapped. Memory on a GPU does not.
         # For each lease on such memory, this has the method to call with the cause of its loss.
         self.on_gpus: dict[str, weakref.WeakMethod[Callable[[str], None]]] = {}
 
     def held(self) -> list[Registration]:
-        return [hold for hold in self.granted if not hold.ended]
+        return [hold for hold in (*self.granted, *self.repeated) if not hold.ended]
 
     def resume(self, channel: Channel, holds: Sequence[Registration]) -> None:
         """Take these leases again, on a new channel."""
