@@ -37,9 +37,17 @@ def no_collections():
 
 @pytest.mark.usefixtures("no_collections")
 def test_a_search_runs_no_more_lines_among_more_mappings():
+    def search_after_one_more():
+        """A search first files the mappings that are new since the last."""
+        find(0)
+        mappings.append(leased(4096))
+        return lines_run_by(lambda: find(0))
+
     mappings = [leased(size) for size in SIZES]
+    with_filing = search_after_one_more()
     among_few = lines_run_by(lambda: find(0))
     mappings += [leased(size) for size in SIZES * 200]
+    assert search_after_one_more() == with_filing
     assert lines_run_by(lambda: find(0)) == among_few
     # A hit at the very last try runs the lines of a miss, and then `part_at`.
     last_hit = among_few + lines_run_by(lambda: mappings[0].part_at(0))
