@@ -90,14 +90,14 @@ def create(
     with Draft(connection, terms).begin() as draft:
         attachment = Attachment(draft.hold, "copy_on_write")
         if not (layout.extent or is_gpu(device)):  # an empty host tensor needs no segment
-            yield adapter.rebuild(manifest, [0], attachment)[0]
+            yield adapter.prepare(manifest, [0])(attachment)[0]
             draft.commit(manifest)
             return
         size = layout.extent or 1
         manifest.place(0, manifest.add_storage(0, 0, size), 0)
         (writer,) = draft.allocate_on(device, [size])
         attachment.add(0, device, writer.expose())
-        (tensor,) = adapter.rebuild(manifest, [0], attachment)
+        (tensor,) = adapter.prepare(manifest, [0])(attachment)
         place = _place_of(tensor)
         yield tensor
         if _place_of(tensor) != place or not writer.is_open:

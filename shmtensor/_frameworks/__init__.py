@@ -64,11 +64,6 @@ class Adapter(Protocol):
     def prepare(self, manifest: Manifest, views: Sequence[int]) -> Builder:
         """What builds a tensor for each of `views`, whose layouts have passed `check`."""
 
-    def rebuild(
-        self, manifest: Manifest, views: Sequence[int], attachment: Attachment
-    ) -> list[Any]:
-        """As `prepare`, for tensors that are built only once."""
-
     def compose(self, kind: str, params: dict[str, Any], parts: list[Any]) -> Any:
         """Join the parts of a composite."""
 

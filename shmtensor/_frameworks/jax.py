@@ -14,7 +14,7 @@ from shmtensor._tree.leaves import Leaf
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["check", "compose", "describe", "prepare", "rebuild"]
+__all__ = ["check", "compose", "describe", "prepare"]
 
 _DTYPES = dtypes.NUMPY_BUILTIN | set(filter(dtypes.is_ml_dtype, dtypes.ITEMSIZES))
 
@@ -56,13 +56,13 @@ def check(layout: Layout) -> None:
 
 
 def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
-    return partial(rebuild, manifest, views)
+    return partial(_build, manifest, views)
 
 
-def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[jax.Array]:
+def _build(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[jax.Array]:
     for index in {manifest.view_layouts[view] for view in views}:
         check(manifest.layouts[index])  # again, since a program can turn 64 bits off at any time
-    sources = numpy.rebuild(manifest, views, attachment)
+    sources = numpy.prepare(manifest, views)(attachment)
     # Committed to the CPU, or each call on a machine with a GPU would copy them there.
     arrays: list[jax.Array] = jax.device_put(sources, jax.local_devices(backend="cpu")[0])
     for view, source, array in zip(views, sources, arrays, strict=True):

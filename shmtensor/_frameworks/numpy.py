@@ -83,9 +83,5 @@ def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
     return build
 
 
-def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Any]:
-    return prepare(manifest, views)(attachment)
-
-
 def compose(kind: str, params: dict[str, Any], parts: list[Any]) -> NoReturn:
     raise InvalidRequestError(f"it is a {kind} tensor, which needs framework='torch'")

@@ -14,7 +14,7 @@ from shmtensor._tree.leaves import Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
 from shmtensor.errors import DeviceError, InvalidRequestError
 
-__all__ = ["check", "compose", "describe", "prepare", "rebuild"]
+__all__ = ["check", "compose", "describe", "prepare"]
 
 # Paddle takes uint16 to mean bfloat16, and cannot compute with the wider unsigned types.
 _BUILTIN = dtypes.NUMPY_BUILTIN - {"uint16", "uint32", "uint64"}
@@ -51,10 +51,10 @@ def check(layout: Layout) -> None:
 
 
 def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
-    return partial(rebuild, manifest, views)
+    return partial(_build, manifest, views)
 
 
-def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
+def _build(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
     tensors = []
     for view in views:
         layout = manifest.layouts[manifest.view_layouts[view]]

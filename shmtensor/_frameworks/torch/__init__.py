@@ -15,12 +15,11 @@ from shmtensor._frameworks.torch.tensors import (
     check,
     describe,
     prepare,
-    rebuild,
     simple_bytes,
     viewer,
 )
 
-__all__ = ["check", "compose", "describe", "prepare", "rebuild", "simple_bytes", "viewer"]
+__all__ = ["check", "compose", "describe", "prepare", "simple_bytes", "viewer"]
 
 reducers.register()
 copying_calls.register()

@@ -149,10 +149,6 @@ def dense_bytes(tensor: Tensor) -> tuple[str, Buffer]:
     return leaf.layout.dtype, dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
-def rebuild(manifest: Manifest, views: Sequence[int], attachment: Attachment) -> list[Tensor]:
-    return prepare(manifest, views)(attachment)
-
-
 def prepare(manifest: Manifest, views: Sequence[int]) -> Builder:
     """Views that have a storage to themselves, which is usual, take the quick way through NumPy."""
     view_storages = manifest.view_storages
