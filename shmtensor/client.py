@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
-from shmtensor._entries import clone, many, publish, read, update
+from shmtensor._entries import clone, heirs, many, publish, read, update
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.following import Follower
 from shmtensor._entries.lease import Lease
@@ -705,7 +705,7 @@ class Client:
     def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
         """Entries whose names match a glob. `all` adds the versions that are not current."""
         listing = self.connection.call(ListEntries(pattern, bool(all))).reply
-        return [entry.unpacked() for entry in listing.entries]
+        return heirs.named([entry.unpacked() for entry in listing.entries])
 
     def followers(
         self, name: str, *, owner: str | int | None = None

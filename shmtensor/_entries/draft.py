@@ -168,7 +168,11 @@ class Draft:
             raise
         self._committed = True
         self._tell_listeners(self.terms.name)
-        if not stay_leased:
+        if stay_leased:
+            for writer in self._writers:
+                if isinstance(writer, HostWriter):
+                    writer.keep_counted(self.hold)
+        else:
             self.hold.end()
         return entry.unpacked()
 

@@ -1,6 +1,8 @@
 """`share`: put the caller's own storages under the daemon's ownership, a segment each."""
 
+import contextlib
 import itertools
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +12,19 @@ from torch import UntypedStorage
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._frameworks.trees import flatten
-from shmtensor._os import handles
+from shmtensor._os import handles, openings
 from shmtensor._os.handles import Handle
+from shmtensor._segments.mapping import MappedSegment
 from shmtensor._session.connection import Connection
+from shmtensor._session.holds import Hold
 from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.leaves import Leaf, Source
 from shmtensor._tree.nodes import Path, format_path
 from shmtensor._tree.plan import Copy
+from shmtensor._wire import permits
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import DeviceError, InvalidRequestError
+from shmtensor.errors import DeviceError, InvalidRequestError, OutOfSpaceError
 
 
 @dataclass
@@ -76,7 +81,23 @@ def _share(draft: Draft, value: Any) -> Entry:
         private.swap_memory(item.storage, replacement)
     for item in found.values():
         storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))
+    draft.hold.marked_pages = tuple(
+        _marked_page(each.storage, draft.hold) for each in found.values()
+    )
     return entry
+
+
+def _marked_page(storage: UntypedStorage, hold: Hold) -> MappedSegment | None:
+    """A page of the storage's file, by which the daemon sees a forked child that inherits it.
+
+    torch's own opening cannot have the mark, since the daemon shares that opening.
+    """
+    with contextlib.suppress(OSError, OutOfSpaceError):  # the commit cannot be taken back
+        found = private.shared_file(storage)
+        if found:
+            with found[0] as file, openings.marked(file.fd, permits.mark_of(hold.id)) as own:
+                return MappedSegment.of(own.fd, mmap.PAGESIZE, "read_only")
+    return None
 
 
 def _refuse_overlaps(items: list[_UserStorage]) -> None:

@@ -25,7 +25,7 @@ def needs_own_load(load: Load) -> bool:
 
 
 class DiffusersBlueprint:
-    """The `sharing.Blueprint` of a diffusers model."""
+    """The `sharing.ModelBlueprint` of a diffusers model."""
 
     def __init__(self, load: Load) -> None:
         self._load = load

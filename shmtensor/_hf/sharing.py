@@ -46,7 +46,7 @@ IDLE_TTL = 3600.0
 _log = logging.getLogger("shmtensor")
 
 
-class Blueprint(Protocol):
+class ModelBlueprint(Protocol):
     """A model's config, as its library resolves it for one load."""
 
     def identity(self) -> object:
@@ -237,7 +237,7 @@ class SharedLoad:
         if not self._is_local:
             revision = revisions.commit_of(self._library.fetch(self._load), self._origin)
             self._load.kwargs["revision"] = revision  # so that every file is of this commit
-        blueprint: Blueprint = self._library.blueprint(self._load)
+        blueprint: ModelBlueprint = self._library.blueprint(self._load)
         identity = self._identity(blueprint)
         name = self._to.entry or self._default_name(identity)
         metadata: dict[str, Any] = {"source": self._origin}
@@ -269,7 +269,7 @@ class SharedLoad:
         libc.return_free_memory()
         return model
 
-    def _proved(self, blueprint: Blueprint, draws: Draws) -> Flat:
+    def _proved(self, blueprint: ModelBlueprint, draws: Draws) -> Flat:
         """The loaded model, ready to be published, with all that a skeleton needs to become it."""
         own_notes = blueprint.notes(self.loaded)
         if own_notes is None:
@@ -293,7 +293,7 @@ class SharedLoad:
         notes |= draws.notes(bool(self._new), may_share_them=not self._as_if_private)
         return flat
 
-    def _bound_skeleton(self, blueprint: Blueprint, name: str, grant: Grant) -> Any:
+    def _bound_skeleton(self, blueprint: ModelBlueprint, name: str, grant: Grant) -> Any:
         notes = weights.notes_of(grant)
         is_deployed = grant.entry().origin == "deployed"
         if is_deployed:
@@ -309,7 +309,7 @@ class SharedLoad:
             model = proofs.complete(model, notes, exactly=False, has_other_weights=is_deployed)
         return model.eval() if is_deployed else model  # its publisher may have been a trainer
 
-    def _basis(self, blueprint: Blueprint, skeleton: Any) -> str:
+    def _basis(self, blueprint: ModelBlueprint, skeleton: Any) -> str:
         """A hash of what a program may have patched, and only a model that is built can show."""
         base = self._library.BASE_CLASS
         kinds = {type(each) for each in skeleton.modules() if isinstance(each, base)}
@@ -346,7 +346,7 @@ class SharedLoad:
                     return contents
         return None
 
-    def _identity(self, blueprint: Blueprint) -> str:
+    def _identity(self, blueprint: ModelBlueprint) -> str:
         """A hash of all but the files that decides the weights. Callers share if it is equal."""
 
         def plain(value: Any) -> object:

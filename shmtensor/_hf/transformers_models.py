@@ -52,7 +52,7 @@ def needs_own_load(load: Load) -> bool:
 
 
 class TransformersBlueprint:
-    """The `sharing.Blueprint` of a transformers model.
+    """The `sharing.ModelBlueprint` of a transformers model.
 
     It repeats the steps of `from_pretrained` that are not about weights, so that a bound skeleton
     has the config, the generation config and the quantizer that this caller's load would give it.

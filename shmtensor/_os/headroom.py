@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from shmtensor._os.limits import refusing
 from shmtensor._units import KIB, MIB, format_size
 from shmtensor.errors import OutOfSpaceError
 
@@ -74,7 +75,8 @@ def shortage(nbytes: int) -> Shortage | None:
     _covered_bytes -= nbytes + 2 * mmap.PAGESIZE  # for a part of a page, and the kernel's own needs
     if _covered_bytes >= 0 and time.monotonic() < _covered_until:
         return None
-    tightest = min(limits(), key=lambda limit: limit.free)
+    with refusing():  # looking takes an fd
+        tightest = min(limits(), key=lambda limit: limit.free)
     left = tightest.free - _SPARE - nbytes
     _covered_bytes = min(left, _COVERED_BYTES)
     _covered_until = time.monotonic() + _COVERED_SECONDS

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from shmtensor._os.handles import Handle
 from shmtensor._os.linux import F_OFD_GETLK
+from shmtensor._os.locks import try_lock
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -15,6 +16,13 @@ def reopen_alike(fd: int) -> Handle:
     """A new opening of the file, which may write only if this one may."""
     access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
     return Handle(os.open(f"/proc/self/fd/{fd}", access))
+
+
+def marked(fd: int, mark: int, *, writable: bool = False) -> Handle:
+    """A new opening of the file, with a read lock on that byte."""
+    own = Handle(os.open(f"/proc/self/fd/{fd}", os.O_RDWR if writable else os.O_RDONLY))
+    try_lock(own.fd, mark, shared=True)
+    return own
 
 
 def locked_bytes(fd: int, start: int, stop: int) -> Iterator[int]:

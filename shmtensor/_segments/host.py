@@ -1,25 +1,27 @@
 """Writing a segment in host memory: give it pages, and copy into them. Every strategy uses this."""
 
 import bisect
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
-from shmtensor._os import headroom, libc, limits
+from shmtensor._os import headroom, libc, openings
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
 from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._os.witness import ForkWitness
 from shmtensor._segments.backends import NewSegment, SegmentWriter
-from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
+from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment, Mode
 from shmtensor._segments.room import require_room
 from shmtensor._session import forks
 from shmtensor._session.holds import Hold
 from shmtensor._tree.plan import Copy, Plan
 from shmtensor._units import MIB, format_size
+from shmtensor._wire import permits
 from shmtensor.errors import OutOfSpaceError
 
 STEP = 2 * HUGE_PAGE  # small enough that pages just zeroed are still in cache for the copy
@@ -78,10 +80,25 @@ class HostWriter(SegmentWriter):
         self.seal()
 
     def expose(self) -> MappedSegment:
+        assert self._draft
+        self._map_marked(self._draft, "shared")  # `seal` and `close` leave this mark to children
         self.fill()
         self._exposed = True
         self._witness = ForkWitness()
         return self.mapping
+
+    def keep_counted(self, hold: Hold) -> None:
+        """After the commit: let the daemon see an exposed tensor that a forked child inherits."""
+        if self._exposed:
+            self._map_marked(hold, "copy_on_write")
+
+    def _map_marked(self, hold: Hold, mode: Mode) -> None:
+        mark = permits.mark_of(hold.id)
+        with (
+            contextlib.suppress(OSError),  # out of fds, or the file is private to another user
+            openings.marked(self.handle.fd, mark, writable=mode == "shared") as own,
+        ):
+            self.mapping.map(own.fd, mode)
 
     def fill(
         self,
@@ -95,8 +112,7 @@ class HostWriter(SegmentWriter):
         each. A write to a page that the kernel cannot provide would kill the process with SIGBUS.
         Once this has returned, that cannot happen.
         """
-        with limits.refusing():  # finding out takes an fd
-            self._require_room(self.size - start)
+        self._require_room(self.size - start)
         offsets = [copy.offset for copy in copies]
 
         def step(low: int) -> None:

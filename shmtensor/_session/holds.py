@@ -24,6 +24,7 @@ class Hold(Registration):
 
     lost: str | None = None  # if its memory on a GPU is gone, the message that says so
     on_loss: tuple[Callable[[str], object], ...] = ()  # each is then called with that message
+    marked_pages: tuple[object, ...] = ()  # they have its mark, where torch maps its memory
     _before_transfer: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, connection: Connection, version_id: str = "", lease_id: str = "") -> None:

@@ -18,8 +18,9 @@ from collections import deque
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._session import forks
-from shmtensor._session.holds import Hold, Ticket
+from shmtensor._session.holds import Grant, Hold, Ticket
 from shmtensor._session.ledger import unclaimed
+from shmtensor.errors import NotFoundError
 
 LINGER = 5  # seconds
 
@@ -30,6 +31,19 @@ _SENDER = re.compile(
     r"|shmtensor\.queue:a?put"
     r"|shmtensor\._items\.loader\..*"
 )
+
+
+class _LapsingTicket(Ticket):
+    """That of a plain pickle."""
+
+    def claim(self, segment: int | None = None) -> Grant:
+        try:
+            return super().claim(segment)
+        except NotFoundError as error:
+            raise NotFoundError(
+                f"{error}. A plain pickle keeps it for only {LINGER} s after the lease, queue or "
+                "stream is dropped, so keep that until the pickle is loaded, or pass a name"
+            ) from None
 
 
 class _Countdown:
@@ -50,6 +64,7 @@ def ticket_for(hold: Hold) -> Ticket:
     ticket = hold.transfer()
     if ticket.lease_id and not is_sent:
         _latest[hold] = _Countdown(ticket.lease_id)
+        return _LapsingTicket(*ticket)
     return ticket
 
 

@@ -27,7 +27,7 @@ _LACKING = (
 _MAX_NAMED = 5
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """A tensor, without its values. None stands for what is not known."""
 
     dtype: str | None
@@ -110,7 +110,7 @@ def is_extra_state(key: object) -> bool:
     return str(key).rpartition(".")[2] == EXTRA_STATE
 
 
-def differences(needs: Needs, forms: Mapping[str, Form]) -> dict[str, str]:
+def differences(needs: Needs, forms: Mapping[str, TensorForm]) -> dict[str, str]:
     """Why a tensor cannot take its place in the module, for each name where it cannot."""
     found = {}
     first_names: dict[int, str] = {}
@@ -156,32 +156,32 @@ def why_not(needs: Needs, manifest: Manifest) -> str | None:
     return explain(problems | as_problem(differing)) or unfollowable(needs, manifest)
 
 
-def _forms(manifest: Manifest) -> dict[Any, Form] | None:
+def _forms(manifest: Manifest) -> dict[Any, TensorForm] | None:
     """By key. None unless the tree is a dict of tensors and extra state."""
     tree = manifest.tree
     if type(tree) is int or tree[0] != "dict":
         return None
     forms = {}
     for key, node in zip(tree[1], tree[2], strict=True):
-        form = Form(None, None) if is_extra_state(key) else _form(manifest, node)
+        form = TensorForm(None, None) if is_extra_state(key) else _form(manifest, node)
         if form is None:
             return None
         forms[key] = form
     # torchao saves a quantized weight in pieces, under other keys, and lists the weights' names.
     listed = json.loads(manifest.notes.get("torchao", "{}")).get("tensor_names")
     if listed:
-        return {name: forms.get(name, Form(None, None)) for name in json.loads(listed)}
+        return {name: forms.get(name, TensorForm(None, None)) for name in json.loads(listed)}
     return forms
 
 
-def _form(manifest: Manifest, node: Node) -> Form | None:
+def _form(manifest: Manifest, node: Node) -> TensorForm | None:
     if type(node) is int:
         layout = manifest.layouts[manifest.view_layouts[node]]
-        return Form(layout.dtype, tuple(layout.shape), node)
+        return TensorForm(layout.dtype, tuple(layout.shape), node)
     if node[0] != "composite":
         return None
     shape = node[2].get("shape")
-    return Form(node[2].get("dtype"), None if shape is None else tuple(shape), tuple(node[3]))
+    return TensorForm(node[2].get("dtype"), None if shape is None else tuple(shape), tuple(node[3]))
 
 
 def as_problem(differing: Mapping[str, str]) -> dict[str, list[str]]:

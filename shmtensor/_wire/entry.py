@@ -8,6 +8,8 @@ Kind = Literal["tree", "queue", "stream", "cache"]
 Origin = Literal["built", "deployed"]
 State = Literal["pending", "current", "kept", "retired", "unnamed"]
 
+FORKED_CHILD = "forked child"  # the label of a holder that has inherited its memory
+
 
 @dataclass(frozen=True)
 class Holder:

@@ -206,3 +206,14 @@ def test_an_item_whose_codec_needs_an_fd_stays_queued(daemon, run):
     say(refused(fds(0), queue.get), "proc" in queue.get_nowait())
     """
     assert run(daemon, code).finish() == "refused True"
+
+
+def test_a_put_that_cannot_look_at_the_free_memory(daemon, run):
+    code = f"""{SWEEP}
+    from shmtensor._os import headroom
+    headroom._COVERED_BYTES = 0
+    client.put("w", value(0))
+    say(refused(fds(0), lambda: client.put("w", value(0))))
+    say(refused(fds(0), lambda: headroom.require(1)))
+    """
+    assert run(daemon, code).finish().split() == ["refused", "refused"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shmtensor._items.cache import cache_layout
 from shmtensor._items.cache.cache_layout import EVICTS, LEVELS, LOG_SIZE
 from shmtensor._items.cache.cache_sizing import Sizer
-from shmtensor._os import headroom, limits, locks
+from shmtensor._os import headroom, locks
 from shmtensor._session.holds import Hold
 from shmtensor._wire.cache_commands import ClearCache
 from shmtensor._wire.commands import Claim, Grow
@@ -32,7 +32,7 @@ class Growth:
 
     def grow_log(self, needed: int) -> None:
         size = cache_layout.next_log_size(self._header, needed)
-        _require_memory(size - self._header[LOG_SIZE])
+        headroom.require(size - self._header[LOG_SIZE])
         self._grow(0, needed)
 
     def offer_to_grow_log(self, more: int, *, is_urgent: bool) -> None:
@@ -48,7 +48,7 @@ class Growth:
 
         def grow() -> None:
             size = cache_layout.level_start(levels)
-            _require_memory(size - cache_layout.level_start(levels - 1))
+            headroom.require(size - cache_layout.level_start(levels - 1))
             self._grow(levels, 0)
 
         if self._header[EVICTS]:
@@ -122,8 +122,3 @@ class Growth:
                 change(sizer)
             finally:
                 locks.unlock(own.fd, 0)  # closing is not enough if another thread has forked
-
-
-def _require_memory(nbytes: int) -> None:
-    with limits.refusing():  # finding out takes an fd
-        headroom.require(nbytes)

@@ -1,4 +1,4 @@
-"""A torch model's `Needs`, and the `Form` of a tensor."""
+"""A torch model's `Needs`, and the `TensorForm` of a tensor."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shmtensor._models.torch import extra_state, modules, private_nn
 from shmtensor._models.torch.modules import Model, TensorSlot
-from shmtensor._tree.needs import Form, Need, Needs
+from shmtensor._tree.needs import Need, Needs, TensorForm
 
 # transformers once saved these buffers. A model that computes them itself ignores them in a file.
 _ONCE_SAVED = ("position_ids", "rotary_emb.inv_freq")
@@ -43,8 +43,8 @@ def _base_prefixes(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, str]]:
             yield (prefix, inner) if base in dict(private_nn.children(root)) else (inner, prefix)
 
 
-def form_of(tensor: Tensor) -> Form:
-    return Form(_dtype(tensor), tuple(tensor.shape), id(tensor))
+def form_of(tensor: Tensor) -> TensorForm:
+    return TensorForm(_dtype(tensor), tuple(tensor.shape), id(tensor))
 
 
 def _dtype(tensor: Tensor) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shmtensor
-from tests.harness import MIB, STRATEGIES, wait_until
+from tests.harness import MIB, STRATEGIES, slow_except, wait_until
 
 FORK = """
     child = os.fork()
@@ -25,6 +25,15 @@ GETS = {
     "repeat": 'held = [client.get("w", framework="numpy") for _ in range(3)][-1]',
     "get_many": 'held = client.get_many(["w"], framework="numpy")',
 }
+PUBLISHES = {
+    "create": 'with client.create("w", 1 << 20, np.uint8) as held: pass',
+    "share": 'import torch; held = torch.ones(1 << 18); client.share("w", held)',
+    "adopt": 'import torch; held = torch.ones(1 << 18).share_memory_(); client.share("w", held)',
+}
+
+
+def holders(client):
+    return [each.pid for entry in client.list(all=True) for each in entry.holders]
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, "disk"])
@@ -35,7 +44,8 @@ def test_it_is_listed_after_the_parents_death(daemon, client, run, how, strategy
     child = int(parent.hear())
     client.delete("w")
     parent.kill()
-    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
+    wait_until(lambda: holders(client) == [child])
+    assert str(child) in daemon.ctl("list", "--all").stdout
     stats = client.stats()
     assert (stats.disk_bytes if strategy == "disk" else stats.used_bytes) >= MIB
     os.kill(child, signal.SIGKILL)
@@ -59,3 +69,22 @@ def test_it_counts_against_the_quota_and_is_not_evicted(start_daemon, run, how):
         os.kill(child, signal.SIGKILL)
         wait_until(lambda: not client.info("w").holders)
         client.put("other", np.ones(MIB, np.uint8))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("how", slow_except(["create"], [*PUBLISHES]))
+def test_the_publishers_own_tensors_count_too(daemon, client, run, how, strategy):
+    # Unlike other users, root could open a committed file for writing.
+    as_a_user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    parent = run(daemon, f"    {PUBLISHES[how]}{FORK}", prefix=as_a_user)
+    child = int(parent.hear())
+    parent.resume()
+    assert parent.hear() == "let go"
+    client.delete("w")
+    (entry,) = client.list(all=True)
+    assert [each.label for each in entry.holders] == ["forked child"]
+    assert client.stats().used_bytes >= MIB
+    if how != "adopt":  # the name of torch's own file does not tell its segment
+        assert holders(client) == [child]
+    os.kill(child, signal.SIGKILL)
+    daemon.wait_until_empty()

@@ -66,7 +66,7 @@ def wait_for_a_later_pickle_to_lapse(client):
     later = pickle.dumps(client.lease("later", framework="numpy"))
     client.delete("later")
     wait_until(lambda: not client.list("later", all=True))
-    with pytest.raises(NotFoundError, match="version is gone"):
+    with pytest.raises(NotFoundError, match=r"version is gone.*until the pickle is loaded"):
         pickle.loads(later)
 
 
