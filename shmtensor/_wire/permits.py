@@ -38,7 +38,7 @@ def repeat_id(mark: int) -> str:
 
 
 def is_repeat(lease_id: str) -> bool:
-    return bool(_REPEAT.fullmatch(lease_id))
+    return lease_id[:1] == "@" and bool(_REPEAT.fullmatch(lease_id))
 
 
 def mark_of(lease_id: str) -> int:

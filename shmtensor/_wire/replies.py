@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -24,9 +24,14 @@ class PackedEntry(Entry):
 
     metadata: bytes  # type: ignore[assignment]
 
+    if not TYPE_CHECKING:
+
+        def __init__(self, **fields):
+            vars(self).update(fields)  # a frozen dataclass's own `__init__` is ten times slower
+
     def unpacked(self, **changes: Any) -> Entry:
         """The entry as a user gets it, with `changes` to its fields."""
-        entry = object.__new__(Entry)  # a frozen dataclass's own `__init__` is ten times slower
+        entry = object.__new__(Entry)
         vars(entry).update(vars(self), metadata=metadata.unpack(self.metadata), **changes)
         return entry
 

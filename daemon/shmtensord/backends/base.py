@@ -69,6 +69,3 @@ class Backend(ABC):
     def export(self, segment: Segment, lease_id: str, on_export: OnExport) -> None:
         """Make a handle for one lease, for memory that has no fd. The answer may come later."""
         raise InvalidRequestError("that segment is not on a GPU, and came as an fd")
-
-    def release(self, lease_id: str) -> None:  # noqa: B027
-        """A lease has ended, so take back any handles that were exported for it."""

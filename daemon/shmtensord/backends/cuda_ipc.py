@@ -48,6 +48,7 @@ class GpuBackend(Backend):
         """A GPU has no way to forbid writes."""
 
     def release(self, lease_id: str) -> None:
+        """A lease has ended, so take back any handles that were exported for it."""
         for keeper in self.keepers.values():
             if lease_id in keeper.leases:
                 keeper.leases.remove(lease_id)

@@ -61,7 +61,8 @@ class OpenFiles:
         self.unfinished.discard(segment.id)
         handle = self.handles.pop(segment.id, None)
         if handle:
-            self._writable.pop(inode(handle.fd), None)
+            if self._writable:
+                self._writable.pop(inode(handle.fd), None)
             # The last close of a file frees all its pages before it returns, which for a large
             # one would hold up every client. A small one is closed here, as `handle` dies.
             if segment.size >= _SLOW_TO_FREE:

@@ -72,10 +72,6 @@ class Backends:
     def num_fds(self) -> int:
         return len(self.files.handles) + len(self.gpus.keepers)
 
-    def release(self, lease_id: str) -> None:
-        for backend in self._by_kind.values():
-            backend.release(lease_id)
-
     def close(self) -> None:
         self.files.close()
         for backend in (*self._by_kind.values(), self.parked_memfds):

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from shmtensor._os.handles import Handle
 from shmtensor._wire.entry import Stats
@@ -12,7 +13,6 @@ from shmtensor._wire.limits import Strategy
 from shmtensor._wire.replies import Segments
 from shmtensor.errors import NotFoundError, ShmTensorError
 from shmtensord.backends.registry import Backends
-from shmtensord.net.marks import with_marks
 from shmtensord.net.peers import Peers
 from shmtensord.net.permits import Permits
 from shmtensord.net.request import Incoming
@@ -21,10 +21,13 @@ from shmtensord.net.wait_list import WaitList
 from shmtensord.recovery.journal import Journal
 from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
-from shmtensord.state.model import Key, Record, Segment, Version, changed
+from shmtensord.state.model import Key, Record, Segment, Version
 from shmtensord.state.store import Store
 from shmtensord.state.weight_reports import WeightReports
 
+_SIZE = attrgetter("size")
+_DEVICE = attrgetter("device")
+_FEW_FDS = 16  # the daemon keeps more than this free at all times
 _CHECKED_FOR_STATS = 1024  # files on disk, so that `doctor` knows of damage before any reader
 
 
@@ -75,7 +78,7 @@ class Context:
         self.permits.look()
         totals = reports.stats(self.store, os.getpid(), len(self.peers.by_id), self.ready)
         faults = list(self.journal.shelf.faults.values())
-        return changed(totals, data_dir=str(self.backends.disk.path), disk_faults=faults)
+        return replace(totals, data_dir=str(self.backends.disk.path), disk_faults=faults)
 
     def is_intact(self, version: Version) -> bool:
         """False if one of its files on disk is damaged. The version has then been withdrawn."""
@@ -112,12 +115,12 @@ class Context:
         segments: Sequence[Segment],
         reply: Segments,
         *,
-        marked: bool = False,
-        board: Sequence[Handle] = (),
+        mark: int = 0,
+        board: Handle | None = None,
     ) -> None:
         """Send the client the fds of those segments that have one, and describe all in `reply`.
 
-        If `marked`, each is a new opening with the request's mark. A `board` goes last.
+        With a `mark`, each is a new opening that has it. A `board` goes last.
         """
         # The handles must outlive the sending, since that of a parked segment closes as it dies.
         try:
@@ -125,14 +128,19 @@ class Context:
         except NotFoundError:
             self._drop_damaged(segments)
             raise
-        files = [handle for handle in handles if handle]
-        if marked:
-            files = with_marks(files, request.id, self.peers.fds_for_segments)
-        fds = [file.fd for file in (*files, *board)]
-        request.side.send_handles(request.id, fds)
-        reply.handles = len(fds)
-        reply.sizes = tuple([segment.size for segment in segments])
-        reply.devices = tuple([segment.device for segment in segments])
+        fds = [handle.fd for handle in handles if handle]
+        # A read is not refused for lack of marks, as when we are out of fds.
+        can_mark = mark and (len(fds) <= _FEW_FDS or len(fds) <= self.peers.fds_for_segments())
+        marked = self.permits.marks.reopen(fds, mark) if can_mark else []
+        sent = (marked or fds) + ([board.fd] if board else [])
+        try:
+            request.side.send_handles(request.id, sent)
+        finally:
+            for fd in marked:
+                os.close(fd)
+        reply.handles = len(sent)
+        reply.sizes = tuple(map(_SIZE, segments))
+        reply.devices = tuple(map(_DEVICE, segments))
 
     def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
         """As the store's `add_segments`. The new ones may need the fds of those that it evicts."""
@@ -160,7 +168,7 @@ class Context:
         while changes.demoted:
             self.journal.demote(changes.demoted.pop())
         while changes.ended_leases:
-            self.backends.release(changes.ended_leases.pop())
+            self.backends.gpus.release(changes.ended_leases.pop())
         while changes.freed:
             segment = changes.freed.pop()
             self.journal.fd_store.discard(segment)

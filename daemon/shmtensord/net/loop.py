@@ -21,6 +21,7 @@ from shmtensord.net.waits import Change, Pause, Steps, until_done
 from shmtensord.state.model import Peer
 
 _BATCH = 64  # requests served before the other sockets get a turn
+_WITH_FDS = (Adopt.op, Put.op)
 
 OnAnswer = Callable[[str, str | None, float, int], None]  # as `Metrics.count`
 
@@ -100,9 +101,10 @@ class Loop:
     def _sender_of(self, envelope: Envelope) -> tuple[SideSocket, Peer]:
         peers = self._context.peers
         cancels = envelope.release and not self._store.leases.keys() >= set(envelope.release)
-        if (cancels or envelope.op in (Adopt.op, Put.op)) and envelope.token in peers.by_token:
+        if (cancels or envelope.op in _WITH_FDS) and envelope.token in peers.by_token:
             # A request's fds come first, but on the other socket, which we may not have read yet.
-            peers.read(peers.by_token[envelope.token])
+            has_one_fd = envelope.op == Put.op and not cancels
+            peers.read(peers.by_token[envelope.token], until=envelope.id if has_one_fd else None)
         side = peers.by_token.get(envelope.token)
         if not (side and side.peer):
             raise AccessDeniedError("the request's token is not that of an open connection")

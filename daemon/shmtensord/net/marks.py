@@ -1,9 +1,10 @@
 """Leases that last as long as their memory is mapped. `shmtensor._wire.permits` explains marks."""
 
-import contextlib
+import fcntl
 import itertools
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shmtensor._os import locks, openings
 from shmtensor._os.handles import Handle
@@ -14,7 +15,6 @@ from shmtensord.backends.registry import Backends
 from shmtensord.state.model import ActiveLease, Peer, Record, Segment, Version, changed
 from shmtensord.state.store import Store
 
-_FEW_FDS = 16  # the daemon keeps more than this free at all times
 _FORKED = "forked child"
 _UNKNOWN = Peer(_FORKED, 0, None, "", _FORKED, "")
 
@@ -22,23 +22,6 @@ _UNKNOWN = Peer(_FORKED, 0, None, "", _FORKED, "")
 def has_marks(record: Record) -> bool:
     """Queues, streams and caches lock their files in ways of their own."""
     return record.terms.kind == "tree" and not record.terms.part_of
-
-
-def with_marks(files: list[Handle], lease_id: str, free_fds: Callable[[], int]) -> list[Handle]:
-    """A new opening of each file, with the lease's mark.
-
-    A read is not refused for lack of them, as when we are out of fds.
-    """
-    if len(files) > _FEW_FDS and len(files) > free_fds():
-        return files
-    mark = permits.mark_of(lease_id)
-    try:
-        own = [openings.reopen_alike(file.fd) for file in files]
-        for file in own:
-            locks.try_lock(file.fd, mark, shared=True)
-    except OSError:
-        return files
-    return own
 
 
 class Marks:
@@ -50,23 +33,44 @@ class Marks:
     def __init__(self, store: Store, backends: Backends) -> None:
         self._store = store
         self._backends = backends
-        self._marks: dict[ActiveLease, int] = {}
+        self._own_fds = Handle(os.open("/proc/self/fd", os.O_RDONLY))
+        self._released: dict[Version, list[ActiveLease]] = {}  # whose marks are yet to be tested
         self._polled: dict[ActiveLease, None] = {}  # the longest unchecked come first
 
-    def note(self, lease: ActiveLease) -> None:
-        """The holder of this lease has openings with its mark."""
-        if has_marks(lease.version.record):
-            self._marks[lease] = permits.mark_of(lease.id)
-            if permits.is_repeat(lease.id):
-                self._polled[lease] = None
+    def reopen(self, fds: Sequence[int], mark: int) -> list[int]:
+        """A new opening of each file, with this mark, for the caller to close. All, or none."""
+        opened: list[int] = []
+        try:
+            for fd in fds:
+                access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+                opened.append(os.open(str(fd), access, dir_fd=self._own_fds.fd))
+                locks.try_lock(opened[-1], mark, shared=True)
+        except OSError:
+            while opened:
+                os.close(opened.pop())
+        return opened
+
+    def note(self, lease: ActiveLease, mark: int) -> None:
+        """The holder of this lease has openings with this mark."""
+        lease.mark = mark
+        if mark and permits.is_repeat(lease.id):
+            self._polled[lease] = None
 
     def before_release(self, lease: ActiveLease) -> None:
+        """Nothing ends a current version without a `revoke`, so its test can wait for a tick."""
         self._polled.pop(lease, None)
-        mark = self._marks.pop(lease, None)
-        if mark and self._is_marked(lease.version.record.segments, mark, 1):
-            # A lock does not say whose it is. The command line is the one that a child inherits.
-            heirs = changed(lease.peer, id=f"heirs of {lease.peer.id}", pid=None, label=_FORKED)
-            self._marks[self._add(heirs, new_id(), lease.version)] = mark
+        self._released.setdefault(lease.version, []).append(lease)
+        if lease.version.state != "current":
+            self.find_heirs(lease.version)
+
+    def find_heirs(self, version: Version) -> None:
+        """Add a lease in place of each released one whose mark is still there."""
+        for lease in self._released.pop(version, ()):
+            if self._is_marked(version.record.segments, lease.mark, 1):
+                # A lock does not say whose it is. A child inherits its parent's command line.
+                peer = lease.peer
+                heirs = changed(peer, id=f"heirs of {peer.id}", pid=None, label=_FORKED)
+                self._add(heirs, new_id(), version, lease.mark)
 
     def finds_mapped(self, version: Version) -> bool:
         """For marks that no lease stands for: those of `get_many`, or from before a restart."""
@@ -82,30 +86,31 @@ class Marks:
             for mark in itertools.islice(found, 2 * permits.MOST_REPEATS):
                 lease_id = permits.repeat_id(mark)
                 if lease_id not in self._store.leases:
-                    self._marks[self._add(peer, lease_id, version)] = mark
+                    self._add(peer, lease_id, version, mark)
 
     def poll(self, version: Version | None = None, most: int | None = None) -> None:
-        """End the polled leases whose marks have gone: this version's, or the first `most`."""
+        """Find heirs, and end leases whose marks have gone: a version's, or the first `most`."""
+        for each in [version] if version else list(self._released):
+            self.find_heirs(each)
         if not self._polled:
             return
         leases = version.leases.values() if version else itertools.islice(self._polled, most)
         for lease in [each for each in leases if each in self._polled]:
             del self._polled[lease]
-            if lease in self._marks:
-                is_held = self._is_marked(lease.version.record.segments, self._marks[lease], 1)
+            if lease.mark:
+                is_held = self._is_marked(lease.version.record.segments, lease.mark, 1)
             else:
                 is_held = self._is_own_memory_marked(lease.version)
             if is_held:
                 self._polled[lease] = None
             else:
-                self._marks.pop(lease, None)
+                lease.mark = 0
                 self._store.release(lease.peer, lease.id, time.monotonic())
 
-    def _add(self, peer: Peer, lease_id: str, version: Version) -> ActiveLease:
-        lease = ActiveLease(lease_id, peer, version, time.monotonic())
+    def _add(self, peer: Peer, lease_id: str, version: Version, mark: int = 0) -> None:
+        lease = ActiveLease(lease_id, peer, version, time.monotonic(), mark=mark)
         self._store.add_found_lease(lease)
         self._polled[lease] = None
-        return lease
 
     def _is_own_memory_marked(self, version: Version) -> bool:
         """Whether there is any mark on a segment that no other version keeps counted."""
@@ -114,8 +119,12 @@ class Marks:
         return bool(own) and self._is_marked(own, permits.FIRST_MARK, 0)
 
     def _is_marked(self, segments: Sequence[Segment], start: int, length: int) -> bool:
-        with contextlib.suppress(OSError):  # on a file system that has no locks
-            return any(locks.is_locked(file.fd, start, length) for file in self._files(segments))
+        try:
+            for file in self._files(segments):
+                if locks.is_locked(file.fd, start, length):
+                    return True
+        except OSError:  # on a file system that has no locks
+            pass
         return False
 
     def _files(self, segments: Sequence[Segment]) -> Iterator[Handle]:

@@ -65,6 +65,7 @@ class Peers:
         self._strangers: set[SideSocket] = set()  # which have yet to greet
         self._senders: set[SideSocket] = set()  # which have ever sent fds
         self._logged: set[str] = set()  # the clients of another protocol that the log has named
+        self._fd_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.last_seen = time.monotonic()
         # Edge-triggered, so that running out of fds does not make the loop spin.
         epoll.register(listener, select.EPOLLIN | select.EPOLLET)
@@ -78,7 +79,7 @@ class Peers:
         if side is None and fd != self._listener.fileno():
             return False
         if side and fd == side.socket.fileno():
-            self.read(side)
+            self._read_packet(side)  # if there are more, the fd stays ready
         elif side and side.has_died():
             self._drop(side)
         # The listener is ready, or else a client was just refused, which makes room for the next.
@@ -88,6 +89,7 @@ class Peers:
 
     def tick(self, now: float) -> None:
         """Drop the clients that never greeted, and accept those that had to wait for fds."""
+        self._fd_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # `prlimit` may change it
         for side in [c for c in self._strangers if now - c.opened > _GREETING_SECONDS]:
             self._drop(side)
         self._accept()
@@ -103,24 +105,31 @@ class Peers:
                 self._by_fd[fd] = side
                 self._epoll.register(fd, select.EPOLLIN)
 
-    def read(self, side: SideSocket) -> None:
-        """Take what a client has sent: its greeting, and after that, fds. An error drops it."""
+    def read(self, side: SideSocket, until: str | None = None) -> None:
+        """Take what a client has sent, or only `until` the request with this id has some fds."""
+        for _ in range(_BATCH):
+            if until in side.inbox or not self._read_packet(side):
+                return
+
+    def _read_packet(self, side: SideSocket) -> bool:
+        """A client's greeting, or after that, fds. An error drops it. True if more may follow."""
         try:
-            for _ in range(_BATCH):
-                packet = handles.receive(side.socket, self._free_fds())
-                if packet is None:
-                    return
-                if not packet.data:
-                    self._drop(side)
-                    return
-                if side.peer:
-                    side.add_to_inbox(codec.decode(packet.data, Tagged).id, packet.handles)
-                    self._senders.add(side)
-                else:
-                    self._greet(side, packet.data)
+            packet = handles.receive(side.socket, self._free_fds())
+            if packet is None:
+                return False
+            if not packet.data:
+                self._drop(side)
+                return False
+            if side.peer:
+                side.add_to_inbox(codec.decode(packet.data, Tagged).id, packet.handles)
+                self._senders.add(side)
+            else:
+                self._greet(side, packet.data)
         except Exception as error:
             side.refuse(for_client(error))
             self._drop(side)
+            return False
+        return True
 
     def _greet(self, side: SideSocket, message: bytes) -> None:
         # The number comes first, since in another protocol the other fields may mean anything.
@@ -178,15 +187,15 @@ class Peers:
 
     def _free_fds(self) -> int:
         """How many more fds the budget allows. It is negative while we use the reserve."""
-        received = sum(len(fds) for each in self._senders for fds in each.inbox.values())
-        own = _FDS_PER_CONNECTION * (len(self.by_id) + len(self._strangers)) + received
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return limit - own - self._other_fds() - _OWN_FDS - _FDS_FOR_REFUSALS
+        used = _FDS_PER_CONNECTION * (len(self.by_id) + len(self._strangers)) + self._other_fds()
+        for side in self._senders:
+            if side.inbox:
+                used += sum(map(len, side.inbox.values()))
+        return self._fd_limit - used - _OWN_FDS - _FDS_FOR_REFUSALS
 
     def fds_for_segments(self) -> int:
         """How many more may be opened. Some fds stay free, so that readers can still connect."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return self._free_fds() - min(limit // 16, _MOST_FDS_FOR_READERS)
+        return self._free_fds() - min(self._fd_limit // 16, _MOST_FDS_FOR_READERS)
 
     def close(self) -> None:
         for side in set(self._by_fd.values()):

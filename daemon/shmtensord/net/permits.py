@@ -17,7 +17,7 @@ from shmtensor._wire import permits
 from shmtensor._wire.permits import Board
 from shmtensor._wire.replies import Permit
 from shmtensord.backends.registry import Backends
-from shmtensord.net.marks import Marks, has_marks
+from shmtensord.net.marks import Marks
 from shmtensord.state.lookout import Lookout
 from shmtensord.state.model import ActiveLease, Peer, Segment, Version
 from shmtensord.state.store import Store
@@ -55,18 +55,19 @@ class Permits(Lookout):
         self._own_fds = f"/proc/{os.getpid()}/fd/"
         store.lookout = self
 
-    def issue(self, lease: ActiveLease, *, needs_board: bool) -> tuple[Permit | None, list[Handle]]:
+    def issue(
+        self, lease: ActiveLease, mark: int, *, needs_board: bool
+    ) -> tuple[Permit | None, Handle | None]:
         """A permit for the lease's version, if it can have one, and the fd of any new board."""
         peer = lease.peer
         version = lease.version
         if not self._is_repeatable(peer, version):
-            return None, []
-        new = self._new_board(peer) if needs_board else []
+            return None, None
+        new = self._new_board(peer) if needs_board else None
         board, free = self._boards.get(peer.id, (None, []))
         if not (board and free):
-            return None, []
+            return None, None
         now = time.monotonic()
-        mark = permits.mark_of(lease.id)
         permit = ActivePermit(peer, version, board, free.pop(), mark, now, now + _UNUSED_SECONDS)
         self._all[permit] = None
         self._by_version.setdefault(version, {})[permit] = None
@@ -79,7 +80,7 @@ class Permits(Lookout):
     def _is_repeatable(self, peer: Peer, version: Version) -> bool:
         record = version.record
         store = self._store
-        if version.state != "current" or record.terms.writable or not has_marks(record):
+        if version.state != "current" or record.terms.writable:
             return False
         if len(record.segments) > permits.MOST_SEGMENTS:
             return False
@@ -97,7 +98,7 @@ class Permits(Lookout):
         handle = self._backends.files.handles.get(segment.id)
         return f"{self._own_fds}{handle.fd}" if handle else None
 
-    def _new_board(self, peer: Peer) -> list[Handle]:
+    def _new_board(self, peer: Peer) -> Handle | None:
         self.disconnect(peer)
         with contextlib.suppress(OSError):
             file = Handle(libc.memfd_create("permits"))
@@ -105,8 +106,8 @@ class Permits(Lookout):
             fcntl.fcntl(file.fd, libc.F_ADD_SEALS, libc.FIXED_SIZE_SEALS)
             self._boards[peer.id] = (Board(file.fd), list(range(permits.SLOTS)))
             self._by_peer[peer.id] = {}
-            return [file]
-        return []
+            return file
+        return None
 
     def disconnect(self, peer: Peer) -> None:
         self._end(list(self._by_peer.get(peer.id, ())))
@@ -130,6 +131,7 @@ class Permits(Lookout):
         return self.marks.finds_mapped(version)
 
     def revoke(self, version: Version) -> None:
+        self.marks.find_heirs(version)
         if version in self._by_version:
             self._end(list(self._by_version[version]))
 

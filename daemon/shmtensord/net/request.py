@@ -49,11 +49,12 @@ class Incoming:
             raise InvalidRequestError(
                 f"unknown strategy {strategy!r}; choose from {', '.join(_STRATEGIES)}"
             )
+        packed = command.metadata or metadata.EMPTY
         return Terms(
             name=command.name,
             strategy=strategy,
             writable=command.writable,
-            metadata=metadata.check(command.metadata or metadata.EMPTY),
+            metadata=metadata.check(packed) if packed != metadata.EMPTY else packed,
             fingerprint=command.fingerprint,
             if_version=command.if_version,
             idle_ttl=command.idle_ttl,

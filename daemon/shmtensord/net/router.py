@@ -30,6 +30,8 @@ class Router:
         self._socket.set(zmq.USE_FD, os.dup(listeners.requests.fileno()))
         self._socket.bind(f"ipc://{address.inside(listeners.folder, address.REQUEST_SOCKET)}")
         self.fd = self._socket.fileno()
+        # Past pyzmq's wrapper in Python, which serves only kinds of socket that we do not use.
+        self._send = super(zmq.Socket, self._socket).send
         # The fd signals only a change, and any use of the socket may use up that signal. So it is
         # safe to sleep on the fd only if nothing has been done since `has_request` said no.
         self.is_drained = False
@@ -59,10 +61,10 @@ class Router:
         }
         frame = codec.encode(fields)
         self.is_drained = False
-        self._socket.send(identity, _SNDMORE)
+        self._send(identity, _SNDMORE)
         if marked:
-            self._socket.send(b"", _SNDMORE)
-        self._socket.send(frame)
+            self._send(b"", _SNDMORE)
+        self._send(frame)
 
     def close(self) -> None:
         self._context.destroy(linger=200)

@@ -112,7 +112,8 @@ def body_of(data: bytes) -> bytes:
 
 
 def write(folder: Handle, saved: Saved, *, durable: bool = False) -> None:
-    data = checksummed({**vars(saved.record), "epoch": saved.epoch, "inodes": saved.inodes})
+    place = {"epoch": saved.epoch, "inodes": saved.inodes}
+    data = checksummed(codec.fields_of(saved.record) | place)
     write_whole(folder, stem_of(saved.record) + _SUFFIXES[saved.state], data, durable=durable)
 
 

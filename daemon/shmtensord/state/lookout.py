@@ -10,7 +10,10 @@ class Lookout:
     """
 
     def before_release(self, lease: ActiveLease) -> None:
-        """If the lease's memory is still mapped, add a lease in its place."""
+        """If the lease's memory is still mapped, add a lease in its place.
+
+        For a current version, that may wait until `revoke` or `look`.
+        """
 
     def revoke(self, version: Version) -> None:
         """From now on, no one may get the version without asking."""

@@ -1,7 +1,9 @@
 """The things that the store keeps."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import shifted
@@ -11,14 +13,7 @@ from shmtensor._wire.limits import MemoryKind, Strategy
 from shmtensor._wire.metadata import EMPTY
 from shmtensor.errors import InvalidRequestError
 
-T = TypeVar("T")
-
-
-def changed(frozen: T, **changes: object) -> T:
-    """As `dataclasses.replace`, which takes five times as long."""
-    copy = object.__new__(type(frozen))
-    object.__setattr__(copy, "__dict__", frozen.__dict__ | changes)
-    return copy
+changed = structs.replace  # a copy of a frozen struct, with other values in some fields
 
 
 class Key(NamedTuple):
@@ -28,8 +23,7 @@ class Key(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(Struct, frozen=True):
     """One connected client. The kernel vouches for its ids. It chose `label` and `hostname`."""
 
     id: str
@@ -42,8 +36,7 @@ class Peer:
     admin: bool = False
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(Struct, frozen=True):
     """One block of shared memory. Several versions may lie in it."""
 
     id: str
@@ -55,8 +48,7 @@ class Segment:
     window: tuple[int, int] | None = None  # in a batch's segment, this version's offset and size
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(Struct, frozen=True):
     """What a publisher asks for when it begins a version."""
 
     name: str | None
@@ -78,8 +70,7 @@ class Terms:
     stamps: bytes = b""  # of the files that it was built from, for later callers to check
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True):
     """Everything about a version except who holds it. This is what is stored for a restart."""
 
     id: str
@@ -144,6 +135,7 @@ class ActiveLease:
     version: Version
     since: float
     transfer: bool = False  # another process may claim it
+    mark: int = 0  # the byte that its holder's openings have locked, if they have
 
 
 def require_kind(record: Record, wanted: Kind) -> None:

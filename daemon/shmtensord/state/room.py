@@ -32,6 +32,8 @@ class Room:
 
         `batch` has the records of the new parts, if the draft turns into several versions.
         """
+        if old == new:
+            return
         total = self._accounts.total
         before = total.amounts.copy()
         limits = self._table.limits.by_resource(total[FDS] + free_fds)

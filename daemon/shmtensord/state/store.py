@@ -47,10 +47,21 @@ class Store(VersionTable):
         self.locks = Locks(self.changes, limits.max_leases)
 
     def begin(
-        self, peer: Peer, version_id: str, terms: Terms, now: float, *, as_builder: bool = False
+        self,
+        peer: Peer,
+        version_id: str,
+        terms: Terms,
+        now: float,
+        *,
+        as_builder: bool = False,
+        segments: tuple[Segment, ...] = (),
+        free_fds: float = inf,
     ) -> Version:
-        """Add a draft, leased to its publisher. With `as_builder`, other builders wait for it."""
-        record = Record(version_id, terms, peer, self.to_unix(now))
+        """Add a draft, leased to its publisher. With `as_builder`, other builders wait for it.
+
+        It may have `segments` from the start, which count as in `add_segments`.
+        """
+        record = Record(version_id, terms, peer, self.to_unix(now), segments=segments)
         self._check_new_lease(version_id)
         if terms.part_of is not None:
             queue = self.versions.get(terms.part_of)
@@ -61,7 +72,7 @@ class Store(VersionTable):
             if queue.record.terms.kind != "stream":
                 require_kind(queue.record, "queue")
         self.check_may_replace(record)
-        self.room.reserve(record, [], [own_part(record)])
+        self.room.reserve(record, [], parts_of(record), free_fds)
         version = self.add_version(record, now)
         self._add_lease(ActiveLease(version_id, peer, version, now))
         if terms.origin == "built" and record.key:
@@ -149,7 +160,8 @@ class Store(VersionTable):
             published=now,
             segments=(*own, *reused),
             manifest=manifest,
-            **summary._asdict(),
+            nbytes=summary.nbytes,
+            num_tensors=summary.num_tensors,
         )
         self.room.reserve(old, given_up, [own_part(record), *segment_parts(taken, old.terms)])
         draft.record = record

@@ -134,17 +134,20 @@ class VersionTable:
 
     def acquire(
         self, peer: Peer, lease_id: str, version: Version, now: float, *, transfer: bool = False
-    ) -> None:
+    ) -> ActiveLease:
         self._check_new_lease(lease_id, version)
         self._wake(version)
-        self._add_lease(ActiveLease(lease_id, peer, version, now, transfer))
+        lease = ActiveLease(lease_id, peer, version, now, transfer)
+        self._add_lease(lease)
         version.last_used = now
+        return lease
 
     def release(self, peer: Peer, lease_id: str, now: float) -> None:
         """Does nothing if the peer has no such lease, so a release can safely be repeated."""
         lease = self.leases.get(lease_id)
         if lease and lease.peer is peer:
-            self.lookout.before_release(lease)
+            if lease.mark:
+                self.lookout.before_release(lease)
             del self.leases[lease_id]
             del lease.version.leases[lease_id]
             self._leases_of[peer.id].remove(lease_id)

@@ -5,6 +5,7 @@ header says how much of each the cache may use, and only that much counts agains
 """
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator
 
@@ -45,7 +46,7 @@ def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps
 def with_counts(context: Context, cache: Version, entry: PackedEntry) -> PackedEntry:
     with Sizer(containers.fds_of(context, cache)[0]) as sizer:
         hits, misses = cache_layout.hits_and_misses(sizer.header)
-    return changed(entry, hits=hits, misses=misses)
+    return dataclasses.replace(entry, hits=hits, misses=misses)
 
 
 def grow(context: Context, request: Incoming, command: commands.Grow) -> Steps[Reply]:

@@ -1,5 +1,6 @@
 """Looking at entries, deleting them, and stopping the daemon."""
 
+import dataclasses
 import fnmatch
 import heapq
 import re
@@ -20,7 +21,7 @@ from shmtensord.net.handlers.read import find
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Change, Steps
 from shmtensord.state import access, reports
-from shmtensord.state.model import Peer, Version, changed
+from shmtensord.state.model import Peer, Version
 from shmtensord.state.store import Store
 
 _LISTED_AT_ONCE = 100
@@ -64,7 +65,7 @@ def _with_other_caches(
     key = version.record.key
     for cache in store.caches(key)[1:] if key else ():
         other = reports.entry(store, cache, viewer)
-        entry = changed(
+        entry = dataclasses.replace(
             entry,
             nbytes=entry.nbytes + other.nbytes,
             bytes_by_device={HOST: entry.nbytes + other.nbytes},

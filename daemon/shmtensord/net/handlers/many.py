@@ -5,7 +5,7 @@ import time
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST
 from shmtensor._units import MIB
-from shmtensor._wire import commands
+from shmtensor._wire import commands, permits
 from shmtensor._wire.limits import check_batch
 from shmtensor._wire.replies import Opened, Opening, Published, VersionIds
 from shmtensor.errors import InvalidRequestError, NotFoundError, ShmTensorError
@@ -169,5 +169,5 @@ def open_many(context: Context, request: Incoming, command: commands.Open) -> St
         segment = segment_indexes[own[0].id] if own else None
         reply.versions.append(Opening(manifest_indexes[record.manifest], segment, record.window))
     reply.manifests = list(manifest_indexes)
-    context.hand_over(request, segments, reply, marked=True)
+    context.hand_over(request, segments, reply, mark=permits.mark_of(request.id))
     return reply

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shmtensor._os import handles
-from shmtensor._os.handles import Handle
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._wire import commands
@@ -44,6 +43,7 @@ def begin_draft(
     command: commands.Publication[Any],
     *,
     as_builder: bool = False,
+    segments: tuple[Segment, ...] = (),
 ) -> Version:
     """Begin a version on the command's terms, with the request's id."""
     terms = request.terms(command, context.default_strategy)
@@ -55,8 +55,15 @@ def begin_draft(
             raise InvalidRequestError("writable memory is for one user; omit owner=")
     if terms.strategy == "disk":
         context.journal.shelf.require_open()
-    now = time.monotonic()
-    return context.store.begin(request.peer, request.id, terms, now, as_builder=as_builder)
+    return context.store.begin(
+        request.peer,
+        request.id,
+        terms,
+        time.monotonic(),
+        as_builder=as_builder,
+        segments=segments,
+        free_fds=context.peers.fds_for_segments(),
+    )
 
 
 def abort_draft(context: Context, request: Incoming, version_id: str) -> None:
@@ -255,11 +262,8 @@ def put(context: Context, request: Incoming, command: commands.Put) -> Steps[Des
     _require_handles(request, command.count)
     if command.writable or command.strategy != "file_descriptor":
         raise InvalidRequestError("put is for snapshots with the strategy file_descriptor")
-    yield from with_room(store, lambda: begin_draft(context, request, command))
+    yield from with_room(store, lambda: _begin_filled(context, request, command))
     try:
-        if request.handles:
-            (memfd,) = request.handles
-            yield from with_room(store, lambda: _add_memfd(context, request, memfd))
         version = yield from commit_one(context, request, last_step)
     except Exception:
         abort_draft(context, request, request.id)
@@ -267,13 +271,17 @@ def put(context: Context, request: Incoming, command: commands.Put) -> Steps[Des
     return Description(reports.entry(store, version, request.peer), request.id)
 
 
-def _add_memfd(context: Context, request: Incoming, memfd: Handle) -> None:
-    """Make a memfd that the publisher has filled the segment of the request's draft."""
-    draft = context.store.draft(request.peer, request.id)
+def _begin_filled(context: Context, request: Incoming, command: commands.Put) -> None:
+    """Begin a draft whose segment, if it has one, is a memfd that the publisher has filled."""
+    if not request.handles:
+        begin_draft(context, request, command)
+        return
+    (memfd,) = request.handles
     segment = file_descriptor.identify(memfd, request.side.cgroup)
     if segment.id in context.store.accounts.total.references:
         raise InvalidRequestError("that memfd is a segment already")
-    context.add_segments(draft, [segment])
+    begin_draft(context, request, command, segments=(segment,))
+    context.apply_changes()  # it may need the place in the fd store of one that it has evicted
     context.backends.files.add(segment, memfd)
 
 

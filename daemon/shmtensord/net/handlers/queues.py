@@ -5,6 +5,7 @@ items lie in *arenas*, which are versions of their own, and parts of the queue.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import mmap
 import os
@@ -21,7 +22,7 @@ from shmtensord.net.handlers import containers, streams
 from shmtensord.net.handlers.containers import fds_of
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Steps
-from shmtensord.state.model import Key, Segment, Version, changed
+from shmtensord.state.model import Key, Segment, Version
 
 _MOST_SWEPT = 256  # versions at a time, so that requests are served in between
 
@@ -43,7 +44,7 @@ def _create_files(segments: list[Segment]) -> list[Handle]:
 
 def with_depth(context: Context, queue: Version, entry: PackedEntry) -> PackedEntry:
     header, notes, _ = fds_of(context, queue)
-    return changed(entry, depth=Header(header).depth(notes))
+    return dataclasses.replace(entry, depth=Header(header).depth(notes))
 
 
 def on_deleted(context: Context, key: Key) -> None:

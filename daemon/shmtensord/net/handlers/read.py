@@ -4,8 +4,7 @@ import contextlib
 import time
 from typing import Any
 
-from shmtensor._os.handles import Handle
-from shmtensor._wire import commands
+from shmtensor._wire import commands, permits
 from shmtensor._wire.replies import Event, Reply, VersionReply
 from shmtensor.errors import DeviceError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.net.context import Context
@@ -40,9 +39,8 @@ def find(
 ) -> Version:
     """The version of a name that the command selects."""
     # Access is checked first, since the error for a missing version gives the current one's number.
-    current = context.store.current.get(key)
-    if current:
-        access.require_reader(request.peer, current.record, to_see=True)
+    if key.owner != request.peer.uid and key in context.store.current:
+        access.require_reader(request.peer, context.store.current[key].record, to_see=True)
     return context.store.find(key, command.version, command.min_version)
 
 
@@ -62,19 +60,19 @@ def grant(
     """
     record = version.record
     segments = record.segments if segment is None else [_segment_of(version, segment)]
-    context.store.acquire(request.peer, request.id, version, time.monotonic())
+    lease = context.store.acquire(request.peer, request.id, version, time.monotonic())
+    mark = permits.mark_of(lease.id) if has_marks(record) else 0
     manifest = record.absolute_manifest if segment is None else b""
     reply = VersionReply(version_id=record.id, manifest=manifest, writable=record.terms.writable)
-    lease = context.store.leases[request.id]
-    board: list[Handle] = []
-    if get and get.wants_permit:
-        reply.permit, board = context.permits.issue(lease, needs_board=get.needs_board)
+    board = None
+    if get and get.wants_permit and mark:
+        reply.permit, board = context.permits.issue(lease, mark, needs_board=get.needs_board)
     try:
-        context.hand_over(request, segments, reply, marked=has_marks(record), board=board)
+        context.hand_over(request, segments, reply, mark=mark, board=board)
     except ShmTensorError:
         context.store.release(request.peer, request.id, time.monotonic())
         raise
-    context.permits.marks.note(lease)
+    context.permits.marks.note(lease, mark)
     if describe:
         context.permits.look(version)
         reply.entry = reports.entry(context.store, version)
@@ -133,6 +131,7 @@ def claim(context: Context, request: Incoming, command: commands.Claim) -> Steps
         store.release(sent.peer, sent.id, time.monotonic())
         context.router.tell(sent.peer, Event("claimed", sent.id))
     if command.describe:  # only now, so that the sender is not among the holders
+        context.permits.look(version)
         reply.entry = reports.entry(store, version)
     return reply
 
@@ -149,6 +148,8 @@ def resume(context: Context, request: Incoming, command: commands.Resume) -> Rep
                 context.router.tell(peer, Event("claimed", lease_id))
             else:
                 version = store.find_by_id(peer, version_id)
-                store.acquire(peer, lease_id, version, time.monotonic(), transfer=is_transfer)
-                context.permits.marks.note(store.leases[lease_id])
+                now = time.monotonic()
+                lease = store.acquire(peer, lease_id, version, now, transfer=is_transfer)
+                if has_marks(version.record):
+                    context.permits.marks.note(lease, permits.mark_of(lease_id))
     return Reply()

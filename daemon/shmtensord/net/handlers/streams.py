@@ -3,6 +3,7 @@
 A stream has a queue's header and arenas, so `queues.py` also notices when it is deleted or unused.
 """
 
+import dataclasses
 import fcntl
 import mmap
 import os
@@ -21,7 +22,7 @@ from shmtensord.net.handlers import containers
 from shmtensord.net.handlers.containers import fds_of
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Steps
-from shmtensord.state.model import Segment, Version, changed
+from shmtensord.state.model import Segment, Version
 
 
 def equip(context: Context, request: Incoming, command: commands.Equip) -> Steps[Reply]:
@@ -54,7 +55,7 @@ def with_lags(context: Context, stream: Version, entry: PackedEntry) -> PackedEn
         for seat in log.seats()
     ]
     depth = max([each.lag for each in subscribers if not each.latest], default=0)
-    return changed(entry, depth=depth, subscribers=subscribers)
+    return dataclasses.replace(entry, depth=depth, subscribers=subscribers)
 
 
 def is_needed(context: Context, stream: Version, arena: Version) -> bool:
