@@ -96,7 +96,7 @@ def test_a_crash_ends_drafts_and_carries_waits_over(hasty_daemon, run):
         assert waiter.result() == 7
     client.delete("w")
     # The holder has not come back, but its memory is still mapped.
-    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
+    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [holder.pid])
     holder.kill()
     daemon.wait_until_empty()
 
