@@ -33,7 +33,6 @@ class Marks:
     def __init__(self, store: Store, backends: Backends) -> None:
         self._store = store
         self._backends = backends
-        self._own_fds = Handle(os.open("/proc/self/fd", os.O_RDONLY))
         self._released: dict[Version, list[ActiveLease]] = {}  # whose marks are yet to be tested
         self._polled: dict[ActiveLease, None] = {}  # the longest unchecked come first
 
@@ -43,7 +42,7 @@ class Marks:
         try:
             for fd in fds:
                 access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-                opened.append(os.open(str(fd), access, dir_fd=self._own_fds.fd))
+                opened.append(os.open(f"/proc/self/fd/{fd}", access))
                 locks.try_lock(opened[-1], mark, shared=True)
         except OSError:
             while opened:
