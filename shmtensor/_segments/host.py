@@ -154,7 +154,13 @@ class HostWriter(SegmentWriter):
         """No one can take a writable mapping from a child, so leave the segment to it."""
         start_over = self.start_over()
         assert start_over
-        fresh = start_over(self.size)
+        try:
+            fresh = start_over(self.size)
+        except OutOfSpaceError as error:
+            raise OutOfSpaceError(
+                "a child that was forked inside the block still runs, so the tensor must be "
+                f"copied; join that child before the block ends, or make room: {error}"
+            ) from None
         fresh.fill([Copy(0, self.mapping.address, self.size)])
         fresh.mapping.clear()
         self.mapping.map(fresh.handle.fd, "copy_on_write")

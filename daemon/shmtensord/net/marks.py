@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from shmtensor._os import locks, openings
 from shmtensor._os.handles import Handle
 from shmtensor._wire import permits
+from shmtensor._wire.entry import FORKED_CHILD
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import ShmTensorError
 from shmtensord.backends.registry import Backends
 from shmtensord.state.model import ActiveLease, Peer, Record, Segment, Version, changed
 from shmtensord.state.store import Store
 
-_FORKED = "forked child"
-_UNKNOWN = Peer(_FORKED, 0, None, "", _FORKED, "")
+_UNKNOWN = Peer(FORKED_CHILD, 0, None, "", FORKED_CHILD, "")
 
 
 def has_marks(record: Record) -> bool:
@@ -68,7 +68,7 @@ class Marks:
             if self._is_marked(version.record.segments, lease.mark, 1):
                 # A lock does not say whose it is. A child inherits its parent's command line.
                 peer = lease.peer
-                heirs = changed(peer, id=f"heirs of {peer.id}", pid=None, label=_FORKED)
+                heirs = changed(peer, id=f"heirs of {peer.id}", pid=None, label=FORKED_CHILD)
                 self._add(heirs, new_id(), version, lease.mark)
 
     def finds_mapped(self, version: Version) -> bool:

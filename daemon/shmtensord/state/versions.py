@@ -312,7 +312,7 @@ class VersionTable:
             record.terms.kind in ("queue", "stream") or record.terms.part_of in self.versions
         ):
             self.loose[version] = None
-        elif version.state == "pending" or not self.lookout.finds_mapped(version):
+        elif not self.lookout.finds_mapped(version):
             self._drop(version)
 
     def _check_new_id(self, new_id: str, version: Version | None = None) -> None:

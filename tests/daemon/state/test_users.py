@@ -193,6 +193,7 @@ def test_other_users_see_a_program_and_not_its_arguments(daemon, client, user, r
     run(daemon, code, launcher=None).hear()
     wait_until(lambda: client.followers("w"))
     assert " -c " in client.info("w").creator.command
+    assert " -c " in client.lease("w", framework="numpy").entry.creator.command
     assert " -c " in client.followers("w")[0].command
     asks = [
         "[connect().info('w', owner='root').creator]",

@@ -47,14 +47,37 @@ def test_create(daemon, client, run, strategy):
     assert client.info("outlived").metadata == {"a": 1}
 
 
-def test_a_child_that_stays_costs_no_second_share_of_the_quota(start_daemon, run):
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system", "disk"])
+def test_the_memory_of_a_child_that_stays_is_listed(daemon, client, run, strategy):
     code = f"""{FILL}
-    with client.create("w", 6 << 20, np.int8) as w:
+    with client.create("w", 1 << 20, np.int8) as w:
         overwrite = fill_in_a_child_that_stays(w)
+    say("published"); pause()
     overwrite()
-    say((client.get("w", framework="numpy") == 7).all())
+    say("joined"); pause()
     """
-    assert run(start_daemon("--max-bytes", "10MiB"), code).finish() == "True"
+    program = run(daemon, code)
+    program.hear()
+    _, left = client.list(all=True)
+    (holder,) = left.holders
+    assert (left.state, left.nbytes, holder.label) == ("pending", 1 << 20, "forked child")
+    assert holder.pid not in (None, program.pid)
+    program.resume()
+    program.hear()
+    assert [each.state for each in client.list(all=True)] == ["current"]
+
+
+def test_a_child_that_stays_needs_a_second_share_of_the_quota(start_daemon, run):
+    code = f"""{FILL}
+    try:
+        with client.create("w", 6 << 20, np.int8) as w:
+            overwrite = fill_in_a_child_that_stays(w)
+    except shmtensor.OutOfSpaceError as error:
+        say("join that child" in str(error), (w == 7).all())
+    overwrite()
+    say(client.stats().used_bytes)
+    """
+    assert run(start_daemon("--max-bytes", "10MiB"), code).finish().split() == ["True", "True", "0"]
 
 
 @pytest.mark.parametrize("kind", ["Queue", "Stream"])

@@ -43,7 +43,7 @@ def test_a_killed_readers_lease_passes_to_its_child(daemon, client, run, fork):
     orphan = int(reader.hear())
     client.delete("w")
     reader.kill()
-    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [None])
+    wait_until(lambda: [each.pid for each in client.list(all=True)[0].holders] == [orphan])
     assert not is_gone(orphan)
     reader.resume()
     assert reader.hear() == "4.0"

@@ -80,6 +80,7 @@ def test_the_publishers_own_tensors_count_too(daemon, client, run, how, strategy
     child = int(parent.hear())
     parent.resume()
     assert parent.hear() == "let go"
+    assert [each.label for each in client.info("w").holders] == ["forked child"]
     client.delete("w")
     (entry,) = client.list(all=True)
     assert [each.label for each in entry.holders] == ["forked child"]

@@ -8,7 +8,7 @@ from typing import Any
 from shmtensor._os import handles
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
-from shmtensor._wire import commands
+from shmtensor._wire import commands, permits
 from shmtensor._wire.limits import MemoryKind, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
@@ -17,6 +17,7 @@ from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
 from shmtensord.net.handlers.committing import commit_draft
+from shmtensord.net.marks import has_marks
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import A_MOMENT, Pause, Steps, with_room
 from shmtensord.state import access, reports, usage
@@ -215,6 +216,9 @@ def commit_one(
     (version,) = yield from commit_draft(context, request, command.version_id, finish)
     if not command.stay_leased:
         context.store.release(request.peer, command.version_id, version.last_used)
+    elif has_marks(version.record) and command.version_id in version.leases:
+        lease = version.leases[command.version_id]
+        context.permits.marks.note(lease, permits.mark_of(lease.id))
     return version
 
 

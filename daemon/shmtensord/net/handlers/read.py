@@ -75,7 +75,7 @@ def grant(
     context.permits.marks.note(lease, mark)
     if describe:
         context.permits.look(version)
-        reply.entry = reports.entry(context.store, version)
+        reply.entry = reports.entry(context.store, version, request.peer)
     return reply
 
 
@@ -132,7 +132,7 @@ def claim(context: Context, request: Incoming, command: commands.Claim) -> Steps
         context.router.tell(sent.peer, Event("claimed", sent.id))
     if command.describe:  # only now, so that the sender is not among the holders
         context.permits.look(version)
-        reply.entry = reports.entry(store, version)
+        reply.entry = reports.entry(store, version, request.peer)
     return reply
 
 
