@@ -31,5 +31,6 @@ The other modules each serve one feature:
     comparing    whether two tensors hold the same bytes
     sharded      gathering those changes from the ranks of an FSDP2 model
     losses       making a model raise once its memory on a GPU is gone
+    writes       stepping in before a call that would write to read-only weights on a GPU
     private_nn   every use of a private part of torch's modules and compilers
 """

@@ -208,3 +208,8 @@ def drop_frozen_constants() -> None:
     for name in list(sys.modules):
         if name.startswith("torch._inductor.runtime.compile_tasks."):
             del sys.modules[name]
+
+
+def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """As `torch.compiler.disable`, but the compiler is imported only at the first call."""
+    return cast(Callable[..., None], torch._disable_dynamo(function))
