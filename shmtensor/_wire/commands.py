@@ -10,7 +10,6 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args
 
 from msgspec import Meta, Struct
 
-from shmtensor._os.headroom import Place
 from shmtensor._wire import replies
 from shmtensor._wire.entry import Kind, Origin
 from shmtensor._wire.limits import MAX_BATCH, check_name
@@ -108,7 +107,7 @@ class Open(Command[replies.Opened]):
 
 
 class Export(Command[replies.DeviceHandle]):
-    """Get a handle to a leased segment on a GPU. The first one allocates the segment."""
+    """Get a handle to a leased `cuda_ipc` segment. The first one allocates the segment."""
 
     op = "export"
     lease: Text
@@ -294,12 +293,21 @@ class Allocate(Command[replies.Allocation]):
     device: Text | None = None
 
 
+class Provide(Command[Reply]):
+    """Give a new `cuda_vmm` segment of a pending version its memory: one fd, sent just before."""
+
+    op = "provide"
+    draft: Text  # the pending version's id
+    segment: Count
+    nbytes: Annotated[int, Meta(ge=0, lt=1 << 60)]  # its size, rounded up as the GPU requires
+
+
 class MakeRoom(Command[replies.RoomMade]):
     """Evict entries for a pending version, at a limit that only its publisher can see."""
 
     op = "make_room"
     version_id: Text
-    where: Place
+    where: Text  # a `headroom.Place`, or the name of a GPU
     size: Count
 
 

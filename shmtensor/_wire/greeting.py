@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from shmtensor._wire import codec
 from shmtensor._wire.commands import Text
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import HostStrategy
 from shmtensor._wire.replies import Reply
 from shmtensor.errors import InvalidRequestError
 
@@ -46,7 +46,7 @@ class Welcome(Struct):
     token: str  # each request carries it, which ties the request to this side socket
     clock: float  # the daemon's monotonic time
     version: str  # of the daemon's shmtensor
-    default_strategy: Strategy
+    default_strategy: HostStrategy
 
 
 class Rejection(Reply):

@@ -20,8 +20,10 @@ MAX_BATCH = 100_000  # names in one `put_many` or `get_many`
 
 DEFAULT_GRACE = 5.0  # seconds for which a restarted daemon waits for holders to connect again
 
-Strategy = Literal["file_descriptor", "file_system", "disk"]  # the host's kinds, for users to pick
-MemoryKind = Literal[Strategy, "cuda_ipc"]  # each has a back end in the library and in the daemon
+HostStrategy = Literal["file_descriptor", "file_system", "disk"]
+GpuStrategy = Literal["cuda_vmm", "cuda_ipc"]
+Strategy = Literal[HostStrategy, GpuStrategy]  # the put option
+MemoryKind = Strategy  # of one segment; each has a back end in the library and in the daemon
 
 
 def new_id() -> str:

@@ -54,10 +54,14 @@ class Reply(Struct, kw_only=True):
 
 
 class Segments(Reply):
-    """The size and the device of each segment. Those in host memory come with an fd each."""
+    """The size and the device of each segment.
+
+    Each comes with an fd, in order, but for those of `cuda_ipc` and new ones of `cuda_vmm`.
+    """
 
     sizes: tuple[int, ...] = ()
     devices: tuple[str, ...] = ()
+    kinds: tuple[MemoryKind, ...] = ()  # may be empty if all are on the host
 
 
 class Allocation(Segments, kw_only=True):

@@ -13,7 +13,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from shmtensor import Client, Entry, __version__
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import HostStrategy
 from shmtensor_ctl import arguments, cli, idle_entries
 from tests.harness import MIB, PATIENCE, wait_until
 
@@ -178,7 +178,7 @@ def test_help_shows_no_value_beside_a_flag(command):
     assert "bool" not in result.output.lower()
 
 
-@pytest.mark.parametrize("strategy", get_args(Strategy))
+@pytest.mark.parametrize("strategy", get_args(HostStrategy))
 def test_load_takes_every_strategy(daemon, client, tmp_path, strategy):
     np.save(tmp_path / "w.npy", np.ones(3))
     daemon.ctl("load", "w", tmp_path / "w.npy", "--strategy", strategy)

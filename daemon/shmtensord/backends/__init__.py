@@ -16,15 +16,17 @@ one for a segment. Every segment goes through the same steps:
     file_descriptor   a memfd              a crash or a restart, in the fd store
     file_system       a file on a tmpfs    a full stop too
     disk              a file on a disk     a reboot too
-    cuda_ipc          a block on a GPU     neither
+    cuda_vmm          a GPU's, as an fd    a crash or a restart, in the fd store
+    cuda_ipc          a block on a GPU     none of these
 
 The first two kinds are files that the daemon holds open (`open_files`). A reader gets an fd. The
 daemon gives such a file its size but no pages, so the publisher pays for those. To save fds, a
 small segment may be *parked*: it then lies in a named file, which is opened for each reader. A
 segment on disk always does.
 
-Memory on a GPU has no fd, and needs CUDA, which the daemon never loads. So each GPU in use has a
-*keeper*, a child process that allocates its segments and exports a handle for each lease. `keeper`
-is that program, `keepers` is the daemon's side of it, and `keeper_messages` is what they say. The
-daemon's loop does not wait for a keeper, which is why `export` answers through a callback.
+The daemon never loads CUDA. So the publisher of a `cuda_vmm` segment allocates it, and sends its
+fd. A `cuda_ipc` segment has no fd, and lives only as long as the process that allocated it. That is
+its GPU's *keeper*, a child process that exports a handle for each lease. `keeper` is that program,
+`keepers` is the daemon's side of it, and `keeper_messages` is what they say. The daemon's loop does
+not wait for a keeper, which is why `export` answers through a callback.
 """

@@ -68,4 +68,6 @@ class Backend(ABC):
 
     def export(self, segment: Segment, lease_id: str, on_export: OnExport) -> None:
         """Make a handle for one lease, for memory that has no fd. The answer may come later."""
-        raise InvalidRequestError("that segment is not on a GPU, and came as an fd")
+        raise InvalidRequestError(
+            f"only a cuda_ipc segment is exported, and this {segment.strategy} one came as an fd"
+        )

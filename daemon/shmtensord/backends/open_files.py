@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
 from shmtensor._units import MIB
-from shmtensor._wire.limits import Strategy, new_id
+from shmtensor._wire.limits import HostStrategy, new_id
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
 from shmtensord.backends.base import Backend
 from shmtensord.state.model import Segment
@@ -24,7 +24,7 @@ def inode(fd: int) -> Inode:
 
 
 class OpenFiles:
-    """The fds that the daemon holds for host segments, of both strategies."""
+    """The fds that the daemon holds for segments, of any kind."""
 
     def __init__(self) -> None:
         self.handles: dict[str, Handle] = {}  # by segment id
@@ -44,7 +44,7 @@ class OpenFiles:
         if writable_by is not None:
             self._writable[inode(handle.fd)] = (writable_by, segment)
 
-    def identify(self, handle: Handle, owner: int, strategy: Strategy) -> Segment:
+    def identify(self, handle: Handle, owner: int, strategy: HostStrategy) -> Segment:
         """The segment for shared memory that a client has sent: one of ours already, or new."""
         try:
             seals = fcntl.fcntl(handle.fd, libc.F_GET_SEALS)  # fails for all but shared memory

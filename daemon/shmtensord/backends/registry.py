@@ -7,29 +7,32 @@ from pathlib import Path
 from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import is_gpu
 from shmtensor._wire.address import inside
-from shmtensor._wire.limits import MemoryKind, Strategy
+from shmtensor._wire.limits import MemoryKind
 from shmtensor.errors import InvalidRequestError
 from shmtensord.backends.base import Backend, Lifetime
 from shmtensord.backends.cuda_ipc import DEVICE, GpuBackend
+from shmtensord.backends.cuda_vmm import ExportedBackend
 from shmtensord.backends.disk import DiskBackend
 from shmtensord.backends.file_descriptor import MemfdBackend
 from shmtensord.backends.file_system import NamedFileBackend
 from shmtensord.backends.open_files import OpenFiles
-from shmtensord.state.model import Record, Segment
+from shmtensord.state.model import Record, Segment, Terms
 
 
-def kind_for(device: str, strategy: Strategy) -> MemoryKind:
-    """The kind of memory for a new segment on `device`, in a version with this strategy."""
+def kind_for(device: str, terms: Terms) -> MemoryKind:
+    """The kind of memory for a new segment on `device`, in a version on these terms."""
     if not is_gpu(device):
-        return strategy
-    if strategy == "disk":
+        return terms.strategy
+    if terms.strategy == "disk":
         raise InvalidRequestError(
             "a tensor on a GPU cannot be on disk too; pass device='cpu' to store a copy of it, "
-            "or strategy='file_descriptor' to share it on its GPU"
+            "or strategy='cuda_vmm' to share it on its GPU"
         )
     if not DEVICE.fullmatch(device):
         raise InvalidRequestError(f"a device is 'cpu' or 'cuda:GPU-<uuid>', not {device!r}")
-    return "cuda_ipc"
+    if terms.writable or terms.kind != "tree":
+        raise InvalidRequestError("only a snapshot can be on a GPU; publish it with put()")
+    return terms.gpu_strategy or "cuda_vmm"
 
 
 class Backends:
@@ -43,15 +46,17 @@ class Backends:
         epoll: select.epoll,
         on_device_lost: Callable[[str], None],
     ) -> None:
-        self.files = OpenFiles()  # those of both host strategies
+        self.files = OpenFiles()
         self.named_files = NamedFileBackend(self.files, shm_folder)
         self.parked_memfds = NamedFileBackend(self.files, Path(inside(runtime_folder, "parked")))
         self.disk = DiskBackend(self.files, data_folder)
         self.gpus = GpuBackend(epoll, on_device_lost)
+        self.exported = ExportedBackend(self.files)
         self._by_kind: dict[MemoryKind, Backend] = {
             "file_descriptor": MemfdBackend(self.files),
             "file_system": self.named_files,
             "disk": self.disk,
+            "cuda_vmm": self.exported,
             "cuda_ipc": self.gpus,
         }
 
@@ -59,9 +64,9 @@ class Backends:
         """The back end that owns a segment now. Parking may have changed that."""
         return self.folder_of(segment) if segment.parked else self._by_kind[segment.strategy]
 
-    def folder_of(self, parked: Segment) -> NamedFileBackend:
-        """The back end in whose folder a segment lies while it is parked."""
-        return self.named_files if parked.strategy == "file_system" else self.parked_memfds
+    def folder_of(self, segment: Segment) -> NamedFileBackend:
+        """The back end in whose folder a segment lies, if it is parked or has a name."""
+        return self.named_files if segment.strategy == "file_system" else self.parked_memfds
 
     def lifetime(self, record: Record) -> Lifetime:
         """A version lasts only as long as the shortest-lived of its kinds of memory."""
@@ -70,7 +75,7 @@ class Backends:
 
     @property
     def num_fds(self) -> int:
-        return len(self.files.handles) + len(self.gpus.keepers)
+        return len(self.files.handles) + len(self.exported.awaited) + len(self.gpus.keepers)
 
     def close(self) -> None:
         self.files.close()

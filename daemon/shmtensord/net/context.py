@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import Stats
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import HostStrategy
 from shmtensor._wire.replies import Segments
 from shmtensor.errors import NotFoundError, ShmTensorError
 from shmtensord.backends.registry import Backends
@@ -41,7 +42,7 @@ class Context:
     peers: Peers
     router: Router
     permits: Permits
-    default_strategy: Strategy
+    default_strategy: HostStrategy
     stop: Callable[[], None]
     restart: Callable[[], None]
     on_deleted: Callable[["Context", Key], None]
@@ -120,7 +121,7 @@ class Context:
     ) -> None:
         """Send the client the fds of those segments that have one, and describe all in `reply`.
 
-        With a `mark`, each is a new opening that has it. A `board` goes last.
+        With a `mark`, each on the host is a new opening that has it. A `board` goes last.
         """
         # The handles must outlive the sending, since that of a parked segment closes as it dies.
         try:
@@ -129,10 +130,17 @@ class Context:
             self._drop_damaged(segments)
             raise
         fds = [handle.fd for handle in handles if handle]
+        devices = tuple(map(_DEVICE, segments))
+        host_fds = fds
+        if devices.count(HOST) < len(devices):
+            reply.kinds = tuple(segment.strategy for segment in segments)
+            pairs = zip(handles, devices, strict=True)
+            host_fds = [handle.fd for handle, device in pairs if handle and device == HOST]
         # A read is not refused for lack of marks, as when we are out of fds.
         can_mark = mark and (len(fds) <= _FEW_FDS or len(fds) <= self.peers.fds_for_segments())
-        marked = self.permits.marks.reopen(fds, mark) if can_mark else []
-        sent = (marked or fds) + ([board.fd] if board else [])
+        marked = self.permits.marks.reopen(host_fds, mark) if can_mark else []
+        reopened = dict(zip(host_fds, marked, strict=False))
+        sent = [reopened.get(fd, fd) for fd in fds] + ([board.fd] if board else [])
         try:
             request.side.send_handles(request.id, sent)
         finally:
@@ -140,7 +148,7 @@ class Context:
                 os.close(fd)
         reply.handles = len(sent)
         reply.sizes = tuple(map(_SIZE, segments))
-        reply.devices = tuple(map(_DEVICE, segments))
+        reply.devices = devices
 
     def add_segments(self, draft: Version, segments: Sequence[Segment]) -> None:
         """As the store's `add_segments`. The new ones may need the fds of those that it evicts."""

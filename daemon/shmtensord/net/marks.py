@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from shmtensor._os import locks, openings
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import HOST
 from shmtensor._wire import permits
 from shmtensor._wire.entry import FORKED_CHILD
 from shmtensor._wire.limits import new_id
@@ -128,6 +129,8 @@ class Marks:
 
     def _files(self, segments: Sequence[Segment]) -> Iterator[Handle]:
         for segment in segments:
+            if segment.device != HOST:  # all of a driver's fds share one inode, and so their locks
+                continue
             try:
                 file = self._backends.of(segment).handle(segment)
             except (OSError, KeyError, ShmTensorError):  # it is lost, or was never made

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from shmtensor._os import handles
 from shmtensor._wire import codec, greeting
 from shmtensor._wire.greeting import OPERATOR_LABEL, Greeting, Hello, Tagged
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import HostStrategy
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError, ShmTensorError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state.model import Peer
@@ -46,7 +46,7 @@ class Peers:
         *,
         max_connections: int,
         admin_group: int | None,
-        default_strategy: Strategy,
+        default_strategy: HostStrategy,
         other_fds: Callable[[], int],
         evict_fds: Callable[[int], bool],
         on_hang_up: Callable[[Peer], None],

@@ -7,13 +7,14 @@ from shmtensor._os.handles import Handle
 from shmtensor._tree.devices import is_gpu
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import ByName, GetMany, Publication
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import GpuStrategy, HostStrategy, Strategy
 from shmtensor.errors import InvalidRequestError
 from shmtensord.net.side_socket import SideSocket
 from shmtensord.state import access
 from shmtensord.state.model import Key, Peer, Terms
 
 _STRATEGIES = get_args(Strategy)
+_GPU_STRATEGIES = get_args(GpuStrategy)
 
 
 @dataclass(eq=False, slots=True)
@@ -33,12 +34,14 @@ class Incoming:
     def key(self, command: ByName[Any]) -> Key:
         return Key(self.owner(command), command.name)
 
-    def terms(self, command: Publication[Any], default_strategy: Strategy) -> Terms:
+    def terms(self, command: Publication[Any], default_strategy: HostStrategy) -> Terms:
         """The command's terms, checked, and with users and groups as numbers."""
-        needs_memory = command.writable or command.kind != "tree" or is_gpu(command.device)
+        gpu_strategy: Any = command.strategy if command.strategy in _GPU_STRATEGIES else None
+        is_for_gpu = gpu_strategy or is_gpu(command.device)
+        needs_memory = command.writable or command.kind != "tree" or is_for_gpu
         if needs_memory and default_strategy == "disk":
             default_strategy = "file_descriptor"
-        strategy: Any = command.strategy or default_strategy
+        strategy: Any = default_strategy if gpu_strategy else command.strategy or default_strategy
         if needs_memory and strategy == "disk":
             raise InvalidRequestError(
                 "strategy='disk' is for snapshots on the host, and not for share(), queues, caches "
@@ -67,4 +70,5 @@ class Incoming:
             part_of=command.part_of,
             origin=command.origin,
             is_derived=command.is_derived,
+            gpu_strategy=gpu_strategy,
         )

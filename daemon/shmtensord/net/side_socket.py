@@ -20,7 +20,7 @@ from shmtensor._os import handles, libc
 from shmtensor._os.handles import Handle
 from shmtensor._wire import codec, greeting
 from shmtensor._wire.greeting import Hello, Rejection, Tagged, Welcome
-from shmtensor._wire.limits import MAX_SEGMENTS, Strategy, new_id
+from shmtensor._wire.limits import MAX_SEGMENTS, HostStrategy, new_id
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.state import access
 from shmtensord.state.model import Peer
@@ -70,7 +70,7 @@ class SideSocket:
             poller.register(self.pidfd.fd, select.POLLIN)
         return bool(poller.poll(0))
 
-    def greet(self, hello: Hello, admin_group: int | None, default_strategy: Strategy) -> Peer:
+    def greet(self, hello: Hello, admin_group: int | None, default_strategy: HostStrategy) -> Peer:
         """Note who the client is, and send it the welcome."""
         self.cgroup = _cgroup(self._pid, hello.hostname or "")
         self.marks_events = hello.marks_events

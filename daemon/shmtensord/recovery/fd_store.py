@@ -1,5 +1,6 @@
 """The segments that the service manager holds open for us, so that they outlive a crash."""
 
+import base64
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ from typing import Protocol
 
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
+from shmtensor._tree.devices import HOST
 from shmtensor._units import KIB
 from shmtensor._wire.limits import new_id
 from shmtensord.backends.open_files import Inode, inode
@@ -15,7 +17,13 @@ from shmtensord.state.model import Segment
 
 _EPOCH = "epoch"
 _SMALL = 256 * KIB
-_STORED_NAME = re.compile(r"s[0-9a-f]{1,4}")
+_STORED_NAME = re.compile(r"s[0-9a-f]{1,4}|g[\w-]{4}")
+_ON_GPU = "g"  # the first letter of such a segment's name
+
+
+def _identity(name: str, fd: int) -> Inode:
+    """What a record knows a stored fd by. No file system has the device number 0."""
+    return (0, int.from_bytes(name.encode())) if name.startswith(_ON_GPU) else inode(fd)
 
 
 class FdHolder(Protocol):
@@ -34,6 +42,9 @@ class FdStore:
     Inode numbers are reused once the store has been emptied, as by a full stop. So each life of the
     store has a random *epoch*, which is kept in a small memfd in the store itself, and a record
     counts only if it has the same epoch.
+
+    The fds of GPU memory all have one inode, so they go by their names. Those are random: if a name
+    were soon used again and the manager missed that, a record would lead to another's memory.
     """
 
     def __init__(self, holder: FdHolder, passed: list[tuple[str, Handle]]) -> None:
@@ -48,7 +59,7 @@ class FdStore:
         self.epoch = os.pread(mark.fd, 64, 0).decode()
         self.capacity = holder.capacity
         self._passed = {
-            inode(h.fd): (name, h) for name, h in passed if _STORED_NAME.fullmatch(name)
+            _identity(name, h.fd): (name, h) for name, h in passed if _STORED_NAME.fullmatch(name)
         }
         self._names: dict[str, str] = {}  # by segment id
         self._unused_names: list[str] = []
@@ -62,7 +73,7 @@ class FdStore:
         found = list(zip(segments, (self._passed[each] for each in inodes), strict=True))
         for segment, (_, handle) in found:
             size = os.fstat(handle.fd).st_size
-            if size < segment.size:
+            if segment.device == HOST and size < segment.size:
                 raise ValueError(f"a segment holds {size} bytes of {segment.size}")
         self._names |= {segment.id: name for segment, (name, _) in found}
         return [handle for _, (_, handle) in found]
@@ -86,14 +97,23 @@ class FdStore:
     def add(self, segment: Segment, fd: int) -> Inode:
         """Store a segment's fd, if that is not done yet. Returns what a record knows it by."""
         if segment.id not in self._names:
-            self._holder.store(self._unused_names[-1], fd)
-            self._names[segment.id] = self._unused_names.pop()
-        return inode(fd)
+            on_host = segment.device == HOST
+            name = self._unused_names[-1] if on_host else self._new_gpu_name()
+            self._holder.store(name, fd)
+            self._names[segment.id] = self._unused_names.pop() if on_host else name
+        return _identity(self._names[segment.id], fd)
+
+    def _new_gpu_name(self) -> str:
+        while True:
+            name = _ON_GPU + base64.urlsafe_b64encode(os.urandom(3)).decode()
+            if name not in self._names.values():
+                return name
 
     def discard(self, segment: Segment) -> None:
         name = self._names.pop(segment.id, None)
         if name:
             self._holder.discard(name)
-            self._unused_names.append(name)
+            if segment.device == HOST:
+                self._unused_names.append(name)
             if segment.size > _SMALL:  # the next publisher may be counting on its memory
                 self._holder.hurry()

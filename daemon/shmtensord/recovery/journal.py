@@ -8,8 +8,10 @@ a crash at any point, each record is of a whole version, and whatever no record 
 | `put` under `disk` | files in the data folder | beside them, by the `Shelf` | a reboot |
 | `put` under `file_system` | named files | beside them | a full stop |
 | any other host memory | the manager's fd store | the runtime folder | a crash or a restart |
-| a GPU | the keeper | none | nothing |
+| `cuda_vmm` | the manager's fd store | the runtime folder | a crash or a restart |
+| `cuda_ipc` | the keeper | none | nothing |
 
+A version with several kinds of memory has the record of the one that it would lose first.
 A parked segment takes no place in the fd store. Its file lasts as long as its place would have.
 """
 
@@ -23,7 +25,6 @@ from collections.abc import Iterable, Sequence
 from shmtensor._items.cache import cache_layout
 from shmtensor._items.cache.cache_sizing import Sizer
 from shmtensor._os.handles import Handle
-from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import State
 from shmtensor.errors import OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
@@ -37,7 +38,7 @@ from shmtensord.recovery.records import OtherFormatError, Saved
 from shmtensord.recovery.shelf import Shelf
 from shmtensord.recovery.slots import Slots
 from shmtensord.state import usage
-from shmtensord.state.model import Record, Version, changed
+from shmtensord.state.model import Record, Segment, Version, changed
 from shmtensord.state.store import Store
 
 log = logging.getLogger("shmtensord")
@@ -50,6 +51,10 @@ class FolderFullError(Exception):
         super().__init__(message)
         self.resource = resource
         self.shortfall = shortfall
+
+
+def _stored_segments(record: Record) -> list[Segment]:
+    return [segment for segment in record.segments if usage.is_stored(segment, record.terms)]
 
 
 class Journal:
@@ -192,10 +197,10 @@ class Journal:
             return
         if saved.epoch != self.fd_store.epoch:
             raise ValueError("its memory is not in the fd store")
+        stored = _stored_segments(record)
         for segment in record.segments:
-            if segment.parked:
+            if not usage.is_stored(segment, record.terms):
                 self._backends.folder_of(segment).restore([segment])
-        stored = [segment for segment in record.segments if not segment.parked]
         handles = self.fd_store.take_back(stored, saved.inodes)
         for segment, handle in zip(stored, handles, strict=True):
             self._files.add(segment, handle, record.owner if record.terms.writable else None)
@@ -261,27 +266,23 @@ class Journal:
         for segment in segments.values():
             if segment.parked:
                 self._backends.folder_of(segment).park(segment)
-        if any(segment.device != HOST for segment in segments.values()):
-            batch = [record for record in batch if self._folder_of(record)]
-        folder = self._folder_of(batch[0]) if batch else None
-        if not folder:
-            return
-        inodes = {}
-        epoch = self.fd_store.epoch if folder is self.state_folder else None
-        for segment in segments.values():
-            if epoch and segment.device == HOST and not segment.parked:
-                inodes[segment.id] = self.fd_store.add(segment, self._files.handles[segment.id].fd)
-        saved = [
-            Saved(
-                each, state, epoch, tuple([inodes[s.id] for s in each.segments if s.id in inodes])
-            )
-            for each in batch
-        ]
-        if len(saved) > 1:
-            self._batches.write(folder, saved)
-        # A cache's record is replaced as it grows, which in a slot could fail halfway.
-        elif not epoch or batch[0].terms.kind == "cache" or not self._slots.write(saved[0]):
-            records.write(folder, saved[0])
+        by_folder: dict[Handle, list[Saved]] = {}  # two only if a batch mixes files with a GPU
+        for record in batch:
+            folder = self._folder_of(record)
+            if folder:
+                epoch = self.fd_store.epoch if folder is self.state_folder else None
+                inodes = [
+                    self.fd_store.add(segment, self._files.handles[segment.id].fd)
+                    for segment in _stored_segments(record)
+                ]
+                by_folder.setdefault(folder, []).append(Saved(record, state, epoch, tuple(inodes)))
+        for folder, saved in by_folder.items():
+            # A cache's record is replaced as it grows, which in a slot could fail halfway.
+            may_take_slot = saved[0].epoch and saved[0].record.terms.kind != "cache"
+            if len(batch) > 1:
+                self._batches.write(folder, saved)
+            elif not (may_take_slot and self._slots.write(saved[0])):
+                records.write(folder, saved[0])
 
     def demote(self, version: Version) -> None:
         """Write down that a version has another state now, unless it has gone altogether."""
@@ -316,9 +317,19 @@ class Journal:
                 records.remove_file(self.state_folder, name)
             self._slots.remove()
             self._backends.parked_memfds.sweep_orphans(())
+            self._free_files_of_lost_versions()
         if forget_numbers:
             self.numbers.remove()
             self.claims.remove()
+
+    def _free_files_of_lost_versions(self) -> None:
+        """A version on a GPU may have its host tensors in named files, which are of no use now."""
+        every = [version.record for version in self._store.versions.values()]
+        lasting = {each.id for r in every if self._is_in_files(r) for each in r.segments}
+        for record in every:
+            for segment in record.segments:
+                if segment.strategy == "file_system" and segment.id not in lasting:
+                    self._named_files.free(segment)
 
     def _is_in_files(self, record: Record) -> bool:
         return self._backends.lifetime(record) is Lifetime.FILE

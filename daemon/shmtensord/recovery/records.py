@@ -19,6 +19,7 @@ from shmtensor._wire import codec, metadata
 from shmtensor._wire.address import inside
 from shmtensor._wire.entry import State
 from shmtensor._wire.limits import check_name
+from shmtensord.backends.cuda_ipc import DEVICE
 from shmtensord.backends.open_files import Inode
 from shmtensord.state.model import Record
 
@@ -46,7 +47,7 @@ class Saved(Struct, frozen=True):
 
     record: Record
     state: State  # an unnamed version counts as retired
-    # For a version in the fd store: that store's epoch, and the inode of each segment not parked.
+    # For a version in the fd store: that store's epoch, and what it knows each of its fds by.
     # For one on disk, `epoch` is the id of the boot in which it was published.
     epoch: str | None = None
     inodes: tuple[Inode, ...] = ()
@@ -173,8 +174,12 @@ def check(record: Record) -> None:
 
     One senseless record must cost only its own entry, and not crash the daemon at every start.
     """
-    if not all(_SEGMENT_ID.fullmatch(each.id) and each.device == HOST for each in record.segments):
-        raise ValueError("it names a segment that no daemon keeps")
+    for each in record.segments:
+        is_on_its_device = each.device == HOST
+        if each.strategy == "cuda_vmm":
+            is_on_its_device = bool(DEVICE.fullmatch(each.device)) and not each.parked
+        if not (_SEGMENT_ID.fullmatch(each.id) and is_on_its_device):
+            raise ValueError("it names a segment that no daemon keeps")
     if record.terms.name is not None:
         check_name(record.terms.name)
     if not 0 < record.number < MAX_NUMBER:

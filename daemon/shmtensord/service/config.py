@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from shmtensor import __version__
 from shmtensor._wire import address as addresses
-from shmtensor._wire.limits import DEFAULT_GRACE, Strategy, check_name
+from shmtensor._wire.limits import DEFAULT_GRACE, HostStrategy, check_name
 from shmtensor.errors import ShmTensorError
 from shmtensord.service.settings import PRELOAD_KEYS, SETTINGS, size
 
@@ -35,7 +35,7 @@ class Config:
 
     address: Path = field(default_factory=addresses.default)
     max_bytes: int = field(default_factory=lambda: size("80%"))
-    strategy: Strategy = "file_descriptor"
+    strategy: HostStrategy = "file_descriptor"
     shm_dir: Path = Path("/dev/shm")
     data_dir: Path | None = None  # None for a folder under $XDG_STATE_HOME
     max_disk_bytes: int | None = None

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shmtensor._os import headroom
 from shmtensor._units import parse_duration, parse_size
-from shmtensor._wire.limits import Strategy
+from shmtensor._wire.limits import HostStrategy
 
 Parser = Callable[[Any], object]
 
@@ -87,7 +87,7 @@ def _endpoint(value: object) -> tuple[str, int] | None:
 
 
 def _strategy(value: object) -> str:
-    choices = get_args(Strategy)
+    choices = get_args(HostStrategy)
     return _match("|".join(choices), value, " or ".join(choices))[0]
 
 

@@ -72,8 +72,8 @@ class Limits:
         if resource == STORED:
             return (
                 f"the daemon's fd store is full, at {self.fd_store_capacity} segments, so this "
-                "would not survive a crash; put() with strategy='file_system', which needs no "
-                f"place there, {_FEWER_SEGMENTS}"
+                "would not survive a crash; put() host tensors with strategy='file_system', which "
+                f"needs no place there, {_FEWER_SEGMENTS}"
             )
         return (
             f"{format_size(more)} more is needed, with {format_size(used)} of "

@@ -9,7 +9,7 @@ from shmtensor._tree.devices import HOST
 from shmtensor._tree.manifest import shifted
 from shmtensor._wire.commands import Count, Seconds
 from shmtensor._wire.entry import Kind, Origin, State
-from shmtensor._wire.limits import MemoryKind, Strategy
+from shmtensor._wire.limits import GpuStrategy, HostStrategy, MemoryKind
 from shmtensor._wire.metadata import EMPTY
 from shmtensor.errors import InvalidRequestError
 
@@ -52,7 +52,7 @@ class Terms(Struct, frozen=True):
     """What a publisher asks for when it begins a version."""
 
     name: str | None
-    strategy: Strategy = "file_descriptor"
+    strategy: HostStrategy = "file_descriptor"
     writable: bool = False
     metadata: bytes = EMPTY
     fingerprint: str | None = None
@@ -68,6 +68,7 @@ class Terms(Struct, frozen=True):
     origin: Origin | None = None  # None in the oldest records; see `origins.origin_of`
     is_derived: bool = False  # whether the fingerprint is the library's work, and not the user's
     stamps: bytes = b""  # of the files that it was built from, for later callers to check
+    gpu_strategy: GpuStrategy | None = None  # if its publisher chose one
 
 
 class Record(Struct, frozen=True):
@@ -101,6 +102,14 @@ class Record(Struct, frozen=True):
     @property
     def is_on_disk(self) -> bool:
         return self.terms.strategy == "disk"
+
+    @property
+    def gpu_strategy(self) -> GpuStrategy | None:
+        """The kind of its segments on GPUs, if it has any."""
+        kinds = {segment.strategy for segment in self.segments}
+        if "cuda_ipc" in kinds:
+            return "cuda_ipc"
+        return "cuda_vmm" if "cuda_vmm" in kinds else None
 
     @property
     def window(self) -> tuple[int, int] | None:

@@ -32,6 +32,7 @@ def entry(store: Store, version: Version, viewer: Peer | None = None) -> PackedE
     for part in store.parts.get(record.id, ()):
         by_device[HOST] += sum(segment.size for segment in part.record.segments)
     gpus = sorted(set(by_device) - {HOST})
+    gpu_strategy = record.gpu_strategy if gpus else None
     nbytes = record.nbytes if terms.kind == "tree" else by_device.get(HOST, 0)
     if version.state == "pending":
         nbytes = sum(segment.size for segment in record.segments)
@@ -48,7 +49,7 @@ def entry(store: Store, version: Version, viewer: Peer | None = None) -> PackedE
             _holder(own[0].peer, store.to_unix(own[0].since), len(own), viewer)
             for own in by_peer.values()
         ],
-        strategy="cuda_ipc" if gpus else terms.strategy,
+        strategy=gpu_strategy or terms.strategy,
         device=",".join(gpus) or HOST,
         bytes_by_device=by_device,
         record_bytes=charged,
@@ -58,7 +59,7 @@ def entry(store: Store, version: Version, viewer: Peer | None = None) -> PackedE
         metadata=terms.metadata,
         created=record.created,
         last_used=store.to_unix(version.last_used),
-        writable=terms.writable or bool(gpus),
+        writable=terms.writable or gpu_strategy == "cuda_ipc",
         fingerprint=terms.fingerprint,
         idle_ttl=terms.idle_ttl,
         segments=[segment.id for segment in record.segments],

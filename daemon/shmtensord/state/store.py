@@ -109,22 +109,31 @@ class Store(VersionTable):
             access.require_no_readers(new)
             if draft.record.owner != base.record.owner:
                 raise InvalidRequestError("memory on a GPU is for one user; omit owner=")
+            kind = base.record.gpu_strategy
+            if new.strategy == "disk" or new.gpu_strategy not in (None, kind):
+                raise InvalidRequestError(
+                    f"that version is in {kind} memory, and cannot become "
+                    f"{new.gpu_strategy or new.strategy} without a copy; "
+                    "make one with put(name, get(source), strategy=..., device=...)"
+                )
         if not all(0 <= index < len(base.record.segments) for index in indexes):
             raise InvalidRequestError(f"the version has {len(base.record.segments)} segments")
         if len(draft.record.segments) + len(indexes) > MAX_SEGMENTS:
             raise InvalidRequestError(f"a version has at most {MAX_SEGMENTS} segments")
         return [base.record.segments[index] for index in indexes]
 
-    def resize_last_segment(self, draft: Version, size: int) -> Segment:
+    def resize_segment(self, draft: Version, index: int, size: int) -> Segment:
         """For a publisher that learns its size as it goes."""
         record = draft.record
-        if not record.segments or self.accounts.total.references[record.segments[-1].id] > 1:
-            raise InvalidRequestError("only a version's own last segment can be resized")
-        *others, old = record.segments
+        segments = list(record.segments)
+        if not segments or self.accounts.total.references[segments[index].id] > 1:
+            raise InvalidRequestError("only a version's own segment can be resized")
+        old = segments[index]
         new = changed(old, size=size)
+        segments[index] = new
         terms = record.terms
         self.room.reserve(record, segment_parts([old], terms), segment_parts([new], terms))
-        draft.record = changed(record, segments=(*others, new))
+        draft.record = changed(record, segments=tuple(segments))
         return new
 
     def finish(

@@ -12,7 +12,7 @@ from shmtensor._wire.entry import State
 from shmtensord.state.model import Record, Segment, Terms
 
 VERSIONS = "versions"
-FDS = "fds"  # the daemon holds each host segment open, unless it is parked
+FDS = "fds"  # the daemon holds each segment open, unless it is parked, on disk or a keeper's
 STORED = "stored"  # places in the fd store
 TMPFS = "tmpfs"  # bytes under `shm_dir`
 RUNTIME_FOLDER = "runtime folder"  # bytes there
@@ -70,6 +70,12 @@ def own_part(record: Record) -> Part:
     return "version " + record.id, takes
 
 
+def is_stored(segment: Segment, terms: Terms) -> bool:
+    """Whether the segment needs a place in the fd store to outlive a crash."""
+    has_no_name = terms.writable or segment.strategy in ("file_descriptor", "cuda_vmm")
+    return has_no_name and not segment.parked
+
+
 def segment_parts(segments: Iterable[Segment], terms: Terms) -> list[Part]:
     """What each segment takes, in a version with these terms."""
     parts = []
@@ -83,10 +89,10 @@ def segment_parts(segments: Iterable[Segment], terms: Terms) -> list[Part]:
                 takes[TMPFS] = pages
             elif segment.parked:
                 takes[RUNTIME_FOLDER] = pages
-            if not segment.parked:
-                takes[FDS] = 1
-                if terms.writable or segment.strategy == "file_descriptor":
-                    takes[STORED] = 1
+        if segment.strategy not in ("disk", "cuda_ipc") and not segment.parked:
+            takes[FDS] = 1
+        if is_stored(segment, terms):
+            takes[STORED] = 1
         parts.append((segment.id, takes))
     return parts
 

@@ -249,11 +249,11 @@ class VersionTable:
             self._drop(version)
 
     def lose(self, device: str, now: float) -> list[ActiveLease]:
-        """A device's memory is gone, and so is every version that used it. Returns their leases."""
+        """A GPU's keeper has died, and each version in its memory ends. Returns their leases."""
         lost = [
             version
             for version in self.versions.values()
-            if any(segment.device == device for segment in version.record.segments)
+            if (device, "cuda_ipc") in [(s.device, s.strategy) for s in version.record.segments]
         ]
         leases = [lease for version in lost for lease in version.leases.values()]
         for lease in leases:

@@ -81,7 +81,7 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(number=picks, size=st.integers(1, 6))
     def resize(self, number, size):
         draft = self.pick(number, "pending")
-        if draft and self.attempt(self.store.resize_last_segment, draft, size):
+        if draft and self.attempt(self.store.resize_segment, draft, -1, size):
             self.files[draft.record.segments[-1].id] = draft.record.segments[-1]
             self.forget_idle(lambda terms: terms.evictable)
 

@@ -55,6 +55,7 @@ _HANDLERS: dict[type[Command[Any]], Handler] = {
     commands.GetOrBegin: build.get_or_begin,
     commands.Revise: build.revise,
     commands.Allocate: publish.allocate,
+    commands.Provide: publish.provide,
     commands.MakeRoom: publish.make_room,
     commands.Resize: publish.resize,
     commands.Adopt: publish.adopt,

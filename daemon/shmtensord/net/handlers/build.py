@@ -5,10 +5,11 @@ again, since what it has published may be just what they want.
 """
 
 import time
+from typing import get_args
 
 from shmtensor._tree.manifest import Summary
 from shmtensor._wire import commands, metadata
-from shmtensor._wire.limits import check_name
+from shmtensor._wire.limits import GpuStrategy, check_name
 from shmtensor._wire.replies import Reply, Revision
 from shmtensor.errors import (
     AccessDeniedError,
@@ -134,8 +135,14 @@ def _fits(built: Record, command: commands.GetOrBegin) -> bool:
         and built.id not in command.stale
         and _is_on(built, command.device)
         and (command.strategy != "disk" or built.terms.strategy == command.strategy)
+        and _has_kind(built, command.strategy)
         and built.number >= (command.min_version or 0)
     )
+
+
+def _has_kind(record: Record, strategy: str | None) -> bool:
+    """False if a caller names one kind of GPU memory, and the version lies in the other."""
+    return strategy not in get_args(GpuStrategy) or record.gpu_strategy in (None, strategy)
 
 
 def _is_on(record: Record, device: str | None) -> bool:
@@ -176,6 +183,8 @@ def _built_before(
         old = version.record.terms
         # A deploy carries the fingerprint of what it was made from, but may hold other values.
         if origin_of(old) == "deployed" or version.record.id in stale:
+            continue
+        if not _has_kind(version.record, terms.gpu_strategy or "cuda_vmm"):
             continue
         if (old.strategy, old.readers, old.device) == (terms.strategy, terms.readers, terms.device):
             return version if access.may_read(request.peer, version.record) else None
@@ -225,6 +234,7 @@ def _revise(context: Context, request: Incoming, command: commands.Revise) -> St
         keep=None,
         origin="deployed",
         stamps=b"",
+        gpu_strategy=base.gpu_strategy or base.terms.gpu_strategy,
         # These weights exist nowhere else, so they never give way as a cached base would. Only
         # a lifetime that someone chose when deploying to the name still holds.
         idle_ttl=base.terms.idle_ttl if origin_of(base.terms) == "deployed" else None,

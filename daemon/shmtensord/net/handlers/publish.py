@@ -13,6 +13,7 @@ from shmtensor._wire.limits import MemoryKind, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
 from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
 from shmtensord.backends import file_descriptor
+from shmtensord.backends.cuda_ipc import DEVICE
 from shmtensord.backends.open_files import Inode, inode
 from shmtensord.backends.registry import kind_for
 from shmtensord.net.context import Context
@@ -82,6 +83,7 @@ def allocate(context: Context, request: Incoming, command: commands.Allocate) ->
         for segment in segments:
             context.backends.of(segment).allocate(segment)
         context.hand_over(request, segments, reply)
+        reply.kinds = (reply.strategy,) * len(segments)
     except ShmTensorError:
         abort_draft(context, request, command.version_id)
         raise
@@ -97,14 +99,14 @@ def _new_segments(
         draft = context.store.draft(request.peer, command.version_id)
         if not command.sizes or min(command.sizes) <= 0:
             raise InvalidRequestError("sizes must be one or more positive ints")
-        kind = kind_for(device, draft.record.terms.strategy)
+        kind = kind_for(device, draft.record.terms)
         if is_gpu(device):
             access.require_no_readers(draft.record.terms)
         elif _is_freeing(context, kind, sum(command.sizes)) or request.side.is_congested():
             # The publisher may be counting on the memory of an entry that it has just deleted.
             yield A_MOMENT
             continue
-        sizes = [segment_size(size, device) for size in command.sizes]
+        sizes = [segment_size(n, device) if kind == "cuda_ipc" else n for n in command.sizes]
         segments = [Segment(new_id(), size, kind, device, request.side.cgroup) for size in sizes]
         context.add_segments(draft, segments)
         return segments
@@ -118,11 +120,39 @@ def _is_freeing(context: Context, kind: MemoryKind, nbytes: int) -> bool:
     return (context.journal.shelf.is_busy or disk.still_freeing) and not disk.has_room_for(nbytes)
 
 
-def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> RoomMade:
-    draft = context.store.draft(request.peer, command.version_id).record
+def provide(context: Context, request: Incoming, command: commands.Provide) -> Reply:
+    draft = context.store.draft(request.peer, command.draft)
+    segments = draft.record.segments
+    exported = context.backends.exported
+    if command.segment >= len(segments) or segments[command.segment].id not in exported.awaited:
+        raise InvalidRequestError(
+            f"segment {command.segment} awaits no memory; provide each new cuda_vmm segment once"
+        )
+    size = segments[command.segment].size
+    if command.nbytes < size:
+        raise InvalidRequestError(f"a segment of {size} bytes does not fit in {command.nbytes}")
+    if len(request.handles) > 1:
+        raise InvalidRequestError(f"a segment takes one fd, and {len(request.handles)} were sent")
+    _require_handles(request, 1)
+    segment = context.store.resize_segment(draft, command.segment, command.nbytes)
+    exported.provide(segment, request.handles[0])
+    return Reply()
+
+
+def make_room(context: Context, request: Incoming, command: commands.MakeRoom) -> Steps[RoomMade]:
     cgroup = usage.charged_to(request.side.cgroup)
     resources = {"machine": HOST, "cgroup": cgroup, "tmpfs": usage.TMPFS, "disk": usage.DISK}
-    return RoomMade(context.evict(resources[command.where], command.size, draft))
+    resource = command.where if DEVICE.fullmatch(command.where) else resources.get(command.where)
+    if not resource:
+        raise InvalidRequestError(
+            f"room is made on a GPU or in one of {', '.join(resources)}, not {command.where!r:.80}"
+        )
+    while True:
+        draft = context.store.draft(request.peer, command.version_id).record
+        made = context.evict(resource, command.size, draft)
+        if made or not context.store.grace.shields_evictables:
+            return RoomMade(made)
+        yield A_MOMENT
 
 
 def resize(context: Context, request: Incoming, command: commands.Resize) -> Steps[Reply]:
@@ -131,7 +161,7 @@ def resize(context: Context, request: Incoming, command: commands.Resize) -> Ste
         last = draft.record.segments[-1] if draft.record.segments else None
         if not (command.size and last and context.backends.of(last).is_resizable(last)):
             raise InvalidRequestError("only a segment just allocated can be resized, and not to 0")
-        return context.store.resize_last_segment(draft, command.size)
+        return context.store.resize_segment(draft, -1, command.size)
 
     resized = yield from with_room(context.store, reserve)
     try:
