@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from shmtensor._wire import codec
-from shmtensor._wire.commands import RELEASE, Adopt, Envelope, Put
+from shmtensor._wire.commands import RELEASE, Adopt, Envelope, Provide, Put
 from shmtensor._wire.greeting import Tagged
 from shmtensor._wire.replies import Event, Reply
 from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, InvalidRequestError
@@ -21,7 +21,7 @@ from shmtensord.net.waits import Change, Pause, Steps, until_done
 from shmtensord.state.model import Peer
 
 _BATCH = 64  # requests served before the other sockets get a turn
-_WITH_FDS = (Adopt.op, Put.op)
+_WITH_FDS = (Adopt.op, Provide.op, Put.op)
 
 OnAnswer = Callable[[str, str | None, float, int], None]  # as `Metrics.count`
 
