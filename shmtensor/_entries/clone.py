@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from shmtensor._entries import gate, read
 from shmtensor._entries.draft import Draft
@@ -16,10 +16,12 @@ from shmtensor._tree.leaves import Buffer
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest
 from shmtensor._wire.commands import Account, Begin, Get, Info
 from shmtensor._wire.entry import Entry
+from shmtensor._wire.limits import GpuStrategy
 from shmtensor._wire.metadata import pack
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
 _View = tuple[int, Layout]  # a view's offset in its segment, and its layout
+_GPU_STRATEGIES = get_args(GpuStrategy)
 _CURE = "deploy it under another name, or stop that follower first"
 
 
@@ -74,7 +76,13 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
             "or copy the entry with put(name, get(source), device=...)"
         )
     on_host = source.device == HOST
-    terms.strategy = terms.strategy or (source.strategy if on_host else None)
+    if not on_host and terms.strategy in _GPU_STRATEGIES and terms.strategy != source.strategy:
+        raise InvalidRequestError(
+            f"a clone shares its source's memory, which is {source.strategy}; omit strategy=, "
+            "or copy the entry with put(name, get(source), strategy=...)"
+        )
+    if not on_host or terms.strategy in (None, *_GPU_STRATEGIES):
+        terms.strategy = source.strategy
     terms.fingerprint = source.fingerprint
     terms.metadata = terms.metadata or pack(source.metadata)
     manifest = Manifest.decode(reply.manifest)
@@ -87,7 +95,7 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
         copied: dict[int, list[_View]] = {}
         if on_host and terms.strategy != source.strategy:
             copied = _views_by_segment(manifest, segments)
-        elif has_new_readers:  # a reader can see all of a segment, and not only its tensors
+        elif on_host and has_new_readers:  # a reader sees all of a segment, not only its tensors
             views = _views_by_segment(manifest, segments)
             for segment in list(buffers.unmapped):  # a lookup in `buffers` takes it off that dict
                 if _hides(buffers[segment], views[segment]):

@@ -1,5 +1,6 @@
 """A version being published: begin, allocate, fill, seal, then commit or abort."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Self, cast
 from shmtensor._os import libc
 from shmtensor._os.handles import Handle
 from shmtensor._segments import backends
-from shmtensor._segments.backends import NewSegment, SegmentWriter
+from shmtensor._segments.backends import LeasedSegment, SegmentWriter
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold, Ticket
@@ -43,7 +44,7 @@ class Draft:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         for writer in self._writers:
             writer.close()
         # If the user still has a tensor on a GPU, the lease must last until that tensor dies.
@@ -95,11 +96,10 @@ class Draft:
         if not sizes:
             return []
         reply, handles = self._connection.call(commands.Allocate(self.hold.id, [*sizes], device))
-        backend = backends.of_kind(reply.strategy)
         files = iter(handles)
-        for size in sizes:
-            new = NewSegment(self.hold, len(self._writers), size, device, next(files, None))
-            writer = backend.writer(new)
+        for size, kind in zip(sizes, reply.kinds, strict=True):
+            new = LeasedSegment(self.hold, len(self._writers), size, device, next(files, None))
+            writer = backends.of_kind(kind).writer(new)
             self._writers.append(writer)
             if isinstance(writer, HostWriter):
                 writer.start_over = weakref.WeakMethod(self._start_over)
@@ -127,8 +127,13 @@ class Draft:
     def fill(self, plans: Mapping[str, Plan]) -> None:
         """Add a new segment for each plan, and carry the plan out."""
         for device, plan in plans.items():
-            (writer,) = self.allocate_on(device, [plan.size])
-            writer.write(plan)
+            try:
+                (writer,) = self.allocate_on(device, [plan.size])
+                writer.write(plan)
+            except BaseException as error:
+                if is_gpu(device):  # or whoever keeps the traceback would keep the GPU's memory
+                    traceback.clear_frames(error.__traceback__)
+                raise
             if device == HOST:  # a batch may have more segments than this process may have fds
                 writer.close()
             if plan.deferred:  # a cast runs on torch's threads, and the caller may fork from C next

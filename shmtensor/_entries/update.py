@@ -86,9 +86,10 @@ def _write(draft: Draft, grant: Grant, changed: Any, dtype: object) -> Entry:
             casting.cast_floats(merge.flat, casting.floating_dtype(dtype), old)
         plans = Plans(merge.flat, devices[0] if len(set(devices)) == 1 else None)
         reused = []
+        kind = next(iter(base.kinds.values()), "")
         for device in dict.fromkeys(devices):
             pieces = [piece for piece in merge.pieces if devices[piece.segment] == device]
-            reused += _worth_reusing(pieces, sizes, plans.get(device), device)
+            reused += _worth_reusing(pieces, sizes, plans.get(device), device, kind)
         source_of = functools.cache(base.as_source)
         for piece in merge.pieces:
             if piece.segment not in reused:
@@ -122,7 +123,7 @@ def _move(piece: Piece, source: Source, plan: Plan) -> int:
 
 
 def _worth_reusing(
-    pieces: Sequence[Piece], sizes: Sequence[int], plan: Plan | None, device: str
+    pieces: Sequence[Piece], sizes: Sequence[int], plan: Plan | None, device: str, kind: str
 ) -> list[int]:
     """Measure what one device's pieces and plan take, for `segments_to_reuse`."""
     live: Counter[int] = Counter()
@@ -131,22 +132,29 @@ def _worth_reusing(
         live[piece.segment] += piece.size + -piece.size % alignment
     added = plan.size if plan else 0
     own = sum(piece.size for piece in pieces) + (plan.nbytes if plan else 0)
-    return segments_to_reuse(live, sizes, added, own, device)
+    return segments_to_reuse(live, sizes, added, own, device, kind)
 
 
 def segments_to_reuse(
-    live: Mapping[int, int], sizes: Sequence[int], added: int, own: int, device: str = HOST
+    live: Mapping[int, int],
+    sizes: Sequence[int],
+    added: int,
+    own: int,
+    device: str = HOST,
+    kind: str = "",
 ) -> list[int]:
     """The old segments that the new version should share. The rest have their bytes moved.
 
     `live` is how many bytes of each old segment are still in use, and `sizes` is how large each
-    is. The new segment has `added` bytes so far, and the version's tensors take `own` in all.
+    is. The new segment has `added` bytes so far, and the version's tensors take `own` in all. On a
+    GPU, `kind` is the kind of their memory.
     """
     # While the segments waste too much, give up the emptiest. At least a third of such a segment
     # is dead, so we never copy more than twice the bytes that we free.
     reused = sorted(live, key=lambda segment: live[segment] / sizes[segment], reverse=True)
     while reused and (
-        segment_size(added, device) + sum(sizes[segment] for segment in reused) > own * MAX_OVERHEAD
+        segment_size(added, device, kind) + sum(sizes[segment] for segment in reused)
+        > own * MAX_OVERHEAD
     ):
         added += live[reused.pop()]
     # If there are too many segments, give up the smallest. We go on down to half the limit, so

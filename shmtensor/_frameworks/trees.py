@@ -12,7 +12,6 @@ from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import MappedSegment, Mode
 from shmtensor._session.holds import Grant
 from shmtensor._tree import labels, nodes
-from shmtensor._tree.devices import is_gpu
 from shmtensor._tree.manifest import Manifest, Node
 from shmtensor._units import KIB
 from shmtensor._wire.replies import VersionReply
@@ -78,13 +77,19 @@ def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
 
 def host_mode(asked: Mode | None, reply: VersionReply) -> Mode:
     """How to map the version's host segments. Raises if it cannot have the mode `asked` for."""
-    if any(map(is_gpu, reply.devices)):
+    if "cuda_ipc" in reply.kinds:
         if asked not in (None, "shared"):
             raise InvalidRequestError(
-                f"mode={asked!r} cannot be had on a GPU, whose memory every holder can write; "
-                "omit mode=, and clone() what you mean to change"
+                f"mode={asked!r} cannot be had under cuda_ipc, whose memory every holder can "
+                "write; omit mode=, and clone() what you mean to change"
             )
         return "copy_on_write"
+    if "cuda_vmm" in reply.kinds and asked not in (None, "read_only"):
+        raise InvalidRequestError(
+            f"mode={asked!r} cannot be had on a GPU, where tensors are read-only; omit mode=, and "
+            'clone() what you mean to change, or publish with strategy="cuda_ipc" so that every '
+            "holder sees a write"
+        )
     if asked == "shared" and not reply.writable:
         raise InvalidRequestError(
             "mode='shared' needs an entry made by share(); this one is an immutable snapshot"

@@ -5,12 +5,13 @@ from typing import Self
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
 from shmtensor._segments import backends
-from shmtensor._segments.backends import DeviceMemory
+from shmtensor._segments.backends import DeviceMemory, LeasedSegment
 from shmtensor._segments.mapping import MappedSegment, Mode
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._tree.devices import HOST
 from shmtensor._tree.leaves import Buffer, Source
 from shmtensor._tree.manifest import Layout
+from shmtensor._wire.limits import MemoryKind
 from shmtensor.errors import DeviceError
 
 
@@ -20,17 +21,18 @@ class Buffers(dict[int, Buffer]):
     It is a dict so that later lookups run in C: a `get` makes one for every tensor.
     """
 
-    __slots__ = ("_hold", "_mode", "mappings", "pins", "unmapped")
+    __slots__ = ("_hold", "_mode", "devices", "mappings", "pins", "unmapped")
 
     def __init__(self, hold: Hold, mode: Mode) -> None:
         self._hold = hold
         self._mode = mode
-        self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size
+        self.unmapped: dict[int, tuple[Handle, int]] = {}  # each one's fd and size, on a GPU too
+        self.devices: dict[int, str] = {}  # of the segments that are on a GPU
         self.mappings: dict[int, MappedSegment] = {}
         self.pins = False  # whether to page-lock each segment as it is mapped
 
     def __missing__(self, segment: int) -> Buffer:
-        if segment not in self.unmapped:
+        if segment in self.devices:
             raise DeviceError("the entry has tensors on a GPU, which need framework='torch'")
         handle, size = self.unmapped.pop(segment)
         mapping = MappedSegment.of(handle.fd, size, self._mode)
@@ -53,7 +55,8 @@ class Attachment:
         self.mode = mode
         self.buffers = Buffers(hold, mode)
         self.mappings = self.buffers.mappings
-        self.devices: dict[int, str] = {}  # of the segments that are on a GPU
+        self.devices = self.buffers.devices
+        self.kinds: dict[int, MemoryKind] = {}  # of the segments that are on a GPU
         self.opened: dict[int, DeviceMemory] = {}  # those of them that have been opened
 
     @classmethod
@@ -63,10 +66,11 @@ class Attachment:
         attachment = cls(hold, mode)
         handles.reverse()
         for index, (size, device) in enumerate(zip(reply.sizes, reply.devices, strict=True), first):
-            if device == HOST:
-                attachment.buffers.unmapped[index] = (handles.pop(), size)
-            else:
+            if device != HOST:
                 attachment.devices[index] = device
+                attachment.kinds[index] = reply.kinds[index - first]
+            if device == HOST or attachment.kinds[index] == "cuda_vmm":
+                attachment.buffers.unmapped[index] = (handles.pop(), size)
         return attachment
 
     def add(self, segment: int, device: str, memory: MappedSegment | DeviceMemory) -> None:
@@ -79,10 +83,12 @@ class Attachment:
             self.opened[segment] = memory
 
     def on_device(self, segment: int) -> DeviceMemory:
-        """A segment on a GPU. The first call asks the daemon for its handle, and opens that."""
+        """A segment on a GPU. The first call opens it."""
         if segment not in self.opened:
-            device = self.devices[segment]
-            self.opened[segment] = backends.of_gpus().open_segment(self.hold, segment, device)
+            backend = backends.of_device_kind(self.kinds[segment])
+            handle, size = self.buffers.unmapped.pop(segment, (None, 0))
+            leased = LeasedSegment(self.hold, segment, size, self.devices[segment], handle)
+            self.opened[segment] = backend.open_segment(leased)
         return self.opened[segment]
 
     def as_source(self, segment: int) -> Source:

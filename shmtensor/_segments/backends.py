@@ -1,7 +1,7 @@
 """What the library needs from each kind of memory, and how it finds the module that provides it.
 
 To add a kind, write a module with its name, here and in the daemon's `backends`, and add the name
-to `MemoryKind`. A module is imported on first use, since the one for GPUs imports torch.
+to `MemoryKind`. A module is imported on first use, since those for GPUs import torch.
 """
 
 import functools
@@ -25,14 +25,14 @@ class DeviceMemory(Protocol):
         """All of its bytes, to copy from. Keep this object alive while the source is in use."""
 
 
-class NewSegment(NamedTuple):
-    """A segment that the daemon has just added to a pending version."""
+class LeasedSegment(NamedTuple):
+    """One segment of a version, which for a publisher the daemon has just added."""
 
-    hold: Hold  # the publisher's lease on that version
+    hold: Hold  # the lease on that version
     number: int  # its place among the version's segments
     size: int
     device: str
-    handle: Handle | None  # for host memory
+    handle: Handle | None  # if the daemon has an fd of it
 
 
 class SegmentWriter(ABC):
@@ -63,19 +63,23 @@ class SegmentWriter(ABC):
 class BackendModule(Protocol):
     """What the module for each kind of memory has."""
 
-    writer: Callable[[NewSegment], SegmentWriter]
+    writer: Callable[[LeasedSegment], SegmentWriter]
 
 
 class DeviceBackendModule(BackendModule, Protocol):
     """Host memory of any kind is opened by mapping an fd. A device needs more of its back end."""
+
+    def open_segment(self, segment: LeasedSegment) -> DeviceMemory: ...
+
+
+class GpuModule(Protocol):
+    """What does not depend on the kind of a GPU's memory."""
 
     def name_of(self, device: object) -> str:
         """The name on the wire of a device as the user gave it."""
 
     def visible(self) -> list[str]:
         """The devices of this process. Raises if it can use none."""
-
-    def open_segment(self, hold: Hold, segment: int, device: str) -> DeviceMemory: ...
 
     def pin(self, mapping: MappedSegment, fd: int) -> object:
         """An object that NumPy views as the mapping, which is page-locked while that lives."""
@@ -86,5 +90,9 @@ def of_kind(kind: MemoryKind) -> BackendModule:
     return cast(BackendModule, importlib.import_module(f"{__package__}.{kind}"))
 
 
-def of_gpus() -> DeviceBackendModule:
-    return cast(DeviceBackendModule, of_kind("cuda_ipc"))
+def of_device_kind(kind: MemoryKind) -> DeviceBackendModule:
+    return cast(DeviceBackendModule, of_kind(kind))
+
+
+def of_gpus() -> GpuModule:
+    return cast(GpuModule, importlib.import_module(f"{__package__}.cuda_memory"))

@@ -1,4 +1,4 @@
-"""The names of GPUs, and torch's private calls for CUDA IPC.
+"""The names of GPUs, and torch's private calls for memory on them.
 
 On the wire a GPU is `cuda:GPU-<uuid>`, since its index differs from process to process.
 """
@@ -38,6 +38,12 @@ def visible() -> list[str]:
 
 def synchronize(index: int) -> None:
     torch.cuda.synchronize(index)
+
+
+def storage_at(address: int, nbytes: int, index: int) -> UntypedStorage:
+    """A storage that does not own its memory."""
+    device = torch.device("cuda", index)
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
 
 
 def export(storage: UntypedStorage) -> tuple[dict[str, Any], Counter]:

@@ -14,11 +14,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from shmtensor._os.finalizer import Finalized
 from shmtensor._os.unpatched import RLock, get_ident, sleep
 
 _CAPTURE_SECONDS = 10  # no longer, as the thread that captures may be waiting for ours
@@ -36,7 +38,7 @@ class Closing(NamedTuple):
 
     pid: int
     wait: Callable[[], object]  # for the GPU's work that may still use the memory
-    close: Callable[[], object]
+    close: Callable[[], object]  # a second call must do nothing
 
 
 # torch aborts the process if closing a handle fails, as it does after a fork or a CUDA error. So
@@ -45,34 +47,31 @@ _unclosed: deque[Closing] = deque()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unclosed))
 
 
-class ClosedWhenSafe:
-    """Its `closing` is carried out when it dies, or as soon after that as CUDA allows."""
+class ClosedWhenSafe(Finalized):
+    """Its memory is closed when it dies, or as soon after that as CUDA allows."""
 
-    closing: Closing | None = None
-    # The module's own names may be gone by the time that Python, exiting, frees this object.
-    _enqueue = _unclosed.append
-    _is_exiting = staticmethod(sys.is_finalizing)
-
-    def __del__(self) -> None:
-        if self.closing:
-            self._enqueue(self.closing)
-            if not self._is_exiting() and self.closing.pid == os.getpid():
-                _close_all()
+    def close_with(self, closing: Closing) -> None:
+        # An interrupt may cut the second step short. The memory is then closed with the next.
+        self.finalize_with([partial(_unclosed.append, closing), _close_all])
 
 
-def _close_all() -> None:
-    """Close what is waiting, oldest first, for as long as that is safe."""
+def _close_all(is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    """Close what is waiting, oldest first, for as long as that is safe.
+
+    `is_exiting` is an argument since the module's own names may be gone as Python exits.
+    """
+    if is_exiting() or any(each.pid != os.getpid() for each in _unclosed.copy()):
+        return
     with _lock:
-        while _unclosed and not _capturing and _unclosed[0].pid == os.getpid():
-            closing = _unclosed.popleft()
+        while _unclosed and not _capturing:
+            closing = _unclosed[0]
             try:
-                closing.wait()  # fails after a CUDA error, or in a capture that is not torch's
-            except BaseException as error:
-                _unclosed.appendleft(closing)
-                if isinstance(error, RuntimeError):
-                    return
-                raise
+                closing.wait()
+            except RuntimeError:  # after a CUDA error, or in a capture that is not torch's
+                return
             closing.close()
+            with contextlib.suppress(ValueError):  # a finalizer has run this function meanwhile
+                _unclosed.remove(closing)
 
 
 @contextlib.contextmanager

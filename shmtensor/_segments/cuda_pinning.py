@@ -46,7 +46,7 @@ class Pinned(ClosedWhenSafe):
             )
             raise DeviceError(f"cannot pin the entry (CUDA error {error}): {cure}; or omit pin=")
         self.__array_interface__ = mapping.__array_interface__
-        self.closing = Closing(os.getpid(), _wait_for_copies, partial(_unregister, mapping))
+        self.close_with(Closing(os.getpid(), _wait_for_copies, partial(_unregister, [mapping])))
 
 
 def _in_use() -> list[int]:
@@ -59,5 +59,8 @@ def _wait_for_copies() -> None:
         cuda.synchronize(index)
 
 
-def _unregister(mapping: MappedSegment) -> None:
-    ctypes.CDLL(None).cudaHostUnregister(ctypes.c_void_p(mapping.address))
+def _unregister(mappings: list[MappedSegment]) -> None:
+    """The mapping is in a list, so that a second call finds nothing to do."""
+    if mappings:
+        mapping = mappings.pop()
+        ctypes.CDLL(None).cudaHostUnregister(ctypes.c_void_p(mapping.address))

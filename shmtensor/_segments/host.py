@@ -14,7 +14,7 @@ from shmtensor._os.late_imports import np
 from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._os.witness import ForkWitness
-from shmtensor._segments.backends import NewSegment, SegmentWriter
+from shmtensor._segments.backends import LeasedSegment, SegmentWriter
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment, Mode
 from shmtensor._segments.room import require_room
 from shmtensor._session import forks
@@ -46,7 +46,7 @@ class HostWriter(SegmentWriter):
         self.mapping.map(self.handle.fd, "shared")
 
     @classmethod
-    def of(cls, new: NewSegment) -> Self:
+    def of(cls, new: LeasedSegment) -> Self:
         assert new.handle
         return cls(new.handle, new.size, new.hold)
 

@@ -277,6 +277,8 @@ class Channel:
         self._ended = True  # its thread is not in this process
         self._side.close()
         self._watched.close()
+        for call in self._calls.values():
+            call.handles.clear()
 
     def is_interrupted_here(self) -> bool:
         """Whether the calling thread is in the middle of this channel's own work.

@@ -173,7 +173,13 @@ class Connection(Dialer):
             if call.header is None:
                 raise channel.gone()
             call.header.raise_if_error()
-            return Answer(codec.decode(call.frame, reply_type(type(command))), call.handles)
+            reply = codec.decode(call.frame, reply_type(type(command)))
+            if isinstance(reply, VersionReply) and reply.kinds:
+                with_fds = [kind for kind in reply.kinds if kind != "cuda_ipc"]
+                for kind, handle in zip(with_fds, call.handles, strict=False):
+                    if kind == "cuda_vmm":
+                        forks.close_in_child(handle)
+            return Answer(reply, call.handles)
         except BaseException as error:
             # A release would go to the next daemon, and there cancel the repeat of this request.
             channel.cancel(call.id, release=not isinstance(error, CutOff))

@@ -9,7 +9,9 @@ import os
 from collections.abc import Callable
 
 from shmtensor._os import libc
+from shmtensor._os.handles import Handle
 from shmtensor._os.unpatched import RLock
+from shmtensor._os.weak_registry import WeakRegistry
 
 Hook = Callable[[], None]
 
@@ -31,6 +33,20 @@ def in_child(hook: Hook) -> Hook:
     """A decorator: call this function in each forked child, after those registered earlier."""
     _in_child.append(hook)
     return hook
+
+
+_not_inherited: WeakRegistry[Handle] = WeakRegistry()
+
+
+def close_in_child(handle: Handle) -> None:
+    """For the fd of a GPU's memory, which a child could not use and the daemon could not count."""
+    _not_inherited.add(handle)
+
+
+@in_child
+def _close_inherited() -> None:
+    for handle in _not_inherited:
+        handle.close()
 
 
 def notice() -> None:

@@ -22,7 +22,7 @@ class Hold(Registration):
     leave a lease without an owner.
     """
 
-    lost: str | None = None  # if its memory on a GPU is gone, the message that says so
+    lost: str | None = None  # if its `cuda_ipc` memory is gone, the message that says so
     on_loss: tuple[Callable[[str], object], ...] = ()  # each is then called with that message
     marked_pages: tuple[object, ...] = ()  # they have its mark, where torch maps its memory
     _before_transfer: tuple[Callable[[], None], ...] = ()
@@ -52,7 +52,7 @@ class Hold(Registration):
             raise DeviceError(self.lost)
 
     def watch_for_loss(self, before_transfer: Callable[[], None]) -> None:
-        """Mark a lease on GPU memory, which is lost if the daemon or the GPU's keeper dies.
+        """Mark a lease on `cuda_ipc` memory, which is lost if the daemon or the GPU's keeper dies.
 
         `before_transfer` must wait until this process's writes to that memory are complete.
         """
@@ -94,7 +94,7 @@ class Grant(NamedTuple):
 
     hold: Hold
     reply: VersionReply
-    handles: list[Handle]  # one for each segment in host memory
+    handles: list[Handle]  # one for each segment, unless it is `cuda_ipc`
 
     def entry(self) -> Entry:
         """Only if the command asked the daemon to `describe` it."""

@@ -75,7 +75,7 @@ class Ledger:
         self.granted: WeakRegistry[Registration] = WeakRegistry()  # the holds that have a lease
         self.repeated: WeakRegistry[Registration] = WeakRegistry()  # and those of repeated gets
         self.notices: WeakRegistry[Notice] = WeakRegistry()
-        # Host memory outlives the daemon for as long as it is mapped. Memory on a GPU does not.
+        # Memory outlives the daemon for as long as it is mapped, unless it is `cuda_ipc`.
         # For each lease on such memory, this has the method to call with the cause of its loss.
         self.on_gpus: dict[str, weakref.WeakMethod[Callable[[str], None]]] = {}
 

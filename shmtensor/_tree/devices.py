@@ -20,10 +20,12 @@ def alignment_on(device: str) -> int:
     return _GPU_ALIGNMENT if is_gpu(device) else ALIGNMENT
 
 
-def segment_size(nbytes: int, device: str) -> int:
-    """How large a segment must be to hold `nbytes`.
+def segment_size(nbytes: int, device: str, kind: str = "cuda_ipc") -> int:
+    """How large a segment must be to hold `nbytes`. A GPU gives out memory in steps of 2 MiB.
 
-    A handle to GPU memory exposes a whole block of torch's allocator, and torch packs small
-    storages into shared blocks. So a segment there is made large enough to get a block to itself.
+    An IPC handle exposes a whole block of torch's allocator, and torch packs small storages into
+    shared blocks. So a `cuda_ipc` segment is made large enough to get a block to itself.
     """
-    return max(nbytes + -nbytes % (2 * MIB), 10 * MIB) if is_gpu(device) else nbytes
+    if not is_gpu(device):
+        return nbytes
+    return max(nbytes + -nbytes % (2 * MIB), 10 * MIB if kind == "cuda_ipc" else 0)

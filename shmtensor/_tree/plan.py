@@ -146,7 +146,7 @@ class Plans(dict[str, Plan]):
         # Runs that come from one storage go into one storage again. A source that names no
         # storage, such as a NumPy array, gets a new key, and so a storage to itself.
         storages: dict[Hashable, list[_Run]] = {}
-        for run in _runs(sources):
+        for run in _runs(sources, device):
             if _is_misaligned(run) or _is_mostly_gaps(run):
                 leaves |= {view: _gathered(source) for view, source in run.views.items()}
             else:
@@ -157,8 +157,9 @@ class Plans(dict[str, Plan]):
         self.manifest = flat.manifest([leaf.layout for leaf in leaves.values()])
         # Storages are placed in the tree's order, which is the order in which a model reads them.
         for runs in sorted(storages.values(), key=lambda runs: min(runs[0].views)):
-            plan = self[device or runs[0].first.device]
-            _place_storage(plan, runs, match_alignment=flat.keeps_alignment)
+            place = device or runs[0].first.device
+            is_matched = flat.keeps_alignment and not is_gpu(place)
+            _place_storage(self[place], runs, match_alignment=is_matched)
         for view, leaf in leaves.items():
             place = device or leaf.device
             if 0 in leaf.layout.shape:
@@ -255,15 +256,20 @@ def have_same_values(first: Leaf, second: Leaf) -> bool:
     return alike and bool((_host_elements(first) == _host_elements(second)).all())
 
 
-def _runs(sources: dict[int, Source]) -> Iterator[_Run]:
-    """Group the sources that overlap, or that touch within one storage."""
+def _runs(sources: dict[int, Source], device: str | None) -> Iterator[_Run]:
+    """Group the sources that overlap, or that touch within one storage.
+
+    Those that only touch are parted on their way from the host to a GPU, where `to()` would align
+    each of them.
+    """
     run = None
     storage = None  # that of the run's first source
     for view, source in sorted(sources.items(), key=lambda item: item[1].address):
         start = source.address
         stop = start + source.layout.extent
         same_storage = source.storage is not None and source.storage == storage
-        if run and (start < run.stop or (start == run.stop and same_storage)):
+        stays_joined = same_storage and (is_gpu(source.device) or not is_gpu(device))
+        if run and (start < run.stop or (start == run.stop and stays_joined)):
             run.stop = max(run.stop, stop)
             run.views[view] = source
         else:

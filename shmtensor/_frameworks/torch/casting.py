@@ -9,7 +9,7 @@ import torch
 
 from shmtensor._frameworks.torch.scales import scaled_paths
 from shmtensor._frameworks.torch.tensors import DTYPES, dtype_name
-from shmtensor._segments.cuda_ipc import GpuSource
+from shmtensor._segments.cuda_memory import GpuSource
 from shmtensor._tree import nodes
 from shmtensor._tree.leaves import SUBCLASS, Buffer, Deferred, Source
 from shmtensor._tree.manifest import Layout, Manifest

@@ -1,4 +1,4 @@
-"""Two calls of torch's that would otherwise copy our tensors in silence."""
+"""Calls of torch's that would otherwise copy our tensors in silence, or fail obscurely on them."""
 
 import functools
 import warnings
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private, storages
+from shmtensor.errors import DeviceError
 
 
 def _warning_of_the_copy(share_memory: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +37,22 @@ def _warning_of_the_copy(share_memory: Callable[..., Any]) -> Callable[..., Any]
     return share_memory_
 
 
+def _refusing_ours(export: Callable[..., Any]) -> Callable[..., Any]:
+    """torch can make an IPC handle only for memory that its own allocator gave."""
+
+    @functools.wraps(export)
+    def share_cuda(storage: UntypedStorage, *arguments: Any, **options: Any) -> Any:
+        place = storages.locate(storage)
+        if place and place.gpu_memory:
+            raise DeviceError(
+                "torch cannot make its own handle to a tensor in shmtensor's memory; send the "
+                "tensor itself through torch.multiprocessing, or a clone() of it"
+            )
+        return export(storage, *arguments, **options)
+
+    return share_cuda
+
+
 def _sparing_equal_tensors(broadcast: Callable[..., None]) -> Callable[..., None]:
     """DistributedDataParallel overwrites every weight with rank 0's, which copies every page.
 
@@ -51,6 +68,11 @@ def _sparing_equal_tensors(broadcast: Callable[..., None]) -> Callable[..., None
             broadcast(group, targets, bucket_size, src)
             for tensor, target in zip(bucket, targets, strict=True):
                 if target is not tensor and not torch.equal(_bits(tensor), _bits(target)):
+                    if storages.is_read_only(tensor):
+                        raise DeviceError(
+                            f"rank {src} has other weights than this one, whose own are read-only "
+                            "on the GPU; bind every rank to the same version"
+                        )
                     tensor.detach().copy_(target)
         return None
 
@@ -71,6 +93,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def register() -> None:
-    """Put our wrappers in place of the two calls, for the whole process."""
+    """Put our wrappers in place of those calls, for the whole process."""
     UntypedStorage.share_memory_ = _warning_of_the_copy(UntypedStorage.share_memory_)  # type: ignore[method-assign]
+    private.wrap_cuda_export(_refusing_ours)
     private.wrap_coalesced_broadcast(_sparing_equal_tensors)

@@ -1,7 +1,7 @@
 """Our calls to private parts of torch. Its tests fail if torch changes one.
 
 Those that concern modules are in `_models/torch/private_nn.py`. The other exceptions are the calls
-for CUDA IPC, in `_segments/cuda.py`, and the method of torch's DataLoader that ours overrides.
+for GPU memory, in `_segments/cuda.py`, and the method of torch's DataLoader that ours overrides.
 """
 
 import contextlib
@@ -155,6 +155,12 @@ def wrap_coalesced_broadcast(wrap: Callable[[Any], Any]) -> None:
     distributed: Any = torch.distributed
     if distributed.is_available():
         distributed._broadcast_coalesced = wrap(distributed._broadcast_coalesced)
+
+
+def wrap_cuda_export(wrap: Callable[[Any], Any]) -> None:
+    """Wrap the call with which torch makes a CUDA IPC handle for a storage."""
+    kind: Any = UntypedStorage
+    kind._share_cuda_ = wrap(kind._share_cuda_)
 
 
 def broadcast_buckets(tensors: list[Tensor], nbytes: int) -> Iterator[list[Tensor]]:

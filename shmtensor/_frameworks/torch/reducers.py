@@ -26,6 +26,7 @@ from torch.multiprocessing import reductions
 from shmtensor._frameworks.torch import composites, private, storages, tensors
 from shmtensor._frameworks.torch.storages import Place
 from shmtensor._os.handles import Handle
+from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import MappedSegment, Mode, Patch
 from shmtensor._session.holds import Ticket
@@ -35,7 +36,7 @@ from shmtensor.errors import DeviceError, ShmTensorError
 
 @dataclass(frozen=True)
 class _SentSegment:
-    """A segment on its way. It arrives as a storage if it is shared, else as an attachment."""
+    """A segment on its way. It arrives as a storage if shared or on a GPU, else attached."""
 
     ticket: Ticket
     place: Place
@@ -105,6 +106,11 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         return reductions.reduce_storage(storage)
     if place.mapping and place.mapping.reused:  # a slot, which will get other contents
         return _reduce_copy(storage)
+    if place.gpu_memory and place.gpu_memory.is_pending:
+        raise DeviceError(
+            "cannot send a tensor on a GPU while create() is filling it, since other processes "
+            'map it read-only; send it after the block, or pass strategy="cuda_ipc"'
+        )
     segment = _send_segment(place)
     if segment:
         patch = (
@@ -112,9 +118,9 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         )
         span = (place.segment, place.offset, storage.nbytes())
         return _rebuild_storage, (segment, *span, patch, place.hold.id)
-    if place.gpu_memory:
+    if place.gpu_memory and place.mode == "shared":
         raise DeviceError("cannot send a tensor whose memory on the GPU is gone")
-    file = private.shared_file(storage) if storage.is_shared() else None
+    file = private.shared_file(storage) if not place.gpu_memory and storage.is_shared() else None
     if file:
         handle, offset = file
         return _rebuild_from_file, (DupFd(handle.fd), offset, storage.nbytes())
@@ -124,7 +130,17 @@ def _reduce_storage(storage: UntypedStorage) -> Any:
         RuntimeWarning,
         stacklevel=1,
     )
+    if place.gpu_memory:
+        # By way of the host, since torch's handle to a copy on the GPU would die with the sender.
+        _, (copy,) = _reduce_copy(storage)
+        return _rebuild_on_gpu, (copy, place.gpu_memory.device)
     return _reduce_copy(storage)
+
+
+def _rebuild_on_gpu(copy: UntypedStorage, device: str) -> UntypedStorage:
+    storage = UntypedStorage(copy.nbytes(), device=f"cuda:{cuda.index_of(device)}")
+    storage.copy_(copy)
+    return storage
 
 
 def _rebuild_storage(
@@ -170,7 +186,7 @@ def _rebuild_from_file(fd: Any, offset: int, nbytes: int) -> UntypedStorage:
 
 def _reduce_copy(storage: UntypedStorage) -> Any:
     """Have torch send a copy, so that it does not repoint the sender's own storage."""
-    copy = storage.clone()
+    copy = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
     # A new process inherits the copy's fd only after the pickling, so it must stay open till then.
     launch = get_spawning_popen()
     if launch is not None:
@@ -198,7 +214,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     storage: UntypedStorage | _SentSegment = tensor.untyped_storage()
     offset = int(tensor.storage_offset()) * tensor.element_size()
     reused = place.mapping and place.mapping.reused
-    if place.mode == "shared" and not reused:
+    if place.mode == "shared" and not (reused or place.gpu_memory):
         # It arrives over the whole segment, since a slice of that would not be `is_shared()`.
         segment = _send_segment(place)
         if segment:

@@ -4,12 +4,13 @@ import weakref
 from typing import NamedTuple
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private
 from shmtensor._os import handles
+from shmtensor._segments import cuda_memory
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.cuda_ipc import GpuMemory
+from shmtensor._segments.cuda_memory import GpuMemory
 from shmtensor._segments.mapping import MappedSegment, Mode, find
 from shmtensor._session.holds import Hold
 from shmtensor._tree.leaves import Buffer
@@ -31,7 +32,8 @@ class Place(NamedTuple):
 
     @property
     def mode(self) -> Mode:
-        return self.mapping.mode if self.mapping else "shared"
+        memory = self.mapping or self.gpu_memory
+        return memory.mode if memory else "shared"
 
 
 def tag(storage: UntypedStorage, place: Place) -> None:
@@ -51,11 +53,31 @@ def locate(storage: UntypedStorage) -> Place | None:
     tagged_address, place = getattr(storage, _TAG, (None, None))
     if address == tagged_address:  # `resize_` and `share_memory_` move a storage
         return place
-    # A storage that was made through NumPy has no tag, but lies in one of our mappings.
+    # A storage that was made through NumPy or DLPack has no tag, but lies in one of our mappings.
+    if storage.device.type == "cuda":
+        memory = cuda_memory.find(address)
+        if memory is None:
+            return None
+        return Place(memory.hold, memory.segment, address - memory.addresses.start, None, memory)
     found = find(address)
     if found and found.hold:
         return Place(found.hold, found.segment, address - found.address, found)
     return None
+
+
+def is_read_only(tensor: Tensor) -> bool:
+    """Whether it, or any inner tensor of a subclass, lies in a read-only mapping on a GPU."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, _ = tensor.__tensor_flatten__()
+        inner = [getattr(tensor, name) for name in names]
+        return any(isinstance(each, Tensor) and is_read_only(each) for each in inner)
+    if not tensor.is_cuda or tensor.layout != torch.strided:
+        return False
+    try:
+        place = locate(tensor.untyped_storage())
+    except RuntimeError:  # it has no memory of its own, as under torch.func
+        return False
+    return place is not None and place.mode == "read_only"
 
 
 def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:

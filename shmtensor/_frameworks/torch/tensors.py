@@ -13,7 +13,7 @@ from shmtensor._frameworks import Builder, arrays
 from shmtensor._frameworks.torch import composites, private, storages, subclasses
 from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
-from shmtensor._segments.cuda_ipc import GpuSource
+from shmtensor._segments.cuda_memory import GpuSource
 from shmtensor._tree import dtypes
 from shmtensor._tree.leaves import Buffer, Composite, Source
 from shmtensor._tree.manifest import NO_STORAGE, Layout, Manifest, dense_size
