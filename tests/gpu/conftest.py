@@ -1,5 +1,6 @@
 import ctypes
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -25,3 +26,15 @@ def simulator(gpu):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture(params=["cuda_vmm", "cuda_ipc"])
+def strategy(request):
+    return request.param
+
+
+@pytest.fixture
+def under_each_strategy(client, strategy, monkeypatch):
+    """Run the test twice. Whatever `client` publishes takes that strategy, unless it names one."""
+    for name in ("put", "put_module", "put_checkpoint", "create", "get_or_create"):
+        monkeypatch.setattr(client, name, partial(getattr(client, name), strategy=strategy))
