@@ -1,8 +1,9 @@
-"""A keeper: the process that owns one GPU's segments, so that the daemon needs no torch.
+"""A keeper: the process that owns one GPU's `cuda_ipc` segments, so that the daemon needs no torch.
 
 It answers each message from the daemon, in order, and exits when the daemon hangs up.
 """
 
+import os
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ from shmtensor._segments import cuda
 from shmtensor._units import format_size
 from shmtensor._wire import codec
 from shmtensor.errors import DeviceError, OutOfSpaceError, ShmTensorError
+from shmtensord.backends.keeper_files import KeeperFiles
 from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 
@@ -45,6 +47,13 @@ class Keeper:
             if "out of memory" in str(error):
                 cause = f"{self._device} has no room for a CUDA context; free some of its memory"
                 return KeeperAnswer.of_error(OutOfSpaceError(cause))
+            if "busy or unavailable" in str(error):
+                cause = (
+                    f"{self._device} admits no further process, as in exclusive-process mode, and "
+                    "sharing takes several; change its mode with 'sudo nvidia-smi -c DEFAULT -i "
+                    f"{self._device.removeprefix('cuda:')}'"
+                )
+                return KeeperAnswer.of_error(DeviceError(cause))
             return KeeperAnswer.of_error(DeviceError(f"the GPU's keeper failed: {error!s:.2000}"))
 
     def _export(self, segment: str, size: int, lease: str) -> KeeperAnswer:
@@ -74,6 +83,7 @@ class Keeper:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the daemon decides when its keepers stop
+    files = KeeperFiles(os.getpid())
     keeper = Keeper(sys.argv[1])
     with socket.socket(fileno=int(sys.argv[2])) as daemon:
         try:
@@ -82,6 +92,8 @@ def main() -> None:
                 daemon.send(codec.encode(keeper.answer(order)))
         except ConnectionError:
             pass
+    files.remove()  # the daemon cannot, if it has crashed
+    os._exit(0)  # or torch would try to remove its own files, and fail
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from shmtensor._wire import codec
 from shmtensor.errors import DeviceError
+from shmtensord.backends.keeper_files import KeeperFiles
 from shmtensord.backends.keeper_messages import KeeperAnswer, KeeperOrder
 
 log = logging.getLogger("shmtensord")
@@ -51,6 +51,7 @@ class KeeperProcess:
                 pass_fds=[theirs.fileno()],
                 env=inherited | settings,
             )
+        self.files = KeeperFiles(self.process.pid)
 
     def ask(self, order: KeeperOrder, on_answer: OnAnswer | None = None) -> None:
         """Send an order without waiting. `on_answer` is called later, from the daemon's loop."""
@@ -73,7 +74,7 @@ class Keepers(dict[str, KeeperProcess]):
     def __init__(self, epoll: select.epoll, on_death: Callable[[str], None]) -> None:
         self._epoll = epoll
         self._on_death = on_death
-        self._leaving: dict[subprocess.Popen[bytes], float] = {}  # and when to kill it
+        self._leaving: dict[KeeperProcess, float] = {}  # and when to kill it
 
     def on_ready(self, fd: int) -> None:
         """Read a keeper's answers. If it has hung up, fail all that it still owed."""
@@ -88,7 +89,7 @@ class Keepers(dict[str, KeeperProcess]):
                 return
             except OSError:
                 pass
-            log.error("the keeper of %s died, and its entries are lost", keeper.device)
+            log.error("the keeper of %s died, and its cuda_ipc entries are lost", keeper.device)
             self._dismiss(keeper)
             self._on_death(keeper.device)
             failure = DeviceError(f"the keeper of {keeper.device} died; see the daemon's log")
@@ -100,15 +101,12 @@ class Keepers(dict[str, KeeperProcess]):
         for keeper in list(self.values()):
             if not keeper.segments and not keeper.unanswered:
                 self._dismiss(keeper)
-        for process, deadline in list(self._leaving.items()):
+        for keeper, deadline in list(self._leaving.items()):
+            process = keeper.process
             if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                # Remove the counter files that torch leaves, which are named by pid. The process is
-                # reaped only afterwards, so that no other process can have that pid yet.
-                for file in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
-                    with contextlib.suppress(OSError):
-                        file.unlink()
+                keeper.files.remove()  # if it was killed, it has left them
                 process.wait()
-                del self._leaving[process]
+                del self._leaving[keeper]
             elif time.monotonic() > deadline:
                 os.kill(process.pid, 9)
 
@@ -134,4 +132,4 @@ class Keepers(dict[str, KeeperProcess]):
         del self[keeper.device]
         self._epoll.unregister(keeper.socket)
         keeper.socket.close()
-        self._leaving[keeper.process] = time.monotonic() + _EXIT_SECONDS
+        self._leaving[keeper] = time.monotonic() + _EXIT_SECONDS
