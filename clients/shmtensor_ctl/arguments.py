@@ -118,3 +118,5 @@ class StrategyChoice(StrEnum):
     FILE_DESCRIPTOR = "file_descriptor"
     FILE_SYSTEM = "file_system"
     DISK = "disk"
+    CUDA_VMM = "cuda_vmm"
+    CUDA_IPC = "cuda_ipc"

@@ -83,7 +83,8 @@ def load(
     num_ranks: Annotated[int | None, _option("N", "How many ranks saved it.", min=1)] = None,
     metadata: Metadata = None,
     strategy: Annotated[
-        StrategyChoice | None, typer.Option(help="The kind of memory. Default: the daemon's.")
+        StrategyChoice | None,
+        typer.Option(help="The kind of memory. Default: the daemon's, or on a GPU cuda_vmm."),
     ] = None,
     if_version: IfVersion = None,
     readers: Readers = None,

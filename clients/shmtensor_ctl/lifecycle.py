@@ -23,7 +23,7 @@ _NOT_RESTARTED = "has not restarted; see its log"
 
 
 def shutdown(context: typer.Context) -> None:
-    """Stop the daemon. Tensors that processes hold stay valid."""
+    """Stop the daemon. Tensors that processes hold stay valid, except those of cuda_ipc."""
     daemon = daemon_of(context)
     news = ""
     try:
@@ -80,7 +80,7 @@ def _end_by_signal(daemon: Daemon, number: signal.Signals) -> bool:
 
 
 def restart(context: typer.Context) -> None:
-    """Replace the serving process, as after an upgrade. Entries in host memory stay."""
+    """Replace the serving process, as after an upgrade. All but cuda_ipc entries stay."""
     daemon = daemon_of(context)
     try:
         pid = _restart(daemon)

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from shmtensor._wire import replies
 from shmtensor._wire.entry import Kind, Origin
-from shmtensor._wire.limits import MAX_BATCH, check_name
+from shmtensor._wire.limits import MAX_BATCH, MAX_GPU_SEGMENT_BYTES, check_name
 from shmtensor._wire.replies import Reply
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
@@ -299,7 +299,7 @@ class Provide(Command[Reply]):
     op = "provide"
     draft: Text  # the pending version's id
     segment: Count
-    nbytes: Annotated[int, Meta(ge=0, lt=1 << 60)]  # its size, rounded up as the GPU requires
+    nbytes: Annotated[int, Meta(ge=0, le=MAX_GPU_SEGMENT_BYTES)]  # as the GPU rounded it up
 
 
 class MakeRoom(Command[replies.RoomMade]):

@@ -16,6 +16,7 @@ MAX_METADATA_BYTES = MIB
 MAX_METADATA_DEPTH = 32
 MAX_NAME_LENGTH = 255
 MAX_SEGMENTS = 8192  # of one version
+MAX_GPU_SEGMENT_BYTES = 1 << 44  # no quota bounds these, and their sum must fit in a message
 MAX_BATCH = 100_000  # names in one `put_many` or `get_many`
 
 DEFAULT_GRACE = 5.0  # seconds for which a restarted daemon waits for holders to connect again

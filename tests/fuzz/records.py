@@ -29,11 +29,12 @@ from shmtensord.state import reports
 from shmtensord.state.limits import Limits
 from shmtensord.state.model import Key, Peer, Record, Segment, Terms
 from shmtensord.state.store import Store
+from tests.daemon.gpu_stand_in import GPU
 from tests.fuzz import mutate
 from tests.fuzz.runner import check_message
 
 WORDS = [*mutate.TEXTS, "file_system", "file_descriptor", "cuda_ipc", "cpu", "cuda:0", "a" * 24]
-WORDS += ["id of sound"]
+WORDS += ["id of sound", "cuda_vmm", GPU]
 NUMBERS = [[7, "gone", 3], [7, "victim", 5], [7, "sound", 5], [7, "also gone", 9]]
 
 
@@ -57,7 +58,9 @@ def attempt(random, folder):
     passed = [("epoch", _memfd(b"now"))]
     in_fd_store = random.random() < 0.6
     in_slot = in_fd_store and random.random() < 0.6
-    victim = _save(folder, "victim", "1" * 24, passed if in_fd_store else None, in_slot=in_slot)
+    on_gpu = in_fd_store and random.random() < 0.3
+    fd_store = passed if in_fd_store else None
+    victim = _save(folder, "victim", "1" * 24, fd_store, in_slot=in_slot, on_gpu=on_gpu)
     _save(folder, "sound", "0" * 24, None)
     if random.random() < 0.8:
         damage = _damaged_slot if in_slot else _damaged
@@ -105,15 +108,21 @@ def _memfd(data):
     return handle
 
 
-def _save(folder, name, segment_id, fd_store, *, in_slot=False):
+def _save(folder, name, segment_id, fd_store, *, in_slot=False, on_gpu=False):
     """A version as the daemon keeps it. Returns its record's path."""
     strategy = "file_descriptor" if fd_store else "file_system"
     contents = Manifest.of_views(0, [Layout.contiguous("int32", [2])])
     contents.place(0, contents.add_storage(0, 0, 8), 0)
     terms = Terms(name, strategy, metadata=b"\x81\xa1k\x01", idle_ttl=60.0, owner=7, readers=7)
     creator, segments = Peer("p", 7, 1, "c", None, "h", (7,)), (Segment(segment_id, 8, strategy),)
+    if on_gpu:
+        segments = (Segment(segment_id, 8, "cuda_vmm", GPU),)
     record = Record(f"id of {name}", terms, creator, 1.0, 5, segments, contents.encode(), 8, 1)
-    if fd_store:
+    if on_gpu:
+        fd_store.append(("gAAAA", Handle(os.open(os.devnull, os.O_RDWR))))
+        home = folder / "state"
+        saved = records.Saved(record, "current", "now", ((0, int.from_bytes(b"gAAAA")),))
+    elif fd_store:
         fd_store.append(("s0", handle := _memfd(bytes(8))))
         home, saved = folder / "state", records.Saved(record, "current", "now", (inode(handle.fd),))
     else:
@@ -173,8 +182,12 @@ def _serve(store, backends, journal):
     for version in store.versions.values():
         record = version.record
         codec.decode(codec.encode(reports.entry(store, version)), PackedEntry).unpacked()
-        assert all(segment.device == "cpu" for segment in record.segments)
-        assert all(os.fstat(fd(each)).st_size >= each.size for each in record.segments)
+        for each in record.segments:
+            if each.device == "cpu":
+                assert os.fstat(fd(each)).st_size >= each.size
+            else:
+                assert each.strategy == "cuda_vmm"
+                assert os.path.samestat(os.fstat(fd(each)), os.stat(os.devnull))
         manifest.validate(record.manifest, [segment.size for segment in record.segments])
     for key in store.current:
         msgpack.packb((*key, store.next_number(key)))

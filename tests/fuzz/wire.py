@@ -71,6 +71,14 @@ SEQUELS = [
         {"op": "claim", "version_id": "v2", "segment": 0},
     ],
     [
+        {"op": "begin", "id": "v2", **TERMS, "strategy": "cuda_vmm"},
+        {"op": "allocate", "version_id": "v2", "sizes": [16], "device": GPU},
+        {"op": "make_room", "version_id": "v2", "where": GPU, "size": 16},
+        {"op": "provide", "id": "fds", "draft": "v2", "segment": 0, "nbytes": 1 << 21},
+        {"op": "commit", "version_id": "v2", "manifest": _manifest(), "stay_leased": True},
+        {"op": "claim", "version_id": "v2", "segment": 0, "describe": True},
+    ],
+    [
         {"op": "info", "name": "w", "version": None, "after": "v2", "wait": 0, "expires": 1e18},
         {"op": "lock", "id": "k1", "name": "w", "wait": 0},
         {"op": "resume", "leases": [["k2", "lock:x", False]]},
@@ -82,6 +90,7 @@ SEQUELS = [
 ]
 WORDS = [step["op"] for steps in [PUBLISH, *SEQUELS] for step in steps] + mutate.TEXTS
 WORDS += ["v1", "v2", "l1", "t1", "w", "file_system", "everyone", "root", "[z-a]", "*x" * 2000, GPU]
+WORDS += ["cuda_vmm", "cuda_ipc"]
 
 
 @contextlib.contextmanager
@@ -161,6 +170,9 @@ def _prepare(raw, op):
         raw.fds.append(fd := libc.memfd_create("shm-fuzz"))
         os.ftruncate(fd, 16)
         socket.send_fds(raw.side, [msgpack.packb({"id": "fds"})], [fd])
+    if op == "provide":
+        raw.fds.append(os.open(os.devnull, os.O_RDWR))
+        socket.send_fds(raw.side, [msgpack.packb({"id": "fds"})], raw.fds[-1:])
     for fd in raw.fds if op == "commit" else ():
         with contextlib.suppress(OSError):
             fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)

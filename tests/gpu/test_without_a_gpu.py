@@ -23,7 +23,7 @@ def test_a_publisher_is_told_the_cure(client):
 @pytest.mark.slow
 def test_a_keeper_that_cannot_see_the_gpu_says_so_and_leaves(daemon, client):
     connection = client.connection
-    draft = connection.call(Begin("w")).reply.id
+    draft = connection.call(Begin("w", strategy="cuda_ipc")).reply.id
     connection.call(Allocate(draft, [1], SOME_GPU))
     with pytest.raises(DeviceError, match="no GPU can be used"):
         connection.call(Export(draft, segment=0), wait=120)

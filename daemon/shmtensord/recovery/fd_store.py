@@ -71,7 +71,9 @@ class FdStore:
         if not all(each in self._passed for each in inodes):
             raise ValueError("its memory is not in the fd store")
         found = list(zip(segments, (self._passed[each] for each in inodes), strict=True))
-        for segment, (_, handle) in found:
+        for segment, (name, handle) in found:
+            if name.startswith(_ON_GPU) == (segment.device == HOST):
+                raise ValueError("a segment's fd is of another kind of memory")
             size = os.fstat(handle.fd).st_size
             if segment.device == HOST and size < segment.size:
                 raise ValueError(f"a segment holds {size} bytes of {segment.size}")

@@ -226,9 +226,10 @@ class Journal:
         """Call this before the commit, which must not happen if this raises. It may be repeated.
 
         After a crash, either all of these versions come back or none does. Versions on disk go
-        to the shelf instead.
+        to the shelf instead. A batch that has `file_system` members beside some on a GPU takes two
+        files, and a crash between them leaves only the first.
         """
-        where = usage.folder_of(batch[0].terms)
+        where = usage.TMPFS if self._is_in_files(batch[0]) else usage.RUNTIME_FOLDER
         try:
             self._write(batch, "current" if batch[0].key else "retired")
             where = usage.RUNTIME_FOLDER

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shmtensor._os import headroom
 from shmtensor._units import parse_duration, parse_size
-from shmtensor._wire.limits import HostStrategy
+from shmtensor._wire.limits import HostStrategy, Strategy
 
 Parser = Callable[[Any], object]
 
@@ -86,8 +86,7 @@ def _endpoint(value: object) -> tuple[str, int] | None:
     return ipv6 or host or "127.0.0.1", int(port)
 
 
-def _strategy(value: object) -> str:
-    choices = get_args(HostStrategy)
+def _strategy(value: object, choices: tuple[str, ...] = get_args(HostStrategy)) -> str:
     return _match("|".join(choices), value, " or ".join(choices))[0]
 
 
@@ -145,7 +144,7 @@ PRELOAD_KEYS: dict[str, Parser] = {
     "source": _text,
     "dtype": _text,
     "device": _text,
-    "strategy": _strategy,
+    "strategy": lambda value: _strategy(value, get_args(Strategy)),
     "subtree": _of_type("a key or a list of keys", str, int, list),
     "strip_prefix": _of_type("a prefix or a list of prefixes", str, list),
     "variant": _text,

@@ -51,7 +51,10 @@ def require_reader(peer: Peer, record: Record, *, to_see: bool = False) -> None:
 
 
 def require_no_readers(terms: Terms) -> None:
-    """For memory that whoever can read could also write: from `share`, or on a GPU."""
+    """For memory that whoever can read could also write: from `share`, or on a GPU.
+
+    Under `cuda_vmm` too, since each process chooses the access of its own mapping.
+    """
     if terms.readers is not None:
         raise InvalidRequestError(
             "readers= is for put() in host memory: other users could write to this entry"

@@ -1,5 +1,6 @@
 """The units as shipped: checked by systemd's own tool, and run by a real systemd."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from safetensors.numpy import save_file
 
 from shmtensor._wire import address as addresses
 from shmtensord.service.manager import MAX_STORED_IN_SYSTEMD
+from tests.daemon.gpu_stand_in import GpuClient
 from tests.daemon.service.service_manager import (
     ALICE,
     BOB,
@@ -74,6 +76,23 @@ def test_systemd_finds_no_fault_in_the_units(scope, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "shmtensord" not in result.stdout + result.stderr  # a misspelt key is only a warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scope", ["system"])
+def test_the_store_tells_apart_the_fds_of_one_device(systemd):
+    systemd.boot()
+    with contextlib.closing(GpuClient(systemd.folder / "shmtensor")) as raw:
+        memories = {name: raw.put_on_gpu(name) for name in "abc"}
+    pid = systemd.serving_pid()
+    systemd.systemctl("daemon-reload")
+    systemd.signal("KILL")
+    systemd.serving_pid(other_than=pid)
+    with contextlib.closing(GpuClient(systemd.folder / "shmtensor")) as raw:
+        assert all(raw.reads(memory, name) for name, memory in memories.items())
+        raw.ok("delete", name="b")
+        wait_until(memories["b"].is_freed)
+    assert not memories["a"].is_freed()
 
 
 @pytest.mark.slow

@@ -8,10 +8,16 @@ from typing import Any
 from shmtensor._os import handles
 from shmtensor._tree import manifest
 from shmtensor._tree.devices import HOST, is_gpu, segment_size
+from shmtensor._units import format_size
 from shmtensor._wire import commands, permits
-from shmtensor._wire.limits import MemoryKind, new_id
+from shmtensor._wire.limits import MAX_GPU_SEGMENT_BYTES, MemoryKind, new_id
 from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
-from shmtensor.errors import DaemonUnavailableError, InvalidRequestError, ShmTensorError
+from shmtensor.errors import (
+    DaemonUnavailableError,
+    InvalidRequestError,
+    OutOfSpaceError,
+    ShmTensorError,
+)
 from shmtensord.backends import file_descriptor
 from shmtensord.backends.cuda_ipc import DEVICE
 from shmtensord.backends.open_files import Inode, inode
@@ -102,6 +108,8 @@ def _new_segments(
         kind = kind_for(device, draft.record.terms)
         if is_gpu(device):
             access.require_no_readers(draft.record.terms)
+            if max(command.sizes) > MAX_GPU_SEGMENT_BYTES:
+                raise OutOfSpaceError(f"no GPU has room for {format_size(max(command.sizes))}")
         elif _is_freeing(context, kind, sum(command.sizes)) or request.side.is_congested():
             # The publisher may be counting on the memory of an entry that it has just deleted.
             yield A_MOMENT
@@ -133,7 +141,10 @@ def provide(context: Context, request: Incoming, command: commands.Provide) -> R
         raise InvalidRequestError(f"a segment of {size} bytes does not fit in {command.nbytes}")
     if len(request.handles) > 1:
         raise InvalidRequestError(f"a segment takes one fd, and {len(request.handles)} were sent")
-    _require_handles(request, 1)
+    if not request.handles:  # the kernel drops an fd that we have no room for
+        raise InvalidRequestError(
+            "no fd came with the segment; send one, or raise the daemon's 'ulimit -n'"
+        )
     segment = context.store.resize_segment(draft, command.segment, command.nbytes)
     exported.provide(segment, request.handles[0])
     return Reply()

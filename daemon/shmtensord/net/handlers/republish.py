@@ -59,7 +59,7 @@ def _for_follower(
     reply = yield from steps
     reply.epoch = context.journal.fd_store.epoch
     record = context.store.versions[reply.version_id].record
-    # Memory on a GPU goes with the daemon, and leaves its follower nothing to serve.
+    # A follower publishes again from a mapping of each segment, which only the host's allow.
     on_host = all(segment.device == HOST for segment in record.segments)
     if record.key and on_host and origin_of(record.terms) == "deployed":
         reply.deploy = _describe(context, record.key, record)
