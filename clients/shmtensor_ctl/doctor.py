@@ -32,7 +32,12 @@ import sys
 from shmtensor import DeviceError
 from shmtensor._segments.cuda import visible
 try:
-    print(", ".join(visible()))
+    names = visible()
+    from shmtensor._segments.cuda_driver import can_export
+    for index, name in enumerate(names):
+        if not can_export(index):
+            sys.exit(f"{name} cannot export memory as fds; publish with strategy='cuda_ipc'")
+    print(", ".join(names))
 except DeviceError as error:
     sys.exit(str(error).rpartition("; check")[0] or str(error))
 """
@@ -275,7 +280,7 @@ def remove_ipc(uid: int, root: Path = Path("/")) -> Finding:
 
 
 def cuda(devices: Path = Path("/dev")) -> Finding:
-    """Check that torch can use a GPU.
+    """Check that torch can use a GPU, and that each GPU supports `cuda_vmm`.
 
     The check runs in a child process, because torch takes seconds to import, and a broken driver
     can hang or crash the process that uses it.
