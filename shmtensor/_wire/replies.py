@@ -64,10 +64,8 @@ class Segments(Reply):
     kinds: tuple[MemoryKind, ...] = ()  # may be empty if all are on the host
 
 
-class Allocation(Segments, kw_only=True):
-    """New segments, for their publisher to fill."""
-
-    strategy: MemoryKind
+class Allocation(Segments):
+    """New segments, for their publisher to fill. It always has their `kinds`."""
 
 
 class Deploy(Struct):

@@ -66,7 +66,7 @@ class GpuClient(RawClient):
         return memory
 
     def add_host_segment(self):
-        kind = self.ok("allocate", version_id=self.draft, sizes=[16])["strategy"]
+        (kind,) = self.ok("allocate", version_id=self.draft, sizes=[16])["kinds"]
         os.pwrite(self.fds[-1], b"on the host", 0)
         if kind == "file_descriptor":
             fcntl.fcntl(self.fds[-1], libc.F_ADD_SEALS, SEALS)

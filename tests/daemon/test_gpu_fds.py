@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 
 import pytest
 
@@ -97,6 +98,17 @@ def test_a_full_stop_ends_only_what_has_a_part_on_a_gpu(start_daemon, connect):
     assert sorted(file.suffix for file in daemon.files()) == [".batch", ".segment"]
     daemon.start()
     assert connect(daemon).names() == ["host"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
+def test_a_socket_as_a_segment_is_not_taken_for_the_daemons_own(daemon, raw, connect, kind):
+    raw.begin_on_gpu()
+    with socket.socket(socket.AF_UNIX, kind) as sent:
+        raw.provide([sent.fileno()])
+    assert raw.commit().get("entry")
+    daemon.crash()
+    assert connect(daemon).names() == ["w"]
 
 
 def test_a_keepers_death_spares_the_other_kind_on_its_gpu():

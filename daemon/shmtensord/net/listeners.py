@@ -11,6 +11,7 @@ from typing import Literal
 from shmtensor._os.handles import Handle
 from shmtensor._wire import address
 from shmtensor.errors import ShmTensorError
+from shmtensord.recovery.stored_names import is_segment
 
 NOTIFY_SOCKET = "notify.sock"
 _SOCKETS = {address.REQUEST_SOCKET: socket.SOCK_STREAM, address.SIDE_SOCKET: socket.SOCK_SEQPACKET}
@@ -40,10 +41,11 @@ class Listeners:
         self.supervised = is_supervised(passed)
         self.folder = named.get("folder") or address.open_folder(path, create=True)
         self._lock = named.get("lock") or self._take_lock(path)
+        # A GPU segment's fd is whatever its publisher sent, which may be a socket.
         given = [
             socket.socket(fileno=os.dup(handle.fd))
-            for _, handle in passed
-            if stat.S_ISSOCK(os.fstat(handle.fd).st_mode)
+            for name, handle in passed
+            if not is_segment(name) and stat.S_ISSOCK(os.fstat(handle.fd).st_mode)
         ]
         by_kind = {sock.type: sock for sock in given}
         if given and set(by_kind) != set(_SOCKETS.values()):

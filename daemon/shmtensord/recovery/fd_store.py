@@ -3,7 +3,6 @@
 import base64
 import logging
 import os
-import re
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -13,17 +12,16 @@ from shmtensor._tree.devices import HOST
 from shmtensor._units import KIB
 from shmtensor._wire.limits import new_id
 from shmtensord.backends.open_files import Inode, inode
+from shmtensord.recovery.stored_names import ON_GPU, is_segment
 from shmtensord.state.model import Segment
 
 _EPOCH = "epoch"
 _SMALL = 256 * KIB
-_STORED_NAME = re.compile(r"s[0-9a-f]{1,4}|g[\w-]{4}")
-_ON_GPU = "g"  # the first letter of such a segment's name
 
 
 def _identity(name: str, fd: int) -> Inode:
     """What a record knows a stored fd by. No file system has the device number 0."""
-    return (0, int.from_bytes(name.encode())) if name.startswith(_ON_GPU) else inode(fd)
+    return (0, int.from_bytes(name.encode())) if name.startswith(ON_GPU) else inode(fd)
 
 
 class FdHolder(Protocol):
@@ -58,9 +56,7 @@ class FdStore:
             holder.store(_EPOCH, mark.fd)
         self.epoch = os.pread(mark.fd, 64, 0).decode()
         self.capacity = holder.capacity
-        self._passed = {
-            _identity(name, h.fd): (name, h) for name, h in passed if _STORED_NAME.fullmatch(name)
-        }
+        self._passed = {_identity(name, h.fd): (name, h) for name, h in passed if is_segment(name)}
         self._names: dict[str, str] = {}  # by segment id
         self._unused_names: list[str] = []
 
@@ -72,7 +68,7 @@ class FdStore:
             raise ValueError("its memory is not in the fd store")
         found = list(zip(segments, (self._passed[each] for each in inodes), strict=True))
         for segment, (name, handle) in found:
-            if name.startswith(_ON_GPU) == (segment.device == HOST):
+            if name.startswith(ON_GPU) == (segment.device == HOST):
                 raise ValueError("a segment's fd is of another kind of memory")
             size = os.fstat(handle.fd).st_size
             if segment.device == HOST and size < segment.size:
@@ -107,7 +103,7 @@ class FdStore:
 
     def _new_gpu_name(self) -> str:
         while True:
-            name = _ON_GPU + base64.urlsafe_b64encode(os.urandom(3)).decode()
+            name = ON_GPU + base64.urlsafe_b64encode(os.urandom(3)).decode()
             if name not in self._names.values():
                 return name
 

@@ -84,12 +84,11 @@ def abort_draft(context: Context, request: Incoming, version_id: str) -> None:
 
 def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Steps[Allocation]:
     segments = yield from with_room(context.store, lambda: _new_segments(context, request, command))
-    reply = Allocation(strategy=segments[0].strategy)
+    reply = Allocation(kinds=tuple(segment.strategy for segment in segments))
     try:
         for segment in segments:
             context.backends.of(segment).allocate(segment)
         context.hand_over(request, segments, reply)
-        reply.kinds = (reply.strategy,) * len(segments)
     except ShmTensorError:
         abort_draft(context, request, command.version_id)
         raise
