@@ -31,8 +31,9 @@ def patch(client: Client | None = None, *, gpu: bool = False) -> AbstractContext
     """From now on, transformers' and diffusers' own `from_pretrained` share their weights.
 
     In a `with` statement, that lasts until its end. A model that cannot be shared is loaded as
-    usual, with a warning that says why. A load onto a GPU is shared only with `gpu`, since every
-    process would see a write to its weights.
+    usual, with a warning that says why. A load onto a GPU is shared only with `gpu`, since its
+    weights are read-only there. It gets private copies before an optimizer's step,
+    `load_state_dict` or a PEFT merge, but any other write to them ends its use of the GPU.
     """
     return patching.patch(client, gpu=gpu)
 
@@ -115,8 +116,9 @@ def from_pretrained(
         given = source if loader is model_class else model_id_or_path  # a model may record it
         result = loader(given, **kwargs | _pinned(model_class, source, kwargs))
     parts = result if isinstance(result, torch.nn.Module) else getattr(result, "components", result)
-    # The class may have added layers that no `from_pretrained` loaded.
-    named = modules.named_tensors(parts)
+    # The class may have added layers that no `from_pretrained` loaded. What is private on a GPU
+    # stays so, since the model may write to it.
+    named = {name: each for name, each in modules.named_tensors(parts).items() if not each.is_cuda}
     interning.intern(to.client.connection, [named[name] for name in unshared(named)])
     return result
 

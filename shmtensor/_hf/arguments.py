@@ -81,6 +81,16 @@ def _one_device(kwargs: Mapping[str, Any]) -> object:
     return placed if re.fullmatch(r"cpu|cuda(:\d+)?|\d+", str(placed)) else None
 
 
+def device_map_of(load: Load) -> dict[str, Any] | None:
+    """The `device_map` of a load that can be shared, as accelerate records it on the model."""
+    placed = load.kwargs.get("device_map")
+    if placed is None or isinstance(placed, dict):
+        return placed and dict(placed)
+    if placed in _AUTOMATIC:
+        return {"": 0 if torch.cuda.device_count() else "cpu"}
+    return {"": torch.device(placed) if isinstance(placed, str) else placed}
+
+
 def dtype_of(load: Load) -> Any:
     """The dtype that the caller asked for, under either of its names."""
     return load.kwargs.get("dtype", load.kwargs.get("torch_dtype"))

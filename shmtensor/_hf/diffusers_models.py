@@ -11,6 +11,7 @@ from shmtensor._hf.interception import Load
 
 BASE_CLASS = diffusers.ModelMixin
 PER_CALLER: set[str] = set()
+RECORDS_DEVICE_MAP = True
 
 
 def fetch(load: Load) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from shmtensor._hf import interception
 from shmtensor._hf.interception import Load
+from shmtensor._models import interning
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
 from shmtensor._wire import address
@@ -35,10 +36,12 @@ def _load(client: Client | None, gpu: bool, reported: set[object], load: Load) -
 
     shared = None
     try:
-        shared = SharedLoad(
-            load, Destination(connected(client), may_be_on_gpu=gpu), as_if_private=True
-        )
-        return shared.model()
+        to = Destination(connected(client), may_be_on_gpu=gpu)
+        shared = SharedLoad(load, to, as_if_private=True)
+        model = shared.model()
+        if to.is_gpu:  # the program may go on to train it
+            interning.watch(model)
+        return model
     except Exception as error:
         reason = str(error) if isinstance(error, ShmTensorError) else repr(error)
         # A pipeline loads several models, and a daemon that is down or full fails them all alike.

@@ -85,6 +85,12 @@ class Destination:
     def is_gpu(self) -> bool:
         return is_gpu(device_name(self.device))
 
+    @property
+    def place(self) -> str | None:
+        """The device, for an entry's name. Writable weights are not for those who want none."""
+        name = device_name(self.device)
+        return f"{name} cuda_ipc" if self.put.get("strategy") == "cuda_ipc" else name
+
     def get_or_build(
         self,
         name: str,
@@ -124,6 +130,7 @@ class SharedLoad:
     def __init__(self, load: Load, to: Destination, *, as_if_private: bool = False) -> None:
         if load.source is None:
             raise arguments.refusal("state_dict", "only the first caller loads")
+        self._as_asked = load
         load, device = arguments.checked(load)
         self._load = load
         self._to = to
@@ -133,20 +140,46 @@ class SharedLoad:
         self._is_local = os.path.exists(load.source)
         self._origin = os.path.realpath(load.source) if self._is_local else os.fspath(load.source)
         self.loaded: Any = None  # the model, once this process has loaded it itself
+        self._rewind = skeletons.generators_now()
         self._new: set[str] = set()  # the names of its weights that no file gave
         self._deployed: str | None = None  # the entry's name, if it has a deployed version
 
     def model(self) -> Any:
+        """The shared model. After an error, `loaded` is None, or as a plain load gives it."""
+        if self._as_if_private and torch.get_default_device().type == "meta":
+            return self._as_asked.run()  # it has no weights to share
+        try:
+            model = self._shared()
+        except BaseException:
+            if self._to.is_gpu:
+                self._discard_load()
+            raise
+        finally:
+            self._record_device_map(self.loaded)
+        self._record_device_map(model)
+        return model
+
+    def _record_device_map(self, model: Any) -> None:
+        """A pipeline moves a model that has no such record to a device of its own choice."""
+        device_map = arguments.device_map_of(self._as_asked)
+        if model is not None and device_map and self._library.RECORDS_DEVICE_MAP:
+            model.hf_device_map = device_map
+
+    def _discard_load(self) -> None:
+        """Our load is on the host, and has drawn from the host's generator."""
+        if self.loaded is not None:
+            self.loaded = None
+            self._rewind()
+
+    def _shared(self) -> Any:
         """Bind a skeleton if that gives the same model. Else load, and share the weights."""
         load = self._load
-        if self._as_if_private and torch.get_default_device().type == "meta":
-            return load.run()  # it has no weights to share
         if self._as_if_private and torch.get_default_device().type != "cpu":
             raise InvalidRequestError("torch's default device is not the CPU; pass device_map=")
         if self._as_if_private and self._to.is_gpu and not self._to.may_be_on_gpu:
             raise InvalidRequestError(
-                "on a GPU, a write to a shared weight would reach every process; if this program "
-                "makes none, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
+                "on a GPU, shared weights are read-only; if this program changes them only through "
+                "optimizers, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
             )
         # Another program's class may have the same name as this one's, and other code.
         package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")
@@ -161,9 +194,19 @@ class SharedLoad:
         except progress.Stalled as stalled:
             _log.warning("shmtensor: %s, so this one loads it too", stalled)
             self._load_privately()
-            if not self._to.is_gpu:
+            if self._to.is_gpu:
+                self._load_onto_gpu()
+            else:
                 self._intern()
-        return self.loaded.to(self._to.device) if self._to.is_gpu else self.loaded
+        return self.loaded
+
+    def _load_onto_gpu(self) -> None:
+        """Replace our load on the host by a private one on the GPU."""
+        if self._as_if_private:
+            self._discard_load()
+            self.loaded = self._as_asked.run()
+        else:
+            self.loaded.to(self._to.device)
 
     def _load_privately(self) -> None:
         """Run the real load, unless that is done."""
@@ -182,6 +225,10 @@ class SharedLoad:
             self._load_privately()
             modules.refuse_repacked(self.loaded)
             has_own = self._as_if_private and self._new
+            if has_own and self._to.is_gpu:  # a plain load may draw them on the GPU
+                self._load_onto_gpu()
+                self._intern()
+                return
             is_mapped = not has_own and _lies_in_a_file(self.loaded)
             if self._deployed or self._to.needs_entry or is_mapped:
                 self._bind_loaded(label)
@@ -213,7 +260,7 @@ class SharedLoad:
         flat = weights.flatten(model, dtype=None, keep_private=False)
         flat.keeps_alignment = self._as_if_private
         layouts = [leaf.layout for leaf in flat.leaves]
-        fingerprint = revisions.digest([layouts, device_name(self._to.device), self._as_if_private])
+        fingerprint = revisions.digest([layouts, self._to.place, self._as_if_private])
         name = self._deployed or self._to.entry or f"{label}:{fingerprint[:8]}"
         grant = self._to.get_or_build(
             name,
@@ -363,7 +410,7 @@ class SharedLoad:
         module = self._load.model_class.__module__
         described = [
             *(self._origin, "" if "_modules." in module else module, load.model_class.__qualname__),
-            *(settings.releases(load.library), self._to.is_gpu and device_name(self._to.device)),
+            *(settings.releases(load.library), self._to.is_gpu and self._to.place),
             settings.of_class(load.model_class, self._library.BASE_CLASS),
             *(arguments.choice_of_weights(load), blueprint.identity(), self._as_if_private),
         ]

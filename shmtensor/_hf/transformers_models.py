@@ -17,6 +17,7 @@ from shmtensor.errors import InvalidRequestError
 
 BASE_CLASS = transformers.PreTrainedModel
 _IS_OLD = transformers.__version__.startswith("4.")
+RECORDS_DEVICE_MAP = _IS_OLD  # later versions do so only for a model on several devices
 
 # These change how a model runs and not its weights, so each caller may have its own.
 _OWN_FIELDS = {
