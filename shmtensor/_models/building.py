@@ -241,6 +241,8 @@ def _in_dtype(name: str, grant: Grant, dtype: Any, wait: float | None) -> Grant:
             )
         cast_name = f"cast/{str(dtype).removeprefix('torch.')}/{name}"[:MAX_NAME_LENGTH]
         terms = Begin(cast_name, idle_ttl=_CAST_IDLE_TTL, evictable=True, is_derived=True)
+        if grant.entry().strategy == "cuda_ipc":  # as the driver may be unable to export fds
+            terms.strategy = "cuda_ipc"
         connection = grant.hold.connection
         return publish.get_or_build(connection, terms, write, grant.reply.version_id, wait=wait)
     finally:

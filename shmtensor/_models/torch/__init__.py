@@ -9,7 +9,8 @@ that each such thing is either brought along, or refused by name before anything
 then undoes the others.
 
 1. It compares the slots, as `describing` gives them, with the entry:
-   names, shapes, dtypes, devices and ties.
+   names, shapes, dtypes, devices and ties. If the entry is read-only memory on a GPU,
+   `running_state` copies the tensors that the model may write to.
 2. `dependents` plans for the rest. `loose_tensors` finds the tensors outside the slots, `views`
    works out the same view of the new weight, and `derived` recognises copies that would go stale.
 3. `derived` empties torch's caches of the old weights.

@@ -8,9 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shmtensor._frameworks.torch import private
+from shmtensor._frameworks.torch import private, storages
 from shmtensor._frameworks.torch.subclasses import is_subclass
-from shmtensor._models.torch import derived, describing, loading, modules, skeletons
+from shmtensor._models.torch import (
+    derived,
+    describing,
+    loading,
+    modules,
+    running_state,
+    skeletons,
+    writes,
+)
 from shmtensor._models.torch.dependents import Dependents
 from shmtensor._models.torch.modules import Model, TensorSlot, named_tensors
 from shmtensor._segments import cuda_graphs
@@ -54,9 +62,10 @@ def match(model: Model, entry: Mapping[str, Any]) -> Match:
     # What is left are buffers that the module keeps. They may be from an earlier version, which
     # they would hold, so they are copied.
     copies: dict[int, Tensor] = {}
-    for name in slots.keys() - tensors.keys():
+    for name, device in _devices_of_the_rest(slots, tensors).items():
         own = slots[name].tensor
-        tensors[name] = copies.setdefault(id(own), own.clone())
+        tensors[name] = copies.setdefault(id(own), own.to(device, copy=True))
+    tensors |= running_state.private_copies(parts, tensors)
     _refuse(
         {_CAPTURED: [name for name in slots if _moves_under_a_graph(slots[name], tensors[name])]}
     )
@@ -68,6 +77,8 @@ def match(model: Model, entry: Mapping[str, Any]) -> Match:
 def bind(model: Model, entry: Mapping[str, Any]) -> None:
     """Point the model at the entry, and run its own loading code. Or raise, and change nothing."""
     parts, slots, dependents, states = match(model, entry)
+    if any(map(storages.is_read_only, dependents.tensors.values())):
+        writes.guard(parts.values())
     if not loading.has_own_code(model):
         _fill(parts, slots, dependents)
         return
@@ -81,6 +92,27 @@ def bind(model: Model, entry: Mapping[str, Any]) -> None:
         _put_back(parts, before.tensors)  # in case that has replaced some again
         before.restore_attributes()
         raise
+
+
+def _devices_of_the_rest(
+    slots: dict[str, TensorSlot], tensors: Mapping[str, Tensor]
+) -> dict[str, torch.device]:
+    """For the buffers that the entry lacks. Each goes where the weights nearest to it go.
+
+    It stays if those are where they were, since the module may have it elsewhere on purpose.
+    """
+    found = {}
+    for name in slots.keys() - tensors.keys():
+        found[name] = slots[name].tensor.device
+        steps = name.split(".")
+        for depth in reversed(range(len(steps))):
+            prefix = "".join(f"{step}." for step in steps[:depth])
+            nearest = next((key for key in tensors if key.startswith(prefix)), None)
+            if nearest is not None:
+                if tensors[nearest].is_cuda and not slots[nearest].tensor.is_cuda:
+                    found[name] = tensors[nearest].device
+                break
+    return found
 
 
 def _put_back(parts: dict[str, nn.Module], tensors: Mapping[str, Tensor]) -> None:

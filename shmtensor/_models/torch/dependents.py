@@ -72,7 +72,7 @@ class Dependents:
                 continue
             if view.data_ptr() == stored.data_ptr() and view.stride() == stored.stride():
                 continue
-            if torch.equal(view, stored):
+            if torch.equal(view, stored.to(view.device)):
                 self.tensors[name] = view
             else:
                 self.problems[_DIVERGED].append(name)

@@ -12,7 +12,7 @@ from shmtensor._frameworks.torch import private
 _STAND_IN = "_shmtensor_stand_in"
 
 
-class _Extent(NamedTuple):
+class Extent(NamedTuple):
     """The bytes of a storage from a tensor's first element to its last."""
 
     storage: int
@@ -20,7 +20,7 @@ class _Extent(NamedTuple):
     stop: int
 
 
-def _extent(tensor: Tensor) -> _Extent | None:
+def extent_of(tensor: Tensor) -> Extent | None:
     """None for a tensor with no elements, or one that is not plain and strided."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return None
@@ -30,7 +30,7 @@ def _extent(tensor: Tensor) -> _Extent | None:
     first = int(tensor.storage_offset())
     last = first + sum((size - 1) * step for size, step in _steps(tensor))
     identity = private.identity(getattr(storage, _STAND_IN, storage))
-    return _Extent(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
+    return Extent(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
 
 
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -40,7 +40,7 @@ def _steps(tensor: Tensor) -> list[tuple[int, int]]:
 
 def stand_in(tensor: Tensor) -> Tensor:
     """A tensor on the meta device. The views of `tensor` count as views of it from now on."""
-    if _extent(tensor) is None:
+    if extent_of(tensor) is None:
         return tensor.detach().to("meta")
     storage = tensor.untyped_storage()
     if not hasattr(storage, _STAND_IN):
@@ -54,14 +54,14 @@ class WeightIndex:
     """Finds the weights whose memory a tensor overlaps."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._by_storage: dict[int, list[tuple[str, _Extent]]] = defaultdict(list)
+        self._by_storage: dict[int, list[tuple[str, Extent]]] = defaultdict(list)
         for name, weight in weights.items():
-            span = _extent(weight)
+            span = extent_of(weight)
             if span:
                 self._by_storage[span.storage].append((name, span))
 
     def overlapping(self, tensor: Tensor) -> list[str]:
-        span = _extent(tensor)
+        span = extent_of(tensor)
         if span is None:
             return []
         candidates = self._by_storage.get(span.storage, ())
@@ -70,8 +70,8 @@ class WeightIndex:
 
 def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """The tensor that is to `new` what `view` is to `old`, if strides can express it."""
-    inner = _extent(view)
-    outer = _extent(old)
+    inner = extent_of(view)
+    outer = extent_of(old)
     assert inner and outer  # noqa: PT018
     is_alike = (view.shape, view.stride(), view.dtype) == (old.shape, old.stride(), old.dtype)
     if inner == outer and is_alike:  # it is the whole weight
@@ -81,7 +81,7 @@ def moved(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     has_gaps = outer.stop - outer.start != old.numel() * old.element_size()
     if has_gaps or inner.start < outer.start or inner.stop > outer.stop:
         return None
-    if _extent(new) is None or _steps(old) != _steps(new) or old.is_conj() or new.is_conj():
+    if extent_of(new) is None or _steps(old) != _steps(new) or old.is_conj() or new.is_conj():
         return None
     if view.dtype != old.dtype and new.dtype != old.dtype:  # its bytes now mean something else
         return None
