@@ -137,6 +137,8 @@ class Client:
             metadata: A dict of plain data, shown in the `Entry`.
             strategy: "file_descriptor", "file_system" or "disk". By default, the daemon's. With
                 "disk", the version is on the disk when the call returns, and outlives a reboot.
+                On a GPU, "cuda_vmm", the default, is read-only and outlives the daemon, and
+                "cuda_ipc" can be written by every holder.
             device: "cuda:N" or "cpu" moves the whole tree there. By default nothing moves.
             if_version: Publish only if this is the current version; 0 means only if absent.
             idle_ttl: Delete the entry after this many seconds with no lease.
@@ -321,8 +323,9 @@ class Client:
             framework: "torch", "numpy", "paddle" or "jax".
             mode: What a write to a tensor does. With "copy_on_write", it changes only this
                 process's copy. With "read_only", it is an error, and in torch a segfault. With
-                "shared", every holder sees it: that is for entries from `share` or on a GPU, and
-                is their default. For all others the default is "copy_on_write".
+                "shared", every holder sees it: that is for entries from `share` or "cuda_ipc", and
+                is their default. Other tensors on a GPU are always "read_only", and a write to one
+                breaks this process's CUDA context. For the rest the default is "copy_on_write".
             pin: Page-lock the host tensors where they lie, for fast copies to a GPU. They are then
                 read-only.
         """

@@ -1,4 +1,4 @@
-"""One contract for entries on a GPU, run on real hardware and on the simulator."""
+"""One contract for entries on a GPU under both strategies, for real hardware and the simulator."""
 
 import contextlib
 import json
@@ -24,7 +24,9 @@ from shmtensor._frameworks.torch import storages
 from shmtensor._segments import cuda
 from tests.harness import MIB, ROOT, is_gone, wait_until
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu", "under_each_strategy")]
+only_ipc = pytest.mark.parametrize("strategy", ["cuda_ipc"])
+only_vmm = pytest.mark.parametrize("strategy", ["cuda_vmm"])
 
 SIZE = 24 * MIB
 
@@ -45,7 +47,7 @@ def keepers(daemon):
     return found
 
 
-def test_round_trips_and_placement(gpu, daemon, client):
+def test_round_trips_and_placement(gpu, daemon, client, strategy):
     base = torch.randn(300, 300)
     tree = {"a": base[:4], "tied": base[:4], "over": base[2:6].t(), "column": base[10:, 7]}
     tree |= {
@@ -55,7 +57,9 @@ def test_round_trips_and_placement(gpu, daemon, client):
         "n": 3,
     }
     entry = client.put("w", tree, device="cuda:0")
-    assert (entry.strategy, entry.device, entry.writable) == ("cuda_ipc", gpu, True)
+    is_writable = strategy == "cuda_ipc"
+    mode = "shared" if is_writable else "read_only"
+    assert (entry.strategy, entry.device, entry.writable) == (strategy, gpu, is_writable)
     got = client.get("w")
     assert (got.pop("n"), got["a"] is got["tied"]) == (3, True)
     assert all(on_gpu(got[key]) and got[key].tolist() == tree[key].tolist() for key in got)
@@ -74,15 +78,17 @@ def test_round_trips_and_placement(gpu, daemon, client):
         ("cuda", [True] * 4),
     ):
         client.put("mixed", mixed, device=device)
-        back = client.get("mixed", mode="shared" if any(places) else None)
+        back = client.get("mixed", mode=mode if any(places) else None)
         assert list(map(on_gpu, back.values())) == places
         assert all(back[key].tolist() == mixed[key].tolist() for key in mixed)
 
     with client.create("made", 3, torch.int32, device="cuda") as made:
         made += 7
     arrived = pickle.loads(ForkingPickler.dumps(client.get("made")[1:]))
-    arrived += 1
-    assert made.tolist() == [7, 8, 8]
+    assert (arrived.tolist(), storages.is_read_only(arrived)) == ([7, 7], not is_writable)
+    if is_writable:
+        arrived += 1
+        assert made.tolist() == [7, 8, 8]
     client.put("placed", moved)
     assert client.get_or_create("placed", None, device="cuda:0").tolist() == base.tolist()
     with pytest.raises(InvalidRequestError, match="was deployed on cuda:"):
@@ -91,7 +97,7 @@ def test_round_trips_and_placement(gpu, daemon, client):
     assert on_gpu(client.get_or_create("host", lambda: torch.ones(1), device="cuda"))
 
 
-def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
+def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client, strategy):
     def layers():
         return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(5)))
 
@@ -106,7 +112,7 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
             with follower.current() as (model, seen):
                 got = model.state_dict()
                 assert all(on_gpu(got[k]) and got[k].cpu().equal(expected[k]) for k in got)
-        assert seen.version == entry.version
+        assert (seen.version, seen.strategy) == (entry.version, strategy)
         assert entry.bytes_by_device[gpu] <= 1.5 * entry.nbytes
         assert (first in entry.segments) == (step < 4)  # shared at first, and then moved out of
     follower.close()
@@ -114,18 +120,22 @@ def test_updates_stay_on_the_gpu_and_reach_a_following_model(gpu, client):
     assert [entry.version for entry in client.list(all=True)] == [7]
 
 
-def test_listings_and_refusals(gpu, daemon, client):
+def test_listings_and_refusals(gpu, daemon, client, strategy):
     client.put("w", {"gpu": torch.ones(MIB).cuda(), "host": torch.ones(256)})
-    by_device = {gpu: 10 * MIB, "cpu": 1024}
+    size = 10 if strategy == "cuda_ipc" else 4
+    by_device = {gpu: size * MIB, "cpu": 1024}
     assert client.stats().bytes_by_device == client.info("w").bytes_by_device == by_device
-    assert f"{gpu[:17]} 10.0 MiB" in daemon.ctl("list").stdout
-    assert [gpu, "10.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
+    assert f"{gpu[:17]} {size}.0 MiB" in daemon.ctl("list").stdout
+    assert [gpu, f"{size}.0", "MiB"] in map(str.split, daemon.ctl("stats").stdout.splitlines())
     assert not [m for m in psutil.Process(daemon.pid).memory_maps() if "/torch/" in m.path]
-    (keeper,) = keepers(daemon)
-    assert "expandable_segments:False" in keeper.environ()["PYTORCH_CUDA_ALLOC_CONF"]
+    if strategy == "cuda_ipc":
+        (keeper,) = keepers(daemon)
+        assert "expandable_segments:False" in keeper.environ()["PYTORCH_CUDA_ALLOC_CONF"]
+    else:
+        assert keepers(daemon) == []
 
-    for mode in ("copy_on_write", "read_only"):
-        with pytest.raises(InvalidRequestError, match="every holder can write"):
+    for mode in ("copy_on_write", "read_only" if strategy == "cuda_ipc" else "shared"):
+        with pytest.raises(InvalidRequestError, match=r"omit mode=, and clone\(\)"):
             client.get("w", mode=mode)
     with pytest.raises(DeviceError, match="framework='torch'"):
         client.get("w", framework="numpy")
@@ -139,13 +149,14 @@ def test_listings_and_refusals(gpu, daemon, client):
     assert [(entry.name, entry.num_leases) for entry in client.list(all=True)] == [("w", 0)]
 
 
-def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, client, run):
+def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, client, run, strategy):
     code = f"""
-        client.put("w", np.ones({SIZE}, np.uint8), device="cuda")
+        client.put("w", np.ones({SIZE}, np.uint8), device="cuda", strategy={strategy!r})
         w = client.get("w")
         from shmtensor._wire.commands import Export, Get
         unopened = client.connection.call(Get("w")).reply.id
-        client.connection.call(Export(unopened, segment=0))
+        if {strategy == "cuda_ipc"}:
+            client.connection.call(Export(unopened, segment=0))
         say(w[-1].item()); pause()
     """
     client.put("anchor", torch.ones(1), device="cuda")
@@ -153,21 +164,22 @@ def test_an_entry_outlives_its_publisher_and_its_memory_returns(gpu, daemon, cli
     publisher = run(daemon, code)
     assert publisher.hear() == "1"
     mine, other = client.get("w"), client.get("w")
-    other[0] = 5
     client.delete("w")
     publisher.kill()
     del other
     wait_until(lambda: client.stats().num_leases == 1)
     client.put("next", torch.zeros(SIZE, dtype=torch.uint8), device="cuda")
-    assert (mine[0].item(), mine[1:].min().item()) == (5, 1)
+    assert (mine.min().item(), mine.max().item()) == (1, 1)
     client.delete("next")
     del mine
     wait_until(lambda: free() > before - SIZE // 2)
 
-    (keeper,) = keepers(daemon)
+    started = keepers(daemon)
     client.delete("anchor")
-    wait_until(lambda: not psutil.pid_exists(keeper.pid))
-    assert list(Path("/dev/shm").glob(f"torch_{keeper.pid}_*")) == []
+    assert len(started) == (strategy == "cuda_ipc")
+    for keeper in started:
+        wait_until(lambda pid=keeper.pid: not psutil.pid_exists(pid))
+        assert list(Path("/dev/shm").glob(f"torch_{keeper.pid}_*")) == []
     daemon.wait_until_empty()
 
 
@@ -183,6 +195,7 @@ def test_out_of_device_memory_evicts_or_leaves_nothing(gpu, daemon, client):
     assert [entry.name for entry in client.list(all=True)] == ["anchor", "next"]
 
 
+@only_ipc
 @pytest.mark.parametrize("victim", ["keeper", "daemon"])
 def test_holders_learn_loudly_that_their_memory_is_gone(gpu, daemon, client, caplog, victim):
     client.put("host", torch.ones(1))
@@ -230,36 +243,62 @@ def test_other_visible_devices_and_a_fork(gpu, daemon, client, run):
     wait_until(lambda: client.stats().num_leases == 0)
 
 
-def test_models_and_checkpoints(gpu, daemon, client, tmp_path):
+def save_llama(folder):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 4096}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_models_and_checkpoints(gpu, daemon, client, tmp_path, strategy, family):
     transformers = pytest.importorskip("transformers")
     from tests.library.test_hf import TOKENS, save_tiny
 
-    saved = save_tiny(tmp_path).cuda()
+    saved = (save_llama if family == "llama" else save_tiny)(tmp_path).cuda()
+    key = "lm_head.weight" if family == "llama" else "transformer.wte.weight"
     tokens, model_class = TOKENS.cuda(), transformers.AutoModelForCausalLM
     for placed in ({"device_map": "cuda:0"}, {"device_map": {"": 0}}, {"device": "cuda"}):
-        model = shmtensor.hf.from_pretrained(model_class, tmp_path, client=client, **placed)
+        model = shmtensor.hf.from_pretrained(
+            model_class, tmp_path, client=client, strategy=strategy, **placed
+        )
         assert all(map(on_gpu, model.parameters()))
         assert torch.equal(model(tokens).logits, saved(tokens).logits)
-    assert [entry.version for entry in client.list()] == [1]
+    assert [(entry.version, entry.strategy) for entry in client.list()] == [(1, strategy)]
     assert client.put_module("half", model, dtype="float16").device == gpu
 
     client.put_checkpoint("called", tmp_path, device="cuda", dtype="bfloat16")
-    daemon.ctl("load", "typed", tmp_path, "--device", "cuda:0", "--dtype", "bfloat16")
+    daemon.ctl(
+        "load",
+        "typed",
+        tmp_path,
+        "--device",
+        "cuda:0",
+        "--strategy",
+        strategy,
+        "--dtype",
+        "bfloat16",
+    )
     for name in ("called", "typed"):
-        weight = client.get(name)["transformer.wte.weight"]
+        weight = client.get(name)[key]
         assert on_gpu(weight)
         assert torch.equal(weight, saved.lm_head.weight.bfloat16())
     client.export("typed", tmp_path / "out.safetensors")
     assert client.put_checkpoint("back", tmp_path / "out.safetensors").device == "cpu"
-    assert torch.equal(client.get("back")["transformer.wte.weight"], weight.cpu())
+    assert torch.equal(client.get("back")[key], weight.cpu())
     assert gpu in json.dumps(json.loads(daemon.ctl("inspect", "typed", "--json").stdout))
 
 
+@only_vmm
 def test_the_benchmark_runs(gpu):
     command = [sys.executable, "-m", "benchmarks.gpu", "--workers", "1", "--mib", "16"]
     assert "device MiB" in subprocess.check_output(command, text=True, cwd=ROOT)
 
 
+@only_ipc
 def test_queued_work_is_done_before_a_tensor_is_sent_and_its_handle_closed_before_its_release(
     gpu, client, monkeypatch
 ):

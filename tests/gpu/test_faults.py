@@ -16,6 +16,7 @@ from shmtensor._segments import cuda_graphs, mapping
 from tests.harness import MIB, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+under_each_strategy = pytest.mark.usefixtures("under_each_strategy")
 
 
 def net():
@@ -23,6 +24,7 @@ def net():
 
 
 @pytest.mark.parametrize("when", ["capture", "sticky error", "sticky error, at exit", "fork"])
+@under_each_strategy
 def test_dropping_the_last_tensor_never_aborts(request, daemon, client, run, when):
     if "sticky" in when:
         request.getfixturevalue("simulator")
@@ -41,7 +43,8 @@ def test_dropping_the_last_tensor_never_aborts(request, daemon, client, run, whe
     program.finish()
 
 
-def test_a_worker_may_have_an_older_torch_than_the_keeper(daemon, client, run):
+@under_each_strategy
+def test_a_worker_may_have_an_older_torch_than_the_publisher(daemon, client, run):
     if not (older := Path(sys.prefix, "older")).exists():
         pytest.skip("scripts/gpu-check --simulated installs the older torch")
     client.put("w", torch.arange(3), device="cuda")
@@ -56,7 +59,7 @@ def test_a_worker_may_have_an_older_torch_than_the_keeper(daemon, client, run):
 
 
 def test_a_failure_to_open_names_its_cause(daemon, client, run):
-    client.put("w", torch.ones(1), device="cuda")
+    client.put("w", torch.ones(1), device="cuda", strategy="cuda_ipc")
     code = """
         try:
             client.get("w")
@@ -68,6 +71,7 @@ def test_a_failure_to_open_names_its_cause(daemon, client, run):
     assert "container" not in said
 
 
+@under_each_strategy
 def test_a_captured_graph_keeps_its_weights_and_an_update_is_refused_by_name(client):
     client.put_module("net", net(), device="cuda")
     model, inputs, graph = net(), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
@@ -90,6 +94,7 @@ def test_a_captured_graph_keeps_its_weights_and_an_update_is_refused_by_name(cli
     follower.close()
 
 
+@under_each_strategy
 def test_a_graph_from_before_our_first_call_protects_the_private_weights(daemon, client, run):
     client.put_module("net", nn.Linear(4, 4), device="cuda")
     code = """
@@ -111,6 +116,7 @@ def test_a_graph_from_before_our_first_call_protects_the_private_weights(daemon,
     assert "CUDA graph" in run(daemon, code).finish()
 
 
+@under_each_strategy
 def test_a_compiled_module_can_be_captured(client):
     client.put_module("net", net(), device="cuda")
     model, inputs = client.bind("net", net()), torch.ones(4, device="cuda")
@@ -124,6 +130,7 @@ def test_a_compiled_module_can_be_captured(client):
     graph.reset()
 
 
+@under_each_strategy
 def test_memory_is_not_opened_while_another_thread_captures(client, monkeypatch):
     client.put("w", ones := torch.ones(4, device="cuda"))
     is_waiting = threading.Event()
@@ -138,6 +145,7 @@ def test_memory_is_not_opened_while_another_thread_captures(client, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@under_each_strategy
 def test_a_bound_model_keeps_its_parameters_and_can_be_scripted_and_compiled(client):
     client.put_module("net", published := net().cuda())
     model, inputs = net(), torch.ones(4, device="cuda")
@@ -159,6 +167,7 @@ def test_the_cure_for_a_module_on_another_device_works(client):
     assert torch.equal(client.bind("net", model.to("meta"))(inputs), published(inputs))
 
 
+@under_each_strategy
 def test_an_empty_tensor_can_be_saved(client, tmp_path):
     client.put("w", {"empty": torch.empty(0, 2, dtype=torch.float64)}, device="cuda")
     torch.save(client.get("w"), tmp_path / "w.pt")
@@ -166,6 +175,7 @@ def test_an_empty_tensor_can_be_saved(client, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["cpu", "cuda"])
+@under_each_strategy
 def test_a_cast_synchronizes_a_few_times_and_not_for_each_tensor(simulator, client, source):
     model = nn.Sequential(*(nn.Linear(9, 9) for _ in range(150)), nn.Linear(3000, 7001)).to(source)
     before = simulator.simWaits()
@@ -175,6 +185,7 @@ def test_a_cast_synchronizes_a_few_times_and_not_for_each_tensor(simulator, clie
     assert all(torch.equal(got[k], v.bfloat16().cuda()) for k, v in model.state_dict().items())
 
 
+@under_each_strategy
 def test_a_trainer_updates_in_the_entrys_dtype_on_each_tensors_device(simulator, client):
     model = nn.Sequential(*(nn.Linear(9, 9) for _ in range(150))).cuda()
     model[0].cpu()
@@ -223,7 +234,8 @@ def test_pinning_copies_nothing_and_ends_with_the_last_tensor(client, strategy):
         client.get("w", pin=True, mode="copy_on_write")
 
 
-def test_clones_and_rollbacks_share_the_memory(client):
+@under_each_strategy
+def test_clones_and_rollbacks_share_the_memory(client, strategy):
     client.put("w", torch.ones(3), device="cuda", keep=1)
     client.put("w", torch.zeros(3), device="cuda")
     used = client.stats().used_bytes
@@ -232,8 +244,10 @@ def test_clones_and_rollbacks_share_the_memory(client):
     assert (client.get("w").tolist(), client.get("zeros").tolist()) == ([1] * 3, [0] * 3)
     assert (client.get("w").is_cuda, client.get("zeros").is_cuda) == (True, True)
     assert client.stats().used_bytes == used
+    assert [entry.strategy for entry in client.list()] == [strategy] * 2
 
 
+@under_each_strategy
 def test_torchao_weights(client):
     quantization = pytest.importorskip("torchao.quantization")
     model, inputs = nn.Sequential(nn.Linear(64, 64)).cuda(), torch.ones(2, 64, device="cuda")
