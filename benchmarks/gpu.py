@@ -1,12 +1,14 @@
-"""On cuda:0: attaching beside private loads, publishing, and copying from pinned memory."""
+"""On cuda:0: attaching and publishing under each strategy, and copying from pinned memory."""
 
 import argparse
+import functools
 import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
+from typing import Final
 
 import safetensors.torch
 import torch
@@ -15,16 +17,16 @@ import shmtensor
 from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
 from shmtensor._units import MIB
 
+STRATEGIES: Final = ("cuda_vmm", "cuda_ipc")
+
 
 def worker(client: shmtensor.Client, path: str, pipe: Connection) -> None:
     device = "cuda:0"
     torch.zeros(1, device=device)  # a worker's CUDA context is the same either way
     pipe.send(None)
-    while way := pipe.recv():
+    for way in iter(pipe.recv, ""):
         began = time.perf_counter()
-        weights = (
-            client.get("weights") if way == "attach" else safetensors.torch.load_file(path, device)
-        )
+        weights = safetensors.torch.load_file(path, device) if way == "load" else client.get(way)
         torch.cuda.synchronize()
         pipe.send(time.perf_counter() - began)
         pipe.recv()
@@ -39,15 +41,19 @@ def transfers(client: shmtensor.Client, tensors: dict[str, torch.Tensor]) -> Non
         torch.cuda.synchronize()
         return copies
 
-    client.put("anchor", torch.ones(1), device="cuda:0")  # so that the keeper stays
+    # This entry makes the keeper stay.
+    client.put("anchor", torch.ones(1), device="cuda:0", strategy="cuda_ipc")
     whole = torch.cat([tensor.flatten() for tensor in tensors.values()])
-    publishing = {
-        "one plain copy": lambda: to_gpu([whole]),
-        "put": lambda: client.put("weights", tensors, device="cuda:0"),
-    }
-    seconds = medians(publishing, rounds=5, between=lambda: delete_and_settle(client))
-    ratio = seconds["one plain copy"] / seconds["put"]
-    report("publish rate / one plain host-to-device copy's", ratio, "", in_ms(seconds))
+    for strategy in STRATEGIES:
+        put = functools.partial(client.put, "weights", tensors, device="cuda:0", strategy=strategy)
+        publishing: dict[str, Callable[[], object]] = {
+            "one plain copy": lambda: to_gpu([whole]),
+            "put": put,
+        }
+        seconds = medians(publishing, rounds=5, between=lambda: delete_and_settle(client))
+        ratio = seconds["one plain copy"] / seconds["put"]
+        what = f"{strategy}: publish rate / one plain host-to-device copy's"
+        report(what, ratio, "", in_ms(seconds))
 
     client.put("host", tensors)
     pinned = client.get("host", pin=True)
@@ -92,19 +98,24 @@ def main() -> None:
         for pipe in pipes:
             pipe.recv()
         seconds = {}
-        free = torch.cuda.mem_get_info()[0]
-        for way in ("load", "attach"):
-            if way == "attach":
-                client.put("weights", tensors, device="cuda:0")
+        for strategy in (None, *STRATEGIES):
+            way = strategy or "load"
+            torch.cuda.empty_cache()
+            free = torch.cuda.mem_get_info()[0]
+            if strategy:
+                client.put(way, tensors, device="cuda:0", strategy=strategy)
             times = []
             for _ in range(5):
                 times += ask_each(way)
                 used = (free - torch.cuda.mem_get_info()[0]) / MIB
                 ask_each("let go")
             seconds[way] = statistics.median(times)
-            what = "the keeper's context included" if way == "attach" else "private copies"
+            what = {"load": "private copies", "cuda_ipc": "cuda_ipc and its keeper"}.get(way, way)
             report(f"device MiB, {len(pipes)} workers, {what}", used)
-        report("private load / attach", seconds["load"] / seconds["attach"], "", in_ms(seconds))
+        for strategy in STRATEGIES:
+            ratio = seconds["load"] / seconds[strategy]
+            report(f"{strategy}: private load / attach", ratio, "", in_ms(seconds))
+            client.delete(strategy)
         for pipe, process in zip(pipes, workers, strict=True):
             pipe.send("")
             process.join()

@@ -8,6 +8,7 @@ This process only holds the fd, as the daemon does. Each step runs in a process 
 """
 
 import ctypes
+import os
 import socket
 import subprocess
 import sys
@@ -129,7 +130,11 @@ def step(premise: str, name: str, fd: int, *arguments: str) -> str:
     return done.stdout.strip()
 
 
-def prove(writes: list[str]) -> None:
+def prove() -> None:
+    writes = list(WRITES)
+    if "CUDA_SIM_FOLDER" in os.environ:
+        print("gpu-check: these GPUs are simulated, and cannot run the compiled kernel", flush=True)
+        writes.remove("kernel")
     ours, theirs = socket.socketpair()
     step("the driver can export GPU memory as an fd", "export", theirs.fileno())
     (fd,) = socket.recv_fds(ours, 1, 1)[1]
@@ -147,12 +152,10 @@ def prove(writes: list[str]) -> None:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case []:
-            prove(list(WRITES))
-        case ["--simulated"]:  # the simulator cannot run a compiled kernel
-            prove([how for how in WRITES if how != "kernel"])
+            prove()
         case ["export", channel]:
             export(int(channel))
         case ["import", fd, *how]:
             read_then_write(int(fd), *how)
         case _:
-            sys.exit("usage: gpu_premises.py [--simulated]")
+            sys.exit("usage: gpu_premises.py")

@@ -1,6 +1,7 @@
 """What CUDA allows and refuses. On a real GPU, these tests check the simulator's rules."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -379,6 +380,27 @@ def test_an_unmap_before_the_work_has_ended_is_counted(
     assert simulator.simEarlyUnmaps() - before == early
 
 
+def test_closing_an_ipc_handle_before_the_work_has_ended_is_counted(simulator):
+    memory = torch.ones(1, device="cuda:0")
+    exported = ctypes.create_string_buffer(64)
+    assert simulator.cudaIpcGetMemHandle(exported, ctypes.c_void_p(memory.data_ptr())) == 0
+    code = f"""
+        import ctypes
+        class Handle(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_char * 64)]
+        simulator = ctypes.CDLL(None)
+        at = ctypes.c_void_p()
+        for wait in (True, False):
+            assert not simulator.cudaIpcOpenMemHandle(ctypes.byref(at), Handle({exported.value}), 1)
+            call("cuMemcpyDtoD", at.value, at.value, 4)
+            if wait:
+                call("cuCtxSynchronize")
+            assert not simulator.cudaIpcCloseMemHandle(at)
+            print(simulator.simEarlyUnmaps())
+    """
+    assert output(code).split() == ["0", "1"]
+
+
 @pytest.mark.parametrize("switch", ["CUDA_SIM_NO_VMM", "CUDA_SIM_NO_FDS"])
 def test_a_switch_takes_away_the_export_of_fds(simulator, grain, monkeypatch, switch):
     attributes = driver.CUdevice_attribute
@@ -410,7 +432,7 @@ def test_in_exclusive_mode_one_process_at_a_time_has_a_context(simulator):
 
 
 def premises(**variables):
-    command = [sys.executable, ROOT / "scripts/gpu_premises.py", "--simulated"]
+    command = [sys.executable, ROOT / "scripts/gpu_premises.py"]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
