@@ -284,8 +284,8 @@ class Grow(Command[Reply]):
     log_size: Count = 0
 
 
-class Allocate(Command[replies.Allocation]):
-    """Add new segments to a pending version."""
+class Allocate(Command[replies.Segments]):
+    """Add new segments to a pending version. The reply always has their `kinds`."""
 
     op = "allocate"
     version_id: Text

@@ -64,10 +64,6 @@ class Segments(Reply):
     kinds: tuple[MemoryKind, ...] = ()  # may be empty if all are on the host
 
 
-class Allocation(Segments):
-    """New segments, for their publisher to fill. It always has their `kinds`."""
-
-
 class Deploy(Struct):
     """What a follower keeps of a deployed version, to give it back after a full stop."""
 

@@ -11,7 +11,7 @@ from shmtensor._tree.devices import HOST, is_gpu, segment_size
 from shmtensor._units import format_size
 from shmtensor._wire import commands, permits
 from shmtensor._wire.limits import MAX_GPU_SEGMENT_BYTES, MemoryKind, new_id
-from shmtensor._wire.replies import Allocation, Description, Reply, RoomMade
+from shmtensor._wire.replies import Description, Reply, RoomMade, Segments
 from shmtensor.errors import (
     DaemonUnavailableError,
     InvalidRequestError,
@@ -82,9 +82,9 @@ def abort_draft(context: Context, request: Incoming, version_id: str) -> None:
 # Segments
 
 
-def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Steps[Allocation]:
+def allocate(context: Context, request: Incoming, command: commands.Allocate) -> Steps[Segments]:
     segments = yield from with_room(context.store, lambda: _new_segments(context, request, command))
-    reply = Allocation(kinds=tuple(segment.strategy for segment in segments))
+    reply = Segments(kinds=tuple(segment.strategy for segment in segments))
     try:
         for segment in segments:
             context.backends.of(segment).allocate(segment)
