@@ -523,6 +523,9 @@ class Client:
         No object and no value changes, and other threads may be using the model meanwhile. A later
         write changes only this process's copy. The entry goes when its last holder does.
 
+        On a GPU only parameters move. Their memory is read-only there, and each gets a private
+        copy back before a torch operation writes to it.
+
         What cannot move safely stays where it is, and the report says why.
         """
         return interning.intern(self.connection, module_or_tree)

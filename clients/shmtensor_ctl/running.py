@@ -24,7 +24,7 @@ def run(
     context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="With its arguments.")],
     gpu: Annotated[
-        bool, typer.Option("--gpu", help="Share on a GPU too, where all see any write.")
+        bool, typer.Option("--gpu", help="Share parameters on GPUs too, read-only.")
     ] = False,
     require: Annotated[
         bool, typer.Option("--require", help="Raise an error in place of a private copy.")

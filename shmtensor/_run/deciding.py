@@ -19,10 +19,11 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
+from shmtensor._models.uncompiled import never_compiled
 from shmtensor._os import libc
 from shmtensor._os.unpatched import get_ident
 from shmtensor._run import families, private_torch, stacks, tripwires
-from shmtensor._run.private_torch import WEIGHT_TABLES, children, never_compiled
+from shmtensor._run.private_torch import WEIGHT_TABLES, children
 from shmtensor._run.tripwires import Excuse, Wiring, no_excuse
 from shmtensor._session import forks
 

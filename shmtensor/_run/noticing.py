@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from shmtensor._models.uncompiled import never_compiled
 from shmtensor._run import families, private_torch, stacks, tripwires
 from shmtensor._run.deciding import DECIDER
-from shmtensor._run.private_torch import WEIGHT_TABLES, never_compiled
+from shmtensor._run.private_torch import WEIGHT_TABLES
 
 _is_paused = ContextVar("is_paused", default=False)
 

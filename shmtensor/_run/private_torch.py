@@ -3,32 +3,18 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
 
-F = TypeVar("F", bound=Callable[..., Any])
+from shmtensor._models.uncompiled import never_compiled
 
 WEIGHT_TABLES = ("_parameters", "_buffers")  # where `Module.__getattr__` finds a module's weights
 
 _C: Any = torch._C
 _SCRIPT_METHOD: Any = getattr(_C, "ScriptMethod", None)
 _script_call: Any = _SCRIPT_METHOD and vars(_SCRIPT_METHOD)["__call__"]
-
-
-def never_compiled(function: F) -> F:
-    """A decorator: `torch.compile` makes no graph of this function, nor of those that it calls.
-
-    Unlike `torch.compiler.disable`, it imports nothing, and causes no graph break.
-    """
-    frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:  # torch 2.6
-        frames.skip_code(function.__code__)
-    return function
 
 
 def is_tracing() -> bool:

@@ -21,6 +21,7 @@ from torch.nn import Module
 from shmtensor._frameworks.torch import reducers
 from shmtensor._hf import patching
 from shmtensor._models import interning
+from shmtensor._models.interning import report
 from shmtensor._os import unpatched
 from shmtensor._os.threads import start_thread
 from shmtensor._run import daemons, families
@@ -72,11 +73,12 @@ def intern(model: Module) -> None:
 def _move(model: Module) -> Failure | None:
     """Intern the model. Returns the main reason for any bytes that stay private."""
     interning.let_go_if_overwritten()
-    if not WeightSurvey([model]).private_bytes:  # weights in a mapped file need no daemon
+    if not WeightSurvey([model]).unwanted_bytes:  # weights in a mapped file need no daemon
         return None
     connection = daemons.client().connection
     with _reporter.in_torch:
-        reasons = interning.intern(connection, model).reasons
+        reasons = interning.intern(connection, model, on_gpus=OPTIONS.gpu).reasons
+    reasons.pop(report.NOT_A_PARAMETER, None)
     return Failure(max(reasons, key=reasons.__getitem__), InvalidRequestError) if reasons else None
 
 
@@ -205,10 +207,10 @@ class _Reporter:
         channel = self._connection.open(patience=0)
         serial = next(self._serials)
         shared, private, reasons = self._figures
-        report = (shared, private, dict(reasons), self.fallbacks)
-        if (channel, report) != self._told:
-            self._connection.call(ReportWeights(serial, *report), patience=0)
-            self._told = (channel, report)
+        figures = (shared, private, dict(reasons), self.fallbacks)
+        if (channel, figures) != self._told:
+            self._connection.call(ReportWeights(serial, *figures), patience=0)
+            self._told = (channel, figures)
 
 
 _noted: dict[int, tuple[weakref.ref[Module], str]] = {}  # by the module's id

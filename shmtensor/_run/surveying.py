@@ -6,14 +6,15 @@ other users of each storage, which would stall the program.
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 from torch.nn import Module
 
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._models.interning import finding, report
 from shmtensor._os import memory
+from shmtensor._run.options import OPTIONS
 
 _PRIVATE_PART = 0.05  # a model with no more than this in private memory counts as shared
 
@@ -28,8 +29,8 @@ class WeightSurvey:
         with private.plain_calls():
             found = finding.find(models)
             self.private.update(found.others)
-            if self.private[report.ON_A_DEVICE]:
-                self._count_entries_on_gpus(models)
+            for used in found.on_gpus.values():
+                self._count_on_gpu(used, why)
             files = memory.mapped_files()
             for used in found.storages.values():
                 self._count(used.storage, files, why)
@@ -48,17 +49,14 @@ class WeightSurvey:
         else:
             self.in_files += nbytes - written
 
-    def _count_entries_on_gpus(self, models: Sequence[Module]) -> None:
-        weights = [each for model in models for each in (*model.parameters(), *model.buffers())]
-        sizes = {
-            private.identity(storage): storage.nbytes()
-            for weight in weights
-            if weight.is_cuda
-            for storage in _storages_of(weight)
-            if storages.locate(storage)
-        }
-        self.in_shared_memory += sum(sizes.values())
-        self.private[report.ON_A_DEVICE] -= sum(sizes.values())
+    def _count_on_gpu(self, used: finding.Used, why: str) -> None:
+        nbytes = used.storage.nbytes()
+        if storages.locate(used.storage):
+            self.in_shared_memory += nbytes
+        elif not OPTIONS.gpu:
+            self.private[report.ON_A_GPU] += nbytes
+        else:
+            self.private[why if used.may_be_read_only else report.NOT_A_PARAMETER] += nbytes
 
     @property
     def shared_bytes(self) -> int:
@@ -69,13 +67,10 @@ class WeightSurvey:
         return self.private.total()
 
     @property
+    def unwanted_bytes(self) -> int:
+        """The private ones, but for the buffers on a GPU, which are meant to be so."""
+        return self.private_bytes - self.private[report.NOT_A_PARAMETER]
+
+    @property
     def is_shared(self) -> bool:
-        return self.private_bytes <= _PRIVATE_PART * (self.shared_bytes + self.private_bytes)
-
-
-def _storages_of(weight: Tensor) -> Iterator[UntypedStorage]:
-    if hasattr(weight, "__tensor_flatten__"):
-        for name in weight.__tensor_flatten__()[0]:
-            yield from _storages_of(getattr(weight, name))
-    elif not (weight.is_sparse or weight.is_sparse_csr):
-        yield weight.untyped_storage()
+        return self.unwanted_bytes <= _PRIVATE_PART * (self.shared_bytes + self.unwanted_bytes)

@@ -20,9 +20,10 @@ from typing import Any, Protocol
 import torch
 from torch.nn import Module
 
+from shmtensor._models.uncompiled import never_compiled
 from shmtensor._os.unpatched import get_ident
 from shmtensor._run import private_torch
-from shmtensor._run.private_torch import WEIGHT_TABLES, never_compiled
+from shmtensor._run.private_torch import WEIGHT_TABLES
 
 Excuse = Callable[[], bool]  # true for as long as a wire should let reads pass
 

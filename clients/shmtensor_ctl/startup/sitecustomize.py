@@ -80,5 +80,8 @@ def _run_the_one_that_we_hide() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterImport())
+    _hook = _AfterImport()
+    sys.meta_path.insert(0, _hook)
     _run_the_one_that_we_hide()
+    # That one may have put a hook of its own first, which would find torch without asking ours.
+    sys.meta_path.sort(key=lambda finder: finder is not _hook)

@@ -11,9 +11,16 @@ memory under each *storage*, so that views, ties and subclasses follow by themse
     watching    letting go, in the same way, of an entry that a model was bound to
     pause       keeping other threads still during all of that
 
+A GPU has no copy-on-write. Its shared memory is read-only, so only parameters move there:
+
+    gpu_moves       comparing and exchanging their memory
+    gpu_regions     giving them private memory again before a write
+    gpu_remapping   doing that at the same addresses, for the sake of CUDA graphs
+    write_barrier   hearing of that write in time
+
 It rests on three rules. A name only leads to entries that may be equal, and a comparison of every
-byte decides. A storage's memory is read or exchanged only in a pause. And every step leaves the
-model whole, so that an error or an interrupt costs only the sharing.
+byte decides. A storage's memory is read or exchanged only while nothing can write to it. And
+every step leaves the model whole, so that an error or an interrupt costs only the sharing.
 
 This module imports no framework until it is called, since `client` imports it.
 """
@@ -31,15 +38,16 @@ __all__ = ["InternReport", "intern", "let_go_if_overwritten", "watch"]
 _turn = threading.RLock()
 
 
-def intern(connection: Connection, module_or_tree: Any) -> InternReport:
+def intern(connection: Connection, module_or_tree: Any, *, on_gpus: bool = True) -> InternReport:
     """As `Client.intern`. With nothing left to move, it makes no request and pauses no thread."""
     from shmtensor._frameworks.torch import private
-    from shmtensor._models.interning import entries, finding, verdicts
+    from shmtensor._models.interning import entries, finding, gpu_regions, verdicts
 
     forks.notice()
     with _turn, private.plain_calls():
         regions.let_go_of_overwritten()
-        with verdicts.judging(finding.find(module_or_tree)) as (movable, tally):
+        gpu_regions.let_go_of_unused()
+        with verdicts.judging(finding.find(module_or_tree), on_gpus) as (movable, tally):
             entries.move_all(connection, movable, tally)
         return tally.report()
 

@@ -1,8 +1,8 @@
 """Find the entry that has the same bytes as some storages, or publish one, and move onto it.
 
 Storages go in *batches*, with an entry for each, so that only one batch exists twice at a time. The
-entry is named `interned/DIGEST/N`. The digest covers the size and a sample of each weight, and N
-tells apart the entries whose weights differ only elsewhere. No entry is ever replaced.
+entry is named `interned/DIGEST/N`. The digest covers the GPU, if any, and the size and a sample of
+each weight. N tells apart the entries whose weights differ only elsewhere. None is ever replaced.
 
 A batch moves onto an entry only if all its *weights* are equal. Buffers and other tensors ride
 along as *extras*. Those that differ get an entry of their own, so that a counter or a cache in each
@@ -16,13 +16,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from shmtensor._entries import publish, read
 from shmtensor._entries.draft import Draft
-from shmtensor._models.interning import moves, pause, report
+from shmtensor._models.interning import gpu_moves, moves, pause, report
 from shmtensor._models.interning.moves import Exchange, Move
 from shmtensor._models.interning.regions import EntryRegion
 from shmtensor._models.interning.report import ByteTally
 from shmtensor._os import libc
+from shmtensor._segments import cuda
 from shmtensor._segments.host import HostWriter
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
@@ -49,8 +52,14 @@ class _MoveBatch(NamedTuple):
         return self.weights + self.extras
 
     @property
+    def is_on_gpu(self) -> bool:
+        return self.weights[0].storage.device.type == "cuda"
+
+    @property
     def prefix(self) -> str:
         digest = hashlib.sha256()
+        if self.is_on_gpu:
+            digest.update(cuda.name_of(self.weights[0].storage.device).encode())
         for move in self.weights:
             digest.update(b"%d:%d:%b" % _likeness(move))
         return f"interned/{digest.hexdigest()[:16]}/"
@@ -58,22 +67,19 @@ class _MoveBatch(NamedTuple):
 
 def move_all(connection: Connection, movable: list[Move], tally: ByteTally) -> None:
     """Make the moves, and count each in the tally."""
-    if not movable:
-        return
+    by_device: dict[torch.device, list[Move]] = defaultdict(list)
+    for move in movable:
+        by_device[move.storage.device].append(move)
     reason = report.CHANGING
     try:
-        pause.run(move.take_sample() for move in movable)
-        # This order does not depend on the tensors' names, or on their order in the model.
-        ordered = sorted(movable, key=_likeness)
-        weights = [move for move in ordered if move.used.is_weight]
-        extras = [move for move in ordered if not move.used.is_weight]
-        batches = list(_batches(weights))
-        if batches and _size(batches[-1].weights + extras) <= BATCH_BYTES:
-            batches[-1].extras.extend(extras)
-        for batch in batches:
-            _move_batch(connection, batch)
-        for batch in _batches([move for move in extras if not move.is_done]):
-            _move_batch(connection, batch)
+        for device, some in by_device.items():
+            if device.type == "cpu":
+                pause.run(move.take_sample() for move in some)
+                _move_in_batches(connection, some)
+            else:
+                with gpu_moves.keeping_still(some):
+                    gpu_moves.take_samples(some)
+                    _move_in_batches(connection, some)
     except pause.BusyError:
         reason = report.BUSY
     for move in movable:
@@ -81,6 +87,20 @@ def move_all(connection: Connection, movable: list[Move], tally: ByteTally) -> N
             tally.moved += move.nbytes
         else:
             tally.private[reason] += move.nbytes
+
+
+def _move_in_batches(connection: Connection, movable: list[Move]) -> None:
+    # This order does not depend on the tensors' names, or on their order in the model.
+    ordered = sorted(movable, key=_likeness)
+    weights = [move for move in ordered if move.used.is_weight]
+    extras = [move for move in ordered if not move.used.is_weight]
+    batches = list(_batches(weights))
+    if batches and _size(batches[-1].weights + extras) <= BATCH_BYTES:
+        batches[-1].extras.extend(extras)
+    for batch in batches:
+        _move_batch(connection, batch)
+    for batch in _batches([move for move in extras if not move.is_done]):
+        _move_batch(connection, batch)
 
 
 def _likeness(move: Move) -> tuple[int, int, bytes]:
@@ -164,6 +184,8 @@ def _join_any(
 
 
 def _join(batch: _MoveBatch, grant: Grant) -> bool:
+    if batch.is_on_gpu:
+        return gpu_moves.join(batch.weights, grant)
     hold, reply, handles = grant
     if reply.writable or list(reply.devices) != [HOST] or grant.entry().kind != "tree":
         return False
@@ -208,6 +230,10 @@ def _exchange(region: EntryRegion, fd: int, offsets: dict[Move, int], required: 
 
 def _publish(connection: Connection, batch: _MoveBatch, name: str) -> None:
     """Publish a copy of the batch, and move onto it. Raises if the name is taken."""
+    terms = Begin(name=name, strategy="file_descriptor", if_version=0, idle_ttl=0, origin="built")
+    if batch.is_on_gpu:
+        gpu_moves.publish(connection, batch.weights, terms)
+        return
     layouts = [Layout.contiguous("uint8", [move.padding + move.nbytes]) for move in batch.moves]
     manifest = Manifest.of_views(("list", list(range(len(layouts)))), layouts)
     offsets = {}
@@ -217,7 +243,6 @@ def _publish(connection: Connection, batch: _MoveBatch, name: str) -> None:
         offsets[move] = start + move.padding
         size = offsets[move] + move.nbytes
         manifest.place(index, manifest.add_storage(0, start, size - start), 0)
-    terms = Begin(name=name, strategy="file_descriptor", if_version=0, idle_ttl=0, origin="built")
     with Draft(connection, terms).begin() as draft:
         (writer,) = draft.allocate([size])
         region = EntryRegion.of_file(writer.handle.fd, size)

@@ -23,20 +23,26 @@ _PLAIN = (str, bytes, int, float, type(None))
 
 @dataclasses.dataclass(eq=False)
 class Used:
-    """A storage on the CPU, and what we have seen of its users."""
+    """A storage on the CPU or a GPU, and what we have seen of its users."""
 
     storage: UntypedStorage
     tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)  # by id
     is_weight: bool = False  # whether a module's parameter uses it
+    is_state: bool = False  # whether a module has it as a buffer, which it may write to
     is_scripted: bool = False  # whether TorchScript has one of its tensors
     has_array: bool = False  # whether a NumPy array views it
+
+    @property
+    def may_be_read_only(self) -> bool:
+        return self.is_weight and not self.is_state
 
 
 class Found:
     """All that one search has come across."""
 
     def __init__(self) -> None:
-        self.storages: dict[int, Used] = {}
+        self.storages: dict[int, Used] = {}  # on the CPU
+        self.on_gpus: dict[int, Used] = {}
         self.others: Counter[str] = Counter()  # the bytes that are in no such storage, by why
         self.arrays: list[Any] = []  # of other frameworks
         self._seen: dict[int, object] = {}
@@ -45,7 +51,7 @@ class Found:
 
     def add(self, value: Any) -> None:
         if isinstance(value, Tensor):
-            self._add_tensor(value)
+            self._add_tensor(value, is_weight=value.is_cuda and isinstance(value, nn.Parameter))
         elif not (isinstance(value, _PLAIN) or id(value) in self._seen):
             self._seen[id(value)] = value
             if isinstance(value, nn.Module):
@@ -65,6 +71,9 @@ class Found:
             self._add_tensor(parameter, is_weight=True)
         for buffer in root.buffers():
             self._add_tensor(buffer)
+            if buffer.is_cuda:
+                for key in find(buffer).on_gpus.keys() & self.on_gpus.keys():
+                    self.on_gpus[key].is_state = True
         for part in parts.values():
             self._add_constants(list(private.constants_of(part)))
         for held in loose_tensors.find(parts):
@@ -120,11 +129,12 @@ class Found:
         key = private.identity(storage)
         if not has_bytes or key in self._on_devices:
             return
-        if storage.device.type != "cpu":
+        if storage.device.type not in ("cpu", "cuda"):
             self._on_devices.add(key)
             self.others[report.ON_A_DEVICE] += storage.nbytes()
             return
-        used = self.storages.setdefault(key, Used(storage))
+        table = self.storages if storage.device.type == "cpu" else self.on_gpus
+        used = table.setdefault(key, Used(storage))
         used.tensors[id(tensor)] = tensor
         used.is_weight |= is_weight
         used.is_scripted |= self._scripted
@@ -149,7 +159,7 @@ def _search(root: Any) -> Found:
     found = Found()
     found.add(root)
     is_known = isinstance(root, Tensor | nn.Module | Mapping | list | tuple)
-    if not (is_known or found.storages or found.others or found.arrays):
+    if not (is_known or found.storages or found.on_gpus or found.others or found.arrays):
         raise InvalidRequestError(
             f"found no tensor in this {type(root).__name__}; intern takes a torch module, a "
             "tensor, or a dict or a list of them"

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import operator
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -22,9 +21,8 @@ from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._tree.devices import ALIGNMENT
 from shmtensor._units import MIB
 
-_SAMPLE = 64  # bytes from each of a storage's start, middle and end
+SAMPLE = 64  # bytes from each of a storage's start, middle and end
 _CHUNK = 32 * MIB
-_SETTLING_PAUSES = 3
 
 _calls = libc.holding_gil
 _retired: list[object] = []  # old memory that an operation may still be using
@@ -36,7 +34,7 @@ class Move:
     def __init__(self, used: Used) -> None:
         self.used = used
         self.start_from(used.storage)
-        self.sample = ctypes.create_string_buffer(3 * _SAMPLE)
+        self.sample = ctypes.create_string_buffer(3 * SAMPLE)
         self.is_done = False
         # A kernel's rounding may depend on alignment, so the new address is to have the old one's.
         self.padding = self.address % ALIGNMENT
@@ -81,11 +79,11 @@ class Move:
         return pause.all_of([self.is_in_place(), pause.returns(compare, 0)])
 
     def take_sample(self) -> Step:
-        size = min(_SAMPLE, self.nbytes)
+        size = min(SAMPLE, self.nbytes)
         last = self.nbytes - size
         sample = ctypes.addressof(self.sample)
         copies = [
-            partial(_calls.memmove, sample + index * _SAMPLE, self.address + offset, size)
+            partial(_calls.memmove, sample + index * SAMPLE, self.address + offset, size)
             for index, offset in enumerate([0, last // 2, last])
         ]
         return pause.when([self.is_in_place()], copies)
@@ -170,19 +168,12 @@ class Exchange:
 
 
 def settle(exchanges: list[Exchange], fd: int, size: int) -> None:
-    """Keep the old memory until operations that were asleep in the pause have ended.
-
-    An operation can sleep halfway, since torch takes the GIL for a moment to count a reference to a
-    tensor. It goes on as soon as the pause is over, with any address that it had fetched by then.
-    """
+    """Keep the old memory until operations that were asleep in the pause have ended."""
     _retired.extend(exchanges)
     original = MappedSegment(size)
     original.map(fd, "read_only")
     try:
-        for _ in range(_SETTLING_PAUSES):
-            time.sleep(0.002)
-            if not pause.run([]):
-                break
+        pause.wait_for_sleepers()
     finally:  # the exchange stands even if the threads do not come to rest again
         for exchange in exchanges:
             exchange.carry_late_writes(original)

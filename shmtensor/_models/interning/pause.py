@@ -35,6 +35,7 @@ PATIENCE = 5.0  # seconds to wait for operations under way
 
 _NAP = 200  # microseconds between two looks at the threads
 _STATUS_BYTES = 8192
+_SETTLING_PAUSES = 3
 # Threads that want the GIL wake at every switch interval. With many, one would always be awake.
 _LONG_SWITCH_INTERVAL = 0.1
 _AWAKE = re.compile(rb"\nState:\t[^SZ]")
@@ -66,6 +67,18 @@ def run(steps: Iterable[Step]) -> bool:
             return any(map(_may_compute, innermost))
         time.sleep(0.001)
     raise BusyError
+
+
+def wait_for_sleepers() -> None:
+    """Give the operations under way time to end, even those that sleep in a pause.
+
+    An operation can sleep halfway, since torch takes the GIL for a moment to count a reference to a
+    tensor. It goes on as soon as the pause is over, with any address that it had fetched by then.
+    """
+    for _ in range(_SETTLING_PAUSES):
+        time.sleep(0.002)
+        if not run([]):
+            break
 
 
 def computing_threads() -> int:

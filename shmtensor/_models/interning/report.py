@@ -4,7 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 # Why bytes are private
-ON_A_DEVICE = "on a GPU or another device"
+ON_A_DEVICE = "on a device that is not a CUDA GPU"
+ON_A_GPU = "on a GPU, which needs 'run --gpu'"
+NOT_A_PARAMETER = "on a GPU, and not a parameter"
+IN_A_GRAPH = "a CUDA graph may have its address"
+OLD_TORCH = "on a GPU, where this torch cannot move it"
 NOT_TORCH = "not a torch tensor"
 PACKED = "packed in torch's own form"
 VIEWED = "viewed by NumPy or other native code"

@@ -19,18 +19,18 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from shmtensor._frameworks.torch import private, storage_fields, storages
-from shmtensor._models.interning import pause, regions, report
+from shmtensor._models.interning import gpu_regions, pause, regions, report, write_barrier
 from shmtensor._models.interning.finding import Found, Used
 from shmtensor._models.interning.moves import Move
 from shmtensor._models.interning.report import ByteTally
 from shmtensor._os import memory
-from shmtensor._segments import mapping
+from shmtensor._segments import cuda_graphs, mapping
 
 _PATIENCE = 1.0  # seconds to wait for the views that operations under way have made
 
 
 @contextlib.contextmanager
-def judging(found: Found) -> Iterator[tuple[list[Move], ByteTally]]:
+def judging(found: Found, on_gpus: bool) -> Iterator[tuple[list[Move], ByteTally]]:
     """The moves that may be made inside, and a tally of all else."""
     tally = ByteTally()
     tally.private.update(found.others)
@@ -40,6 +40,11 @@ def judging(found: Found) -> Iterator[tuple[list[Move], ByteTally]]:
     moves = [Move(used) for used in found.storages.values()]
     moves = [move for move in moves if _is_own(move, files, tally)]
     with contextlib.ExitStack() as stack:
+        if found.on_gpus:
+            stack.enter_context(cuda_graphs.between_captures())
+        for used in found.on_gpus.values():
+            if _may_move_on_its_gpu(used, on_gpus, tally):
+                moves.append(Move(used))
         for move in moves:  # before the search for arrays, so that none can come in between
             stack.enter_context(move.noticing_arrays())
         yield _without_viewed(moves, tally), tally
@@ -53,6 +58,8 @@ def _without_viewed(moves: list[Move], tally: ByteTally) -> list[Move]:
             tally.private[report.VIEWED] += move.nbytes
         elif private.can_swap_memory() or _can_move_each_user(move):
             movable.append(move)
+            if move.storage.device.type == "cuda":  # each of its tensors is to be guarded
+                move.used.tensors.update(strays.users_of(move))
         else:
             tally.private[report.UNSEEN_USERS] += move.nbytes
     return movable
@@ -92,6 +99,35 @@ def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Byt
             return _is_rewritten(move, may_move, report.IN_A_FILE, tally)
     tally.private[reason] += move.nbytes
     return False
+
+
+def _may_move_on_its_gpu(used: Used, is_allowed: bool, tally: ByteTally) -> bool:
+    """If not, this counts its bytes."""
+    storage = used.storage
+    if storages.locate(storage):
+        tally.already_shared[report.IN_AN_ENTRY] += storage.nbytes()
+        return False
+    if not is_allowed:
+        reason = report.ON_A_GPU
+    elif not used.may_be_read_only:
+        reason = report.NOT_A_PARAMETER
+    elif not (private.can_swap_memory() and write_barrier.is_possible()):
+        reason = report.OLD_TORCH
+    elif gpu_regions.any_graph_exists():
+        reason = report.IN_A_GRAPH
+    elif not storage.resizable():
+        reason = report.BORROWED
+    elif _is_exported(storage):
+        reason = report.SHARED_FOR_WRITING
+    else:
+        return True
+    tally.private[reason] += storage.nbytes()
+    return False
+
+
+def _is_exported(storage: UntypedStorage) -> bool:
+    """To send a storage to another process, torch puts its own record around the allocation."""
+    return bool(storage_fields._words(storage)[storage_fields._CONTEXT] != storage.data_ptr())
 
 
 def _is_rewritten(move: Move, may_move: bool, where: str, tally: ByteTally) -> bool:
@@ -215,7 +251,8 @@ class _Strays:
 
     def _may_have_frozen_array(self, move: Move) -> bool:
         """The search misses what `gc.freeze` has set aside, so then every user must be known."""
-        if move.is_resizable or not self._is_frozen:
+        # On a GPU any unknown user matters, as it could write without our hearing of it.
+        if not self._is_frozen or (move.is_resizable and move.storage.device.type == "cpu"):
             return False
         known = 1 + len(move.used.tensors) + len(self._tensors[private.identity(move.storage)])
         return self._stays_above(private.user_counter(move.storage), known)
@@ -227,6 +264,9 @@ class _Strays:
                 return True
             time.sleep(0.001)
         return False
+
+    def users_of(self, move: Move) -> dict[int, Tensor]:
+        return {id(each): each for each in self._tensors[private.identity(move.storage)]}
 
     def may_keep_address(self, move: Move) -> bool:
         key = private.identity(move.storage)

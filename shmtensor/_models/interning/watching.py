@@ -12,6 +12,7 @@ import torch
 from torch import UntypedStorage
 
 from shmtensor._frameworks.torch import private, storages
+from shmtensor._models.interning import gpu_regions
 from shmtensor._models.interning.finding import Found
 from shmtensor._models.interning.regions import EntryRegion, RegionPart
 from shmtensor._segments.mapping import MappedSegment
@@ -21,6 +22,7 @@ _TOLERANCE = 0.1
 
 
 def watch(found: Found) -> None:
+    gpu_regions.watch(found.on_gpus.values())
     by_mapping: dict[MappedSegment, list[UntypedStorage]] = defaultdict(list)
     for used in found.storages.values():
         place = storages.locate(used.storage)
