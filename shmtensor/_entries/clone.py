@@ -81,7 +81,7 @@ def _publish(draft: Draft, grant: Grant, source_owner: Account) -> Entry:
             f"a clone shares its source's memory, which is {source.strategy}; omit strategy=, "
             "or copy the entry with put(name, get(source), strategy=...)"
         )
-    if not on_host or terms.strategy in (None, *_GPU_STRATEGIES):
+    if terms.strategy in (None, *_GPU_STRATEGIES):
         terms.strategy = source.strategy
     terms.fingerprint = source.fingerprint
     terms.metadata = terms.metadata or pack(source.metadata)

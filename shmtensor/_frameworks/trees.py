@@ -61,14 +61,17 @@ class Viewing(NamedTuple):
 def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
     """The leased version as a tree of zero-copy tensors. If that fails, the lease ends at once."""
     unmapped: dict[int, Any] = {}
+    on_gpus: dict[int, Any] = {}
     try:
         mode = "read_only" if viewing.pin else host_mode(viewing.mode, grant.reply)
         attachment = Attachment.of(grant, mode)
         attachment.buffers.pins = viewing.pin
         unmapped = attachment.buffers.unmapped
+        on_gpus = attachment.opened
         return prepare(grant.reply.manifest, viewing).build(attachment), attachment
     except BaseException:
-        grant.hold.end()
+        if not on_gpus:  # memory that is open there needs its lease, which ends when it is closed
+            grant.hold.end()
         raise
     finally:  # close the fds that no tensor needed, even if a traceback keeps this frame
         grant.handles.clear()

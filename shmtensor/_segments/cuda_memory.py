@@ -70,7 +70,7 @@ class GpuMemory(ClosedWhenSafe):
         self.synchronize = partial(cuda.synchronize, index)
         self._open: list[UntypedStorage] = []  # a list, to be emptied after this object has died
         steps = [self._open.clear, *undo, [segment.hold].clear]
-        close = partial(deque, map(operator.call, steps), 0)
+        close: Step = partial(deque, map(operator.call, steps), 0)
         self.close_with(Closing(os.getpid(), self.synchronize, close))
 
     def set_storage(self, storage: UntypedStorage) -> None:

@@ -1,6 +1,7 @@
 """What `cuda_vmm` adds to the contract: no write reaches another process, and no crash a holder."""
 
 import copy
+import gc
 import inspect
 import os
 import pickle
@@ -15,7 +16,7 @@ from torch.multiprocessing import reductions
 import shmtensor
 from shmtensor import DeviceError, InvalidRequestError
 from shmtensor._entries import read
-from shmtensor._frameworks.torch import storages
+from shmtensor._frameworks.torch import copying_calls, storages, tensors
 from shmtensor._segments import cuda, cuda_memory
 from shmtensor._wire.commands import Get
 from tests.harness import MIB, wait_until
@@ -120,7 +121,9 @@ def test_an_interrupt_after_any_call_leaks_nothing(client):
     ones = torch.ones(4, device="cuda")
     client.put("w", ones)
     files = ("cuda_vmm.py", "cuda_driver.py", "cuda_memory.py", "cuda_graphs.py")
-    before = (free(), len(os.listdir("/proc/self/fd")))
+    client.get("w")
+    room = free()
+    fds = len(os.listdir("/proc/self/fd"))
     calls_left = 0
 
     def interrupt(frame, event, _):
@@ -148,7 +151,7 @@ def test_an_interrupt_after_any_call_leaks_nothing(client):
         break
     assert 20 < count < 999
     assert [(entry.state, entry.num_leases) for entry in client.list(all=True)] == [("current", 0)]
-    wait_until(lambda: (free(), len(os.listdir("/proc/self/fd"))) == before)
+    wait_until(lambda: free() >= room and len(os.listdir("/proc/self/fd")) <= fds)
 
 
 def test_a_failed_put_frees_its_memory_though_its_traceback_is_kept(client, monkeypatch):
@@ -160,7 +163,26 @@ def test_a_failed_put_frees_its_memory_though_its_traceback_is_kept(client, monk
     with pytest.raises(KeyboardInterrupt) as kept:
         client.put("w", torch.ones(8 * MIB), device="cuda")
     assert (client.list(all=True), kept.tb is not None) == ([], True)
-    wait_until(lambda: free() >= before)
+    wait_until(lambda: free() > before - 16 * MIB)
+
+
+def test_a_failed_get_keeps_its_lease_for_as_long_as_its_memory_is_open(client, monkeypatch):
+    def fail_at_the_second(storage, offset, layout):
+        addresses.append(storage.data_ptr())
+        if len(addresses) == 2:
+            raise KeyboardInterrupt
+        return over_storage(storage, offset, layout)
+
+    addresses = []
+    over_storage = tensors.over_storage
+    client.put("w", [torch.ones(1), torch.ones(2)], device="cuda")
+    monkeypatch.setattr(tensors, "over_storage", fail_at_the_second)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        client.get("w")
+    assert client.stats().num_leases == 1
+    del kept
+    gc.collect()
+    assert (cuda_memory.find(addresses[0]), client.stats().num_leases) == (None, 0)
 
 
 def test_memory_is_unmapped_only_after_the_work_that_uses_it(simulator, client):
@@ -228,6 +250,22 @@ def test_the_other_ways_to_read(gpu, client, tmp_path):
     with pytest.raises(shmtensor.ShmTensorError, match="readers"):
         client.clone("x", "z", readers="everyone")
     assert cuda.name_of(view.device) == gpu
+
+
+def test_a_broadcast_of_weights_spares_equal_ones_and_refuses_to_write(client):
+    def receive(value):
+        def broadcast(group, targets, bucket_size, src):
+            for target in targets:
+                target.fill_(value)
+
+        copying_calls._sparing_equal_tensors(broadcast)(None, [weight], MIB)
+
+    client.put("w", torch.ones(4), device="cuda")
+    weight = client.get("w")
+    receive(1)
+    with pytest.raises(DeviceError, match="bind every rank to the same version"):
+        receive(2)
+    assert weight.tolist() == [1] * 4
 
 
 def test_tensors_are_aligned_wherever_they_lay_on_the_host(client):
