@@ -194,19 +194,18 @@ class SharedLoad:
         except progress.Stalled as stalled:
             _log.warning("shmtensor: %s, so this one loads it too", stalled)
             self._load_privately()
-            if self._to.is_gpu:
-                self._load_onto_gpu()
-            else:
+            if not self._to.is_gpu:
                 self._intern()
+            elif self._as_if_private:
+                self._load_as_asked()
+        if self._to.is_gpu and self.loaded.device.type == "cpu":
+            return self.loaded.to(self._to.device)
         return self.loaded
 
-    def _load_onto_gpu(self) -> None:
-        """Replace our load on the host by a private one on the GPU."""
-        if self._as_if_private:
-            self._discard_load()
-            self.loaded = self._as_asked.run()
-        else:
-            self.loaded.to(self._to.device)
+    def _load_as_asked(self) -> None:
+        """Replace our load on the host by the program's own."""
+        self._discard_load()
+        self.loaded = self._as_asked.run()
 
     def _load_privately(self) -> None:
         """Run the real load, unless that is done."""
@@ -226,7 +225,7 @@ class SharedLoad:
             modules.refuse_repacked(self.loaded)
             has_own = self._as_if_private and self._new
             if has_own and self._to.is_gpu:  # a plain load may draw them on the GPU
-                self._load_onto_gpu()
+                self._load_as_asked()
                 self._intern()
                 return
             is_mapped = not has_own and _lies_in_a_file(self.loaded)

@@ -1,6 +1,7 @@
 """Whole models on a GPU: they compute what plain torch does, and write only to their own memory."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -156,6 +157,14 @@ def test_the_buffers_that_a_checkpoint_lacks_follow_the_weights_to_the_gpu(clien
     assert_runs_alike(client.bind("w", llama()), seeded(llama).cuda())
 
 
+def test_a_view_of_a_parameter_follows_it_though_the_entry_has_it_on_the_host(client):
+    model = nn.Linear(2, 2, bias=False)
+    model.register_buffer("row", model.weight.detach()[1])
+    client.put("w", {"weight": model.weight.detach().cuda(), "row": model.row.clone()})
+    client.bind("w", model)
+    assert model.row.is_set_to(model.weight[1])
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
@@ -213,6 +222,13 @@ def test_a_step_is_refused_and_the_cure_works(client, kind):
     for each in (model, plain):
         train(each, each.parameters(), kind)
     assert_runs_alike(model, plain)
+
+
+def test_a_compiled_step_is_refused_too(client):
+    client.put_module("w", normed(), device="cuda")
+    optimizer = torch.optim.SGD(client.bind("w", normed()).parameters())
+    with pytest.raises(InvalidRequestError, match="would write"):
+        torch.compile(optimizer.step, backend="eager")()
 
 
 def test_a_step_on_writable_weights_reaches_the_entry(client):
@@ -275,6 +291,38 @@ def test_a_head_trains_beside_shared_weights(client):
 def patched_load(client, folder, model_class=hf.AutoModelForCausalLM):
     with shmtensor.hf.patch(client, gpu=True):
         return model_class.from_pretrained(folder, device_map="cuda:0")
+
+
+@pytest.mark.parametrize("change", ["step", "load", "merge"])
+def test_an_unedited_program_may_change_its_shared_model(client, tmp_path, change):
+    def changed(model):
+        if change == "merge":
+            return with_adapter(model).merge_and_unload()
+        if change == "step":
+            train(model, model.parameters())
+        else:
+            model.load_state_dict(seeded(llama, 1).state_dict())
+        return model
+
+    seeded(llama).save_pretrained(tmp_path)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        model = patched_load(client, tmp_path)
+        other = patched_load(client, tmp_path)
+    assert unshared(dict(model.named_parameters())) == []
+    plain = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda:0")
+    assert_runs_alike(changed(model), changed(plain))
+    assert_runs_alike(other, seeded(llama).cuda())
+
+
+def test_an_unedited_program_draws_its_new_head_as_a_plain_load_does(client, tmp_path):
+    llama().save_pretrained(tmp_path)
+    kind = hf.LlamaForSequenceClassification
+    plain = seeded(lambda: kind.from_pretrained(tmp_path, device_map="cuda:0"))
+    state = torch.get_rng_state()
+    model = seeded(lambda: patched_load(client, tmp_path, kind))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_runs_alike(model, plain)
+    assert unshared(dict(model.named_parameters())) == ["score.weight"]
 
 
 def test_after_a_failure_the_private_model_is_where_the_program_asked(start_daemon, tmp_path):

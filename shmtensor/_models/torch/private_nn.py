@@ -210,6 +210,6 @@ def drop_frozen_constants() -> None:
             del sys.modules[name]
 
 
-def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
+def breaking_the_graph(function: Callable[..., None]) -> Callable[..., None]:
     """As `torch.compiler.disable`, but the compiler is imported only at the first call."""
-    return cast(Callable[..., None], torch._disable_dynamo(function))
+    return cast(Callable[..., None], cast(Any, torch)._disable_dynamo(function))

@@ -51,7 +51,7 @@ def guard(parts: Iterable[nn.Module] = ()) -> None:
 
 @functools.cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(private_nn.never_compiled(_before_step))
+    register_optimizer_step_pre_hook(private_nn.breaking_the_graph(_before_step))
     nn.Module.load_state_dict = _checking_first(nn.Module.load_state_dict)  # type: ignore[method-assign]
     # PEFT may be imported later, and each of its kinds of layer has a `merge` of its own.
     nn.modules.module.register_module_module_registration_hook(_guard_merges)
