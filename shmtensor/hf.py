@@ -32,8 +32,8 @@ def patch(client: Client | None = None, *, gpu: bool = False) -> AbstractContext
 
     In a `with` statement, that lasts until its end. A model that cannot be shared is loaded as
     usual, with a warning that says why. A load onto a GPU is shared only with `gpu`, since its
-    weights are read-only there. It gets private copies before an optimizer's step,
-    `load_state_dict` or a PEFT merge, but any other write to them ends its use of the GPU.
+    weights are read-only there. Each gets a private copy before a torch operation writes to it, but
+    a write through a bare address, as by a Triton kernel, ends the process's use of the GPU.
     """
     return patching.patch(client, gpu=gpu)
 

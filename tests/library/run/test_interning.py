@@ -145,7 +145,7 @@ def test_a_trainer_computes_the_same_and_lets_go(daemon, unedited, evaluated):
         import shmtensor._models.interning as interning
         calls = []
         intern = interning.intern
-        interning.intern = lambda *args: calls.append(1) or intern(*args)
+        interning.intern = lambda *args, **options: calls.append(1) or intern(*args, **options)
         model = net()
         losses = []
         for _ in range(12):
