@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,9 +24,12 @@ from shmtensor._segments.mapping import Mode
 from shmtensor._tree.leaves import Buffer, Source
 from shmtensor._tree.manifest import Layout
 from shmtensor._tree.plan import Plan
+from shmtensor._units import MIB
 from shmtensor.errors import DeviceError, OutOfSpaceError
 
 __all__ = ["GpuMemory", "GpuSource", "GpuWriter", "find", "name_of", "opening", "pin", "visible"]
+
+_STAGE = 16 * MIB  # how much passes through the host at a time
 
 pin = Pinned
 
@@ -134,6 +137,7 @@ class GpuWriter(SegmentWriter):
         """Bytes go straight to their place, so the device never holds a second copy."""
         memory = self.memory  # a local, so that a traceback that keeps `target` keeps this too
         target = _as_bytes(memory.storage)
+        can_copy = cache(partial(_can_copy, target=target.device.index))
         for each in {source.device: source for _, source in plan.device_copies}.values():
             assert isinstance(each, GpuSource)
             each.wait()
@@ -141,10 +145,22 @@ class GpuWriter(SegmentWriter):
         for (offset, address, nbytes), source in plan.device_copies:
             assert isinstance(source, GpuSource)
             part = source.bytes_at(address, nbytes)
-            target[offset : offset + nbytes].copy_(part, non_blocking=True)
+            place = target[offset : offset + nbytes]
+            if can_copy(part.device.index):
+                place.copy_(part, non_blocking=True)
+                continue
+            for start in range(0, nbytes, _STAGE):
+                place[start : start + _STAGE].copy_(part[start : start + _STAGE].cpu())
         for offset, leaf in plan.deferred:
-            if leaf.fill_on_gpu:
-                leaf.fill_on_gpu(target[offset : offset + leaf.layout.extent])
+            if not leaf.fill_on_gpu:
+                continue
+            place = target[offset : offset + leaf.layout.extent]
+            if can_copy(leaf.source_gpu):
+                leaf.fill_on_gpu(place)
+            else:
+                on_host = torch.zeros_like(place, device="cpu")
+                leaf.fill_on_gpu(on_host)
+                place.copy_(on_host)
         self.seal()
         self.close()
 
@@ -167,6 +183,11 @@ class GpuWriter(SegmentWriter):
 
     def close(self) -> None:
         self._memory = None
+
+
+def _can_copy(source: int, target: int) -> bool:
+    """Between GPUs that are not peers, torch copies with a call that suits only `cudaMalloc`."""
+    return source == target or torch.cuda.can_device_access_peer(source, target)
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:

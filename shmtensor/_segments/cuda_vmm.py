@@ -115,10 +115,9 @@ class VmmWriter(GpuWriter):
                 time.sleep(0.01)
 
     def write(self, plan: Plan) -> None:
-        sources = [source for _, source in plan.device_copies]
-        casts = [leaf for _, leaf in plan.deferred if leaf.fill_on_gpu]
-        devices = {each.device for each in sources} | {each.device for each in casts}
-        self._admit(index for index, name in enumerate(cuda.visible()) if name in devices)
+        copied = {source.owner.device.index for _, source in plan.device_copies}
+        cast = {leaf.source_gpu for _, leaf in plan.deferred if leaf.fill_on_gpu}
+        self._admit(copied | cast)
         super().write(plan)
 
     def expose(self) -> GpuMemory:

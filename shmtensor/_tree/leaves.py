@@ -47,6 +47,7 @@ class Deferred:
     fill_part: Callable[[Buffer, int], object] | None = None
     # For values that are on a GPU already: as `fill`, but it takes a torch tensor of bytes there.
     fill_on_gpu: Callable[[Any], object] | None = None
+    source_gpu: int = 0  # the index of the GPU that those values are on
 
 
 @dataclass(frozen=True, slots=True)

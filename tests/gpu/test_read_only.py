@@ -12,6 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 from torch.multiprocessing import reductions
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shmtensor
 from shmtensor import DeviceError, InvalidRequestError
@@ -274,3 +275,57 @@ def test_tensors_are_aligned_wherever_they_lay_on_the_host(client):
     client.put("w", tree, device="cuda")
     for key, tensor in client.get("w").items():
         assert (tensor.data_ptr() % 512, tensor.tolist()) == (0, tree[key].tolist())
+
+
+class CopiesBetweenGpus(TorchDispatchMode):
+    """Counts those that have our memory at one end."""
+
+    count = 0
+
+    def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+        result = call(*args, **kwargs or {})
+        if call in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
+            ends = [each for each in (*args[:2], result) if torch.is_tensor(each) and each.is_cuda]
+            if len({each.device for each in ends}) == 2:
+                self.count += any(cuda_memory.find(each.data_ptr()) for each in ends)
+        return result
+
+
+@pytest.fixture
+def trainer():
+    """A module on the second GPU."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it takes two GPUs")
+    return torch.nn.Linear(5 * 1024, 1024).to("cuda:1")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("pushed", ["module", "dict"])
+def test_bytes_from_a_gpu_that_is_no_peer_pass_through_the_host(
+    client, monkeypatch, trainer, dtype, pushed
+):
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: False)
+    client.put_module("w", torch.nn.Linear(5 * 1024, 1024).to(dtype), device="cuda:0")
+    with CopiesBetweenGpus() as copies:
+        client.update("w", trainer if pushed == "module" else trainer.state_dict(), dtype=dtype)
+    assert copies.count == 0
+    got = client.get("w")["weight"]
+    assert got.device.index == 0
+    assert torch.equal(got.cpu(), trainer.weight.to(dtype).cpu())
+
+
+def test_a_trainers_gpu_may_write_its_cast_to_a_peer(client, monkeypatch, trainer):
+    from shmtensor._segments.cuda_vmm import VmmWriter
+
+    client.put_module("w", torch.nn.Linear(5 * 1024, 1024).bfloat16(), device="cuda:0")
+    admitted = set()
+    admit = VmmWriter._admit
+
+    def noting(writer, indexes):
+        admitted.update(indexes)
+        admit(writer, indexes)
+
+    monkeypatch.setattr(VmmWriter, "_admit", noting)
+    client.update("w", trainer)
+    assert 1 in admitted
+    assert torch.equal(client.get("w")["weight"].cpu(), trainer.weight.bfloat16().cpu())

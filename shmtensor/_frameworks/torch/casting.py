@@ -110,7 +110,7 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> Deferred:
         target = torch.from_numpy(buffer).view(dtype)
         target.copy_(tensor.view(-1)[offset // dtype.itemsize :][: len(target)])
 
-    leaf = deferred(tensor, dtype, write, is_from_gpu=tensor.is_cuda)
+    leaf = deferred(tensor, dtype, write, source=tensor.device)
     is_divisible = tensor.is_cpu and tensor.is_contiguous() and tensor.numel()
     return replace(leaf, fill_part=fill_part) if is_divisible else leaf
 
@@ -120,7 +120,7 @@ def deferred(
     dtype: torch.dtype,
     write: Callable[[torch.Tensor], object],
     *,
-    is_from_gpu: bool,
+    source: torch.device,
 ) -> Deferred:
     """A tensor with the shape and memory format of `like`, which `write` fills in the segment."""
     shape = tuple(like.shape)
@@ -131,4 +131,6 @@ def deferred(
         write(typed.as_strided(shape, strides))
 
     layout = Layout(dtype_name(dtype), shape, strides)
-    return Deferred(layout, fill, fill_on_gpu=fill if is_from_gpu else None)
+    if source.type == "cuda":
+        return Deferred(layout, fill, fill_on_gpu=fill, source_gpu=source.index)
+    return Deferred(layout, fill)

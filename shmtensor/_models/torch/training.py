@@ -291,5 +291,5 @@ def _leaf(
         with lock, torch.no_grad():
             target.copy_(compute(), non_blocking=tensor.is_cuda and target.is_cuda)
 
-    leaf = casting.deferred(old, wanted, write, is_from_gpu=tensor.is_cuda)
+    leaf = casting.deferred(old, wanted, write, source=tensor.device)
     return replace(leaf, device=cuda.name_of(old.device)) if old.is_cuda else leaf
