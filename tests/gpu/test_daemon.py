@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from shmtensor_ctl import doctor
-from tests.harness import wait_until
+from tests.harness import MIB, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
@@ -90,3 +90,67 @@ def test_doctor_tries_the_default_strategy(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "_CUDA_PROBE", hook + doctor._CUDA_PROBE)
     found = doctor.cuda(tmp_path)
     assert (found.status, "cuda-bindings" in found.detail) == ("warning", True)
+
+
+def test_a_follower_publishes_its_deploy_again_in_the_same_memory(daemon, client):
+    def old_weights():
+        return {"a": torch.zeros(1).cuda()}
+
+    client.get_or_create("w", old_weights)
+    tree = {"a": torch.full([16 * MIB], 7.0).cuda(), "b": torch.ones(3).cuda(), "c": torch.ones(2)}
+    client.put("w", tree, metadata={"step": 7})
+    tree["b"] = torch.arange(3.0).cuda()
+    before = client.update("w", {"b": tree["b"]})
+    assert len(before.segments) == 3
+    with client.follow("w", keys=["c"]) as follower:
+        free = torch.cuda.mem_get_info(0)[0]
+        for _ in range(2):
+            daemon.stop()
+            daemon.start()
+            client.get_or_create("w", old_weights)
+            wait_until(lambda: client.info("w").origin == "deployed")
+            got = client.get("w")
+            assert got.keys() == tree.keys()
+            assert all(torch.equal(got[key].cpu(), tree[key].cpu()) for key in tree)
+            assert torch.cuda.mem_get_info(0)[0] > free - 32 * MIB
+            del got
+            after = client.info("w")
+            assert (after.strategy, after.metadata) == ("cuda_vmm", before.metadata)
+            assert after.bytes_by_device == before.bytes_by_device
+            wait_until(lambda n=after.version: follower.current().entry.version == n)
+    client.delete("w")
+    wait_until(lambda: torch.cuda.mem_get_info(0)[0] > free + 32 * MIB)
+
+
+def test_a_cuda_ipc_deploy_gives_way_after_a_full_stop(daemon, client):
+    client.put("w", {"gpu": torch.ones(1).cuda(), "host": torch.ones(1)}, strategy="cuda_ipc")
+    with client.follow("w", keys=["host"]) as follower:
+        daemon.stop()
+        daemon.start()
+        client.get_or_create("w", lambda: {"host": torch.zeros(1)})
+        wait_until(lambda: follower.current().tensors["host"].item() == 0)
+
+
+def test_a_forked_follower_stays_on_a_deploy_whose_fd_it_lacks(daemon, client, run):
+    client.put("w", {"gpu": torch.ones(1).cuda(), "host": torch.ones(1)})
+    code = """
+        follower = client.follow("w", keys=["host"], framework="numpy")
+        if child := os.fork():
+            follower.close()
+            say("closed")
+            os.waitpid(child, 0)
+        else:
+            pause()
+            try:
+                follower.refresh()
+            except shmtensor.DeviceError as error:
+                say("forked child" in str(error), follower.current().tensors["host"][0])
+            os._exit(0)
+    """
+    program = run(daemon, code)
+    assert program.hear() == "closed"
+    daemon.stop()
+    daemon.start()
+    client.get_or_create("w", lambda: {"host": torch.zeros(1)})
+    program.resume()
+    assert program.finish() == "True 1.0"

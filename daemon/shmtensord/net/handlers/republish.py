@@ -19,7 +19,6 @@ begin again if the runtime folder is lost. No follower outlives the clock, which
 import struct
 import time
 
-from shmtensor._tree.devices import HOST
 from shmtensor._wire import commands
 from shmtensor._wire.limits import DEFAULT_GRACE
 from shmtensor._wire.replies import Deploy, Event, Verdict, VersionReply
@@ -59,9 +58,8 @@ def _for_follower(
     reply = yield from steps
     reply.epoch = context.journal.fd_store.epoch
     record = context.store.versions[reply.version_id].record
-    # A follower publishes again from a mapping of each segment, which only the host's allow.
-    on_host = all(segment.device == HOST for segment in record.segments)
-    if record.key and on_host and origin_of(record.terms) == "deployed":
+    outlives_us = record.gpu_strategy != "cuda_ipc"  # else its follower is left nothing to serve
+    if record.key and outlives_us and origin_of(record.terms) == "deployed":
         reply.deploy = _describe(context, record.key, record)
     return reply
 
