@@ -178,8 +178,8 @@ class SharedLoad:
             raise InvalidRequestError("torch's default device is not the CPU; pass device_map=")
         if self._as_if_private and self._to.is_gpu and not self._to.may_be_on_gpu:
             raise InvalidRequestError(
-                "on a GPU, shared weights are read-only; if this program changes them only through "
-                "optimizers, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
+                "on a GPU, shared weights are read-only; unless this program writes to them with "
+                "kernels of its own, use 'shmtensor-ctl run --gpu', or shmtensor.hf.patch(gpu=True)"
             )
         # Another program's class may have the same name as this one's, and other code.
         package = load.model_class.__module__.partition(".")[0].removesuffix("_modules")

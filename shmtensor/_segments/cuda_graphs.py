@@ -98,6 +98,21 @@ def is_captured(weight: Tensor) -> bool:
     )
 
 
+def any_exists(may_be_capturing: Callable[[], object]) -> bool:
+    """Whether any graph has captured work. The argument tells whether another thread may be at it.
+
+    A graph that is older than `watch` may still be empty: programs often make it before a warm-up.
+    """
+    watch()
+    for graph in [*_unseen]:
+        with contextlib.suppress(RuntimeError):  # no capture has ended
+            graph.pool()
+            return True
+    if _captured or not _unseen:
+        return bool(_captured)
+    return torch.cuda.is_current_stream_capturing() or bool(may_be_capturing())
+
+
 def address_of(weight: Tensor) -> int:
     """For a subclass, that of its first inner tensor."""
     while hasattr(weight, "__tensor_flatten__"):

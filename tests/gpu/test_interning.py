@@ -41,6 +41,7 @@ WRITES = {
     "load_state_dict": lambda m: m.load_state_dict({k: v + 1 for k, v in m.state_dict().items()}),
     "init": lambda m: [nn.init.normal_(each) for each in m.parameters()],
     "data": lambda m: [each.data.mul_(0.5) for each in m.parameters()],
+    "set_": lambda m: [each.new_empty(0).set_(each.data).zero_() for each in m.parameters()],
     "foreach": lambda m: torch._foreach_add_(list(m.parameters()), 1),
     "out": lambda m: [torch.neg(each, out=each) for each in m.parameters()],
 }
@@ -164,6 +165,18 @@ def test_a_quantized_model_and_a_merged_adapter_keep_their_bits(client):
         outputs.append(model(x).tolist())
     assert (outputs[0], all(shared(model))) == (outputs[1], True)
     wait_until(lambda: len(client.list()) == 1)
+
+
+def test_a_write_to_a_quantized_weight_changes_only_its_own_model(client):
+    quantization = pytest.importorskip("torchao.quantization")
+    model, other = net(32), net(32)
+    for each in (model, other):
+        quantization.quantize_(each, quantization.Int8WeightOnlyConfig())
+        client.intern(each)
+    with torch.no_grad():
+        model[0].weight.copy_(model[1].weight)
+    first, second, untouched = (each.weight.dequantize() for each in (*model[:2], other[0]))
+    assert first.tolist() == second.tolist() != untouched.tolist()
 
 
 def test_no_write_of_another_thread_is_lost(client):

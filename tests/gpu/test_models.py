@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -149,6 +150,8 @@ def test_torchao_weights_stay_shared(client, strategy):
     if strategy == "cuda_vmm":
         with pytest.raises(InvalidRequestError, match="read-only"):
             model.lm_head.load_state_dict(plain.lm_head.state_dict())
+        with pytest.raises(InvalidRequestError, match="read-only"), torch.no_grad():
+            model.lm_head.weight.copy_(plain.lm_head.weight)
 
 
 def test_the_buffers_that_a_checkpoint_lacks_follow_the_weights_to_the_gpu(client, tmp_path):
@@ -251,6 +254,47 @@ def test_load_state_dict_is_refused_and_the_cure_works(client):
     private = copy.deepcopy(model)
     private.load_state_dict(other.state_dict())
     assert_runs_alike(private, other)
+
+
+def test_a_model_may_load_its_own_state_dict(client):
+    client.put_module("w", seeded(normed), device="cuda")
+    model = client.bind("w", normed())
+    model.load_state_dict(model.state_dict())
+    assert_runs_alike(model, seeded(normed).cuda())
+    assert unshared(model) == buffers_of(model)
+
+
+@pytest.mark.parametrize(
+    "write", [nn.init.normal_, nn.init.zeros_, lambda p: p.data[0].lerp_(p.data[1], 0.5)]
+)
+def test_any_other_write_is_refused_and_the_cure_works(client, write):
+    client.put_module("w", seeded(normed), device="cuda")
+    with (
+        client.follow_module("w", normed()) as follower,
+        follower.current() as (followed, _),
+        pytest.raises(InvalidRequestError, match="would write"),
+    ):
+        write(followed[3].weight)
+    model = client.bind("w", normed())
+    with pytest.raises(InvalidRequestError, match=r"_\(\) would write.*p\.data\.clone\(\)"):
+        write(model[3].weight)
+    plain = seeded(normed).cuda()
+    for each in (model, plain):
+        p = each[3].weight
+        p.data = p.data.clone()
+        seeded(partial(write, p))
+    assert_runs_alike(model, plain)
+
+
+def test_a_bound_model_compiles_whole_and_once(client):
+    client.put_module("w", seeded(normed), device="cuda")
+    model = client.bind("w", normed()).eval()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert torch.equal(output(compiled), output(seeded(normed).cuda().eval()))
+    client.put_module("w", seeded(normed, 1), device="cuda")
+    client.bind("w", model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(output(compiled), output(seeded(normed, 1).cuda().eval()))
 
 
 def test_a_model_with_a_load_hook_binds(client):

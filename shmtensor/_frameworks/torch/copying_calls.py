@@ -68,7 +68,7 @@ def _sparing_equal_tensors(broadcast: Callable[..., None]) -> Callable[..., None
             broadcast(group, targets, bucket_size, src)
             for tensor, target in zip(bucket, targets, strict=True):
                 if target is not tensor and not torch.equal(_bits(tensor), _bits(target)):
-                    if storages.is_read_only(tensor):
+                    if storages.try_to_make_writable([tensor]):
                         raise DeviceError(
                             f"rank {src} has other weights than this one, whose own are read-only "
                             "on the GPU; bind every rank to the same version"

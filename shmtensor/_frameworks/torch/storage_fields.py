@@ -55,6 +55,11 @@ def is_borrowed(storage: UntypedStorage) -> bool:
     return bool(words[_DELETER] == fields.borrowed_deleter)
 
 
+def is_exported(storage: UntypedStorage) -> bool:
+    """To send a GPU's storage to another process, torch puts its own record around the memory."""
+    return bool(_words(storage)[_CONTEXT] != storage.data_ptr())
+
+
 def make_resizable(storage: UntypedStorage) -> None:
     """Let any storage on the CPU grow, by copying itself into torch's own memory."""
     fields = _fields()

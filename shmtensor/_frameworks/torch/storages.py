@@ -1,6 +1,7 @@
 """torch storages over a segment, and the way back from a storage to its lease."""
 
 import weakref
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ _TAG = "_shmtensor"
 
 # The mappings that `intern` has moved storages to, whose program need not know of shmtensor.
 interned: "weakref.WeakSet[MappedSegment]" = weakref.WeakSet()
+# Each gives private memory to those of some read-only tensors that a program never asked to share.
+rescues: list[Callable[[list[Tensor]], object]] = []
 
 
 class Place(NamedTuple):
@@ -42,6 +45,10 @@ def tag(storage: UntypedStorage, place: Place) -> None:
     An attribute is enough, because torch keeps a storage's Python object alive with the storage.
     """
     setattr(storage, _TAG, (storage.data_ptr(), place))
+
+
+def untag(storage: UntypedStorage) -> None:
+    vars(storage).pop(_TAG, None)
 
 
 def locate(storage: UntypedStorage) -> Place | None:
@@ -78,6 +85,15 @@ def is_read_only(tensor: Tensor) -> bool:
     except RuntimeError:  # it has no memory of its own, as under torch.func
         return False
     return place is not None and place.mode == "read_only"
+
+
+def try_to_make_writable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Call this before a write. It returns the tensors that are still read-only."""
+    read_only = list(filter(is_read_only, tensors))
+    if read_only:
+        for rescue in rescues:
+            rescue(read_only)
+    return list(filter(is_read_only, read_only))
 
 
 def over_range(buffer: Buffer, offset: int, nbytes: int) -> UntypedStorage:

@@ -16,7 +16,6 @@ A GPU has no copy-on-write. Its shared memory is read-only, so only parameters m
     gpu_moves       comparing and exchanging their memory
     gpu_regions     giving them private memory again before a write
     gpu_remapping   doing that at the same addresses, for the sake of CUDA graphs
-    write_barrier   hearing of that write in time
 
 It rests on three rules. A name only leads to entries that may be equal, and a comparison of every
 byte decides. A storage's memory is read or exchanged only while nothing can write to it. And

@@ -27,6 +27,7 @@ class Used:
 
     storage: UntypedStorage
     tensors: dict[int, Tensor] = dataclasses.field(default_factory=dict)  # by id
+    wrappers: list[Tensor] = dataclasses.field(default_factory=list)  # subclasses around those
     is_weight: bool = False  # whether a module's parameter uses it
     is_state: bool = False  # whether a module has it as a buffer, which it may write to
     is_scripted: bool = False  # whether TorchScript has one of its tensors
@@ -109,6 +110,7 @@ class Found:
             for name in tensor.__tensor_flatten__()[0]:
                 if isinstance(getattr(tensor, name), Tensor):
                     self._add_tensor(getattr(tensor, name), is_weight)
+                    self._note_wrapper(tensor, getattr(tensor, name))
         elif tensor.is_mkldnn:
             self.others[report.PACKED] += tensor.numel() * tensor.element_size()
         elif tensor.layout != torch.strided:
@@ -119,6 +121,11 @@ class Found:
         for attribute in list(vars(tensor).values()):  # such as a quantized weight's scales
             if isinstance(attribute, Tensor | list | tuple | dict):
                 self.add(attribute)
+
+    def _note_wrapper(self, wrapper: Tensor, inner: Tensor) -> None:
+        if inner.is_cuda:
+            for key in find(inner).on_gpus.keys() & self.on_gpus.keys():
+                self.on_gpus[key].wrappers.append(wrapper)
 
     def _add_user(self, tensor: Tensor, is_weight: bool, has_array: bool) -> None:
         try:

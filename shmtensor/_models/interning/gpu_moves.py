@@ -15,9 +15,10 @@ from torch import Tensor, UntypedStorage
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.torch import private, storages
-from shmtensor._models.interning import gpu_regions, pause, write_barrier
+from shmtensor._models.interning import gpu_regions, pause
 from shmtensor._models.interning.gpu_regions import GpuRegion
 from shmtensor._models.interning.moves import SAMPLE, Move
+from shmtensor._models.torch import write_barrier
 from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
 from shmtensor._session.connection import Connection

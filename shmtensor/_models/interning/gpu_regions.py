@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from shmtensor._frameworks.torch import private, storages
-from shmtensor._frameworks.torch.copying_calls import _bits
-from shmtensor._models.interning import finding, pause, write_barrier
+from shmtensor._models.interning import finding, pause
 from shmtensor._models.interning.finding import Used
-from shmtensor._models.torch import writes
+from shmtensor._models.torch import write_barrier, writes
 from shmtensor._segments import cuda_graphs
 from shmtensor._segments.cuda_memory import GpuMemory
 from shmtensor.errors import InvalidRequestError
@@ -69,7 +68,7 @@ class GpuRegion:
             self.memory.synchronize()  # the next to use it may be on another stream
             private.swap_memory(storage, copy)
             self.sizes.pop(storage, None)
-            _untag(storage)
+            storages.untag(storage)
             delattr(storage, _REGION)
         if leaving and not self.sizes:
             outlast_operations(self.memory, leaving[0].device)
@@ -80,7 +79,7 @@ class GpuRegion:
 
         gpu_remapping.make_private(self.memory)
         for storage in list(self.sizes):
-            _untag(storage)
+            storages.untag(storage)
         self.sizes.clear()
 
 
@@ -91,11 +90,7 @@ _retired: list[tuple[object, torch.device]] = []  # old memory that an operation
 def guard(used: Iterable[Used]) -> None:
     """From now on, a write to one of these tensors first gives its storage private memory."""
     _install()
-    if write_barrier.is_possible():
-        write_barrier.install(_before_write)
-        for each in used:
-            for tensor in each.tensors.values():
-                write_barrier.mark(tensor)
+    writes.guard([tensor for each in used for tensor in (*each.tensors.values(), *each.wrappers)])
 
 
 def watch(used: Iterable[Used]) -> None:
@@ -136,39 +131,15 @@ def outlast_operations(old_memory: object, device: torch.device) -> None:
 
 def any_graph_exists() -> bool:
     """A graph may read any address, as not all of its work need have come from a module."""
-    cuda_graphs.watch()
-    return bool(cuda_graphs._captured) or any(map(_may_have_captured, [*cuda_graphs._unseen]))
-
-
-def _may_have_captured(graph: torch.cuda.CUDAGraph) -> bool:
-    """A program often makes its graph before it warms the model up."""
-    try:
-        graph.pool()
-    except RuntimeError:  # no capture has ended, but one may be under way
-        return torch.cuda.is_current_stream_capturing() or bool(pause.computing_threads())
-    return True
-
-
-def _untag(storage: UntypedStorage) -> None:
-    vars(storage).pop(storages._TAG, None)
-
-
-def _before_write(tensor: Tensor) -> None:
-    _make_writable(tensor.untyped_storage())
-
-
-def _make_writable(storage: UntypedStorage) -> None:
-    region = getattr(storage, _REGION, None)
-    if region and storage in region.sizes:
-        with private.plain_calls():
-            region.make_writable(storage)
+    return cuda_graphs.any_exists(pause.computing_threads)
 
 
 def _rescue(tensors: list[Tensor]) -> None:
-    """For the writes that the barrier may not hear of, such as a compiled optimizer's."""
     with write_barrier.writing, private.plain_calls():
         for used in finding.find(tensors).on_gpus.values():
-            _make_writable(used.storage)
+            region = getattr(used.storage, _REGION, None)
+            if region and used.storage in region.sizes:
+                region.make_writable(used.storage)
 
 
 def _sending_torchs_own(reduce: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -191,32 +162,9 @@ def _sending_torchs_own(reduce: Callable[[Tensor], Any]) -> Callable[[Tensor], A
     return reduce_tensor
 
 
-def _writing_differences(broadcast: Callable[..., None]) -> Callable[..., None]:
-    """DistributedDataParallel overwrites every weight with rank 0's, though most are equal."""
-
-    def broadcast_beside(group: Any, tensors: list[Tensor], size: int, src: int = 0) -> None:
-        if not any(map(_is_in_a_region, tensors)):
-            return broadcast(group, tensors, size, src)
-        for bucket in private.broadcast_buckets(tensors, size):
-            targets = [each.detach().clone() if _is_in_a_region(each) else each for each in bucket]
-            broadcast(group, targets, size, src)
-            for tensor, target in zip(bucket, targets, strict=True):
-                if target is not tensor and not torch.equal(_bits(tensor), _bits(target)):
-                    _rescue([tensor])
-                    tensor.detach().copy_(target)
-        return None
-
-    return broadcast_beside
-
-
-def _is_in_a_region(tensor: Tensor) -> bool:
-    return storages.is_read_only(tensor) and hasattr(tensor.untyped_storage(), _REGION)
-
-
 @functools.cache
 def _install() -> None:
-    private.wrap_coalesced_broadcast(_writing_differences)
-    writes.rescue_with(_rescue)
+    storages.rescues.append(_rescue)
     for kind in (Tensor, torch.nn.Parameter):
         reduce = cast(Any, ForkingPickler)._extra_reducers[kind]
         ForkingPickler.register(kind, _sending_torchs_own(reduce))

@@ -19,10 +19,11 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from shmtensor._frameworks.torch import private, storage_fields, storages
-from shmtensor._models.interning import gpu_regions, pause, regions, report, write_barrier
+from shmtensor._models.interning import gpu_regions, pause, regions, report
 from shmtensor._models.interning.finding import Found, Used
 from shmtensor._models.interning.moves import Move
 from shmtensor._models.interning.report import ByteTally
+from shmtensor._models.torch import write_barrier
 from shmtensor._os import memory
 from shmtensor._segments import cuda_graphs, mapping
 
@@ -117,17 +118,12 @@ def _may_move_on_its_gpu(used: Used, is_allowed: bool, tally: ByteTally) -> bool
         reason = report.IN_A_GRAPH
     elif not storage.resizable():
         reason = report.BORROWED
-    elif _is_exported(storage):
+    elif storage_fields.is_exported(storage):
         reason = report.SHARED_FOR_WRITING
     else:
         return True
     tally.private[reason] += storage.nbytes()
     return False
-
-
-def _is_exported(storage: UntypedStorage) -> bool:
-    """To send a storage to another process, torch puts its own record around the allocation."""
-    return bool(storage_fields._words(storage)[storage_fields._CONTEXT] != storage.data_ptr())
 
 
 def _is_rewritten(move: Move, may_move: bool, where: str, tally: ByteTally) -> bool:

@@ -33,5 +33,6 @@ The other modules each serve one feature:
     sharded      gathering those changes from the ranks of an FSDP2 model
     losses       making a model raise once its memory on a GPU is gone
     writes       stepping in before a call that would write to read-only weights on a GPU
+    write_barrier hearing of each operation that would
     private_nn   every use of a private part of torch's modules and compilers
 """

@@ -76,9 +76,17 @@ def match(model: Model, entry: Mapping[str, Any]) -> Match:
 
 def bind(model: Model, entry: Mapping[str, Any]) -> None:
     """Point the model at the entry, and run its own loading code. Or raise, and change nothing."""
-    parts, slots, dependents, states = match(model, entry)
-    if any(map(storages.is_read_only, dependents.tensors.values())):
-        writes.guard(parts.values())
+    found = match(model, entry)
+    try:
+        _bind(model, found)
+    finally:  # only now, as the model's loading code may make writes that change nothing
+        if any(map(storages.is_read_only, found.dependents.tensors.values())):
+            weights = filter(storages.is_read_only, named_tensors(model).values())
+            writes.guard(weights, found.parts.values())
+
+
+def _bind(model: Model, found: Match) -> None:
+    parts, slots, dependents, states = found
     if not loading.has_own_code(model):
         _fill(parts, slots, dependents)
         return

@@ -33,6 +33,20 @@ def extent_of(tensor: Tensor) -> Extent | None:
     return Extent(identity, first * tensor.element_size(), (last + 1) * tensor.element_size())
 
 
+def is_itself(target: Tensor, source: Tensor) -> bool:
+    """Whether torch leaves such a copy out, for which the two need the very same storage."""
+    if target is source:
+        return True
+    extent = extent_of(target)
+    if extent is None or extent != extent_of(source):
+        return False
+    first, second = (
+        (each.dtype, each.shape, each.stride(), each.is_conj(), each.is_neg())
+        for each in (target, source)
+    )
+    return first == second
+
+
 def _steps(tensor: Tensor) -> list[tuple[int, int]]:
     """The length and the stride of each dimension whose stride matters."""
     return [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]

@@ -1,9 +1,11 @@
 """Stepping in before a call that would write to weights in read-only memory on a GPU.
 
-Such a write ends the process's use of the GPU, with an error that names no cause. Three calls are
-watched: an optimizer's step, `load_state_dict`, and PEFT's merge of an adapter. Before each, the
-*rescues* give private memory to the weights that a program never asked to share. If a weight is
-still read-only after that, the call is refused.
+Such a write ends the process's use of the GPU, with an error that names no cause. So a weight that
+the program never asked to share gets private memory first, and a write to any other is refused.
+
+`write_barrier` hears of each of torch's operations. Three calls are also checked as a whole: an
+optimizer's step, `load_state_dict`, and PEFT's merge. They must not stop half way, a step may run
+kernels that the barrier cannot hear, and before 2.9 torch can have no barrier.
 """
 
 import functools
@@ -15,38 +17,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shmtensor._frameworks.torch.storages import is_read_only
-from shmtensor._models.torch import adapter_settings, hooks, private_nn, views
+from shmtensor._frameworks.torch.storages import is_read_only, try_to_make_writable
+from shmtensor._models.torch import adapter_settings, private_nn, views, write_barrier
 from shmtensor.errors import InvalidRequestError
-
-Rescue = Callable[[list[Tensor]], object]
 
 _TO_TRAIN = (
     "give each parameter that is to be trained private memory, with `p.data = p.data.clone()`, "
     "and leave the others out of the optimizer"
 )
+_TO_WRITE = "give the parameter private memory first, with `p.data = p.data.clone()`"
 _TO_LOAD = "load into copy.deepcopy(model), or publish the new weights with update() and bind again"
 _TO_MERGE = "leave the adapter unmerged, or call this on copy.deepcopy(model)"
 
-_rescues: list[Rescue] = []
 _guarded_layers: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
-def rescue_with(rescue: Rescue) -> None:
-    """Have `rescue` called first, with the read-only tensors that are about to be written.
-
-    It gives private memory to those that it answers for, and leaves the others alone.
-    """
-    if rescue not in _rescues:
-        _rescues.append(rescue)
-    guard()
-
-
-def guard(parts: Iterable[nn.Module] = ()) -> None:
-    """Step in from now on, in the whole process. `parts` may have PEFT layers that exist by now."""
+def guard(weights: Iterable[Tensor], parts: Iterable[nn.Module] = ()) -> None:
+    """Step in from now on. `parts` may have PEFT layers that exist by now."""
     _install()
     for module in parts:
         _guard_merges(module)
+    if write_barrier.is_possible():
+        write_barrier.install(_before_operation)
+        for weight in weights:
+            write_barrier.mark(weight)
 
 
 @functools.cache
@@ -58,17 +52,16 @@ def _install() -> None:
 
 
 def _before_write(written: Iterable[Tensor], call: str, cure: str) -> None:
-    read_only = list(filter(is_read_only, written))
-    if not read_only:
-        return
-    for rescue in _rescues:
-        rescue(read_only)
-    left = list(filter(is_read_only, read_only))
+    left = try_to_make_writable(written)
     if left:
         raise InvalidRequestError(
             f"{call} would write to weights that are shared read-only on {left[0].device} "
             f"({len(left)} in all, the first of shape {tuple(left[0].shape)}); {cure}"
         )
+
+
+def _before_operation(written: list[Tensor], name: str) -> None:
+    _before_write(written, f"{name}()", _TO_WRITE)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -103,17 +96,8 @@ def _loaded_into(module: nn.Module, state: Mapping[str, Any]) -> list[Tensor]:
         for key, tensor in module.state_dict(keep_vars=True).items()
         if torch.is_tensor(tensor)
         and torch.is_tensor(state.get(key))
-        and not _is_itself(tensor, state[key])
+        and not views.is_itself(tensor, state[key])
     ]
-
-
-def _is_itself(target: Tensor, source: Tensor) -> bool:
-    """Whether torch leaves such a copy out, for which the two need the very same storage."""
-    if target is source:
-        return True
-    extent = views.extent_of(target)
-    is_alike = hooks.identity(target) == hooks.identity(source)
-    return is_alike and extent is not None and extent == views.extent_of(source)
 
 
 def _guard_merges(module: nn.Module, *_: object) -> None:

@@ -12,11 +12,11 @@ pytestmark = pytest.mark.slow
 START = """
 import copy, torch, torch.distributed as dist, torch.nn.functional as F
 from torch import nn
-from shmtensor._models.interning import write_barrier
+from shmtensor._models.torch import write_barrier
 if not hasattr(torch.library, "get_kernel"):
     sys.exit(say("too old"))
 heard = []
-write_barrier.install(heard.append)
+write_barrier.install(lambda written, name: heard.append(name))
 x = torch.ones(4, 4)
 
 def outcome(code, is_marked):
@@ -45,6 +45,8 @@ WRITES = [
     "w.t()[x > 0] = 2",
     "w.view(torch.int32).remainder_(3)",
     "w.data.resize_(20)",
+    "torch.empty(0).set_(w.data).zero_()",
+    "w.copy_(w[0].clone())",
     "torch.add(x, x, out=w)",
     "torch._foreach_mul_([w], 0.5)",
     "with torch.inference_mode(): w[0].clamp_(0, 1)",
@@ -58,6 +60,8 @@ WRITES = [
     "nn.parallel.DistributedDataParallel(model)",
 ]
 READS = [
+    "model.load_state_dict(model.state_dict())",
+    "w.data.set_(x)",
     "y = model(x), w.half(), w.clone().add_(1), x.clone().copy_(w), w.data.t_()",
     "y = w.new_tensor([1]), w.new(3).shape, isinstance(w, torch.FloatTensor)",
     "y = F.dropout(w), torch.randn_like(w), F.scaled_dot_product_attention(*[w[None]] * 3)",

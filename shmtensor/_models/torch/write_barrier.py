@@ -25,10 +25,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shmtensor._models.torch import views
 from shmtensor._models.uncompiled import never_compiled
 from shmtensor._os.unpatched import RLock
 
-Listener = Callable[[Tensor], None]
+Listener = Callable[[list[Tensor], str], None]
 
 _C: Any = torch._C
 _OPS: Any = torch._ops
@@ -38,6 +39,7 @@ _MARK = _C.DispatchKeySet(_KEY)
 _WORDS = 22  # of a tensor's C++ object, among which are its keys
 # By their schemas these write, but they leave the bytes alone.
 _NO_WRITES = {"record_stream", "requires_grad_", "set_", "set_data", "retain_grad", "rename_"}
+_SET_TO_TENSOR = "aten::set_.source_Tensor"  # it makes a view that does not inherit the mark
 
 writing = RLock()  # is held during each write to a marked tensor
 
@@ -50,13 +52,16 @@ def is_possible() -> bool:
 
 
 def mark(tensor: Tensor) -> None:
+    """A subclass is marked inside and out, since torch turns the key off while its code runs."""
+    for inner in _inner_tensors(tensor):
+        mark(inner)
     offset = _keys_offset()
     assert offset is not None
     ctypes.c_uint64.from_address(tensor._cdata + offset).value |= _MARK.raw_repr()
 
 
 def install(listener: Listener) -> None:
-    """Call `listener` with each marked tensor that is about to be written to.
+    """Call `listener` with the marked tensors that an operator is about to write to, and its name.
 
     Call this before `mark`. A later call adds the operators that have been defined since.
     """
@@ -86,7 +91,7 @@ def _intercept(name: str, listener: Listener) -> None:
         return
     operator = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
     changes_only_the_view = torch.Tag.inplace_view in operator.tags and "resize" not in short
-    if short in _NO_WRITES or changes_only_the_view:
+    if (short in _NO_WRITES or changes_only_the_view) and name != _SET_TO_TENSOR:
         return
     in_vmap = torch.library.get_kernel(operator, _KEY) if is_for_vmap else None
 
@@ -99,13 +104,16 @@ def _intercept(name: str, listener: Listener) -> None:
     @never_compiled
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():  # which has had its turn in this call
+            if name == _SET_TO_TENSOR:
+                if list(_marked_in(args[1])):
+                    mark(args[0])
+                return proceed(keys, args, kwargs)
             values = [args[at] if at < len(args) else kwargs.get(key) for at, key in written]
             targets = list(_marked_in(values))
-            if not targets:
+            if not targets or (name == "aten::copy_" and views.is_itself(*args[:2])):
                 return proceed(keys, args, kwargs)
             with writing:
-                for target in targets:
-                    listener(target)
+                listener(targets, short)
                 return proceed(keys, args, kwargs)
 
     _library(namespace).m.impl(name, _KEY_NAME, kernel, True)
@@ -129,9 +137,14 @@ def _marked_in(value: object) -> Iterator[Tensor]:
             yield from _marked_in(item)
     elif isinstance(value, Tensor):
         if hasattr(value, "__tensor_flatten__"):
-            yield from _marked_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+            yield from _marked_in(_inner_tensors(value))
         elif _C._dispatch_keys(value).has(_KEY):
             yield value
+
+
+def _inner_tensors(tensor: Any) -> list[Tensor]:
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [each for each in (getattr(tensor, name) for name in names) if isinstance(each, Tensor)]
 
 
 @functools.cache
