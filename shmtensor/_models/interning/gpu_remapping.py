@@ -24,7 +24,7 @@ from shmtensor.errors import DeviceError, OutOfSpaceError
 def make_private(memory: GpuMemory) -> None:
     """Closing `memory` later unmaps the copy, and so frees it. Its lease lasts until then."""
     index = cuda.index_of(memory.device)
-    copy = _Replacement(index, len(memory.addresses))
+    copy = _PrivateAllocation(index, len(memory.addresses))
     try:
         torch.cuda.empty_cache()
         if not copy.create():
@@ -47,7 +47,7 @@ def make_private(memory: GpuMemory) -> None:
     memory.addresses = range(0)  # so that no storage is taken to lie in the entry
 
 
-class _Replacement(Allocation):
+class _PrivateAllocation(Allocation):
     def map_over(self, address: int) -> None:
         """Map it a second time, in place of the mapping of the same size that starts there."""
         access = driver.CUmemAccessDesc()
