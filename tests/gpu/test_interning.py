@@ -1,5 +1,6 @@
 """Interning on a GPU: one read-only copy, and a private one again before any write."""
 
+import gc
 import sys
 import threading
 from multiprocessing.reduction import ForkingPickler
@@ -177,6 +178,32 @@ def test_a_write_to_a_quantized_weight_changes_only_its_own_model(client):
         model[0].weight.copy_(model[1].weight)
     first, second, untouched = (each.weight.dequantize() for each in (*model[:2], other[0]))
     assert first.tolist() == second.tolist() != untouched.tolist()
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda p: p.data, lambda p: p.data[1:]])
+def test_a_write_through_an_earlier_alias_is_heard(client, alias):
+    model, plain = net(), net()
+    aliases = [alias(each) for each in (*model.parameters(), *plain.parameters())]
+    client.intern(model)
+    assert all(shared(model))
+    for each in aliases:
+        each.mul_(2)
+    assert values(model) == values(plain)
+
+
+def test_a_weight_with_a_view_that_cannot_be_found_stays_private(client):
+    model, plain = net(), net()
+    aliases = [model[0].weight.data, plain[0].weight.data]
+    gc.freeze()  # which hides them from a search
+    try:
+        result = client.intern(model)
+    finally:
+        gc.unfreeze()
+    assert shared(model) == [False] + [True] * 5
+    assert result.private_bytes == model[0].weight.nbytes
+    for each in aliases:
+        each.mul_(2)
+    assert values(model) == values(plain)
 
 
 def test_no_write_of_another_thread_is_lost(client):

@@ -71,22 +71,25 @@ def move_all(connection: Connection, movable: list[Move], tally: ByteTally) -> N
     for move in movable:
         by_device[move.storage.device].append(move)
     reason = report.CHANGING
+    unguarded: set[Move] = set()
     try:
         for device, some in by_device.items():
             if device.type == "cpu":
                 pause.run(move.take_sample() for move in some)
                 _move_in_batches(connection, some)
             else:
-                with gpu_moves.keeping_still(some):
-                    gpu_moves.take_samples(some)
-                    _move_in_batches(connection, some)
+                with gpu_moves.keeping_still(some) as still:
+                    unguarded.update(set(some) - set(still))
+                    if still:
+                        gpu_moves.take_samples(still)
+                        _move_in_batches(connection, still)
     except pause.BusyError:
         reason = report.BUSY
     for move in movable:
         if move.is_done:
             tally.moved += move.nbytes
         else:
-            tally.private[reason] += move.nbytes
+            tally.private[report.UNGUARDED if move in unguarded else reason] += move.nbytes
 
 
 def _move_in_batches(connection: Connection, movable: list[Move]) -> None:

@@ -37,6 +37,10 @@ class Used:
     def may_be_read_only(self) -> bool:
         return self.is_weight and not self.is_state
 
+    @property
+    def has_unseen_users(self) -> bool:
+        return private.user_counter(self.storage)() > len(self.tensors) + 1  # and `storage` itself
+
 
 class Found:
     """All that one search has come across."""
@@ -160,6 +164,17 @@ def find(module_or_tree: Any) -> Found:
         with contextlib.suppress(RuntimeError):
             return _search(module_or_tree)
     return _search(module_or_tree)
+
+
+def add_aliases(some: list[Used]) -> None:
+    """Add every Python tensor that uses one of these storages, such as an earlier `state_dict`."""
+    wanted = {private.identity(used.storage): used for used in some}
+    for each in gc.get_objects():
+        if issubclass(type(each), Tensor) and each.is_cuda:
+            with contextlib.suppress(RuntimeError):  # it has no storage of its own
+                used = wanted.get(private.identity(each.untyped_storage()))
+                if used:
+                    used.tensors[id(each)] = each
 
 
 def _search(root: Any) -> Found:

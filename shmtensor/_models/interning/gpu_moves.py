@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.torch import private, storages
-from shmtensor._models.interning import gpu_regions, pause
+from shmtensor._models.interning import finding, gpu_regions, pause
 from shmtensor._models.interning.gpu_regions import GpuRegion
 from shmtensor._models.interning.moves import SAMPLE, Move
 from shmtensor._models.torch import write_barrier
@@ -29,17 +29,32 @@ from shmtensor._units import MIB
 from shmtensor._wire.commands import Begin
 
 _CHUNK = 16 * MIB  # comparing takes as much memory again
+_SEARCHES = 4  # for the users of a storage, since another thread's operation makes passing views
 
 
 @contextlib.contextmanager
-def keeping_still(moves: list[Move]) -> Iterator[None]:
-    """Inside, every earlier write to these storages has ended, and each later one waits."""
+def keeping_still(moves: list[Move]) -> Iterator[list[Move]]:
+    """Inside, every earlier write to the yielded storages has ended, and each later one waits.
+
+    A storage is left out if it has a tensor that we cannot mark, whose write would be fatal.
+    """
+    device = moves[0].storage.device
     with write_barrier.writing:
         gpu_regions.guard(move.used for move in moves)
-        if pause.computing_threads():
-            pause.wait_for_sleepers()
-        torch.cuda.synchronize(moves[0].storage.device)
-        yield
+        unsure = [move.used for move in moves]
+        for _ in range(_SEARCHES):
+            # A thread may be asleep in a launch, until the GPU has room for more work.
+            torch.cuda.synchronize(device)
+            if pause.computing_threads():
+                pause.wait_for_sleepers()
+            unsure = [used for used in unsure if used.has_unseen_users]
+            if not unsure:
+                break
+            finding.add_aliases(unsure)
+            gpu_regions.guard(unsure)
+        torch.cuda.synchronize(device)
+        left_out = set(unsure)
+        yield [move for move in moves if move.used not in left_out]
 
 
 def take_samples(moves: list[Move]) -> None:
