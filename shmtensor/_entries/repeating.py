@@ -71,6 +71,7 @@ class Remembered:
         self.permit = permit
         self.reply = reply
         self.paths: list[str] = []
+        self.files: list[os.stat_result] = []  # what each path must lead to
         self.handles: list[Handle] = []  # those that the paths lead through
         self.nbytes = len(reply.manifest)
         self.used = time.monotonic()
@@ -113,9 +114,13 @@ class Remembered:
         for index, size in enumerate(self.reply.sizes):
             fd = os.open(self.paths[index], _OPEN)
             try:
+                # In another PID namespace the daemon's pid may be a reader's, such as ours, which
+                # had the segment under that fd's number only for a moment.
+                found = os.fstat(fd)
+                is_other = not os.path.samestat(found, self.files[index])
                 is_unwatched = self.permit.paths[index] is None  # as a file on disk is
-                is_cut = is_unwatched and os.lseek(fd, 0, os.SEEK_END) != size
-                if is_cut or not locks.try_lock(fd, mark, shared=True):
+                is_cut = is_unwatched and found.st_size != size
+                if is_other or is_cut or not locks.try_lock(fd, mark, shared=True):
                     raise ShmTensorError("the segment's file has changed")
                 mapping = MappedSegment.of(fd, size, mode)
             finally:
@@ -217,6 +222,7 @@ def _add_path(found: Remembered, path: str | None, handle: Handle, size: int) ->
         found.handles.append(own)
         found.nbytes += size
     found.paths.append(path)
+    found.files.append(os.fstat(handle.fd))
 
 
 def _leads_to(path: str, handle: Handle) -> bool:
