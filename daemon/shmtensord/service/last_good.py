@@ -44,14 +44,16 @@ class LastGood:
             fault = "a flag is not valid"
         if fault:
             return good, f"{fault} (so the last good settings stay in force)"
-        # Between them, these three say where the entries are.
+        # The folders say where the entries are, and the sockets keep the modes that `users` gave.
         chosen = dataclasses.replace(
-            given, address=good.address, shm_dir=good.shm_dir, data_dir=good.data_dir
+            given,
+            address=good.address,
+            shm_dir=good.shm_dir,
+            data_dir=good.data_dir,
+            users=good.users,
         )
-        return (
-            chosen,
-            None if chosen == given else "a new address, shm_dir or data_dir needs a full stop",
-        )
+        complaint = "a new address, shm_dir, data_dir or users needs a full stop"
+        return chosen, None if chosen == given else complaint
 
     @contextlib.contextmanager
     def trying(self, config: Config, manager: Manager) -> Iterator[None]:

@@ -78,3 +78,10 @@ def test_a_restart_does_not_move_away_from_its_entries():
     config, complaint = last_good.choose(["--max-leases", "3"])
     assert (str(config.address), str(config.shm_dir), config.max_leases) == ("/a", "/b", 3)
     assert "needs a full stop" in complaint
+
+
+def test_a_restart_says_that_it_cannot_shut_users_out():
+    last_good = LastGood(after_a_start_on(load(["--users", "everyone"])))
+    config, complaint = last_good.choose([])
+    assert config.users == "everyone"
+    assert "users needs a full stop" in complaint
