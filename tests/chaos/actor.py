@@ -12,13 +12,27 @@ import traceback
 import pytest
 
 import shmtensor
-from tests.chaos import contents, features, leaks, operations
-from tests.chaos.orders import GUEST, SEATS, Outcome
+from tests.chaos import (
+    builders,
+    contents,
+    doomed_caches,
+    features,
+    leaks,
+    operations,
+    repeats,
+    streams,
+)
+from tests.chaos.orders import GUEST, SEATS, Order, Outcome
 from tests.chaos.processes import Line
 from tests.chaos.traps import Trap
 from tests.harness import PATIENCE
 
 _MOST_HELD = 6
+_KINDS = {
+    name: function
+    for module in (operations, features, repeats, streams, builders, doomed_caches)
+    for name, function in vars(module).items()
+}
 
 
 def start(folder, address, seed, seat):
@@ -58,6 +72,7 @@ class Actor:
         self.client = shmtensor.connect(address, timeout=2 * PATIENCE)
         self.followers, self._held, self._forks = {}, [], []
         self.models, self._opened = {}, {}
+        self._is_opening = False
 
     def serve(self, seat):
         self._serving = self.client.stats().pid
@@ -69,13 +84,10 @@ class Actor:
         self.recheck()
 
     def _carry_out(self, order):
-        self.random, outcome = random.Random(f"{self._seed} {order.stamp}"), Outcome()
+        self.random = random.Random(f"{self._seed} {order.stamp}")
+        self._nested = None
         trap = order.fault and order.fault.victim != "worker" and self.set_trap(order)
-        try:
-            (vars(operations) | vars(features))[order.kind](self, order, outcome)
-        except (Exception, pytest.fail.Exception) as error:
-            outcome.error, outcome.message = type(error).__name__, str(error)
-            outcome.traceback = traceback.format_exc()
+        outcome = self._attempt(order)
         if trap:
             trap.remove()
             outcome.steps = trap.steps
@@ -83,16 +95,40 @@ class Actor:
             gc.collect()  # the iterator, whose dead worker torch would raise again in a later order
         before, self._serving = self._serving, self.client.stats().pid
         outcome.crashed = before != self._serving
+        outcome.nested = self._nested
+        if outcome.nested:
+            outcome.nested.crashed = outcome.crashed
         return outcome
+
+    def _attempt(self, order):
+        outcome = Outcome()
+        try:
+            _KINDS[order.kind](self, order, outcome)
+        except (Exception, pytest.fail.Exception) as error:
+            outcome.error = type(error).__name__
+            outcome.message = str(error)
+            outcome.traceback = traceback.format_exc()
+        return outcome
+
+    def _attempt_in_a_handler(self, order):
+        def handler(*_):
+            self._nested = self._attempt(order)
+
+        signal.signal(signal.SIGUSR2, handler)
+        signal.raise_signal(signal.SIGUSR2)
 
     def set_trap(self, order):
         return Trap(order.step, lambda: self._spring(order))
 
     def _spring(self, order):
+        if order.fault.action == "signal" and self._is_opening:
+            return  # the handler has nothing to use yet, so the fault waits for a later order
         line = Line.dial(self._folder / "run", "trapped", order.stamp)
         answer = line.receive()
         line.close()
-        if answer == "fork":
+        if isinstance(answer, Order):
+            self._attempt_in_a_handler(answer)
+        elif answer == "fork":
             if pid := os.fork():
                 self._forks.append(pid)
             else:  # it never returns to the operation, like the child of another thread
@@ -107,10 +143,14 @@ class Actor:
         return stamps
 
     def opened(self, name, make, outcome):
-        """A queue or a cache, which stays open across orders."""
+        """A queue, a stream or a cache, which stays open across orders."""
         if name not in self._opened:
             outcome.built = True  # as any publisher, its maker may fail in a crash
-            self._opened[name] = make(self.client)
+            self._is_opening = True
+            try:
+                self._opened[name] = make(self.client)
+            finally:
+                self._is_opening = False
             outcome.built = False
         return self._opened[name]
 

@@ -45,7 +45,8 @@ class Crashes:
 
     def _kill_on(self, change):
         """The kernel sends the signal from within the system call, so the moment is exact."""
-        folders = [self._daemon.address / "state", *self._daemon.shm_dir.iterdir()]
+        folders = [self._daemon.address / "state", self._daemon.data_dir]
+        folders += self._daemon.shm_dir.iterdir()
         self._folder = os.open(self._random.choice(folders), os.O_RDONLY)
         fcntl.fcntl(self._folder, fcntl.F_SETOWN, self._victim.pid)
         if not self._victim.is_dead():  # so the owner is that process, whoever gets its pid later

@@ -6,15 +6,18 @@ from tests.chaos.orders import DELETED
 
 _PEER_GONE = {"ConnectionRefusedError", "ConnectionResetError", "BrokenPipeError", "EOFError"}
 
-LEFT_NOTHING = {"a crash before the commit", "if_version did not match"}
+LEFT_NOTHING = {"a crash before the commit", "if_version did not match", "a full runtime folder"}
 
 
-def excuse(order, outcome, since_crash, dead):
+def excuse(order, outcome, since_crash, dead, was_full):
     """Why the order may have failed as it did, or None.
 
-    `since_crash(time)` is the age of the first crash after that time, or 0.
+    `since_crash(time)` is the age of the first crash after that time, or 0. `was_full` is whether
+    the runtime folder had no room at some moment of the order.
     """
     kind, error, message = order.kind, outcome.error, outcome.message
+    if error == "OutOfSpaceError" and was_full and "runtime folder" in message:
+        return "a full runtime folder"
     if kind == "load":
         if order.worker_killed and error == "RuntimeError" and "DataLoader worker" in message:
             return "its worker was killed"
@@ -37,7 +40,8 @@ def excuse(order, outcome, since_crash, dead):
         if kind in ("delete", "watch"):  # a step of `watch` raises once its `wait` is over
             return "a crash"
         if outcome.built or (
-            kind in ("put", "put_many", "create", "share", "update") and not outcome.sightings
+            kind in ("put", "put_many", "create", "share", "update", "deploy")
+            and not outcome.sightings
         ):
             in_doubt = "during the commit" in message
             return "a crash in the commit" if in_doubt else "a crash before the commit"

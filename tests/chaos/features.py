@@ -133,7 +133,7 @@ def enqueue(actor, order, outcome):
     with contextlib.suppress(queue.Full):
         for number in range(ITEMS_OF_AN_ORDER):
             item = (order.stamp, number, contents.tree([str(number)], order.stamp, actor.random))
-            if actor.random.random() < 0.2:
+            if actor.random.random() < 0.2 and not order.in_handler:
                 asyncio.run(items.aput(item, timeout=0.005))
             else:
                 items.put(item, timeout=0.005)
@@ -144,7 +144,7 @@ def dequeue(actor, order, outcome):
     items = actor.opened("queue", open_queue, outcome)
     with contextlib.suppress(queue.Empty):
         for _ in range(ITEMS_OF_AN_ORDER):
-            if actor.random.random() < 0.2:
+            if actor.random.random() < 0.2 and not order.in_handler:
                 stamp, number, tree = asyncio.run(items.aget(timeout=0.005))
             else:
                 stamp, number, tree = items.get(timeout=0.005)

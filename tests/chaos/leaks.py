@@ -12,6 +12,8 @@ from pathlib import Path
 
 from tests.harness import PATIENCE, wait_until
 
+_NOTES_ON_DISK = ["numbers", "lost.json"]  # one of each for all entries
+
 
 def _settle(what, excess):
     deadline = time.monotonic() + PATIENCE / 2  # well before this would count as a hang
@@ -64,6 +66,9 @@ def check_actor(client, at_start, order):
 
     _settle("leaked leases", leases)
     if not order.unclaimed:  # or a copy that torch is to hand over may still be waiting
+        # A client keeps the second connection of a signal handler's call. Nothing else may.
+        client._connection._spare = None
+        gc.collect()
         resource_sharer.stop()
         _settle("leaked in an actor", own)
 
@@ -75,6 +80,7 @@ def _of_daemon(daemon, client):
     # The folder of `file_system` is opened on first use.
     del found[f"server's fd of {next(daemon.shm_dir.iterdir(), None)}"]
     files = [*daemon.files(), *daemon.address.rglob("*")]
+    files += [path for path in daemon.data_dir.iterdir() if path.name not in _NOTES_ON_DISK]
     found.update(f"file {path}" for path in files)
     found.update(f"{each.state} {each.name} {each.version}" for each in client.list(all=True))
     found.update(bytes=stats.used_bytes, leases=stats.num_leases)

@@ -21,6 +21,12 @@ class Ledger:
     def refuse(self, order):
         self._refused.add(order.stamp)
 
+    def forget_memory(self):
+        """After a reboot, only the names on disk go on with their version numbers."""
+        self._sightings = [each for each in self._sightings if each[0].strategy == "disk"]
+        self._conditional = [each for each in self._conditional if each[0].strategy == "disk"]
+        self.floors = Counter({name: n for name, n in self.floors.items() if "/disk" in name})
+
     def note(self, order, outcome):
         for sighting in outcome.sightings:
             self._sightings.append((order, sighting))
@@ -65,6 +71,9 @@ class Ledger:
             assert stamp not in self._refused, f"{where}, though {writer} failed"
             if order.kind == "get_or_create":
                 assert writer.fingerprint == order.fingerprint, f"{where}: another fingerprint's"
+            if order.kind == "build" and writer.kind == "build":
+                assert not order.floor, f"{where}: a build has undone a deploy"
+                assert writer is order, f"{where}: another identity's"
         if order.family == "updated":
             keys = UPDATED_KEYS
         else:

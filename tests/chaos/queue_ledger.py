@@ -21,6 +21,8 @@ class QueueLedger:
             self._unreported.add(order.stamp)
 
     def note(self, order, outcome):
+        if order.kind not in ("enqueue", "dequeue"):
+            return
         self._unreported.discard(order.stamp)
         self._failed += order.kind == "dequeue" and bool(outcome.error)
         self._sent.update(outcome.sent)

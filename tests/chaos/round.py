@@ -7,14 +7,18 @@ from dataclasses import dataclass
 
 from tests.chaos import actor as actors
 from tests.chaos import excuses
-from tests.chaos.orders import DELETED, FAMILIES, LASTING, ROLES, SEATS, Fault, Order
+from tests.chaos.orders import DELETED, FAMILIES, LASTING, ROLES, SEATS, Fault, Order, strategies_of
 from tests.chaos.processes import Line, Process
-from tests.harness import PATIENCE, STRATEGIES
+from tests.harness import PATIENCE
 
 _KILLED = ["publisher", "daemon", "updater", "reader", "worker", "daemon"]
 _KILLED += ["streamer", "publisher", "updater", "streamer", "loader", SEATS[-1]]
+_KILLED += ["builder", "broadcaster", "daemon", "builder", "broadcaster"]
 _STOPPED = ["daemon", "updater", "worker", "publisher", "reader", "loader", "streamer"]
-_FORKED = ["publisher", "reader", "updater", "loader", "streamer"]
+_STOPPED += ["broadcaster", "builder"]
+_FORKED = ["publisher", "reader", "updater", "loader", "streamer", "broadcaster", "builder"]
+_SIGNALLED = ["publisher", "reader", "updater", "streamer", "broadcaster", "builder"]
+_FILLED_UNDER = ["publisher", "updater", "builder", "broadcaster"]  # whose order finds no room
 _CHECKS = ["audit", "recheck"]  # orders that do not count as operations
 _ORDERS_OF_A_CHILD = 6
 _PARCELS_UNDER_WAY = 2  # so that a crash finds some
@@ -36,7 +40,7 @@ class Member:
         return "child" if self.seat is None else SEATS[self.seat]
 
 
-def _deal(kills, random):
+def _deal(kills, fills, random):
     first = random.randrange(1000)  # so that short rounds together reach every victim
     faults = [
         Fault(action, victims[(first + index) % len(victims)])
@@ -44,6 +48,8 @@ def _deal(kills, random):
             ("kill", _KILLED, kills),
             ("stop", _STOPPED, kills // 2),
             ("fork", _FORKED, kills // 3),
+            ("signal", _SIGNALLED, kills),
+            ("fill", _FILLED_UNDER, fills),
         ]
         for index in range(count)
     ]
@@ -54,7 +60,8 @@ def _deal(kills, random):
 class Round:
     def __init__(self, run, operations, kills):
         self._run, self._random, self._operations = run, run.random, operations
-        self._later = _deal(kills, run.random)
+        self._later = _deal(kills, kills // 10 * run.runtime.can_fill, run.random)
+        run.generation += 1
         self._num_faults, self._due = len(self._later), []
         self._done = 0
         self._members, self._dead = [], []
@@ -65,7 +72,7 @@ class Round:
     def play(self):
         for seat in range(len(SEATS)):
             self._start(seat)
-        while self._members or self._expected or self._stopped or self._run.crashes.under_way:
+        while self._members or self._expected or self._has_a_fault_in_force():
             for member in [member for member in self._members if not member.order]:
                 self._instruct(member)
             lines = {member.line: member for member in self._members}
@@ -76,6 +83,9 @@ class Round:
                 elif lines[line] in self._members:
                     self._hear(lines[line])
             self._tick()
+
+    def _has_a_fault_in_force(self):
+        return self._stopped or self._run.crashes.under_way or self._run.runtime.is_full
 
     def _start(self, seat):
         self._expected[seat] = time.monotonic()
@@ -90,6 +100,7 @@ class Round:
 
     def _tick(self):
         now = time.monotonic()
+        self._run.runtime.poll()
         if moment := self._run.crashes.poll():
             self._run.counts["kills"][f"daemon, {moment}"] += 1
         for process, until in self._stopped:
@@ -134,7 +145,11 @@ class Round:
 
     def _order(self, member, kind):
         family = self._random.choice(FAMILIES.get(kind, LASTING + DELETED))
-        order = self._run.order(kind, f"{family}/{self._random.choice(STRATEGIES)}", member.seat)
+        name = f"{family}/{self._random.choice(strategies_of(kind, family))}"
+        if family == "served":
+            self._run.generation += self._random.random() < 0.05
+            name += f"/{self._run.generation}"
+        order = self._run.order(kind, name, member.seat)
         if kind == "receive":
             order.parcel = self._parcels.pop(0)
             order.name = order.parcel.name
@@ -145,16 +160,26 @@ class Round:
         return order
 
     def _hear(self, member):
-        order, outcome, run = member.order, member.line.receive(), self._run
+        order = member.order
+        outcome = member.line.receive()
         assert outcome, f"pid {member.process.pid}, in {order}, has died by itself"
         member.order = None
-        run.ledger.note(order, outcome)
-        run.items.note(order, outcome)
+        if order.nested:
+            assert outcome.nested, f"in {order}, the signal's handler has not run"
+            self._judge(member, order.nested, outcome.nested)
+        self._judge(member, order, outcome)
+
+    def _judge(self, member, order, outcome):
+        run = self._run
+        for ledger in (run.ledger, run.items, run.stream):
+            ledger.note(order, outcome)
+        was_full = run.runtime.was_full_since(order.began)
+        assert was_full or not outcome.misses, f"in {order}, a cache with room has lost values"
         if order.fault:  # the order had fewer steps than that
             self._due.append(order.fault)
             run.steps[order.kind].append(outcome.steps)
         if outcome.error:
-            why = excuses.excuse(order, outcome, run.crashes.since, self._dead)
+            why = excuses.excuse(order, outcome, run.crashes.since, self._dead, was_full)
             assert why, f"pid {member.process.pid}, in {order}:\n{outcome.traceback}"
             run.counts["allowed errors"][f"{order.kind}: {why}"] += 1
             if why in excuses.LEFT_NOTHING:
@@ -181,6 +206,20 @@ class Round:
             steps = _STEPS_OF_A_WORKER if in_worker else max(self._run.steps[order.kind] or [2000])
             order.fault, order.step = fault, self._random.randint(1, max(steps, 1))
 
+    def _order_for_a_handler(self, member):
+        """Where it can, it uses the very queue, cache or stream whose call it interrupts."""
+        kinds = ["put", "get", "get_again", "lease"]
+        if member.order.kind in ("enqueue", "dequeue"):
+            kinds = ["enqueue", "dequeue"]
+        elif member.order.kind == "use_cache":
+            kinds = ["use_cache"]
+        elif member.order.kind in ("broadcast", "listen"):
+            kinds = ["broadcast"]
+        order = self._order(member, self._random.choice(kinds))
+        order.in_handler = True
+        order.seat = -order.stamp  # its items are in no order with those of the interrupted call
+        return order
+
     def _answer(self, line):
         if caller := line.answer():
             process, (news, number) = caller
@@ -205,7 +244,14 @@ class Round:
                 self._due.append(fault)
                 return None
         where = victim if victim == "daemon" else f"{victim} in {order.kind}"
-        if action == "fork":
+        if action == "signal":
+            order.nested = self._order_for_a_handler(member)
+            counts["signals"][f"{order.nested.kind} in {order.kind}"] += 1
+            return order.nested
+        if action == "fill":
+            self._run.runtime.fill()
+            counts["full runtime folders"][where] += 1
+        elif action == "fork":
             self._expected[str(order)] = time.monotonic()
             counts["forks"][where] += 1
         elif action == "stop":

@@ -14,7 +14,7 @@ from tests.harness import ROOT
 @pytest.mark.timeout(900)  # the run finds hangs itself, and a loaded machine only slows it
 @pytest.mark.slow
 def test_no_wrong_byte_lost_update_hang_or_leak_under_kills_stops_forks_and_crashes():
-    flags = ["--seed", "1", "--operations", "700", "--kills", "27"]
+    flags = ["--seed", "1", "--operations", "1000", "--kills", "34"]
     run = subprocess.Popen([sys.executable, "-m", "tests.chaos", *flags], cwd=ROOT, process_group=0)
     try:
         # Unreaped, so that its group is still ours.
