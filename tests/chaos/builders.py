@@ -1,6 +1,7 @@
 """Orders for a worker that starts up: it builds or interns its model, while others deploy."""
 
 import functools
+import os
 
 import torch
 
@@ -19,9 +20,9 @@ def build(actor, order, outcome):
 
 
 def deploy_in_mid_build(actor, order, outcome):
-    """On a name that only this seat writes, so that the deploy is sure to come during a build."""
+    """On a name that only this process writes, so that the deploy surely comes during a build."""
     client = actor.client
-    name = f"overtaken/{order.seat}"
+    name = f"overtaken/{os.getpid()}"
     options = {"fingerprint": str(order.stamp), "strategy": order.strategy}
     outcome.built = True
 

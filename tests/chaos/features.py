@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import time
 
@@ -82,8 +83,8 @@ def get_many(actor, order, outcome):
 
 
 def clone_and_roll_back(actor, order, outcome):
-    """On a name that only this seat writes, so that it knows what each step must give."""
-    client, name = actor.client, f"rolled/{order.seat}"
+    """On a name that only this process writes, so that it knows what each step must give."""
+    client, name = actor.client, f"rolled/{os.getpid()}"
     with client.lease(order.name) as source:
         outcome.sightings.append(seen := sighting_of(source.entry, source.tensors))
         outcome.built = True

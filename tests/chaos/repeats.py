@@ -1,5 +1,7 @@
 """Orders for repeated gets, which ask no daemon and must still never be stale."""
 
+import os
+
 import pytest
 
 from shmtensor import NotFoundError
@@ -16,9 +18,9 @@ def get_again(actor, order, outcome):
 
 
 def get_between_changes(actor, order, outcome):
-    """On a name that only this seat writes, so that it knows what each get must give."""
+    """On a name that only this process writes, so that it knows what each get must give."""
     client = actor.client
-    name = f"repeated/{order.seat}"
+    name = f"repeated/{os.getpid()}"
     outcome.built = True
     for stamp in (0, order.stamp):
         client.put(name, contents.tree("abc", stamp, actor.random), strategy=order.strategy)

@@ -143,13 +143,15 @@ class Round:
         member.order, member.num_orders = order, member.num_orders + 1
         member.line.send(order)
 
-    def _order(self, member, kind):
+    def _order(self, member, kind, in_handler=False):
         family = self._random.choice(FAMILIES.get(kind, LASTING + DELETED))
         name = f"{family}/{self._random.choice(strategies_of(kind, family))}"
         if family == "served":
             self._run.generation += self._random.random() < 0.05
             name += f"/{self._run.generation}"
-        order = self._run.order(kind, name, member.seat)
+        # A handler has a seat of its own: its items are in no order with the interrupted call's.
+        order = self._run.order(kind, name, -member.order.stamp if in_handler else member.seat)
+        order.in_handler = in_handler
         if kind == "receive":
             order.parcel = self._parcels.pop(0)
             order.name = order.parcel.name
@@ -215,10 +217,7 @@ class Round:
             kinds = ["use_cache"]
         elif member.order.kind in ("broadcast", "listen"):
             kinds = ["broadcast"]
-        order = self._order(member, self._random.choice(kinds))
-        order.in_handler = True
-        order.seat = -order.stamp  # its items are in no order with those of the interrupted call
-        return order
+        return self._order(member, self._random.choice(kinds), in_handler=True)
 
     def _answer(self, line):
         if caller := line.answer():
