@@ -60,7 +60,7 @@ PLANTS = {
         "daemon/shmtensord/net/handlers/caches.py",
         "            sizer.grow(command.levels,",
         '            cache.state != "retired" and sizer.grow(command.levels,',
-        "a cache with room has lost values",
+        r"\(grow_cache .*\), hangs",  # which takes the run a minute to tell
     ),
     "signal-handler": Plant(  # a call in the middle of another gets no connection of its own
         "shmtensor/_session/connection.py",
@@ -103,7 +103,8 @@ def main():
     parser.add_argument("--operations", default="1000")
     parser.add_argument("--kills", default="34")
     flags = parser.parse_args()
-    if unknown := set(flags.names) - PLANTS.keys():
+    unknown = set(flags.names) - PLANTS.keys()
+    if unknown:
         parser.error(f"no such fault: {', '.join(unknown)}; choose from {', '.join(PLANTS)}")
     passed_on = ["--seed", flags.seed, "--operations", flags.operations, "--kills", flags.kills]
     missed = []
