@@ -43,9 +43,13 @@ class _Log(logging.Handler):
         check_message(record.getMessage())
 
 
+def watch_log():
+    logging.getLogger("shmtensord").addHandler(_Log())
+
+
 @contextlib.contextmanager
 def target(folder):
-    logging.getLogger("shmtensord").addHandler(_Log())
+    watch_log()
     with tempfile.TemporaryDirectory(prefix="fuzz-", dir="/dev/shm") as shm:
         yield lambda random: attempt(random, Path(shm) / "run")
 
@@ -55,7 +59,7 @@ def attempt(random, folder):
     for path in (folder, folder / "state", folder / "shm"):
         path.mkdir(0o700)
     (folder / "x.segment").write_bytes(bytes(8))  # which "../x" would reach
-    passed = [("epoch", _memfd(b"now"))]
+    passed = [("epoch", memfd(b"now"))]
     in_fd_store = random.random() < 0.6
     in_slot = in_fd_store and random.random() < 0.6
     on_gpu = in_fd_store and random.random() < 0.3
@@ -94,7 +98,7 @@ def attempt(random, folder):
     left = victim.read_bytes() if victim.exists() else b""
     if in_slot:
         left = left[3:][: int.from_bytes(left[1:3], "little")] if left[:1] not in b"-\0" else b""
-    assert not left or msgpack.unpackb(left)["format"] != 1
+    assert not left or msgpack.unpackb(left)["format"] not in (1, records.FORMAT)
     return recovered
 
 
@@ -102,7 +106,7 @@ def _open(folder):
     return Handle(os.open(folder, os.O_RDONLY))
 
 
-def _memfd(data):
+def memfd(data):
     handle = Handle(libc.memfd_create("fuzz"))
     os.write(handle.fd, data)
     return handle
@@ -123,7 +127,7 @@ def _save(folder, name, segment_id, fd_store, *, in_slot=False, on_gpu=False):
         home = folder / "state"
         saved = records.Saved(record, "current", "now", ((0, int.from_bytes(b"gAAAA")),))
     elif fd_store:
-        fd_store.append(("s0", handle := _memfd(bytes(8))))
+        fd_store.append(("s0", handle := memfd(bytes(8))))
         home, saved = folder / "state", records.Saved(record, "current", "now", (inode(handle.fd),))
     else:
         home, saved = folder / "shm", records.Saved(record, "current")

@@ -67,7 +67,7 @@ def store_more(client):
     SharedList([TYPED, BASE.to_sparse()], name="typed records", client=client, **terms)
 
 
-@pytest.fixture(params=["format-1", "format-2", "today"])
+@pytest.fixture(params=["format-1", "format-2", "format-3", "today"])
 def client(request, daemon, client):
     if request.param == "today":
         store(client)
@@ -107,7 +107,7 @@ def test_everything_opens_whole(client):
     assert client.put("deleted", None, owner=OWNER).version == 4
 
 
-@pytest.mark.parametrize("client", ["format-2", "today"], indirect=True)
+@pytest.mark.parametrize("client", ["format-2", "format-3", "today"], indirect=True)
 def test_what_came_with_format_2_opens_whole(client):
     assert client.rollback("kept", owner=OWNER).version == 4
     assert client.get("kept", owner=OWNER).tolist() == [1, 1]

@@ -23,7 +23,8 @@ from shmtensord.backends.cuda_ipc import DEVICE
 from shmtensord.backends.open_files import Inode
 from shmtensord.state.model import Record
 
-FORMAT = 1
+FORMAT = 3
+_READABLE = (1, FORMAT)  # format 2 changed only the file of numbers, so no record has it
 MAX_NUMBER = 1 << 63
 
 _SUFFIXES: dict[State, str] = {"current": ".record", "kept": ".kept", "retired": ".retired"}
@@ -104,7 +105,7 @@ def checksummed(body: object) -> bytes:
 def body_of(data: bytes) -> bytes:
     """Undo `checksummed`. The format is read first, since another may have other fields."""
     found = codec.decode(data, _AnyFormat).format
-    if found != FORMAT:
+    if found not in _READABLE:
         raise OtherFormatError(found)
     outer = codec.decode(data, _RecordFile)
     if zlib.crc32(outer.body) != outer.crc32:

@@ -265,7 +265,7 @@ def test_the_stored_format_as_documented_opens_and_a_newer_one_is_left_alone(dae
         "4c94485e0c21ae6c41ce1dfe.record": msgpack.packb(
             {"format": 1, "crc32": zlib.crc32(body), "body": body}
         ),
-        f"{'1' * 24}.record": msgpack.packb({"format": 2}),
+        f"{'1' * 24}.record": msgpack.packb({"format": 4}),
         f"{'1' * 24}.segment": b"the newer record's",
     }
     for name, data in stored.items():
@@ -275,7 +275,7 @@ def test_the_stored_format_as_documented_opens_and_a_newer_one_is_left_alone(dae
         assert (lease.entry.version, lease.entry.metadata) == (7, {"k": 1})
         assert lease.tensors["x"].tolist() == [1, 2]
     client.delete("old")
-    assert "it has format 2, and this daemon reads 1" in daemon.log()
+    assert "it has format 4, and this daemon reads 3" in daemon.log()
     wait_until(lambda: [(folder / name).exists() for name in stored] == [False, False, True, True])
 
 
