@@ -3,11 +3,16 @@
 import re
 import zlib
 
+import msgspec
+
 from shmtensor._entries.draft import Draft
 from shmtensor._tree.manifest import Manifest
 from shmtensor._tree.needs import Needs, why_not
 from shmtensor._wire.commands import ListFollowers
 from shmtensor.errors import InvalidRequestError
+
+_UNREADABLE = (zlib.error, msgspec.DecodeError, ValueError, TypeError, AttributeError)
+_BAD_PATTERN = (re.error, OverflowError, RecursionError)
 
 
 def require_bindable(draft: Draft, manifest: Manifest, cure: str) -> None:
@@ -27,7 +32,7 @@ def require_bindable(draft: Draft, manifest: Manifest, cure: str) -> None:
     for needs, follower in live.items():
         try:
             reason = why_not(Needs.decode(needs), manifest)
-        except (zlib.error, re.error, ValueError, TypeError, AttributeError):
+        except _UNREADABLE + _BAD_PATTERN:
             continue  # it cannot say what it needs; if it gets stuck, its status will show that
         if reason:
             where = f"in pid {follower.pid}" if follower.pid else f"on {follower.hostname}"

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import msgpack
+import msgspec
 
 from shmtensor import _identity
 from shmtensor._entries import publish
@@ -15,7 +16,7 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import new_id
-from shmtensor.errors import NotFoundError
+from shmtensor.errors import InvalidRequestError, NotFoundError
 
 # For each name whose build drew numbers: the stamps of the version that this process last got, and
 # the generators' streams then. Asking again gives that version, though the generators have moved.
@@ -66,7 +67,13 @@ class Builder:
 
     def skip_draws(self) -> None:
         """Move the generators past a spared build, so that a warm run equals a cold one."""
-        seeds.skip(self._skipped)
+        try:
+            seeds.skip(self._skipped)
+        except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
+            raise InvalidRequestError(
+                f"the entry's record of the random numbers that its build drew cannot be used: "
+                f"{error!s:.200}; delete the entry, to have it built again"
+            ) from None
 
     def get_or_build(
         self,
@@ -93,7 +100,7 @@ class Builder:
             if not (self._is_derived and grant.reply.stamps):
                 return agrees(grant)
             files, draws = _unpack(grant.reply.stamps)
-            if not _identity.are_unchanged(files):
+            if files is None or not _identity.are_unchanged(files):
                 return False
             if not draws:
                 return agrees(grant)
@@ -135,9 +142,12 @@ class Builder:
         return grant
 
 
-def _unpack(stamps: bytes) -> tuple[bytes, seeds.Draws]:
-    files, draws = msgpack.unpackb(zlib.decompress(stamps))
-    return files, draws
+def _unpack(stamps: bytes) -> tuple[bytes | None, seeds.Draws]:
+    """The stamps of the files, which are None if these are damaged, and the draws."""
+    try:
+        return msgspec.msgpack.decode(zlib.decompress(stamps), type=tuple[bytes, seeds.Draws])
+    except (zlib.error, msgspec.DecodeError, ValueError):
+        return None, {}
 
 
 def _note_taken(name: str | None, stamps: bytes) -> None:

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, Self
 
 import msgpack
+import msgspec
 
 from shmtensor._identity import events, spies, stamps
 from shmtensor._identity.events import APPENDED, LOOKED, READ, WROTE
@@ -104,11 +105,11 @@ def are_unchanged(recorded: bytes) -> bool:
     if not recorded:
         return True
     try:
-        inputs = msgpack.unpackb(recorded)
+        inputs = msgspec.msgpack.decode(recorded, type=list[tuple[int, bytes, bytes]])
         for kind, name, stamp in inputs:
             if not stamps.still_holds((kind, name), stamp):
                 return False
-    except (ValueError, TypeError, OSError, re.error):
+    except (msgspec.DecodeError, ValueError, OSError, re.error):
         return False
     # What is made from a cached value depends on all that the value was made from.
     for reads in _router.listeners() if _router.active else ():

@@ -11,9 +11,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
 
 from shmtensor._os.terminal import printable
 from shmtensor._tree.manifest import Manifest, Node
+from shmtensor._units import MIB
 
 EXTRA_STATE = "_extra_state"  # the last part of the key, as in torch's state dicts
 CHECKPOINTED = "_checkpoint_wrapped_module"
@@ -25,6 +27,7 @@ _LACKING = (
     "with put_module)"
 )
 _MAX_NAMED = 5
+_MAX_NEEDS_BYTES = 64 * MIB  # twice the largest manifest
 
 
 class TensorForm(NamedTuple):
@@ -59,8 +62,9 @@ class Needs(NamedTuple):
 
     @classmethod
     def decode(cls, packed: bytes) -> "Needs":
-        tensors, *rest = msgpack.unpackb(zlib.decompress(packed), use_list=False)
-        return cls({name: Need(*need) for name, need in tensors.items()}, *rest)
+        """They may be another user's, so their size and their types are checked."""
+        unpacked = zlib.decompressobj().decompress(packed, _MAX_NEEDS_BYTES)
+        return msgspec.msgpack.decode(unpacked, type=cls)
 
 
 class Resolved(NamedTuple):

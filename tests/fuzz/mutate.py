@@ -1,6 +1,9 @@
 """Small random changes to bytes, and to the plain data of msgpack and JSON."""
 
+import functools
+import json
 import math
+import zlib
 
 import msgpack
 
@@ -74,6 +77,31 @@ def packed(random, original, words=()):
     parent, key = random.choice(list(_places(root)))
     parent[key], raw = _MARK, random.choice([*_DEEP, _HOLLOW]) + b"\0"
     return msgpack.packb(root[0]).replace(msgpack.packb(_MARK), raw)
+
+
+def json_text(random, original, words=()):
+    """`original` as the bytes of JSON, changed before it is written or after."""
+    choice = random.randrange(20)
+    if choice == 0:
+        return random.choice([b"[", b'{"k":']) * 100_000
+    if choice < 4:
+        return data(random, json.dumps(original).encode())
+    return json.dumps(value(random, original, words), default=repr).encode()
+
+
+def compressed(random, original):
+    """`original` in a damaged zlib stream, or a stream that holds more than the cap on memory."""
+    return _bomb() if random.random() < 0.02 else data(random, zlib.compress(original))
+
+
+@functools.cache
+def _bomb():
+    """After a full flush a block stands alone, so it can be repeated. The stream has no end."""
+    compressor = zlib.compressobj()
+    first, block = (
+        compressor.compress(bytes(1 << 20)) + compressor.flush(zlib.Z_FULL_FLUSH) for _ in range(2)
+    )
+    return first + block * 1024
 
 
 def _similar(random, old, words):

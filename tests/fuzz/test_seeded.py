@@ -16,6 +16,11 @@ INPUTS = {
     "shared_lists": 2000,
     "caches": 300,
     "checkpoints": 400,
+    "stored_files": 300,
+    "streams": 200,
+    "stamps": 100,
+    "merges": 500,
+    "needs": 1000,
 }
 
 

@@ -20,6 +20,8 @@ from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
+
 from shmtensor._os.handles import Handle
 from shmtensor._wire.address import inside
 from shmtensor._wire.entry import State
@@ -91,8 +93,9 @@ class Shelf:
             return None
         self.is_open = True
         os.fsync(folder.fd)  # the last serving process may have died just before its own sync
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            self.faults = dict(json.loads(Path(inside(folder, _FAULTS)).read_bytes()))
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            listed = Path(inside(folder, _FAULTS)).read_bytes()
+            self.faults = msgspec.json.decode(listed, type=dict[str, str])
         if not self._number_file.merge(folder):
             path = backend.path / numbers.NAME
             self.report(numbers.NAME, f"the file {path} is damaged, so numbers may be used again")

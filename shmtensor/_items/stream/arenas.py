@@ -5,6 +5,7 @@ import time
 
 from shmtensor._items import arena_layout, janitor
 from shmtensor._items.arena_layout import ID_IN_NOTE, MARKS, RETIRED, SHAPE
+from shmtensor._items.items import HEAD
 from shmtensor._items.receiver import Use, use_type
 from shmtensor._items.stream.shared import SharedStream
 from shmtensor._items.stream.stream_layout import GENERATION, HELD
@@ -38,6 +39,8 @@ class SubscribersArena:
         """The slot's bytes, or None if it has been freed since it had this generation."""
         self.last_used = time.monotonic()
         offset = self._first_slot + slot * self._slot_size
+        if not HEAD.size < self._slot_size <= self._size - offset:
+            return None  # the note or the arena's shape is damaged
         use = self._copy(offset) if self._slot_size <= _SMALL else self._map(slot, offset)
         locks.fence()
         now = os.pread(self._file.fd, GENERATION.size, offset + self._slot_size - GENERATION.size)

@@ -9,7 +9,9 @@ sums, so the sketch of a difference is the difference of the sketches.
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from torch import Tensor
 
 from shmtensor._models.torch import comparing
 from shmtensor._models.torch.adapters import Merged
+from shmtensor.errors import InvalidRequestError
 
 _NOTE = "sketches"
 _SUMS = 64
@@ -27,12 +30,25 @@ _MAX_KEYS = 16
 # unrelated adapter leaves more than all of it.
 _UNEXPLAINED = 0.6
 
+_T = TypeVar("_T")
+_Sketch = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9+/]{342}==\Z")]  # base64 of the sums
+
+
+def read_note(notes: Mapping[str, str], name: str, kind: type[_T]) -> _T:
+    """A record of earlier pushes. Without it, an adapter could be merged twice."""
+    try:
+        return msgspec.json.decode(notes.get(name, "{}"), type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise InvalidRequestError(
+            f"the entry's record of {name} is damaged; publish the model again with put_module()"
+        ) from None
+
 
 class DriftRecord:
     """For some keys, the sketches of the first value that was noted and of the last."""
 
     def __init__(self, notes: Mapping[str, str]) -> None:
-        self._sketches: dict[str, list[str]] = json.loads(notes.get(_NOTE, "{}"))
+        self._sketches = read_note(notes, _NOTE, dict[str, list[_Sketch]])
 
     def add(self, earlier: Mapping[str, Tensor]) -> None:
         """Note a few of these values, which a push is moving away from."""

@@ -10,13 +10,14 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 
+import msgspec
 import torch
 from torch import Tensor
 
 from shmtensor._frameworks.torch import storages
 from shmtensor._models.torch import comparing
 from shmtensor._models.torch.adapters import Merged, Weight
-from shmtensor._models.torch.drift_record import DriftRecord
+from shmtensor._models.torch.drift_record import DriftRecord, read_note
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Manifest
 from shmtensor.errors import InvalidRequestError, ShmTensorError
@@ -26,17 +27,22 @@ _SAMPLE = 1024  # the elements of a weight that its marks are made of
 _MAX_EARLIER = 1024  # marks; a push adds one or two
 
 
+class _StoredMerges(msgspec.Struct):
+    bases: dict[str, list[str]] = {}
+    earlier: list[str] = []
+
+
 class MergeRecord:
     """The record in an entry's `notes`, as a push of these `weights` changes it."""
 
     def __init__(self, notes: Mapping[str, str], weights: Iterable[Weight]) -> None:
-        stored = json.loads(notes.get(_NOTE, "{}"))
-        self._is_stored = bool(stored)
+        stored = read_note(notes, _NOTE, _StoredMerges)
+        self._is_stored = _NOTE in notes
         # Each key that holds a merge now, with the marks of the base that went into it.
-        self._bases: dict[str, list[str]] = stored.get("bases", {})
+        self._bases = stored.bases
         # The marks of one merged weight from each push, since a trainer's base may be from a
         # version that has been replaced.
-        self._earlier: list[str] = stored.get("earlier", [])
+        self._earlier = stored.earlier
         self._added: list[str] = []
         self._in_origins = _marks_in_origins(weights)
         self._drift = DriftRecord(notes)
@@ -108,7 +114,7 @@ def _marks_in_origins(weights: Iterable[Weight]) -> set[str]:
             grant = Ticket(hold.connection, hold.version_id).claim()
             grant.hold.end()
             notes = Manifest.decode(grant.reply.manifest).notes
-            found.update(json.loads(notes.get(_NOTE, "{}")).get("earlier", []))
+            found.update(read_note(notes, _NOTE, _StoredMerges).earlier)
     return found
 
 
