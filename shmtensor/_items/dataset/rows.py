@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from shmtensor._items.dataset import summaries
+from shmtensor._tree.node_types import imported
 from shmtensor._units import KIB, MIB
 
 _RUN = 4 * KIB  # of an array's short rows, which share a checksum
 _LONGEST_ROW = 4 * MIB  # a longer one is hardly a sample, and is too slow to check on each read
+_MOST_MAPPED = 1024 * MIB  # that we read through, of what may be a file far larger than memory
 _MARSHAL_VERSION = 2  # later ones record which objects are shared or interned
 
 
@@ -45,6 +48,44 @@ class RowSums:
         length = self._length
         numbers = [n for n in indices if type(n) is int and -length <= n < length]
         return {n % length // self._step for n in numbers}
+
+
+class WholeSum:
+    """In place of `RowSums`, for a large tensor or array whose rows we cannot check one by one."""
+
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+        self._seen = self._sum()
+
+    @staticmethod
+    def suits(thing: Any) -> bool:
+        """Whether the summary of it leaves some of its bytes out."""
+        if isinstance(thing, np.ndarray):
+            return thing.flags.writeable and thing.nbytes > summaries.MOST_HASHED
+        is_tensor = isinstance(thing, imported("torch", "Tensor"))
+        return is_tensor and len(summaries.memory_of(thing)) > summaries.SMALL_TENSOR
+
+    def _sum(self) -> object:
+        thing = self._thing
+        if not isinstance(thing, np.ndarray):
+            memory = summaries.memory_of(thing)
+            return zlib.crc32(memory) if len(memory) <= _MOST_MAPPED else None
+        if thing.nbytes > _MOST_MAPPED and _is_mapped(thing):
+            if not isinstance(thing, np.memmap) or thing.filename is None:
+                return None
+            thing.flush()  # only the first write to a page since its last flush moves the times
+            return summaries.file_status(thing)
+        total = 0
+        flags: Any = ["external_loop", "buffered", "refs_ok"]
+        for piece in np.nditer(thing, flags, buffersize=max(1, MIB // thing.itemsize)):
+            total = zlib.crc32(piece.tobytes(), total)  # type: ignore[attr-defined]
+        return total
+
+    def differ(self, indices: Iterable[object] | None = None) -> bool:
+        return indices is None and self._sum() != self._seen
+
+    def accept(self, indices: Iterable[object]) -> None:
+        """It knows no rows, so it has none to take as they are."""
 
 
 def can_sum(rows: Any) -> bool:

@@ -107,7 +107,11 @@ class Filling:
             self.thing.copy() if self._is_container() else summaries.summary(self.thing)
         )
         self._glanced = summaries.glance(self.thing)
-        self.sums = rows.RowSums(self.thing) if _has_many_rows(self.thing) else None
+        self.sums: rows.RowSums | rows.WholeSum | None = None
+        if _has_many_rows(self.thing):
+            self.sums = rows.RowSums(self.thing)
+        elif rows.WholeSum.suits(self.thing):
+            self.sums = rows.WholeSum(self.thing)
 
     def sum_rows_if_a_column(self, samples: int) -> None:
         """Give `sums` to a small array too, if it is long enough to have a row for each sample."""
@@ -277,9 +281,7 @@ class Inventory:
         for name, member in list(vars(kind).items()):
             if name == "__init__":
                 continue  # it has had its effect
-            if isinstance(member, types.FunctionType):
-                self._meet(where.then(name), member, None)
-            elif not name.startswith(("__", "_abc_")):
+            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_")):
                 self._add_place(where.then(name), Attributes(kind), name)
         for number, base in enumerate(kind.__bases__):
             self._meet(where.then(f"base {number}"), base, None)
@@ -290,6 +292,8 @@ class Inventory:
             return
         names, takes_entropy = _read_code(code)
         self.takes_entropy |= takes_entropy
+        # IPython's autoreload gives a function new code, and leaves the function where it is.
+        self.places.append(Spot(where.then("__code__"), Attributes(function), "__code__", code))
         self._meet(where.then("__defaults__"), function.__defaults__, None)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._visited:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from shmtensor._tree.node_types import imported
-from shmtensor._units import MIB
+from shmtensor._units import KIB, MIB
 
 MOST_HASHED = 32 * MIB
+SMALL_TENSOR = 16 * KIB  # one that is hashed whole at every look
 _GLANCE = 32  # items, of a large container or array
 C_VALUES = (ctypes._SimpleCData, ctypes.Array)  # as in a `multiprocessing.Value`
 
@@ -53,13 +54,39 @@ def shows_a_file(thing: object) -> bool:
     return isinstance(thing, np.memmap) and thing.filename is not None and not thing.flags.writeable
 
 
+def file_status(mapped: Any) -> object:
+    try:
+        status = os.stat(mapped.filename)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def memory_of(tensor: Any) -> Any:
+    """From a tensor's first byte to its last, or nothing if it is not plain host memory.
+
+    Not through `numpy()`, after which the tensor could never be resized. Use it at once, since it
+    does not keep the memory alive.
+    """
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_readable(tensor):
+        return b""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    nbytes = (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+    end = tensor.storage_offset() * tensor.itemsize + nbytes
+    if not tensor.numel() or end > tensor.untyped_storage().nbytes() or not tensor.data_ptr():
+        return b""
+    return (ctypes.c_char * nbytes).from_address(tensor.data_ptr())
+
+
+def _is_readable(tensor: Any) -> bool:
+    is_strided = not tensor.is_nested and tensor.layout is sys.modules["torch"].strided
+    return is_strided and tensor.is_cpu and not tensor.is_quantized
+
+
 def summary(thing: Any) -> object:
     if shows_a_file(thing):
-        try:
-            status = os.stat(thing.filename)
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return file_status(thing)
     if isinstance(thing, np.ndarray):
         if thing.nbytes > MOST_HASHED:
             thing = thing.flat[:: thing.size // 4096 + 1]
@@ -74,16 +101,14 @@ def summary(thing: Any) -> object:
 def _tensor_summary(tensor: Any) -> object:
     """torch counts changes, but not those made through `.data`, NumPy or another process."""
     torch = sys.modules["torch"]
-    is_readable = not tensor.is_nested and tensor.layout is torch.strided
-    is_readable = is_readable and tensor.is_cpu and not tensor.is_quantized
+    is_readable = _is_readable(tensor)
     if is_readable and tensor.numel() <= _GLANCE:
         return repr(tensor.tolist())
     version = None if tensor.is_inference() else tensor._version
-    if (
-        is_readable
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_contiguous()
-    ):
+    memory = memory_of(tensor)
+    if len(memory) <= SMALL_TENSOR:
+        return version, zlib.crc32(memory)
+    if tensor.is_contiguous():
         some = tensor.detach().view(-1)[:: tensor.numel() // _GLANCE + 1]
         return version, some.clone().view(torch.uint8).tolist()
     return version

@@ -9,10 +9,11 @@ import contextlib
 import functools
 import itertools
 import operator
+import os
 import secrets
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from shmtensor.errors import OutOfSpaceError
 # A dataset that takes longer than this to look through is only glanced at before most reads.
 _QUICK = 1e-4  # seconds
 _PATIENCE = 20  # so that the thorough looks take at most a twentieth of the time
+_BURST = 2.0  # seconds of sweeps in a row, after which they take at most half of the time
 _GLANCED_PLACES = 256
 _GLANCED_FILLINGS = 16
 _PLACE_COST = 6e-8  # seconds
@@ -65,6 +67,10 @@ class ChangeWatch:
         self._doubts_rows = False  # whether the latest change to rows may have been a read's
         self._looked_at = 0.0
         self._was_thorough = True
+        # A sweep is a poll that checks every row. Each epoch and each process begins with one.
+        self._swept_by: int | None = None  # the pid, or None if a sweep is due
+        self._rests_until = 0.0
+        self._unswept = 0  # samples that were read since the last sweep
         self._take_inventory()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,6 +103,7 @@ class ChangeWatch:
             for each in fillings
             if each.sums and each.where.path not in self._written
         ]
+        self._epoch = len(self.dataset) if isinstance(self.dataset, Sized) and self._summed else 0
         self._of_sample: dict[int, list[Part]] = {}  # those within a list's item of that index
         parts: list[Part] = [*places, *fillings] if self.cost >= _QUICK else []
         for part in parts:
@@ -158,10 +165,30 @@ class ChangeWatch:
 
     def hurry(self) -> None:
         """An epoch may be about to begin. Look thoroughly, unless we have only just done so."""
-        self.is_due |= time.monotonic() - self._looked_at > self.cost
+        now = time.monotonic()
+        self.is_due |= now - self._looked_at > self.cost
+        if now > self._rests_until:
+            self._swept_by = None
+
+    def _sweep(self) -> None:
+        started = time.monotonic()
+        self._note_changes(self._differences(is_thorough=True))
+        self._swept_by = os.getpid()
+        self._was_thorough = True
+        self.is_due = False
+        self._looked_at = time.monotonic()
+        spent = self._looked_at - started
+        self._rests_until = max(self._rests_until, started - 2 * _BURST) + 2 * spent
 
     def poll(self, indices: Sequence[Any] = ()) -> None:
         """Take note of what the user has changed. The samples of `indices` are wanted next."""
+        if 0 < self._epoch <= self._unswept:  # not every loop asks for the dataset's length
+            self.hurry()
+        if self._swept_by != os.getpid():
+            self._sweep()
+            self._unswept = len(indices)
+            return
+        self._unswept += len(indices)
         is_thorough = self.is_due or self.cost < _QUICK
         is_thorough = is_thorough or time.monotonic() - self._looked_at > self.cost * _PATIENCE
         is_thorough = is_thorough or self._has_edited(indices)
@@ -179,7 +206,7 @@ class ChangeWatch:
     def _note_changes(self, found: list[Part]) -> None:
         # The new inventory would take an edit that no read has met yet for how things always were.
         edited = self._edited_rows(None)
-        self._doubts_rows = bool(edited)
+        self._doubts_rows |= bool(edited)
         found = found + edited
         if not found:
             return

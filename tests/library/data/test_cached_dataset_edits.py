@@ -152,3 +152,32 @@ def test_the_file_behind_a_memory_map(wrap, tmp_path):
 def test_weights_that_are_updated_through_data(wrap):
     weights = torch.nn.Parameter(torch.zeros(100))
     assert_takes_effect(wrap, Rows(weights, item), lambda: weights.data.add_(1))
+
+
+def last_rows(rows, index):
+    return int(rows[-1 - index].sum())
+
+
+@pytest.mark.parametrize("shape", [(5_000_000,), pytest.param((1, 5_000_000), id="one long row")])
+def test_another_samples_row_of_a_large_array(wrap, shape):
+    rows = np.zeros(shape, np.int64)
+    source = Rows(rows, lambda rows, index: last_rows(rows.ravel(), index))
+    assert_takes_effect(wrap, source, lambda: rows.put(-1 - EDITED, 1))
+
+
+def test_another_samples_record_in_a_long_list(wrap):
+    rows = records()
+    source = Rows(rows, lambda rows, index: rows[-1 - index]["label"])
+    assert_takes_effect(wrap, source, lambda: rows[-1 - EDITED].update(label=1))
+
+
+@pytest.mark.parametrize("length", [1000, 100_000])
+@pytest.mark.parametrize("step", [1, 2])
+def test_one_item_of_a_tensor_through_data(wrap, length, step):
+    rows = torch.zeros(length)[::step]
+    assert_takes_effect(wrap, Rows(rows, last_rows), lambda: rows.data[-1 - EDITED].add_(1))
+
+
+def test_one_item_of_a_large_writable_memory_map(wrap, tmp_path):
+    rows = np.memmap(tmp_path / "labels", np.int64, "w+", shape=5_000_000)
+    assert_takes_effect(wrap, Rows(rows, item), lambda: rows.put(EDITED, 1))
