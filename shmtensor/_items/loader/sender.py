@@ -99,13 +99,15 @@ class Sender:
         thread = threading.get_ident()
         # While we have it out, a signal handler that collates cannot take the same bytes.
         collation = self._collations.pop(thread, None) if is_ordinary(first) else None
+        assert self._stock_stack
         if collation is None:
-            assert self._stock_stack
             return self._stock_stack(samples, **options)
         try:
             if type(first) is not Tensor or not first.numel():
                 return torch.stack(list(samples), out=first.new_empty((len(samples), *first.shape)))
             return collation.stack(samples)
+        except TypeError:  # a sample is no tensor, for which torch's step has an error of its own
+            return self._stock_stack(samples, **options)
         finally:
             self._collations[thread] = collation
 
