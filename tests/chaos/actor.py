@@ -28,6 +28,7 @@ from tests.chaos.traps import Trap
 from tests.harness import PATIENCE
 
 _MOST_HELD = 6
+_STEPS_INSIDE = 40  # about what a request takes in the connection's own code
 _KINDS = {
     name: function
     for module in (operations, features, repeats, streams, builders, doomed_caches)
@@ -118,6 +119,10 @@ class Actor:
         signal.raise_signal(signal.SIGUSR2)
 
     def set_trap(self, order):
+        if order.fault.action == "signal" and order.stamp % 4 == 0:
+            # Few steps lie in the connection's own code, where a call needs a second connection.
+            is_inside = self.client._connection.is_interrupted_here
+            return Trap(order.step % _STEPS_INSIDE + 1, lambda: self._spring(order), is_inside)
         return Trap(order.step, lambda: self._spring(order))
 
     def _spring(self, order):

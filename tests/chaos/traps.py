@@ -9,15 +9,19 @@ _LIBRARY = os.path.dirname(shmtensor.__file__) + os.sep
 
 
 class Trap:
-    """A step is a call or a return in this thread, in the library or from it to C."""
+    """A step is a call or a return in this thread, in the library or from it to C.
 
-    def __init__(self, step, spring):
+    Only those count at which `counts()` is true.
+    """
+
+    def __init__(self, step, spring, counts=lambda: True):
+        self._counts = counts
         self._step, self._spring, self._pid = step, spring, os.getpid()
         self.steps = 0
         sys.setprofile(self._count)
 
     def _count(self, frame, event, argument):
-        if frame.f_code.co_filename.startswith(_LIBRARY):
+        if frame.f_code.co_filename.startswith(_LIBRARY) and self._counts():
             self.steps += 1
             if self.steps == self._step and os.getpid() == self._pid:
                 self._spring()
