@@ -32,6 +32,7 @@ class Used:
     is_state: bool = False  # whether a module has it as a buffer, which it may write to
     is_scripted: bool = False  # whether TorchScript has one of its tensors
     has_array: bool = False  # whether a NumPy array views it
+    is_sparse_part: bool = False  # if so, a tensor inside the sparse one uses it too
 
     @property
     def may_be_read_only(self) -> bool:
@@ -120,6 +121,9 @@ class Found:
         elif tensor.layout != torch.strided:
             for part in _sparse_parts(tensor):
                 self._add_tensor(part, is_weight)
+                used = self.storages.get(private.identity(part.untyped_storage()))
+                if used:
+                    used.is_sparse_part = True
         else:
             self._add_user(tensor, is_weight, has_array)
         for attribute in list(vars(tensor).values()):  # such as a quantized weight's scales

@@ -247,10 +247,10 @@ class _Strays:
 
     def _may_have_frozen_array(self, move: Move) -> bool:
         """The search misses what `gc.freeze` has set aside, so then every user must be known."""
-        # On a GPU any unknown user matters, as it could write without our hearing of it.
-        if not self._is_frozen or (move.is_resizable and move.storage.device.type == "cpu"):
+        if not self._is_frozen:
             return False
         known = 1 + len(move.used.tensors) + len(self._tensors[private.identity(move.storage)])
+        known += move.used.is_sparse_part
         return self._stays_above(private.user_counter(move.storage), known)
 
     def _stays_above(self, count: Callable[[], int], known: int) -> bool:

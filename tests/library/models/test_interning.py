@@ -221,6 +221,16 @@ def test_what_an_array_views_stays(client, swapping, make, view):
     assert all((array == 3).all() for array in arrays)
 
 
+@pytest.mark.parametrize("view", [np.from_dlpack, torch.from_dlpack])
+def test_a_dlpack_view_stays_although_gc_freeze_hides_it(client, view):
+    model = build()
+    alias = view(model[0].weight.detach())
+    gc.freeze()
+    assert client.intern(model).reasons == {report.VIEWED: WEIGHT}
+    model[0].weight.data.fill_(3)
+    assert (alias == 3).all()
+
+
 def test_a_dlpack_view_stays_while_another_thread_computes(client):
     tensor = torch.ones(1 << 16)
     array = np.from_dlpack(tensor)
