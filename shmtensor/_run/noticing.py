@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, RNNBase
 
 from shmtensor._models.uncompiled import never_compiled
 from shmtensor._run import families, private_torch, stacks, tripwires
@@ -29,7 +29,8 @@ def install() -> None:
     _after("register_parameter", _on_changed)
     _after("load_state_dict", wire_all)
     _wrap_apply()
-    _wrap_getstate()
+    _wrap_getstate(Module)
+    _wrap_getstate(RNNBase)  # whose own does not call Module's
 
 
 def on_compiler_imported() -> None:
@@ -112,9 +113,9 @@ def _wrap_apply() -> None:
     Module._apply = never_compiled(_apply)  # type: ignore[method-assign]
 
 
-def _wrap_getstate() -> None:
+def _wrap_getstate(kind: type[Module]) -> None:
     """So that a saved or copied module is byte for byte what it would be without us."""
-    original: Any = Module.__getstate__
+    original: Any = kind.__getstate__
 
     @functools.wraps(original)
     def __getstate__(self: Module) -> Any:
@@ -124,4 +125,4 @@ def _wrap_getstate() -> None:
                 state[name] = tripwires.plain(state[name])
         return state
 
-    Module.__getstate__ = never_compiled(__getstate__)  # type: ignore[method-assign]
+    kind.__getstate__ = never_compiled(__getstate__)  # type: ignore[method-assign]
