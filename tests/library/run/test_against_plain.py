@@ -71,3 +71,12 @@ def test_any_sequence_of_steps_gives_the_same_bits(daemon, unedited):
     plain.finish()
     below_run.finish()
     daemon.wait_until_empty()
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_is_pickled_with_plain_tables(unedited):
+    program = unedited("""
+        say([type(each.__getstate__()["_parameters"]).__name__ for each in (net(), nn.GRU(2, 2))])
+    """)
+    plain, recurrent = program.hear()
+    assert recurrent == plain
