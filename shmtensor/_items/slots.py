@@ -246,7 +246,15 @@ class Pool:
     def free_abandoned(self) -> None:
         """Free the slots that no one else will, such as those whose reader has died."""
         for arena in self.arenas.copy():
+            self._tidy(arena)
+
+    def _tidy(self, arena: WritersArena) -> None:
+        try:
             self._free_abandoned_in(arena)
+        except (OSError, ValueError):
+            # If a signal handler has forked, the child has closed the arena's file.
+            if not arena.is_inherited:
+                raise
 
     def _free_abandoned_in(self, arena: WritersArena) -> None:
         for mark in set(arena.marks()) - {FREE}:
