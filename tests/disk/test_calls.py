@@ -11,6 +11,7 @@ from shmtensor import InvalidRequestError, OutOfSpaceError
 from shmtensor._os import headroom
 from shmtensor.data import SharedList
 from shmtensord.backends.registry import kind_for
+from shmtensord.state.model import Terms
 from tests.harness import MIB, mapped_file, wait_until, with_small_tmpfs
 
 
@@ -125,7 +126,7 @@ def test_what_cannot_be_on_disk_is_refused(client):
     with pytest.raises(InvalidRequestError, match=r"not for share\(\), queues, caches"):
         client.share("a", torch.ones(1), strategy="disk")
     with pytest.raises(InvalidRequestError, match="pass device='cpu'"):
-        kind_for("cuda:GPU-0", "disk")
+        kind_for("cuda:GPU-0", Terms("a", "disk"))
     assert client.list(all=True) == []
 
 

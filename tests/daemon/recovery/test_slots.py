@@ -50,7 +50,8 @@ def test_a_damaged_slot_costs_only_its_entry_and_a_newer_one_is_left_alone(daemo
     for name in ("garbled", "fine", "newer", "cut"):
         client.put(name, np.arange(3))
     garbled, fine, newer, cut = daemon.slots()
-    newer = newer.replace(b"\xa6format\x01", b"\xa6format\x02", 1)
+    assert b"\xa6format\x03" in newer
+    newer = newer.replace(b"\xa6format\x03", b"\xa6format\x04", 1)
     damaged = garbled.replace(b"garbled", b"gArbled") + fine + newer + cut[:30]
     (daemon.address / "state/slots").write_bytes(damaged)
     daemon.crash()

@@ -172,7 +172,10 @@ def test_a_late_write_is_kept_if_the_threads_do_not_rest_again(daemon, run):
 @pytest.mark.slow
 def test_a_thread_that_is_saving_the_model_keeps_it_in_place(daemon, run):
     code = """
-        import io
+        import gc, io
+        # Once objects are frozen, as the tests do, saving keeps it in place for another reason.
+        gc.unfreeze()
+        gc.freeze = lambda: None
         class Slow(io.BytesIO):
             def write(self, data):
                 if len(data) > 1 << 19:
