@@ -223,18 +223,30 @@ class Pool:
 
     def take(self, nbytes: int) -> Slot:
         """As `take_free`, but it asks the daemon for another arena if need be."""
+        while True:
+            pid = os.getpid()
+            slot = None
+            try:
+                slot = self._take_or_grow(nbytes)
+            except (OSError, ValueError):
+                if pid == os.getpid():
+                    raise
+            # If a signal handler has forked, the child has closed the files that were in use, and
+            # any new arena is the parent's.
+            if pid != os.getpid():
+                self.arenas.clear()
+            elif slot:
+                return slot
+
+    def _take_or_grow(self, nbytes: int) -> Slot | None:
         slot = self.take_free(nbytes)
         if not slot:
             self.free_abandoned()
             slot = self.take_free(nbytes)
-        while not slot:
-            pid = os.getpid()
+        if not slot:
             arena = self._another_arena(nbytes)
             self.arenas.append(arena)
-            if pid == os.getpid():
-                slot = arena.take()
-            else:  # a signal handler has forked, and the arena is the parent's
-                self.arenas.clear()
+            slot = arena.take()
         return slot
 
     def give_up(self, arena: WritersArena) -> None:
@@ -246,15 +258,7 @@ class Pool:
     def free_abandoned(self) -> None:
         """Free the slots that no one else will, such as those whose reader has died."""
         for arena in self.arenas.copy():
-            self._tidy(arena)
-
-    def _tidy(self, arena: WritersArena) -> None:
-        try:
             self._free_abandoned_in(arena)
-        except (OSError, ValueError):
-            # If a signal handler has forked, the child has closed the arena's file.
-            if not arena.is_inherited:
-                raise
 
     def _free_abandoned_in(self, arena: WritersArena) -> None:
         for mark in set(arena.marks()) - {FREE}:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from shmtensor import Queue
+from shmtensor._items.arena_layout import FREE
 from shmtensor._items.queue import queue_layout
 from shmtensor._os import locks
 from shmtensor._units import KIB
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 # A first call makes its end of the queue, and asks the daemon for an arena. A later one does not.
 WAYS = ["later call, lines", "later call, opcodes", "first call, lines", "tree, lines"]
 CALLS = [f"{call}: {way}" for call in ("put", "get") for way in WAYS] + ["reserve: later, lines"]
+CALLS += ["put: full arena, lines", "reserve: full arena, lines"]  # which must look for a slot
 QUICK = ["put: later call, lines", "get: later call, lines"]
 
 
@@ -67,9 +69,12 @@ class Books:
                 self.get()
 
     def interrupted(self, step, handler):
-        if self.queue is None or "first" in self.case:
+        if self.queue is None or "first" in self.case or "full" in self.case:
             self.queue = Queue(maxsize=20, max_bytes="1MiB", client=self.client)
         if "first" not in self.case:
+            self.put()
+            self.get()
+        while "full" in self.case and self.has_free_slot():
             self.put()
             self.get()
         is_get = self.case.startswith("get")
@@ -77,6 +82,9 @@ class Books:
             self.put()
         call = self.get if is_get else self.put
         return interrupted(call, step, handler, opcodes="opcodes" in self.case, counts=in_queue)
+
+    def has_free_slot(self):
+        return any(FREE in arena.marks() for arena in self.queue._queue.outbox().pool.arenas)
 
     def balance(self, *, in_order=False):
         self.drain()

@@ -80,7 +80,7 @@ class QueuePool(slots.Pool):
             arena_id = arena_layout.id_of(self._shared.hold.version_id, key)
             arena = WritersArena.take_over(self._connection, arena_id)
             if arena and arena.smallest <= nbytes <= arena.slot_size:
-                self._tidy(arena)
+                self._free_abandoned_in(arena)
                 if arena_layout.FREE in arena.marks():
                     return arena
                 in_use += arena.count
