@@ -52,8 +52,8 @@ class CacheFile:
             memory = limits.mapped(fd, cache_sizing.log_start(fd, sizer.header))
         self.header = memoryview(memory).cast("Q")
         self.index = Index(memory)
-        self._growth = Growth(grant.hold, fd, self.header)
-        self.log = Log(fd, self.header, self._growth)
+        self.growth = Growth(grant.hold, fd, self.header)
+        self.log = Log(fd, self.header, self.growth)
         self._own: Own | None = None
         self._openings: WeakRegistry[WritersOpening] = WeakRegistry()
         self._idle: deque[WritersOpening] = deque(maxlen=_MOST_IDLE)
@@ -127,7 +127,7 @@ class CacheFile:
     # Writing
 
     def clear(self) -> None:
-        self._growth.clear()
+        self.growth.clear()
 
     def remove(self, key: bytes) -> None:
         self._remove(digest_of(key))
@@ -159,7 +159,7 @@ class CacheFile:
                 self._mark(digest, position, SET_MARKS, position + 1)
             if is_added or is_final:
                 return is_added
-            is_final = not self._growth.grow_index()
+            is_final = not self.growth.grow_index()
 
     def _mark(self, digest: bytes, position: int, marks: list[int], stamp: int) -> None:
         """Call this after moving a key, since a fill may be about to write the key's place.
@@ -186,7 +186,7 @@ class CacheFile:
         if self.log.shape().floor > since:
             left = []
         left = self._index_all(opening, left, is_final=False)
-        while left and self._growth.grow_index():
+        while left and self.growth.grow_index():
             left = self._index_all(opening, left, is_final=False)
         if left:
             left = self._index_all(opening, left, is_final=True)

@@ -15,6 +15,7 @@ from shmtensor._wire.commands import Claim, Grow
 from shmtensor.errors import DaemonUnavailableError, NotFoundError, OutOfSpaceError
 
 _REST = 0.25  # seconds after a refusal in which a cache that evicts does not ask again
+_NO_ROOM = "memory or the daemon's quota is nearly used up; delete entries, or raise --max-bytes"
 _LONG_REST = 30  # the same if the daemon gave no answer, since finding that out may take long
 _MOMENT = 1.0
 
@@ -29,6 +30,7 @@ class Growth:
         self._header = header
         self._rests_until = -math.inf
         self._silent_until = -math.inf
+        self.refusal = _NO_ROOM  # why it last failed to grow
 
     def grow_log(self, needed: int) -> None:
         size = cache_layout.next_log_size(self._header, needed)
@@ -77,9 +79,10 @@ class Growth:
         counted = cache_layout.counted(self._header)
         try:
             grow()
-        except OutOfSpaceError:
-            pass
-        except (DaemonUnavailableError, NotFoundError):
+        except OutOfSpaceError as error:
+            self.refusal = str(error)
+        except (DaemonUnavailableError, NotFoundError) as error:
+            self.refusal = str(error)
             self._silent_until = time.monotonic() + _LONG_REST
         if cache_layout.counted(self._header) == counted:
             self._rests_until = time.monotonic() + _REST
@@ -106,7 +109,8 @@ class Growth:
                 return
             self._hold = hold
             self._holder = os.getpid()
-        self._hold.connection.call(command, patience=patience)
+        reply = self._hold.connection.call(command, patience=patience).reply
+        self.refusal = reply.message or self.refusal
 
     def _change_alone(self, change: Callable[[Sizer], None]) -> None:
         deadline = time.monotonic() + _MOMENT

@@ -76,8 +76,8 @@ class OpenCache:
             )
         if file.log.evicts and size > file.header[cache_layout.LOG_SIZE]:
             raise OutOfSpaceError(
-                f"the cache {self.terms.name!r} cannot grow to hold {value_of}, since memory or "
-                "the daemon's quota is nearly used up; delete entries, or raise --max-bytes"
+                f"the cache {self.terms.name!r} cannot grow to hold {value_of}: "
+                f"{file.growth.refusal}"
             )
 
     def get_or_create(self, key: CacheKey, build: Callable[[], object]) -> Any:

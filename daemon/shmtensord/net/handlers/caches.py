@@ -58,12 +58,13 @@ def grow(context: Context, request: Incoming, command: commands.Grow) -> Steps[R
 
         try:
             yield from with_room(context.store, attempt)
-        except OutOfSpaceError:
+        except OutOfSpaceError as error:
             header = sizer.header
             can_wrap = header[cache_layout.EVICTS] and header[cache_layout.LOG_SIZE]
             if not (can_wrap and command.log_size):
                 raise
             sizer.make_do()
+            return Reply(message=str(error))  # the client gives it if a value then does not fit
     return Reply()
 
 
