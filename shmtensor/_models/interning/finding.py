@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Set, ValuesView
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from shmtensor import _frameworks as frameworks
 from shmtensor._frameworks.torch import private
-from shmtensor._models.interning import report
+from shmtensor._models.interning import pause, report
 from shmtensor._models.torch import loose_tensors, modules
 from shmtensor.errors import InvalidRequestError
 
@@ -170,11 +172,33 @@ def find(module_or_tree: Any) -> Found:
     return _search(module_or_tree)
 
 
+def _family(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield from _family(subclass)
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """Every object of these classes or their subclasses.
+
+    No other thread may run while we refer to all objects: Python would refuse to finish a tuple
+    that such a thread is building. So these are steps, as in a pause.
+    """
+    kinds = {kind for base in bases for kind in _family(base)}
+    everything: list[object] = []
+    found: list[Any] = []
+    wanted = compress(everything, map(kinds.__contains__, map(type, everything)))
+    gather = pause.feeding(everything.extend, gc.get_objects)
+    pause.in_turn([gather, functools.partial(found.extend, wanted), everything.clear])()
+    return found
+
+
 def add_aliases(some: list[Used]) -> None:
     """Add every Python tensor that uses one of these storages, such as an earlier `state_dict`."""
     wanted = {private.identity(used.storage): used for used in some}
-    for each in gc.get_objects():
-        if issubclass(type(each), Tensor) and each.is_cuda:
+    for each in instances_of(Tensor):
+        if each.is_cuda:
             with contextlib.suppress(RuntimeError):  # it has no storage of its own
                 used = wanted.get(private.identity(each.untyped_storage()))
                 if used:

@@ -11,8 +11,6 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from shmtensor._frameworks.torch import private, storage_fields, storages
 from shmtensor._models.interning import gpu_regions, pause, regions, report
-from shmtensor._models.interning.finding import Found, Used
+from shmtensor._models.interning.finding import Found, Used, instances_of
 from shmtensor._models.interning.moves import Move
 from shmtensor._models.interning.report import ByteTally
 from shmtensor._models.torch import write_barrier
@@ -159,27 +157,6 @@ def _is_in_doubt(move: Move) -> bool:
     return bool(_unseen_users(move)) or is_referred_to or move.is_in_a_file
 
 
-def _family(kind: type) -> Iterator[type]:
-    yield kind
-    subclasses: list[type] = type.__subclasses__(kind)
-    for subclass in subclasses:
-        yield from _family(subclass)
-
-
-def _instances_of(kinds: set[type]) -> list[Any]:
-    """Every object of these classes.
-
-    No other thread may run while we refer to all objects: Python would refuse to finish a tuple
-    that such a thread is building. So these are steps, as in a pause.
-    """
-    everything: list[object] = []
-    found: list[Any] = []
-    wanted = compress(everything, map(kinds.__contains__, map(type, everything)))
-    gather = pause.feeding(everything.extend, gc.get_objects)
-    pause.in_turn([gather, functools.partial(found.extend, wanted), everything.clear])()
-    return found
-
-
 class _Strays:
     """The users that some storages have outside the model, found by searching all objects.
 
@@ -207,7 +184,7 @@ class _Strays:
 
     def _search(self, seen: set[int]) -> None:
         borrowers = []
-        for each in _instances_of({*_family(Tensor), *_family(UntypedStorage)}):
+        for each in instances_of(Tensor, UntypedStorage):
             with contextlib.suppress(RuntimeError):  # it has no memory of its own
                 is_tensor = isinstance(each, Tensor)
                 storage = each.untyped_storage() if is_tensor else each
