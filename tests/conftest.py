@@ -6,13 +6,21 @@ import signal
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from tests.harness import ROOT, STRATEGIES, Daemon, Program, slow_except
 from tests.launcher import LAUNCHER
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, our daemons would ignore it too
+
+
+def pytest_configure(config):
+    """Have Hypothesis draw the same examples in every run, or others with `--hypothesis-seed`."""
+    is_fixed = config.getoption("--hypothesis-seed") is None
+    settings.register_profile("seeded", derandomize=is_fixed, deadline=None, database=None)
+    settings.load_profile("seeded")
+    # It would also draw the literals of whichever of our modules earlier tests have imported.
+    providers.is_local_module_file = lambda _: False
 
 
 def pytest_addoption(parser):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.harness import ROOT
@@ -49,13 +49,16 @@ SEQUENCES = st.lists(ROUNDS, min_size=1, max_size=3).map(
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_any_sequence_of_steps_gives_the_same_bits(daemon, unedited):
+def test_any_sequence_of_steps_gives_the_same_bits(daemon, unedited, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that both list a set in the same order
     plain = unedited(PROGRAM, flags=None)
     below_run = unedited(PROGRAM)
     was_shared = []
 
-    @settings(max_examples=EXAMPLES, phases=[Phase.generate])  # shrinking would take minutes
+    # Shrinking would take minutes.
+    @settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
     @given(st.sampled_from(SHAPES), SEQUENCES)
+    @example("tied", [("serve", 0, "no_grad"), ("save", 0, "safetensors")])  # refused, with a set
     def compare(shape, steps):
         for program in (plain, below_run):
             print(json.dumps([shape, steps]), file=program.process.stdin, flush=True)
