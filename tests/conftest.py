@@ -3,6 +3,8 @@ import gc
 import itertools
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -106,6 +108,14 @@ def start_daemon(tmp_path_factory):
             return daemon
 
         yield start
+
+
+@pytest.fixture
+def public_folder():
+    """A folder that other users can reach, as they cannot reach `tmp_path`."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 @pytest.fixture

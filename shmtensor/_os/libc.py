@@ -27,12 +27,15 @@ _MFD_ALLOW_SEALING = 2
 _SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
+_RWLOCK_BYTES = 64  # no less than a pthread_rwlock_t, which is ready for use when zeroed
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_int64]
 _libc.mmap.restype = c_void_p
 _libc.munmap.argtypes = [c_void_p, c_size_t]
 _libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+_libc.calloc.argtypes = [c_size_t, c_size_t]
+_libc.calloc.restype = c_void_p
 _MAP_FAILED = c_void_p(-1).value
 
 munmap = _libc.munmap
@@ -72,6 +75,37 @@ def end_openmp_threads() -> None:
     pause = getattr(_libc, "omp_pause_resource_all", None)
     if pause:
         pause(_OMP_PAUSE_SOFT)
+
+
+def can_run_threads(count: int) -> bool:
+    """Whether this many more threads can run at once, found by starting them and ending them.
+
+    glibc keeps their stacks, so the next threads need no new addresses.
+    """
+    process = os.getpid()
+    # Each thread waits for this lock. It is not Python's memory, which an interrupt would free.
+    gate = c_void_p(_checked(_libc.calloc(1, _RWLOCK_BYTES), None))
+    started: list[c_void_p] = []
+    clocks = [c_int() for _ in range(count)]
+    _libc.pthread_rwlock_wrlock(gate)
+    try:
+        for clock in clocks:
+            thread = c_void_p()
+            if _libc.pthread_create(ctypes.byref(thread), None, _libc.pthread_rwlock_rdlock, gate):
+                break
+            started.append(thread)
+            _libc.pthread_getcpuclockid(thread, ctypes.byref(clock))
+    finally:
+        _libc.pthread_rwlock_unlock(gate)
+        for thread in started:
+            if os.getpid() == process:  # a signal handler may have forked
+                _libc.pthread_join(thread, None)
+    _libc.free(gate)
+    # A joined thread counts against the limits for a moment more, for as long as it has a clock.
+    for clock in clocks[: len(started)]:
+        while clock.value and _libc.clock_getres(clock, None) == 0:
+            os.sched_yield()
+    return len(started) == count
 
 
 def die_with_parent() -> None:

@@ -1,4 +1,4 @@
-"""The errors by which the kernel says that this process is out of fds or of address space."""
+"""The errors by which the kernel says that this process is out of fds, threads or address space."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import mmap
 import resource
 from collections.abc import Iterator
 
+from shmtensor._os import libc
 from shmtensor._units import MIB
 from shmtensor.errors import OutOfSpaceError
 
@@ -27,7 +28,7 @@ def refusal(error: BaseException) -> OutOfSpaceError | None:
             "vm.overcommit_memory"
         )
     if isinstance(error, RuntimeError) and str(error) == _NO_THREAD:
-        return OutOfSpaceError("this process cannot start a thread; check 'ulimit -v' and '-u'")
+        return _out_of_threads()
     return None
 
 
@@ -49,10 +50,19 @@ def refusing() -> Iterator[None]:
 
 
 def require_room_for_threads(count: int) -> None:
-    """Raise if the limit on address space leaves no room for so many stacks."""
+    """Raise unless so many threads can start, with some addresses to spare for their work."""
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         stack, _ = resource.getrlimit(resource.RLIMIT_STACK)  # also each new thread's, if it is set
         mapped(-1, count * (max(stack, 8 * MIB) + MIB), mmap.MAP_PRIVATE).close()
+    if not libc.can_run_threads(count):
+        raise _out_of_threads()
+
+
+def _out_of_threads() -> OutOfSpaceError:
+    return OutOfSpaceError(
+        "this process cannot start a thread; check 'ulimit -v', 'ulimit -u' and its cgroup's "
+        "pids.max"
+    )
 
 
 def mapped(fd: int, size: int, flags: int = mmap.MAP_SHARED, offset: int = 0) -> mmap.mmap:

@@ -1,4 +1,6 @@
-"""Near a limit on fds or address space, a call raises OutOfSpaceError, and loses nothing."""
+"""Near a limit on fds, threads or addresses, a call raises OutOfSpaceError, and loses nothing."""
+
+import os
 
 import pytest
 
@@ -178,6 +180,21 @@ def test_a_new_connection(daemon, run, limit):
     def attempt(name, limit):
         return refused(limit, lambda: clients.append(shmtensor.connect(label=name)))
     sweep({limit}, attempt)
+    """
+    assert run(daemon, code).finish() == "refused worked"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become a user who has no process")
+def test_a_new_connection_near_the_limit_on_threads(public_folder, start_daemon, run):
+    daemon = start_daemon("--users", "everyone", address=public_folder / "daemon")
+    code = f"""{SWEEP}
+    os.setuid(61077)
+    clients = []
+    def threads(spare):
+        return limited(resource.RLIMIT_NPROC, len(os.listdir("/proc/self/task")) + spare)
+    def attempt(name, limit):
+        return refused(limit, lambda: clients.append(shmtensor.connect(label=name)))
+    sweep(threads, attempt)
     """
     assert run(daemon, code).finish() == "refused worked"
 

@@ -5,8 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,13 +136,6 @@ def test_from_another_pid_namespace_no_signal_is_sent(start_release, command):
     assert result.returncode == 1
     assert "run this command in the daemon's container" in result.stderr
     assert daemon.serving_pid() == daemon.pid
-
-
-@pytest.fixture
-def public_folder():
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
