@@ -29,7 +29,7 @@ def main():
         run.play(flags.operations, flags.kills)
     except Exception:
         traceback.print_exc()
-        sys.exit(f"FAILED with --seed {flags.seed}; the logs are in {folder}")
+        sys.exit(f"FAILED with --seed {flags.seed}; see history.log and the rest of {folder}")
     finally:
         print(run.summary())
     shutil.rmtree(folder)

@@ -21,10 +21,10 @@ from tests.chaos import (
     operations,
     repeats,
     streams,
+    traps,
 )
 from tests.chaos.orders import GUEST, SEATS, Order, Outcome
 from tests.chaos.processes import Line
-from tests.chaos.traps import Trap
 from tests.harness import PATIENCE
 
 _MOST_HELD = 6
@@ -64,6 +64,8 @@ class Actor:
         self._folder, self._seed = folder, seed
         with (folder / "actors.log").open("a") as log:
             os.dup2(log.fileno(), 2)
+        # Or each `asyncio.run` sets a handler, and Python 3.11 then formats its result's tensors.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
         sys.unraisablehook = threading.excepthook = lambda it: _complain(folder, it.exc_value)
@@ -122,13 +124,14 @@ class Actor:
         if order.fault.action == "signal" and order.stamp % 4 == 0:
             # Few steps lie in the connection's own code, where a call needs a second connection.
             is_inside = self.client._connection.is_interrupted_here
-            return Trap(order.step % _STEPS_INSIDE + 1, lambda: self._spring(order), is_inside)
-        return Trap(order.step, lambda: self._spring(order))
+            step = order.step % _STEPS_INSIDE + 1
+            return traps.Trap(step, lambda: self._spring(order), is_inside)
+        return traps.Trap(order.step, lambda: self._spring(order))
 
     def _spring(self, order):
         if order.fault.action == "signal" and self._is_opening:
             return  # the handler has nothing to use yet, so the fault waits for a later order
-        line = Line.dial(self._folder / "run", "trapped", order.stamp)
+        line = Line.dial(self._folder / "run", "trapped", order.stamp, traps.stack())
         answer = line.receive()
         line.close()
         if isinstance(answer, Order):

@@ -7,15 +7,17 @@ import torch
 
 _LENGTHS = [3, 100, 512, 5000, 40_000, 300_000]  # the last takes a huge page
 _WEIGHTS = [4, 4, 4, 4, 2, 1]
+_NOISE = np.random.default_rng(0).integers(1 << 62, size=max(_LENGTHS)) * 2 + 1
 
 
 def _checksum(key, words):
-    return zlib.crc32(words[1:], zlib.crc32(key.encode()))
+    """Each word has a random odd factor, so it shows if it is changed or in another's place."""
+    return words[1:].dot(_NOISE[1 : len(words)]) ^ zlib.crc32(key.encode())
 
 
 def part(key, stamp, length):
     """int64s: the checksum, the stamp, and noise."""
-    words = np.random.default_rng(stamp).integers(1 << 62, size=length)
+    words = _NOISE[:length] * (2 * stamp + 1)
     words[1] = stamp
     words[0] = _checksum(key, words)
     return torch.from_numpy(words).clone()

@@ -28,9 +28,8 @@ def _of_process(pid):
         with contextlib.suppress(FileNotFoundError):
             target = os.readlink(link).removesuffix(" (deleted)")
             found["fd of " + re.sub(r":\[\d+\]", "", target)] += 1
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        if match := re.search(r"(/memfd:|/dev/shm/)\S+", line):
-            found["mapping of " + match[0]] += 1
+    for path in re.findall(r"/(?:memfd:|dev/shm/)\S+", Path(f"/proc/{pid}/maps").read_text()):
+        found["mapping of " + path] += 1
     found["mapping of /memfd:permits"] -= 1  # an open connection has a board from its first get on
     return +found
 

@@ -11,7 +11,10 @@ class Ledger:
         self.floors = Counter()  # by name: no later call may find a lower version
         self._orders = {}  # that publish, by stamp
         self._refused = set()  # stamps that must never be seen
-        self._sightings = []
+        self._sightings = []  # since the last check
+        self._stamps = {}  # by name and version
+        self._parts = defaultdict(dict)  # by name and version: the stamp of each tensor
+        self._versions = {}  # by stamp
         self._conditional = []
 
     def expect(self, order):
@@ -23,7 +26,10 @@ class Ledger:
 
     def forget_memory(self):
         """After a reboot, only the names on disk go on with their version numbers."""
-        self._sightings = [each for each in self._sightings if each[0].strategy == "disk"]
+        self.check()
+        for by_version in (self._stamps, self._parts):
+            for key in [key for key in by_version if "/disk" not in key[0]]:
+                del by_version[key]
         self._conditional = [each for each in self._conditional if each[0].strategy == "disk"]
         self.floors = Counter({name: n for name, n in self.floors.items() if "/disk" in name})
 
@@ -37,7 +43,10 @@ class Ledger:
                     self._conditional.append((order, outcome.if_version, sighting.version))
 
     def check(self):
-        stamps, versions, parts = {}, {}, defaultdict(dict)
+        """Only while no order is under way, since one that fails may not have been seen."""
+        stamps = self._stamps
+        versions = self._versions
+        parts = self._parts
         for order, seen in self._sightings:
             self._check_origin(order, seen)
             if not seen.version:
@@ -60,6 +69,7 @@ class Ledger:
         self._check_freshness(versions)
         self._check_updates(parts)
         self._check_conditions(stamps)
+        self._sightings.clear()
 
     def _check_origin(self, order, seen):
         """A version is all of what one order published under that name, or updates of that."""

@@ -23,6 +23,7 @@ _CHECKS = ["audit", "recheck"]  # orders that do not count as operations
 _ORDERS_OF_A_CHILD = 6
 _PARCELS_UNDER_WAY = 2  # so that a crash finds some
 _LONG_STOP = 7  # seconds: more than a restarted daemon waits for a holder
+_TICK = 0.01  # seconds between looks at what no message announces
 _STEPS_OF_A_WORKER = 1500  # about what its share of an epoch takes
 
 
@@ -38,6 +39,9 @@ class Member:
     @property
     def role(self):
         return "child" if self.seat is None else SEATS[self.seat]
+
+    def __str__(self):
+        return f"pid {self.process.pid}, in {self.order}"
 
 
 def _deal(kills, fills, random):
@@ -64,6 +68,7 @@ class Round:
         run.generation += 1
         self._num_faults, self._due = len(self._later), []
         self._done = 0
+        self._next_tick = 0
         self._members, self._dead = [], []
         self._expected = {}  # actors that have yet to dial: a seat, or a fork's stamp, and since
         self._stopped = []  # each process, with when it goes on
@@ -76,7 +81,7 @@ class Round:
             for member in [member for member in self._members if not member.order]:
                 self._instruct(member)
             lines = {member.line: member for member in self._members}
-            ready, _, _ = select.select([self._run.listener, *lines], [], [], 0.01)
+            ready, _, _ = select.select([self._run.listener, *lines], [], [], _TICK)
             for line in ready:
                 if line is self._run.listener:
                     self._answer(Line(line.accept()[0]))
@@ -103,17 +108,17 @@ class Round:
         self._run.runtime.poll()
         if moment := self._run.crashes.poll():
             self._run.counts["kills"][f"daemon, {moment}"] += 1
+            self._run.history.note(f"the serving process has died {moment}")
+        if now < self._next_tick:
+            return
+        self._next_tick = now + _TICK
         for process, until in self._stopped:
             if now >= until:
                 process.signal(signal.SIGCONT)
         self._stopped = [(process, until) for process, until in self._stopped if now < until]
         for member in self._members:
-            what = f"pid {member.process.pid}, in {member.order}"
-            assert not member.process.is_dead(), f"{what}, has died by itself"
-            if member.order and now > member.order.began + PATIENCE:
-                member.process.signal(signal.SIGUSR1)  # which logs its stacks
-                time.sleep(1)
-                raise AssertionError(f"{what}, hangs")
+            assert not member.process.is_dead(), f"{member}, has died by itself"
+            assert not member.order or now < member.order.began + PATIENCE, f"{member}, hangs"
         assert now < min(self._expected.values(), default=now) + PATIENCE, "a new actor hangs"
         self._run.check_logs()
 
@@ -142,6 +147,7 @@ class Round:
             self._arm(member, order)
         member.order, member.num_orders = order, member.num_orders + 1
         member.line.send(order)
+        self._run.history.note(f"{member}, begins as {member.role}, with floor {order.floor}")
 
     def _order(self, member, kind, in_handler=False):
         family = self._random.choice(FAMILIES.get(kind, LASTING + DELETED))
@@ -164,7 +170,7 @@ class Round:
     def _hear(self, member):
         order = member.order
         outcome = member.line.receive()
-        assert outcome, f"pid {member.process.pid}, in {order}, has died by itself"
+        assert outcome, f"{member}, has died by itself"
         member.order = None
         if order.nested:
             assert outcome.nested, f"in {order}, the signal's handler has not run"
@@ -173,6 +179,7 @@ class Round:
 
     def _judge(self, member, order, outcome):
         run = self._run
+        run.history.note(f"pid {member.process.pid}, in {order}, reports", outcome)
         for ledger in (run.ledger, run.items, run.stream):
             ledger.note(order, outcome)
         was_full = run.runtime.was_full_since(order.began)
@@ -221,17 +228,17 @@ class Round:
 
     def _answer(self, line):
         if caller := line.answer():
-            process, (news, number) = caller
+            process, (news, number, *stack) = caller
             if news == "ready":
                 forks = [key for key in self._expected if isinstance(key, str)]
                 del self._expected[forks[0] if number is None else number]
                 self._members.append(Member(process, line, number))
                 return
             trapped = [each for each in self._members if each.order and each.order.stamp == number]
-            line.send(self._strike(*trapped, process) if trapped else None)
+            line.send(self._strike(*trapped, process, *stack) if trapped else None)
         line.close()
 
-    def _strike(self, member, process):
+    def _strike(self, member, process, stack):
         """`process`, the member or its worker, waits in mid-operation. Gives what it is to do."""
         order, counts = member.order, self._run.counts
         fault, order.fault = order.fault, None
@@ -242,6 +249,7 @@ class Round:
             if not process or any(m.order and m.order.kind == "audit" for m in self._members):
                 self._due.append(fault)
                 return None
+        self._run.history.note(f"{member}, is at {stack}: {action} {victim}, pid {process.pid}")
         where = victim if victim == "daemon" else f"{victim} in {order.kind}"
         if action == "signal":
             order.nested = self._order_for_a_handler(member)

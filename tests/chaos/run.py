@@ -16,6 +16,7 @@ import torch
 from shmtensor.data import SharedCache
 from tests.chaos import builders, contents, features, leaks, processes, streams
 from tests.chaos.crashes import Crashes
+from tests.chaos.history import History
 from tests.chaos.ledger import Ledger
 from tests.chaos.operations import options_of
 from tests.chaos.orders import GUEST, LASTING, NAMES, QUOTA, UPDATED_KEYS, Order, Outcome, Sighting
@@ -47,7 +48,9 @@ class Run:
         self.stream = streams.StreamLedger()
         self.generation = 0  # of the names that are built and deployed to
         self.steps = defaultdict(list)  # that orders of each kind have taken
+        self.history = History()
         self._stamps = itertools.count(1)
+        self._log_checked = 0  # bytes of the daemon's log
 
     def play(self, operations, kills):
         """Takes over this process: it adopts orphans, and ends all of its descendants."""
@@ -67,13 +70,18 @@ class Run:
         self.crashes = Crashes(self.daemon, self.random)
         try:
             self._play_rounds(operations, kills)
+        except BaseException:
+            self.history.save(self.folder, self.daemon)
+            raise
         finally:
             processes.end_descendants(spared=self.daemon.process.pid)
             self.daemon.close()
             self.runtime.close()
 
     def _play_rounds(self, operations, kills):
+        began = time.monotonic()
         self._load_the_library()
+        gc.freeze()  # or each collection walks all of torch
         with self.daemon.connect() as client:
             at_start = leaks.start_of_daemon(self.daemon, client)
         for left in range(max(operations // _OPERATIONS_OF_A_ROUND, 1), 0, -1):
@@ -95,6 +103,8 @@ class Run:
             assert deaths == len(self.crashes), f"{deaths} crashes, of {len(self.crashes)} caused"
             assert self.daemon.process.poll() is None, "the supervisor has ended"
             processes.reap()
+            done = ", ".join(f"{self.counts[key].total()} {key}" for key in ("operations", "kills"))
+            print(f"{done} after {time.monotonic() - began:.0f} s", flush=True)
 
     def _load_the_library(self):
         """It imports its parts on first use, and a fork in mid-import would find half a module."""
@@ -183,6 +193,7 @@ class Run:
         self._publish(client, "churned/disk")
         client.delete("churned/disk")
         before = on_disk()
+        self.history.note("a reboot")
         self.daemon.reboot()
         self.counts["full stops"]["reboot"] += 1
         assert on_disk() == before, f"a reboot has lost or brought back {on_disk() ^ before}"
@@ -198,6 +209,7 @@ class Run:
         before = [*map(contents.verify, held)]
         end = self.random.choice([self.daemon.stop, self.daemon.kill])
         self.daemon.pid = client.stats().pid
+        self.history.note(f"a full stop: {end.__name__}")
         end()
         self.daemon.start()
         self.counts["full stops"][end.__name__] += 1
@@ -234,6 +246,10 @@ class Run:
     def check_logs(self):
         complaints = self.folder / "complaints"
         assert not (complaints.exists() and (text := complaints.read_text())), text
+        size = (self.folder / "daemon.log").stat().st_size
+        if size == self._log_checked:
+            return
+        self._log_checked = size
         log = self.daemon.log()
         for word in ["Traceback", " is lost"]:
             assert word not in log, f"the daemon logged:\n{log[max(log.index(word) - 200, 0) :]}"

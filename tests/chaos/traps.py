@@ -2,10 +2,20 @@
 
 import os
 import sys
+import traceback
 
 import shmtensor
 
 _LIBRARY = os.path.dirname(shmtensor.__file__) + os.sep
+
+
+def stack():
+    """The library's lines that this thread is in, innermost first."""
+    return " < ".join(
+        f"{frame.f_code.co_filename.removeprefix(_LIBRARY)}:{line}"
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_filename.startswith(_LIBRARY)
+    )
 
 
 class Trap:
