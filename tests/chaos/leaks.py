@@ -10,6 +10,7 @@ from collections import Counter
 from multiprocessing import resource_sharer
 from pathlib import Path
 
+from tests.chaos import processes
 from tests.harness import PATIENCE, wait_until
 
 _NOTES_ON_DISK = ["numbers", "lost.json"]  # one of each for all entries
@@ -90,6 +91,14 @@ def start_of_daemon(daemon, client):
     wait_until(lambda: client.stats().num_connections == 1)
     wait_until(lambda: _of_daemon(daemon, client)["supervisor's fd of /memfd:epoch"])
     return _of_daemon(daemon, client)
+
+
+def check_orphans(daemon):
+    """The workers and the forks of killed actors have become this process's children."""
+    _settle(
+        "processes have outlived their parent",
+        lambda: {child.pid for child in processes.children(os.getpid())} - {daemon.process.pid},
+    )
 
 
 def check_daemon(daemon, client, at_start):

@@ -97,6 +97,7 @@ class Run:
                 if left % 4 == 1:
                     self._read_all(client, self._reboot(client))
                 self._delete_all(client)
+                leaks.check_orphans(self.daemon)
                 leaks.check_daemon(self.daemon, client, at_start)
             self.check_logs()
             deaths = self.daemon.log().count("is restarted")

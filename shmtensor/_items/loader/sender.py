@@ -80,9 +80,7 @@ class Sender:
         if self._without_tensors > _PATIENCE and self._without_tensors % _PATIENCE:
             return self._collate_fn(samples)
         if self._stock_stack is None:  # this is the worker's first batch
-            trainer = multiprocessing.parent_process()
-            if trainer and trainer.pid:
-                start_thread(_exit_with, (trainer.pid,))
+            watch_trainer(os.getpid())  # with a `SlotCollator`, no code of ours has run earlier
             self._stock_stack = private.replace_tensor_collation(self._stack)
         collation = _Collation(self._pool.take_like_the_last())
         thread = threading.get_ident()
@@ -134,12 +132,20 @@ class Sender:
         return Parcel(self._route, file.getvalue(), slot, tuple(views))
 
 
-def _exit_with(trainer: int) -> None:
-    """End this worker when the trainer dies. Otherwise it would keep its slots for ever.
+@functools.cache
+def watch_trainer(worker: int) -> None:
+    """End this worker when the trainer dies. Otherwise it would keep its memory for ever.
 
     torch has a watchdog for this, but it misses a death that comes before the worker has started,
-    and every death under the forkserver start method.
+    and every death under the forkserver start method. `worker` is this process's pid, so that
+    each process gets one watch.
     """
+    trainer = multiprocessing.parent_process()
+    if trainer and trainer.pid:
+        start_thread(_exit_with, (trainer.pid,))
+
+
+def _exit_with(trainer: int) -> None:
     try:
         death = unpatched.poll()
         death.register(libc.pidfd_open(trainer), select.POLLIN)

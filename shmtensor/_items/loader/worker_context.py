@@ -12,11 +12,13 @@ Three reach the workers, and only the last will do:
 
 import inspect
 import multiprocessing
+import os
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from shmtensor._items.loader.sender import Sender
+from shmtensor._items.loader.sender import Sender, watch_trainer
 
 Collate = Callable[..., Any]
 
@@ -45,7 +47,7 @@ class WorkerContext(BaseContext):
         return self._real.Queue(maxsize)  # a context of another library may have its own kind
 
     def Process(self, *arguments: Any, **options: Any) -> Any:
-        """A loader's worker gets its `collate_fn` wrapped. Any other process is left as it is."""
+        """A loader's worker gets its `collate_fn` wrapped, and ends with the trainer."""
         target: Any = options.get("target")
         if getattr(target, "__name__", None) == "_worker_loop":
             call = inspect.signature(target).bind_partial(*options.get("args", ()))
@@ -54,4 +56,10 @@ class WorkerContext(BaseContext):
             if collate_fn is not None and not isinstance(collate_fn, Sender):
                 call.arguments["collate_fn"] = self._wrap(collate_fn)
                 options["args"] = call.args
+            options["target"] = partial(_work, target)
         return self._real.Process(*arguments, **options)
+
+
+def _work(loop: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    watch_trainer(os.getpid())  # it may die before it has asked for a batch
+    loop(*arguments, **options)

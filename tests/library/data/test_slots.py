@@ -257,16 +257,22 @@ def test_an_epoch_carries_on_through_a_crash_while_a_worker_takes_memory(
 
 def test_a_trainer_killed_while_its_worker_starts_leaves_nothing(daemon, run):
     code = """
-        import torch
+        import multiprocessing, torch
         def outlast_the_trainer(_, trainer=os.getpid()):
             while os.getppid() == trainer:
                 time.sleep(0.01)
-        rows = [torch.ones(9)] * 9
-        loader = shmtensor.data.DataLoader(rows, num_workers=1, worker_init_fn=outlast_the_trainer)
-        batches = iter(loader)
-        while batches._index_queues[0].empty():
-            time.sleep(0.01)
-        say(batches._workers[0].pid); pause()
+        def never_ask_for_a_batch():
+            (worker,) = multiprocessing.active_children()
+            say(worker.pid); pause()
+            yield 0
+        loader = shmtensor.data.DataLoader(
+            [torch.ones(9)],
+            sampler=never_ask_for_a_batch(),
+            num_workers=1,
+            worker_init_fn=outlast_the_trainer,
+            multiprocessing_context="fork",
+        )
+        iter(loader)
     """
     trainer = run(daemon, code)
     worker = int(trainer.hear())
