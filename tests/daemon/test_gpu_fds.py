@@ -1,19 +1,22 @@
 """What the daemon does with `cuda_vmm` segments. It never looks into one, so no GPU is needed."""
 
 import contextlib
+import fcntl
 import os
+import signal
 import socket
 
 import pytest
 
 from shmtensor import OutOfSpaceError
 from shmtensor._os import locks
+from shmtensor._os.handles import Handle
 from shmtensor._tree.manifest import Layout, Manifest, Summary
 from shmtensord.state.limits import Limits
 from shmtensord.state.model import Peer, Segment, Terms
 from shmtensord.state.store import Store
 from tests.daemon.gpu_stand_in import GPU, ROUNDED, GpuClient, Memory
-from tests.harness import wait_until
+from tests.harness import is_gone, wait_until
 
 
 @pytest.fixture
@@ -75,10 +78,8 @@ def test_versions_and_leases_outlive_crashes_and_restarts(start_daemon, strategy
     daemon.wait_until_empty()
 
 
-@pytest.mark.slow
-def test_a_full_stop_ends_only_what_has_a_part_on_a_gpu(start_daemon, connect):
-    daemon = start_daemon("--strategy", "file_system")
-    raw = connect(daemon)
+def begin_mixed_batch(raw):
+    """Gives the GPU memory of its members, and the fields of its `commit_many`."""
     raw.begin_on_gpu(None, count=2)
     memories = {"alone": raw.provide_new(0), "mixed": raw.provide_new(1)}
     raw.add_host_segment()
@@ -86,7 +87,49 @@ def test_a_full_stop_ends_only_what_has_a_part_on_a_gpu(start_daemon, connect):
     manifest = Manifest.of_views(0, [Layout.contiguous("int32", [4])])
     manifest.place(0, manifest.add_storage(0, 0, 16), 0)
     members = [["alone", 0, [0]], ["mixed", 0, [1, 2]], ["host", 0, [3]]]
-    raw.ok("commit_many", version_id=raw.draft, manifests=[manifest.encode()], members=members)
+    return memories, {"version_id": raw.draft, "manifests": [manifest.encode()], "members": members}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["runtime", "shm"])
+@pytest.mark.parametrize("change", ["DN_CREATE", "DN_RENAME"])
+def test_a_crash_leaves_all_or_none_of_a_mixed_batch(start_daemon, connect, where, change):
+    daemon = start_daemon("--strategy", "file_system")
+    raw = connect(daemon)
+    memories, batch = begin_mixed_batch(raw)
+    path = daemon.address / "state" if where == "runtime" else next(daemon.shm_dir.iterdir())
+    with Handle(os.open(path, os.O_RDONLY)) as folder:  # the kernel kills it at that change
+        fcntl.fcntl(folder.fd, fcntl.F_SETOWN, daemon.pid)
+        fcntl.fcntl(folder.fd, fcntl.F_SETSIG, signal.SIGKILL)
+        try:
+            fcntl.fcntl(folder.fd, fcntl.F_NOTIFY, getattr(fcntl, change))
+        except OSError:
+            pytest.skip("this kernel has no dnotify")
+        raw.send("commit_many", **batch)
+        wait_until(lambda: is_gone(daemon.pid))
+    raw = connect(daemon)
+    if change == "DN_RENAME":
+        assert raw.names() == ["alone", "host", "mixed"]
+        assert all(raw.reads(memory, name) for name, memory in memories.items())
+    else:
+        assert raw.names() == []
+        wait_until(lambda: all(memory.is_freed() for memory in memories.values()))
+        assert daemon.files() == []
+
+
+def test_where_disk_is_the_default_a_publisher_must_ask_for_a_gpu(start_daemon, connect):
+    raw = connect(start_daemon("--strategy", "disk"))
+    assert "or strategy='cuda_vmm'" in refusal(raw.begin_on_gpu())
+    for terms in ({"strategy": "cuda_vmm"}, {"device": GPU}):
+        assert raw.reads(raw.put_on_gpu(**terms))
+
+
+@pytest.mark.slow
+def test_a_full_stop_ends_only_what_has_a_part_on_a_gpu(start_daemon, connect):
+    daemon = start_daemon("--strategy", "file_system")
+    raw = connect(daemon)
+    memories, batch = begin_mixed_batch(raw)
+    raw.ok("commit_many", **batch)
     daemon.crash()
     raw = connect(daemon)
     assert raw.names() == ["alone", "host", "mixed"]

@@ -6,7 +6,7 @@ It begins with a byte for each version's state, which is overwritten in place.
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -41,13 +41,38 @@ class Batches:
     def __contains__(self, version_id: str) -> bool:
         return version_id in self._file_of
 
-    def write(self, folder: Handle, batch: Sequence[Saved], name: str | None = None) -> None:
+    def write(
+        self,
+        folder: Handle,
+        batch: Sequence[Saved],
+        name: str | None = None,
+        before_rename: Callable[[], None] | None = None,
+    ) -> None:
         """Write a new file, or with a `name`, replace that one."""
         name = name or records.stem_of(batch[0].record) + self.SUFFIX
         states = b"".join([LETTERS[saved.state] for saved in batch])
         data = states + b"\n" + records.checksummed(batch)
-        records.write_whole(folder, name, data, durable=self._durable)
+        records.write_whole(folder, name, data, durable=self._durable, before_rename=before_rename)
         self._note(folder, name, states, dict(enumerate(batch)))
+
+    def write_pair(
+        self, runtime: Handle, on_gpus: Sequence[Saved], shm: Handle, in_files: Sequence[Saved]
+    ) -> None:
+        """A batch of both kinds has a file of one name in each of two folders.
+
+        Both are whole before either gets that name. So once the one in `shm` has it,
+        `finish_pairs` can do the rest after a crash.
+        """
+        name = records.stem_of(in_files[0].record) + self.SUFFIX
+        self.write(runtime, on_gpus, name, lambda: self.write(shm, in_files, name))
+
+    def finish_pairs(self, runtime: Handle, shm: Handle) -> None:
+        """Call this before the runtime folder's half-written files are removed."""
+        there = set(os.listdir(inside(runtime, ".")))
+        for name in os.listdir(inside(shm, ".")):
+            if name.endswith(self.SUFFIX) and name not in there:
+                with contextlib.suppress(FileNotFoundError):
+                    os.rename(inside(runtime, records.partial_name(name)), inside(runtime, name))
 
     def read(self, folder: Handle, name: str) -> list[Saved]:
         """Raises ValueError if the file is damaged."""

@@ -141,6 +141,7 @@ class Journal:
         folders = {Lifetime.FD_STORE: self.state_folder}
         if self._named_files.has_folder():
             folders[Lifetime.FILE] = self._named_files.folder()
+            self._batches.finish_pairs(self.state_folder, self._named_files.folder())
         if data_folder:
             folders[Lifetime.DISK] = data_folder
         for lifetime, folder in folders.items():
@@ -226,8 +227,7 @@ class Journal:
         """Call this before the commit, which must not happen if this raises. It may be repeated.
 
         After a crash, either all of these versions come back or none does. Versions on disk go
-        to the shelf instead. A batch that has `file_system` members beside some on a GPU takes two
-        files, and a crash between them leaves only the first.
+        to the shelf instead.
         """
         where = usage.TMPFS if self._is_in_files(batch[0]) else usage.RUNTIME_FOLDER
         try:
@@ -267,7 +267,7 @@ class Journal:
         for segment in segments.values():
             if segment.parked:
                 self._backends.folder_of(segment).park(segment)
-        by_folder: dict[Handle, list[Saved]] = {}  # two only if a batch mixes files with a GPU
+        by_folder: dict[Handle, list[Saved]] = {}
         for record in batch:
             folder = self._folder_of(record)
             if folder:
@@ -277,6 +277,11 @@ class Journal:
                     for segment in _stored_segments(record)
                 ]
                 by_folder.setdefault(folder, []).append(Saved(record, state, epoch, tuple(inodes)))
+        if len(by_folder) > 1:  # the batch has `file_system` members beside some on a GPU
+            runtime = self.state_folder
+            shm = self._named_files.folder()
+            self._batches.write_pair(runtime, by_folder[runtime], shm, by_folder[shm])
+            return
         for folder, saved in by_folder.items():
             # A cache's record is replaced as it grows, which in a slot could fail halfway.
             may_take_slot = saved[0].epoch and saved[0].record.terms.kind != "cache"

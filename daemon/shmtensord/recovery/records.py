@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
@@ -78,14 +78,27 @@ def sync(path: str) -> None:
         os.fsync(file.fd)
 
 
-def write_whole(folder: Handle, name: str, data: bytes, *, durable: bool = False) -> None:
+def partial_name(name: str) -> str:
+    return name.partition(".")[0] + _PARTIAL
+
+
+def write_whole(
+    folder: Handle,
+    name: str,
+    data: bytes,
+    *,
+    durable: bool = False,
+    before_rename: Callable[[], None] | None = None,
+) -> None:
     """Write under another name first, so that a crash never leaves half a file under this one."""
-    partial = name.partition(".")[0] + _PARTIAL
+    partial = partial_name(name)
     try:
         with open(inside(folder, partial), "wb") as file:
             file.write(data)
         if durable:
             sync(inside(folder, partial))
+        if before_rename:
+            before_rename()
         os.rename(inside(folder, partial), inside(folder, name))
     except OSError:
         remove_file(folder, partial)
