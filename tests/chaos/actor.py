@@ -93,7 +93,7 @@ class Actor:
         outcome = self._attempt(order)
         if trap:
             trap.remove()
-            outcome.steps = trap.steps
+            outcome.steps = trap.all_steps
         if outcome.error and order.kind == "load":
             gc.collect()  # the iterator, whose dead worker torch would raise again in a later order
         before, self._serving = self._serving, self.client.stats().pid

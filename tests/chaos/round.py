@@ -186,6 +186,7 @@ class Round:
         assert was_full or not outcome.misses, f"in {order}, a cache with room has lost values"
         if order.fault:  # the order had fewer steps than that
             self._due.append(order.fault)
+        if outcome.steps:
             run.steps[order.kind].append(outcome.steps)
         if outcome.error:
             why = excuses.excuse(order, outcome, run.crashes.since, self._dead, was_full)
@@ -211,9 +212,12 @@ class Round:
         victims = [member.role, "worker" if order.kind == "load" else None, "daemon"]
         if fault := next((fault for fault in self._due if fault.victim in victims), None):
             self._due.remove(fault)
-            in_worker = fault.victim == "worker"
-            steps = _STEPS_OF_A_WORKER if in_worker else max(self._run.steps[order.kind] or [2000])
-            order.fault, order.step = fault, self._random.randint(1, max(steps, 1))
+            # The longer of two, so that the last steps of an order are reached too.
+            steps = max(self._random.choices(self._run.steps[order.kind], k=2))
+            order.fault = fault
+            order.step = self._random.randint(
+                1, _STEPS_OF_A_WORKER if fault.victim == "worker" else steps
+            )
 
     def _order_for_a_handler(self, member):
         """Where it can, it uses the very queue, cache or stream whose call it interrupts."""

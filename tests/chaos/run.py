@@ -4,12 +4,13 @@ import asyncio
 import functools
 import gc
 import itertools
+import math
 import os
 import random
 import socket
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 import torch
 
@@ -47,7 +48,7 @@ class Run:
         self.ledger, self.items = Ledger(), QueueLedger()
         self.stream = streams.StreamLedger()
         self.generation = 0  # of the names that are built and deployed to
-        self.steps = defaultdict(list)  # that orders of each kind have taken
+        self.steps = defaultdict(lambda: deque([2000], 20))  # of each kind's latest trapped orders
         self.history = History()
         self._stamps = itertools.count(1)
         self._log_checked = 0  # bytes of the daemon's log
@@ -88,8 +89,10 @@ class Run:
             with self.daemon.connect() as client:
                 self._publish_lasting_names(client)
             gc.collect()
-            Round(self, operations // left, kills // left).play()
-            operations, kills = operations - operations // left, kills - kills // left
+            # A round goes on until all of its faults have struck, so later ones may be shorter.
+            missing = operations - self.counts["operations"].total()
+            Round(self, max(math.ceil(missing / left), 1), kills // left).play()
+            kills -= kills // left
             with self.daemon.connect() as client:
                 self._drain_the_queue(client)
                 self._flood_the_stream(client)

@@ -27,13 +27,17 @@ class Trap:
     def __init__(self, step, spring, counts=lambda: True):
         self._counts = counts
         self._step, self._spring, self._pid = step, spring, os.getpid()
-        self.steps = 0
+        self._steps = 0
+        self.all_steps = 0  # with those that do not count
         sys.setprofile(self._count)
 
     def _count(self, frame, event, argument):
-        if frame.f_code.co_filename.startswith(_LIBRARY) and self._counts():
-            self.steps += 1
-            if self.steps == self._step and os.getpid() == self._pid:
+        if not frame.f_code.co_filename.startswith(_LIBRARY):
+            return
+        self.all_steps += 1
+        if self._counts():
+            self._steps += 1
+            if self._steps == self._step and os.getpid() == self._pid:
                 self._spring()
 
     def remove(self):
