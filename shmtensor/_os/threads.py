@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from shmtensor._os.unpatched import Lock, start_new_thread
+from shmtensor._os.unpatched import RLock, start_new_thread
 
 _MAX_THREADS = 8
 
@@ -20,7 +20,7 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
     queue = deque(items)
     failures: list[BaseException] = []
 
-    def drain(busy: Lock) -> None:
+    def drain(busy: RLock) -> None:
         """Hold `busy` while working, so that taking it is a way to wait for this thread."""
         try:
             with busy:
@@ -35,12 +35,12 @@ def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:
             failures.append(error)
 
     count = min(len(os.sched_getaffinity(0)), _MAX_THREADS, len(queue))
-    helpers = [Lock() for _ in range(count - 1)]
+    helpers = [RLock() for _ in range(count - 1)]
     try:
         with contextlib.suppress(RuntimeError):  # no room for a thread: fewer then do the work
             for busy in helpers:
                 start_thread(drain, (busy,))
-        drain(Lock())
+        drain(RLock())
     finally:
         # The caller goes on to unmap and close what a helper may still be writing to.
         while helpers:

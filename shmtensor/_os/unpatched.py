@@ -53,6 +53,23 @@ else:
     sleep = _original("time", "sleep")
     Socket = _original("socket", "socket")
 
+    if sys.version_info[:2] == (3, 14):
+
+        class RLock(RLock):
+            """Safe from Ctrl-C, which this Python can raise between `with` and its block.
+
+            It does so only after an `__enter__` that is written in C.
+            """
+
+            def __enter__(self):
+                taken = []
+                try:
+                    taken.extend(map(self.acquire, [True]))  # one call into C
+                except BaseException:
+                    if taken:
+                        self.release()
+                    raise
+
 
 def in_greenlet() -> bool:
     """Whether blocking this thread would block other greenlets, which `time.sleep` does not."""

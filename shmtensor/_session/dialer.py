@@ -37,9 +37,8 @@ class Dialer:
     def _reset(self) -> None:
         self.channel: Channel | None = None
         self.ledger = Ledger()
-        # Both are held while dialling. The first knows its owner; the second says if it is held.
-        self._lock = unpatched.RLock()
-        self._busy = unpatched.Lock()
+        self._lock = unpatched.RLock()  # held while dialling
+        self._is_dialling = False
 
     def reset_after_fork(self) -> None:
         """The inherited sockets and leases are still the parent's, so the child starts afresh."""
@@ -86,9 +85,9 @@ class Dialer:
             left = deadline - time.monotonic()
             # While another caller is dialling, just wait. In an event loop, each attempt of our
             # own would tie up one of the executor's few threads.
-            if self._busy.locked() and left <= 0 and patience is None:
+            if self._is_dialling and left <= 0 and patience is None:
                 raise self._no_answer()
-            if not self._busy.locked() or left <= 0:
+            if not self._is_dialling or left <= 0:
                 dial = partial(self._dial, max(left, 0.05) if patience is None else timeout)
                 channel = await waiter.aside(dial)
                 if channel:
@@ -106,25 +105,14 @@ class Dialer:
 
     def _dial(self, seconds: float) -> Channel | None:
         """One attempt. None if no daemon is there."""
-        path, _, label = self.settings
-        ledger = self.ledger
+        path = self.settings.path
         try:
-            with self._lock, self._busy:
-                if self.channel is None or self.channel.closed:
-                    # libzmq aborts the whole process if it cannot start its two threads.
-                    limits.require_room_for_threads(3)  # the third is ours
-                    # Weakly, or the channel's thread would keep us alive, and we never hang up.
-                    on_close = partial(_after_close, weakref.ref(self))
-                    self.channel = Channel(
-                        path, label, seconds, ledger.releases, ledger.on_event, on_close
-                    )
-                self.channel.start()
-                if not self.channel.resumed:
-                    ledger.resume(self.channel, ledger.held())
-                    for notice in ledger.notices:
-                        notice.post(self.channel)
-                    self.channel.resumed = True
-                return self.channel
+            with self._lock:
+                try:
+                    self._is_dialling = True
+                    return self._resumed_channel(seconds)
+                finally:
+                    self._is_dialling = False
         except TimeoutError:
             raise self._no_answer() from None
         except PermissionError:
@@ -139,6 +127,23 @@ class Dialer:
             raise DaemonUnavailableError(
                 f"this process cannot connect to {path}: {error}; check its limits"
             ) from error
+
+    def _resumed_channel(self, seconds: float) -> Channel:
+        path, _, label = self.settings
+        ledger = self.ledger
+        if self.channel is None or self.channel.closed:
+            # libzmq aborts the whole process if it cannot start its two threads.
+            limits.require_room_for_threads(3)  # the third is ours
+            # Weakly, or the channel's thread would keep us alive, and we never hang up.
+            on_close = partial(_after_close, weakref.ref(self))
+            self.channel = Channel(path, label, seconds, ledger.releases, ledger.on_event, on_close)
+        self.channel.start()
+        if not self.channel.resumed:
+            ledger.resume(self.channel, ledger.held())
+            for notice in ledger.notices:
+                notice.post(self.channel)
+            self.channel.resumed = True
+        return self.channel
 
     def _no_answer(self) -> DaemonUnavailableError:
         path, timeout, _ = self.settings

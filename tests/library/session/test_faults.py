@@ -204,6 +204,26 @@ def test_ctrl_c_in_a_wait_leaves_the_client_usable(daemon, client, run):
     assert program.finish() == "0 2.0"
 
 
+def test_ctrl_c_leaves_no_lock_held(daemon, run):
+    """On Python 3.14, it leaves the standard library's held in most of these rounds."""
+    code = """
+        import signal
+        from shmtensor._os.unpatched import RLock
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        locks = [RLock() for _ in range(300)]
+        for lock in locks:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    with lock:
+                        pass
+            except KeyboardInterrupt:
+                pass
+        say(sum(lock._is_owned() for lock in locks))
+    """
+    assert run(daemon, code).finish() == "0"
+
+
 def test_ctrl_c_at_any_point_leaks_nothing(daemon, run):
     code = """
         import gc, random, signal
