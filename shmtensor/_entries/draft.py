@@ -173,11 +173,7 @@ class Draft:
             raise
         self._committed = True
         self._tell_listeners(self.terms.name)
-        if stay_leased:
-            for writer in self._writers:
-                if isinstance(writer, HostWriter):
-                    writer.keep_counted(self.hold)
-        else:
+        if not stay_leased:
             self.hold.end()
         return entry.unpacked()
 

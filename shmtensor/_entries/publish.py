@@ -17,6 +17,7 @@ from shmtensor._os import libc
 from shmtensor._os.late_imports import np
 from shmtensor._segments import file_descriptor
 from shmtensor._segments.attachment import Attachment
+from shmtensor._segments.mapping import MappedSegment
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._tree import dtypes
@@ -29,7 +30,13 @@ from shmtensor._wire import codec
 from shmtensor._wire.commands import LOCK_PREFIX, Begin, GetOrBegin, Lock, Put
 from shmtensor._wire.entry import Entry
 from shmtensor._wire.limits import check_name
-from shmtensor.errors import DeviceError, InvalidRequestError, OutOfSpaceError, VersionConflictError
+from shmtensor.errors import (
+    DeviceError,
+    InvalidRequestError,
+    OutOfSpaceError,
+    ShmTensorError,
+    VersionConflictError,
+)
 
 
 def put(connection: Connection, terms: Begin, flat: Flat) -> Entry:
@@ -111,6 +118,19 @@ def create(
         # Only now is the tensor part of an entry. Until then it could not be sent as a handle.
         for number, mapping in attachment.mappings.items():
             mapping.set_hold(draft.hold, number)
+            _map_as_a_reader(mapping, draft.hold)
+
+
+def _map_as_a_reader(mapping: MappedSegment, hold: Hold) -> None:
+    """Change to an opening that has a mark, so that the daemon sees a child that inherits it.
+
+    Only the daemon can make one: the file may be private to its user, or be a parked copy.
+    """
+    with contextlib.suppress(ShmTensorError):  # the commit cannot be taken back
+        grant = hold.ticket().claim(mapping.segment)
+        mapping.map(grant.handles[0].fd, "copy_on_write")
+        mapping.set_hold(grant.hold, mapping.segment)
+        hold.end()
 
 
 def _place_of(tensor: Any) -> tuple[int, Layout] | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from shmtensor._entries import numpy_views
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._frameworks.trees import flatten
@@ -24,7 +25,7 @@ from shmtensor._tree.plan import Copy
 from shmtensor._wire import permits
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.entry import Entry
-from shmtensor.errors import DeviceError, InvalidRequestError, OutOfSpaceError
+from shmtensor.errors import DeviceError, InvalidRequestError, ShmTensorError
 
 
 @dataclass
@@ -52,7 +53,9 @@ def _share(draft: Draft, value: Any) -> Entry:
     for source, path in zip(sources, flat.paths, strict=True):
         if source.layout.extent and source.storage not in found:
             found[source.storage] = _UserStorage(source.owner.untyped_storage(), path, None)
-    _refuse_overlaps([item for item in found.values() if not item.storage.is_shared()])
+    unshared = [item for item in found.values() if not item.storage.is_shared()]
+    _refuse_overlaps(unshared)
+    _refuse_viewed(unshared, [source.owner for source in sources if source.layout.extent])
     found = {key: _examine(item.storage, item.path) for key, item in found.items()}
     to_move = [item for item in found.values() if item.file is None]
     to_adopt = [item for item in found.values() if item.file is not None]
@@ -81,22 +84,26 @@ def _share(draft: Draft, value: Any) -> Entry:
         private.swap_memory(item.storage, replacement)
     for item in found.values():
         storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))
-    draft.hold.marked_pages = tuple(
-        _marked_page(each.storage, draft.hold) for each in found.values()
-    )
+    draft.hold.marked_pages = tuple(_marked_page(each, draft.hold) for each in found.values())
     return entry
 
 
-def _marked_page(storage: UntypedStorage, hold: Hold) -> MappedSegment | None:
+def _marked_page(item: _UserStorage, hold: Hold) -> MappedSegment | None:
     """A page of the storage's file, by which the daemon sees a forked child that inherits it.
 
     torch's own opening cannot have the mark, since the daemon shares that opening.
     """
-    with contextlib.suppress(OSError, OutOfSpaceError):  # the commit cannot be taken back
-        found = private.shared_file(storage)
+    with contextlib.suppress(OSError, ShmTensorError):  # the commit cannot be taken back
+        found = private.shared_file(item.storage)
         if found:
-            with found[0] as file, openings.marked(file.fd, permits.mark_of(hold.id)) as own:
+            try:
+                own = openings.marked(found[0].fd, permits.mark_of(hold.id))
                 return MappedSegment.of(own.fd, mmap.PAGESIZE, "read_only")
+            except PermissionError:  # only the daemon's user can open a named file
+                grant = hold.ticket().claim(item.index)
+                page = MappedSegment.of(grant.handles[0].fd, mmap.PAGESIZE, "read_only")
+                page.set_hold(grant.hold, item.index)
+                return page
     return None
 
 
@@ -108,6 +115,16 @@ def _refuse_overlaps(items: list[_UserStorage]) -> None:
             raise InvalidRequestError(
                 f"cannot share {format_path(first.path)} and {format_path(second.path)}: they are "
                 "separate storages over the same memory; make them views of one tensor"
+            )
+
+
+def _refuse_viewed(items: list[_UserStorage], tensors: list[torch.Tensor]) -> None:
+    viewed = numpy_views.viewed(tensors)
+    for item in items:
+        if private.identity(item.storage) in viewed:
+            raise InvalidRequestError(
+                f"cannot share {format_path(item.path)}: a NumPy array views it, and would be left "
+                "with freed memory; delete the array, and call .numpy() again after share()"
             )
 
 

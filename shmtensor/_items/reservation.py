@@ -1,6 +1,5 @@
 """An item that is filled in its slot, and so is never copied."""
 
-import inspect
 import math
 import operator
 import sys
@@ -15,12 +14,11 @@ from shmtensor._items import messages, records
 from shmtensor._items.messages import Message
 from shmtensor._items.receiver import use_type
 from shmtensor._items.slots import Slot
+from shmtensor._os import variables
 from shmtensor._session.waiters import InLoop, InThread, Waiter, finish
 from shmtensor._tree import dtypes
 from shmtensor._tree.manifest import Layout
 from shmtensor.errors import InvalidRequestError, ShmTensorError
-
-_OURS_AND_THE_FRAMES = 3  # references to a frame's `f_locals`, with the argument of `getrefcount`
 
 
 class Outlet(Protocol):
@@ -121,21 +119,10 @@ class Reservation:
             self._tensor.data = self._tensor.new_empty(0)
             return self._use() is None
         self._tensor.flags.writeable = False
-        variables = _count_variables(caller, id(self._tensor))
+        named = variables.ids_in(caller).count(id(self._tensor))
         has_views = sys.getrefcount(self._base) > self._base_references
         # A buffer or a tensor over the array refers to it, as the caller's variables do.
-        return not has_views and sys.getrefcount(self._tensor) <= self._references + variables
-
-
-def _count_variables(frame: FrameType, identity: int) -> int:
-    """How many of the frame's variables refer to the object with this id."""
-    variables = frame.f_locals
-    count = list(map(id, variables.values())).count(identity)
-    # Before Python 3.13, a function's frame keeps this copy of its variables, and so their values.
-    is_a_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
-    if is_a_copy and sys.getrefcount(variables) <= _OURS_AND_THE_FRAMES:
-        variables.clear()
-    return count
+        return not has_views and sys.getrefcount(self._tensor) <= self._references + named
 
 
 def _dtype_name(dtype: Any, is_torch: bool) -> str:

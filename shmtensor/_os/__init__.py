@@ -21,5 +21,6 @@ it. `headroom` reads the limits of the machine and of each cgroup, so that we ca
 
 The rest are small. `libc` and `linux` have the C calls and numbers that Python may lack, `memory`
 reads this process's memory by address, `late_imports` keeps NumPy and asyncio out of start-up,
-`accounts` names users and groups, and `terminal` makes users' text safe to print.
+`accounts` names users and groups, `variables` sees those of running functions, and `terminal` makes
+users' text safe to print.
 """

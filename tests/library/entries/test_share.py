@@ -1,5 +1,6 @@
 """`share`: writable memory that every holder sees."""
 
+import io
 import os
 
 import numpy as np
@@ -54,6 +55,41 @@ def test_a_private_tensor_moves_in_place_with_all_its_views(client, monkeypatch,
     assert (entry.writable, entry.num_leases) == (True, 1)
     client.get("w")[0].add_(1)
     assert view_outside_the_tree.tolist() == [3, 4]
+
+
+def loaded(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("make", [torch.clone, loaded])
+def test_a_tensor_that_an_array_views_is_refused_until_the_array_is_gone(client, make):
+    tensor = make(torch.arange(4.0))
+    array = tensor[1:].numpy()[1:]
+    with pytest.raises(InvalidRequestError, match=r"tree\['w'\]: a NumPy array views it"):
+        client.share("w", {"w": tensor})
+    tensor += 1
+    assert array.tolist() == [3, 4]
+    del array
+    client.share("w", {"w": tensor})
+    tensor.numpy()[0] = 7
+    assert client.get("w")["w"].tolist() == [7, 2, 3, 4]
+
+
+def test_other_users_of_a_storage_are_not_taken_for_arrays(client):
+    tensor = loaded(torch.zeros(8))[2:]
+    in_a_variable = tensor.detach()
+    in_a_list = [tensor.data]
+    weight = torch.ones(6, requires_grad=True)
+    saved_for_backward = weight * tensor.detach()
+    garbage = [tensor.numpy()]
+    garbage.append(garbage)
+    del garbage
+    client.share("w", tensor)
+    client.get("w").fill_(3)
+    saved_for_backward.sum().backward()
+    assert in_a_variable.tolist() == in_a_list[0].tolist() == weight.grad.tolist() == [3] * 6
 
 
 def test_a_module_keeps_its_parameters_and_trains_in_shared_memory(client):

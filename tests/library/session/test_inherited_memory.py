@@ -2,11 +2,14 @@
 
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shmtensor
+from tests.daemon.net.test_limits import patched
 from tests.harness import MIB, STRATEGIES, slow_except, wait_until
 
 FORK = """
@@ -89,3 +92,44 @@ def test_the_publishers_own_tensors_count_too(daemon, client, run, how, strategy
         assert holders(client) == [child]
     os.kill(child, signal.SIGKILL)
     daemon.wait_until_empty()
+
+
+def test_a_created_tensor_that_was_parked_counts_too(start_daemon, run):
+    always = "from shmtensord.state.limits import Limits; Limits.should_park = lambda *_: True"
+    daemon = start_daemon(prefix=patched(always))
+    parent = run(daemon, f'    with client.create("w", 64, np.uint8) as held: pass{FORK}')
+    child = int(parent.hear())
+    parent.resume()
+    assert parent.hear() == "let go"
+    with daemon.connect() as client:
+        client.delete("w")
+        assert holders(client) == [child]
+    os.kill(child, signal.SIGKILL)
+    daemon.wait_until_empty()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize("how", ["create", "share"])
+def test_so_does_one_in_a_file_that_only_the_daemon_may_open(start_daemon, run, how):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        flags = ["--users", "62001", "--strategy", "file_system"]
+        daemon = start_daemon(*flags, address=Path(folder, "run"))
+        code = f"""
+    {PUBLISHES[how]}
+    del held
+    client.delete("w"); client.close()
+    os.setgroups([62001]); os.setgid(61001); os.setuid(61001)
+    client = shmtensor.connect()
+    {PUBLISHES[how]}
+    client.delete("w"){FORK}"""
+        parent = run(daemon, code)
+        child = int(parent.hear())
+        parent.resume()
+        assert parent.hear() == "let go"
+        with daemon.connect() as client:
+            wait_until(lambda: holders(client) == [child])
+        os.kill(child, signal.SIGKILL)
+        daemon.wait_until_empty()
+        daemon.stop()
