@@ -1,20 +1,15 @@
 """A stream of trees between processes. Each item goes to every subscriber, from one copy."""
 
-from collections.abc import Sequence
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Generic, NoReturn, Self, TypeVar
 
-from shmtensor._items import messages
 from shmtensor._items.codecs import Codec, Coder
+from shmtensor._items.producer import Producer
 from shmtensor._items.queue.inbox import NOTHING
-from shmtensor._items.queue.open_queue import Reserver
-from shmtensor._items.reservation import Reservation
-from shmtensor._items.stream.open_stream import OpenStream, claim_stream, open_stream
-from shmtensor._items.stream.sleeping import Asleep
+from shmtensor._items.stream.open_stream import OpenStream
 from shmtensor._items.stream.stream_layout import DEFAULT_MAXSIZE
 from shmtensor._items.stream.subscription import Attempt, Subscription
 from shmtensor._items.waiting import deadline_of, one_task_at_a_time
-from shmtensor._session import pickles
-from shmtensor._session.waiters import InLoop, finish
+from shmtensor._session.waiters import InLoop, InThread, finish
 from shmtensor.client import Client, connect
 from shmtensor.errors import InvalidRequestError
 
@@ -28,7 +23,7 @@ class _Unstated(int):
 _UNSTATED = _Unstated(DEFAULT_MAXSIZE)
 
 
-class Stream(Generic[T]):
+class Stream(Producer[T, OpenStream]):
     """Each item that is put goes to every subscriber. With a `name`, any process may open it, and
     it lasts until it is deleted. Without one, it lasts as long as a process has it, and travels by
     pickle or fork.
@@ -39,6 +34,7 @@ class Stream(Generic[T]):
     """
 
     __module__ = "shmtensor"
+    _kind = OpenStream
 
     def __init__(
         self,
@@ -50,75 +46,17 @@ class Stream(Generic[T]):
         client: Client | None = None,
     ) -> None:
         stated = None if maxsize is _UNSTATED else maxsize
-        if isinstance(name, int):
-            if stated is not None:
-                raise InvalidRequestError(f"Stream({name}) means maxsize={name}; give just one")
-            stated = name
-            name = None
-        self.name = name
-        self._coder = Coder.of(codec)
-        connection = (client or connect()).connection
-        self._stream: OpenStream | None = open_stream(connection, name, stated, max_bytes)
+        super().__init__(name, stated, max_bytes, Coder.of(codec), (client or connect()).connection)
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"
-        return f"<Stream{name}{'' if self._stream else ', closed'}>"
-
-    def __copy__(self) -> "Stream[T]":
-        """Another opening of the same stream, which stays open if this one is closed."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _stream=self._open())
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A stream with no name could end before its pickle is loaded, so the pickle holds it."""
-        hold = self._open().shared.hold
-        return vars(self) | {"_stream": hold.ticket() if self.name else pickles.ticket_for(hold)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _stream=claim_stream(state["_stream"]))
+        return f"<Stream{name}{'' if self._opened else ', closed'}>"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _open(self) -> OpenStream:
-        stream = self._stream
-        if stream is None:
-            raise ValueError("the stream is closed")
-        return stream
-
-    def put(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
-        """Copy `obj` into the stream, once. Raises `queue.Full` if there is no room in time."""
-        stream = self._open()
-        message = messages.pack(obj, self._coder)
-        slot = stream.try_put(message, copies_ahead=block)
-        if slot is not True:
-            deadline = deadline_of(block, timeout)
-            finish(stream.wait_to_put(Asleep(), message, slot or None, deadline))
-
-    def put_nowait(self, obj: T) -> None:
-        self.put(obj, block=False)
-
-    async def aput(self, obj: T, block: bool = True, timeout: float | None = None) -> None:
-        """As `put`. If it is cancelled, the item is not sent."""
-        stream = self._open()
-        message = messages.pack(obj, self._coder)
-        slot = stream.try_put(message, copies_ahead=False)
-        if slot is not True:
-            await stream.wait_to_put(InLoop(), message, slot or None, deadline_of(block, timeout))
-
-    def reserve(
-        self,
-        shape: int | Sequence[int],
-        dtype: Any,
-        block: bool = True,
-        timeout: float | None = None,
-    ) -> Reservation:
-        """`with stream.reserve(shape, dtype) as tensor:` fills an item in place, as in a queue."""
-        return Reservation(Reserver(self._open(), block, timeout), shape, dtype)
 
     def subscribe(self, *, latest: bool = False) -> "Subscriber[T]":
         """A subscriber to the items that are put from now on, for use in this process.
@@ -128,10 +66,6 @@ class Stream(Generic[T]):
         """
         stream = self._open()
         return Subscriber(stream, stream.subscribe(self._coder, is_latest=bool(latest)))
-
-    def close(self) -> None:
-        """Let go of the stream. Its subscribers go on, and get what was put."""
-        self._stream = None
 
 
 class Subscriber(Generic[T]):
@@ -179,7 +113,7 @@ class Subscriber(Generic[T]):
             item: T = subscription.take(attempt)
             if item is NOTHING:
                 deadline = deadline_of(block, timeout)
-                item = finish(subscription.wait_to_take(Asleep(), attempt, deadline))
+                item = finish(subscription.wait_to_take(InThread(spins=False), attempt, deadline))
             return item
         except BaseException:
             subscription.give_back(attempt)

@@ -20,11 +20,11 @@ from shmtensor._frameworks.trees import Blueprint, Viewing
 from shmtensor._os import locks, openings, unpatched
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import np
-from shmtensor._os.threads import start_thread
 from shmtensor._segments.attachment import Attachment
 from shmtensor._segments.mapping import MappedSegment, Mode, clear_all_of
 from shmtensor._session import forks
 from shmtensor._session.channel import Channel
+from shmtensor._session.chores import Chore
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant, Hold
 from shmtensor._units import KIB, MIB
@@ -140,7 +140,6 @@ class Remembered:
 
 _remembered: dict[_Key, Remembered] = {}
 _boards: weakref.WeakKeyDictionary[Channel, Board] = weakref.WeakKeyDictionary()
-_tidying = unpatched.Lock()
 
 
 def get(connection: Connection, command: Get, viewing: Viewing) -> Any:
@@ -188,7 +187,7 @@ def remember(channel: Channel | None, command: Get, grant: Grant) -> None:
     new = handles.pop() if len(handles) > len(reply.sizes) else None
     if channel is None or channel.closed or channel is not hold.connection.channel:
         return
-    with contextlib.suppress(OSError, RuntimeError, OutOfSpaceError):  # it is at some limit
+    with contextlib.suppress(OSError, OutOfSpaceError):  # it is at some limit
         if new:
             _boards[channel] = Board(new.fd)
         board = _boards.get(channel)
@@ -205,8 +204,7 @@ def remember(channel: Channel | None, command: Get, grant: Grant) -> None:
         if _has_room_for(found):
             key = (weakref.ref(channel), command.name, command.owner)
             _remembered[key] = found
-            if not _tidying.locked():
-                start_thread(_tidy, ())
+            _chore.start()
 
 
 def _add_path(found: Remembered, path: str | None, handle: Handle, size: int) -> None:
@@ -241,17 +239,10 @@ def _has_room_for(new: Remembered) -> bool:
     return sum([each.nbytes for each in everything]) <= _MOST_BYTES
 
 
-def _tidy() -> None:
-    """A thread that forgets what is no longer used. It runs only while anything is remembered."""
-    # `remember` starts no thread while this one has the lock, so look again after each release.
-    while _remembered and _tidying.acquire(blocking=False):
-        try:
-            while _remembered:
-                unpatched.sleep(_ROUND)
-                with forks.lock:  # a child would never drop what this thread refers to
-                    _forget_unused()
-        finally:
-            _tidying.release()
+def _round() -> None:
+    unpatched.sleep(_ROUND)
+    with forks.lock:  # a child would never drop what this thread refers to
+        _forget_unused()
 
 
 def _forget_unused() -> None:
@@ -261,9 +252,5 @@ def _forget_unused() -> None:
             _remembered.pop(key, None)
 
 
-@forks.in_child
-def _forget_all() -> None:
-    global _tidying
-    _remembered.clear()
-    _boards.clear()
-    _tidying = unpatched.Lock()
+_chore = Chore(_remembered, _round)
+forks.in_child(_boards.clear)

@@ -23,7 +23,7 @@ change. Batches are the exception: they may hold any object, and so are pickled,
 and `receiver` lets another read it in place. Slots come in *arenas*, each of which is an unnamed
 version, so the daemon counts them against its quota and frees them when their holders die.
 `janitor` gives idle ones back. `messages` copies a value into a slot and views it there, and
-`reservation` lets the user fill one.
+`reservation` lets the user fill one. `producer` has the calls that a queue and a stream share.
 
 Any process may be killed or stopped at any instant. These rules make that safe:
 

@@ -1,13 +1,12 @@
 """One thread that gives idle memory back. It runs only while there may be some to give."""
 
-import contextlib
 import time
 import weakref
 from typing import Protocol
 
 from shmtensor._os import unpatched
-from shmtensor._os.threads import start_thread
 from shmtensor._session import forks
+from shmtensor._session.chores import Chore
 
 IDLE = 2.0  # seconds after which an arena that has not been needed is given up
 ROUND = 0.5  # seconds
@@ -24,15 +23,12 @@ class Untidy(Protocol):
 
 
 _watched: set[weakref.ref[Untidy]] = set()
-_running = unpatched.Lock()
 
 
 def watch(owner: Untidy) -> None:
     """Call `owner.tidy` in every round, until that returns False or the owner dies."""
     _watched.add(weakref.ref(owner))
-    if not _running.locked():
-        with contextlib.suppress(RuntimeError):  # no room for a thread: the next call tries too
-            start_thread(_run, ())
+    _chore.start()
 
 
 def tidy_now() -> None:
@@ -43,16 +39,10 @@ def tidy_now() -> None:
             owner.tidy(time.monotonic())
 
 
-def _run() -> None:
-    # `watch` starts no thread while this one has the lock, so look again after each release.
-    while _watched and _running.acquire(blocking=False):
-        try:
-            while _watched:
-                unpatched.sleep(ROUND)
-                with forks.lock:  # a child would never drop what this thread refers to
-                    _tidy_all()
-        finally:
-            _running.release()
+def _round() -> None:
+    unpatched.sleep(ROUND)
+    with forks.lock:  # a child would never drop what this thread refers to
+        _tidy_all()
 
 
 def _tidy_all() -> None:
@@ -66,8 +56,4 @@ def _tidy_all() -> None:
             _watched.add(reference)
 
 
-@forks.in_child
-def _forget_the_thread() -> None:
-    global _running
-    _watched.clear()
-    _running = unpatched.Lock()
+_chore = Chore(_watched, _round)

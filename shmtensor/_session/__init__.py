@@ -35,5 +35,6 @@ The code has to survive five things, which explain most of its shape:
   still safe: the daemon frees a segment only by closing or unlinking it, and what keeps a slot
   from being reused is a lock in the kernel, not a lease.
 
-`waiters` lets one piece of code serve both threads and event loops. `launch` starts a daemon.
+`waiters` lets one piece of code serve both threads and event loops. `launch` starts a daemon, and
+`chores` runs the threads that tidy up.
 """

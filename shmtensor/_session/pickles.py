@@ -7,7 +7,6 @@ Each pickle has a transfer lease, which ends when the pickle is loaded.
   after the sender has let go of the version, or has pickled it again.
 """
 
-import contextlib
 import re
 import sys
 import time
@@ -16,8 +15,7 @@ import weakref
 from collections import deque
 
 from shmtensor._os import unpatched
-from shmtensor._os.threads import start_thread
-from shmtensor._session import forks
+from shmtensor._session.chores import Chore
 from shmtensor._session.holds import Grant, Hold, Ticket
 from shmtensor._session.ledger import unclaimed
 from shmtensor.errors import NotFoundError
@@ -28,7 +26,7 @@ LINGER = 5  # seconds
 _SENDER = re.compile(
     r".*\.reduction:dumps?"
     r"|torch\.multiprocessing\.queue:send"
-    r"|shmtensor\.queue:a?put"
+    r"|shmtensor\.queue:encode"
     r"|shmtensor\._items\.loader\..*"
 )
 
@@ -55,7 +53,6 @@ class _Countdown:
 
 _latest: weakref.WeakKeyDictionary[Hold, _Countdown] = weakref.WeakKeyDictionary()
 _lapsing: deque[tuple[float, str]] = deque()  # each deadline with its lease's id, soonest first
-_running = unpatched.Lock()
 
 
 def ticket_for(hold: Hold) -> Ticket:
@@ -84,30 +81,15 @@ def _is_being_sent() -> bool:
 def _start_countdown(lease_id: str) -> None:
     if lease_id in unclaimed:
         _lapsing.append((time.monotonic() + LINGER, lease_id))
-        if not _running.locked():
-            with contextlib.suppress(RuntimeError):  # no room for a thread: the next call tries too
-                start_thread(_run, ())
+        _chore.start()
 
 
-def _run() -> None:
-    # No thread is started while this one has the lock, so look again after each release.
-    while _lapsing and _running.acquire(blocking=False):
-        try:
-            while _lapsing:
-                _lapse(*_lapsing.popleft())
-        finally:
-            _running.release()
-
-
-def _lapse(deadline: float, lease_id: str) -> None:
+def _lapse_next() -> None:
+    deadline, lease_id = _lapsing.popleft()
     unpatched.sleep(max(deadline - time.monotonic(), 0))
     transfer = unclaimed.pop(lease_id, None)
     if transfer:
         transfer.end()
 
 
-@forks.in_child
-def _forget_the_thread() -> None:
-    global _running
-    _lapsing.clear()
-    _running = unpatched.Lock()
+_chore = Chore(_lapsing, _lapse_next)

@@ -58,8 +58,11 @@ class InThread:
     Under gevent or eventlet, other greenlets run during a long wait, if it `may_switch`.
     """
 
-    def __init__(self, *, may_switch: bool = True, reads_replies: bool = False) -> None:
+    def __init__(
+        self, *, may_switch: bool = True, reads_replies: bool = False, spins: bool = True
+    ) -> None:
         self.reads_replies = reads_replies
+        self._spins = spins
         self._wakes: SimpleQueue[bool] = SimpleQueue()
         self._may_switch = may_switch
         self.wake = partial(self._wakes.put, True)
@@ -102,7 +105,7 @@ class InThread:
         events.register(fd, select.POLLIN)
         # Waking a sleeper costs both sides more than a small item does, so first look for a moment.
         patience = time.monotonic() + min(seconds, _SPIN)
-        while time.monotonic() < patience:
+        while self._spins and time.monotonic() < patience:
             if events.poll(0):
                 return
         events.poll(1000 * min(seconds, _LONGEST_POLL))

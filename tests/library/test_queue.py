@@ -259,7 +259,7 @@ def test_kills_and_stops_at_any_instant_wedge_nobody_and_tear_nothing(daemon, cl
 
 def test_a_stopped_holder_of_the_turn_does_not_block_producers(client):
     queue = Queue(maxsize=3, client=client)
-    with locks.reopen(queue._queue.shared.file.fd) as other:
+    with locks.reopen(queue._opened.shared.file.fd) as other:
         assert locks.try_lock(other.fd, queue_layout.PRODUCING, shared=True)
         assert locks.try_lock(other.fd, queue_layout.TURN)
         for number in range(3):

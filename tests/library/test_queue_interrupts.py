@@ -84,7 +84,7 @@ class Books:
         return interrupted(call, step, handler, opcodes="opcodes" in self.case, counts=in_queue)
 
     def has_free_slot(self):
-        return any(FREE in arena.marks() for arena in self.queue._queue.outbox().pool.arenas)
+        return any(FREE in arena.marks() for arena in self.queue._opened.outbox().pool.arenas)
 
     def balance(self, *, in_order=False):
         self.drain()
@@ -96,7 +96,7 @@ class Books:
         assert len(set(arrived)) == len(arrived)
         assert set(arrived) - set(self.unsure) == set(self.sent)
         assert not in_order or arrived == sorted(arrived)
-        assert not locks.is_locked(self.queue._queue.shared.file.fd, queue_layout.TURN, 1)
+        assert not locks.is_locked(self.queue._opened.shared.file.fd, queue_layout.TURN, 1)
         self.sent.clear()
         self.got.clear()
 

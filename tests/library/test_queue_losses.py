@@ -44,22 +44,40 @@ def test_an_item_that_was_given_back_outlives_both_processes_and_a_crash(daemon,
     assert [queue.get_nowait(), queue.get_nowait()] == [range(1), range(2)]
 
 
-def test_an_item_that_can_never_be_decoded_raises_once_and_blocks_nothing(client):
+def test_an_item_that_can_never_be_decoded_leaves_with_its_error(client):
     errors = [ImportError, ZeroDivisionError]
 
     def loads(_):
         raise errors[0]
 
     queue = Queue(codec=SimpleNamespace(dumps=str, loads=loads), client=client)
-    queue.put(DAY)
+    queue.put([DAY, np.arange(3)])
     queue.put("next")
     with pytest.raises(ImportError):  # which another consumer may not have
         queue.get()
     del errors[0]
     with pytest.raises(ZeroDivisionError) as raised:
         queue.get()
-    assert "has left the queue" in raised.value.__notes__[0]
     assert queue.get_nowait() == "next"
+    for _ in range(100):  # none of these may take the slot that the error still views
+        queue.put([DAY, np.full(3, 9)])
+    day, array = raised.value.item
+    assert (day, array.tolist()) == ("2020-01-02", [0, 1, 2])
+    assert "`item`" in raised.value.__notes__[-1]
+
+
+class Step:
+    pass
+
+
+def test_a_consumer_that_lacks_the_items_class_takes_nothing(client, monkeypatch):
+    queue = Queue(codec=pickle, client=client)
+    queue.put(Step())
+    with monkeypatch.context() as without:
+        without.delitem(globals(), "Step")
+        with pytest.raises(AttributeError, match="Step"):
+            queue.get()
+    assert isinstance(queue.get_nowait(), Step)
 
 
 @pytest.mark.slow
@@ -84,7 +102,7 @@ def test_a_consumer_that_cannot_reach_the_daemon_loses_no_item(daemon, client, r
     if end == "exits":
         assert consumer.finish() == "failed"
     else:
-        wait_until(queue._queue.shared.header.flagged)
+        wait_until(queue._opened.shared.header.flagged)
         consumer.kill()
     os.kill(daemon.pid, signal.SIGCONT)
     assert queue.qsize() == 3

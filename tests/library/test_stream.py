@@ -8,6 +8,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, Full
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_a_latest_subscriber_skips_and_what_it_holds_stays(client, size):
     assert latest.skipped == 299
     assert number_of(held) == 0
     assert client.info("s").nbytes < 2 * MIB
-    log = stream._stream.shared.notes.fd
+    log = stream._opened.shared.notes.fd
     assert os.fstat(log).st_blocks * 512 < os.fstat(log).st_size
 
 
@@ -191,7 +192,7 @@ def test_the_slots_of_a_burst_become_idle_while_items_flow(client):
     for number in range(60):
         stream.put(item(number))
     assert drain(subscriber) == list(range(60))
-    last = stream._stream.outbox().pool.arenas[-1]
+    last = stream._opened.outbox().pool.arenas[-1]
     for number in range(200):
         stream.put(item(number))
         subscriber.get()
@@ -373,6 +374,17 @@ def test_a_subscriber_needs_the_producers_codec(client):
     assert lags(client) == [0, 1]
 
 
+def test_an_item_that_the_codec_fails_on_leaves_with_its_error(client):
+    stream = Stream(codec=SimpleNamespace(dumps=str, loads=int), client=client)
+    subscriber = stream.subscribe()
+    stream.put({"third": fractions.Fraction(1, 3)})
+    stream.put(fractions.Fraction(2))
+    with pytest.raises(ValueError, match="1/3") as raised:
+        subscriber.get()
+    assert raised.value.item == {"third": "1/3"}
+    assert subscriber.get_nowait() == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "cure"),
     [
@@ -385,6 +397,31 @@ def test_bad_arguments_are_refused(client, arguments, cure):
     Queue("q", client=client)
     with pytest.raises(InvalidRequestError, match=cure):
         Stream(client=client, **arguments)
+
+
+def test_max_bytes_is_exact_and_a_put_does_not_read_the_whole_backlog(client, monkeypatch):
+    stream = Stream(maxsize=0, max_bytes=300 * 1024, client=client)
+    subscriber = stream.subscribe()
+    log = stream._opened.shared.log
+    sizes = log.sizes
+    counts = []
+
+    def counted(start, stop):
+        counts.append(stop - start)
+        return sizes(start, stop)
+
+    monkeypatch.setattr(log, "sizes", counted)
+    item = np.ones(1024, np.uint8)
+    for taken in [0, 1, 7, 200, 300, 150]:
+        for _ in range(taken):
+            subscriber.get_nowait()
+        if taken > 100:
+            stream._opened.shared.trim_log()
+        for _ in range(taken or 300):
+            stream.put_nowait(item)
+        with pytest.raises(Full):
+            stream.put_nowait(item)
+    assert sum(counts) < 10_000
 
 
 # A signal's handler, at each step in turn
@@ -459,7 +496,7 @@ def test_an_interrupted_put_sends_its_item_whole_or_not_at_all(client, handler, 
 
     stream.put(item(0))
     subscriber.get()
-    (arena,) = stream._stream.outbox().pool.arenas
+    (arena,) = stream._opened.outbox().pool.arenas
     for step in itertools.count():
         # If the janitor frees a slot just before, a put is too short to have this step.
         for _ in range(5):

@@ -1,24 +1,20 @@
 """A consumer's end of a queue: it reads notes, and opens the slots that they name."""
 
-import traceback
-from types import CodeType
 from typing import Any
 
-from shmtensor._items import arena_layout, claims, messages
+from shmtensor._items import arena_layout, claims, messages, undecodable
 from shmtensor._items.arena_layout import ID_IN_NOTE
 from shmtensor._items.codecs import Coder
 from shmtensor._items.queue.queue_layout import FIRST_HAND, IS_AWAITED, NOTE, OLD_TAKING
 from shmtensor._items.queue.shared import End, Shared
 from shmtensor._items.receiver import ReadersArena, Receiver, Use
-from shmtensor._os import limits, locks
+from shmtensor._os import locks
 from shmtensor._os.finalizer import Finalized
 from shmtensor.errors import NotFoundError, OutOfSpaceError
 
 NOTHING: Any = object()  # what an empty queue gives, since None may be an item
 
 _NO_NOTE = bytes(NOTE)
-# Errors that tell of the consumer and not of the item, which another may well decode.
-_OUR_FAULTS = (messages.WrongCodecError, ImportError, MemoryError, OutOfSpaceError)
 
 
 class Hand:
@@ -83,11 +79,9 @@ class Inbox(End):
             try:
                 item = messages.unpack(use, coder)
             except Exception as error:
-                limits.refuse(error)  # decoding may import a module, or open a file
-                if is_beyond_repair(error, use, coder):
+                if undecodable.takes_item(error, use, coder):
                     self._discard(taking, hand)
                     arena.hold(slot, use)
-                    error.add_note("The item cannot be decoded, and has left the queue.")
                 raise
             earlier = taking.use  # its seat may be on the slot, and so must last until ours is
             taking.use = use
@@ -188,22 +182,3 @@ class Inbox(End):
     def _let_go(self, hand: Hand) -> None:
         hand.is_ours = False
         locks.unlock(self._locks, FIRST_HAND + hand.number)
-
-
-def is_beyond_repair(error: Exception, use: Use, coder: Coder | None) -> bool:
-    """Whether the item would fail for ever, and so block the queue if it were given back.
-
-    A signal handler may raise any error. Only the item's own comes again, and from the same place.
-    """
-    if isinstance(error, _OUR_FAULTS):
-        return False
-    try:
-        messages.unpack(use, coder)
-    except Exception as again:
-        return type(again) is type(error) and _places(again) == _places(error)
-    return False
-
-
-def _places(error: Exception) -> list[tuple[CodeType, int]]:
-    """The lines that the error has come through, below the function that caught it."""
-    return [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][1:]

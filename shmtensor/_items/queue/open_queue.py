@@ -9,21 +9,20 @@ import time
 import weakref
 from functools import partial
 from queue import Empty, Full
-from typing import Any
+from typing import Any, Literal, Self
 
 from shmtensor._entries.containers import open_container
 from shmtensor._items.codecs import Coder
 from shmtensor._items.messages import Message
-from shmtensor._items.queue import queue_layout
 from shmtensor._items.queue.inbox import NOTHING, Inbox, Taking
 from shmtensor._items.queue.outbox import Outbox
-from shmtensor._items.queue.queue_layout import MAX_BYTES, MAXSIZE
+from shmtensor._items.queue.queue_layout import MAX_BYTES, MAX_ITEMS, MAXSIZE
 from shmtensor._items.queue.shared import CUT_OFF, Shared
 from shmtensor._items.slots import Slot
 from shmtensor._items.waiting import deadline_of, one_task_at_a_time
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
-from shmtensor._session.holds import Grant, Ticket
+from shmtensor._session.holds import Grant
 from shmtensor._session.waiters import InLoop, Waiter
 from shmtensor._units import MIB, byte_count, format_size
 from shmtensor.errors import InvalidRequestError
@@ -41,16 +40,56 @@ class OpenQueue:
     Each of its ends is made on first use, since most processes only put or only get.
     """
 
+    kind: Literal["queue", "stream"] = "queue"
+    spins = True  # whether a thread that must wait first looks for a moment
+    _outbox_type = Outbox
+    _outbox: Outbox | None = None
+    _inbox: Inbox | None = None
+
     def __init__(self, grant: Grant) -> None:
         self.shared = Shared(grant)
-        self._outbox: Outbox | None = None
-        self._inbox: Inbox | None = None
+
+    @classmethod
+    def open(
+        cls,
+        connection: Connection,
+        name: str | None,
+        maxsize: int | None,
+        max_bytes: int | str | None,
+    ) -> Self:
+        """The one with this name, which is made if there is none."""
+        if maxsize is not None and (not isinstance(maxsize, int) or maxsize > MAX_ITEMS):
+            raise InvalidRequestError(
+                f"maxsize is an int of at most {MAX_ITEMS}, not {maxsize!r:.80}"
+            )
+        nbytes = 0 if max_bytes is None else byte_count(max_bytes, "max_bytes")
+        opened = cls.of(open_container(connection, name, cls.kind))
+        if maxsize is not None:
+            opened._set_maxsize(maxsize)
+        if nbytes > 0:
+            opened.shared.words[MAX_BYTES] = nbytes
+        return opened
+
+    @classmethod
+    def of(cls, grant: Grant) -> Self:
+        key = (grant.hold.connection, grant.hold.version_id)
+        opened: Self = _open.get(key) or _open.setdefault(key, cls(grant))
+        opened.shared.hold = grant.hold  # in a forked child, the one before was the parent's
+        return opened
+
+    def _set_maxsize(self, maxsize: int) -> None:
+        if maxsize > 0:
+            self.shared.words[MAXSIZE] = maxsize
+
+    def leave_to_the_parent(self) -> None:
+        self._outbox = None
+        self._inbox = None
 
     def outbox(self) -> Outbox:
         outbox = self._outbox
         while not (outbox and (outbox.at_home[0] or outbox.pid == os.getpid())):
             forks.notice()
-            outbox = Outbox(self.shared, may_count_ahead=True)
+            outbox = self._outbox_type(self.shared)
             self._outbox = outbox
         return outbox
 
@@ -210,41 +249,10 @@ class Reserver:
         await self._queue.wait_to_put(waiter, message, slot, self._deadline())
 
 
-_open: weakref.WeakValueDictionary[tuple[Connection, str], OpenQueue]
-_open = weakref.WeakValueDictionary()
-
-
-def open_queue(
-    connection: Connection, name: str | None, maxsize: int, max_bytes: int | str | None
-) -> OpenQueue:
-    """The queue with this name, which is made if there is none."""
-    if not isinstance(maxsize, int) or maxsize > queue_layout.MAX_ITEMS:
-        raise InvalidRequestError(
-            f"maxsize is an int of at most {queue_layout.MAX_ITEMS}, not {maxsize!r:.80}"
-        )
-    nbytes = 0 if max_bytes is None else byte_count(max_bytes, "max_bytes")
-    queue = _opened(open_container(connection, name, "queue"))
-    # The limits are the queue's, so a process that states none keeps those that it finds.
-    if maxsize > 0:
-        queue.shared.words[MAXSIZE] = maxsize
-    if nbytes > 0:
-        queue.shared.words[MAX_BYTES] = nbytes
-    return queue
-
-
-def claim_queue(ticket: Ticket) -> OpenQueue:
-    return _opened(ticket.claim())
-
-
-def _opened(grant: Grant) -> OpenQueue:
-    key = (grant.hold.connection, grant.hold.version_id)
-    queue = _open.get(key) or _open.setdefault(key, OpenQueue(grant))
-    queue.shared.hold = grant.hold  # in a forked child, the one before was the parent's
-    return queue
+_open: weakref.WeakValueDictionary[tuple[Connection, str], Any] = weakref.WeakValueDictionary()
 
 
 @forks.in_child
 def _drop_ends() -> None:
-    for queue in list(_open.values()):
-        queue._outbox = None
-        queue._inbox = None
+    for opened in list(_open.values()):
+        opened.leave_to_the_parent()

@@ -18,7 +18,6 @@ from shmtensor._items.queue.queue_layout import (
     SENT,
     TOTALS,
     TURN,
-    notes_in,
 )
 from shmtensor._items.queue.queue_pool import QueuePool
 from shmtensor._items.queue.shared import CUT_OFF, End, Shared
@@ -35,10 +34,8 @@ Sender = list[int]  # stands for one call of `send`, and has its thread's id
 class Outbox(End):
     """Its slots, and its turn at the limits."""
 
-    def __init__(self, shared: Shared, *, may_count_ahead: bool = False) -> None:
-        """`may_count_ahead` says that only the notes in the pipe count against `maxsize`."""
+    def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
-        self._may_count_ahead = may_count_ahead
         self.pool = QueuePool(shared, partial(_write_note, self._pipe))
         # A lock on the file does not keep our own threads apart. Whoever has the turn is in here.
         self._turns: dict[int, Sender] = {}
@@ -71,13 +68,13 @@ class Outbox(End):
         if time.monotonic() > self._trusted_until or words[IS_DELETED]:
             self._look_around()
         if not (words[MAXSIZE] or words[MAX_BYTES]):
-            return self._queue(slot)
+            return self._queue(slot, message)
         sender = [unpatched.get_ident()]
         # Not `finally`, which an interrupt could cut short.
         try:
             is_first = self._turns.setdefault(TURN, sender) is sender
             if is_first and self._is_alone and not words[MAX_BYTES]:
-                is_sent = self._send_alone(slot)
+                is_sent = self._send_alone(slot, message)
                 del self._turns[TURN]
             else:
                 is_sent = self._send_in_turn(slot, message, sender)
@@ -93,19 +90,19 @@ class Outbox(End):
         self._shared.require_alive()
         self._most_queued = MAX_ITEMS
         # A producer of release 48bed02 does not announce itself.
-        if self._may_count_ahead and not self._header.is_old:
+        if not self._header.is_old:
             self._is_alone = not locks.is_locked(self._locks, PRODUCING, 1)
         self._trusted_until = now + _TRUST
 
-    def _send_alone(self, slot: Slot) -> bool:
+    def _send_alone(self, slot: Slot, message: Message) -> bool:
         """With no other producer, the queue holds at most what it held and what we have added."""
         maxsize = self._words[MAXSIZE]
         if self._most_queued >= maxsize:
-            self._most_queued = notes_in(self._shared.notes.fd)
+            self._most_queued = self._shared.backlog()
             if self._most_queued >= maxsize:
                 return False
         self._most_queued += 1
-        return self._queue(slot)
+        return self._queue(slot, message)
 
     def _send_in_turn(self, slot: Slot, message: Message, sender: Sender) -> bool:
         self._wait_for_turn(sender)
@@ -114,7 +111,7 @@ class Outbox(End):
         if is_sent:
             if nbytes:
                 self._count(nbytes)
-            is_sent = self._queue(slot)
+            is_sent = self._queue(slot, message)
         if self._is_alone and not nbytes:  # `_most_queued` has missed this item
             self._trusted_until = 0
         self._end_turn(sender)
@@ -150,7 +147,7 @@ class Outbox(End):
         words[TOTALS + (sent + 1) % RING] = words[TOTALS + sent % RING] + nbytes
         words[SENT] = sent + 1
 
-    def _queue(self, slot: Slot) -> bool:
+    def _queue(self, slot: Slot, message: Message) -> bool:
         # The mark comes first, or it could overwrite that of a consumer who has read the note.
         slot.arena.flags[MARKS + slot.number] = QUEUED
         if _write_note(self._pipe, slot):

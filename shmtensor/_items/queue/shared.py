@@ -60,10 +60,14 @@ class Shared:
                 f"the {self.kind} again to get a new one"
             )
 
+    def backlog(self) -> int:
+        """How many items count against `maxsize`."""
+        return queue_layout.notes_in(self.notes.fd)
+
     def has_room(self, nbytes: int = 1) -> bool:
         """Whether the limits allow an item of this size."""
         words = self.words
-        depth = queue_layout.notes_in(self.notes.fd)
+        depth = self.backlog()
         if depth >= (words[MAXSIZE] or MAX_ITEMS):
             return False
         if not (depth and words[MAX_BYTES]):

@@ -52,11 +52,10 @@ class SubscribersArena:
         return use
 
     def _map(self, slot: int, offset: int) -> Use:
-        mapping = MappedSegment(self._size)
-        mapping.reused = True
         with locks.reopen(self._file.fd) as file:  # the mapping keeps the lock
             locks.try_lock(file.fd, HELD + slot, shared=True)
-            mapping.map(file.fd, "copy_on_write")
+            mapping = MappedSegment.of(file.fd, self._size, "copy_on_write")
+        mapping.reused = True
         mapping.set_hold(self._hold, 0)
         use = use_type(self._slot_size).from_address(mapping.address + offset)
         use.mapping = mapping

@@ -22,6 +22,11 @@ class SharedStream(Shared):
         os.set_blocking(self.news.fd, False)
         self.log = NoteLog(self.header, self.file.fd, self.notes.fd)
         self._trimmed = 0
+        self._last_sum = (0, 0, 0)  # the arguments and the result of `_bytes_between`
+
+    def backlog(self) -> int:
+        end = self.log.end()
+        return end - self.log.first_needed(end, with_latest=False)
 
     def has_room(self, nbytes: int = 1) -> bool:
         end = self.log.end()
@@ -31,7 +36,18 @@ class SharedStream(Shared):
             return False
         if not limit or slowest == end:
             return True
-        return sum(size for _, size, _ in self.log.notes(slowest, end)) + nbytes <= limit
+        return self._bytes_between(slowest, end) + nbytes <= limit
+
+    def _bytes_between(self, start: int, stop: int) -> int:
+        """It reads only the notes that have come and gone since the last call, if it can."""
+        old_start, old_stop, total = self._last_sum
+        gone = self.log.sizes(old_start, start) if old_start <= start <= old_stop <= stop else [0]
+        if all(gone):  # a note that was given back to the kernel has lost its size
+            total += sum(self.log.sizes(old_stop, stop)) - sum(gone)
+        else:
+            total = sum(self.log.sizes(start, stop))
+        self._last_sum = (start, stop, total)
+        return total
 
     def wake_subscribers(self) -> None:
         """Each waiter sees for itself that the pipe has gone from empty to readable."""

@@ -89,6 +89,10 @@ class NoteLog:
         """Where the items at these positions lie."""
         return {place for place, _, _ in self.notes(start, stop)} if start < stop else set()
 
+    def sizes(self, start: int, stop: int) -> list[int]:
+        """What the items at these positions count for in `max_bytes`."""
+        return [size for _, size, _ in self.notes(start, stop)] if start < stop else []
+
     def _flagged(self) -> list[int]:
         flags = self._header.flags.tobytes()
         return [seat for seat in range(flags.rfind(1) + 1) if flags[seat]]

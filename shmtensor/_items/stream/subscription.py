@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from queue import Empty
 from typing import Any
 
-from shmtensor._items import messages
+from shmtensor._items import messages, undecodable
 from shmtensor._items.codecs import Coder
-from shmtensor._items.queue.inbox import NOTHING, is_beyond_repair
+from shmtensor._items.queue.inbox import NOTHING
 from shmtensor._items.queue.queue_layout import IS_AWAITED
 from shmtensor._items.queue.shared import CUT_OFF, End
 from shmtensor._items.stream.arenas import Arenas
 from shmtensor._items.stream.shared import SharedStream
 from shmtensor._items.stream.stream_layout import CURSORS, IS_LATEST, MAX_SEATS, PIDS, READY, TAKEN
-from shmtensor._os import limits, locks
+from shmtensor._os import locks
 from shmtensor._os.edges import Edges
 from shmtensor._session import forks
 from shmtensor._session.waiters import Waiter
@@ -100,7 +100,7 @@ class Subscription(End):
                 "a subscriber serves only the process that made it; call subscribe() in this one"
             )
 
-    # Attempt
+    # Taking
 
     def take(self, attempt: Attempt) -> Any:
         """The next item, or NOTHING. If its arena is new to us, this asks the daemon."""
@@ -137,10 +137,8 @@ class Subscription(End):
         try:
             attempt.item = messages.unpack(use, self._coder)
         except Exception as error:
-            limits.refuse(error)  # decoding may import a module, or open a file
-            if is_beyond_repair(error, use, self._coder):
+            if undecodable.takes_item(error, use, self._coder):
                 self._pass_over(before, after)
-                error.add_note("The item cannot be decoded, and has been skipped.")
             raise
         self._swap(before, after, attempt.won)
 
