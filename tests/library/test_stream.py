@@ -492,6 +492,7 @@ def test_an_interrupted_put_sends_its_item_whole_or_not_at_all(client, handler, 
         while FREE in arena.marks():
             stream.put(item(0))
             subscriber.get()
+        stream._opened.outbox()._trusted_until = 0  # or the number of steps would depend on time
         return interrupted(put, step, interrupt, opcodes=opcodes)
 
     stream.put(item(0))

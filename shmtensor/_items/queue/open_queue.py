@@ -42,7 +42,7 @@ class OpenQueue:
 
     kind: Literal["queue", "stream"] = "queue"
     spins = True  # whether a thread that must wait first looks for a moment
-    _outbox_type = Outbox
+    _outbox_type: type[Outbox] = Outbox
     _outbox: Outbox | None = None
     _inbox: Inbox | None = None
 

@@ -2,15 +2,16 @@
 
 import os
 import signal
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shmtensor
 from tests.daemon.net.test_limits import patched
+from tests.daemon.state import test_users
 from tests.harness import MIB, STRATEGIES, slow_except, wait_until
+
+open_folder = test_users.open_folder
 
 FORK = """
     child = os.fork()
@@ -111,25 +112,22 @@ def test_a_created_tensor_that_was_parked_counts_too(start_daemon, run):
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.parametrize("how", ["create", "share"])
-def test_so_does_one_in_a_file_that_only_the_daemon_may_open(start_daemon, run, how):
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
-        flags = ["--users", "62001", "--strategy", "file_system"]
-        daemon = start_daemon(*flags, address=Path(folder, "run"))
-        code = f"""
-    {PUBLISHES[how]}
+def test_so_does_one_in_a_file_that_only_the_daemon_may_open(open_folder, start_daemon, run, how):
+    flags = ["--users", "62001", "--strategy", "file_system"]
+    daemon = start_daemon(*flags, address=open_folder / "run")
+    code = f"""
+    {PUBLISHES[how]}  # it loads modules that the other user may not read
     del held
     client.delete("w"); client.close()
     os.setgroups([62001]); os.setgid(61001); os.setuid(61001)
     client = shmtensor.connect()
     {PUBLISHES[how]}
     client.delete("w"){FORK}"""
-        parent = run(daemon, code)
-        child = int(parent.hear())
-        parent.resume()
-        assert parent.hear() == "let go"
-        with daemon.connect() as client:
-            wait_until(lambda: holders(client) == [child])
-        os.kill(child, signal.SIGKILL)
-        daemon.wait_until_empty()
-        daemon.stop()
+    parent = run(daemon, code)
+    child = int(parent.hear())
+    parent.resume()
+    assert parent.hear() == "let go"
+    with daemon.connect() as client:
+        wait_until(lambda: holders(client) == [child])
+    os.kill(child, signal.SIGKILL)
+    daemon.wait_until_empty()
