@@ -10,8 +10,9 @@ from typing import Any, TypeVar, overload
 import torch
 
 from shmtensor._hf import interception, patching, revisions
+from shmtensor._hf.destinations import IDLE_TTL, Destination
 from shmtensor._hf.interception import Load
-from shmtensor._hf.sharing import IDLE_TTL, Destination, SharedLoad
+from shmtensor._hf.sharing import SharedLoad
 from shmtensor._models import interning
 from shmtensor._models.torch import modules
 from shmtensor._wire.limits import Strategy

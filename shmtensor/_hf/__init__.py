@@ -11,11 +11,12 @@ One load takes these steps:
    that rule out sharing.
 3. `revisions` finds which weights the source holds now: a commit, or a digest of a folder.
 4. `settings` finds what else decides the weights: the classes' own settings, and the libraries.
-5. `sharing` makes an entry's name from all that, and its fingerprint from the revision. The first
-   caller runs the real load, proves that a skeleton gives the same model, and publishes. Every
-   caller builds a skeleton from the config, and binds it. `transformers_models` and
-   `diffusers_models` know how. If the proof fails, every caller loads, and interns its model.
-6. `progress` has a caller wait for another's load only while that one is at work.
+5. `proved_loads` makes an entry's name from all that, and its fingerprint from the revision. The
+   first caller runs the real load, proves that a skeleton gives the same model, and publishes to
+   one of the `destinations`. Every caller builds a skeleton from the config, and binds it.
+   `transformers_models` and `diffusers_models` know how.
+6. If the proof fails, `sharing` has every caller load, and intern its model.
+7. `progress` has a caller wait for another's load only while that one is at work.
 
 There are two handlers, which make different promises:
 

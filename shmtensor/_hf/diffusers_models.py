@@ -1,4 +1,4 @@
-"""What `sharing` needs to know of diffusers."""
+"""What a shared load needs to know of diffusers."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def needs_own_load(load: Load) -> bool:
 
 
 class DiffusersBlueprint:
-    """The `sharing.ModelBlueprint` of a diffusers model."""
+    """The `proved_loads.ModelBlueprint` of a diffusers model."""
 
     def __init__(self, load: Load) -> None:
         self._load = load

@@ -1,4 +1,4 @@
-"""What `sharing` needs to know of transformers, from version 4.5x on."""
+"""What a shared load needs to know of transformers, from version 4.5x on."""
 
 import contextlib
 import copy
@@ -53,7 +53,7 @@ def needs_own_load(load: Load) -> bool:
 
 
 class TransformersBlueprint:
-    """The `sharing.ModelBlueprint` of a transformers model.
+    """The `proved_loads.ModelBlueprint` of a transformers model.
 
     It repeats the steps of `from_pretrained` that are not about weights, so that a bound skeleton
     has the config, the generation config and the quantizer that this caller's load would give it.

@@ -22,6 +22,7 @@ from shmtensor._models.weights import (
     flatten_tensors,
     framework_of,
     from_skeleton,
+    give_up,
     notes_of,
 )
 from shmtensor._os import libc
@@ -112,8 +113,7 @@ def _for_own_load(name: str, grant: Grant, recipe: Recipe[Any], reason: str) -> 
         logging.getLogger("shmtensor").warning(message, name, reason)
         return grant.hold.ticket().claim()
     finally:
-        grant.handles.clear()
-        grant.hold.end()
+        give_up(grant)
 
 
 class _Caller:
@@ -246,5 +246,4 @@ def _in_dtype(name: str, grant: Grant, dtype: Any, wait: float | None) -> Grant:
         connection = grant.hold.connection
         return publish.get_or_build(connection, terms, write, grant.reply.version_id, wait=wait)
     finally:
-        grant.handles.clear()
-        grant.hold.end()
+        give_up(grant)

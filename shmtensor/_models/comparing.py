@@ -57,10 +57,8 @@ def digests_of(model: Any, names: Collection[str]) -> dict[str, str]:
     return {name: found[name] for name in found.keys() & names}
 
 
-def needs_cast(tree: object, notes: dict[str, str], dtype: torch.dtype) -> bool:
+def needs_cast(tree: dict[Any, Any], notes: dict[str, str], dtype: torch.dtype) -> bool:
     """Whether the option `dtype` would change any tensor of a flat dict."""
-    if not isinstance(tree, dict):
-        return False
     values = [tree[key] for key in tree.keys() - _uncast(tree, notes, dtype)]
     return any(torch.is_tensor(each) and _is_cast_by(each, dtype) for each in values)
 

@@ -259,6 +259,12 @@ def _outside_inference_mode(view: Viewing) -> AbstractContextManager[object]:
     return torch.inference_mode(False)
 
 
+def give_up(grant: Grant) -> None:
+    """End a lease at once, and close its fds, even if a traceback keeps the grant."""
+    grant.handles.clear()
+    grant.hold.end()
+
+
 def notes_of(grant: Grant) -> dict[str, str]:
     """What the publisher recorded beside the tensors."""
     return Manifest.decode(grant.reply.manifest).notes
