@@ -12,15 +12,18 @@ then undoes the others.
    names, shapes, dtypes, devices and ties. If the entry is read-only memory on a GPU,
    `running_state` copies the tensors that the model may write to.
 2. `dependents` plans for the rest. `loose_tensors` finds the tensors outside the slots, `views`
-   works out the same view of the new weight, and `derived` recognises copies that would go stale.
+   works out the same view of the new weight, and `derived` and `caches` recognise what would go
+   stale.
 3. `derived` empties torch's caches of the old weights.
 4. Each slot gets its new tensor. A Parameter stays the same Python object if it can, because
    optimizers and hooks refer to it.
-5. The views are moved, and what torch's own layers derive from a weight is computed again.
+5. The views are moved, what torch's own layers derive from a weight is computed again, and the
+   model's own caches are emptied.
 6. `loading` gives the model its `extra_state`, and runs its own `hooks`.
 
 The other modules each serve one feature:
 
+    formulas     which attributes a module's methods compute from its weights
     skeletons    building a model without allocating its parameters
     proofs       that a skeleton becomes the loaded model, by comparing and `mending` `portraits`
     precision    the tensors that a cast leaves alone
@@ -29,6 +32,7 @@ The other modules each serve one feature:
     training     what a trainer has changed, under the entry's names
     adapters     a PEFT model's weights, merged or not; `adapter_settings` has their scaling
     merge_record which adapter an entry's weights already hold, so that none is merged twice
+    drift_record the same, for a merge that the trainer has made itself
     comparing    whether two tensors hold the same bytes
     sharded      gathering those changes from the ranks of an FSDP2 model
     losses       making a model raise once its memory on a GPU is gone

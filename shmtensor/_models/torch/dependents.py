@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shmtensor._frameworks.torch import private
 from shmtensor._models.torch import derived, loose_tensors, private_nn, views
+from shmtensor._models.torch.caches import Caches
 from shmtensor._models.torch.loose_tensors import HeldTensor
 
 _ON_META = (
@@ -45,6 +46,9 @@ class Dependents:
         self.tensors = dict(new)  # what to bind, by name
         self.problems: dict[str, list[str]] = defaultdict(list)  # names, by their message
         self.held = loose_tensors.find(parts)
+        self._caches = Caches(parts, old, self.held)
+        self._outdated = self._caches.outdated(new)
+        self.problems[_COPY] += self._caches.stuck(new)
         # Each view, with the name of its weight, and the same view of the new weight.
         self._moves: list[tuple[HeldTensor, str, Tensor]] = []
         for name, weight in old.items():
@@ -52,7 +56,7 @@ class Dependents:
                 self._plan_buffer(name, weight)
         for held in self.held:
             problem = self._plan(held)
-            if problem:
+            if problem and held.attribute.name not in self.problems[problem]:
                 self.problems[problem].append(held.attribute.name)
         for module in parts.values():
             for constant in private_nn.script_constants(module):
@@ -82,7 +86,7 @@ class Dependents:
         """Note how to move a tensor, if it needs moving. Returns the problem if it cannot be."""
         tensor = held.tensor
         prefix, module, key, _ = held.attribute
-        if derived.is_recomputed(module, key):
+        if derived.is_recomputed(module, key) or key in self._caches.keys.get(prefix, ()):
             return None
         bases = self._index.overlapping(tensor)
         if bases:
@@ -128,6 +132,8 @@ class Dependents:
         loose_tensors.replace(self._parts, self.held, new)
         for module in self._parts.values():
             derived.recompute(module)
+        for prefix in self._outdated:
+            self._caches.empty(prefix)
 
 
 def has_hidden_views(parts: Mapping[str, nn.Module], weights: Mapping[str, Tensor]) -> bool:

@@ -56,8 +56,8 @@ def is_recomputed(module: nn.Module, attribute: str) -> bool:
 def would_be_stale(tensor: Tensor, old: Tensor, new: Tensor) -> bool:
     """Whether a tensor is recognisably a matrix's copy, and the matrix is about to change.
 
-    Nothing records where a value computed without gradients came from. So this sees only a copy
-    that is cast, transposed or packed, and any result of that shape that autograd has recorded.
+    Unlike `formulas`, this needs no source. It sees a copy that is cast, transposed or packed, and
+    any result of that shape that autograd has recorded.
     """
     if type(tensor) is not Tensor or tensor.is_nested or not tensor.is_floating_point():
         return False

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from shmtensor._models.torch import binding, extra_state, loading, mending, modules, skeletons
+from shmtensor._models.torch import (
+    binding,
+    caches,
+    extra_state,
+    loading,
+    mending,
+    modules,
+    skeletons,
+)
 from shmtensor._models.torch.portraits import Mismatch, Place, Portrait, Trait, spelled
 
 __all__ = ["NOTE", "Mismatch", "Skeleton", "complete", "note_on", "refuse_if_disproved"]
@@ -162,6 +170,8 @@ def complete(
             return model
         states = copy.deepcopy(extra_state.to_publish(model)) if has_own_code else {}
         model = _mended(present, wanted, proof.contents)
+        if has_other_weights or proof.is_cast:  # a warm-up in the load may have filled some
+            caches.empty_all(model)
         if has_own_code:  # which has yet to see the attributes that the load has set
             binding.bind(model, loading.aliases(modules.named_tensors(model)) | states)
         return model

@@ -1,0 +1,254 @@
+"""Which attributes a module's own methods compute from its weights.
+
+A tensor that was computed without gradients has no record of its origin, and tracing each forward
+would slow it down. So this reads the methods' source. It follows local variables and calls of the
+module's other methods, and finds nothing in code that has no source.
+"""
+
+import ast
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+# What these give says nothing of a tensor's values.
+_FORM = re.compile(
+    r"shape|\w*size|n?dim|numel|nelement|nbytes|stride|dtype|device|len|requires_grad"
+    r"|is_\w+|new(_\w+)?|\w+_like"
+)
+# These compute with their arguments' values. Another function may only look at the shape.
+_ARITHMETIC = ("float", "abs", "min", "max", "sum")
+_UNREAD = (ast.Lambda, ast.comprehension)  # the latter counts through its variable
+_EMPTY = re.compile(r"None|\{\}|[\w.]*[dD]ict\(\)")
+
+
+class _Store(NamedTuple):
+    """An assignment to `self.key` or, if `is_item`, to an item of it."""
+
+    key: str
+    value: ast.expr
+    is_item: bool
+
+
+class _Method(NamedTuple):
+    stores: list[_Store]
+    variables: dict[str, list[ast.expr]]  # all that is assigned to each local variable
+    conditions: list[ast.If]
+    results: list[ast.expr]
+    unknown_calls: list[ast.Call]
+
+
+def formulas_of(parts: Mapping[str, nn.Module]) -> dict[str, "Formulas"]:
+    """By prefix, for the modules that have methods other than torch's."""
+    members = {kind: _methods_of(kind) for kind in set(map(type, parts.values()))}
+    return {
+        prefix: Formulas(module, members[type(module)])
+        for prefix, module in parts.items()
+        if members[type(module)]
+    }
+
+
+class _Member(NamedTuple):
+    """A method as its class has it, with any decorator."""
+
+    name: str
+    value: Any
+    code: CodeType
+
+
+def _methods_of(kind: type) -> list[_Member]:
+    """Those that are overridden come first."""
+    found = []
+    for base in reversed(kind.__mro__):
+        if not base.__module__.startswith("torch."):
+            for name, value in vars(base).items():
+                code = _code_of(value)
+                if code:
+                    found.append(_Member(name, value, code))
+    return found
+
+
+class Formulas:
+    """What the methods of one module say."""
+
+    def __init__(self, module: nn.Module, members: list[_Member]) -> None:
+        self._module = module
+        self._members = members
+
+    def fixed_sources(self, key: str) -> set[str]:
+        """The parameters from which the constructor computes an attribute, if nothing else does."""
+        stores = self._stores(key)
+        is_used = any(
+            name != "__init__" and key in code.co_names for name, _, code in self._members
+        )
+        if not is_used or any(name != "__init__" for name, _, _ in stores):
+            return set()
+        return {
+            name
+            for _, method, store in stores
+            for name in self._sources(store.value, method, set(method.unknown_calls))
+        }
+
+    def is_cache(self, key: str) -> bool:
+        """Whether the attribute is computed from a parameter, and only while it is missing.
+
+        A recurrent state or a stored activation is not, since it is assigned at each call.
+        """
+        if self._is_cached_property(key):
+            return bool(self._returned(key, set()))
+        stores = self._stores(key)
+        return any(name != "__init__" for name, _, _ in stores) and all(
+            (name == "__init__" or _is_on_demand(store, method))
+            and self._sources(store.value, method)
+            for name, method, store in stores
+        )
+
+    def is_tested_for_absence(self, key: str) -> bool:
+        """Whether an empty cache is one that the module lacks, and not None."""
+        return self._is_cached_property(key) or any(
+            isinstance(node, ast.Call) and ast.unparse(node) == f"hasattr(self, {key!r})"
+            for _, method, _ in self._stores(key)
+            for condition in method.conditions
+            for node in ast.walk(condition.test)
+            if f"self.{key} is" not in ast.unparse(condition.test)
+        )
+
+    def has_items_assigned(self, key: str) -> bool:
+        return any(store.is_item for _, _, store in self._stores(key))
+
+    def memoized(self) -> list[Any]:
+        """The methods under `functools.cache` whose results come from a parameter."""
+        return [
+            member
+            for name, member, _ in self._members
+            if hasattr(type(member), "cache_clear") and self._returned(name, set())
+        ]
+
+    def _is_cached_property(self, key: str) -> bool:
+        values = (value for name, value, _ in self._members if name == key)
+        return any(isinstance(value, functools.cached_property) for value in values)
+
+    def _stores(self, key: str) -> list[tuple[str, _Method, _Store]]:
+        """Each assignment that fills the attribute, with its method's name and its method."""
+        methods = [(name, _parsed(code)) for name, _, code in self._members if key in code.co_names]
+        return [
+            (name, method, store)
+            for name, method in methods
+            for store in method.stores
+            if store.key == key
+        ]
+
+    def _returned(self, name: str, seen: set[object]) -> set[str]:
+        code = {each.name: each.code for each in self._members}.get(name)
+        if code is None or code in seen:
+            return set()
+        seen.add(code)
+        method = _parsed(code)
+        return {found for each in method.results for found in self._sources(each, method, seen)}
+
+    def _sources(self, node: ast.AST, method: _Method, seen: set[object] | None = None) -> set[str]:
+        """The parameters whose values go into an expression, outside the parts that are `seen`."""
+        seen = set() if seen is None else seen
+        callee = node.func if isinstance(node, ast.Call) else node
+        last_step = getattr(callee, "attr", "") or (callee is not node and ast.unparse(callee))
+        if node in seen or isinstance(node, _UNREAD) or _FORM.fullmatch(last_step or ""):
+            return set()
+        seen.add(node)
+        parts: list[ast.AST] = list(ast.iter_child_nodes(node))
+        found = set()
+        if isinstance(node, ast.Name):
+            parts += method.variables.get(node.id, ())
+        elif isinstance(node, ast.IfExp):
+            parts.remove(node.test)
+        elif isinstance(node, ast.Attribute):
+            found = self._parameters(_path_of(node)) or self._returned(_key_of(node), seen)
+        elif isinstance(node, ast.Call) and _key_of(callee):
+            found = self._parameters(rf"{_path_of(callee)}\..*")
+        return found.union(*(self._sources(part, method, seen) for part in parts))
+
+    def _parameters(self, pattern: str) -> set[str]:
+        named = self._module.named_parameters(remove_duplicate=False)
+        return {name for name, _ in named if re.fullmatch(pattern, name)}
+
+
+def _code_of(member: object) -> CodeType | None:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property):
+        member = member.func
+    if isinstance(member, FunctionType) or hasattr(type(member), "cache_clear"):
+        return getattr(inspect.unwrap(member), "__code__", None)  # type: ignore[arg-type]
+    return None
+
+
+@functools.lru_cache(1024)
+def _parsed(code: CodeType) -> _Method:
+    method = _Method([], {}, [], [], [])
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except Exception:  # it has no file, or that has changed since the import
+        return method
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If):
+            method.conditions.append(node)
+        elif isinstance(node, ast.Return) and node.value:
+            method.results.append(node.value)
+        elif isinstance(node, ast.Call) and _is_unknown(node):
+            method.unknown_calls.append(node)
+        for target, value in _assignments(node):
+            holder = target.value if isinstance(target, ast.Subscript) else target
+            if isinstance(holder, ast.Name):
+                method.variables.setdefault(holder.id, []).append(value)
+            elif _key_of(holder) and not _EMPTY.fullmatch(ast.unparse(value)):
+                method.stores.append(_Store(_key_of(holder), value, holder is not target))
+    return method
+
+
+def _is_unknown(call: ast.Call) -> bool:
+    """Whether it calls a function that need not read a tensor's values."""
+    name = ast.unparse(call.func)
+    is_function = "." not in name or ".init." in f".{name}"
+    return is_function and name not in _ARITHMETIC
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            targets = getattr(target, "elts", [target])
+            values = getattr(node.value, "elts", [])
+            if len(values) != len(targets):
+                values = [node.value] * len(targets)
+            yield from zip(targets, values, strict=True)
+    elif isinstance(node, ast.comprehension | ast.For):
+        yield node.target, node.iter
+
+
+def _is_on_demand(store: _Store, method: _Method) -> bool:
+    """Whether the method tests if the value is missing, and can then skip this assignment."""
+    name = rf"(self\.{store.key}|getattr\(self, '{store.key}', None\))"
+    test = rf"\bin {name}\b" if store.is_item else rf"{name} is |hasattr\(self, '{store.key}'\)"
+    return any(
+        re.search(test, ast.unparse(condition.test))
+        and (store.value in ast.walk(condition) or isinstance(condition.body[-1], ast.Return))
+        for condition in method.conditions
+    )
+
+
+def _key_of(node: ast.AST) -> str:
+    """The name in `self.name`. Empty for any other expression."""
+    is_own = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+    return getattr(node, "attr", "") if is_own else ""
+
+
+def _path_of(node: ast.AST) -> str:
+    """A pattern for the dotted name. A constructor's `encoder` counts as `self.encoder`."""
+    if isinstance(node, ast.Subscript):
+        return rf"{_path_of(node.value)}\.\w+"
+    if isinstance(node, ast.Attribute):
+        return _key_of(node) or rf"{_path_of(node.value)}\.{node.attr}"
+    return getattr(node, "id", "-")
