@@ -29,6 +29,9 @@ _MAX_KEYS = 16
 # How much of the move the adapter may leave unexplained, as it may have been trained on since. An
 # unrelated adapter leaves more than all of it.
 _UNEXPLAINED = 0.6
+# An adapter that has since grown to any size still points the way of the move. The cosine of two
+# unrelated sketches has a spread of 1/8, if the weight is large enough to fill all the sums.
+_ALIKE = 0.6
 
 _T = TypeVar("_T")
 _Sketch = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9+/]{342}==\Z")]  # base64 of the sums
@@ -63,8 +66,11 @@ class DriftRecord:
             self._sketches[key] = [*self._sketches.pop(key, [])[:1], text]
         self._sketches = dict(list(self._sketches.items())[-_MAX_KEYS:])
 
-    def shows_in_base(self, key: str, merged: Merged) -> bool:
-        """Whether the base is an earlier value of `key` plus this very adapter."""
+    def shows_in_base(self, key: str, merged: Merged, *, at_any_size: bool = False) -> bool:
+        """Whether the base is an earlier value of `key` plus this very adapter.
+
+        `at_any_size` is not for a base that is being trained, which may move as its adapter does.
+        """
         if key not in self._sketches:
             return False
         base, result = _sketches_of([merged.base, merged.result])
@@ -72,6 +78,9 @@ class DriftRecord:
         for text in self._sketches[key]:
             moved = base - np.frombuffer(base64.b64decode(text), np.float32)
             if np.linalg.norm(moved - added) < _UNEXPLAINED * np.linalg.norm(added):
+                return True
+            is_alike = moved @ added > _ALIKE * np.linalg.norm(moved) * np.linalg.norm(added)
+            if at_any_size and is_alike and merged.base.numel() >= _SAMPLE:
                 return True
         return False
 

@@ -70,7 +70,8 @@ class MergeRecord:
         holds_a_merge = key in self._bases if is_the_entrys else marks & self._in_origins
         is_recorded = (holds_a_merge and not is_known) or not marks.isdisjoint(self._earlier)
         # A known base has passed this test, and its own adapter may by now have grown to any size.
-        if is_recorded or (not is_known and self._drift.shows_in_base(key, merged)):
+        shows = not is_known and self._drift.shows_in_base(key, merged, at_any_size=is_the_entrys)
+        if is_recorded or shows:
             raise InvalidRequestError(
                 f"the trainer's base already holds an adapter that an update brought into {key}, "
                 "so an adapter would be merged twice; load the base from the original weights, "

@@ -370,6 +370,22 @@ def wide():
     return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8)))
 
 
+def test_an_unloaded_adapter_is_recognised_when_it_has_grown(client):
+    client.put_module("w", wide())
+    layers = list(map(str, range(8)))
+    first = lora(layers, base=wide())
+    client.update("w", copy.deepcopy(first).merge_and_unload())
+    unloaded = client.bind("w", wide())
+    second = lora(layers, base=client.bind("w", wide()))
+    peft.set_peft_model_state_dict(second, peft.get_peft_model_state_dict(first))
+    for name, weight in second.named_parameters():
+        if "lora_B" in name:
+            weight.data.mul_(5).add_(torch.randn_like(weight) / 4)
+    assert_refused(client, second, "twice")
+    torch.manual_seed(1)
+    assert client.update("w", lora(layers, base=unloaded)).version == 3
+
+
 @pytest.mark.parametrize("kind", ["private", "bound", "fp64", "adapted"])
 def test_only_what_has_changed_is_copied(client, kind):
     model = wide()
