@@ -17,7 +17,8 @@ So a follower is in one of three states:
     set         set      gets the twin
     set         None     waits for the own model to become idle
 
-`_take` leaves the first state, and `_settle` returns to it.
+`_take` leaves the first state, and `_settle` returns to it. A call of the own model outside any
+request keeps it busy too, and `strays` finds those.
 
 A signal's handler may raise, fork or make a request between any two steps of the main thread. So
 the state changes only on threads of our own, under `_gate`. A request takes no lock, and changes
@@ -38,7 +39,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor._entries.following import Following
 from shmtensor._frameworks.trees import Viewing
-from shmtensor._models import roots, weights
+from shmtensor._models import strays, weights
 from shmtensor._models.requests import Request, Visit
 from shmtensor._models.weights import Weights
 from shmtensor._os import libc, unpatched
@@ -47,7 +48,6 @@ from shmtensor._session import forks
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._session.waiters import InThread, Waiter, finish
-from shmtensor._stored_pickles import UnsavedHook
 from shmtensor._tree.needs import Needs
 from shmtensor._wire.commands import Info
 from shmtensor._wire.entry import Entry
@@ -111,10 +111,11 @@ class ModuleFollower(Following, Generic[M]):
         self._pending: _Pending | None = None
         self._since = 0.0  # when requests began to wait for it, by `time.monotonic`
         self._visits: set[Visit] = set()
-        self._roots = roots.root_ids(model)
+        self._roots = tuple(map(id, strays.roots_of(model)))
         self._guard: ExitStack | None = None  # of the own model, while there are twins
         self._has_holders: Callable[[], bool] = lambda: True
         self._was_held = True  # what that said when the own model was last idle
+        self._after_fork = ExitStack()  # hooks, until a forked child has its own thread
         self._before_request = weights.before_each_request(model)
         super().__init__(connection, first, wait)
         libc.return_free_memory()
@@ -126,6 +127,10 @@ class ModuleFollower(Following, Generic[M]):
         self._waiting: set[Waiter] = set()
         self._is_settling = False
         self._visits -= {visit for visit in self._visits.copy() if not visit.is_in_this_thread()}
+        self._after_fork.close()
+        if self._serving and self._connection:
+            wake = partial(_catch_up_after_fork, weakref.ref(self))
+            self._after_fork = strays.before_each_call(strays.parts_of(self._model), wake)
 
     def current(self) -> Request[M]:
         """For `with` or `async with`: the model and its entry, on one version until the end."""
@@ -224,6 +229,13 @@ class ModuleFollower(Following, Generic[M]):
 
     # On threads of our own
 
+    def _catch_up(self) -> None:
+        with self._taking:
+            try:
+                super()._catch_up()
+            finally:
+                self._after_fork.close()
+
     def _take(self, grant: Grant) -> None:
         """A new version has arrived. If it does not fit, raise, and serve on as before."""
         new = _Pending(Weights(self._name, grant, self._viewing), grant.entry())
@@ -235,7 +247,8 @@ class ModuleFollower(Following, Generic[M]):
                 if twin is None:  # so nothing has yet shown that the version fits
                     new.weights.check(self._model)
                 elif not self._guard:
-                    self._guard = roots.before_each_call(self._model, _StrayCallCheck())
+                    roots = strays.roots_of(self._model)
+                    self._guard = strays.before_each_call(roots, _refuse_stored_model)
                 if self._twin or not self._pending:  # else requests are waiting already
                     self._since = time.monotonic()
                 self._pending = new
@@ -256,7 +269,10 @@ class ModuleFollower(Following, Generic[M]):
                 try:
                     if self._visits_of(old):
                         return False
-                    new.weights.bind(self._model)
+                    with strays.held_back(self._model) as is_idle:
+                        if self._serving and not is_idle:
+                            return False
+                        new.weights.bind(self._model)
                     self._needs = new.weights.needs_of(self._model).encode()
                     self._has_holders = weights.watch_holders(self._model)
                     self._own = _Bound(new.entry, roots=self._roots)
@@ -324,20 +340,27 @@ class ModuleFollower(Following, Generic[M]):
 
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
+        self._after_fork.close()
 
 
-class _StrayCallCheck(UnsavedHook):
-    """Raises if the caller was given a twin of this module, and so was told another version."""
+def _refuse_stored_model(module: object) -> None:
+    """Raise if the caller was given a twin of this module, and so was told another version."""
+    given: list[Any] = [visit.bound for visit in _enclosing.get() if visit() is not None]
+    twins = [bound.twin for bound in given if id(module) in bound.roots]
+    if twins and all(twin is not None for twin in twins):
+        raise InvalidRequestError(
+            "this request called a model that another request has stored, and that may be on "
+            "another version; call the model that current() gives, or build what requests "
+            "share from the module that you pass to follow_module()"
+        )
 
-    def __call__(self, module: object, _: object) -> None:
-        given: list[Any] = [visit.bound for visit in _enclosing.get() if visit() is not None]
-        twins = [bound.twin for bound in given if id(module) in bound.roots]
-        if twins and all(twin is not None for twin in twins):
-            raise InvalidRequestError(
-                "this request called a model that another request has stored, and that may be on "
-                "another version; call the model that current() gives, or build what requests "
-                "share from the module that you pass to follow_module()"
-            )
+
+def _catch_up_after_fork(reference: weakref.ref[ModuleFollower[Any]], _: object) -> None:
+    """A child that never calls `current` would stay on the version that it was forked with."""
+    follower = reference()
+    if follower and follower._connection and follower._is_behind() and follower._may_wait():
+        with strays.parked():
+            finish(_shielded(InThread(may_switch=False), follower._catch_up))
 
 
 def _settle_in_background(reference: weakref.ref[ModuleFollower[Any]]) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import shmtensor
+from shmtensor._models import strays
 from shmtensor.errors import InvalidRequestError
 from tests.harness import torchscript, wait_until
 
@@ -351,3 +352,60 @@ def test_a_version_that_does_not_fit_the_module_is_passed_over(client, publish, 
     refuse("np.ones(1, 'd')")
     assert (serve(follower, refuse), serve(follower)) == (1, 1)
     wait_until(lambda: versions(client) == [1, 3] and follower.error)
+
+
+def test_a_call_outside_any_request_runs_on_one_version(client, publish, monkeypatch):
+    monkeypatch.setattr(strays, "_PATIENCE", 0.01)
+    publish(put_stack(1))
+    model = Stack()
+    follower = client.follow_module("m", model)
+
+    def halfway():
+        publish(put_stack(2))
+        follower.refresh()
+
+    assert model(halfway) == {1}
+    wait_until(lambda: model() == {2} and not model._forward_pre_hooks)
+
+
+def test_calls_outside_any_request_do_not_keep_a_model_on_its_version(client, publish):
+    publish(put_stack(1))
+    model = Stack()
+    follower = client.follow_module("m", model)
+    done = threading.Event()
+    seen = set()
+
+    def call_until_done():
+        while not done.is_set():
+            seen.add(frozenset(model(lambda: time.sleep(0.001))))
+
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(call_until_done) for _ in range(3)]
+        try:
+            for number in range(2, 8):
+                publish(put_stack(number))
+                wait_until(lambda number=number: frozenset([number]) in seen)
+        finally:
+            done.set()
+    assert [caller.result() for caller in callers] == [None] * 3
+    assert (set(map(len, seen)), follower.error) == ({1}, None)
+
+
+@pytest.mark.slow
+def test_a_forked_worker_that_makes_no_request_follows_too(daemon, run):
+    code = """
+        import torch
+
+        client.put("m", {"weight": torch.ones(1, 1)})
+        model = torch.nn.Linear(1, 1, bias=False)
+        follower = client.follow_module("m", model)
+        read, write = os.pipe()
+        if os.fork() == 0:
+            os.read(read, 1)
+            say(model(torch.ones(1)).item(), len(model._forward_pre_hooks))
+            os._exit(0)
+        client.put("m", {"weight": torch.full((1, 1), 2.0)})
+        os.write(write, b".")
+        os.wait()
+    """
+    assert run(daemon, code).finish() == "2.0 0"
