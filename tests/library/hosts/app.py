@@ -1,6 +1,7 @@
 """What the servers run. As in the manual's recipes, it connects and follows as it is imported."""
 
 import json
+import os
 import time
 
 import numpy as np
@@ -10,6 +11,12 @@ import shmtensor
 client = shmtensor.connect(timeout=60)
 table = client.get("table", framework="numpy")
 follower = client.follow("table", framework="numpy")
+hooks = []
+os.register_at_fork(after_in_child=lambda: hooks.append("ran"))
+
+
+def forked():
+    return [os.getpid(), hooks, follower.current().entry.version]
 
 
 def wait():
@@ -26,6 +33,6 @@ def publish():
 
 
 def application(environ, start_response):
-    result = {"/wait": wait, "/publish": publish}[environ["PATH_INFO"]]()
+    result = {"/wait": wait, "/publish": publish, "/forked": forked}[environ["PATH_INFO"]]()
     start_response("200 OK", [])
     return [json.dumps(result).encode()]

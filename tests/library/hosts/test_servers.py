@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.harness import PATIENCE, Daemon, slow_except, wait_until
+from tests.harness import PATIENCE, Daemon, is_gone, slow_except, wait_until
 
 HERE = Path(__file__).parent
 GUNICORN = [sys.executable, "-m", "gunicorn", "--bind", "unix:http.sock", "--umask", "0"]
@@ -32,6 +33,8 @@ SERVERS = {
 } | {
     "uwsgi processes": [*UWSGI, "--processes", "2"],
     "uwsgi threads": [*UWSGI, "--threads", "2"],
+    "uwsgi lazy": [*UWSGI, "--processes", "2", "--lazy-apps"],
+    "uwsgi mount": [*UWSGI[:-2], "--mount", "/=app:application", "--processes", "2"],
 }
 
 
@@ -78,6 +81,28 @@ def test_a_web_server(daemon, client, run, folder, name):
     client.put("table", np.ones(4))
     server = run(daemon, execute(SERVERS[name]))
     check_two_requests_at_once(client, request)
+    check_that_it_stops_cleanly(server, client)
+
+
+@pytest.mark.slow
+def test_uwsgi_replaces_a_worker_with_a_fork_that_python_knows_of(daemon, client, run, folder):
+    client.put("table", np.ones(4))
+    server = run(daemon, execute(UWSGI))
+    worker, hooks, _ = request("forked")
+    assert hooks == ["ran"]
+    client.put("table", np.ones(4))
+    os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: is_gone(worker))
+    assert request("forked")[1:] == [["ran"], 2]
+    check_that_it_stops_cleanly(server, client)
+
+
+@pytest.mark.slow
+def test_a_follower_leaves_uwsgis_mules_working(daemon, client, run, folder):
+    (folder / "mule.py").write_text("import signal; open('ran', 'w'); signal.pause()")
+    client.put("table", np.ones(4))
+    server = run(daemon, execute([*UWSGI, "--mule=mule.py", "--mule-reload-mercy", "1"]))
+    wait_until((folder / "ran").exists)
     check_that_it_stops_cleanly(server, client)
 
 
