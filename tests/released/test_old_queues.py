@@ -42,6 +42,37 @@ def test_an_item_that_a_refused_consumer_has_read_still_arrives(
         assert queue.empty()
 
 
+@pytest.mark.slow
+def test_a_released_producer_does_not_free_that_item(start_release, install, run):
+    daemon = start_release(SECOND)
+    prefix = install(SECOND).prefix
+    produce = """
+        queue = shmtensor.Queue("q", client=client)
+        queue.put(7)
+        say("put"); pause()
+        queue._outbox.tidy(time.monotonic())
+    """
+    consume = """
+        queue = shmtensor.Queue("q", client=client)
+        say("open"); pause()
+        try:
+            queue.get()
+        except shmtensor.ShmTensorError:
+            say("refused")
+    """
+    producer = run(daemon, produce, prefix=prefix)
+    producer.hear()
+    consumer = run(daemon, consume, prefix=prefix)
+    consumer.hear()
+    upgrade(daemon)
+    consumer.resume()
+    assert consumer.finish() == "refused"
+    producer.resume()
+    producer.finish()
+    with daemon.connect() as client:
+        assert shmtensor.Queue("q", client=client).get(timeout=PATIENCE) == 7
+
+
 def test_a_released_item_waits_for_a_consumer_with_a_codec(start_release, install, run):
     daemon = start_release(SECOND)
     code = """

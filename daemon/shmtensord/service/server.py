@@ -8,15 +8,17 @@ import select
 import signal
 import sys
 import time
+import weakref
 from typing import TYPE_CHECKING
 
+from shmtensor._items.queue.queue_layout import guard_from_old_producers
 from shmtensor._os.handles import Handle
 from shmtensord.backends.disk import default_folder
 from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock
 from shmtensord.net.context import Context
-from shmtensord.net.handlers import queues, republish
+from shmtensord.net.handlers import containers, queues, republish
 from shmtensord.net.listeners import Listeners
 from shmtensord.net.loop import Loop
 from shmtensord.net.peers import Peers
@@ -122,6 +124,11 @@ class Server:
             self._stop,
             self._restart,
             on_deleted=republish.note_end,
+        )
+        self._queue_guards = weakref.WeakKeyDictionary(
+            (version, guard_from_old_producers(containers.fds_of(self._context, version)[0]))
+            for version in store.versions.values()
+            if version.record.terms.kind == "queue"
         )
         FingerprintFile(journal.state_folder, self._context.followers.lineage)
         self._loop: Loop = Loop(

@@ -13,6 +13,7 @@ import termios
 from shmtensor._items.arena_layout import ID_IN_NOTE
 from shmtensor._items.regions import RawMapping
 from shmtensor._os import locks
+from shmtensor._os.handles import Handle
 
 NOTE = 8  # bytes: an arena's key, and a slot's number
 MAX_ITEMS = (1 << 20) // NOTE  # Linux lets a pipe grow to 1 MiB
@@ -56,6 +57,15 @@ def notes_in(pipe: int) -> int:
     nbytes = array.array("i", [0])
     fcntl.ioctl(pipe, termios.FIONREAD, nbytes)
     return nbytes[0] // NOTE
+
+
+def guard_from_old_producers(header: int) -> Handle | None:
+    """While this is open, those of release 48bed02 free no item whose consumer was refused."""
+    if not locks.is_locked(header, OLD_PRESENT, 1):
+        return None
+    own = locks.reopen(header)  # they share the daemon's opening, and would not see a lock of that
+    locks.try_lock(own.fd, OLD_TAKING, shared=True)
+    return own
 
 
 class Header:
