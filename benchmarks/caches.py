@@ -7,8 +7,7 @@ import itertools
 import pickle
 import random
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,14 +15,13 @@ import diskcache
 import lmdb
 import numpy as np
 import torch
-import torch.utils.data
 
 import shmtensor
-from benchmarks.measure import medians, private_daemon, report
+from benchmarks.measure import private_daemon, race, report_pair
 from shmtensor._units import GIB, KIB, format_size
 from shmtensor.data import SharedCache
 
-_ROUNDS = 5
+_ROUNDS = 7
 
 
 class Lmdb:
@@ -39,55 +37,54 @@ class Lmdb:
             return pickle.loads(transaction.get(b"%d" % key))
 
 
+def put(cache: Any, value: object, keys: Iterator[int], count: int) -> None:
+    for key in itertools.islice(keys, count):
+        cache[key] = value
+
+
+def hit(cache: Any, keys: Iterator[int], count: int) -> None:
+    for key in itertools.islice(keys, count):
+        cache[key]
+
+
+def shuffled(count: int) -> Iterator[int]:
+    return itertools.cycle(random.Random(0).sample(range(count), count))
+
+
 def compare(client: shmtensor.Client, what: str, value: object, count: int) -> None:
-    def put(cache: Any, keys: Any) -> None:
-        for key in itertools.islice(keys, count):
-            cache[key] = value
-
-    def hit(cache: Any) -> None:
-        for key in shuffled:
-            cache[key]
-
-    shuffled = random.Random(0).sample(range(count * _ROUNDS), count)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         caches = {
-            "ours": SharedCache("values", max_bytes="4GiB", client=client),
             "lmdb": Lmdb(f"{folder}/lmdb"),
+            "ours": SharedCache("values", max_bytes="4GiB", client=client),
             "diskcache": diskcache.Cache(f"{folder}/diskcache", size_limit=8 * GIB),
         }
-        puts = {name: partial(put, cache, itertools.count()) for name, cache in caches.items()}
-        hits = {name: partial(hit, cache) for name, cache in caches.items()}
-        for verb, turns, target in (("puts", puts, ">= 1"), ("hits", hits, ">= 1.2")):
-            seconds = medians(turns, _ROUNDS)
-            detail = ", ".join(
-                f"{name} {each / count * 1e6:.1f} us" for name, each in seconds.items()
-            )
-            ratio = seconds["lmdb"] / seconds["ours"]
-            report(f"{verb} per second / lmdb's, {what}", ratio, target, detail)
+        puts = {
+            name: partial(put, cache, value, itertools.count(), count)
+            for name, cache in caches.items()
+        }
+        report_pair(f"a put of {what}", race(puts, _ROUNDS), ">= 1", count)
+        hits = {
+            name: partial(hit, cache, shuffled(count * (_ROUNDS + 1)), count)
+            for name, cache in caches.items()
+        }
+        report_pair(f"a hit of {what}", race(hits, _ROUNDS), ">= 1.2", count)
     client.delete("values")
 
 
 def scale(client: shmtensor.Client) -> None:
-    def each_takes(work: Callable[[int], object], keys: Any) -> float:
-        began = time.perf_counter()
-        for key in keys:
-            work(key)
-        return (time.perf_counter() - began) / len(keys)
-
-    cache = SharedCache("keys", max_bytes="1GiB", client=client)
     value = np.ones(16, np.float32)
-    figures = []
-
-    def put(key: int) -> None:
-        cache[key] = value
-
-    for start, stop in ((0, 10_000), (10_000, 990_000), (990_000, 1_000_000)):
-        putting = each_takes(put, range(start, stop))
-        figures.append((putting, each_takes(cache.get, random.sample(range(stop), 10_000))))
-    for verb, few, many in zip(("put", "hit"), figures[0], figures[2], strict=True):
-        detail = f"{few * 1e6:.1f} us, {many * 1e6:.1f} us"
-        report(f"time of a {verb}, with 1,000,000 keys / with 10,000", many / few, "<= 1.5", detail)
-    client.delete("keys")
+    calls = 500
+    puts = {}
+    hits = {}
+    for count in (1_000_000, 10_000):
+        name = f"among {count:,} keys"
+        cache = SharedCache(str(count), max_bytes="1GiB", client=client)
+        keys = itertools.count()
+        put(cache, value, keys, count)
+        puts[name] = partial(put, cache, value, keys, calls)
+        hits[name] = partial(hit, cache, shuffled(count), calls)
+    report_pair("a hit", race(hits, 15), "<= 1.5", calls)
+    report_pair("a put", race(puts, _ROUNDS), "<= 1.5", calls)
 
 
 def main() -> None:

@@ -12,8 +12,17 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
-from shmtensor._units import GIB, KIB, MIB
+from benchmarks.measure import (
+    delete_and_settle,
+    private_daemon,
+    race,
+    ratios,
+    report,
+    report_times,
+    sizes_in,
+    state_dict,
+)
+from shmtensor._units import GIB, MIB
 
 
 def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None:
@@ -28,9 +37,9 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
         "load": lambda: client.put_checkpoint("weights", path, progress=False),
         "load bf16": lambda: client.put_checkpoint("weights", path, dtype="bf16", progress=False),
     }
-    seconds = medians(contestants, rounds=11, between=lambda: delete_and_settle(client))
+    times = race(contestants, rounds=9, between=lambda: delete_and_settle(client))
     # Apart from the others, which gigabytes of freed private memory would disturb.
-    seconds |= medians(
+    times |= race(
         {
             "private": lambda: private_copy(torch.float32),
             "private bf16": lambda: private_copy(torch.bfloat16),
@@ -43,8 +52,8 @@ def time_beside_memcpy(client: shmtensor.Client, path: Path, count: int) -> None
         ("load / load_file and a copy", "load", "private", ""),
         ("load as bfloat16 / load_file and a cast", "load bf16", "private bf16", ""),
     ):
-        pair = in_ms({name: seconds[name] for name in (ours, theirs)})
-        report(f"{what}, {count} tensors", seconds[ours] / seconds[theirs], target_ratio, pair)
+        report(f"{what}, {count} tensors", ratios(times[ours], times[theirs]), target_ratio)
+    report_times(times)
 
 
 def _load_when_told(client: shmtensor.Client, path: Path, dtype: str, pipe: Connection) -> None:
@@ -56,8 +65,7 @@ def _load_when_told(client: shmtensor.Client, path: Path, dtype: str, pipe: Conn
 
 
 def _private_bytes(pid: int | None) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) * KIB
+    return sizes_in(f"/proc/{pid}/status")["RssAnon"]
 
 
 def peak_private_memory(client: shmtensor.Client, path: Path, count: int, dtype: str) -> None:
@@ -75,7 +83,7 @@ def peak_private_memory(client: shmtensor.Client, path: Path, count: int, dtype:
     pipe.send(None)
     loader.join()
     what = f"peak private MiB of a load{f' as {dtype}' if dtype else ''}, {count} tensors"
-    report(what, (peak - before) / MIB, f"<= {GIB // count // MIB + 64}")
+    report(what, [(peak - before) / MIB], f"<= {GIB // count // MIB + 64}")
     client.delete("weights")
 
 

@@ -1,12 +1,11 @@
 """`put` and `get` beside memcpy, safetensors and torch.multiprocessing."""
 
-import mmap
 import multiprocessing
 import pickle
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -19,34 +18,38 @@ import torch
 
 import shmtensor
 from benchmarks.measure import (
+    Times,
     delete_and_settle,
-    get_by_request,
-    in_ms,
-    medians,
+    first_get,
     private_daemon,
+    race,
+    read_every_page,
     report,
+    report_pair,
+    seconds_of,
+    sizes_in,
     state_dict,
+    take_turns,
 )
-from shmtensor._units import GIB, MIB
+from shmtensor._units import GIB, KIB, MIB
 
 STRATEGIES = ("file_descriptor", "file_system")
 
 
-def get_beside_safetensors(client: shmtensor.Client, count: int, nbytes: int, target: str) -> None:
-    for dtype in (torch.float32, torch.bfloat16):
-        with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
-            tensors = state_dict(count, nbytes, dtype)
+def many_tensors(client: shmtensor.Client) -> None:
+    for dtype in ("float32", "bfloat16"):
+        with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+            tensors = state_dict(10_000, 10_000 * KIB, dtype)
             safetensors.torch.save_file(tensors, file.name)
             client.put("weights", tensors)
             del tensors
-            contestants: dict[str, Callable[[], object]] = {
-                "get": lambda: get_by_request(client, "weights"),
-                "load_file": lambda: safetensors.torch.load_file(file.name),
+            turns = {
+                "load_file": partial(seconds_of, partial(safetensors.torch.load_file, file.name)),
+                "first get": partial(first_get, client, "weights"),
             }
-            seconds = medians(contestants, rounds=41)
-        what = f"load_file / first get, {count:,} tensors, {nbytes // MIB} MiB, {dtype}"
-        report(what, seconds["load_file"] / seconds["get"], target, in_ms(seconds))
+            report_pair(f"10,000 tensors of 1 KiB, {dtype}", take_turns(turns, 21), ">= 5")
     client.delete("weights")
+    client.delete("clone")
 
 
 def put_beside_memcpy(client: shmtensor.Client, strategy: Any) -> None:
@@ -61,42 +64,31 @@ def put_beside_memcpy(client: shmtensor.Client, strategy: Any) -> None:
 
     contestants: dict[str, Callable[[], object]] = {
         "put": lambda: client.put("weights", tensors, strategy=strategy),
-        "its new pages alone": pages_alone,
         "memcpy": lambda: np.copyto(target, source),
+        "the new pages alone": pages_alone,
     }
-    seconds = medians(contestants, rounds=11, between=lambda: delete_and_settle(client))
-    ratio = seconds["put"] / seconds["memcpy"]
-    report(f"put / memcpy, 1 GiB, {strategy}", ratio, "<= 1.5", in_ms(seconds))
+    times = race(contestants, rounds=11, between=lambda: delete_and_settle(client))
+    report_pair(f"1 GiB, {strategy}", times, "<= 1.5")
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _kib("/proc/self/status", "VmHWM")
+    before = sizes_in("/proc/self/status")["VmHWM"]
     client.put("weights", tensors, strategy=strategy)
-    growth = (_kib("/proc/self/status", "VmHWM") - before) * 1024 / GIB
-    report(f"copies in the publisher at its peak, {strategy}", growth, "<= 1.05")
+    growth = (sizes_in("/proc/self/status")["VmHWM"] - before) / GIB
+    report(f"copies in the publisher at its peak, {strategy}", [growth], "<= 1.05")
 
     held = client.get("weights")
     read_every_page(held)
-    huge = _kib("/proc/self/smaps_rollup", "ShmemPmdMapped") * 1024 / GIB
-    report(f"share of a reader's mapping in huge pages, {strategy}", huge, ">= 0.9")
+    huge = sizes_in("/proc/self/smaps_rollup")["ShmemPmdMapped"] / GIB
+    report(f"share of a reader's mapping in huge pages, {strategy}", [huge], ">= 0.9")
     client.delete("weights")
 
 
-def _kib(path: str, field: str) -> int:
-    (line,) = (line for line in Path(path).read_text().splitlines() if line.startswith(field + ":"))
-    return int(line.split()[1])
-
-
-def read_every_page(tensors: dict[str, torch.Tensor]) -> None:
-    for tensor in tensors.values():
-        tensor.numpy().ravel()[:: mmap.PAGESIZE // tensor.itemsize].copy()
-
-
 def worker(client: shmtensor.Client, pipe: Connection) -> None:
-    """Given a pickle, or nothing to mean a first `get`: times reading every page, twice."""
+    """Given a pickle, or nothing to mean a `get`: times reading every page, twice."""
     while True:
         message = pipe.recv_bytes()
         began = time.perf_counter()
-        tensors = pickle.loads(message) if message else get_by_request(client, "weights")
+        tensors = pickle.loads(message) if message else client.get("clone")
         read_every_page(tensors)
         once = time.perf_counter()
         read_every_page(tensors)
@@ -118,11 +110,12 @@ def readers(client: shmtensor.Client) -> None:
         pipe.send_bytes(message)
         return pipe.recv()
 
+    client.clone("weights", "clone")
     for pipe, _ in pipes:
         ask(pipe)
     maps = [each for process in workers for each in psutil.Process(process.pid).memory_maps()]
     copies = sum(each.pss for each in maps if "shmtensor-" in each.path) / GIB
-    report("copies held by 4 workers that have read every page", copies, "<= 1.05")
+    report("copies held by 4 workers that have read every page", [copies], "<= 1.05")
     for pipe, _ in pipes:
         ask(pipe)
 
@@ -130,32 +123,29 @@ def readers(client: shmtensor.Client) -> None:
     for strategy in STRATEGIES:
         torch.multiprocessing.set_sharing_strategy(strategy)
         shared = {key: tensor.share_memory_() for key, tensor in state_dict(300, GIB).items()}
-        ours = []
-        theirs = []
-        for _ in range(21):
-            ours.append(ask(pipe))
-            ask(pipe)
+        times: Times = {"torch": [], "first get": [], "the reads alone": []}
+        for _ in range(11):
             began = time.perf_counter()
             message = ForkingPickler.dumps(shared)  # the sender does this for every worker
-            theirs.append(time.perf_counter() - began + ask(pipe, message)[0])
+            times["torch"].append(time.perf_counter() - began + ask(pipe, message)[0])
             ask(pipe)
-        first, again = np.median(ours, axis=0)
-        seconds = {"torch": statistics.median(theirs), "get": first, "the reads alone": again}
-        what = f"torch's {strategy} / first get, and reading each page of 1 GiB"
-        report(what, seconds["torch"] / seconds["get"], ">= 15", in_ms(seconds))
+            client.clone("weights", "clone")  # a new version, so that the get is a first one
+            first, again = ask(pipe)
+            times["first get"].append(first)
+            times["the reads alone"].append(again)
+            ask(pipe)
+        report_pair(f"and reading each page of 1 GiB, torch's {strategy}", times, ">= 15")
         del shared
     for process in workers:
         process.terminate()
-    client.delete("weights")
 
 
 def main() -> None:
     with private_daemon() as client:
         serving = psutil.Process(client.stats().pid)
         resident = sum(each.memory_info().rss for each in [serving, *serving.parents()[:1]]) / MIB
-        report("an idle daemon's resident MiB, with its supervisor", resident, "<= 50")
-        get_beside_safetensors(client, 300, GIB, ">= 3")
-        get_beside_safetensors(client, 10_000, 10_000 * 1024, ">= 5")
+        report("an idle daemon's resident MiB, with its supervisor", [resident], "<= 50")
+        many_tensors(client)
         for strategy in STRATEGIES:
             put_beside_memcpy(client, strategy)
         readers(client)

@@ -1,8 +1,8 @@
 """Our DataLoader beside torch's, a CachedDataset beside none, and a SharedList beside a list."""
 
-import argparse
 import itertools
 import multiprocessing
+import shutil
 import tempfile
 import time
 import zlib
@@ -19,7 +19,7 @@ import torch.utils.data
 from PIL import Image, ImageFilter
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report
+from benchmarks.measure import private_daemon, race, report, report_pair
 from shmtensor._units import MIB
 from shmtensor.data import CachedDataset, DataLoader, SharedList
 
@@ -59,11 +59,10 @@ def compare(
         "ours": DataLoader(Endless(sample), size, num_workers=2, client=client),
     }
     turns = {name: partial(take, iter(loader)) for name, loader in loaders.items()}
-    seconds = medians(turns, rounds=5, between=lambda: time.sleep(0.3))
-    rates = ", ".join(f"{name} {count / value:.0f}/s" for name, value in seconds.items())
-    report(
-        f"batches per second / torch's, {what}", seconds["torch"] / seconds["ours"], target, rates
-    )
+    times = race(turns, rounds=5, between=lambda: time.sleep(0.3))
+    report_pair(f"a batch of {what}", times, target, count)
+    for name, seconds in times.items():
+        report(f"    {name}, batches per second", [count / each for each in seconds])
 
 
 def run_epoch(loader: Any) -> None:
@@ -94,9 +93,8 @@ def cold_tokens(client: shmtensor.Client, length: int, form: str | None) -> None
         if client.list("tokens"):
             client.delete("tokens")
 
-    seconds = medians({"uncached": partial(epoch, rows), "cold": cold}, rounds=5, between=forget)
-    what = f"a cold epoch / an uncached one, {length} tokens as {form or 'lists'}"
-    report(what, seconds["cold"] / seconds["uncached"], "<= 2", in_ms(seconds))
+    times = race({"cold": cold, "uncached": partial(epoch, rows)}, rounds=5, between=forget)
+    report_pair(f"an epoch of {length} tokens as {form or 'lists'}", times, "<= 2")
 
 
 class Jpegs(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
@@ -105,9 +103,11 @@ class Jpegs(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, folder: Path, count: int) -> None:
         self.paths = [folder / f"{number}.jpg" for number in range(count)]
         noise = np.random.default_rng(0)
-        for path in self.paths:
+        for path in self.paths[:64]:
             image = Image.fromarray(noise.integers(0, 256, (375, 500, 3), np.uint8))
             image.filter(ImageFilter.SMOOTH).save(path, quality=90)
+        for source, path in zip(self.paths, self.paths[64:], strict=False):
+            shutil.copyfile(source, path)  # far quicker than encoding
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -128,9 +128,8 @@ def warm_jpegs(client: shmtensor.Client) -> None:
             "uncached": torch.utils.data.DataLoader(jpegs, **options),
             "warm": DataLoader(cached, **options, client=client),
         }
-        seconds = medians({name: partial(run_epoch, each) for name, each in loaders.items()}, 3)
-    ratio = seconds["uncached"] / seconds["warm"]
-    report("an uncached epoch of JPEGs / a warm one", ratio, ">= 10", in_ms(seconds))
+        times = race({name: partial(run_epoch, each) for name, each in loaders.items()}, 3)
+    report_pair("an epoch of JPEGs", times, ">= 10")
     client.delete("jpegs")
 
 
@@ -142,32 +141,22 @@ def read_three_times(records: Sequence[Any], results: Any) -> None:
     results.put(psutil.Process().memory_full_info().uss - before)
 
 
-def growth(records: Sequence[Any], method: str) -> float:
-    """The most private MiB that any of 4 workers gains."""
+def growth(records: Sequence[Any], method: str) -> list[float]:
+    """The private MiB that each of 4 workers gains."""
     context: Any = multiprocessing.get_context(method)
     results = context.Queue()
     workers = [context.Process(target=read_three_times, args=(records, results)) for _ in range(4)]
     for worker in workers:
         worker.start()
-    most: int = max(results.get() for _ in workers)
+    gains = [results.get() / MIB for _ in workers]
     for worker in workers:
         worker.join()
-    return most / MIB
-
-
-def small_dicts(client: shmtensor.Client) -> None:
-    fields = {f"field{n}": torch.rand(16) for n in range(20)}
-    compare(client, "64 dicts of 20 small tensors", lambda: fields, 64, 200, ">= 10")
+    return gains
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dicts", action="store_true", help="run only the row of small dicts")
     torch.set_num_threads(1)
-    if parser.parse_args().dicts:
-        with private_daemon() as client:
-            small_dicts(client)
-        return
+    fields = {f"field{n}": torch.rand(16) for n in range(20)}
     image = torch.rand(3, 224, 224)
     tiny = torch.rand(4)
     compressed = zlib.compress(
@@ -175,10 +164,10 @@ def main() -> None:
     )
     with private_daemon() as client:
         compare(client, "64x3x224x224 float32", lambda: (image, 0), 64, 100, ">= 8")
-        small_dicts(client)
+        compare(client, "64 dicts of 20 small tensors", lambda: fields, 64, 200, ">= 10")
         compare(client, "one tensor of 4 floats", lambda: tiny, 1, 2000, ">= 1")
         compare(client, "one string", lambda: "text", 1, 4000, "")
-        compare(client, "64 images, each inflated", partial(decode, compressed), 64, 60, "")
+        compare(client, "64 images, each inflated", partial(decode, compressed), 64, 40, "")
         for length, form in itertools.product((128, 512), (None, "torch")):
             cold_tokens(client, length, form)
         warm_jpegs(client)

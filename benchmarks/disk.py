@@ -2,11 +2,20 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 
-from benchmarks.measure import get_by_request, in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import (
+    first_get,
+    private_daemon,
+    race,
+    report_pair,
+    seconds_of,
+    state_dict,
+    take_turns,
+)
 from shmtensor._units import GIB
 
 TENSORS = 300
@@ -35,20 +44,16 @@ def main() -> None:
                 client.delete(entry.name or "")
             os.sync()
 
-        seconds = medians({"put": put, "save_file": save}, rounds=5, between=tidy_up)
-        ratio = seconds["put"] / seconds["save_file"]
-        report("put to disk / save_file and fsync, 1 GiB", ratio, "<= 1.2", in_ms(seconds))
+        times = race({"save_file and fsync": save, "put": put}, rounds=5, between=tidy_up)
+        report_pair("1 GiB to the disk", times, ">= 0.83")
 
         save()
         put()
         readers = {
-            "get": lambda: get_by_request(client, "weights"),
-            "load_file": lambda: safetensors.torch.load_file(path),
+            "load_file": partial(seconds_of, partial(safetensors.torch.load_file, path)),
+            "first get": partial(first_get, client, "weights"),
         }
-        seconds = medians(readers, rounds=30)
-        ratio = seconds["load_file"] / seconds["get"]
-        what = f"load_file / first get, {TENSORS} tensors, 1 GiB in the page cache"
-        report(what, ratio, ">= 3", in_ms(seconds))
+        report_pair(f"{TENSORS} tensors, 1 GiB in the page cache", take_turns(readers, 21), ">= 3")
 
 
 if __name__ == "__main__":

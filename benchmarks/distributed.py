@@ -9,7 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import (
+    delete_and_settle,
+    private_daemon,
+    race,
+    ratios,
+    report,
+    report_times,
+    state_dict,
+)
 from shmtensor._units import MIB
 from shmtensor.distributed import broadcast
 
@@ -48,18 +56,20 @@ def measure(rank: int, folder: str, mib: int, rounds: int) -> None:
         # Each runs twice in a row, and the second is timed. A VM may hand freed memory back to its
         # host within seconds, which would slow whoever comes after a job that allocates nothing.
         turns = {f"{name}{turn}": work for name, work in contestants.items() for turn in "12"}
-        timed = medians(turns, rounds, between)
-        seconds = {name: timed[f"{name}2"] for name in contestants}
+        timed = race(turns, rounds, between)
+        times = {name: timed[f"{name}2"] for name in contestants}
     dist.destroy_process_group()
     if rank == 0:
-        what = f"broadcast of {mib} MiB, throughput over a bare dist.broadcast's"
-        report(what, seconds["bare"] / seconds["ours"], ">= 0.9", in_ms(seconds))
+        for rival, target in (("bare", ">= 0.9"), ("bare, into a new tensor", "")):
+            what = f"broadcast of {mib} MiB, {rival} / ours"
+            report(what, ratios(times[rival], times["ours"]), target)
+        report_times(times)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import private_daemon, report
+from benchmarks.measure import private_daemon, report, sizes_in
+from shmtensor._units import MIB
 
 EXAMPLE = Path(__file__).parent.parent / "clients/examples/torch_load_server.py"
-MIB = 1 << 20
 # Whether each way has `run`, and gunicorn's flags.
 WAYS = {
     "plain": (False, []),
@@ -37,9 +37,9 @@ WAYS = {
 def memory_below_us() -> int:
     total = 0
     for process in psutil.Process().children(recursive=True):
-        rows = map(str.split, Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
-        total += sum(int(row[1]) for row in rows if row[0] in ("Pss_Anon:", "Pss_Shmem:"))
-    return total * 1024
+        sizes = sizes_in(f"/proc/{process.pid}/smaps_rollup")
+        total += sizes["Pss_Anon"] + sizes["Pss_Shmem"]
+    return total
 
 
 @contextlib.contextmanager
@@ -105,9 +105,7 @@ def main() -> None:
         sys.exit("The workers' outputs differ.")
     for count in range(arguments.servers):
         for way, memory in totals.items():
-            ratio = memory[count] / totals["--preload"][count]
-            what = f"memory of {count + 1} server(s), {way} / --preload"
-            report(what, ratio, detail=f"{memory[count] // MIB} MiB")
+            report(f"MiB of {count + 1} server(s), {way}", [memory[count] / MIB])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import multiprocessing
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +13,14 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import (
+    delete_and_settle,
+    private_daemon,
+    race,
+    report,
+    report_pair,
+    state_dict,
+)
 from shmtensor._units import MIB
 
 STRATEGIES: Final = ("cuda_vmm", "cuda_ipc")
@@ -50,21 +56,17 @@ def transfers(client: shmtensor.Client, tensors: dict[str, torch.Tensor]) -> Non
             "one plain copy": lambda: to_gpu([whole]),
             "put": put,
         }
-        seconds = medians(publishing, rounds=5, between=lambda: delete_and_settle(client))
-        ratio = seconds["one plain copy"] / seconds["put"]
-        what = f"{strategy}: publish rate / one plain host-to-device copy's"
-        report(what, ratio, "", in_ms(seconds))
+        times = race(publishing, rounds=5, between=lambda: delete_and_settle(client))
+        report_pair(f"host to device, {strategy}", times)
 
     client.put("host", tensors)
     pinned = client.get("host", pin=True)
     unpinned = client.get("host")
     copying = {
-        "pinned": lambda: to_gpu(pinned.values()),
         "unpinned": lambda: to_gpu(unpinned.values()),
+        "pinned": lambda: to_gpu(pinned.values()),
     }
-    seconds = medians(copying, rounds=5)
-    ratio = seconds["unpinned"] / seconds["pinned"]
-    report("transfer rate, pinned / unpinned", ratio, "", in_ms(seconds))
+    report_pair("host to device", race(copying, rounds=5))
 
 
 def main() -> None:
@@ -76,7 +78,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(0))
 
     with private_daemon() as client, tempfile.NamedTemporaryFile() as file:
-        tensors = state_dict(300, arguments.mib * MIB, torch.bfloat16)
+        tensors = state_dict(300, arguments.mib * MIB, "bfloat16")
         safetensors.torch.save_file(tensors, file.name)
         pipes = []
         workers = []
@@ -109,12 +111,11 @@ def main() -> None:
                 times += ask_each(way)
                 used = (free - torch.cuda.mem_get_info()[0]) / MIB
                 ask_each("let go")
-            seconds[way] = statistics.median(times)
+            seconds[way] = times
             what = {"load": "private copies", "cuda_ipc": "cuda_ipc and its keeper"}.get(way, way)
-            report(f"device MiB, {len(pipes)} workers, {what}", used)
+            report(f"device MiB, {len(pipes)} workers, {what}", [used])
         for strategy in STRATEGIES:
-            ratio = seconds["load"] / seconds[strategy]
-            report(f"{strategy}: private load / attach", ratio, "", in_ms(seconds))
+            report_pair(strategy, {"private load": seconds["load"], "attach": seconds[strategy]})
             client.delete(strategy)
         for pipe, process in zip(pipes, workers, strict=True):
             pipe.send("")

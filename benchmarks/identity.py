@@ -9,42 +9,44 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import in_ms, medians, report
+from benchmarks.measure import race, ratios, report, report_pair
 from shmtensor import _identity
 
-COUNT = 1_000_000
+COUNT = 100_000
 NAMES_PER_FILE = 50_000  # ext4 allows a file 65,000 names
 
 
-def many_strings(folder: str) -> None:
-    paths = [f"{folder}/{index}.jpg" for index in range(COUNT)]
+def make_files(folder: str, count: int) -> list[str]:
+    """Most are hard links, which are quicker to make."""
+    paths = [f"{folder}/{index}.jpg" for index in range(count)]
     for index, path in enumerate(paths):
         if index % NAMES_PER_FILE:
             os.link(paths[index - 1], path)
         else:
             Path(path).touch()
+    return paths
+
+
+def many_strings(folder: str) -> None:
+    paths = make_files(folder, COUNT)
     captions = [f"a photo of thing number {index}" for index in range(COUNT)]
-    seconds = medians(
-        {
-            "stat": lambda: sum(os.stat(path).st_size for path in paths),
-            "paths": lambda: _identity.of(paths),
-            "captions": lambda: _identity.of(captions),
-        },
-        rounds=1,
-    )
-    ratio = seconds["paths"] / seconds["stat"]
-    report("1,000,000 paths / a stat of each", ratio, "<= 5", in_ms(seconds))
-    report("1,000,000 other strings / paths", seconds["captions"] / seconds["paths"], "<= 1")
+    contestants = {
+        "identity": lambda: _identity.of(paths),
+        "a stat of each": lambda: sum(os.stat(path).st_size for path in paths),
+        "captions": lambda: _identity.of(captions),
+    }
+    times = race(contestants, rounds=7)
+    report_pair(f"{COUNT:,} paths", times, "<= 5")
+    report("as many captions / paths", ratios(times["captions"], times["identity"]), "<= 1")
 
 
 def large_array() -> None:
     array = np.ones(256 << 20, np.uint8)
     contestants = {
-        "sha256": lambda: hashlib.sha256(array.data),
-        "ours": lambda: _identity.of(array),
+        "identity": lambda: _identity.of(array),
+        "SHA-256": lambda: hashlib.sha256(array.data),
     }
-    seconds = medians(contestants, rounds=3)
-    report("256 MiB array / SHA-256", seconds["ours"] / seconds["sha256"], "<= 1.2", in_ms(seconds))
+    report_pair("an array of 256 MiB", race(contestants, rounds=3), "<= 1.2")
 
 
 def one_sample(folder: str) -> None:
@@ -61,18 +63,17 @@ def one_sample(folder: str) -> None:
         return reads.stamps
 
     stamps = watched()
-    seconds = medians(
+    times = race(
         {
-            "decode": decode,
             "watched": watched,
+            "plain": decode,
             "check": lambda: _identity.are_unchanged(stamps),
             "generators": _identity.random_state,
         },
         rounds=300,
     )
-    ratio = seconds["watched"] / seconds["decode"]
-    report("a watched JPEG decode / a plain one", ratio, "<= 1.2", in_ms(seconds))
-    report("a JPEG decode / the check of its file", seconds["decode"] / seconds["check"], ">= 50")
+    report_pair("a JPEG decode", times, "<= 1.2")
+    report("a decode / the check of its file", ratios(times["plain"], times["check"]), ">= 50")
 
 
 def main() -> None:

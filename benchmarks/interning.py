@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import shmtensor
-from benchmarks.measure import in_ms, medians, private_daemon, report
+from benchmarks.measure import private_daemon, race, ratios, report, report_times
 from shmtensor._models import interning
 
 LAYERS = 256  # of 4 MiB each
@@ -26,7 +26,7 @@ def one_gibibyte(client: shmtensor.Client) -> None:
             if not shmtensor.unshared(model):
                 models[name] = build(next(values) if name == "first" else 0)
 
-    seconds = medians(
+    times = race(
         {
             "first": lambda: client.intern(models["first"]),
             "next": lambda: client.intern(models["next"]),
@@ -34,13 +34,14 @@ def one_gibibyte(client: shmtensor.Client) -> None:
             "check": interning.let_go_if_overwritten,
             "clone": lambda: [each.detach().clone() for each in held],
         },
-        rounds=3,
+        rounds=5,
         between=renew,
     )
-    report("seconds to intern 1 GiB that is new", seconds["first"], "<= 1", in_ms(seconds))
-    report("seconds to intern 1 GiB that has an entry", seconds["next"], "<= 1")
-    report("interning new weights / cloning them", seconds["first"] / seconds["clone"])
-    report("cloning / interning what is interned", seconds["clone"] / seconds["again"], ">= 10")
+    report("seconds to intern 1 GiB that is new", times["first"], "<= 1")
+    report("seconds to intern 1 GiB that has an entry", times["next"], "<= 1")
+    report("interning new weights / cloning them", ratios(times["first"], times["clone"]))
+    report("cloning / interning what is interned", ratios(times["clone"], times["again"]), ">= 10")
+    report_times(times)
 
 
 def main() -> None:

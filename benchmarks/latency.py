@@ -15,7 +15,6 @@ import itertools
 import multiprocessing
 import os
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +29,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shmtensor
-from benchmarks.measure import get_by_request, private_daemon, report, state_dict
+from benchmarks.measure import (
+    Turn,
+    first_get,
+    get_by_request,
+    private_daemon,
+    report_pair,
+    state_dict,
+    take_turns,
+)
 from shmtensor._units import GIB, KIB
 
 ROUNDS = 9
@@ -40,25 +47,9 @@ CROWD_ENTRIES = 5000
 CROWD_CLIENTS = 500
 
 Tree = dict[str, torch.Tensor]
-Turn = Callable[[], float]  # gets ready, times its calls, checks them; returns seconds for each
 Pair = dict[str, Turn]  # the first one's time is divided by the second's
 
 _serials = itertools.count()
-
-
-def race(what: str, pair: Pair, target: str) -> None:
-    """The two take turns, and take turns at going first. One more round warms them up."""
-    times: dict[str, list[float]] = {name: [] for name in pair}
-    for number in range(ROUNDS + 1):
-        for name in reversed(pair) if number % 2 else pair:
-            seconds = pair[name]()
-            if number:
-                times[name].append(seconds)
-    ratios = [above / below for above, below in zip(*times.values(), strict=True)]
-    low, median, high = statistics.quantiles(ratios, n=4)
-    each = [f"{name} {statistics.median(seconds) * 1e6:,.0f} us" for name, seconds in times.items()]
-    detail = f"{low:.2f} to {high:.2f}; {', '.join(each)}"
-    report(f"{' / '.join(pair)}, {what}", median, target, detail)
 
 
 def timed(call: Callable[[Any], Any], arguments: Sequence[Any]) -> tuple[float, Any]:
@@ -160,7 +151,7 @@ class Store:
 
 
 class Contest:
-    """The rows, each of which gives `race` its arguments."""
+    """The rows, each of which is a title, a pair and a target."""
 
     def __init__(self, client: shmtensor.Client, crowded: shmtensor.Client, folder: str) -> None:
         self.client = client
@@ -177,7 +168,7 @@ class Contest:
         self.model = distilgpt2()
         self.large = {
             "fp32": state_dict(300, GIB),
-            "bf16": state_dict(300, GIB, torch.bfloat16),
+            "bf16": state_dict(300, GIB, "bfloat16"),
         }
         for name, tree in {"small": self.small, **self.large}.items():
             for store in (self.ours, self.files):
@@ -194,11 +185,11 @@ class Contest:
         yield "128 KiB", pair, ">= 2"
         for what, new_keys in (("128 KiB", False), ("128 KiB, new keys", True)):
             pair = {
-                "first get": partial(ours.first_gets, new_keys=new_keys),
                 "load_file": partial(files.first_gets, new_keys=new_keys),
+                "first get": partial(ours.first_gets, new_keys=new_keys),
             }
-            yield what, pair, "<= 2"
-        yield "128 KiB", {"put": ours.puts, "save_file": files.puts}, "<= 3"
+            yield what, pair, ">= 0.5"
+        yield "128 KiB", {"save_file": files.puts, "put": ours.puts}, ">= 0.33"
         pair = {
             "save_file": partial(files.put_many, files.write_each, self.many),
             "put_many": partial(ours.put_many, self.client.put_many, self.many),
@@ -219,11 +210,8 @@ class Contest:
         yield "distilgpt2, after a pause", pair, ">= 3"
 
     def get_a_clone(self, name: str) -> float:
-        """A clone is a new version that takes no time to make. Like the file, it is read warm."""
-        for _ in range(2):
-            self.client.clone(name, "clone")
-            seconds, found = timed(self.client.get, ["clone"])
-        check(found, self.large[name])
+        seconds = first_get(self.client, name)
+        check(self.client.get("clone"), self.large[name])
         return seconds
 
     def crowded_row(self) -> tuple[str, Pair, str]:
@@ -280,7 +268,8 @@ def main() -> None:
                 *contest.small_rows(),
                 contest.crowded_row(),
             ]:
-                race(what, pair, target if pinned else "")
+                times = take_turns(pair, ROUNDS, alternate=True)
+                report_pair(what, times, target if pinned else "")
         helper.terminate()
 
 

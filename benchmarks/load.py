@@ -3,9 +3,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import os
-import signal
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,11 +13,23 @@ import numpy as np
 import psutil
 
 import shmtensor
-from benchmarks.measure import get_by_request, in_ms, medians, private_daemon, report
+from benchmarks.measure import (
+    get_by_request,
+    private_daemon,
+    race,
+    report,
+    report_pair,
+    report_times,
+    seconds_of,
+)
+from benchmarks.recovery import seconds_to_recover
 from shmtensor._units import KIB, MIB
 
 _SPAWN: Any = multiprocessing.get_context("spawn")
 _SMALL = np.ones(KIB, np.uint8)
+WINDOWS = 5
+WINDOW_SECONDS = 1.5
+MANY = 100_000
 
 Work = Callable[[shmtensor.Client], Iterator[object]]
 
@@ -34,9 +43,11 @@ def _work(address: Path, work: Work, ready: Any) -> None:
 def beside(client: shmtensor.Client, work: Work) -> Iterator[None]:
     """Another process does that work, and has been through it once."""
     ready = _SPAWN.Event()
-    (process := _SPAWN.Process(target=_work, args=(client.address, work, ready))).start()
+    process = _SPAWN.Process(target=_work, args=(client.address, work, ready))
+    process.start()
     try:
-        assert ready.wait(300), "the neighbour has failed"
+        while not ready.wait(0.1):
+            assert process.is_alive(), "the neighbour has failed"
         yield
         assert process.is_alive(), "the neighbour has failed"
     finally:
@@ -45,15 +56,19 @@ def beside(client: shmtensor.Client, work: Work) -> Iterator[None]:
 
 
 def small_gets(client: shmtensor.Client, what: str) -> None:
+    """Each get asks the daemon. The p99 is taken in each of a few windows of time."""
     client.put("small", _SMALL)
-    times = []
-    end = time.monotonic() + 8
-    while (began := time.monotonic()) < end:
-        get_by_request(client, "small", "numpy")
-        times.append((time.monotonic() - began) * 1000)
-    p99 = statistics.quantiles(times, n=100)[98]
-    detail = f"median {statistics.median(times):.2f}"
-    report(f"p99 ms of a first get, {what}", p99, "<= 20", f"{detail}, worst {max(times):.0f}")
+    get = partial(get_by_request, client, "small", "numpy")
+    windows: list[list[float]] = [[] for _ in range(WINDOWS)]
+    for window in windows:
+        end = time.monotonic() + WINDOW_SECONDS
+        while time.monotonic() < end:
+            window.append(seconds_of(get))
+    p99s = [float(np.percentile(window, 99)) * 1000 for window in windows]
+    report(f"p99 ms of a get that asks the daemon, {what}", p99s, "<= 20")
+    report_times(
+        {"any get": list(itertools.chain(*windows)), "the worst": [max(map(max, windows))]}
+    )
 
 
 def lists(client: shmtensor.Client) -> Iterator[object]:
@@ -67,7 +82,9 @@ def evicts(client: shmtensor.Client) -> Iterator[object]:
     for number in itertools.count():
         for part in range(500):
             client.put(f"cached/{number}/{part}", large[: 64 * KIB], evictable=True)
-        yield client.put("large", large, evictable=True)
+        client.put("large", large, evictable=True)
+        if not client.list("cached/0/0"):  # the quota is full at last
+            yield None
 
 
 def publishes_a_huge_manifest(client: shmtensor.Client) -> Iterator[object]:
@@ -102,13 +119,26 @@ def evicting_among_few_and_many() -> None:
 
     with contextlib.ExitStack() as stack:
         contestants = {}
-        for count in (100, 100_000):
+        for count in (MANY, 100):
             client = stack.enter_context(private_daemon("--max-entries", str(count)))
             fill(client, 0, count, evictable=True)
-            contestants[f"{count:,}"] = partial(put, client)
-        seconds = medians(contestants, rounds=501)
-    ratio = seconds["100,000"] / seconds["100"]
-    report("a put that evicts, among 100,000 entries / among 100", ratio, "", in_ms(seconds))
+            contestants[f"among {count:,} entries"] = partial(put, client)
+        report_pair("a put that evicts", race(contestants, rounds=501))
+
+
+def deleted_names(client: shmtensor.Client) -> None:
+    def put_and_delete(start: int, stop: int) -> None:
+        for first in range(start, stop, 100):
+            entries = {f"request/{number}": number for number in range(first, first + 100)}
+            client.put_many(entries)
+            for name in entries:
+                client.delete(name)
+
+    put_and_delete(MANY, MANY + 1000)
+    before = resident_mib(client)
+    put_and_delete(0, MANY)
+    growth = (resident_mib(client) - before) * MIB / MANY
+    report(f"the daemon's growth in bytes for each of {MANY:,} deleted names", [growth])
 
 
 def main() -> None:
@@ -126,28 +156,19 @@ def main() -> None:
         for _ in range(8):
             stack.enter_context(beside(client, connects))
         small_gets(client, f"with {client.stats().num_connections:,} connections")
-        report("the daemon's resident MiB with those", resident_mib(client))
+        report("the daemon's resident MiB with those", [resident_mib(client)])
 
     with private_daemon() as client:
-        for start, stop in ((1, 5000), (5000, 100_000)):
+        for start, stop in ((1, 5000), (5000, MANY)):
             fill(client, start, stop)
             with beside(client, lists):
                 small_gets(client, f"beside listings of {stop:,} entries")
-        report("the daemon's resident MiB with those", resident_mib(client))
-        os.kill(client.stats().pid, signal.SIGKILL)
-        began = time.monotonic()
-        with shmtensor.connect(client.address, timeout=120) as patient:
-            assert patient.stats().num_entries == 100_000
-        report("seconds to recover them after kill -9", time.monotonic() - began)
+        report("the daemon's resident MiB with those", [resident_mib(client)])
+        seconds = [seconds_to_recover(client) for _ in range(3)]
+        report("seconds to recover them after kill -9", seconds)
 
     with private_daemon() as client:
-        for number in range(200_000):
-            if number == 1000:
-                before = resident_mib(client)
-            client.put(f"request/{number}", number)
-            client.delete(f"request/{number}")
-        growth = (resident_mib(client) - before) * MIB / 199_000
-        report("the daemon's growth in bytes for each of 200,000 deleted names", growth)
+        deleted_names(client)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import torch.multiprocessing
 import zmq
 
 import shmtensor
-from benchmarks.measure import medians, private_daemon, report
+from benchmarks.measure import private_daemon, race, ratios, report, report_pair, report_times
 from shmtensor._units import KIB, MIB, format_size
 
 _DEPTH = 8
@@ -33,13 +33,13 @@ class Case(NamedTuple):
     items: int  # in one round
     over_torch: str
     over_python: str  # over the better of dejaq and pyzmq
-    of_iceoryx: str  # in one thread
+    over_iceoryx: str  # in one thread
 
 
 _CASES = [
-    Case(4 * KIB, 2000, ">= 5", ">= 1", "<= 2"),
-    Case(588 * KIB, 600, ">= 10", ">= 2", "<= 1.3"),
-    Case(6 * MIB, 100, ">= 8", ">= 2", "<= 1.15"),
+    Case(4 * KIB, 2000, ">= 5", ">= 1", ">= 0.5"),
+    Case(588 * KIB, 600, ">= 10", ">= 2", ">= 0.77"),
+    Case(6 * MIB, 100, ">= 8", ">= 2", ">= 0.87"),
 ]
 
 
@@ -179,22 +179,13 @@ def in_one_thread(client: shmtensor.Client, folder: str, case: Case) -> None:
             get()
 
     contestants: dict[str, Callable[[], None]] = {
-        "ours": partial(with_ours, item),
         "iceoryx2": with_iceoryx,
+        "ours": partial(with_ours, item),
         "ours with a torch tensor": partial(with_ours, tensor),
         "reserve with no filling": with_reserve,
     }
-    seconds = medians(contestants, rounds=21)
-    report(
-        f"a put and a get in one thread / iceoryx2's, {format_size(case.nbytes)}",
-        seconds["ours"] / seconds["iceoryx2"],
-        case.of_iceoryx,
-        _in_us(seconds, case.items // 4),
-    )
-
-
-def _in_us(seconds: dict[str, float], count: int) -> str:
-    return ", ".join(f"{name} {value / count * 1e6:.1f} us" for name, value in seconds.items())
+    what = f"a put and a get in one thread, {format_size(case.nbytes)}"
+    report_pair(what, race(contestants, rounds=21), case.over_iceoryx, case.items // 4)
 
 
 @contextlib.contextmanager
@@ -244,19 +235,22 @@ def between_processes(client: shmtensor.Client, folder: str, case: Case) -> None
         movers = {
             name: stack.enter_context(producing(ends, nbytes)) for name, ends in queues.items()
         }
-        seconds = medians({name: partial(move, count) for name, move in movers.items()}, rounds=5)
+        times = race({name: partial(move, count) for name, move in movers.items()}, rounds=5)
         waits = {name: [move(1)[0] for _ in range(300)] for name, move in movers.items()}
-    detail = _in_us(seconds, count)
-    best_torch = min(seconds["torch fd"], seconds["torch fs"])
-    best_other = min(seconds["dejaq"], seconds["pyzmq"])
-    took = seconds["ours"]
-    report(f"items per second / torch's, {size}", best_torch / took, case.over_torch, detail)
-    report(f"items per second / dejaq's or pyzmq's, {size}", best_other / took, case.over_python)
-    report(f"items per second / iceoryx2's, {size}", seconds["iceoryx2"] / took)
-    for name, each in waits.items():
-        p99 = statistics.quantiles(each, n=100)[98] * 1e6
-        median = statistics.median(each) * 1e6
-        report(f"median us for one item, {name}, {size}", median, detail=f"p99 {p99:.0f}")
+    for rivals, target in (
+        (["iceoryx2"], ""),
+        (["dejaq", "pyzmq"], case.over_python),
+        (["torch fd", "torch fs"], case.over_torch),
+    ):
+        best = min(rivals, key=lambda name: statistics.median(times[name]))
+        what = f"{best} / ours, an item between two processes, {size}"
+        report(what, ratios(times[best], times["ours"]), target)
+    report_times(times, count)
+    for name, seconds in waits.items():
+        p99 = statistics.quantiles(seconds, n=100)[98] * 1e6
+        report(
+            f"us for a lone item, {name}, {size}, p99 {p99:.0f}", [each * 1e6 for each in seconds]
+        )
 
 
 def main() -> None:

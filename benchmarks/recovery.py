@@ -2,12 +2,25 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 
-from benchmarks.measure import medians, private_daemon, report
+import shmtensor
+from benchmarks.measure import private_daemon, report
 
 ENTRIES = 1000
+
+
+def seconds_to_recover(client: shmtensor.Client) -> float:
+    before = client.stats()
+    began = time.perf_counter()
+    os.kill(before.pid, signal.SIGKILL)
+    after = before
+    while after.pid == before.pid:
+        after = client.stats()
+    assert after.num_entries == before.num_entries
+    return time.perf_counter() - began
 
 
 def main() -> None:
@@ -15,14 +28,7 @@ def main() -> None:
         with private_daemon("--strategy", strategy) as client:
             for number in range(ENTRIES):
                 client.put(f"entry{number}", {f"w{n}": np.ones(256) for n in range(20)})
-
-            def crash() -> None:
-                os.kill(pid := client.stats().pid, signal.SIGKILL)
-                while (stats := client.stats()).pid == pid:
-                    pass
-                assert stats.num_entries == ENTRIES
-
-            seconds = medians({"crash": crash}, rounds=9)["crash"]
+            seconds = [seconds_to_recover(client) for _ in range(9)]
             report(f"seconds to recover {ENTRIES:,} entries, {strategy}", seconds, "<= 1")
             for number in range(ENTRIES):
                 client.delete(f"entry{number}")

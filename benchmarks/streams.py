@@ -6,7 +6,6 @@ readers' work holds the producer back. So the producer's own work is also given,
 
 import contextlib
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import shmtensor
-from benchmarks.measure import medians, private_daemon, report
+from benchmarks.measure import private_daemon, race, report, report_pair, take_turns
 from shmtensor._units import KIB, MIB, format_size
 
 _READERS = 4
@@ -94,16 +93,13 @@ def compare(client: shmtensor.Client, nbytes: int, count: int, target: str = "")
     stream: Channel = shmtensor.Stream(maxsize=_DEPTH, client=client)
     queues: list[Channel] = [shmtensor.Queue(_DEPTH, client=client) for _ in range(_READERS)]
     with _reading([stream] * _READERS) as to_stream, _reading(queues) as to_queues:
-        movers = {"stream": to_stream, "queues": to_queues}
-        seconds = medians({name: partial(move, item, count) for name, move in movers.items()}, 7)
-        bursts = [[_producers_seconds(move, item) for move in movers.values()] for _ in range(31)]
-    detail = ", ".join(f"{name} {value / count * 1e6:.0f} us" for name, value in seconds.items())
-    what = f"items per second to {_READERS} readers / {_READERS} queues', {format_size(nbytes)}"
-    report(what, seconds["queues"] / seconds["stream"], target, detail)
-    to_one, to_each = map(statistics.median, zip(*bursts, strict=True))
-    detail = f"stream {to_one * 1e6:.0f} us, queues {to_each * 1e6:.0f} us"
-    what = f"producer's CPU time with {_READERS} queues / with a stream, {format_size(nbytes)}"
-    report(what, to_each / to_one, target, detail)
+        movers = {f"{_READERS} queues": to_queues, "a stream": to_stream}
+        times = race({name: partial(move, item, count) for name, move in movers.items()}, 7)
+        report_pair(f"an item of {format_size(nbytes)}", times, target, count)
+        bursts = {name: partial(_producers_seconds, move, item) for name, move in movers.items()}
+        report_pair(
+            f"the producer's CPU time, {format_size(nbytes)}", take_turns(bursts, 31), target
+        )
 
 
 def main() -> None:
@@ -114,9 +110,8 @@ def main() -> None:
         item = np.ones(6 * MIB, np.uint8)
         stream = _peak_memory(client, shmtensor.Stream("s", maxsize=_DEPTH, client=client), item)
         queue = _peak_memory(client, shmtensor.Queue("q", maxsize=_DEPTH, client=client), item)
-        detail = f"stream {format_size(stream)}, queue {format_size(queue)}"
-        what = f"memory with {_READERS} subscribers / one queue's"
-        report(what, stream / queue, "<= 1.05", detail)
+        what = f"memory with {_READERS} subscribers / one queue's {format_size(queue)}"
+        report(what, [stream / queue], "<= 1.05")
 
 
 if __name__ == "__main__":

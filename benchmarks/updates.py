@@ -1,8 +1,8 @@
 """`update` beside `put`, clones and rollbacks, and the time until 4 workers serve new weights."""
 
+import itertools
 import multiprocessing
 import random
-import statistics
 import tempfile
 import time
 import timeit
@@ -16,8 +16,19 @@ import safetensors.torch
 import torch
 
 import shmtensor
-from benchmarks.core import read_every_page
-from benchmarks.measure import delete_and_settle, in_ms, medians, private_daemon, report, state_dict
+from benchmarks.measure import (
+    Times,
+    delete_and_settle,
+    private_daemon,
+    race,
+    ratios,
+    read_every_page,
+    report,
+    report_pair,
+    report_times,
+    seconds_of,
+    state_dict,
+)
 from shmtensor._units import GIB
 
 COUNT = 300
@@ -28,8 +39,6 @@ def one_percent(tensors: dict[str, Any], draw: random.Random) -> dict[str, Any]:
 
 
 def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
-    contestants = {"put": lambda: client.put("weights", tensors)}
-    put = medians(contestants, rounds=9, between=partial(delete_and_settle, client))["put"]
     draw = random.Random(0)
     keys = list(tensors)
     patterns: dict[str, Callable[[int], dict[str, Any]]] = {
@@ -38,18 +47,18 @@ def update_beside_put(client: shmtensor.Client, tensors: dict[str, Any]) -> None
         "the same": lambda _: {key: tensors[key] for key in keys[:3]},
     }
     for pattern, changed in patterns.items():
-        means = []
+        times: Times = {"put": [], "update": []}
         entries = []
         for _ in range(5):
-            client.put("weights", tensors)
+            delete_and_settle(client)
+            times["put"].append(seconds_of(partial(client.put, "weights", tensors)))
             began = time.perf_counter()
             entries += [client.update("weights", changed(step)) for step in range(100)]
-            means.append((time.perf_counter() - began) / 100)
-        seconds = {"update": statistics.median(means), "put": put}
+            times["update"].append((time.perf_counter() - began) / 100)
+        report_pair(f"1% of 1 GiB, {pattern}", times, ">= 10")
         held = max(entry.bytes_by_device["cpu"] / entry.nbytes for entry in entries)
-        detail = f"{in_ms(seconds)}; up to {held:.2f} copies, in "
-        detail += f"{max(len(entry.segments) for entry in entries)} segments"
-        report(f"put / update of 1%, {pattern}", put / seconds["update"], ">= 10", detail)
+        segments = max(len(entry.segments) for entry in entries)
+        print(f"    up to {held:.2f} copies, in {segments} segments")
 
 
 def clones_and_rollbacks(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
@@ -60,21 +69,21 @@ def clones_and_rollbacks(client: shmtensor.Client, tensors: dict[str, Any]) -> N
         "clone": lambda: client.clone("base", "alias"),
         "rollback": lambda: client.rollback("base"),
     }
-    for what, seconds in medians(contestants, rounds=41).items():
-        report(f"ms for a {what} of 1 GiB", seconds * 1000, "<= 10")
+    for what, seconds in race(contestants, rounds=41).items():
+        report(f"ms for a {what} of 1 GiB", [each * 1000 for each in seconds], "<= 10")
     for tenant in range(10):
         client.clone("base", f"tenant/{tenant}")
         client.update(f"tenant/{tenant}", one_percent(tensors, draw))
     held = client.stats().used_bytes / GIB
-    report("copies held by a base and 10 clones that each changed 1%", held, "<= 1.15")
+    report("copies held by a base and 10 clones that each changed 1%", [held], "<= 1.15")
     for name in ("base", "alias", *(f"tenant/{tenant}" for tenant in range(10))):
         client.delete(name)
 
 
 def local_check(client: shmtensor.Client) -> None:
     with client.follow("weights") as follower:
-        seconds = statistics.median(timeit.repeat(follower.current, number=100_000))
-    report("microseconds for follow().current()", seconds * 10, "<= 2")
+        seconds = timeit.repeat(follower.current, number=100_000, repeat=7)
+    report("microseconds for follow().current()", [each * 10 for each in seconds], "<= 2")
 
 
 def module_of(tensors: dict[str, Any]) -> torch.nn.Module:
@@ -100,9 +109,8 @@ def pushing_a_module(client: shmtensor.Client, tensors: dict[str, Any]) -> None:
             "put_module": partial(client.put_module, "whole", trainer),
             "update": partial(push, trainer),
         }
-        seconds = medians(contestants, 9, between=partial(delete_and_settle, client, "whole"))
-        ratio = seconds["put_module"] / seconds["update"]
-        report(f"put_module / update with 1% changed, {kind}", ratio, detail=in_ms(seconds))
+        times = race(contestants, 5, between=partial(delete_and_settle, client, "whole"))
+        report_pair(f"with 1% changed, {kind}", times)
 
 
 def worker(client: shmtensor.Client, pipe: Connection) -> None:
@@ -127,6 +135,7 @@ def worker(client: shmtensor.Client, pipe: Connection) -> None:
 def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> None:
     context = multiprocessing.get_context("spawn")
     draw = random.Random(0)
+    serials = itertools.count()
     pipes = [context.Pipe() for _ in range(4)]
     workers = [context.Process(target=worker, args=(client, end), daemon=True) for _, end in pipes]
     for process, (pipe, _) in zip(workers, pipes, strict=True):
@@ -140,8 +149,15 @@ def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> 
             pipe.recv()
 
     def by_file(read: bool) -> None:
-        safetensors.torch.save_file(tensors, folder / "partial")
-        until_all_serve((folder / "partial").replace(folder / "weights"), read)
+        """To a new name, since ext4 starts to write out a file that replaces another."""
+        path = folder / str(next(serials))
+        safetensors.torch.save_file(tensors, path)
+        until_all_serve(path, read)
+
+    def between() -> None:
+        for path in folder.iterdir():
+            path.unlink()
+        time.sleep(0.05)
 
     def by_update(everything: bool, read: bool) -> None:
         changed = tensors if everything else one_percent(tensors, draw)
@@ -153,11 +169,12 @@ def rollout(client: shmtensor.Client, tensors: dict[str, Any], folder: Path) -> 
             "all": partial(by_update, True, read),
             "1%": partial(by_update, False, read),
         }
-        seconds = medians(contestants, rounds=11, between=partial(time.sleep, 0.05))
+        times = race(contestants, rounds=7, between=between)
         then = ", and have read every page" if read else ""
         for changed, target in (("all", ">= 2"), ("1%", ">= 20")):
             what = f"file / update of {changed}, until 4 serve it{then}"
-            report(what, seconds["file"] / seconds[changed], "" if read else target, in_ms(seconds))
+            report(what, ratios(times["file"], times[changed]), "" if read else target)
+        report_times(times)
     for process in workers:
         process.terminate()
 

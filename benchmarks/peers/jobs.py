@@ -32,7 +32,8 @@ class Scale:
     model_workers: int
     min_rounds: int
     max_rounds: int
-    # Past `min_rounds`, a contestant stops once its turns at a job have taken this long.
+    # A contestant that is past `min_rounds`, or far behind, stops once its turns at a job have
+    # taken this long.
     seconds_per_job: float
     # Past this, it stops even short of `min_rounds`, and the table says so.
     most_seconds_per_job: float = 12.0
@@ -56,7 +57,7 @@ class Scale:
 
 
 SCALES = {
-    "full": Scale(512 * MIB, 256, 10_000, 400, (1, 2, 4, 8, 16), 2, 3, 15, 2.5),
+    "full": Scale(512 * MIB, 256, 10_000, 400, (1, 2, 4, 8), 2, 5, 15, 2.5),
     "quick": Scale(32 * MIB, 256, 300, 20, (1, 2), 1, 3, 5, 0.5),
     "tiny": Scale(MIB, 4, 10, 2, (1,), 1, 1, 1, 0.0),
 }

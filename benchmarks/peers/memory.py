@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.measure import sizes_in
 from benchmarks.peers.jobs import Job
 from benchmarks.peers.processes import Failure
 from benchmarks.peers.results import ADDED, NEW_READ, TABLES, TOTAL, Row
@@ -39,7 +40,7 @@ def with_workers(
     }
     if group == "workers":
         rows[jobs[0], NEW_READ, 0] = Row(group, jobs[0].title, False, NEW_READ)
-    for team in teams:  # one at a time: six times 16 workers would not fit
+    for team in teams:  # one at a time: all teams' workers would not fit
         try:
             workers = team.set_workers(max(counts))
             _prime(team, len(workers))
@@ -106,19 +107,14 @@ def _usage(team: Team) -> dict[int, Usage]:
     usage = {}
     for process in team.processes():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            rollup = _sizes(f"/proc/{process.pid}/smaps_rollup")
+            rollup = sizes_in(f"/proc/{process.pid}/smaps_rollup")
             shared = rollup["Pss_Shmem"]
             if on_disk:
                 maps = process.memory_maps()
                 shared += sum(each.pss for each in maps if each.path.startswith(str(team.folder)))
-            tables = _sizes(f"/proc/{process.pid}/status")["VmPTE"]
+            tables = sizes_in(f"/proc/{process.pid}/status")["VmPTE"]
             usage[process.pid] = Usage(rollup["Pss_Anon"], shared, tables)
     return usage
-
-
-def _sizes(path: str) -> dict[str, int]:
-    lines = (line.split() for line in Path(path).read_text().splitlines() if line.endswith(" kB"))
-    return {name.rstrip(":"): int(kib) * KIB for name, kib, _ in lines}
 
 
 def _is_tmpfs(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.measure import as_time, ratios, with_spread
 from benchmarks.peers.roster import OURS
 from shmtensor._units import MIB, format_size
 
@@ -39,20 +40,27 @@ class Row:
     def figures(self) -> dict[str, float]:
         return {name: cell for name, cell in self.cells.items() if not isinstance(cell, str)}
 
-    def best_peer(self) -> tuple[str, float] | None:
-        """Its name, and its figure divided by ours."""
+    def best_peer(self) -> tuple[str, list[float]] | None:
+        """Its name, and its figure divided by ours: for a time, in each turn that both took."""
         peers = self.figures()
-        if not (ours := peers.pop(OURS, 0)) or not peers:
+        ours = peers.pop(OURS, 0)
+        if not ours or not peers:
             return None
         name = min(peers, key=peers.__getitem__)
-        return name, peers[name] / ours
+        if not self.samples:
+            return name, [peers[name] / ours]
+        return name, ratios(self.samples[name], self.samples[OURS])
+
+    def describe(self, name: str) -> str:
+        """A contestant's figure, with its spread if it is a time."""
+        if self.samples:
+            return with_spread(self.samples[name], self.format)
+        return self.format(self.figures()[name])
 
     def format(self, figure: float) -> str:
         if self.workers:
             return f"{figure / MIB:,.0f} MiB" if figure >= 100 * MIB else format_size(int(figure))
-        if figure >= 0.9995:
-            return f"{figure:.3g} s"
-        return f"{figure * 1000:.3g} ms"
+        return as_time(figure)
 
 
 def in_short(reason: str) -> str:

@@ -2,10 +2,12 @@
 
 import os
 import platform
+import statistics
 from collections.abc import Iterable, Sequence
 
 import psutil
 
+from benchmarks.measure import with_spread
 from benchmarks.peers.jobs import Scale
 from benchmarks.peers.results import TOTAL, Row, in_short
 from benchmarks.peers.roster import OURS, ROSTER, version_of
@@ -23,7 +25,8 @@ _HEADINGS = {
 
 _METHOD = """\
 - **Times** are medians of {scale.min_rounds} to {scale.max_rounds} turns after a warm-up, for \
-the whole job; n= marks a contestant so slow that it had fewer. In a turn, one contestant \
+the whole job. A slow contestant may have fewer, above all if it is far behind another peer. \
+A ratio is the median over the turns that both took. In a turn, one contestant \
 publishes, one running worker gets and reads, and the data is deleted. Deleting, and carrying a \
 message to the worker, are not timed. The garbage collector is on, with the objects from \
 start-up frozen.
@@ -58,7 +61,7 @@ def render(rows: Sequence[Row], names: Sequence[str], scale: Scale) -> str:
         _losses(rows),
     ]
     for group, heading in _HEADINGS.items():
-        if lines := [_line(row, names, reasons, scale) for row in rows if row.group == group]:
+        if lines := [_line(row, names, reasons) for row in rows if row.group == group]:
             parts += [f"## {heading}", _table(["Job", "Measure", *titles, "Ratio"], lines)]
     if reasons:
         notes = [f"{number}. {reason}" for number, reason in enumerate(reasons, 1)]
@@ -97,29 +100,28 @@ def _losses(rows: Sequence[Row]) -> str:
         best = row.best_peer()
         if isinstance(reason := row.cells.get(OURS), str):
             lines.append([row.job, row.label, reason, "", ""])
-        elif best and best[1] < 1 - TIE:
+        elif best and statistics.median(best[1]) < 1 - TIE:
             winner = f"{ROSTER[best[0]].title}, {row.format(figures[best[0]])}"
-            lines.append([row.job, row.label, row.format(figures[OURS]), winner, f"{best[1]:.2f}"])
+            ratio = with_spread(best[1])
+            lines.append([row.job, row.label, row.format(figures[OURS]), winner, ratio])
     if not lines:
         return "In no row of this run."
     return _table(["Job", "Measure", "shmtensor", "Best peer", "Ratio"], lines)
 
 
-def _line(row: Row, names: Sequence[str], reasons: list[str], scale: Scale) -> list[str]:
+def _line(row: Row, names: Sequence[str], reasons: list[str]) -> list[str]:
     least = min(row.figures().values(), default=0)
     cells = []
     for name in names:
         if isinstance(cell := row.cells[name], str):
             cells.append(f"{in_short(cell)} ({reasons.index(cell) + 1})")
         else:
-            cells.append(f"**{row.format(cell)}**" if cell == least else row.format(cell))
-            if row.group != "workers" and 0 < len(row.samples.get(name, ())) < scale.min_rounds:
-                cells[-1] += f", n={len(row.samples[name])}"
+            cells.append(f"**{row.describe(name)}**" if cell == least else row.describe(name))
     verdict = ""
     if best := row.best_peer():
-        ratio = best[1]
+        ratio = statistics.median(best[1])
         word = "**loss**" if ratio < 1 - TIE else "win" if ratio > 1 + TIE else "tie"
-        verdict = f"{ratio:.2f} {word}"
+        verdict = f"{with_spread(best[1])}, {word} against {ROSTER[best[0]].title}"
     return [row.job, row.label, *cells, verdict]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.peers.jobs import Job, Scale
 from benchmarks.peers.processes import Failure
 from benchmarks.peers.results import FORWARD, GET, PUBLISH, READ, Row
+from benchmarks.peers.roster import OURS
 from benchmarks.peers.teams import Team, require_room, start_together
 
 
@@ -54,9 +55,11 @@ def _take_turns(
             failures[team.name] = str(failure)
 
     for number in range(scale.max_rounds + 1):  # the first is the warm-up
-        budget = scale.seconds_per_job if number > scale.min_rounds else scale.most_seconds_per_job
+        behind = _far_behind(turns)
         shift = number % max(len(teams), 1)  # so that nobody is always first
         for team in [*teams[shift:], *teams[:shift]]:
+            has_enough = number > scale.min_rounds or team.name in behind
+            budget = scale.seconds_per_job if has_enough else scale.most_seconds_per_job
             if spent[team.name] > budget or team.name in failures:
                 continue
             began = time.monotonic()
@@ -73,6 +76,15 @@ def _take_turns(
         for name, taken in turns.items():
             row.samples[name] = [seconds[column] for seconds in taken]
             row.cells[name] = failures.get(name) or statistics.median(row.samples[name])
+
+
+def _far_behind(turns: Mapping[str, list[tuple[float, ...]]]) -> set[str]:
+    """The peers that take twice as long as some other peer in every measure: they set no ratio."""
+    peers = {name: np.min(taken, axis=0) for name, taken in turns.items() if taken and name != OURS}
+    if not peers:
+        return set()
+    best = np.min(list(peers.values()), axis=0)
+    return {name for name, seconds in peers.items() if all(seconds > 2 * best)}
 
 
 def _turn(team: Team, job: Job, check_whole: bool) -> tuple[float, ...]:
