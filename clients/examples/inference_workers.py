@@ -145,8 +145,9 @@ def compare(model_id: str, count: int) -> None:
     for way, (first, *further) in results.items():
         total = further[-1].memory
         added = mebibytes((total - first.memory) // len(further))
-        seconds = statistics.median(worker.seconds for worker in further)
-        print(f"{way:16}{mebibytes(total):>15}{added:>24}{seconds:>16.2f} s")
+        seconds = [worker.seconds for worker in further]
+        ready = f"{statistics.median(seconds):>16.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+        print(f"{way:16}{mebibytes(total):>15}{added:>24}{ready}")
     print("\nMemory is anonymous and shared pages, each counted once, with the daemon's.")
     answers = {tuple(worker.answer) for workers in results.values() for worker in workers}
     if len(answers) > 1:
