@@ -209,6 +209,7 @@ def deploys(client: shmtensor.Client, count: int) -> Work:
             follower.refresh(min_version=version, wait=60)
             with follower.current() as (_, entry):
                 assert entry.version == version
+        follower.close()
 
     return deploy_each
 
@@ -227,11 +228,11 @@ def jobs(paths: list[str]) -> dict[str, Job]:
             4,
             lambda client, count: stream(client, subscribers=count),
         ),
-        "backlog": Job("a queue's backlog of {} items of 4 KiB", 10_000, backlog),
-        "disk-entries": Job("a put and a get of {} entries of 128 KiB on disk", 50, on_disk),
+        "backlog": Job("a queue's backlog of {} items of 4 KiB", 5000, backlog),
+        "disk-entries": Job("a put and a get of {} entries of 128 KiB on disk", 30, on_disk),
         "disk-bytes": Job(
             "a put and a get of {} MiB on disk",
-            256,
+            128,
             lambda client, mib: on_disk(client, nbytes=mib * MIB),
         ),
         "intern": Job("intern of a model of {} MiB", 256, intern),
