@@ -70,7 +70,7 @@ def identity(paths: list[str], client: shmtensor.Client, count: int) -> Work:
 
 def cold_epoch(client: shmtensor.Client, count: int) -> Work:
     photos = Photos([f"photo {number}" for number in range(count)])
-    cached = CachedDataset(photos, "photos", max_bytes="4GiB", client=client)
+    cached: Any = CachedDataset(photos, "photos", max_bytes="4GiB", client=client)
     loader = torch.utils.data.DataLoader(cached, 64, shuffle=True)
 
     def epoch() -> None:
