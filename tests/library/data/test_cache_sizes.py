@@ -1,8 +1,10 @@
 """Clearing a cache, changing its bound, its growth under pressure, and its giving way."""
 
+import contextlib
 import os
 import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from shmtensor import InvalidRequestError, OutOfSpaceError
 from shmtensor._items.cache import cache_layout
 from shmtensor._units import KIB, MIB
 from shmtensor.data import SharedCache
-from tests.harness import stop, wait_until
+from tests.harness import stop, wait_until, with_small_tmpfs
 
 POLICIES = ["keep", "evict"]
 
@@ -237,3 +239,30 @@ def test_a_replaced_cache_that_grows_outlives_the_loss_of_the_newest(daemon, cli
         fill(again, range(stop_key - 4, stop_key), MIB)
         assert len(held(again, range(stop_key))) == stop_key
         assert [entry.state for entry in client.list(all=True)] == ["current"]
+
+
+@pytest.mark.slow
+def test_a_full_runtime_folder_is_named_as_the_cause(start_daemon):
+    daemon = start_daemon()
+    daemon.stop()
+    daemon._launcher = None
+    daemon._command[:0] = with_small_tmpfs(daemon.address / "state", "64k")
+    daemon.start()
+    # A record too long to share a file with others needs new room each time that it is written.
+    options = {"max_bytes": "64MiB", "when_full": "evict", "fingerprint": "long" * 200}
+    with daemon.connect() as client:
+        cache = SharedCache("c", client=client, **options)
+        cache["small"] = 1
+        ballast = Path(f"/proc/{daemon.process.pid}/root{daemon.address}/state/ballast")
+        with contextlib.suppress(OSError):
+            ballast.write_bytes(bytes(64 * KIB))
+        large = np.ones(8 * MIB, np.uint8)
+        with pytest.raises(
+            OutOfSpaceError, match=r"cannot grow.*runtime folder.*enlarge"
+        ) as raised:
+            cache["large"] = large
+        assert "quota" not in str(raised.value)
+        assert cache["small"] == 1
+        ballast.unlink()
+        cache["large"] = large
+        assert (cache["large"] == large).all()
