@@ -30,7 +30,7 @@ from shmtensor._items.items import Copy
 from shmtensor._os import libc, locks
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._tree.leaves import Buffer
-from shmtensor._units import MIB
+from shmtensor._units import KIB, MIB
 from shmtensor.errors import OutOfSpaceError
 
 Pair = tuple[bytes, items.Item]  # a key, which states its own length, and its value
@@ -39,6 +39,7 @@ _MOST_TRIES = 16  # for a range that no one has locked
 _MOMENT = 0.25  # seconds for which we wait while the log's shape is being changed
 _CLOSED = Shape(serial=-1, floor=1 << 63, base=1 << 63, old_ring=0)  # it has no values
 _LARGE = MIB  # from this size on, other threads may run while a value is copied
+_SHORT = 4 * KIB  # a record below this size is quicker to join to its head than to copy by itself
 _HEAD = items.HEAD.size
 _read_head = items.HEAD.unpack_from
 
@@ -342,7 +343,7 @@ def _copy(mapped: _Mapped, offset: int, key: bytes, item: items.Item, ring: int)
     view = mapped.view
     stop = offset + item.size
     end = stop + len(key)
-    if end <= ring and not item.pieces:
+    if end <= ring and not item.pieces and item.size < _SHORT:
         view[offset:end] = items.HEAD.pack(item.end, item.size) + item.record + key
     elif end <= ring:
         item.write(view[offset:stop], mapped.address + offset)

@@ -133,6 +133,7 @@ class Bundles:
             return False
         words = np.array([*indices, *itertools.accumulate(sizes), len(sizes)], "<i8")
         bundle = b"".join([*packed, words.tobytes()])
+        del packed  # so that the copies which follow reuse its memory, and fault in no new pages
         for _ in range(_TRIES):
             if self._offer(bundle, len(rows)):
                 break
