@@ -106,14 +106,19 @@ def describe_tensor(tensor: Any, findings: Findings) -> Description:
         sparse = tensor.detach().to_sparse().coalesce()
         yield "", (sparse.indices(), sparse.values())
     elif not tensor.is_meta:
-        digest = hashlib.sha256()
-        for piece in _pieces(tensor.detach()):
-            dense = piece.cpu().resolve_conj().resolve_neg().contiguous()
-            if dense.nbytes and not dense.data_ptr():
-                raise TypeError("it has no memory of its own")
-            # Not through `numpy()`, after which the tensor could never be resized.
-            digest.update(_memory(dense.data_ptr(), dense.nbytes))
-        yield digest.digest()
+        yield digest_of_tensor(tensor)
+
+
+def digest_of_tensor(tensor: Any) -> bytes:
+    """Of the values of a dense one, on any device."""
+    digest = hashlib.sha256()
+    for piece in _pieces(tensor.detach()):
+        dense = piece.cpu().resolve_conj().resolve_neg().contiguous()
+        if dense.nbytes and not dense.data_ptr():
+            raise TypeError("it has no memory of its own")
+        # Not through `numpy()`, after which the tensor could never be resized.
+        digest.update(_memory(dense.data_ptr(), dense.nbytes))
+    return digest.digest()
 
 
 def describe_buffer(buffer: Any, findings: Findings) -> Description:

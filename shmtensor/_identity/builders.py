@@ -18,6 +18,8 @@ from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
+_NEVER_FRESH = b"remote"  # stamps that `_unpack` rejects
+
 # For each name whose build drew numbers: the stamps of the version that this process last got, and
 # the generators' streams then. Asking again gives that version, though the generators have moved.
 _last_taken: dict[str | None, tuple[bytes, dict[str, object]]] = {}
@@ -64,6 +66,9 @@ class Builder:
         # The paths of a million files would not fit in a message otherwise.
         packed = zlib.compress(msgpack.packb([reads.stamps, draws]), 1)
         self.stamps = packed if reads.stamps or draws else b""
+        if reads.server:
+            self._obstacle = f"it reads from {reads.server}"
+            self.stamps = _NEVER_FRESH
 
     def skip_draws(self) -> None:
         """Move the generators past a spared build, so that a warm run equals a cold one."""

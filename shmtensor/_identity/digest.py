@@ -213,8 +213,8 @@ class _Walk:
             for name in self._held(os.environ):
                 yield fact(name) + self.digest(name, os.environ[name])
         torch = sys.modules.get("torch")
-        if "torch" in findings.libraries and torch and torch.get_default_dtype() != torch.float32:
-            yield fact(torch.get_default_dtype())
+        if "torch" in findings.libraries and torch:
+            yield from _torch_settings(torch, findings.has_code)
         for label, state in findings.generators:
             if not label.startswith(".") or label[1:] in findings.used:
                 yield state
@@ -233,6 +233,15 @@ class _Walk:
         for name in sorted(names):
             if not name.startswith("."):
                 yield from code.describe_import(name, (), set(), findings)
+
+
+def _torch_settings(torch: Any, has_code: bool) -> Iterator[bytes]:
+    """Those that change what code computes, unless they are as torch begins."""
+    if torch.get_default_dtype() != torch.float32:
+        yield fact(torch.get_default_dtype())
+    for device in ("cpu", "cuda"):
+        if has_code and torch.is_autocast_enabled(device):
+            yield fact(device, torch.get_autocast_dtype(device))
 
 
 def _members(members: set[Any] | frozenset[Any]) -> Description:

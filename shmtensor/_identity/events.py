@@ -12,9 +12,11 @@ from typing import Any
 from shmtensor._identity import libraries, stamps
 from shmtensor._identity.stamps import FILE, Subject
 
+NETWORK = frozenset({"socket.connect", "http.client.send"})
 AUDITED = frozenset(
     {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.chdir", "sqlite3.connect"}
     | {"subprocess.Popen", "os.system", "os.posix_spawn"}
+    | NETWORK
 )
 
 # What the code did with a subject.
@@ -22,8 +24,11 @@ READ = 0
 LOOKED = 1  # it asked whether the file is there, or named it to another program
 WROTE = 2
 APPENDED = 3
+USED = 4  # a server
 
 _HUB_VARIABLES = (b"HF_HOME", b"HF_HUB_CACHE", b"XDG_CACHE_HOME")
+# These ask a server only whether their files are up to date, and we see them read those files.
+_DOWNLOADERS = ("huggingface_hub", "datasets", "transformers")
 _WORDS = re.compile(rb"""[^\s'"<>|;&=(),]+""")
 # Code whose reads are no input: imports, tracebacks and logging.
 _MACHINERY = re.compile(
@@ -54,6 +59,19 @@ def uses(event: str, argument: Any, caller: FrameType) -> Iterator[tuple[Subject
             if b"/models--" in name or b"/datasets--" in name:
                 for variable in _HUB_VARIABLES:
                     yield (stamps.VARIABLE, variable), READ
+
+
+def server_of(event: str, argument: Any, caller: FrameType) -> str | None:
+    """The host that one of the `NETWORK` events is for, if the code may get data from it."""
+    address = argument[1] if event == "socket.connect" else (argument[0].host,)
+    if not isinstance(address, tuple) or _is_machinery(caller):
+        return None
+    frame: FrameType | None = caller
+    while frame and _role(frame.f_code.co_filename) != "user":
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _DOWNLOADERS:
+            return None
+        frame = frame.f_back
+    return str(address[0])
 
 
 def _file_uses(event: str, argument: Any, caller: FrameType) -> Iterator[tuple[Subject, int]]:

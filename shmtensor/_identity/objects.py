@@ -158,13 +158,13 @@ def _hdf5(node: Any, findings: Findings) -> Description:
     yield fact(node.name, stamps.settled(fd, os.fstat(fd)))
 
 
-def _has_only_attributes(cls: type) -> bool:
+def has_only_attributes(cls: type) -> bool:
     """Whether its objects have no room for anything but a `__dict__` and slots."""
-    pointers = len(_slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    pointers = len(slots_of(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     return not cls.__itemsize__ and cls.__basicsize__ <= object.__basicsize__ + pointers * _POINTER
 
 
-def _slots(cls: type) -> list[Any]:
+def slots_of(cls: type) -> list[Any]:
     return [
         member
         for base in cls.__mro__
@@ -176,9 +176,9 @@ def _slots(cls: type) -> list[Any]:
 
 def _instance(cls: type) -> Describer:
     """For an object that goes by its attributes, whatever a `__getstate__` would leave out."""
-    slots = _slots(cls)
+    slots = slots_of(cls)
     contents = next((each for each in _BUILT_IN if issubclass(cls, each)), None)
-    is_native = contents is None and not _has_only_attributes(cls)
+    is_native = contents is None and not has_only_attributes(cls)
 
     def describe(thing: Any, findings: Findings) -> Description:
         yield "", cls
@@ -206,7 +206,7 @@ def _pickled(thing: Any, findings: Findings) -> Description:
     try:
         recipe: Any = reducer(thing) if reducer else thing.__reduce_ex__(4)
     except Exception as error:
-        if not _has_only_attributes(type(thing)):
+        if not has_only_attributes(type(thing)):
             raise Underivable from error
         yield from _instance(type(thing))(thing, findings)
         return

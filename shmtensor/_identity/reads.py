@@ -18,7 +18,7 @@ import msgpack
 import msgspec
 
 from shmtensor._identity import events, spies, stamps
-from shmtensor._identity.events import APPENDED, LOOKED, READ, WROTE
+from shmtensor._identity.events import APPENDED, LOOKED, READ, USED, WROTE
 from shmtensor._identity.stamps import ABSENT, Subject
 from shmtensor._os import libc, unpatched
 from shmtensor._session import forks
@@ -28,6 +28,7 @@ class Reads:
     """A context manager. Afterwards `stamps` describes what the code inside read, or is empty."""
 
     stamps = b""
+    server: str | None = None  # one that the code talked to, and whose data no stamp covers
 
     def __enter__(self) -> Self:
         self._thread = unpatched.get_ident()
@@ -52,6 +53,8 @@ class Reads:
 
     def _note(self, subject: Subject, use: int, stamp: bytes | None = None) -> None:
         kind, name = subject
+        if kind == stamps.SERVER:
+            self.server = name.decode()
         if self._has_moved and kind <= stamps.LINK:
             subject = (kind, os.path.join(os.getcwdb(), name))
         if (subject, use) in self._uses:
@@ -196,6 +199,13 @@ class _EventRouter:
         elif event == "os.chdir":
             for reads in self.active:
                 reads._has_moved = True
+        elif event in events.NETWORK:
+            # Not to all listeners: a thread that reports metrics is at work for none of them.
+            starters = self._starters.get(threading.current_thread(), ())
+            server = events.server_of(event, argument, caller)
+            for reads in self.active:
+                if server and (reads._thread == unpatched.get_ident() or reads in starters):
+                    reads._note((stamps.SERVER, server.encode()), USED)
         else:
             for subject, use in events.uses(event, argument, caller):
                 for reads in listeners:

@@ -9,8 +9,11 @@ import random
 import sys
 from typing import Any, NamedTuple
 
+from shmtensor._identity.generators import waiting_seeds
+
 _WORD = 0xFFFFFFFF
 _MAX_CHOSEN_SEED = 1 << 52  # torch seeds itself with 64 random bits
+_MAX_CHOSEN_GPU_SEED = 1 << 36  # and a GPU with 53
 _MAX_TABLES = 1000  # of 624 numbers each: how far ahead a stream is followed
 
 # For each generator that a build moved: its states before and after, or None if it had no seed.
@@ -38,7 +41,14 @@ def states() -> dict[str, State]:
     torch = sys.modules.get("torch")
     if torch is not None:
         text = torch.get_rng_state().numpy().tobytes().hex()
-        found["torch"] = State(text, torch.initial_seed() < _MAX_CHOSEN_SEED, torch.initial_seed())
+        seed = torch.initial_seed()
+        waiting = waiting_seeds(torch.cuda) | waiting_seeds(getattr(torch, "xpu", None))
+        is_seeded = seed < _MAX_CHOSEN_SEED or seed in waiting
+        found["torch"] = State(text, is_seeded, seed)
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        offsets = {number: gpu.get_offset() for number, gpu in enumerate(gpus) if gpu.get_offset()}
+        is_seeded |= bool(waiting) or any(gpu.initial_seed() < _MAX_CHOSEN_GPU_SEED for gpu in gpus)
+        found["cuda"] = State(json.dumps(offsets), is_seeded)
     return found
 
 
@@ -46,7 +56,12 @@ def draws_since(before: dict[str, State]) -> Draws:
     draws: Draws = {}
     for name, new in states().items():
         old = before.get(name, State("", False))
-        if old.text != new.text:
+        if name == "cuda":
+            # No state matches these ends, so each seeded caller builds: to put a GPU's generator
+            # where a build left it, a warm call would have to start CUDA.
+            if new.text not in (old.text, "{}"):
+                draws[name] = ["", ""] if old.is_seeded else None
+        elif old.text != new.text:
             draws[name] = [old.text, new.text] if old.is_seeded else None
     return draws
 
@@ -88,7 +103,7 @@ def skip(draws: Draws) -> None:
             random.setstate((version, tuple(words), gauss))
         elif name == "numpy":
             sys.modules["numpy.random"].set_state(json.loads(ends[1]))
-        else:
+        elif name == "torch":
             torch = sys.modules["torch"]
             torch.set_rng_state(torch.frombuffer(bytearray.fromhex(ends[1]), dtype=torch.uint8))
 

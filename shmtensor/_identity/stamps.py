@@ -25,6 +25,7 @@ LINK = 3  # where a symbolic link points
 VARIABLE = 4
 VARIABLE_NAMES = 5
 WORKING_DIRECTORY = 6
+SERVER = 7  # it has no stamp
 
 ABSENT = b""
 MAX_TREE = 2_000_000  # names below one folder

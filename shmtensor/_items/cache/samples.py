@@ -27,6 +27,7 @@ class Samples:
         """`count` is the dataset's length. We call `connect` ourselves, since it may fail too."""
         self.cache: OpenCache | None = None
         self.detour = 0
+        self.name = terms.name
         self.is_unnamed = terms.name is None
         self._terms = terms
         self._coder = coder
@@ -55,9 +56,10 @@ class Samples:
         except _FAILURES as error:
             self._fail(error)
 
-    def take_detour(self, detour: int) -> None:
-        """Go over to another cache of the same name."""
-        self._open(self._terms._replace(fingerprint=f"{self._terms.fingerprint}, {detour:x}"))
+    def take_detour(self, detour: int, is_private: bool) -> None:
+        """Go over to another cache of the same name. No later job finds one that `is_private`."""
+        terms = self._terms._replace(fingerprint=f"{self._terms.fingerprint}, {detour:x}")
+        self._open(terms._replace(evictable=terms.evictable or is_private))
         self.detour = detour
 
     def usable(self) -> OpenCache | None:

@@ -11,9 +11,9 @@ cache their samples by their own indices. Four things keep a cached sample true:
 The process that wraps a dataset reads no sample by itself. That would open the handles which the
 dataset means to open in each worker.
 
-From the bottom up: `views` finds the source of an index, `summaries` and `rows` tell whether an
-array or the like was edited, `state` lists what a source is made of, `watch` notices changes to
-them all, `likeness` compares samples, `stored` is their form in the cache, `bundles` is a cheaper
-form for tables, `job_notes` is what a job's workers tell each other, `source` reads the real
-dataset, and `reader` joins them all to the cache.
+From the bottom up: `views` finds the source of an index, `summaries`, `contents` and `rows` tell
+whether an array or the like was edited, `state` lists what a source is made of, `watch` notices
+changes to them all, `likeness` compares samples, `stored` is their form in the cache, `bundles` is
+a cheaper form for tables, `job_notes` is what a job's workers tell each other, `source` reads the
+real dataset, and `reader` joins them all to the cache.
 """

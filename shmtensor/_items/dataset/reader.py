@@ -14,7 +14,7 @@ from shmtensor._items.dataset import bundles, stored, views
 from shmtensor._items.dataset.bundles import Bundles
 from shmtensor._items.dataset.job_notes import JobNotes, number_of
 from shmtensor._items.dataset.likeness import are_same
-from shmtensor._items.dataset.source import SourceDataset, Stamps
+from shmtensor._items.dataset.source import RemoteRead, SourceDataset, Stamps
 from shmtensor._items.dataset.views import Index
 from shmtensor._session.connection import Connection
 from shmtensor.errors import InvalidRequestError, OutOfSpaceError
@@ -38,6 +38,7 @@ class SampleReader:
     ) -> None:
         """If it `derives` an identity, the fingerprint in `terms` is only a part of that."""
         self._notes = JobNotes()
+        self._own_detour = secrets.randbits(64)  # to a cache that no other job finds
         found = views.sources_of(dataset)
         self._sources = [SourceDataset(each, self._notes, n) for n, each in enumerate(found)]
         if derives:
@@ -63,16 +64,11 @@ class SampleReader:
             identities = [source.watch.identity() for source in self._sources]
             fingerprint = _identity.of(sorted(set(identities)), coder, terms.fingerprint)
         except (_identity.Underivable, OutOfSpaceError) as error:
-            warnings.warn(
-                f"the cache {terms.name!r} serves only this job, since shmtensor cannot tell "
-                f"whether another job's dataset is the same: {error}. Pass a fingerprint= to "
-                "share it.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
+            _warn_of_own_cache(terms.name, str(error), stacklevel=6)
             return terms._replace(name=None)
         for source, identity in zip(self._sources, identities, strict=True):
             source.label = identity[:16]
+            source.minds_servers = terms.fingerprint is None
         self._sources.sort(key=lambda source: source.label)
         return terms._replace(fingerprint=f"dataset:{fingerprint}")
 
@@ -91,7 +87,7 @@ class SampleReader:
     def samples(self) -> Samples:
         """The cache that the job uses now. Any of its workers may have moved it to another."""
         if self._samples.detour != self._notes.detour:
-            self._samples.take_detour(self._notes.detour)
+            self._samples.take_detour(self._notes.detour, bool(self._notes.count("remote")))
         return self._samples
 
     def hurry(self, is_certain: bool) -> None:
@@ -102,6 +98,17 @@ class SampleReader:
 
     def read(self, source: SourceDataset, indices: Sequence[Index], as_batch: bool) -> list[Any]:
         """Copies of the samples. With `as_batch`, the dataset's `__getitems__` reads the misses."""
+        try:
+            return self._read(source, indices, as_batch)
+        except RemoteRead as server:
+            source.minds_servers = False
+            if not self._notes.count("remote"):
+                _warn_of_own_cache(self._samples.name, f"it reads from {server}", stacklevel=5)
+            self._notes.add("remote", 1)
+            self._notes.detour = self._own_detour
+        return self._read(source, indices, as_batch)
+
+    def _read(self, source: SourceDataset, indices: Sequence[Index], as_batch: bool) -> list[Any]:
         source.watch.poll(indices)
         if source.watch.salt is None:
             first = self._samples.copy(source.read_once(indices[:1], as_batch)[0][0])
@@ -268,6 +275,15 @@ class SampleReader:
         except (_identity.Underivable, OutOfSpaceError):
             digest = secrets.token_hex()
         self._notes.detour = number_of((cache.detour, index, digest))
+
+
+def _warn_of_own_cache(name: str | None, cause: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"the cache {name!r} serves only this job, since shmtensor cannot tell whether another "
+        f"job's dataset is the same: {cause}. Pass a fingerprint= to share it.",
+        RuntimeWarning,
+        stacklevel=stacklevel,
+    )
 
 
 class _StampChecker:

@@ -1,35 +1,43 @@
 """Checksums of the rows of a large array or list, so that a read can check just those it wants."""
 
 import array
+import functools
+import itertools
 import marshal
-import mmap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
-from shmtensor._items.dataset import summaries
+from shmtensor._identity import objects
+from shmtensor._items.dataset import contents, summaries
+from shmtensor._items.dataset.contents import ATOMS
 from shmtensor._tree.node_types import imported
 from shmtensor._units import KIB, MIB
 
 _RUN = 4 * KIB  # of an array's short rows, which share a checksum
 _LONGEST_ROW = 4 * MIB  # a longer one is hardly a sample, and is too slow to check on each read
-_MOST_MAPPED = 1024 * MIB  # that we read through, of what may be a file far larger than memory
-_MARSHAL_VERSION = 2  # later ones record which objects are shared or interned
 
 
 class RowSums:
-    def __init__(self, rows: Any) -> None:
+    """Of an array."""
+
+    def __init__(self, rows: Any, step: int = 0) -> None:
         self._rows = rows
         self._length = len(rows)
-        self._step = max(1, _RUN // rows[:1].nbytes) if isinstance(rows, np.ndarray) else 1
+        self._step = step or max(1, _RUN // rows[:1].nbytes)
         self._sums = array.array("I", map(self._sum, range(0, self._length, self._step)))
 
+    @staticmethod
+    def suits(rows: Any) -> bool:
+        """Whether it has rows, and they are cheap enough to go through."""
+        if not isinstance(rows, np.ndarray) or contents.is_mapped(rows):
+            return False
+        return rows.ndim > 0 and 0 < rows[:1].nbytes <= _LONGEST_ROW
+
     def _sum(self, start: int) -> int:
-        if isinstance(self._rows, np.ndarray):
-            return zlib.crc32(self._rows[start : start + self._step].tobytes())
-        return zlib.crc32(_bytes_of(self._rows[start]))
+        return zlib.crc32(self._rows[start : start + self._step].tobytes())
 
     def differ(self, indices: Iterable[object] | None = None) -> bool:
         """Whether one of these rows has changed, or with no `indices`, any row."""
@@ -50,12 +58,78 @@ class RowSums:
         return {n % length // self._step for n in numbers}
 
 
+class RecordSums(RowSums):
+    """Of a sequence of objects, each with all that it leads to.
+
+    What several records lead to, and a large array, is summed *apart*: once, and only when all rows
+    are checked. So a check of one record stays cheap, even if it leads to all the others.
+    """
+
+    def __init__(self, records: Any, watched: Container[object]) -> None:
+        """`watched` has the ids of the objects that are watched in another way."""
+        self._watched = watched
+        self._apart: dict[int, Any] = {}
+        # marshal is many times faster than a walk, but would read all of a mapped array.
+        self._tries_marshal = _is_plain([_fields(records[0]), _fields(records[-1])])
+        self._set_apart(records)
+        self._apart_sums = self._sum_apart()
+        super().__init__(records, step=1)
+
+    @staticmethod
+    def suits(items: Any) -> bool:
+        """Whether any can be edited in place."""
+        kinds = set(map(type, items))
+        if all(issubclass(kind, tuple) and not kind.__dictoffset__ for kind in kinds):
+            kinds = set(map(type, itertools.chain.from_iterable(items)))
+        return not all(kind in ATOMS or issubclass(kind, np.number | np.str_) for kind in kinds)
+
+    def _set_apart(self, records: Any) -> None:
+        owners: dict[int, int] = {}  # the first record that leads to each object
+        for number, record in enumerate(records):
+            waiting = [] if self._marshalled(record) else [record]
+            while waiting:
+                thing = waiting.pop()
+                for part in () if contents.is_array(thing) else contents.values_in(thing):
+                    if type(part) in ATOMS or id(part) in self._watched:
+                        continue
+                    if id(part) not in owners:
+                        waiting.append(part)
+                    if owners.setdefault(id(part), number) != number or _is_large(part):
+                        self._apart[id(part)] = part
+
+    def _marshalled(self, record: Any) -> bytes | None:
+        if not self._tries_marshal:
+            return None
+        try:
+            return marshal.dumps(_fields(record), contents.MARSHAL_VERSION)
+        except ValueError:
+            return None
+
+    def _enters(self, part: Any) -> bool:
+        return id(part) not in self._apart and id(part) not in self._watched
+
+    def _sum(self, start: int) -> int:
+        record = self._rows[start]
+        packed = self._marshalled(record)
+        return zlib.crc32(packed) if packed else contents.sum_within(record, self._enters)
+
+    def _sum_apart(self) -> list[int]:
+        return [contents.sum_within(part, self._enters) for part in self._apart.values()]
+
+    def differ(self, indices: Iterable[object] | None = None) -> bool:
+        if indices is None:
+            return super().differ() or self._sum_apart() != self._apart_sums
+        length = min(self._length, len(self._rows))
+        numbers = [n for n in indices if type(n) is int and -length <= n < length]
+        return super().differ(n for n in numbers if not _is_large(self._rows[n]))
+
+
 class WholeSum:
-    """In place of `RowSums`, for a large tensor or array whose rows we cannot check one by one."""
+    """For a large tensor or array whose rows we cannot check one by one."""
 
     def __init__(self, thing: Any) -> None:
         self._thing = thing
-        self._seen = self._sum()
+        self._seen = contents.sum_of_array(thing)
 
     @staticmethod
     def suits(thing: Any) -> bool:
@@ -63,59 +137,33 @@ class WholeSum:
         if isinstance(thing, np.ndarray):
             return thing.flags.writeable and thing.nbytes > summaries.MOST_HASHED
         is_tensor = isinstance(thing, imported("torch", "Tensor"))
-        return is_tensor and len(summaries.memory_of(thing)) > summaries.SMALL_TENSOR
-
-    def _sum(self) -> object:
-        thing = self._thing
-        if not isinstance(thing, np.ndarray):
-            memory = summaries.memory_of(thing)
-            return zlib.crc32(memory) if len(memory) <= _MOST_MAPPED else None
-        if thing.nbytes > _MOST_MAPPED and _is_mapped(thing):
-            if not isinstance(thing, np.memmap) or thing.filename is None:
-                return None
-            thing.flush()  # only the first write to a page since its last flush moves the times
-            return summaries.file_status(thing)
-        total = 0
-        flags: Any = ["external_loop", "buffered", "refs_ok"]
-        for piece in np.nditer(thing, flags, buffersize=max(1, MIB // thing.itemsize)):
-            total = zlib.crc32(piece.tobytes(), total)  # type: ignore[attr-defined]
-        return total
+        return is_tensor and not 0 < len(summaries.memory_of(thing)) <= summaries.SMALL_TENSOR
 
     def differ(self, indices: Iterable[object] | None = None) -> bool:
-        return indices is None and self._sum() != self._seen
+        return indices is None and contents.sum_of_array(self._thing) not in (self._seen, None)
 
     def accept(self, indices: Iterable[object]) -> None:
         """It knows no rows, so it has none to take as they are."""
 
 
-def can_sum(rows: Any) -> bool:
-    """Whether it has rows that can be edited in place, and are cheap enough to go through."""
-    if isinstance(rows, np.ndarray):
-        return rows.ndim > 0 and 0 < rows[:1].nbytes <= _LONGEST_ROW and not _is_mapped(rows)
-    if not isinstance(rows, list) or not rows:
-        return False
-    return isinstance(rows[0], list | dict) or type(rows[0]).__dictoffset__ != 0
+def _is_large(thing: Any) -> bool:
+    if isinstance(thing, np.ndarray):
+        return thing.nbytes > _LONGEST_ROW or contents.is_mapped(thing)
+    return contents.is_array(thing) and not 0 < len(summaries.memory_of(thing)) <= _LONGEST_ROW
 
 
-def _is_mapped(memory: Any) -> bool:
-    """A mapped file may be far larger than the machine's memory."""
-    while isinstance(memory, np.ndarray | memoryview):
-        memory = memory.obj if isinstance(memory, memoryview) else memory.base
-    return isinstance(memory, mmap.mmap)
+def _fields(record: Any) -> Any:
+    """The attributes of an object that has nothing else, and otherwise the record itself."""
+    return vars(record) if _has_only_a_dict(type(record)) else record
 
 
-def _bytes_of(record: Any) -> bytes:
-    """Its plain fields by their values, and the others by which objects they are."""
-    fields = record if isinstance(record, list | dict) else getattr(record, "__dict__", [record])
-    try:
-        return marshal.dumps(fields, _MARSHAL_VERSION)
-    except ValueError:
-        values = fields.values() if isinstance(fields, dict) else fields
-        return b"".join(map(_field_bytes, values))
+@functools.lru_cache(1024)
+def _has_only_a_dict(kind: type) -> bool:
+    is_native = not objects.has_only_attributes(kind)
+    return bool(kind.__dictoffset__) and not is_native and not objects.slots_of(kind)
 
 
-def _field_bytes(value: Any) -> bytes:
-    try:
-        return marshal.dumps(value, _MARSHAL_VERSION)
-    except ValueError:
-        return id(value).to_bytes(8)
+def _is_plain(value: Any, depth: int = 6) -> bool:
+    if type(value) not in (list, tuple, dict, set) or not depth:
+        return type(value) in ATOMS
+    return all(_is_plain(each, depth - 1) for each in contents.values_in(value))

@@ -1,13 +1,11 @@
 """Reading the real dataset, and refusing one that would not give the same sample again."""
 
-import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from shmtensor import _identity
+from shmtensor._identity.generators import state_of
 from shmtensor._items.dataset import bundles, state
 from shmtensor._items.dataset.job_notes import JobNotes
 from shmtensor._items.dataset.likeness import are_same
@@ -31,6 +29,10 @@ _CURE = (
 Stamps = list[bytes]
 
 
+class RemoteRead(Exception):
+    """A read has used a server, whose data no identity covers. The text names the server."""
+
+
 class SourceDataset:
     """One dataset that has samples of its own."""
 
@@ -40,6 +42,7 @@ class SourceDataset:
         self.length = len(dataset) if hasattr(dataset, "__len__") else 0
         self.start = 0  # the key of its first sample
         self.label = str(number)  # tells it from the cache's other sources, in any job
+        self.minds_servers = False  # whether a read that uses one raises `RemoteRead`
         self._was_only_a_table = bundles.is_only_a_table(dataset)
         self._notes = notes
         self._misses = 0
@@ -173,6 +176,8 @@ class SourceDataset:
                 result = method(argument)
         finally:
             has_made = self.watch.note_read()
+        if reads.server and self.minds_servers:
+            raise RemoteRead(reads.server)
         stamps = reads.stamps
         self._has_read = True
         self._latest_size = len(stamps)
@@ -185,22 +190,4 @@ class SourceDataset:
         return result, list(dict.fromkeys([*self._lasting, stamps]))
 
     def _random_state(self) -> list[object]:
-        return [_identity.random_state(), *map(_state_of, self.watch.inventory.generators)]
-
-
-def _state_of(generator: Any) -> object:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return _plain(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return _plain(generator.get_state(legacy=False))
-    return generator.get_state().numpy().tobytes()
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, dict):
-        return [_plain(item) for item in value.values()]
-    return value.tobytes() if isinstance(value, np.ndarray) else value
+        return [_identity.random_state(), *map(state_of, self.watch.inventory.generators)]

@@ -7,10 +7,8 @@ import dis
 import functools
 import itertools
 import os
-import pathlib
 import random
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -19,23 +17,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmtensor._identity import libraries, objects
 from shmtensor._items.dataset import rows, summaries
+from shmtensor._items.dataset.contents import ATOMS, MACHINERY
 from shmtensor._tree.node_types import imported
 from shmtensor._units import KIB
 
 ABSENT: Any = object()  # the value of an attribute that is not there
 
-_MOST_THINGS = 4096  # that we look into. Those nearest to the dataset come first.
+_MOST_THINGS = 4096  # that we watch one by one, from the dataset outwards. The rest are summed.
 _MOST_ITEMS = 1024  # of a container whose items we look into
 _MOST_NAMES = 16  # of a dict whose items we take for settings, and watch one by one
 _LEAST_SUMMED = 64 * KIB  # of an array whose rows we check as they are read
-_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
-_ATOMS |= {pathlib.PosixPath, pathlib.PurePosixPath}  # which fill in attributes as they are used
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-# Their objects change by themselves, and say nothing about samples.
-_MACHINERY = frozenset(
-    ["shmtensor", "logging", "threading", "queue", "socket", "asyncio", "concurrent", "weakref"]
-)
 _ENTROPY = frozenset(["urandom", "getrandom", "SystemRandom", "secrets", "uuid4"])
 _SEEDERS = frozenset(["default_rng", "RandomState", "Random", "SeedSequence", "PCG64", "seed"])
 
@@ -96,32 +89,51 @@ class Spot:
 class Filling:
     """The contents of a container or an array, as we last saw them."""
 
-    def __init__(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
+    def __init__(
+        self,
+        where: Whereabouts,
+        thing: Any,
+        place: Spot | None,
+        watched: set[object],
+        is_entered: bool = True,
+    ) -> None:
+        """A container's items are among the ids in `watched` if it `is_entered`."""
         self.where = where.then(...)
         self.thing = thing
         self.place = place  # that holds the thing
+        self._watched = watched
+        self._is_entered = is_entered
         self.look()
 
     def look(self) -> None:
-        self.seen: Any = (
-            self.thing.copy() if self._is_container() else summaries.summary(self.thing)
-        )
-        self._glanced = summaries.glance(self.thing)
-        self.sums: rows.RowSums | rows.WholeSum | None = None
-        if _has_many_rows(self.thing):
-            self.sums = rows.RowSums(self.thing)
-        elif rows.WholeSum.suits(self.thing):
-            self.sums = rows.WholeSum(self.thing)
+        thing = self.thing
+        self.seen: Any = _copy(thing) if self._is_container() else summaries.summary(thing)
+        self._glanced = summaries.glance(thing)
+        self.sums = self._make_sums()
+
+    def _make_sums(self) -> rows.RowSums | rows.WholeSum | None:
+        thing = self.thing
+        if self._is_container():
+            if self._is_entered:
+                return None
+            items = thing.values() if isinstance(thing, dict) else thing
+            if not rows.RecordSums.suits(items):
+                return None
+            return rows.RecordSums(thing if type(thing) is list else list(items), self._watched)
+        if rows.RowSums.suits(thing):
+            if thing.dtype == object and rows.RecordSums.suits(thing.ravel("K")):
+                return rows.RecordSums(thing, self._watched)
+            if thing.nbytes > _LEAST_SUMMED:
+                return rows.RowSums(thing)
+        return rows.WholeSum(thing) if rows.WholeSum.suits(thing) else None
 
     def sum_rows_if_a_column(self, samples: int) -> None:
         """Give `sums` to a small array too, if it is long enough to have a row for each sample."""
-        thing = self.thing
-        is_array = isinstance(thing, np.ndarray) and rows.can_sum(thing)
-        if self.sums is None and is_array and len(thing) >= samples:
-            self.sums = rows.RowSums(thing)
+        if self.sums is None and rows.RowSums.suits(self.thing) and len(self.thing) >= samples:
+            self.sums = rows.RowSums(self.thing)
 
     def _is_container(self) -> bool:
-        return isinstance(self.thing, list | dict | set | deque)
+        return isinstance(self.thing, list | tuple | dict | set | deque)
 
     @property
     def cost(self) -> float:
@@ -148,17 +160,15 @@ class Filling:
         )
 
 
+def _copy(container: Any) -> Any:
+    return container if isinstance(container, tuple) else container.copy()
+
+
 def are_equal(one: Any, other: Any) -> bool:
     try:
         return bool(one == other)
     except Exception:  # they hold arrays, which are not the same objects
         return False
-
-
-def _has_many_rows(thing: Any) -> bool:
-    if isinstance(thing, np.ndarray):
-        return thing.nbytes > _LEAST_SUMMED and rows.can_sum(thing)
-    return isinstance(thing, list) and len(thing) > _MOST_ITEMS and rows.can_sum(thing)
 
 
 def is_generator(thing: object) -> bool:
@@ -176,16 +186,29 @@ class Inventory:
         self.generators: list[Any] = []
         self.takes_entropy = False  # whether its code asks the system for random numbers
         self._waiting: deque[tuple[Whereabouts, Any, Spot | None]] = deque()
+        self._unentered: list[tuple[Whereabouts, Any, Spot | None]] = []
         self._visited: set[object] = set()
         self._meet(Whereabouts((), None, ()), dataset, None)
         for _ in range(_MOST_THINGS):
             if not self._waiting:
                 break
             self._enter(*self._waiting.popleft())
+        if self._waiting:
+            rest = [thing for _, thing, _ in self._waiting]
+            self._unentered.append((Whereabouts(("the rest",), None, ("the rest",)), rest, None))
         self._waiting.clear()
+        # These come last, since their sums leave out whatever else we have met.
+        self.fillings += [Filling(*each, self._visited, False) for each in self._unentered]
+        self._unentered.clear()
+
+    def _add_filling(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
+        if isinstance(thing, np.ndarray) and thing.dtype == object:
+            self._unentered.append((where, thing, place))
+        else:
+            self.fillings.append(Filling(where, thing, place, self._visited))
 
     def _meet(self, where: Whereabouts, thing: object, place: Spot | None) -> None:
-        if type(thing) not in _ATOMS and thing is not ABSENT and id(thing) not in self._visited:
+        if type(thing) not in ATOMS and thing is not ABSENT and id(thing) not in self._visited:
             self._visited.add(id(thing))
             self._waiting.append((where, thing, place))
 
@@ -222,7 +245,9 @@ class Inventory:
                 or thing.flags.writeable
                 or summaries.shows_a_file(thing)
             ):
-                self.fillings.append(Filling(where, thing, place))
+                self._add_filling(where, thing, place)
+            elif isinstance(thing.base, np.memmap) or _owns_its_memory(thing.base):
+                self._meet(where.then("base"), thing.base, None)  # it may be edited under the view
             return
         elif summaries.is_frame(thing):
             self._enter_frame(where, thing, place)
@@ -238,18 +263,21 @@ class Inventory:
             self._enter_object(where.then("__dict__"), thing)
 
     def _enter_container(self, where: Whereabouts, thing: Any, place: Spot | None) -> None:
+        if len(thing) > _MOST_ITEMS:
+            self._unentered.append((where, thing, place))
+            return
         if not isinstance(thing, tuple):
-            self.fillings.append(Filling(where, thing, place))
-        if len(thing) <= _MOST_ITEMS and not isinstance(thing, set):
+            self._add_filling(where, thing, place)
+        if not isinstance(thing, set):
             for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
-                if type(item) not in _ATOMS:
+                if type(item) not in ATOMS:
                     self._meet(where.then(key), item, None)
 
     def _enter_frame(self, where: Whereabouts, frame: Any, place: Spot | None) -> None:
-        self.fillings.append(Filling(where, frame, place))
+        self._add_filling(where, frame, place)
         for number, store in enumerate(summaries.stores_of(frame)):
             if isinstance(store, np.ndarray):  # which has the frame's rows as its columns
-                self.fillings.append(Filling(where.then(f"store {number}"), store.T, None))
+                self._add_filling(where.then(f"store {number}"), store.T, None)
         self._enter_object(where, frame)
 
     def _enter_object(self, where: Whereabouts, thing: Any) -> None:
@@ -258,7 +286,7 @@ class Inventory:
         package = module.partition(".")[0]
         if module == "multiprocessing.sharedctypes":
             self._meet(where.then("value"), thing.get_obj(), None)
-        if package in _MACHINERY or package == "multiprocessing":
+        if package in MACHINERY:
             return
         for name in _WRAPPED.get(kind, ()):
             self._meet(where.then(name), getattr(thing, name), None)
@@ -266,17 +294,14 @@ class Inventory:
             where = Whereabouts(where.path, thing, ())
         if kind.__dictoffset__ and type(vars(thing)) is dict:
             self._add_table(where, vars(thing))
-        for base in kind.__mro__:
-            if "__slots__" in vars(base):
-                for name, member in vars(base).items():
-                    if isinstance(member, types.MemberDescriptorType):
-                        self._add_place(where.then(name), Attributes(thing), name)
+        for slot in objects.slots_of(kind):
+            self._add_place(where.then(slot.__name__), Attributes(thing), slot.__name__)
         self._meet(where.then("__class__"), kind, None)
 
     def _enter_class(self, where: Whereabouts, kind: type) -> None:
         module = sys.modules.get(kind.__module__)
         is_built_in = kind.__module__ in sys.builtin_module_names
-        if is_built_in or _is_library(getattr(module, "__file__", None) or "", kind.__module__):
+        if is_built_in or libraries.is_library_file(getattr(module, "__file__", None) or ""):
             return
         for name, member in list(vars(kind).items()):
             if name == "__init__":
@@ -288,7 +313,7 @@ class Inventory:
 
     def _enter_function(self, where: Whereabouts, function: types.FunctionType) -> None:
         code = function.__code__
-        if _is_library(code.co_filename, function.__module__):
+        if libraries.is_library_file(code.co_filename):
             return
         names, takes_entropy = _read_code(code)
         self.takes_entropy |= takes_entropy
@@ -333,6 +358,10 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 }
 
 
+def _owns_its_memory(thing: object) -> bool:
+    return isinstance(thing, np.ndarray) and thing.flags.owndata
+
+
 def _holds_settings(table: dict[Any, Any]) -> bool:
     """An empty dict is more likely to be filled with data, as one that remembers samples is."""
     return 0 < len(table) <= _MOST_NAMES and all(type(key) is str for key in table)
@@ -342,13 +371,7 @@ def _is_users_module(thing: object) -> bool:
     if not isinstance(thing, types.ModuleType):
         return False
     file = vars(thing).get("__file__")
-    return isinstance(file, str) and not _is_library(file, thing.__name__)
-
-
-def _is_library(file: str, module: str | None) -> bool:
-    if (module or "").partition(".")[0] == "shmtensor":
-        return True
-    return file.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages/" in file
+    return isinstance(file, str) and not libraries.is_library_file(file)
 
 
 @functools.lru_cache(1024)

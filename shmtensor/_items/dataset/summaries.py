@@ -46,7 +46,7 @@ def glance(thing: Any) -> object:
         return len(thing), thing[:: len(thing) // _GLANCE + 1]
     if isinstance(thing, np.ndarray) and thing.flags.writeable:
         return thing.shape, thing.flat[:: thing.size // _GLANCE + 1].tobytes()
-    return len(thing) if isinstance(thing, dict | set | deque) else summary(thing)
+    return len(thing) if isinstance(thing, tuple | dict | set | deque) else summary(thing)
 
 
 def shows_a_file(thing: object) -> bool:
@@ -79,9 +79,13 @@ def memory_of(tensor: Any) -> Any:
     return (ctypes.c_char * nbytes).from_address(tensor.data_ptr())
 
 
-def _is_readable(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     is_strided = not tensor.is_nested and tensor.layout is sys.modules["torch"].strided
-    return is_strided and tensor.is_cpu and not tensor.is_quantized
+    return is_strided and not tensor.is_quantized
+
+
+def _is_readable(tensor: Any) -> bool:
+    return is_dense(tensor) and tensor.is_cpu
 
 
 def summary(thing: Any) -> object:

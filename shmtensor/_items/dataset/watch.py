@@ -285,9 +285,7 @@ class ChangeWatch:
     def _describe(self, part: Part) -> str:
         """A text that is the same wherever this change is made, or none if it changes nothing."""
         path = part.where.path
-        value = part.thing if isinstance(part, Filling) else part.now()
-        if isinstance(part, Filling) and not isinstance(value, list | dict | set):
-            value = state.plain_contents(value)
+        value = state.plain_contents(part.thing) if isinstance(part, Filling) else part.now()
         try:
             return f"{path} {'absent' if value is ABSENT else _identity.of(value)}"
         except OutOfSpaceError:

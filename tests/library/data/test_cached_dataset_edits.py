@@ -1,7 +1,11 @@
 """Edits within a run that are too small for a comparison of a few hits to find."""
 
+import dataclasses
+import itertools
+import mmap
 import os
 import pickle
+import tempfile
 import types
 
 import numpy as np
@@ -9,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 
+from shmtensor._items.dataset import contents, state
 from shmtensor._units import MIB
 from shmtensor.data import CachedDataset
 
@@ -181,3 +186,73 @@ def test_one_item_of_a_tensor_through_data(wrap, length, step):
 def test_one_item_of_a_large_writable_memory_map(wrap, tmp_path):
     rows = np.memmap(tmp_path / "labels", np.int64, "w+", shape=5_000_000)
     assert_takes_effect(wrap, Rows(rows, item), lambda: rows.put(EDITED, 1))
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    label: int = 0
+    owner: object = None
+
+
+def linked():
+    """Each leads to all the others."""
+    boxes = [Box() for _ in range(1100)]
+    for box, following in itertools.pairwise(boxes):
+        box.owner = following
+    return [{"box": box} for box in boxes]
+
+
+NESTED = {
+    "in a list": lambda: [{"box": Box()} for _ in range(1100)],
+    "in a tuple": lambda: tuple({"box": Box()} for _ in range(1100)),
+    "in a dict": lambda: {number: {"box": Box()} for number in range(1100)},
+    "in an array": lambda: np.array([{"box": Box()} for _ in range(1100)]),
+    "linked": linked,
+    "far from the dataset": lambda: [{"a": [1], "b": [2], "box": Box()} for _ in range(1000)],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", NESTED)
+def test_an_object_within_a_record(wrap, monkeypatch, kind):
+    monkeypatch.setattr(state, "_MOST_THINGS", 50)
+    rows = NESTED[kind]()
+    source = Rows(rows, lambda rows, index: rows[index]["box"].label)
+    assert_takes_effect(wrap, source, lambda: setattr(rows[EDITED]["box"], "label", 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_an_array_within_a_record_is_noticed_at_once(wrap, zeros):
+    rows = [(zeros(2), "text") for _ in range(1100)]
+    cached = wrap(Rows(rows, lambda rows, index: int(rows[index][0][0])))
+    epoch(cached)
+    assert cached[0] == cached[1] == 0
+    rows[EDITED][0][0] = 1
+    assert cached[EDITED] == 1
+
+
+class Subclass(torch.Tensor):
+    """As with a tensor on a GPU, its memory is read only through torch."""
+
+
+def test_a_tensor_that_is_not_plain_memory(wrap):
+    rows = torch.zeros(1000).as_subclass(Subclass)
+    assert_takes_effect(wrap, Rows(rows, item), lambda: rows.data[EDITED].add_(1))
+
+
+def test_the_array_under_a_read_only_view(wrap):
+    rows = np.zeros(100)
+    assert_takes_effect(wrap, Rows(np.broadcast_to(rows, 100), item), lambda: rows.put(EDITED, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["disk", "tmpfs", "no file"])
+@pytest.mark.parametrize("flags", [mmap.MAP_SHARED, mmap.MAP_PRIVATE])
+def test_a_mapped_tensor_that_is_too_large_to_read(wrap, monkeypatch, tmp_path, place, flags):
+    monkeypatch.setattr(contents, "_MOST_MAPPED", 0)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm" if place == "tmpfs" else tmp_path) as file:
+        file.truncate(MIB)
+        memory = mmap.mmap(-1 if place == "no file" else file.fileno(), MIB, flags)
+        rows = torch.frombuffer(memory, dtype=torch.uint8)
+        assert_takes_effect(wrap, Rows(rows, item), lambda: rows.data[EDITED].add_(1))

@@ -1,6 +1,7 @@
 """A build that draws from the global generators gives what it would with no cache."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -99,3 +100,40 @@ def test_models_of_other_seeds_are_shared_only_if_equal(client, build, versions,
         assert (model.weight.tolist(), torch.rand(1)) == expected
         assert unshared(model) == []
     assert client.info("w").version == versions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [2**52, 2**63 + 5, -1])
+def test_a_large_seed_is_a_seed(client, number):
+    seed, draw = GENERATORS["torch"]
+    for each, version in [(number, 1), (number, 1), (number + 1, 2)]:
+        seed(each)
+        expected = [draw(), draw()]
+        seed(each)
+        assert [client.get_or_create("w", draw), draw()] == expected
+        assert client.info("w").version == version
+
+
+def test_a_build_that_draws_on_a_seeded_gpu_is_run_each_time(client, monkeypatch):
+    gpu = types.SimpleNamespace(offset=0, get_offset=lambda: gpu.offset, initial_seed=lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", (gpu,))
+
+    def draw():
+        torch.cuda.default_generators[0].offset += 4
+        return torch.cuda.default_generators[0].offset
+
+    for version in (1, 2):
+        gpu.offset = 0
+        assert client.get_or_create("w", draw) == gpu.offset == 4
+        assert client.get_or_create("fixed", lambda: 7) == 7
+        assert (client.info("w").version, client.info("fixed").version) == (version, 1)
+
+
+def test_autocast_counts(client):
+    def build():
+        return torch.ones(2, 2) @ torch.ones(2, 2)
+
+    assert client.get_or_create("w", build).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert client.get_or_create("w", build).dtype == torch.bfloat16
