@@ -49,8 +49,7 @@ class Backend(ABC):
     def free(self, segment: Segment) -> None:
         """Give up a segment, whether or not it was committed."""
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """The serving process is ending. What can outlive it must be left as it is."""
 
     # A back end hands its memory over in one of two ways, and overrides the methods for that way.

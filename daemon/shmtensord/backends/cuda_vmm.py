@@ -42,6 +42,3 @@ class ExportedBackend(Backend):
     def free(self, segment: Segment) -> None:
         self.awaited.discard(segment.id)
         self._files.remove(segment)
-
-    def close(self) -> None:
-        pass

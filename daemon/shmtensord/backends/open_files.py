@@ -120,9 +120,6 @@ class FileBackend(Backend):
     def free(self, segment: Segment) -> None:
         self._files.remove(segment)
 
-    def close(self) -> None:
-        pass
-
     def _is_new(self, segment: Segment) -> bool:
         """False once it is committed, and for memory that was adopted from a client."""
         return segment.id in self._files.unfinished

@@ -55,7 +55,6 @@ class FdStore:
             os.write(mark.fd, new_id().encode())
             holder.store(_EPOCH, mark.fd)
         self.epoch = os.pread(mark.fd, 64, 0).decode()
-        self.capacity = holder.capacity
         self._passed = {_identity(name, h.fd): (name, h) for name, h in passed if is_segment(name)}
         self._names: dict[str, str] = {}  # by segment id
         self._unused_names: list[str] = []
@@ -87,7 +86,7 @@ class FdStore:
         for name in orphans:
             self._holder.discard(name)
         self._passed.clear()
-        every_name = (f"s{number:x}" for number in reversed(range(self.capacity)))
+        every_name = (f"s{number:x}" for number in reversed(range(self._holder.capacity)))
         self._unused_names = [name for name in every_name if name not in in_use]
 
     # While serving

@@ -36,9 +36,7 @@ class NumberFile:
     def __init__(self, folder: Handle, numbers: LastNumbers) -> None:
         self._folder = folder
         self._numbers = numbers
-        self._file: Handle | None = (
-            None  # None while the file may lack something that `numbers` has
-        )
+        self._file: Handle | None = None  # None while it may lack something that `numbers` has
 
     def load(self) -> None:
         """Read the file, in either format. A damaged row costs only itself."""

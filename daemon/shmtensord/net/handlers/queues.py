@@ -96,7 +96,7 @@ def _is_needed(arena: int, key: bytes, header_fd: int, notes: int) -> bool:
         queued = {slot for slot, mark in enumerate(marks) if mark == arena_layout.QUEUED}
         if queued & queue_layout.slots_in(header.notes_in_hands(), key):
             return True
-        if header.is_old:  # a consumer of release 48bed02 has read these notes, and was refused
+        if header.is_old:  # a consumer of release 0.1.0 has read these notes, and was refused
             os.set_blocking(notes, False)
             with contextlib.suppress(BlockingIOError):
                 os.write(notes, queue_layout.note_of(key, min(queued)))
