@@ -15,6 +15,7 @@ after this step knows which format the file had.
     folders.py    chooses among a folder's files, as transformers and diffusers would
     shards.py     merges files that each hold some of the tensors, whole
     ranks.py      joins files that each hold a piece of every tensor
+    ties.py       ties the tensors that an export had to write as copies
     formats/      describes one file
     files.py      a file's bytes, and the errors that name it
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 import torch
 
-from shmtensor._checkpoints import destinations
+from shmtensor._checkpoints import destinations, ties
 from shmtensor._checkpoints.contents import children, dotted, is_state_dict, leaves
 from shmtensor._checkpoints.formats import safetensors
 from shmtensor._checkpoints.options import ExportFormat, FilePath
@@ -72,7 +72,7 @@ def export(
             writers = {whole.name: TorchFile(name, tree, metadata | dict(given)).write}
         else:
             tensors, values = _flatten(name, tree)
-            metadata |= values | {"format": "pt"} | dict(given)
+            metadata |= values | ties.note(tensors) | {"format": "pt"} | dict(given)
             writers = _writers(whole, _split(tensors, limit) if limit else [tensors], metadata)
         if target is None:
             stream = io.BytesIO()
@@ -118,10 +118,8 @@ def _required_format(
 
 def _lossless_format(name: str, tree: Any, required: ExportFormat | None) -> ExportFormat:
     """A format that gives the tree back: the required one, or else safetensors if that does."""
-    if required == "torch":
-        return required
     fault = _shape_fault(tree)
-    if fault and required:
+    if fault and required == "safetensors":
         raise CheckpointError(
             f"cannot export {name!r} as safetensors, which holds only a flat dict of tensors: "
             f"{fault}; write one .pt file to keep the tree, or flatten it with {_FLAT}"

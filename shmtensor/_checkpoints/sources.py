@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from shmtensor._checkpoints import folders, hub, ranks, shards
+from shmtensor._checkpoints import folders, hub, ranks, shards, ties
 from shmtensor._checkpoints.contents import Checkpoint, ReadRequest
 from shmtensor._checkpoints.files import DiskFile, MemoryFile, blaming, some, unreadable
 from shmtensor._checkpoints.formats import signatures
@@ -55,7 +55,7 @@ def _read_file(path: Path, request: ReadRequest) -> Checkpoint:
 def _whole(
     checkpoint: Checkpoint, request: ReadRequest, *, has_siblings: bool = False
 ) -> Checkpoint:
-    """Check a source that was not read as a folder of ranks' files, but may be one of those."""
+    """Finish a source that was not read as a folder of ranks' files, but may be one of those."""
     is_one_ranks = ranks.SHARDING in checkpoint.metadata and len(checkpoint.files) == 1
     if not is_one_ranks:
         _refuse_options(checkpoint.source, request, "num_ranks")
@@ -63,6 +63,7 @@ def _whole(
         if is_one_ranks:
             ranks.require_whole(checkpoint, request.num_ranks, has_siblings)
         checkpoint.metadata.pop(ranks.SHARDING, None)
+        ties.restore(checkpoint)
     return checkpoint
 
 

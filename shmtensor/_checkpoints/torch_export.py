@@ -84,8 +84,8 @@ class TorchFile:
 
     def _refuse(self, value: object, path: Path) -> NoReturn:
         raise CheckpointError(
-            f"cannot export {self._name!r}: {format_path(path)} is a {type(value).__name__}, which "
-            "torch.load refuses; publish it as a smaller number or as text"
+            f"cannot export {self._name!r}: {format_path(path)} is of type {type(value).__name__}, "
+            "with a value that torch.load refuses; publish it as a smaller number or as text"
         )
 
 

@@ -47,6 +47,28 @@ def test_a_nested_tree_gets_dotted_keys_and_its_values_become_metadata(export, t
     assert_same(safetensors.torch.load(lone), {"tensor": torch.ones(2)})
 
 
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 64}])
+def test_tied_tensors_are_tied_again_by_a_load(client, export, tmp_path, options):
+    weight = torch.randn(4, 4)
+    state = {"embed": weight, "equal": weight.clone(), "head": weight.detach()}
+    export(state, tmp_path, **options)
+    assert client.put_checkpoint("back", tmp_path).metadata == {"step": "7", "format": "pt"}
+    back = client.get("back")
+    assert_same(back, state)
+    assert back["head"] is back["embed"] is not back["equal"]
+
+
+def test_a_copy_that_another_program_has_edited_is_not_tied(client, export, tmp_path):
+    weight = torch.ones(300_000)
+    export({"embed": weight, "head": weight}, tmp_path / "old")
+    state = {"embed": weight, "head": weight.clone()}
+    state["head"][-1] = 2
+    with safetensors.safe_open(tmp_path / "old", "pt") as file:
+        safetensors.torch.save_file(state, tmp_path / "new", file.metadata())
+    client.put_checkpoint("back", tmp_path / "new")
+    assert_same(client.get("back"), state)
+
+
 def test_a_retired_version(client, export):
     version = client.put("model", weights(1)).version
     with client.lease("model"):
