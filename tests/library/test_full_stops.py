@@ -183,15 +183,44 @@ def test_a_follower_that_missed_the_delete_brings_nothing_back(daemon, client, s
     assert (wake(program), client.list()) == (1, [])
 
 
-def test_a_missed_delete_from_the_disk_holds_without_the_runtime_folder(
-    daemon, client, full_stop, sleeper
-):
-    client.put("w", np.ones(4), strategy="disk")
+@pytest.mark.parametrize("kind", ["disk", pytest.param("file_descriptor", marks=pytest.mark.slow)])
+def test_a_missed_delete_holds_without_the_runtime_folder(daemon, client, full_stop, sleeper, kind):
+    client.put("w", np.ones(4), strategy=kind)
     program = sleeper()
     daemon.crash()
     client.delete("w")
     full_stop()
     assert (wake(program), client.list()) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_forked_worker_that_missed_the_delete_brings_nothing_back(daemon, client, full_stop, run):
+    client.put("w", np.ones(4))
+    code = """
+        follower = client.follow("w", framework="numpy")
+        if os.fork() == 0:
+            pause()
+            try:
+                follower.refresh()
+            except shmtensor.NotFoundError:
+                say(follower.current().tensors[0])
+            os._exit(0)
+        say("forked")
+        os.wait()
+    """
+    program = run(daemon, code)
+    program.hear()
+    client.delete("w")
+    full_stop()
+    assert (wake(program), client.list()) == (1, [])
+
+
+def test_a_delete_that_no_follower_can_miss_makes_no_data_folder(client):
+    client.put("w", np.ones(4))
+    client.follow("w", framework="numpy").close()
+    wait_until(lambda: client.stats().num_leases == 0)
+    client.delete("w")
+    assert not os.path.exists(client.stats().data_dir)
 
 
 def test_a_built_version_is_left_to_its_builders(client, full_stop, sleeper):

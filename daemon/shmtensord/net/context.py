@@ -54,6 +54,7 @@ class Context:
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def __post_init__(self) -> None:
+        self.has_predecessor = self.store.numbers.num_rows > 1  # whose clients may be away still
         self.store.changes.deleted.clear()  # what recovery drops is no one's decision
         for version in self.store.versions.values():  # a crash may have come before their marks
             self.remember_fingerprint(version.record)

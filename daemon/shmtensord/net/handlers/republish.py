@@ -16,6 +16,7 @@ Deploys are ordered by the monotonic time at which each was first published, sin
 begin again if the runtime folder is lost. No follower outlives the clock, which ends at a reboot.
 """
 
+import contextlib
 import struct
 import time
 
@@ -26,6 +27,7 @@ from shmtensor.errors import (
     AccessDeniedError,
     InvalidRequestError,
     NotFoundError,
+    ShmTensorError,
     VersionConflictError,
 )
 from shmtensord.net.context import Context
@@ -212,13 +214,19 @@ def awaits_followers(context: Context, key: Key) -> bool:
 def note_end(context: Context, key: Key) -> None:
     """A name was deleted or evicted, or has expired. No follower may bring it back.
 
-    Its followers are told, in case the runtime folder is lost. A mark is for any that are away.
+    Its followers are told. A mark is for any that cannot be: a forked one, or one that has not come
+    back since a crash. If there may be such, the data folder gets the mark too, since the runtime
+    folder may be lost.
     """
     store = context.store
     now = time.monotonic()
     context.followers.lineage.note_end(key, now)
     if lives_mark(key) in store.numbers:
         _raise_number(context, lives_mark(key), store.numbers.last(lives_mark(key)) + 1)
+        if context.has_predecessor or any(each.record.key == key for each in store.named(key.name)):
+            with contextlib.suppress(OSError, ShmTensorError):  # it may have no usable data folder
+                context.journal.shelf.require_open()
+                context.journal.shelf.note_numbers()
     for peer, report in context.followers.reports(key):
         if report.hears_deletes:
             context.router.tell(peer, Event("deleted", report.follower, now))
