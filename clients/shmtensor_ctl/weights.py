@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from shmtensor import Client, Entry, Holder, InvalidRequestError
+from shmtensor import Client, Entry, Holder
 from shmtensor._units import format_size
 from shmtensor._wire.weight_reports import ListWeights, ProcessWeights
 from shmtensor_ctl import reports
@@ -15,10 +15,7 @@ _FIGURES = ("shared_bytes", "private_bytes", "reasons", "fallbacks")
 
 def of_processes(client: Client) -> list[ProcessWeights]:
     """Those with the most private bytes come first."""
-    try:
-        found = client.connection.call(ListWeights()).reply.processes
-    except InvalidRequestError:  # the daemon has not been restarted since an upgrade
-        return []
+    found = client.connection.call(ListWeights()).reply.processes
     return sorted(found, key=lambda process: -process.private_bytes)
 
 
