@@ -14,10 +14,12 @@ from shmtensor._entries.draft import Draft
 from shmtensor._identity import seeds
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
+from shmtensor._units import MIB
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.limits import new_id
 from shmtensor.errors import InvalidRequestError, NotFoundError
 
+_MAX_STAMPS_BYTES = 200 * MIB  # enough for about two million files
 _NEVER_FRESH = b"remote"  # stamps that `_unpack` rejects
 
 # For each name whose build drew numbers: the stamps of the version that this process last got, and
@@ -63,9 +65,13 @@ class Builder:
             yield
         self._skipped = {}
         draws = seeds.draws_since(before)
+        packed = msgpack.packb([reads.stamps, draws])
+        if len(packed) > _MAX_STAMPS_BYTES:
+            self._obstacle = "its build reads too many files"
+            self.stamps = _NEVER_FRESH
+            return
         # The paths of a million files would not fit in a message otherwise.
-        packed = zlib.compress(msgpack.packb([reads.stamps, draws]), 1)
-        self.stamps = packed if reads.stamps or draws else b""
+        self.stamps = zlib.compress(packed, 1) if reads.stamps or draws else b""
         if reads.server:
             self._obstacle = f"it reads from {reads.server}"
             self.stamps = _NEVER_FRESH
@@ -150,7 +156,11 @@ class Builder:
 def _unpack(stamps: bytes) -> tuple[bytes | None, seeds.Draws]:
     """The stamps of the files, which are None if these are damaged, and the draws."""
     try:
-        return msgspec.msgpack.decode(zlib.decompress(stamps), type=tuple[bytes, seeds.Draws])
+        unpacker = zlib.decompressobj()
+        packed = unpacker.decompress(stamps, _MAX_STAMPS_BYTES + 1)
+        if not unpacker.eof:
+            return None, {}
+        return msgspec.msgpack.decode(packed, type=tuple[bytes, seeds.Draws])
     except (zlib.error, msgspec.DecodeError, ValueError):
         return None, {}
 

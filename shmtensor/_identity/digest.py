@@ -27,6 +27,7 @@ _PATHS = (PosixPath, PurePosixPath)
 _MARSHAL_VERSION = 2  # later ones record which objects are shared or interned
 _LONG = 32  # items, from which a container is worth trying to hash in one piece
 _MAX_OBJECTS = 50_000_000  # an object can make up new parts for ever
+_MAX_DEPTH = 200_000  # since each level of such parts takes far more memory than a finished object
 _MAX_IMPORT_NAMES = 1000
 _READS_VARIABLES = {"environ", "environb", "getenv", "getenvb"}
 _READS_ARGUMENTS = {"argv", "orig_argv", "parse_args", "parse_known_args"}
@@ -149,6 +150,8 @@ class _Walk:
         self._stack.append(step)
         if len(self._alive) + len(self._stack) > _MAX_OBJECTS:
             raise Underivable(f"it lies beyond the first {_MAX_OBJECTS:,} objects")
+        if len(self._stack) > _MAX_DEPTH:
+            raise Underivable(f"it is nested more than {_MAX_DEPTH:,} levels deep")
         if issubclass(type(part), spies.Spy):
             part = part.__wrapped__
         cls = type(part)

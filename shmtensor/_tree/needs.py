@@ -7,14 +7,15 @@ its `Needs`, so that a publisher can ask `why_not` before it deploys a version.
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
 import msgspec
 
 from shmtensor._os.terminal import printable
 from shmtensor._tree.manifest import Manifest, Node
+from shmtensor._tree.patterns import BoundedSearch
 from shmtensor._units import MIB
 
 EXTRA_STATE = "_extra_state"  # the last part of the key, as in torch's state dicts
@@ -28,6 +29,7 @@ _LACKING = (
 )
 _MAX_NAMED = 5
 _MAX_NEEDS_BYTES = 64 * MIB  # twice the largest manifest
+_FEW = msgspec.Meta(max_length=4096)
 
 
 class TensorForm(NamedTuple):
@@ -53,8 +55,8 @@ class Needs(NamedTuple):
 
     tensors: Mapping[str, Need]
     states: tuple[str, ...] = ()  # the keys of its extra state
-    prefixes: tuple[tuple[str, str], ...] = ()  # how a key may begin, and how the name then does
-    ignored: tuple[str, ...] = ()  # patterns of the keys that the model is known to have dropped
+    prefixes: Annotated[tuple[tuple[str, str], ...], _FEW] = ()  # of a key, and of its name
+    ignored: Annotated[tuple[str, ...], _FEW] = ()  # patterns of the keys that the model drops
     private: Mapping[str, str] = {}  # the digests of the weights that `keep_private` left out
 
     def encode(self) -> bytes:
@@ -74,7 +76,9 @@ class Resolved(NamedTuple):
     problems: dict[str, list[str]]  # for `explain`
 
 
-def resolve(needs: Needs, keys: Collection[Any]) -> Resolved:
+def resolve(
+    needs: Needs, keys: Collection[Any], search: Callable[[str, str], object] = re.search
+) -> Resolved:
     """Pair the module's names with an entry's keys, which may be those of a saved checkpoint."""
     wanted = dict.fromkeys([*needs.tensors, *needs.states])
     found = {key: key for key in keys if key in wanted}
@@ -82,7 +86,7 @@ def resolve(needs: Needs, keys: Collection[Any]) -> Resolved:
     for key in [key for key in keys if key not in wanted]:
         name = next((each for each in _spellings(needs, str(key)) if each in wanted), None)
         if name is None:
-            if not any(re.search(pattern, str(key)) for pattern in needs.ignored):
+            if not any(search(pattern, str(key)) for pattern in needs.ignored):
                 surplus.append(str(key))
         elif found.setdefault(name, key) != key:  # it has two spellings, and we cannot choose
             surplus.append(str(key))
@@ -135,7 +139,7 @@ def differences(needs: Needs, forms: Mapping[str, TensorForm]) -> dict[str, str]
 def unfollowable(needs: Needs, manifest: Manifest) -> str | None:
     """Why a follower refuses a version that `bind` would take."""
     forms = _forms(manifest) or {}
-    for name, key in resolve(needs, forms).keys.items():
+    for name, key in resolve(needs._replace(ignored=()), forms).keys.items():
         need = needs.tensors.get(name)
         # A server's inputs would no longer match the weights, and all its requests would fail.
         if need and not need.is_optional and forms[key].dtype not in (None, need.dtype):
@@ -155,7 +159,7 @@ def why_not(needs: Needs, manifest: Manifest) -> str | None:
     forms = _forms(manifest)
     if forms is None:
         return NOT_FLAT
-    keys, problems = resolve(needs, forms)
+    keys, problems = resolve(needs, forms, BoundedSearch())
     differing = differences(needs, {name: forms[key] for name, key in keys.items()})
     return explain(problems | as_problem(differing)) or unfollowable(needs, manifest)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.fuzz import runner
 
 TARGETS = ["wire", "manifests", "node_types", "records", "shared_lists", "caches", "checkpoints"]
-TARGETS += ["stored_files", "streams", "stamps", "merges", "needs"]
+TARGETS += ["stored_files", "streams", "stamps", "merges", "needs", "proofs", "samples", "settings"]
 
 
 def main():

@@ -12,7 +12,9 @@ from pathlib import PurePosixPath
 import numpy as np
 import torch
 
+from shmtensor._checkpoints import ties
 from shmtensor._checkpoints.formats.safetensors import DTYPES
+from shmtensor._checkpoints.torch_export import TorchFile
 from tests.fuzz import mutate, pickles
 from tests.library.checkpoints.samples import Tied, raw_safetensors, weights
 
@@ -36,6 +38,7 @@ def makers():
         _saved({"w": arrays, "extras": extras}),
         _saved({"w": arrays, "extras": extras, "meta": dense.to("meta")}, pickle_protocol=5),
         _saved(torch.nn.Linear(1, 1)),
+        _exported({"w": collections.defaultdict(list, a=dense)}),
         *([_script()] if hasattr(torch.jit, "script") else []),
     ]
     found = [safetensors, safetensors, index, ranks, ranks, npy, npz]
@@ -50,6 +53,12 @@ def makers():
 
 def _saved(tree, **options):
     torch.save(tree, file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+def _exported(tree):
+    file = io.BytesIO()
+    TorchFile("w", tree, {"note": "x"}).write(file)
     return file.getvalue()
 
 
@@ -98,7 +107,11 @@ def _header(**shapes):
 
 
 def safetensors(random):
-    header, data = _header(w=[2, 3], scalar=[], empty=[0, 2])
+    header, data = _header(w=[2, 3], copy=[2, 3], scalar=[], empty=[0, 2])
+    if random.random() < 0.2:
+        note = mutate.json_text(random, {"copy": "w"}, [*header]).decode(errors="replace")
+        header["__metadata__"] = {ties.NOTE: note}
+        return {"model.safetensors": raw_safetensors(json.dumps(header).encode(), data)}
     text = _json(random, header | {"__metadata__": {"format": "pt"}}).encode()
     return {"model.safetensors": _sometimes_damaged(random, raw_safetensors(text, data))}
 
@@ -157,6 +170,9 @@ def torch_zip(members, codes, random):
     members, name = dict(members), random.choice(list(members))
     if (choice := random.randrange(10)) == 0:
         del members[name]
+    elif choice < 7 and "archive/shmtensor.json" in members:
+        name = "archive/shmtensor.json"
+        members[name] = mutate.json_text(random, json.loads(members[name]))
     elif choice < 3:
         members[name] = mutate.data(random, members[name])
     else:

@@ -91,11 +91,11 @@ def json_text(random, original, words=()):
 
 def compressed(random, original):
     """`original` in a damaged zlib stream, or a stream that holds more than the cap on memory."""
-    return _bomb() if random.random() < 0.02 else data(random, zlib.compress(original))
+    return bomb() if random.random() < 0.02 else data(random, zlib.compress(original))
 
 
 @functools.cache
-def _bomb():
+def bomb():
     """After a full flush a block stands alone, so it can be repeated. The stream has no end."""
     compressor = zlib.compressobj()
     first, block = (

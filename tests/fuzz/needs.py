@@ -19,12 +19,13 @@ NEEDS = Needs(
     private={"c": "digest"},
 )
 WORDS = [*mutate.TEXTS, "a", "b", "float16", "int8", "(" * 1000, "a{99999999999999999999}"]
+WORDS += ["(.*.*)*x", ".*" * 40 + "x", "(.|.)" * 40 + "x", "(?x)(.* .*) * x"]
 
 
 @contextlib.contextmanager
 def target(folder):
     layouts = [Layout.contiguous("float32", [2])] * 2
-    manifest = Manifest.of_views(("dict", ["model.a", "dropped"], [0, 1]), layouts)
+    manifest = Manifest.of_views(("dict", ["model.a", "dropped" * 9], [0, 1]), layouts)
     manifest.notes["private"] = '{"c": "digest"}'
     yield lambda random: attempt(random, manifest)
 

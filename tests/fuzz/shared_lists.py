@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import io
 from pathlib import Path, PurePosixPath
 
 import msgpack
 import numpy as np
 import torch
+from PIL import Image
 
 from shmtensor._items import records
 from shmtensor._items.codecs import Coder
@@ -38,12 +40,22 @@ ITEMS = [
 ]
 
 
+def _images():
+    for kind, mode in (("GIF", "P"), ("TIFF", "L"), ("PNG", "RGB")):
+        file = io.BytesIO()
+        first, second = (Image.new("L", (2, 2), shade).convert(mode) for shade in (0, 255))
+        first.save(file, kind, save_all=True, append_images=[second], dpi=(72, 72))
+        yield Image.open(file)
+    yield first
+
+
 @contextlib.contextmanager
 def target(folder):
-    coders = [Coder(repr, type) if type(item) is range else None for item in ITEMS]
+    items = [*ITEMS, *_images()]
+    coders = [Coder(repr, type) if type(item) is range else None for item in items]
     samples = [
         msgpack.unpackb(records.Encoder(16, coder, as_is=True).encode(item, ""))
-        for item, coder in zip(ITEMS, coders, strict=True)
+        for item, coder in zip(items, coders, strict=True)
     ]
     yield lambda random: attempt(random, random.choice(samples))
 

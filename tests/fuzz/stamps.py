@@ -70,7 +70,7 @@ def _damaged(random):
     files = msgpack.packb(FILES)
     match random.randrange(5):
         case 0:
-            return mutate.data(random, zlib.compress(msgpack.packb([files, draws])))
+            return mutate.compressed(random, msgpack.packb([files, draws]))
         case 1:
             return zlib.compress(mutate.packed(random, [b"", draws]))
         case 2:

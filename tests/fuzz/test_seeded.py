@@ -21,6 +21,9 @@ INPUTS = {
     "stamps": 100,
     "merges": 500,
     "needs": 1000,
+    "proofs": 300,
+    "samples": 100,
+    "settings": 300,
 }
 
 

@@ -12,7 +12,7 @@ from shmtensor import errors
 from shmtensor._os import libc
 from shmtensor._tree.manifest import Layout, Manifest
 from shmtensor._wire import codec
-from shmtensor._wire.replies import PackedEntry
+from shmtensor._wire.replies import Deploy, PackedEntry
 from tests.daemon.raw_client import SEALS, RawClient
 from tests.fuzz import mutate
 from tests.fuzz.runner import CPU_SECONDS, check_message
@@ -34,6 +34,27 @@ def _manifest():
     manifest = Manifest.of_views(("dict", ["x"], [0]), [Layout.contiguous("int32", [4])])
     manifest.place(0, manifest.add_storage(0, 0, 16), 0)
     return manifest.encode()
+
+
+DEPLOY = {"time": 1.0, "life": 1, "fingerprints": ["f"], "is_derived": False, "keep": 1}
+DEPLOY |= {key: TERMS[key] for key in Deploy.__struct_fields__ if key in TERMS}
+FOLLOW = {"name": "w", "follower": "f1", "serial": 1, "version": 1, "newest": 1, "error": "x"}
+WEIGHTS = {"serial": 1, "shared_bytes": 1, "private_bytes": 1, "reasons": {"a": 1}, "fallbacks": 0}
+CONTAINER = TERMS | {"id": "v2", "name": "c", "writable": True, "evictable": False}
+_NO_TENSORS = Manifest.of_views(("dict", [], []), []).encode()
+MEMBERS = [["a", 0, [0], [0, 16]], ["b", 0, [0], None]]
+
+
+def _container(kind):
+    return [
+        {"op": "begin", **CONTAINER, "kind": kind},
+        {"op": "equip", "version_id": "v2", "max_bytes": 1 << 20, "evicts": True},
+        {"op": "commit", "version_id": "v2", "manifest": _NO_TENSORS, "stay_leased": True},
+        {"op": "grow", "version_id": "v2", "levels": 2, "log_size": 1 << 16},
+        {"op": "fit_cache", "version_id": "v2", "max_bytes": 1 << 17, "idle_ttl": 1e6},
+        {"op": "clear_cache", "version_id": "v2"},
+        {"op": "info", "name": "c"},
+    ]
 
 
 # Ids are the client's choice, so each step can name the earlier ones.
@@ -87,10 +108,29 @@ SEQUELS = [
         {"op": "delete", "name": "w", "if_idle": 0, "owner": None},
         {"op": "shutdown", "restart": "no"},
     ],
+    [
+        {"op": "follow", **FOLLOW, "binds_module": True, "needs": b"\x90", "hears_deletes": True},
+        {"op": "get", "name": "w", "follows": True, "wants_permit": True, "needs_board": True},
+        {"op": "followers", "name": "w", "with_needs": True},
+        {"op": "stragglers"},
+        {"op": "republish", "name": "lost", "deploy": DEPLOY, "newest": 3},
+        {"op": "report_weights", **WEIGHTS},
+        {"op": "list_weights"},
+        {"op": "count_entries"},
+    ],
+    [
+        {"op": "begin", "id": "v2", **TERMS, "name": None},
+        {"op": "allocate", "version_id": "v2", "sizes": [16], "device": "cpu"},
+        {"op": "commit_many", "version_id": "v2", "manifests": [_manifest()], "members": MEMBERS},
+        {"op": "get_many", "names": ["a", "w"], "leases": ["l2", "l3"], "min_version": 1},
+        {"op": "open", "version_ids": ["v1"]},
+        {"op": "put", "id": "fds", **TERMS, "manifest": _manifest(), "count": 1, "keep": 1},
+    ],
+    _container("cache"),
 ]
 WORDS = [step["op"] for steps in [PUBLISH, *SEQUELS] for step in steps] + mutate.TEXTS
 WORDS += ["v1", "v2", "l1", "t1", "w", "file_system", "everyone", "root", "[z-a]", "*x" * 2000, GPU]
-WORDS += ["cuda_vmm", "cuda_ipc"]
+WORDS += ["cuda_vmm", "cuda_ipc", "cache", "queue", "stream", "built"]
 
 
 @contextlib.contextmanager
@@ -126,6 +166,8 @@ def _greet(random, raw):
 
 def _converse(random, raw):
     steps = [*PUBLISH, *random.choice(SEQUELS), *random.choice(SEQUELS)]
+    if random.random() < 0.03:  # seldom, since the daemon takes a while to drop one
+        steps = [*PUBLISH, *_container(random.choice(["queue", "stream"]))]
     wrong, accepted, on_gpu = random.sample(range(len(steps)), 3), True, False
     for index, step in enumerate(steps):
         message = {"id": f"r{index}", **step, "token": raw.welcome["token"]}
@@ -166,14 +208,16 @@ def _is_off_limits(frame, on_gpu):
 
 
 def _prepare(raw, op):
-    if op == "adopt":
+    if op in ("adopt", "put"):
         raw.fds.append(fd := libc.memfd_create("shm-fuzz"))
         os.ftruncate(fd, 16)
+        if op == "put":
+            fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
         socket.send_fds(raw.side, [msgpack.packb({"id": "fds"})], [fd])
     if op == "provide":
         raw.fds.append(os.open(os.devnull, os.O_RDWR))
         socket.send_fds(raw.side, [msgpack.packb({"id": "fds"})], raw.fds[-1:])
-    for fd in raw.fds if op == "commit" else ():
+    for fd in raw.fds if op.startswith("commit") else ():
         with contextlib.suppress(OSError):
             fcntl.fcntl(fd, libc.F_ADD_SEALS, SEALS)
 
@@ -192,6 +236,7 @@ def _clear(daemon):
         wait_until(lambda: raw.call("stats")["stats"]["num_connections"] == 1)
         for entry in raw.call("list", pattern="*")["entries"]:
             raw.call("delete", name=entry["name"], owner=entry["owner"])
+        # A queue or a stream goes only at the daemon's next sweep.
+        wait_until(lambda: raw.call("list", pattern="*", all=True)["entries"] == [])
         stats = raw.call("stats")["stats"]
-        assert raw.call("list", pattern="*", all=True)["entries"] == []
         assert (stats["used_bytes"], stats["num_leases"]) == (0, 0)

@@ -86,6 +86,8 @@ class Bundles:
         if not words or view[end : end + len(key)] != key or not self._is_current(file):
             return False
         indices, ends = np.frombuffer(words, "<i8").reshape(2, count)
+        if indices.view(np.uint64).max() >= len(self._table):  # it is damaged
+            return False
         sizes = ends.copy()
         sizes[1:] -= ends[:-1]
         self._table[indices] = (ends - sizes + (rows_end - ends[-1])) << _SIZE_BITS | sizes
@@ -117,7 +119,10 @@ class Bundles:
             packed.append(bytes(view[start : start + word % (1 << _SIZE_BITS)]) if word else None)
         if not self._is_current(file):
             return [None] * len(indices)
-        rows = [row and _decode(row) for row in packed]
+        try:
+            rows = [row and _decode(row) for row in packed]
+        except (msgspec.DecodeError, ValueError, TypeError, SyntaxError, RecursionError):
+            return [None] * len(indices)  # they are damaged, and the dataset still has them
         file.tally(len(rows) - packed.count(None), 0)
         return rows
 

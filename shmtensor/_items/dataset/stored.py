@@ -9,6 +9,7 @@ import msgpack
 from shmtensor._items.codecs import Coder
 from shmtensor._items.images import Images
 from shmtensor._tree import labels
+from shmtensor.errors import InvalidRequestError
 
 # These are in stored data, and so can never change.
 _STAMPED = b"\0shmtensor sample"
@@ -38,7 +39,10 @@ def unwrap(value: Any) -> Any:
     if not _is_wrapped(value):
         return value
     mark, _, sample = value
-    return msgpack.unpackb(sample, strict_map_key=False) if mark == _PACKED else sample
+    try:
+        return msgpack.unpackb(sample, strict_map_key=False) if mark == _PACKED else sample
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidRequestError(f"a sample is malformed ({error}); clear its cache") from None
 
 
 def _is_wrapped(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from shmtensor._models.torch import modules, private_nn
 from shmtensor._models.torch.modules import Model
+from shmtensor._models.torch.stored_notes import read_note
 from shmtensor.errors import InvalidRequestError
 
 NOTE = "adapters"
@@ -97,8 +98,7 @@ def notes(model: Model) -> dict[str, str]:
 
 
 def in_notes(recorded: Mapping[str, str]) -> dict[str, Settings]:
-    found: dict[str, Settings] = json.loads(recorded.get(NOTE, "{}"))
-    return found
+    return read_note(recorded, NOTE, dict[str, Settings])
 
 
 def difference(prefix: str, own: Settings, recorded: Settings) -> str | None:

@@ -9,7 +9,7 @@ sums, so the sketch of a difference is the difference of the sketches.
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shmtensor._models.torch import comparing
 from shmtensor._models.torch.adapters import Merged
-from shmtensor.errors import InvalidRequestError
+from shmtensor._models.torch.stored_notes import read_note
 
 _NOTE = "sketches"
 _SUMS = 64
@@ -33,18 +33,7 @@ _UNEXPLAINED = 0.6
 # unrelated sketches has a spread of 1/8, if the weight is large enough to fill all the sums.
 _ALIKE = 0.6
 
-_T = TypeVar("_T")
 _Sketch = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9+/]{342}==\Z")]  # base64 of the sums
-
-
-def read_note(notes: Mapping[str, str], name: str, kind: type[_T]) -> _T:
-    """A record of earlier pushes. Without it, an adapter could be merged twice."""
-    try:
-        return msgspec.json.decode(notes.get(name, "{}"), type=kind)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        raise InvalidRequestError(
-            f"the entry's record of {name} is damaged; publish the model again with put_module()"
-        ) from None
 
 
 class DriftRecord:

@@ -17,7 +17,8 @@ from torch import Tensor
 from shmtensor._frameworks.torch import storages
 from shmtensor._models.torch import comparing
 from shmtensor._models.torch.adapters import Merged, Weight
-from shmtensor._models.torch.drift_record import DriftRecord, read_note
+from shmtensor._models.torch.drift_record import DriftRecord
+from shmtensor._models.torch.stored_notes import read_note
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.manifest import Manifest
 from shmtensor.errors import InvalidRequestError, ShmTensorError

@@ -18,6 +18,7 @@ from shmtensor._frameworks.torch import tensors
 from shmtensor._frameworks.torch.subclasses import is_subclass
 from shmtensor._models.torch import modules
 from shmtensor._models.torch.modules import Model
+from shmtensor._models.torch.stored_notes import read_note
 
 NOTE = "precise"
 _FREQUENCIES = re.compile(r"freq|theta|timescale")
@@ -47,7 +48,7 @@ def notes(model: Model) -> dict[str, str]:
 
 def spared(named: Mapping[Any, Any], notes: Mapping[str, str], dtype: torch.dtype) -> set[Any]:
     """The names of the tensors that a cast to `dtype` must leave as they are."""
-    noted = json.loads(notes.get(NOTE, "{}"))
+    noted = read_note(notes, NOTE, dict[str, list[str]])
     layers = set(noted.get(tensors.dtype_name(dtype), ()))
     scales = set(noted.get("scales", ()))
     found = set()

@@ -8,6 +8,7 @@ Each later caller binds its own skeleton, mends it, and checks the result agains
 """
 
 import base64
+import contextlib
 import copy
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -26,6 +27,7 @@ from shmtensor._models.torch import (
     skeletons,
 )
 from shmtensor._models.torch.portraits import Mismatch, Place, Portrait, Trait, spelled
+from shmtensor.errors import ShmTensorError
 
 __all__ = ["NOTE", "Mismatch", "Skeleton", "complete", "note_on", "refuse_if_disproved"]
 
@@ -33,6 +35,7 @@ NOTE = "proof"
 # Every reader gets the note, and makes its own copy of the data in it.
 _MAX_CARRIED = 16 << 20
 _MAX_UNASKED = 64 << 10  # with no skeleton to show which data a reader will lack
+_MAX_BYTES = 200 << 20  # of a whole proof, before it is compressed
 
 
 class _Proof(msgspec.Struct):
@@ -129,9 +132,12 @@ def _read(notes: Mapping[str, str]) -> _Proof:
     if NOTE not in notes:
         return _Proof()
     try:
-        packed = zlib.decompress(base64.b64decode(notes[NOTE]))
+        unpacker = zlib.decompressobj()
+        packed = unpacker.decompress(base64.b64decode(notes[NOTE]), _MAX_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"it is cut short, or larger than {_MAX_BYTES >> 20} MiB")
         proof = msgspec.msgpack.decode(packed, type=_Proof)
-    except (ValueError, zlib.error, RecursionError) as error:
+    except (ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
         raise Mismatch(f"the entry's record of the loaded model is unreadable: {error}") from None
     if proof.obstacle:
         raise Mismatch(proof.obstacle)
@@ -152,7 +158,7 @@ def complete(
         if exactly and NOTE in notes:
             raise Mismatch("its publisher could not describe the model that it loaded")
         return model
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _else_load():
         present = Portrait(model)
         has_own_code = loading.has_own_code(model)
         may_derive_others = has_own_code and (has_other_weights or proof.is_cast)
@@ -175,6 +181,19 @@ def complete(
         if has_own_code:  # which has yet to see the attributes that the load has set
             binding.bind(model, loading.aliases(modules.named_tensors(model)) | states)
         return model
+
+
+@contextlib.contextmanager
+def _else_load() -> Iterator[None]:
+    """A damaged proof can cause any error, and a load needs no proof."""
+    try:
+        yield
+    except (Mismatch, ShmTensorError):
+        raise
+    except RecursionError:
+        raise Mismatch("the entry's record of the model is nested too deeply") from None
+    except Exception as error:
+        raise Mismatch(f"using the entry's record of the model raised {error!r:.500}") from error
 
 
 def _mended(present: Portrait, wanted: Trait, contents: Mapping[str, bytes]) -> Any:

@@ -108,7 +108,8 @@ def _new_segments(
         if is_gpu(device):
             access.require_no_readers(draft.record.terms)
             if max(command.sizes) > MAX_GPU_SEGMENT_BYTES:
-                raise OutOfSpaceError(f"no GPU has room for {format_size(max(command.sizes))}")
+                size = format_size(max(command.sizes))
+                raise OutOfSpaceError(f"no GPU has room for {size}; check the tensors' shapes")
         elif _is_freeing(context, kind, sum(command.sizes)) or request.side.is_congested():
             # The publisher may be counting on the memory of an entry that it has just deleted.
             yield A_MOMENT
