@@ -63,6 +63,12 @@ def view(grant: Grant, viewing: Viewing) -> tuple[Any, Attachment]:
     unmapped: dict[int, Any] = {}
     on_gpus: dict[int, Any] = {}
     try:
+        if grant.reply.writable and viewing.framework == "jax":
+            raise InvalidRequestError(
+                "JAX assumes that an array never changes, and any holder can write to an entry "
+                "made by share(); get it with framework='numpy' and copy it with jnp.array(), or "
+                "publish it with put()"
+            )
         mode = "read_only" if viewing.pin else host_mode(viewing.mode, grant.reply)
         attachment = Attachment.of(grant, mode)
         attachment.buffers.pins = viewing.pin

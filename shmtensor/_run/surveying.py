@@ -4,7 +4,6 @@ A background thread asks this again and again. So, unlike interning, it does not
 other users of each storage, which would stall the program.
 """
 
-import bisect
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ from torch import UntypedStorage
 from torch.nn import Module
 
 from shmtensor._frameworks.torch import private, storages
-from shmtensor._models.interning import finding, report
+from shmtensor._models.interning import finding, report, verdicts
 from shmtensor._os import memory
 from shmtensor._run.options import OPTIONS
 
@@ -38,8 +37,7 @@ class WeightSurvey:
     def _count(self, storage: UntypedStorage, files: list[memory.MappedFile], why: str) -> None:
         address = storage.data_ptr()
         nbytes = storage.nbytes()
-        index = bisect.bisect_right(files, address, key=lambda file: file.start) - 1
-        if index < 0 or address >= files[index].stop:  # shared memory is a mapped file too
+        if verdicts.file_at(address, files) is None:  # shared memory is a mapped file too
             self.private[why] += nbytes
             return
         written = memory.private_bytes(address, nbytes)

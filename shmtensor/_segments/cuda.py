@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from shmtensor.errors import DeviceError
 
@@ -44,6 +44,10 @@ def storage_at(address: int, nbytes: int, index: int) -> UntypedStorage:
     """A storage that does not own its memory."""
     device = torch.device("cuda", index)
     return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def export(storage: UntypedStorage) -> tuple[dict[str, Any], Counter]:

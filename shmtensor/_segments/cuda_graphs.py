@@ -2,6 +2,7 @@
 
 While any thread captures a graph, waiting for the GPU would ruin the capture, so memory cannot be
 closed. And a graph goes on reading the addresses that it captured, so those weights must not move.
+Nothing shows which other tensors it reads, so it keeps all memory that was open during its capture.
 """
 
 import contextlib
@@ -22,14 +23,22 @@ from torch import Tensor, nn
 
 from shmtensor._os.finalizer import Finalized
 from shmtensor._os.unpatched import RLock, get_ident, sleep
+from shmtensor._os.weak_registry import WeakRegistry
 
 _CAPTURE_SECONDS = 10  # no longer, as the thread that captures may be waiting for ours
 
+
+class _Capture(NamedTuple):
+    """What a graph may read, and therefore keeps."""
+
+    weights: dict[int, Tensor]  # of the modules that ran in it, by address
+    memories: set["ClosedWhenSafe"]
+
+
 _lock = RLock()  # no capture begins while we open or close memory
-# For the id of each thread that is capturing, its graph's item of `_captured`.
-_capturing: dict[int, dict[int, Tensor]] = {}
-# The weights of the modules that ran in each graph, by address. This also keeps their memory.
-_captured: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+_open: WeakRegistry["ClosedWhenSafe"] = WeakRegistry()
+_capturing: dict[int, _Capture] = {}  # by the id of the thread
+_captured: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()  # by the graph
 _unseen: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that are older than `watch`
 
 
@@ -49,6 +58,12 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unclosed))
 
 class ClosedWhenSafe(Finalized):
     """Its memory is closed when it dies, or as soon after that as CUDA allows."""
+
+    def keep_for_graphs(self) -> None:
+        """Have the captures that are under way, and all later ones, keep this object."""
+        _open.add(self)
+        for capture in [*_capturing.values()]:
+            capture.memories.add(self)
 
     def close_with(self, closing: Closing) -> None:
         # An interrupt may cut the second step short. The memory is then closed with the next.
@@ -89,7 +104,7 @@ def between_captures() -> Iterator[None]:
 def is_captured(weight: Tensor) -> bool:
     """Whether a graph that still exists may read this weight."""
     address = address_of(weight)
-    if any(address in weights for weights in [*_captured.values()]):
+    if any(address in capture.weights for capture in [*_captured.values()]):
         return True
     # A graph that we did not see can read only memory that is older than ours: this process's own.
     return bool(_unseen) and any(
@@ -122,11 +137,11 @@ def address_of(weight: Tensor) -> int:
 
 def _note_weights(module: nn.Module) -> None:
     """If this thread is capturing a graph, note that the graph reads this module's weights."""
-    weights = _capturing.get(get_ident())
-    if weights is not None:
+    capture = _capturing.get(get_ident())
+    if capture:
         for each in (*module.parameters(), *module.buffers()):
             if each.is_cuda and each.numel() and each.layout is torch.strided:
-                weights[address_of(each)] = each.detach()
+                capture.weights[address_of(each)] = each.detach()
 
 
 def _noting(call: Callable[..., Any]) -> Any:
@@ -157,8 +172,8 @@ def watch() -> None:
 
     def finish(graph: Any) -> None:
         with _lock:
-            for thread, weights in [*_capturing.items()]:  # it may have begun on another
-                if weights is _captured.get(graph):
+            for thread, capture in [*_capturing.items()]:  # it may have begun on another
+                if capture is _captured.get(graph):
                     del _capturing[thread]
                     if not _capturing:
                         module.__call__ = plain_call
@@ -172,7 +187,9 @@ def watch() -> None:
             if not _capturing:
                 plain_call = module.__call__
                 module.__call__ = _noting(plain_call)
-            _capturing[get_ident()] = _captured.setdefault(graph, {})
+            capture = _captured.setdefault(graph, _Capture({}, set()))
+            _capturing[get_ident()] = capture
+            capture.memories.update(_open)
             _unseen.discard(graph)
 
     @functools.wraps(end)

@@ -44,7 +44,7 @@ class GpuSource(Source):
 
     def bytes_at(self, address: int, nbytes: int) -> Tensor:
         storage = self.owner.untyped_storage()
-        return _as_bytes(storage)[address - storage.data_ptr() :][:nbytes]
+        return cuda.as_bytes(storage)[address - storage.data_ptr() :][:nbytes]
 
     def read_into(self, target: Buffer, address: int) -> None:
         self.wait()
@@ -87,7 +87,8 @@ class GpuMemory(ClosedWhenSafe):
 
     def as_source(self) -> GpuSource:
         layout = Layout.contiguous("uint8", [len(self.addresses)])
-        return GpuSource(layout, self.addresses.start, _as_bytes(self.storage), device=self.device)
+        whole = cuda.as_bytes(self.storage)
+        return GpuSource(layout, self.addresses.start, whole, device=self.device)
 
 
 _all: WeakRegistry[GpuMemory] = WeakRegistry()
@@ -136,7 +137,7 @@ class GpuWriter(SegmentWriter):
     def write(self, plan: Plan) -> None:
         """Bytes go straight to their place, so the device never holds a second copy."""
         memory = self.memory  # a local, so that a traceback that keeps `target` keeps this too
-        target = _as_bytes(memory.storage)
+        target = cuda.as_bytes(memory.storage)
         can_copy = cache(partial(_can_copy, target=target.device.index))
         for each in {source.device: source for _, source in plan.device_copies}.values():
             assert isinstance(each, GpuSource)
@@ -188,7 +189,3 @@ class GpuWriter(SegmentWriter):
 def _can_copy(source: int, target: int) -> bool:
     """Between GPUs that are not peers, torch copies with a call that suits only `cudaMalloc`."""
     return source == target or torch.cuda.can_device_access_peer(source, target)
-
-
-def _as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

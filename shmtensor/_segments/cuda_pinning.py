@@ -47,6 +47,7 @@ class Pinned(ClosedWhenSafe):
             raise DeviceError(f"cannot pin the entry (CUDA error {error}): {cure}; or omit pin=")
         self.__array_interface__ = mapping.__array_interface__
         self.close_with(Closing(os.getpid(), _wait_for_copies, partial(_unregister, [mapping])))
+        self.keep_for_graphs()
 
 
 def _in_use() -> list[int]:

@@ -94,6 +94,23 @@ def test_a_captured_graph_keeps_its_weights_and_an_update_is_refused_by_name(cli
     follower.close()
 
 
+@pytest.mark.parametrize("pin", [False, True])
+@under_each_strategy
+def test_a_graph_keeps_the_entry_of_a_tensor_that_it_captured(client, pin):
+    client.put("w", torch.ones(4), device="cpu" if pin else "cuda")
+    weight = client.get("w", pin=pin)
+    result = torch.empty(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result.copy_(weight, non_blocking=True)
+    del weight
+    client.delete("w")
+    assert client.stats().num_leases == 1
+    graph.replay()
+    graph.reset()
+    wait_until(lambda: client.stats().num_leases == 0)
+
+
 @under_each_strategy
 def test_a_graph_from_before_our_first_call_protects_the_private_weights(daemon, client, run):
     client.put_module("net", nn.Linear(4, 4), device="cuda")

@@ -43,6 +43,11 @@ WRITES = {
     "init": lambda m: [nn.init.normal_(each) for each in m.parameters()],
     "data": lambda m: [each.data.mul_(0.5) for each in m.parameters()],
     "set_": lambda m: [each.new_empty(0).set_(each.data).zero_() for each in m.parameters()],
+    "storage fill_": lambda m: [each.untyped_storage().fill_(0) for each in m.parameters()],
+    "storage copy_": lambda m: [
+        each.untyped_storage().copy_((each + 1).untyped_storage()) for each in m.parameters()
+    ],
+    "dlpack": lambda m: [torch.from_dlpack(each.detach()).add_(1) for each in m.parameters()],
     "foreach": lambda m: torch._foreach_add_(list(m.parameters()), 1),
     "out": lambda m: [torch.neg(each, out=each) for each in m.parameters()],
 }

@@ -6,6 +6,7 @@ for GPU memory, in `_segments/cuda.py`, and the method of torch's DataLoader tha
 
 import contextlib
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
@@ -155,6 +156,13 @@ def wrap_coalesced_broadcast(wrap: Callable[[Any], Any]) -> None:
     distributed: Any = torch.distributed
     if distributed.is_available():
         distributed._broadcast_coalesced = wrap(distributed._broadcast_coalesced)
+
+
+def running_collectives() -> int:
+    """How many of gloo's have not ended, by torch's flight recorder. An old torch has none."""
+    dump = getattr(cast(Any, torch._C)._distributed_c10d, "_dump_fr_trace", None)
+    record = pickle.loads(dump(includeStackTraces=False)) if dump else {}
+    return sum(not each["retired"] for each in record.get("entries", ()))
 
 
 def wrap_cuda_export(wrap: Callable[[Any], Any]) -> None:

@@ -105,6 +105,7 @@ def over_gpu(attachment: Attachment, segment: int, offset: int, nbytes: int) -> 
     """A storage over a part of a segment on a GPU."""
     memory = attachment.on_device(segment)
     assert isinstance(memory, GpuMemory)
+    memory.keep_for_graphs()
     storage = private.borrow(memory.storage, offset, nbytes)
     tag(storage, Place(attachment.hold, segment, offset, gpu_memory=memory))
     return storage

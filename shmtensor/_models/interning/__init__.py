@@ -5,6 +5,7 @@ memory under each *storage*, so that views, ties and subclasses follow by themse
 
     finding     the storages that a model or a tree uses
     verdicts    which of them may move, and why the others stay
+    strays      what else has kept the address of their memory
     entries     which entry has the same bytes; publishing one if none has
     moves       comparing, copying and exchanging one storage's memory
     regions     an entry as it is mapped here, and letting go of one that is overwritten

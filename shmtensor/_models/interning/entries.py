@@ -12,7 +12,7 @@ process does not keep the weights apart.
 import contextlib
 import hashlib
 import itertools
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -133,7 +133,7 @@ def _move_batch(connection: Connection, batch: _MoveBatch) -> None:
     unequal: dict[str, str] = {}  # the id of each version that we have compared, by name
     while not _join_any(connection, batch, prefix, unequal):
         with _turn_to_publish(connection, prefix, _MOMENT + _size(batch.moves) / _SLOW_COPY):
-            if _has_candidate(connection, prefix, unequal):
+            if any(_candidates(connection, prefix, unequal)):
                 continue
             names = (f"{prefix}{number}" for number in itertools.count())
             name = next(name for name in names if name not in unequal)
@@ -171,10 +171,6 @@ def _candidates(connection: Connection, prefix: str, unequal: dict[str, str]) ->
             yield grant
 
 
-def _has_candidate(connection: Connection, prefix: str, unequal: dict[str, str]) -> bool:
-    return any(_candidates(connection, prefix, unequal))
-
-
 def _join_any(
     connection: Connection, batch: _MoveBatch, prefix: str, unequal: dict[str, str]
 ) -> bool:
@@ -192,11 +188,7 @@ def _join(batch: _MoveBatch, grant: Grant) -> bool:
     hold, reply, handles = grant
     if reply.writable or list(reply.devices) != [HOST] or grant.entry().kind != "tree":
         return False
-    manifest = Manifest.decode(reply.manifest)
-    places: dict[int, deque[int]] = defaultdict(deque)  # the offsets of the storages, by size
-    for offset, size in zip(manifest.storage_offsets, manifest.storage_sizes, strict=True):
-        if offset % ALIGNMENT == 0:
-            places[size].append(offset)
+    places = moves.places_by_size(Manifest.decode(reply.manifest), ALIGNMENT)
     offsets = {}
     for move in batch.moves:
         free = places[move.padding + move.nbytes]

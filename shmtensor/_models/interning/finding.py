@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from shmtensor import _frameworks as frameworks
-from shmtensor._frameworks.torch import private
+from shmtensor._frameworks.torch import composites, private
 from shmtensor._models.interning import pause, report
 from shmtensor._models.torch import loose_tensors, modules
 from shmtensor.errors import InvalidRequestError
@@ -40,10 +40,6 @@ class Used:
     def may_be_read_only(self) -> bool:
         return self.is_weight and not self.is_state
 
-    @property
-    def has_unseen_users(self) -> bool:
-        return private.user_counter(self.storage)() > len(self.tensors) + 1  # and `storage` itself
-
 
 class Found:
     """All that one search has come across."""
@@ -53,6 +49,7 @@ class Found:
         self.on_gpus: dict[int, Used] = {}
         self.others: Counter[str] = Counter()  # the bytes that are in no such storage, by why
         self.arrays: list[Any] = []  # of other frameworks
+        self.modules: list[nn.Module] = []
         self._seen: dict[int, object] = {}
         self._on_devices: set[int] = set()
         self._scripted = False
@@ -74,6 +71,7 @@ class Found:
 
     def _add_module(self, root: nn.Module) -> None:
         parts = dict(root.named_modules())
+        self.modules += parts.values()
         self._scripted |= any(isinstance(each, torch.jit.ScriptModule) for each in parts.values())
         for parameter in root.parameters():
             self._add_tensor(parameter, is_weight=True)
@@ -121,7 +119,7 @@ class Found:
         elif tensor.is_mkldnn:
             self.others[report.PACKED] += tensor.numel() * tensor.element_size()
         elif tensor.layout != torch.strided:
-            for part in _sparse_parts(tensor):
+            for part in composites.decompose(tensor).parts:
                 self._add_tensor(part, is_weight)
                 used = self.storages.get(private.identity(part.untyped_storage()))
                 if used:
@@ -230,15 +228,6 @@ def _items(value: Any) -> list[Any]:
     attributes = getattr(value, "__dict__", None)
     held = attributes.values() if isinstance(attributes, dict) else gc.get_referents(value)
     return [each for each in held if isinstance(each, Tensor | nn.Module)]
-
-
-def _sparse_parts(tensor: Tensor) -> list[Tensor]:
-    tensor = tensor.detach()
-    if tensor.layout == torch.sparse_coo:
-        return private.coo_parts(tensor)
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
 def _packed_bytes(value: Any) -> int:

@@ -6,18 +6,17 @@ tensors are marked first, which makes each later write wait for us, and then we 
 
 import contextlib
 import ctypes
-from collections import defaultdict, deque
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from shmtensor._entries.draft import Draft
 from shmtensor._frameworks import trees
 from shmtensor._frameworks.torch import private, storages
 from shmtensor._models.interning import finding, gpu_regions, pause
 from shmtensor._models.interning.gpu_regions import GpuRegion
-from shmtensor._models.interning.moves import SAMPLE, Move
+from shmtensor._models.interning.moves import SAMPLE, Move, places_by_size
 from shmtensor._models.torch import write_barrier
 from shmtensor._segments import cuda
 from shmtensor._segments.attachment import Attachment
@@ -41,27 +40,29 @@ def keeping_still(moves: list[Move]) -> Iterator[list[Move]]:
     device = moves[0].storage.device
     with write_barrier.writing:
         gpu_regions.guard(move.used for move in moves)
-        unsure = [move.used for move in moves]
+        unsure = moves
         for _ in range(_SEARCHES):
             # A thread may be asleep in a launch, until the GPU has room for more work.
             torch.cuda.synchronize(device)
             if pause.computing_threads():
                 pause.wait_for_sleepers()
-            unsure = [used for used in unsure if used.has_unseen_users]
+            for move in unsure:
+                move.count_users()
+            unsure = [move for move in unsure if move.has_unseen_users]
             if not unsure:
                 break
-            finding.add_aliases(unsure)
-            gpu_regions.guard(unsure)
+            finding.add_aliases([move.used for move in unsure])
+            gpu_regions.guard(move.used for move in unsure)
         torch.cuda.synchronize(device)
         left_out = set(unsure)
-        yield [move for move in moves if move.used not in left_out]
+        yield [move for move in moves if move not in left_out]
 
 
 def take_samples(moves: list[Move]) -> None:
     """The same bytes as `Move.take_sample` takes, with one copy to the host for all."""
     parts = []
     for move in moves:
-        whole = _as_bytes(move.storage)
+        whole = cuda.as_bytes(move.storage)
         size = min(SAMPLE, move.nbytes)
         last = move.nbytes - size
         parts.append(torch.cat([whole[start : start + size] for start in (0, last // 2, last)]))
@@ -77,11 +78,7 @@ def join(moves: list[Move], grant: Grant) -> bool:
     is_ours = list(reply.devices) == [device] and list(reply.kinds) == ["cuda_vmm"]
     if not is_ours or grant.entry().kind != "tree":
         return False
-    manifest = Manifest.decode(reply.manifest)
-    places: dict[int, deque[int]] = defaultdict(deque)  # the offsets of the storages, by size
-    for offset, size in zip(manifest.storage_offsets, manifest.storage_sizes, strict=True):
-        if offset % alignment_on(device) == 0:
-            places[size].append(offset)
+    places = places_by_size(Manifest.decode(reply.manifest), alignment_on(device))
     attachment = Attachment.of(grant, "read_only")
     shared = []
     for move in moves:
@@ -100,7 +97,8 @@ def publish(connection: Connection, moves: list[Move], terms: Begin) -> None:
     terms.strategy = "cuda_vmm"
     terms.device = cuda.name_of(moves[0].storage.device)
     with Draft(connection, terms).begin() as draft:
-        draft.write(trees.flatten([_as_bytes(move.storage) for move in moves]), stay_leased=True)
+        tree = trees.flatten([cuda.as_bytes(move.storage) for move in moves])
+        draft.write(tree, stay_leased=True)
         grant = draft.lease()
     join(moves, grant)
 
@@ -121,8 +119,5 @@ def _exchange(moves: list[Move], shared: list[UntypedStorage]) -> None:
 
 def _are_equal(first: UntypedStorage, second: UntypedStorage) -> bool:
     """As bytes, since a NaN differs from itself, and -0.0 equals 0.0."""
-    return all(map(torch.equal, _as_bytes(first).split(_CHUNK), _as_bytes(second).split(_CHUNK)))
-
-
-def _as_bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    chunks = [cuda.as_bytes(each).split(_CHUNK) for each in (first, second)]
+    return all(map(torch.equal, *chunks))

@@ -137,9 +137,28 @@ def any_graph_exists() -> bool:
 def _rescue(tensors: list[Tensor]) -> None:
     with write_barrier.writing, private.plain_calls():
         for used in finding.find(tensors).on_gpus.values():
-            region = getattr(used.storage, _REGION, None)
-            if region and used.storage in region.sizes:
-                region.make_writable(used.storage)
+            _make_writable(used.storage)
+
+
+def _make_writable(storage: UntypedStorage) -> None:
+    region = getattr(storage, _REGION, None)
+    if region and storage in region.sizes:
+        region.make_writable(storage)
+
+
+def _rescuing_first(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that writes past the barrier, or that lends the memory to code which may."""
+
+    @functools.wraps(method)
+    def rescuing(self: Tensor | UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, Tensor):
+            storages.try_to_make_writable([self])
+        elif self.is_cuda:
+            with write_barrier.writing:
+                _make_writable(self)
+        return method(self, *args, **kwargs)
+
+    return rescuing
 
 
 def _sending_torchs_own(reduce: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -165,6 +184,9 @@ def _sending_torchs_own(reduce: Callable[[Tensor], Any]) -> Callable[[Tensor], A
 @functools.cache
 def _install() -> None:
     storages.rescues.append(_rescue)
+    Tensor.__dlpack__ = _rescuing_first(Tensor.__dlpack__)  # type: ignore[method-assign]
+    for name in ("copy_", "fill_", "__setitem__"):
+        setattr(UntypedStorage, name, _rescuing_first(getattr(UntypedStorage, name)))
     for kind in (Tensor, torch.nn.Parameter):
         reduce = cast(Any, ForkingPickler)._extra_reducers[kind]
         ForkingPickler.register(kind, _sending_torchs_own(reduce))

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import operator
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -19,6 +20,7 @@ from shmtensor._os import libc, memory
 from shmtensor._os.finalizer import Step
 from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._tree.devices import ALIGNMENT
+from shmtensor._tree.manifest import Manifest
 from shmtensor._units import MIB
 
 SAMPLE = 64  # bytes from each of a storage's start, middle and end
@@ -46,7 +48,15 @@ class Move:
         self.nbytes: int = storage.nbytes()
         self.is_resizable: bool = storage.resizable()
         self._shows_arrays = self.is_resizable
-        self.users = private.user_counter(storage)()
+        self.count_users()
+
+    def count_users(self) -> None:
+        self._users = private.user_counter(self.storage)()
+
+    @property
+    def has_unseen_users(self) -> bool:
+        """Whether it had more tensors, at the last count, than those that we know."""
+        return self._users > len(self.used.tensors) + 1  # the storage's own object counts too
 
     @contextlib.contextmanager
     def noticing_arrays(self) -> Iterator[None]:
@@ -71,7 +81,7 @@ class Move:
         """A condition: nothing can have taken the memory's address since we looked."""
         if self._shows_arrays and private.can_swap_memory():
             return self.storage.resizable
-        return pause.feeding(partial(operator.ge, self.users), private.user_counter(self.storage))
+        return pause.feeding(partial(operator.ge, self._users), private.user_counter(self.storage))
 
     def equals(self, address: int) -> Step:
         """A condition: every byte is the same as at that address."""
@@ -165,6 +175,15 @@ class Exchange:
                 np.copyto(new, late, where=(late != unwritten) & (new == unwritten))
             # These pages are mapped twice, and would count twice in the process's resident size.
             _calls.madvise(*memory.whole_pages(first, size), mmap.MADV_DONTNEED)
+
+
+def places_by_size(manifest: Manifest, alignment: int) -> dict[int, deque[int]]:
+    """The offsets of an entry's aligned storages."""
+    places: dict[int, deque[int]] = defaultdict(deque)
+    for offset, size in zip(manifest.storage_offsets, manifest.storage_sizes, strict=True):
+        if offset % alignment == 0:
+            places[size].append(offset)
+    return places
 
 
 def settle(exchanges: list[Exchange], fd: int, size: int) -> None:

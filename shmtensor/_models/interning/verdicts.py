@@ -1,31 +1,25 @@
 """Decide which storages may move, and why each of the others stays.
 
-Every tensor follows its storage. What does not follow is anything that has kept the address of the
-memory: a NumPy array, a DLPack capsule, a slice of the storage, or the buffer that it borrows from.
+A storage must own its memory, and nothing else may have kept that memory's address.
 """
 
 import bisect
 import contextlib
 import functools
-import gc
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor, UntypedStorage, nn
 
 from shmtensor._frameworks.torch import private, storage_fields, storages
-from shmtensor._models.interning import gpu_regions, pause, regions, report
-from shmtensor._models.interning.finding import Found, Used, instances_of
+from shmtensor._models.interning import gpu_regions, regions, report
+from shmtensor._models.interning.finding import Found, Used
 from shmtensor._models.interning.moves import Move
 from shmtensor._models.interning.report import ByteTally
+from shmtensor._models.interning.strays import Strays
 from shmtensor._models.torch import write_barrier
 from shmtensor._os import memory
 from shmtensor._segments import cuda_graphs, mapping
-
-_PATIENCE = 1.0  # seconds to wait for the views that operations under way have made
 
 
 @contextlib.contextmanager
@@ -46,11 +40,10 @@ def judging(found: Found, on_gpus: bool) -> Iterator[tuple[list[Move], ByteTally
                 moves.append(Move(used))
         for move in moves:  # before the search for arrays, so that none can come in between
             stack.enter_context(move.noticing_arrays())
-        yield _without_viewed(moves, tally), tally
+        yield _without_viewed(moves, Strays(moves, found.modules), tally), tally
 
 
-def _without_viewed(moves: list[Move], tally: ByteTally) -> list[Move]:
-    strays = _Strays([move for move in moves if _is_in_doubt(move)])
+def _without_viewed(moves: list[Move], strays: Strays, tally: ByteTally) -> list[Move]:
     movable = []
     for move in moves:
         if move.used.has_array or strays.may_keep_address(move):
@@ -73,6 +66,11 @@ def _count_array(array: object, tally: ByteTally) -> None:
         tally.private[report.NOT_TORCH] += values.nbytes
 
 
+def file_at(address: int, files: list[memory.MappedFile]) -> memory.MappedFile | None:
+    index = bisect.bisect_right(files, address, key=lambda file: file.start) - 1
+    return files[index] if index >= 0 and address < files[index].stop else None
+
+
 def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: ByteTally) -> bool:
     """Whether the storage alone owns private memory. If not, this counts its bytes."""
     storage = move.storage
@@ -87,10 +85,10 @@ def _is_own(move: Move, files: Callable[[], list[memory.MappedFile]], tally: Byt
     elif is_interned or move.is_resizable or storage_fields.owns_its_memory(storage):
         return True
     else:
-        index = bisect.bisect_right(files(), move.address, key=lambda file: file.start) - 1
-        if index < 0 or move.address >= files()[index].stop:
+        file = file_at(move.address, files())
+        if file is None:
             reason = report.BORROWED
-        elif files()[index].is_written_through:
+        elif file.is_written_through:
             reason = report.SHARED_FOR_WRITING
         else:
             move.is_in_a_file = True
@@ -134,120 +132,7 @@ def _is_rewritten(move: Move, may_move: bool, where: str, tally: ByteTally) -> b
     return False
 
 
-def _unseen_users(move: Move) -> int:
-    return move.users - 1 - len(move.used.tensors)
-
-
 def _can_move_each_user(move: Move) -> bool:
     tensors = move.used.tensors.values()
     is_odd = any(t.is_quantized or t.is_nested or t.is_conj() or t.is_neg() for t in tensors)
-    return not (is_odd or _unseen_users(move))
-
-
-def _exportable(used: Used) -> list[Tensor]:
-    """The tensors whose native references we can account for, unless DLPack has one."""
-    if used.is_scripted:
-        return []
-    plain = [each for each in used.tensors.values() if not isinstance(each, nn.Parameter)]
-    return [each for each in plain if not each.requires_grad]
-
-
-def _is_in_doubt(move: Move) -> bool:
-    is_referred_to = any(map(private.native_references, _exportable(move.used)))
-    return bool(_unseen_users(move)) or is_referred_to or move.is_in_a_file
-
-
-class _Strays:
-    """The users that some storages have outside the model, found by searching all objects.
-
-    torch ends a storage's being resizable when NumPy views it, but a loaded one never was, and
-    DLPack leaves no such mark. Both keep a tensor of their own, though, which no Python container
-    refers to. A tensor that only a local variable has looks the same, and so its storage stays.
-    """
-
-    def __init__(self, moves: list[Move]) -> None:
-        self._doubted = {private.identity(move.storage) for move in moves}
-        self._tensors: dict[int, list[Tensor]] = defaultdict(list)  # by storage
-        # The start, the end and the identity of each storage that may lie in another's memory.
-        self._borrowers = np.empty((0, 3), np.int64)
-        self._contained: set[int] = set()
-        if not moves:
-            return
-        self._search({key for move in moves for key in move.used.tensors})
-        self._is_frozen = gc.get_freeze_count() > 0
-        self._deadline = time.monotonic() + _PATIENCE
-        suspects = tuple(each for move in moves for each in self._suspects(move))
-        if suspects:
-            ours = {id(suspects), *map(id, self._tensors.values())}
-            containers = [each for each in gc.get_referrers(*suspects) if id(each) not in ours]
-            self._contained = set(map(id, gc.get_referents(*containers)))
-
-    def _search(self, seen: set[int]) -> None:
-        borrowers = []
-        for each in instances_of(Tensor, UntypedStorage):
-            with contextlib.suppress(RuntimeError):  # it has no memory of its own
-                is_tensor = isinstance(each, Tensor)
-                storage = each.untyped_storage() if is_tensor else each
-                key = private.identity(storage)
-                if is_tensor and key in self._doubted and id(each) not in seen:
-                    self._tensors[key].append(each)
-                if storage.device.type == "cpu" and not storage.resizable():
-                    # A bare storage that surrounds ours is only the file that ours was cut from.
-                    start = storage.data_ptr()
-                    borrowers.append((start, start + (storage.nbytes() if is_tensor else 1), key))
-        self._borrowers = np.array(borrowers, np.int64).reshape(-1, 3)
-
-    def _overlaps_another(self, move: Move) -> bool:
-        starts, stops, keys = self._borrowers.T
-        overlaps = (starts < move.address + move.nbytes) & (stops > move.address)
-        return bool((overlaps & (keys != private.identity(move.storage))).any())
-
-    def _suspects(self, move: Move) -> list[Tensor]:
-        """The strays that an array or a capsule could have made."""
-        return [
-            each
-            for each in self._tensors[private.identity(move.storage)]
-            if not (each.requires_grad or isinstance(each, nn.Parameter))
-            and (
-                self._is_held_natively(each, move)
-                or (private.base_of(each) is None and not move.is_resizable)
-            )
-        ]
-
-    def _is_held_natively(self, tensor: Tensor, move: Move) -> bool:
-        """Whether it has more references than its views and operations under way explain."""
-        if not private.native_references(tensor):
-            return False
-        users = [*move.used.tensors.values(), *self._tensors[private.identity(move.storage)]]
-        views = sum(private.base_of(each) is tensor for each in users)
-        return self._stays_above(functools.partial(private.native_references, tensor), views)
-
-    def _may_have_frozen_array(self, move: Move) -> bool:
-        """The search misses what `gc.freeze` has set aside, so then every user must be known."""
-        if not self._is_frozen:
-            return False
-        known = 1 + len(move.used.tensors) + len(self._tensors[private.identity(move.storage)])
-        known += move.used.is_sparse_part
-        return self._stays_above(private.user_counter(move.storage), known)
-
-    def _stays_above(self, count: Callable[[], int], known: int) -> bool:
-        """An operation's own references come and go, but an array's stay."""
-        while count() > known:
-            if time.monotonic() > self._deadline or not pause.computing_threads():
-                return True
-            time.sleep(0.001)
-        return False
-
-    def users_of(self, move: Move) -> dict[int, Tensor]:
-        return {id(each): each for each in self._tensors[private.identity(move.storage)]}
-
-    def may_keep_address(self, move: Move) -> bool:
-        key = private.identity(move.storage)
-        if key not in self._doubted:
-            return False
-        return (
-            self._may_have_frozen_array(move)
-            or any(id(each) not in self._contained for each in self._suspects(move))
-            or any(self._is_held_natively(each, move) for each in _exportable(move.used))
-            or self._overlaps_another(move)
-        )
+    return not (is_odd or move.has_unseen_users)

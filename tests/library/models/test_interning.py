@@ -1,6 +1,7 @@
 """`intern` shares equal bytes, and changes nothing that a program can see."""
 
 import copy
+import ctypes
 import dataclasses
 import gc
 import io
@@ -367,3 +368,58 @@ def test_a_watched_model_does_not_keep_its_entry_for_a_few_tensors(client, any_t
     assert client.intern(model) == shmtensor.InternReport(size_of(model), 0, {}, {})
     wait_until(lambda: client.info("loaded").num_leases == 0)
     assert torch.equal(model[:2](INPUT), build()[:2](INPUT))
+
+
+@pytest.mark.parametrize(
+    "kept_as",
+    [int, ctypes.c_void_p, lambda at: [ctypes.cast(at, ctypes.POINTER(ctypes.c_float))]],
+    ids=["number", "pointer", "list"],
+)
+def test_a_weight_stays_if_the_model_has_its_address(client, kept_as):
+    model = build()
+    address = model[0].weight.data_ptr()
+    model[2].kept = kept_as(address)
+    assert client.intern(model).reasons == {report.VIEWED: WEIGHT}
+    ctypes.c_float.from_address(address).value = 7
+    assert model[0].weight[0, 0] == 7
+    del model[2].kept
+    assert client.intern(model).reasons == {}
+
+
+@pytest.mark.slow
+def test_a_transfer_that_is_under_way_reaches_its_weight(daemon, run, tmp_path):
+    code = f"""
+        import torch
+        from torch import distributed, nn
+
+        def broadcast(weight):
+            return distributed.broadcast(weight, 1, async_op=True)
+
+        def send(weight):
+            return distributed.isend(weight, 0) if rank else distributed.irecv(weight, 1)
+
+        rank = 0 if os.fork() else 1
+        distributed.init_process_group("gloo", "file://{tmp_path}/group", rank=rank, world_size=2)
+        turns = distributed.new_group()
+        for start, how in [(broadcast, ""), (broadcast, "alias"), (broadcast, "ddp"), (send, "")]:
+            model = nn.Linear(64, 64, bias=False)
+            wrapper = nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+            nn.init.constant_(model.weight, rank)
+            weights = [model.weight.data if how == "alias" else model.weight]
+            if rank:
+                distributed.barrier(turns)
+            with torch.no_grad():
+                work = start(weights[0])
+            if not rank:
+                during = client.intern(wrapper).private_bytes
+                distributed.barrier(turns)
+            work.wait()
+            del work
+            if not rank:
+                say(during, model.weight.sum().item(), client.intern(wrapper).private_bytes)
+        distributed.barrier()
+        if not rank:
+            os.wait()
+        os._exit(0)
+    """
+    assert run(daemon, code).finish().splitlines() == ["16384 4096.0 0"] * 4

@@ -111,3 +111,14 @@ def test_what_has_no_plain_data_is_refused_by_path(client):
 def test_create_is_refused(client):
     with pytest.raises(InvalidRequestError, match="filled in place"):
         client.create("draft", 2, "float32", framework="jax").__enter__()
+
+
+def test_an_entry_that_can_change_is_refused(client, run, daemon):
+    run(daemon, "import torch; client.share('live', torch.ones(16))").finish()
+    for _ in range(3):  # enough for a repeated get
+        copy = jnp.array(client.get("live", framework="numpy")).block_until_ready()
+    for get, mode in [(client.get, None), (client.get, "read_only"), (client.lease, None)]:
+        with pytest.raises(InvalidRequestError, match="never changes"):
+            get("live", framework="jax", mode=mode)
+    client.get("live", framework="numpy")[:] = 2
+    assert copy.tolist() == [1] * 16
