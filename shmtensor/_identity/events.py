@@ -28,7 +28,10 @@ USED = 4  # a server
 
 _HUB_VARIABLES = (b"HF_HOME", b"HF_HUB_CACHE", b"XDG_CACHE_HOME")
 # These ask a server only whether their files are up to date, and we see them read those files.
-_DOWNLOADERS = ("huggingface_hub", "datasets", "transformers")
+_DOWNLOADERS = (
+    *("huggingface_hub.", "datasets.load"),
+    *("transformers.utils.hub", "transformers.safetensors_conversion"),
+)
 _WORDS = re.compile(rb"""[^\s'"<>|;&=(),]+""")
 # Code whose reads are no input: imports, tracebacks and logging.
 _MACHINERY = re.compile(
@@ -68,7 +71,7 @@ def server_of(event: str, argument: Any, caller: FrameType) -> str | None:
         return None
     frame: FrameType | None = caller
     while frame and _role(frame.f_code.co_filename) != "user":
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _DOWNLOADERS:
+        if str(frame.f_globals.get("__name__")).startswith(_DOWNLOADERS):
             return None
         frame = frame.f_back
     return str(address[0])

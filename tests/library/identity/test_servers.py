@@ -3,6 +3,7 @@
 import functools
 import http.client
 import http.server
+import socket
 import threading
 from contextlib import closing
 
@@ -98,3 +99,13 @@ def test_a_thread_counts_only_if_the_code_started_it(server):
         own.start()
         own.join()
     assert reads.server == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("module", "counts"), [("huggingface_hub.file_download", False), ("requests.api", True)]
+)
+def test_the_hubs_check_for_newer_files_does_not_count(server, module, counts):
+    code = compile("socket.create_connection(address).close()", "/site-packages/any.py", "exec")
+    with Reads() as reads:
+        exec(code, {"__name__": module, "socket": socket, "address": server.server_address})
+    assert bool(reads.server) == counts
