@@ -15,7 +15,7 @@ from shmtensor._os.threads import in_parallel
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._os.witness import ForkWitness
 from shmtensor._segments.backends import LeasedSegment, SegmentWriter
-from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment, Mode
+from shmtensor._segments.mapping import HUGE_PAGE, MappedSegment
 from shmtensor._segments.room import require_room
 from shmtensor._session import forks
 from shmtensor._session.holds import Hold
@@ -81,24 +81,16 @@ class HostWriter(SegmentWriter):
 
     def expose(self) -> MappedSegment:
         assert self._draft
-        self._map_marked(self._draft, "shared")  # `seal` and `close` leave this mark to children
+        mark = permits.mark_of(self._draft.id)  # `seal` and `close` leave it to children
+        with (
+            contextlib.suppress(OSError),  # out of fds, or the file is private to another user
+            openings.marked(self.handle.fd, mark, writable=True) as own,
+        ):
+            self.mapping.map(own.fd, "shared")
         self.fill()
         self._exposed = True
         self._witness = ForkWitness()
         return self.mapping
-
-    def keep_counted(self, hold: Hold) -> None:
-        """After the commit: let the daemon see an exposed tensor that a forked child inherits."""
-        if self._exposed:
-            self._map_marked(hold, "copy_on_write")
-
-    def _map_marked(self, hold: Hold, mode: Mode) -> None:
-        mark = permits.mark_of(hold.id)
-        with (
-            contextlib.suppress(OSError),  # out of fds, or the file is private to another user
-            openings.marked(self.handle.fd, mark, writable=mode == "shared") as own,
-        ):
-            self.mapping.map(own.fd, mode)
 
     def fill(
         self,

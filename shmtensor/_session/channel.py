@@ -114,7 +114,6 @@ class Channel:
             welcome = self._greet(label, timeout)
             self._token = welcome.token
             self.default_strategy = welcome.default_strategy
-            self.daemon_version = welcome.version
             # The daemon read its clock at some point during the greeting, so we know only bounds
             # for how far it is ahead of ours. Deadlines use the upper one. With the lower, a pause
             # in the greeting would make the daemon refuse later requests as too late.
