@@ -25,7 +25,8 @@ Where things are:
 
 The rules that every command keeps:
 
-- Looking changes nothing. Only `load` may start a daemon, as `shmtensor.connect()` would.
+- Looking changes nothing. Only `load` starts a daemon as `shmtensor.connect()` would. The other
+  commands for entries start one only to reach entries on disk.
 - A command fails by raising a `ShmTensorError`. `cli.main` prints it as one line on stderr, and
   exits with status 1. Wrong usage raises `typer.BadParameter`, which gives status 2.
 - Names, labels and metadata come from other processes and from files. They pass through

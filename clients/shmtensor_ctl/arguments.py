@@ -1,5 +1,6 @@
 """What several commands take: a name, `--owner`, `--json`, and the daemon at `--address`."""
 
+import os
 import re
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,6 +10,7 @@ from typing import Annotated
 import typer
 
 import shmtensor
+from shmtensor._session import launch
 from shmtensor._session.connection import Connection, connection_to
 from shmtensor._session.dialer import Settings
 from shmtensor._units import parse_duration
@@ -40,6 +42,14 @@ class Daemon:
     def client(self, patience: float = _PATIENCE) -> shmtensor.Client:
         """A client of the running daemon. Unlike `shmtensor.connect`, this never starts one."""
         return shmtensor.Client(self.connection(patience))
+
+    def with_entries(self) -> "Daemon":
+        """Start the user's own daemon if it has left a data folder, whose entries need one."""
+        own = addresses.default()
+        is_own = not addresses.given(self.address) and self.path == own
+        if is_own and os.path.isdir(addresses.default_data_folder(own)):
+            launch.start_daemon(own, min(self.timeout, 1e6))
+        return self
 
 
 def daemon_of(context: typer.Context) -> Daemon:

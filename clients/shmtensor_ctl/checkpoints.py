@@ -137,7 +137,7 @@ def export(
 ) -> None:
     """Write an entry as safetensors, or as torch.save would."""
     added = pairs(metadata)
-    client = daemon_of(context).client()
+    client = daemon_of(context).with_entries().client()
     _import(imports)
     chosen = format.value if format else None
     options: dict[str, Any] = {"format": chosen, "max_shard_size": max_shard_size}
@@ -167,7 +167,7 @@ def inspect(
     if json and html:
         raise typer.BadParameter("choose one of --json and --html")
     if entry or version:
-        checkpoint = targets.entry(daemon_of(context).connection(), target, version)
+        checkpoint = targets.entry(daemon_of(context).with_entries().connection(), target, version)
     else:
         request = ReadRequest(variant=variant, revision=revision)
         checkpoint = targets.find(daemon_of(context), target, request)

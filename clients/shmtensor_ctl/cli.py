@@ -81,7 +81,7 @@ def list_entries(
     json: Json = False,
 ) -> None:
     """List the entries."""
-    entries = daemon_of(context).client().list(pattern, all=everything)
+    entries = daemon_of(context).with_entries().client().list(pattern, all=everything)
     if json:
         print_json([asdict(entry) for entry in entries])
     else:
@@ -97,7 +97,7 @@ def info(
     json: Json = False,
 ) -> None:
     """Describe one entry, its kept versions, and who holds or follows it."""
-    client = daemon_of(context).client()
+    client = daemon_of(context).with_entries().client()
     entry = client.info(name, version=version, owner=owner)
     followers = []
     versions = client.list(glob.escape(name), all=True)
@@ -193,7 +193,7 @@ def rm(
     owner: Owner = None,
 ) -> None:
     """Delete entries, and say who still holds their memory."""
-    client = daemon_of(context).client()
+    client = daemon_of(context).with_entries().client()
     missing = []
     if globs:
         matches = {pattern: list(_names_matching(client, pattern, owner)) for pattern in names}
@@ -246,7 +246,7 @@ def prune(
     """Delete the entries that no one has used for a while."""
     if owner and all_users:
         raise typer.BadParameter("choose one of --owner and --all-users")
-    client = daemon_of(context).client()
+    client = daemon_of(context).with_entries().client()
     gone = idle_entries.prune(
         client, pattern, idle, owner=owner, all_users=all_users, dry_run=dry_run
     )

@@ -132,7 +132,7 @@ def clone(
     json: Json = False,
 ) -> None:
     """Publish SOURCE as the next version of NAME, with no copy."""
-    client = daemon_of(context).client()
+    client = daemon_of(context).with_entries().client()
     entry = client.clone(
         source,
         name,
@@ -163,7 +163,8 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Publish an earlier version again, as the next one."""
-    entry = daemon_of(context).client().rollback(name, version, if_version=if_version)
+    client = daemon_of(context).with_entries().client()
+    entry = client.rollback(name, version, if_version=if_version)
     if json:
         print_json(asdict(entry))
     else:

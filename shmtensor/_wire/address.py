@@ -1,6 +1,7 @@
 """A daemon's address is its runtime folder. Both sides check the folder before they trust it."""
 
 import errno
+import hashlib
 import os
 import socket
 import stat
@@ -37,6 +38,19 @@ def default() -> Path:
     if runtime.is_absolute() and os.path.isdir(runtime) and runtime.stat().st_uid == os.geteuid():
         return runtime / "shmtensor"
     return Path(f"/tmp/shmtensor-{os.geteuid()}")
+
+
+def digest_of(path: Path) -> str:
+    """It stands for a daemon's address in the names of its other folders."""
+    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+
+
+def default_data_folder(path: Path) -> Path:
+    """The data folder of the daemon with this address, unless it is given another."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    return Path(state, "shmtensor", digest_of(path)).absolute()
 
 
 def find() -> Path:

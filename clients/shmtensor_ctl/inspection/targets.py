@@ -25,7 +25,7 @@ def find(daemon: Daemon, target: str, request: ReadRequest) -> Checkpoint:
     if os.path.lexists(os.path.expanduser(target)) or target.startswith(hub.SCHEME):
         return sources.read(target, request)
     try:
-        return entry(daemon.connection(), target, None)
+        return entry(daemon.with_entries().connection(), target, None)
     except (NotFoundError, DaemonUnavailableError, InvalidRequestError) as error:
         folder = hub.cached(target, request.revision) if hub.may_be_id(target) else None
         if folder:

@@ -14,17 +14,9 @@ from shmtensor._os import linux
 from shmtensor._os.handles import Handle
 from shmtensor.errors import NotFoundError, OutOfSpaceError, ShmTensorError
 from shmtensord.backends.base import Lifetime
-from shmtensord.backends.file_system import NamedFileBackend, digest_of, file_name
+from shmtensord.backends.file_system import NamedFileBackend, file_name
 from shmtensord.backends.open_files import OpenFiles
 from shmtensord.state.model import Segment
-
-
-def default_folder(runtime_folder: Path) -> Path:
-    """The data folder of the daemon with this address, unless it is given another."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(state):
-        state = os.path.expanduser("~/.local/state")
-    return Path(state, "shmtensor", digest_of(runtime_folder)).absolute()
 
 
 class DiskBackend(NamedFileBackend):

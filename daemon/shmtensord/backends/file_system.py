@@ -6,7 +6,6 @@ the copies of parked `file_descriptor` segments. `disk.py` builds on this for a 
 
 import contextlib
 import fcntl
-import hashlib
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from shmtensor._os.handles import Handle
 from shmtensor._wire import address
+from shmtensor._wire.address import digest_of
 from shmtensor.errors import AccessDeniedError, InvalidRequestError, NotFoundError, ShmTensorError
 from shmtensord.backends.base import Lifetime
 from shmtensord.backends.open_files import FileBackend, OpenFiles
@@ -26,11 +26,6 @@ _FILE_NAME = re.compile(r"([0-9a-f]{24})\.segment")
 
 def file_name(segment: Segment) -> str:
     return segment.id + _SUFFIX
-
-
-def digest_of(runtime_folder: Path) -> str:
-    """It stands for a daemon's address in the names of its other folders."""
-    return hashlib.sha256(os.fsencode(runtime_folder.resolve())).hexdigest()[:16]
 
 
 def folder_for(shm_dir: Path, runtime_folder: Path) -> Path:

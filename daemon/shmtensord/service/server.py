@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from shmtensor._items.queue.queue_layout import guard_from_old_producers
 from shmtensor._os.handles import Handle
-from shmtensord.backends.disk import default_folder
+from shmtensor._wire.address import default_data_folder
 from shmtensord.backends.file_system import folder_for
 from shmtensord.backends.registry import Backends
 from shmtensord.net import clock
@@ -89,7 +89,7 @@ class Server:
         store = Store(limits, clock.to_unix, config.grace)
         backends = Backends(
             folder_for(config.shm_dir, config.address),
-            config.data_dir or default_folder(config.address),
+            config.data_dir or default_data_folder(config.address),
             listeners.folder,
             epoll,
             on_device_lost=lambda device: self._loop.on_device_lost(device),

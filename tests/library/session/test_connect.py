@@ -63,6 +63,27 @@ def test_a_started_daemon_stays_for_its_entries_and_exits_when_empty(default_fol
     assert not list(default_folder.glob("*.sock"))
 
 
+@pytest.mark.slow
+def test_the_commands_for_entries_start_a_daemon_for_those_on_disk(
+    default_folder, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def ctl(*words):
+        command = [sys.executable, "-m", "shmtensor_ctl", "--timeout", "60", *words]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    with shmtensor.connect(timeout=60) as client:
+        client.put("stored", 7, strategy="disk")
+    for command in (["list"], ["inspect", "stored"], ["rm", "stored"]):
+        assert ctl("shutdown").returncode == 0
+        assert "no daemon is running" in ctl("stats").stderr
+        assert "no daemon is running" in ctl("--address", default_folder, *command).stderr
+        result = ctl(*command)
+        assert result.returncode == 0, result.stderr
+        assert "stored" in result.stdout
+
+
 def test_a_given_address_starts_a_daemon_only_on_request(default_folder, monkeypatch):
     monkeypatch.setenv("SHMTENSOR_ADDRESS", str(default_folder))
     for address in (None, default_folder):
