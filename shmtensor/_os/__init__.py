@@ -17,10 +17,10 @@ A patched interpreter. gevent and eventlet replace threads, locks and sockets wi
 
 A lack of memory. Linux does not refuse a page of shared memory; it kills the process that touches
 it. `headroom` reads the limits of the machine and of each cgroup, so that we can raise instead.
-`limits` turns a lack of fds or of address space into the same error.
+`limits` turns a lack of fds, threads or addresses into the same error.
 
 The rest are small. `libc` and `linux` have the C calls and numbers that Python may lack, `memory`
 reads this process's memory by address, `late_imports` keeps NumPy and asyncio out of start-up,
-`accounts` names users and groups, `variables` sees those of running functions, and `terminal` makes
-users' text safe to print.
+`accounts` names users and groups, `variables` sees those of running functions, `uwsgi` turns
+that server's fork hooks on, and `terminal` makes users' text safe to print.
 """

@@ -72,13 +72,13 @@ def _stand_in(value: Any) -> object:
 def is_array(thing: Any) -> bool:
     """Whether it is a tensor, or an array of numbers or texts."""
     if isinstance(thing, np.ndarray):
-        return thing.dtype != object
+        return bool(thing.dtype != object)
     return isinstance(thing, imported("torch", "Tensor"))
 
 
 def values_in(thing: Any) -> list[Any]:
     """The items and attributes of anything but an array."""
-    kind = type(thing)
+    kind: type = type(thing)
     values: list[Any] = []
     if kind in _PLAIN:
         return [thing]

@@ -154,7 +154,8 @@ def _is_large(thing: Any) -> bool:
 
 def _fields(record: Any) -> Any:
     """The attributes of an object that has nothing else, and otherwise the record itself."""
-    return vars(record) if _has_only_a_dict(type(record)) else record
+    kind: type = type(record)
+    return vars(record) if _has_only_a_dict(kind) else record
 
 
 @functools.lru_cache(1024)
