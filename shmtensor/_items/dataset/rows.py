@@ -5,7 +5,7 @@ import functools
 import itertools
 import marshal
 import zlib
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from shmtensor._units import KIB, MIB
 
 _RUN = 4 * KIB  # of an array's short rows, which share a checksum
 _LONGEST_ROW = 4 * MIB  # a longer one is hardly a sample, and is too slow to check on each read
+_MOST_REPEATED = 256  # items that records share, and that we still sum as a part of each
 
 
 class RowSums:
@@ -69,8 +70,7 @@ class RecordSums(RowSums):
         """`watched` has the ids of the objects that are watched in another way."""
         self._watched = watched
         self._apart: dict[int, Any] = {}
-        # marshal is many times faster than a walk, but would read all of a mapped array.
-        self._tries_marshal = _is_plain([_fields(records[0]), _fields(records[-1])])
+        self._tries_marshal = _suits_marshal(records)
         self._set_apart(records)
         self._apart_sums = self._sum_apart()
         super().__init__(records, step=1)
@@ -162,6 +162,26 @@ def _fields(record: Any) -> Any:
 def _has_only_a_dict(kind: type) -> bool:
     is_native = not objects.has_only_attributes(kind)
     return bool(kind.__dictoffset__) and not is_native and not objects.slots_of(kind)
+
+
+def _suits_marshal(records: Any) -> bool:
+    """Whether to sum them with marshal, which is many times faster than a walk.
+
+    It would read all of a mapped array, and a shared table once for each record that has it.
+    """
+    first, *others = [_fields(records[n]) for n in (0, 1 % len(records), -1)]
+    if not _is_plain([first, *others]):
+        return False
+    of_others = set(map(id, _containers_in(others)))
+    shared = [each for each in _containers_in(first) if id(each) in of_others]
+    return sum(map(len, shared)) <= _MOST_REPEATED
+
+
+def _containers_in(value: Any) -> Iterator[Any]:
+    if type(value) not in ATOMS:
+        yield value
+        for each in contents.values_in(value):
+            yield from _containers_in(each)
 
 
 def _is_plain(value: Any, depth: int = 6) -> bool:

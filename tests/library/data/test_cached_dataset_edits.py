@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import marshal
 import mmap
 import os
 import pickle
@@ -230,6 +231,23 @@ def test_an_array_within_a_record_is_noticed_at_once(wrap, zeros):
     assert cached[0] == cached[1] == 0
     rows[EDITED][0][0] = 1
     assert cached[EDITED] == 1
+
+
+def test_a_table_that_all_records_share_is_summed_once(wrap, monkeypatch):
+    table = dict.fromkeys(range(1000), 0)
+    rows = {number: {"word": number, "table": table} for number in range(1100)}
+    source = Rows(rows, lambda rows, index: rows[index]["table"][rows[index]["word"]])
+    assert_takes_effect(wrap, source, lambda: table.update({EDITED: 1}))
+    sizes = []
+    dumps = marshal.dumps
+
+    def measured(*arguments):
+        sizes.append(len(dumps(*arguments)))
+        return dumps(*arguments)
+
+    monkeypatch.setattr(marshal, "dumps", measured)
+    state.Inventory(source)
+    assert 0 < sum(sizes) < 20 * len(dumps(table))
 
 
 class Subclass(torch.Tensor):
