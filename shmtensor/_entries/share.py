@@ -55,7 +55,11 @@ def _share(draft: Draft, value: Any) -> Entry:
             found[source.storage] = _UserStorage(source.owner.untyped_storage(), path, None)
     unshared = [item for item in found.values() if not item.storage.is_shared()]
     _refuse_overlaps(unshared)
-    _refuse_viewed(unshared, [source.owner for source in sources if source.layout.extent])
+    moving = {private.identity(item.storage) for item in unshared}
+    tensors = [source.owner for source in sources if source.layout.extent]
+    tensors = [each for each in tensors if private.identity(each.untyped_storage()) in moving]
+    _refuse_viewed(unshared, tensors)
+    perhaps_viewed = numpy_views.perhaps_viewed(tensors)
     found = {key: _examine(item.storage, item.path) for key, item in found.items()}
     to_move = [item for item in found.values() if item.file is None]
     to_adopt = [item for item in found.values() if item.file is not None]
@@ -81,6 +85,9 @@ def _share(draft: Draft, value: Any) -> Entry:
 
     # The caller's tensors change only after the commit, so a failure leaves them as they were.
     for item, replacement in zip(to_move, replacements, strict=True):
+        if private.identity(item.storage) in perhaps_viewed:
+            # The swap leaves the old memory with `replacement`. A view must not find it freed.
+            vars(item.storage)["_shmtensor_old_memory"] = replacement
         private.swap_memory(item.storage, replacement)
     for item in found.values():
         storages.tag(item.storage, storages.Place(draft.hold, item.index, item.offset))

@@ -1,5 +1,6 @@
 """`share`: writable memory that every holder sees."""
 
+import gc
 import io
 import os
 
@@ -75,6 +76,43 @@ def test_a_tensor_that_an_array_views_is_refused_until_the_array_is_gone(client,
     client.share("w", {"w": tensor})
     tensor.numpy()[0] = 7
     assert client.get("w")["w"].tolist() == [7, 2, 3, 4]
+
+
+def hidden_array(tensor):
+    array = tensor.numpy()
+    gc.freeze()
+    return array
+
+
+@pytest.mark.skipif(not private.can_swap_memory(), reason="this torch frees the memory itself")
+@pytest.mark.parametrize(
+    "view", [np.from_dlpack, lambda tensor: np.from_dlpack(tensor.detach()[1:]), hidden_array]
+)
+def test_a_view_that_cannot_be_identified_keeps_the_old_memory(client, view):
+    tensor = torch.ones(1000)
+    array = view(tensor)
+    try:
+        client.share("w", tensor)
+    finally:
+        gc.unfreeze()
+    (old,) = storages_kept_by(tensor)
+    assert old.data_ptr() <= array.ctypes.data < old.data_ptr() + old.nbytes()
+    assert array.all()
+
+
+def storages_kept_by(tensor):
+    attributes = vars(tensor.untyped_storage()).values()
+    return [each for each in attributes if isinstance(each, torch.UntypedStorage)]
+
+
+def test_the_old_memory_is_freed_where_every_user_is_known(client):
+    model = torch.nn.BatchNorm1d(2)
+    model(torch.ones(2, 2)).sum().backward()
+    whole = torch.ones(4, 4)
+    rows = list(whole)
+    tree = {**model.state_dict(), "row": rows[0], "slice": loaded(whole)[1:]}
+    client.share("w", tree)
+    assert not any(map(storages_kept_by, tree.values()))
 
 
 def test_other_users_of_a_storage_are_not_taken_for_arrays(client):
