@@ -19,7 +19,7 @@ from shmtensor._units import MIB
 from shmtensor.errors import InvalidRequestError
 
 # An item that needs a codec is followed by this, and then by the codec's name. The items that
-# release 48bed02 queued have neither.
+# release 0.1.0 queued have neither.
 _NAME_FOLLOWS = b"\xffcodec:\xff"
 _NAME_SIZE = 56
 

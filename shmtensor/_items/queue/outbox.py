@@ -89,7 +89,7 @@ class Outbox(End):
         now = time.monotonic()
         self._shared.require_alive()
         self._most_queued = MAX_ITEMS
-        # A producer of release 48bed02 does not announce itself.
+        # A producer of release 0.1.0 does not announce itself.
         if not self._header.is_old:
             self._is_alone = not locks.is_locked(self._locks, PRODUCING, 1)
         self._trusted_until = now + _TRUST

@@ -34,7 +34,7 @@ HEADER_SIZE = _HANDS + _MAX_HANDS * (NOTE + 1)
 
 # Locks on the header's bytes.
 TURN = 0  # held by a producer, from its check for room until it has written its note
-# Release 48bed02 has these two. Its producers free any QUEUED slot while the pipe is empty, unless
+# Release 0.1.0 has these two. Its producers free any QUEUED slot while the pipe is empty, unless
 # the first is locked. Each of its processes has the second.
 OLD_TAKING = 1
 OLD_PRESENT = 2
@@ -60,7 +60,7 @@ def notes_in(pipe: int) -> int:
 
 
 def guard_from_old_producers(header: int) -> Handle | None:
-    """While this is open, those of release 48bed02 free no item whose consumer was refused."""
+    """While this is open, those of release 0.1.0 free no item whose consumer was refused."""
     if not locks.is_locked(header, OLD_PRESENT, 1):
         return None
     own = locks.reopen(header)  # they share the daemon's opening, and would not see a lock of that
@@ -74,7 +74,7 @@ class Header:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         size = os.fstat(fd).st_size
-        # A header that release 48bed02 made ends before IS_DELETED, and cannot grow. But the rest
+        # A header that release 0.1.0 made ends before IS_DELETED, and cannot grow. But the rest
         # of its last page is shared like any other byte, and has room for some hundreds of hands.
         self.is_old = size < HEADER_SIZE
         size += -size % mmap.PAGESIZE
@@ -116,7 +116,7 @@ class Header:
     def is_drained(self, pipe: int) -> bool:
         """If so, a slot that stays QUEUED and is not among the `notes_in_hands` has lost its note.
 
-        A consumer of release 48bed02 has no hand, and so might have any note.
+        A consumer of release 0.1.0 has no hand, and so might have any note.
         """
         return not notes_in(pipe) and not locks.is_locked(self._fd, OLD_PRESENT, 1)
 

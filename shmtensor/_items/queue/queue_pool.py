@@ -130,7 +130,7 @@ class QueuePool(slots.Pool):
         return queue_layout.slots_in(notes, arena.key)
 
     def _take_back(self, slot: Slot, mark: int) -> None:
-        """A consumer of release 48bed02 may have read the note, been refused, and exited."""
+        """A consumer of release 0.1.0 may have read the note, been refused, and exited."""
         if mark == QUEUED and self._shared.header.is_old:
             self._send(slot)
         else:
