@@ -23,6 +23,8 @@ _FORM = re.compile(
 )
 # These compute with their arguments' values. Another function may only look at the shape.
 _ARITHMETIC = ("float", "abs", "min", "max", "sum")
+_AS_ANOTHER = re.compile(r"to|\w+_as")  # methods that take only the form of their argument
+_IN_PLACE = re.compile(r"[a-z]\w*_|append")
 _UNREAD = (ast.Lambda, ast.comprehension)  # the latter counts through its variable
 _EMPTY = re.compile(r"None|\{\}|[\w.]*[dD]ict\(\)")
 
@@ -97,15 +99,17 @@ class Formulas:
     def is_cache(self, key: str) -> bool:
         """Whether the attribute is computed from a parameter, and only while it is missing.
 
-        A recurrent state or a stored activation is not, since it is assigned at each call.
+        A recurrent state or a stored activation is not, since it changes at each call.
         """
         if self._is_cached_property(key):
             return bool(self._returned(key, set()))
         stores = self._stores(key)
-        return any(name != "__init__" for name, _, _ in stores) and all(
-            (name == "__init__" or _is_on_demand(store, method))
-            and self._sources(store.value, method)
-            for name, method, store in stores
+        first = [(method, store) for name, method, store in stores if name == "__init__"]
+        later = [(method, store) for name, method, store in stores if name != "__init__"]
+        return (
+            all(_is_on_demand(store, method) for method, store in later)
+            and any(self._sources(store.value, method) for method, store in later)
+            and all(self._sources(store.value, method) for method, store in first)
         )
 
     def is_tested_for_absence(self, key: str) -> bool:
@@ -167,6 +171,8 @@ class Formulas:
             parts.remove(node.test)
         elif isinstance(node, ast.Attribute):
             found = self._parameters(_path_of(node)) or self._returned(_key_of(node), seen)
+        elif isinstance(node, ast.Call) and _AS_ANOTHER.fullmatch(getattr(callee, "attr", "")):
+            parts = [callee]
         elif isinstance(node, ast.Call) and _key_of(callee):
             found = self._parameters(rf"{_path_of(callee)}\..*")
         return found.union(*(self._sources(part, method, seen) for part in parts))
@@ -226,17 +232,30 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield from zip(targets, values, strict=True)
     elif isinstance(node, ast.comprehension | ast.For):
         yield node.target, node.iter
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        is_on_an_attribute = bool(_key_of(node.func.value))
+        if is_on_an_attribute and _IN_PLACE.fullmatch(node.func.attr):
+            yield node.func.value, node
 
 
 def _is_on_demand(store: _Store, method: _Method) -> bool:
-    """Whether the method tests if the value is missing, and can then skip this assignment."""
+    """Whether the method tests if the value is missing, and skips this assignment if it is not."""
     name = rf"(self\.{store.key}|getattr\(self, '{store.key}', None\))"
-    test = rf"\bin {name}\b" if store.is_item else rf"{name} is |hasattr\(self, '{store.key}'\)"
-    return any(
-        re.search(test, ast.unparse(condition.test))
-        and (store.value in ast.walk(condition) or isinstance(condition.body[-1], ast.Return))
-        for condition in method.conditions
-    )
+    exists = rf"hasattr\(self, '{store.key}'\)"
+    missing = rf"\bnot in {name}\b" if store.is_item else rf"{name} is None|not {exists}"
+    present = rf"\bin {name}\b" if store.is_item else rf"{name} is not None|{exists}"
+    for condition in method.conditions:
+        test = ast.unparse(condition.test)
+        is_in_body = any(store.value in ast.walk(each) for each in condition.body)
+        if re.search(missing, test):
+            is_skipped = is_in_body
+        else:
+            is_in_else = any(store.value in ast.walk(each) for each in condition.orelse)
+            is_past_a_return = not is_in_body and isinstance(condition.body[-1], ast.Return)
+            is_skipped = bool(re.search(present, test)) and (is_in_else or is_past_a_return)
+        if is_skipped:
+            return True
+    return False
 
 
 def _key_of(node: ast.AST) -> str:

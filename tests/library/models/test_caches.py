@@ -1,5 +1,6 @@
 """What a model's own code has computed from a weight is computed again, or refused by name."""
 
+import copy
 import functools
 
 import pytest
@@ -65,6 +66,16 @@ class InABuffer(Lazy):
         self.register_buffer("cache", None, persistent=False)
 
 
+class Clamped(Base):
+    def scale(self):
+        if self.cache is not None:
+            pass
+        else:
+            self.cache = self.gain.detach().abs()
+            self.cache.clamp_(min=1e-6)
+        return self.cache
+
+
 class Property(Base):
     @functools.cached_property
     def found(self):
@@ -81,7 +92,7 @@ class Memoized(Base):
 
 
 @pytest.mark.parametrize(
-    "make", [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Property, Memoized]
+    "make", [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Clamped, Property, Memoized]
 )
 def test_a_cache_that_a_forward_fills_follows_the_weights(client, make):
     def publish_cold():
@@ -172,10 +183,11 @@ class Stateful(Base):
         fan_in, _ = nn.init._calculate_fan_in_and_fan_out(self.layers[0].weight)
         self.spread = fan_in**-0.5
         self.widths = torch.tensor([row.shape[0] / 2 for row in self.layers[0].weight])
+        self.steps = torch.arange(3).to(self.gain).view_as(self.gain).type_as(self.gain)
         self.first_norm = self.gain.norm().item()  # for a log
 
     def constants(self):
-        return self.mask, self.factor, self.spread, self.widths
+        return self.mask, self.factor, self.spread, self.widths, self.steps
 
     def forward(self, x):
         if self.noise is None:
@@ -194,3 +206,58 @@ def test_states_activations_and_constants_stay(client):
     publish(client, Stateful)
     client.bind("m", model)
     assert all(vars(model)[key] is before[key] for key in ("state", "noise", "mask", "last"))
+
+
+class WithCell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(4, 3)
+        self.cache = None
+
+
+class Recurrent(WithCell):
+    def forward(self, x):
+        if self.cache is None:
+            self.cache = self.cell(x).detach()
+        else:
+            self.cache = self.cell(x).detach() + self.cache
+        return self.cache
+
+
+class StartingEarly(WithCell):
+    def forward(self, x):
+        if self.cache is None:
+            self.cache = self.cell(x).detach()
+            return self.cache
+        self.cache = self.cell(x).detach() + self.cache
+        return self.cache
+
+
+class Growing(WithCell):
+    def forward(self, x):
+        keys = self.cell(x).detach()
+        if self.cache is not None:
+            self.cache = torch.cat([self.cache, keys])
+        else:
+            self.cache = keys
+        return self.cache
+
+
+class Averaging(WithCell):
+    def forward(self, x):
+        if self.cache is None:
+            self.cache = self.cell(x).detach()
+        else:
+            self.cache.lerp_(self.cell(x).detach(), 0.1)
+        return self.cache
+
+
+@pytest.mark.parametrize("make", [Recurrent, StartingEarly, Growing, Averaging])
+def test_a_state_that_starts_as_none_stays_as_after_load_state_dict(client, make):
+    model = make()
+    model(X)
+    plain = copy.deepcopy(model)
+    source = make()
+    plain.load_state_dict(source.state_dict())
+    client.put_module("m", source)
+    assert torch.equal(client.bind("m", model)(X), plain(X))
