@@ -57,6 +57,11 @@ M = TypeVar("M")
 
 _PAUSE = 0.1  # between two looks for what nobody announces: an interrupted request's end, a fork
 _PATIENCE_INSIDE = 1.0  # of a request that another has started, and so may be waiting for
+_FOR_REQUESTS = (
+    "give the client a timeout above the longest request's time, or in an event loop use "
+    "'async with'"
+)
+_FOR_STRAYS = "put each call of the model inside 'with follower.current()'"
 
 # The requests that this code runs inside. New tasks and `asyncio.to_thread` inherit them.
 _enclosing: ContextVar[tuple[Visit, ...]] = ContextVar("shmtensor_requests", default=())
@@ -80,7 +85,7 @@ class _Pending(NamedTuple):
 
 
 class _NeverIdle(ShmTensorError):
-    """The follower's `error` while overlapping requests hold the model on an old version."""
+    """The follower's `error` while overlapping calls hold the model on an old version."""
 
 
 class ModuleFollower(Following, Generic[M]):
@@ -330,13 +335,9 @@ class ModuleFollower(Following, Generic[M]):
     def _report_never_idle(self) -> None:
         with self._gate:
             if self._pending and not self._twin:
-                self._refuse(
-                    _NeverIdle(
-                        f"the model has no twin, and has not been idle for {self._patience:g} s; "
-                        "give the client a timeout above the longest request's time, or in an "
-                        "event loop use 'async with'"
-                    )
-                )
+                fault = f"the model has no twin, and has not been idle for {self._patience:g} s"
+                cure = _FOR_REQUESTS if self._visits_of(self._own) else _FOR_STRAYS
+                self._refuse(_NeverIdle(f"{fault}; {cure}"))
 
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
@@ -372,6 +373,8 @@ def _settle_in_background(reference: weakref.ref[ModuleFollower[Any]]) -> None:
             return
         with follower._gate:
             follower._settle()
+            if follower._is_overdue() and not follower._visits_of(follower._own):
+                follower._report_never_idle()  # no request is there to notice
             follower._is_settling = bool(follower._pending or follower._retired)
             if not follower._is_settling:
                 return

@@ -68,38 +68,54 @@ def parked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def held_back(model: object) -> Iterator[bool]:
-    """Inside, other threads' new calls wait. Yields whether those that were running have ended."""
+    """Inside, other threads' new calls wait. Yields whether those that were running have ended.
+
+    No hook sees a `generate()` begin, so a new one waits at its first call of a module. A direct
+    `forward()` may have used weights of its own by then, so it goes on.
+    """
     parts = parts_of(model)
     ids = set(map(id, parts))
     changer = unpatched.get_ident()
-    changing = unpatched.Lock()
+    listing = unpatched.RLock()
+    changing = unpatched.RLock()
+    earlier: set[FrameType] = set()  # the calls that may have begun to compute, and so must end
     waiting: set[int] = set()
     is_idle = False
 
     def wait(_: object) -> None:
-        if unpatched.get_ident() != changer and (is_idle or _depth(sys._getframe(), ids) <= 1):
+        if unpatched.get_ident() == changer:
+            return
+        with listing:  # until `earlier` is complete
+            pass
+        call = _outermost_call(sys._getframe(), ids)
+        if is_idle or (call and call not in earlier and call.f_code.co_name != "forward"):
             waiting.add(unpatched.get_ident())
             with changing:
                 pass
 
-    def is_running() -> bool:
+    def running() -> set[FrameType]:
         stacks = sys._current_frames()
         del stacks[changer]  # or this frame would refer to itself
-        return any(_depth(stacks[thread], ids) for thread in stacks.keys() - waiting - _parked)
+        calls = (_outermost_call(stacks[each], ids) for each in stacks.keys() - waiting - _parked)
+        return set(filter(None, calls))
 
     deadline = time.monotonic() + _PATIENCE
-    with changing, before_each_call(parts, wait):
-        is_idle = not is_running()
+    with changing, contextlib.ExitStack() as undo:
+        with listing:
+            undo.enter_context(before_each_call(parts, wait))
+            earlier |= running()
+            is_idle = not earlier
         while not is_idle and time.monotonic() < deadline:
             unpatched.sleep(_POLL)
-            is_idle = not is_running()
+            is_idle = not running()
         yield is_idle
 
 
-def _depth(frame: FrameType | None, ids: Collection[int]) -> int:
-    """How many calls of these modules a stack is inside."""
-    depth = 0
+def _outermost_call(frame: FrameType | None, ids: Collection[int]) -> FrameType | None:
+    """The first call of one of these modules on a stack, if it has any."""
+    found = None
     while frame:
-        depth += frame.f_code.co_name in _CALLS and id(frame.f_locals.get("self")) in ids
+        if frame.f_code.co_name in _CALLS and id(frame.f_locals.get("self")) in ids:
+            found = frame
         frame = frame.f_back
-    return depth
+    return found

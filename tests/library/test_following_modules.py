@@ -368,16 +368,22 @@ def test_a_call_outside_any_request_runs_on_one_version(client, publish, monkeyp
     wait_until(lambda: model() == {2} and not model._forward_pre_hooks)
 
 
-def test_calls_outside_any_request_do_not_keep_a_model_on_its_version(client, publish):
+class Generating(Stack):
+    def generate(self, halfway):
+        return self(halfway) | self(halfway)
+
+
+@pytest.mark.parametrize("method", ["__call__", "generate"])
+def test_calls_outside_any_request_do_not_keep_a_model_on_its_version(client, publish, method):
     publish(put_stack(1))
-    model = Stack()
+    model = Generating()
     follower = client.follow_module("m", model)
     done = threading.Event()
     seen = set()
 
     def call_until_done():
         while not done.is_set():
-            seen.add(frozenset(model(lambda: time.sleep(0.001))))
+            seen.add(frozenset(getattr(model, method)(lambda: time.sleep(0.001))))
 
     with ThreadPoolExecutor(3) as pool:
         callers = [pool.submit(call_until_done) for _ in range(3)]
@@ -389,6 +395,23 @@ def test_calls_outside_any_request_do_not_keep_a_model_on_its_version(client, pu
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
     assert (set(map(len, seen)), follower.error) == ({1}, None)
+
+
+def test_a_call_outside_any_request_that_holds_up_a_version_is_reported(
+    client, publish, monkeypatch
+):
+    monkeypatch.setattr(strays, "_PATIENCE", 0.01)
+    publish(put_stack(1))
+    model = Stack()
+    follower = client.follow_module("m", model)
+    follower._patience = 0.05
+
+    def halfway():
+        publish(put_stack(2))
+        wait_until(lambda: "inside 'with follower.current()'" in str(follower.error))
+
+    assert model(halfway) == {1}
+    wait_until(lambda: model() == {2} and follower.error is None)
 
 
 @pytest.mark.slow
