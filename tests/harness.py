@@ -39,8 +39,10 @@ def wait_until(condition, timeout=PATIENCE):
 
 
 def is_gone(pid):
+    """A zombie still has its files, and so its sockets and locks, until its last thread ends."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
     except psutil.NoSuchProcess:
         return True
 
