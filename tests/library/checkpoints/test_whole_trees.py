@@ -111,7 +111,7 @@ def test_a_modules_version_follows_its_renamed_keys(load, tmp_path):
 
 def test_what_a_torch_file_cannot_be_is_refused_and_nothing_is_written(client, tmp_path):
     client.put("run", {"when": np.datetime64("2020-01-01")})
-    with pytest.raises(CheckpointError, match=r"tree\['when'\] is a datetime64"):
+    with pytest.raises(CheckpointError, match=r"tree\['when'\] is of type datetime64"):
         client.export("run", tmp_path, format="torch")
     with pytest.raises(InvalidRequestError, match="omit max_shard_size"):
         client.export("run", tmp_path, format="torch", max_shard_size=1)
