@@ -29,7 +29,7 @@ _UNREAD = (ast.Lambda, ast.comprehension)  # the latter counts through its varia
 _EMPTY = re.compile(r"None|\{\}|[\w.]*[dD]ict\(\)")
 
 
-class _Store(NamedTuple):
+class _Assignment(NamedTuple):
     """An assignment to `self.key` or, if `is_item`, to an item of it."""
 
     key: str
@@ -38,7 +38,7 @@ class _Store(NamedTuple):
 
 
 class _Method(NamedTuple):
-    stores: list[_Store]
+    stores: list[_Assignment]
     variables: dict[str, list[ast.expr]]  # all that is assigned to each local variable
     conditions: list[ast.If]
     results: list[ast.expr]
@@ -55,7 +55,7 @@ def formulas_of(parts: Mapping[str, nn.Module]) -> dict[str, "Formulas"]:
     }
 
 
-class _Member(NamedTuple):
+class _ClassMember(NamedTuple):
     """A method as its class has it, with any decorator."""
 
     name: str
@@ -63,7 +63,7 @@ class _Member(NamedTuple):
     code: CodeType
 
 
-def _methods_of(kind: type) -> list[_Member]:
+def _methods_of(kind: type) -> list[_ClassMember]:
     """Those that are overridden come first."""
     found = []
     for base in reversed(kind.__mro__):
@@ -71,14 +71,14 @@ def _methods_of(kind: type) -> list[_Member]:
             for name, value in vars(base).items():
                 code = _code_of(value)
                 if code:
-                    found.append(_Member(name, value, code))
+                    found.append(_ClassMember(name, value, code))
     return found
 
 
 class Formulas:
     """What the methods of one module say."""
 
-    def __init__(self, module: nn.Module, members: list[_Member]) -> None:
+    def __init__(self, module: nn.Module, members: list[_ClassMember]) -> None:
         self._module = module
         self._members = members
 
@@ -137,7 +137,7 @@ class Formulas:
         values = (value for name, value, _ in self._members if name == key)
         return any(isinstance(value, functools.cached_property) for value in values)
 
-    def _stores(self, key: str) -> list[tuple[str, _Method, _Store]]:
+    def _stores(self, key: str) -> list[tuple[str, _Method, _Assignment]]:
         """Each assignment that fills the attribute, with its method's name and its method."""
         methods = [(name, _parsed(code)) for name, _, code in self._members if key in code.co_names]
         return [
@@ -211,7 +211,7 @@ def _parsed(code: CodeType) -> _Method:
             if isinstance(holder, ast.Name):
                 method.variables.setdefault(holder.id, []).append(value)
             elif _key_of(holder) and not _EMPTY.fullmatch(ast.unparse(value)):
-                method.stores.append(_Store(_key_of(holder), value, holder is not target))
+                method.stores.append(_Assignment(_key_of(holder), value, holder is not target))
     return method
 
 
@@ -238,7 +238,7 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield node.func.value, node
 
 
-def _is_on_demand(store: _Store, method: _Method) -> bool:
+def _is_on_demand(store: _Assignment, method: _Method) -> bool:
     """Whether the method tests if the value is missing, and skips this assignment if it is not."""
     name = rf"(self\.{store.key}|getattr\(self, '{store.key}', None\))"
     exists = rf"hasattr\(self, '{store.key}'\)"
