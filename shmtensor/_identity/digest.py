@@ -26,6 +26,8 @@ _PLAIN = _ATOMS | {list, tuple, dict}
 _PATHS = (PosixPath, PurePosixPath)
 _MARSHAL_VERSION = 2  # later ones record which objects are shared or interned
 _LONG = 32  # items, from which a container is worth trying to hash in one piece
+_LONG_TEXT = 4096  # characters or bytes, from which a text is hashed once, however many hold it
+_LARGE = 256  # items, from which the same goes for a container
 _MAX_OBJECTS = 50_000_000  # an object can make up new parts for ever
 _MAX_DEPTH = 200_000  # since each level of such parts takes far more memory than a finished object
 _MAX_IMPORT_NAMES = 1000
@@ -127,10 +129,10 @@ class _Walk:
         if cls in _ATOMS:
             if cls is str:
                 self.findings.strings[holder].add(part)
-            elif cls is bytes and len(part) < 4096:
+            elif cls is bytes and len(part) < _LONG_TEXT:
                 self.findings.strings[holder].add(os.fsdecode(part))
-            elif cls is bytes:
-                return hashlib.sha256(part).digest()
+            if cls in (str, bytes) and len(part) >= _LONG_TEXT:
+                return self._of_long_text(part)
             return marshal.dumps(part, _MARSHAL_VERSION)
         if cls in _PATHS:
             self.findings.strings[holder].add(str(part))
@@ -143,6 +145,13 @@ class _Walk:
         if cls.__name__ == "Client":
             self.findings.client_names.add(holder)
         return self._digests.get(id(part))
+
+    def _of_long_text(self, text: str | bytes) -> bytes:
+        if id(text) not in self._digests:
+            data = text if isinstance(text, bytes) else marshal.dumps(text, _MARSHAL_VERSION)
+            self._digests[id(text)] = type(text).__name__.encode() + hashlib.sha256(data).digest()
+            self._alive.append(text)
+        return self._digests[id(text)]
 
     def _enter(self, part: Any, label: str, holder: str) -> None:
         step = _Step(part, label, holder, iter(()), [])
@@ -166,7 +175,10 @@ class _Walk:
             step.description = self._describers[cls](part, self.findings)
 
     def _collect_if_plain(self, container: Any, holder: str) -> bool:
-        """Note the strings in it, if it is only a few levels of lists, tuples, dicts and atoms."""
+        """Note the strings in it, if it is only a few levels of lists, tuples, dicts and atoms.
+
+        None of those may be large, since marshal writes a part out again for each that holds it.
+        """
         level = [container]
         strings: set[str] = set()
         for _ in range(6):
@@ -177,15 +189,17 @@ class _Walk:
             classes = set(map(type, items))
             if not classes <= _PLAIN:
                 return False
-            if str in classes:
-                strings.update(each for each in items if type(each) is str)
-            if bytes in classes:
-                short = (each for each in items if type(each) is bytes and len(each) < 4096)
-                strings.update(map(os.fsdecode, short))
+            if classes & {str, bytes}:
+                texts = [each for each in items if type(each) in (str, bytes)]
+                if max(map(len, texts)) >= _LONG_TEXT:
+                    return False
+                strings.update(map(os.fsdecode, texts) if bytes in classes else texts)
             if classes <= _ATOMS:
                 self.findings.strings[holder] |= strings
                 return True
             level = list({id(each): each for each in items if type(each) not in _ATOMS}.values())
+            if max(map(len, level)) >= _LARGE:
+                return False
         return False
 
     def _obstacle(self, error: Exception) -> str:

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 import types
 
 import pytest
@@ -148,6 +149,32 @@ if __name__ == "__main__":
         assert pool.apply(_identity.of, [Photos()]) == _identity.of(Photos())
 """)
     subprocess.run([sys.executable, "job.py"], check=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda last: "a" * 2**20 + str(last),
+        lambda last: bytes(2**20) + bytes([last]),
+        lambda last: [*range(20_000), last],
+    ],
+    ids=["str", "bytes", "table"],
+)
+def test_a_large_part_that_many_records_hold_is_read_once(make):
+    def holding(parts):
+        return _identity.of([{"index": index, "part": part} for index, part in enumerate(parts)])
+
+    shared = [make(1)] * 400
+    holding(shared[:1])  # imports what it needs
+    tracemalloc.start()
+    try:
+        holding(shared)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 << 20  # 400 copies of the smallest part would take 40 MB
+    copies = [make(1) for _ in range(40)]
+    assert holding(shared[:40]) == holding(copies) != holding([*copies[1:], make(2)])
 
 
 def test_the_obstacle_is_named():
