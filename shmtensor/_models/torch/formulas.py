@@ -8,8 +8,8 @@ module's other methods, and finds nothing in code that has no source.
 import ast
 import functools
 import inspect
+import linecache
 import re
-import textwrap
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -188,15 +188,28 @@ def _code_of(member: object) -> CodeType | None:
     elif isinstance(member, functools.cached_property):
         member = member.func
     if isinstance(member, FunctionType) or hasattr(type(member), "cache_clear"):
-        return getattr(inspect.unwrap(member), "__code__", None)  # type: ignore[arg-type]
+        function = inspect.unwrap(member)  # type: ignore[arg-type]
+        if isinstance(function, FunctionType):
+            # For a module in a zip file, this tells `linecache` how to find the source.
+            linecache.lazycache(function.__code__.co_filename, function.__globals__)
+            return function.__code__
     return None
+
+
+def _source_of(code: CodeType) -> str:
+    """`inspect.getsource` would visit every module, which makes a forked worker copy them all."""
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    source = "".join(inspect.getblock(lines))
+    # Dedenting would fail on a comment or a string that starts further left than the method.
+    return f"class _:\n{source}" if source[0].isspace() else source
 
 
 @functools.lru_cache(1024)
 def _parsed(code: CodeType) -> _Method:
     method = _Method([], {}, [], [], [])
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        tree = ast.parse(_source_of(code))
     except Exception:  # it has no file, or that has changed since the import
         return method
     for node in ast.walk(tree):

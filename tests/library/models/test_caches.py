@@ -2,6 +2,10 @@
 
 import copy
 import functools
+import importlib.util
+import inspect
+import zipfile
+import zipimport
 
 import pytest
 import torch
@@ -91,8 +95,18 @@ class Memoized(Base):
         return self.gain.detach().exp()
 
 
+class Outdented(Base):
+    def scale(self):
+        self.about = """A string
+that goes on at the margin."""
+        if self.cache is None:
+            self.cache = self.gain.detach().exp()
+        return self.cache
+
+
 @pytest.mark.parametrize(
-    "make", [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Clamped, Property, Memoized]
+    "make",
+    [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Clamped, Property, Memoized, Outdented],
 )
 def test_a_cache_that_a_forward_fills_follows_the_weights(client, make):
     def publish_cold():
@@ -114,6 +128,19 @@ def test_a_cache_that_a_forward_fills_follows_the_weights(client, make):
         assert (answer, model(X).tolist()) == ({2: second, 3: third}[version], second)
     assert served(follower) == (3, third)
     Memoized.scale.cache_clear()
+
+
+def test_the_cache_of_a_class_from_a_zip_file_follows_the_weights(client, tmp_path):
+    with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+        archive.writestr("zipped.py", f"from {__name__} import Base\n{inspect.getsource(Lazy)}")
+    spec = zipimport.zipimporter(str(tmp_path / "app.zip")).find_spec("zipped")
+    zipped = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(zipped)
+    model = zipped.Lazy()
+    model(X)
+    expected = Lazy()
+    client.put_module("m", expected)
+    assert torch.equal(client.bind("m", model)(X), expected(X))
 
 
 def test_a_cache_from_the_loads_warm_up_does_not_reach_deployed_weights(client):
