@@ -29,6 +29,13 @@ import shmtensor
 PROMPT = "The best way to learn a language is"
 # The name of each way, by how it starts a worker.
 WAYS = {"spawn": "private loads", "fork": "fork after load", "forkserver": "shmtensor"}
+# The forkserver imports these once, for all of its workers.
+WORKERS_IMPORTS = [
+    "concurrent.futures.process",
+    "shmtensor.client",
+    "shmtensor.hf",
+    "transformers.models.auto.modeling_auto",
+]
 
 
 def load(model_id: str, shared: bool) -> Any:
@@ -37,8 +44,6 @@ def load(model_id: str, shared: bool) -> Any:
     import transformers
 
     torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     model_class = transformers.AutoModelForCausalLM
     if shared:
         return shmtensor.hf.from_pretrained(model_class, model_id, dtype=torch.bfloat16)
@@ -127,12 +132,14 @@ def mebibytes(nbytes: int) -> str:
 
 def compare(model_id: str, count: int) -> None:
     """Run the server in each way, in a fresh process, and print what each way cost."""
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     import transformers
 
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model_id)
-    config = transformers.AutoConfig.from_pretrained(model_id)
-    model_module = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__
-    imports = ["shmtensor.hf", "transformers.models.auto.modeling_auto", model_module]
+    # This downloads the files once, so that no worker has to ask the Hub.
+    model_module = type(transformers.AutoModelForCausalLM.from_pretrained(model_id)).__module__
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    imports = [*WORKERS_IMPORTS, model_module]
     results = {}
     for method, way in WAYS.items():
         print(f"Starting {count} workers: {way}", flush=True)
