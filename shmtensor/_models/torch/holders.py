@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from shmtensor._models.torch import twins
 
+_DICTS = (dict, OrderedDict)
+
 
 class Holders:
     """Watches a model to which its follower has one reference."""
@@ -60,6 +62,7 @@ def _items(value: Any) -> Iterable[object]:
         return [value.__self__, value.__func__]
     if type(value) is partial:
         return [value.func, value.args, value.keywords]
-    if type(value) in (dict, OrderedDict):
-        return list(value.values())
+    if type(value) in _DICTS:
+        # Most of a module's attributes are empty tables of hooks, which lead nowhere.
+        return [item for item in list(value.values()) if type(item) not in _DICTS or item]
     return list(value) if type(value) in (list, tuple, set) else ()
