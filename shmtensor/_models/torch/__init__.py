@@ -24,6 +24,7 @@ then undoes the others.
 The other modules each serve one feature:
 
     formulas     which attributes a module's methods compute from its weights
+    methods      those methods, found below their decorators, and their source
     skeletons    building a model without allocating its parameters
     proofs       that a skeleton becomes the loaded model, by comparing and `mending` `portraits`
     precision    the tensors that a cast leaves alone

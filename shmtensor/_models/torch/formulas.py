@@ -7,14 +7,15 @@ module's other methods, and finds nothing in code that has no source.
 
 import ast
 import functools
-import inspect
-import linecache
 import re
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from shmtensor._models.torch import methods
+from shmtensor._models.torch.methods import ClassMember
 
 # What these give says nothing of a tensor's values.
 _FORM = re.compile(
@@ -47,7 +48,7 @@ class _Method(NamedTuple):
 
 def formulas_of(parts: Mapping[str, nn.Module]) -> dict[str, "Formulas"]:
     """By prefix, for the modules that have methods other than torch's."""
-    members = {kind: _methods_of(kind) for kind in set(map(type, parts.values()))}
+    members = {kind: methods.of_class(kind) for kind in set(map(type, parts.values()))}
     return {
         prefix: Formulas(module, members[type(module)])
         for prefix, module in parts.items()
@@ -55,30 +56,10 @@ def formulas_of(parts: Mapping[str, nn.Module]) -> dict[str, "Formulas"]:
     }
 
 
-class _ClassMember(NamedTuple):
-    """A method as its class has it, with any decorator."""
-
-    name: str
-    value: Any
-    code: CodeType
-
-
-def _methods_of(kind: type) -> list[_ClassMember]:
-    """Those that are overridden come first."""
-    found = []
-    for base in reversed(kind.__mro__):
-        if not base.__module__.startswith("torch."):
-            for name, value in vars(base).items():
-                code = _code_of(value)
-                if code:
-                    found.append(_ClassMember(name, value, code))
-    return found
-
-
 class Formulas:
     """What the methods of one module say."""
 
-    def __init__(self, module: nn.Module, members: list[_ClassMember]) -> None:
+    def __init__(self, module: nn.Module, members: list[ClassMember]) -> None:
         self._module = module
         self._members = members
 
@@ -128,21 +109,22 @@ class Formulas:
     def memoized(self) -> list[Any]:
         """The methods under `functools.cache` whose results come from a parameter."""
         return [
-            member
-            for name, member, _ in self._members
-            if hasattr(type(member), "cache_clear") and self._returned(name, set())
+            layer
+            for name, layers, _ in self._members
+            for layer in layers
+            if hasattr(type(layer), "cache_clear") and self._returned(name, set())
         ]
 
     def _is_cached_property(self, key: str) -> bool:
-        values = (value for name, value, _ in self._members if name == key)
+        values = (layers[0] for name, layers, _ in self._members if name == key)
         return any(isinstance(value, functools.cached_property) for value in values)
 
     def _stores(self, key: str) -> list[tuple[str, _Method, _Assignment]]:
         """Each assignment that fills the attribute, with its method's name and its method."""
-        methods = [(name, _parsed(code)) for name, _, code in self._members if key in code.co_names]
+        naming = [(name, _parsed(code)) for name, _, code in self._members if key in code.co_names]
         return [
             (name, method, store)
-            for name, method in methods
+            for name, method in naming
             for store in method.stores
             if store.key == key
         ]
@@ -182,34 +164,11 @@ class Formulas:
         return {name for name, _ in named if re.fullmatch(pattern, name)}
 
 
-def _code_of(member: object) -> CodeType | None:
-    if isinstance(member, property):
-        member = member.fget
-    elif isinstance(member, functools.cached_property):
-        member = member.func
-    if isinstance(member, FunctionType) or hasattr(type(member), "cache_clear"):
-        function = inspect.unwrap(member)  # type: ignore[arg-type]
-        if isinstance(function, FunctionType):
-            # For a module in a zip file, this tells `linecache` how to find the source.
-            linecache.lazycache(function.__code__.co_filename, function.__globals__)
-            return function.__code__
-    return None
-
-
-def _source_of(code: CodeType) -> str:
-    """`inspect.getsource` would visit every module, which makes a forked worker copy them all."""
-    linecache.checkcache(code.co_filename)
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-    source = "".join(inspect.getblock(lines))
-    # Dedenting would fail on a comment or a string that starts further left than the method.
-    return f"class _:\n{source}" if source[0].isspace() else source
-
-
 @functools.lru_cache(1024)
 def _parsed(code: CodeType) -> _Method:
     method = _Method([], {}, [], [], [])
     try:
-        tree = ast.parse(_source_of(code))
+        tree = methods.syntax_tree(code)
     except Exception:  # it has no file, or that has changed since the import
         return method
     for node in ast.walk(tree):

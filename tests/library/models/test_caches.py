@@ -104,10 +104,64 @@ that goes on at the margin."""
         return self.cache
 
 
-@pytest.mark.parametrize(
-    "make",
-    [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Clamped, Property, Memoized, Outdented],
-)
+class Private(Base):
+    def __init__(self):
+        super().__init__()
+        self.__cache = None
+
+    def __compute(self):
+        return self.gain.detach().exp()
+
+    def scale(self):
+        if self.__cache is None:
+            self.__cache = self.__compute()
+        return self.__cache
+
+
+class MemoizedProperty(Base):
+    @property
+    @functools.cache  # noqa: B019
+    def found(self):
+        return self.gain.detach().exp()
+
+    def scale(self):
+        return self.found
+
+
+class MemoizedInside(Base):
+    @torch.no_grad()
+    @functools.cache  # noqa: B019
+    def scale(self):
+        return self.gain.exp()
+
+
+def bare_decorator(function):
+    return lambda *arguments: function(*arguments)
+
+
+class DecoratorClass:
+    def __init__(self, function):
+        self.function = function
+
+    def __get__(self, instance, owner):
+        return functools.partial(self.function, instance)
+
+
+class Decorated(Base):
+    @DecoratorClass
+    @bare_decorator
+    @bare_decorator
+    def scale(self):
+        if self.cache is None:
+            self.cache = self.gain.detach().exp()
+        return self.cache
+
+
+IN_ATTRIBUTES = [Lazy, ReturningEarly, Absent, ByDevice, InABuffer, Clamped, Outdented, Private]
+UNDER_DECORATORS = [Property, Memoized, MemoizedProperty, MemoizedInside, Decorated]
+
+
+@pytest.mark.parametrize("make", IN_ATTRIBUTES + UNDER_DECORATORS)
 def test_a_cache_that_a_forward_fills_follows_the_weights(client, make):
     def publish_cold():
         source = make()
@@ -127,7 +181,8 @@ def test_a_cache_that_a_forward_fills_follows_the_weights(client, make):
         version, answer = served(follower)  # by a twin, unless `functools` holds the model
         assert (answer, model(X).tolist()) == ({2: second, 3: third}[version], second)
     assert served(follower) == (3, third)
-    Memoized.scale.cache_clear()
+    for method in (Memoized.scale, MemoizedProperty.found.fget, MemoizedInside.scale.__wrapped__):
+        method.cache_clear()
 
 
 def test_the_cache_of_a_class_from_a_zip_file_follows_the_weights(client, tmp_path):
