@@ -26,8 +26,9 @@ _PLAIN = _ATOMS | {list, tuple, dict}
 _PATHS = (PosixPath, PurePosixPath)
 _MARSHAL_VERSION = 2  # later ones record which objects are shared or interned
 _LONG = 32  # items, from which a container is worth trying to hash in one piece
+_SLICE = 512  # the most items in such a piece
+_BREADTH = 256  # the most parts that its items may have on one level, on average
 _LONG_TEXT = 4096  # characters or bytes, from which a text is hashed once, however many hold it
-_LARGE = 256  # items, from which the same goes for a container
 _MAX_OBJECTS = 50_000_000  # an object can make up new parts for ever
 _MAX_DEPTH = 200_000  # since each level of such parts takes far more memory than a finished object
 _MAX_IMPORT_NAMES = 1000
@@ -166,6 +167,8 @@ class _Walk:
         cls = type(part)
         if cls in (set, frozenset):
             step.description = _members(part)
+        elif cls in _PLAIN and len(part) > _SLICE:
+            step.description = _slices(part)
         elif cls in _PLAIN and len(part) >= _LONG and self._collect_if_plain(part, holder):
             step.pieces.append(marshal.dumps(part, _MARSHAL_VERSION))
         else:
@@ -177,7 +180,7 @@ class _Walk:
     def _collect_if_plain(self, container: Any, holder: str) -> bool:
         """Note the strings in it, if it is only a few levels of lists, tuples, dicts and atoms.
 
-        None of those may be large, since marshal writes a part out again for each that holds it.
+        Those must be small on average, as marshal writes a part out again for each that holds it.
         """
         level = [container]
         strings: set[str] = set()
@@ -191,14 +194,16 @@ class _Walk:
                 return False
             if classes & {str, bytes}:
                 texts = [each for each in items if type(each) in (str, bytes)]
-                if max(map(len, texts)) >= _LONG_TEXT:
+                if sum(map(len, texts)) > _LONG_TEXT * len(container):
                     return False
-                strings.update(map(os.fsdecode, texts) if bytes in classes else texts)
+                if bytes in classes:
+                    texts = [os.fsdecode(each) for each in texts if len(each) < _LONG_TEXT]
+                strings.update(texts)
             if classes <= _ATOMS:
                 self.findings.strings[holder] |= strings
                 return True
-            level = list({id(each): each for each in items if type(each) not in _ATOMS}.values())
-            if max(map(len, level)) >= _LARGE:
+            level = [each for each in items if type(each) not in _ATOMS]
+            if sum(map(len, level)) > _BREADTH * len(container):
                 return False
         return False
 
@@ -259,6 +264,15 @@ def _torch_settings(torch: Any, has_code: bool) -> Iterator[bytes]:
     for device in ("cpu", "cuda"):
         if has_code and torch.is_autocast_enabled(device):
             yield fact(device, torch.get_autocast_dtype(device))
+
+
+def _slices(container: Any) -> Description:
+    """So that an item that is large, or not plain, slows down only its own slice."""
+    kind = type(container)
+    yield fact("slices", kind.__name__)
+    items = list(container.items() if kind is dict else container)
+    for start in range(0, len(items), _SLICE):
+        yield "", kind(items[start : start + _SLICE])
 
 
 def _members(members: set[Any] | frozenset[Any]) -> Description:

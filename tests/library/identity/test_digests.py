@@ -41,6 +41,8 @@ PROGRAMS = {
     "cycle": "it = [X] * 40\nit.append({'it': it})",
     "deep": "it = X\nfor _ in range(5000): it = [it]",
     "long": "it = [(str(n), {'a': n}) for n in range(999)] + [X]",
+    "long dict": "it = {str(n): n for n in range(999)} | {'last': X}",
+    "long tuple": "it = (list, tuple)[X - 1](range(999))",
     "regex": "it = re.compile('a{X}')",
     "partial": "it = functools.partial(max, X)",
     "default": "def it(a=X): return a",
@@ -157,8 +159,9 @@ if __name__ == "__main__":
         lambda last: "a" * 2**20 + str(last),
         lambda last: bytes(2**20) + bytes([last]),
         lambda last: [*range(20_000), last],
+        lambda last: [[last] * 140 for _ in range(140)],
     ],
-    ids=["str", "bytes", "table"],
+    ids=["str", "bytes", "list", "table"],
 )
 def test_a_large_part_that_many_records_hold_is_read_once(make):
     def holding(parts):
