@@ -129,6 +129,7 @@ def test_training_learns_and_a_second_job_builds_nothing(daemon):
     assert float(second[-1].split()[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_actors_learn_from_the_weights_that_they_follow(daemon):
     command = [sys.executable, EXAMPLES / "actors_and_learner.py", "--steps=100"]
     environment = os.environ | {"SHMTENSOR_ADDRESS": str(daemon.address)}

@@ -48,6 +48,7 @@ def rows(result):
     return [line.split() for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_load_and_export(daemon, client, tmp_path):
     torch.save({"state": {f"module.{k}": v for k, v in weights().items()}}, tmp_path / "in.pt")
     flags = ["--dtype=bf16", "--subtree=state", "--strip-prefix=module.", "--metadata=a=b=c"]

@@ -20,6 +20,7 @@ from tests.harness import MIB, PATIENCE, ROOT
 CASES = Path(__file__).with_name("cases.py")
 
 
+@pytest.mark.slow
 def test_every_case_under_torchrun(start_daemon, tmp_path, monkeypatch):
     daemons = [
         start_daemon(),

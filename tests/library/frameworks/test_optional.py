@@ -11,6 +11,7 @@ NO_PADDLE = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Paddle has n
 
 
 @pytest.mark.parametrize("framework", [pytest.param("paddle", marks=NO_PADDLE), "jax"])
+@pytest.mark.slow
 def test_the_real_framework(framework):
     cases = f"tests/library/frameworks/optional/{framework}_cases.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]

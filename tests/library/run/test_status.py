@@ -32,6 +32,7 @@ def figures(daemon, program):
     return [process.get(key) for key in ("shared_bytes", "private_bytes", "reasons")]
 
 
+@pytest.mark.slow
 def test_top_and_leases_show_each_process_through_a_crash(daemon, unedited):
     server = unedited("model = net().requires_grad_(False); model(X); say(0); pause()")
     trainer = unedited("model = net(); model(X); say(0); pause()")
@@ -50,6 +51,7 @@ def test_top_and_leases_show_each_process_through_a_crash(daemon, unedited):
     wait_until(lambda: list(weights_of(daemon)) == [server.pid])
 
 
+@pytest.mark.slow
 def test_a_fall_back_is_a_warning_or_an_error_and_is_counted(start_daemon, unedited):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -75,6 +77,7 @@ def test_a_fall_back_is_a_warning_or_an_error_and_is_counted(start_daemon, unedi
     wait_until(lambda: "shmtensor_fallbacks_total 2.0" in metrics())
 
 
+@pytest.mark.slow
 def test_wait_is_for_a_daemon_that_starts_late(start_daemon, unedited, tmp_path_factory):
     address = tmp_path_factory.mktemp("late") / "daemon"
     patient = unedited(TWO_CALLS, ["--wait", "500"], address=address)
