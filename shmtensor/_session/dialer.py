@@ -17,6 +17,7 @@ from shmtensor.errors import AccessDeniedError, DaemonUnavailableError, ShmTenso
 
 # In a forked child, the parent's channels. Collecting one would touch the parent's sockets.
 _inherited: list[Channel] = []
+_RETRIES = 3  # of a greeting that the daemon has cut off
 
 
 class Settings(NamedTuple):
@@ -103,7 +104,7 @@ class Dialer:
             await waiter.wait(pause)
             pause = min(pause * 2, 0.05)
 
-    def _dial(self, seconds: float) -> Channel | None:
+    def _dial(self, seconds: float, retries: int = _RETRIES) -> Channel | None:
         """One attempt. None if no daemon is there."""
         path = self.settings.path
         try:
@@ -120,6 +121,9 @@ class Dialer:
                 f"the daemon at {path} is not open to you; its 'users' setting, or its "
                 "sockets' group, says who may connect"
             ) from None
+        except (ConnectionResetError, BrokenPipeError):
+            # It crashed as it greeted us. Its supervisor still listens, and starts another.
+            return self._dial(seconds, retries - 1) if retries else None
         except (FileNotFoundError, ConnectionError, BlockingIOError):
             return None
         except (OSError, RuntimeError) as error:  # the second, if no thread can be started

@@ -12,6 +12,8 @@ import pytest
 
 import shmtensor
 from shmtensor import AccessDeniedError, DaemonUnavailableError
+from shmtensor._session.dialer import Dialer
+from shmtensor._wire import greeting
 from tests.harness import is_gone, wait_until
 
 
@@ -146,3 +148,16 @@ def test_neither_a_client_nor_its_child_replaces_a_dead_daemon(default_folder, r
     """
     assert run(None, code).finish().split() == ["unavailable"] * 2
     assert daemons_of(default_folder) == []
+
+
+def test_a_daemon_that_crashes_as_it_greets_is_not_taken_for_absent(daemon, client, monkeypatch):
+    read_welcome = greeting.read_welcome
+
+    def crash_instead(answer, path):
+        monkeypatch.setattr(greeting, "read_welcome", read_welcome)
+        daemon.crash()
+        raise ConnectionResetError
+
+    monkeypatch.setattr(greeting, "read_welcome", crash_instead)
+    dialer = Dialer(client.connection.settings)
+    assert not dialer.open(patience=0).closed
