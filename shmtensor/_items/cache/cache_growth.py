@@ -81,7 +81,7 @@ class Growth:
             grow()
         except OutOfSpaceError as error:
             self.refusal = str(error)
-        except (DaemonUnavailableError, NotFoundError) as error:
+        except DaemonUnavailableError as error:
             self.refusal = str(error)
             self._silent_until = time.monotonic() + _LONG_REST
         if cache_layout.counted(self._header) == counted:
@@ -94,23 +94,24 @@ class Growth:
     def _ask(
         self, command: Grow | ClearCache, alone: Callable[[Sizer], None], patience: float | None
     ) -> None:
-        """A forked child has only borrowed its parent's lease, so it first takes one of its own.
+        """Make the change `alone` if the daemon has forgotten the cache.
 
-        If that is too late, the daemon has forgotten the cache, and only such children still have
-        it. They then make the change `alone`, and the cache ends with the last of them.
+        It does once a deleted cache has no lease: a forked child has only borrowed its parent's,
+        and a process may be late to take its own again after a restart. The cache then ends with
+        the last process that has it open.
         """
-        if self._holder != os.getpid():
-            hold = Hold(self._hold.connection, self._hold.version_id)
-            claim = Claim(hold.version_id, segment=0)
-            try:
+        try:
+            if self._holder != os.getpid():
+                hold = Hold(self._hold.connection, self._hold.version_id)
+                claim = Claim(hold.version_id, segment=0)
                 hold.connection.call(claim, hold=hold, patience=patience)
-            except NotFoundError:
-                self._change_alone(alone)
-                return
-            self._hold = hold
-            self._holder = os.getpid()
-        reply = self._hold.connection.call(command, patience=patience).reply
-        self.refusal = reply.message or self.refusal
+                self._hold = hold
+                self._holder = os.getpid()
+            reply = self._hold.connection.call(command, patience=patience).reply
+        except NotFoundError:
+            self._change_alone(alone)
+        else:
+            self.refusal = reply.message or self.refusal
 
     def _change_alone(self, change: Callable[[Sizer], None]) -> None:
         deadline = time.monotonic() + _MOMENT

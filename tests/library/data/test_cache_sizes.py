@@ -266,3 +266,16 @@ def test_a_full_runtime_folder_is_named_as_the_cause(start_daemon):
         ballast.unlink()
         cache["large"] = large
         assert (cache["large"] == large).all()
+
+
+@pytest.mark.parametrize("when_full", ["keep", "evict"])
+def test_an_open_cache_grows_after_the_daemon_has_forgotten_it(daemon, client, when_full):
+    cache = SharedCache("lost", max_bytes="64MiB", when_full=when_full, client=client)
+    client.delete("lost")
+    daemon.stop()
+    daemon.start()
+    for key in range(100):
+        cache[key] = bytes([key]) * 100_000
+    assert [cache.get(key) for key in range(100)] == [bytes([key]) * 100_000 for key in range(100)]
+    cache.clear()
+    assert len(cache) == 0
