@@ -10,14 +10,13 @@ import os
 import select
 import threading
 import time
-from _queue import Empty, SimpleQueue  # gevent replaces those in `queue`
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from shmtensor._os.handles import Handle
 from shmtensor._os.late_imports import asyncio
-from shmtensor._os.unpatched import in_greenlet, poll
+from shmtensor._os.unpatched import Lock, in_greenlet, poll
 
 T = TypeVar("T")
 
@@ -52,6 +51,11 @@ class Stopped(BaseException):
     """Ends a thread's wait, as cancelling ends a task's."""
 
 
+def _unlock(lock: Lock) -> None:
+    with contextlib.suppress(RuntimeError):  # an earlier wake has not been used yet
+        lock.release()
+
+
 class InThread:
     """Blocks the calling thread.
 
@@ -63,13 +67,18 @@ class InThread:
     ) -> None:
         self.reads_replies = reads_replies
         self._spins = spins
-        self._wakes: SimpleQueue[bool] = SimpleQueue()
+        # It is locked until a wake. A `SimpleQueue` would not do: its `get` waits for ever if the
+        # timeout runs out while the thread is in a signal's handler, or has lost its core.
+        self._asleep = Lock()
+        self._asleep.acquire()
+        self._must_stop = False
         self._may_switch = may_switch
-        self.wake = partial(self._wakes.put, True)
+        self.wake = partial(_unlock, self._asleep)
 
     def stop(self) -> None:
         """Make `wait` raise `Stopped`. Takes no lock, so a finalizer may call it."""
-        self._wakes.put(False)
+        self._must_stop = True
+        self.wake()
 
     async def wait(self, seconds: float | None) -> bool:
         seconds = _FOREVER if seconds is None else min(seconds, _FOREVER)
@@ -90,12 +99,11 @@ class InThread:
         return woken
 
     def _block(self, seconds: float) -> bool:
-        try:
-            if not self._wakes.get(timeout=seconds):
-                raise Stopped
-        except Empty:
-            return False
-        return True
+        woken = self._asleep.acquire(timeout=seconds)
+        if self._must_stop:
+            self._must_stop = False
+            raise Stopped
+        return woken
 
     async def until_readable(self, fd: int, seconds: float) -> None:
         if in_greenlet():
