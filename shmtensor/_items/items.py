@@ -12,6 +12,7 @@ from shmtensor._items import records
 from shmtensor._items.codecs import Coder
 from shmtensor._os import libc
 from shmtensor._tree.leaves import Buffer
+from shmtensor.errors import InvalidRequestError
 
 Copy: TypeAlias = "bytearray | Buffer"  # of an item; a bytearray is the quicker to make
 
@@ -80,7 +81,10 @@ def read(buffer: Copy, coder: Coder | None) -> Any:
         view = buffer.data
         start, stop = _read_head(view)
         return records.decode(view[start:stop], buffer, coder and coder.loads)
-    start, stop = _read_head(buffer)
+    try:
+        start, stop = _read_head(buffer)
+    except struct.error:
+        raise InvalidRequestError("a record is malformed (cut short); store it again") from None
     packed = bytes(buffer[start:stop])
     lone = records.lone_array(packed) if packed[:3:2] == records.LONE_ARRAY else None
     if lone:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from shmtensor import InvalidRequestError, OutOfSpaceError
+from shmtensor._items import items
 from shmtensor._units import KIB, MIB
 from shmtensor.data import SharedCache
 from tests.harness import stop
@@ -184,3 +185,8 @@ def test_a_small_cache_holds_many_small_values(client):
         cache[key] = key
     del cache[5]
     assert (len(cache), cache.get(5)) == (9_999, None)
+
+
+def test_a_value_that_is_cut_short_is_refused():
+    with pytest.raises(InvalidRequestError, match="malformed"):
+        items.read(bytearray(3), None)
