@@ -77,14 +77,13 @@ class Item(records.Encoder):
 
 def read(buffer: Copy, coder: Coder | None) -> Any:
     """The item that begins `buffer`. Its tensors are views of that."""
-    if not isinstance(buffer, bytearray):
-        view = buffer.data
-        start, stop = _read_head(view)
-        return records.decode(view[start:stop], buffer, coder and coder.loads)
+    view = buffer if isinstance(buffer, bytearray) else buffer.data
     try:
-        start, stop = _read_head(buffer)
+        start, stop = _read_head(view)
     except struct.error:
         raise InvalidRequestError("a record is malformed (cut short); store it again") from None
+    if not isinstance(buffer, bytearray):
+        return records.decode(buffer.data[start:stop], buffer, coder and coder.loads)
     packed = bytes(buffer[start:stop])
     lone = records.lone_array(packed) if packed[:3:2] == records.LONE_ARRAY else None
     if lone:

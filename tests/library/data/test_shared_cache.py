@@ -187,6 +187,7 @@ def test_a_small_cache_holds_many_small_values(client):
     assert (len(cache), cache.get(5)) == (9_999, None)
 
 
-def test_a_value_that_is_cut_short_is_refused():
+@pytest.mark.parametrize("copy", [bytearray(3), np.zeros(3, np.uint8)])
+def test_a_value_that_is_cut_short_is_refused(copy):
     with pytest.raises(InvalidRequestError, match="malformed"):
-        items.read(bytearray(3), None)
+        items.read(copy, None)
