@@ -7,6 +7,7 @@ runs inside other people's programs, where four things can happen at any moment:
 Ctrl-C. Python may raise KeyboardInterrupt between any two bytecodes, so a `try` or a `__del__` that
 is written in Python can be cut short. `finalizer` cleans up with C calls alone, `handles` uses that
 to own each fd, and `threads` starts and awaits threads in ways that an interrupt cannot break.
+Those threads take no signals, which are the program's.
 
 A kill or a fork. `locks` are the kernel's, so one that a dead process held is free again.
 `weak_registry` lets a fork hook find the objects that a child must reset, and `witness` tells

@@ -7,6 +7,7 @@ an old glibc, as conda's are, knows nothing of memfds, seals or pidfds.
 import ctypes
 import os
 import signal
+from collections.abc import Iterable
 from ctypes import c_int, c_int64, c_long, c_size_t, c_void_p
 
 PROT_NONE = 0
@@ -27,6 +28,7 @@ _MFD_ALLOW_SEALING = 2
 _SYS_PIDFD_OPEN = 434  # on every architecture that torch runs on
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
+_SIGSET_BYTES = 128
 _RWLOCK_BYTES = 64  # no less than a pthread_rwlock_t, which is ready for use when zeroed
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -106,6 +108,14 @@ def can_run_threads(count: int) -> bool:
         while clock.value and _libc.clock_getres(clock, None) == 0:
             os.sched_yield()
     return len(started) == count
+
+
+def signal_set(numbers: Iterable[int]) -> bytes:
+    """A `sigset_t` with these signals."""
+    signals = ctypes.create_string_buffer(_SIGSET_BYTES)
+    for number in numbers:
+        _libc.sigaddset(signals, number)
+    return signals.raw
 
 
 def die_with_parent() -> None:

@@ -5,8 +5,10 @@ import errno
 import mmap
 import resource
 from collections.abc import Iterator
+from functools import partial
 
 from shmtensor._os import libc
+from shmtensor._os.threads import without_signals
 from shmtensor._units import MIB
 from shmtensor.errors import OutOfSpaceError
 
@@ -54,7 +56,7 @@ def require_room_for_threads(count: int) -> None:
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         stack, _ = resource.getrlimit(resource.RLIMIT_STACK)  # also each new thread's, if it is set
         mapped(-1, count * (max(stack, 8 * MIB) + MIB), mmap.MAP_PRIVATE).close()
-    if not libc.can_run_threads(count):
+    if not without_signals(partial(libc.can_run_threads, count)):
         raise _out_of_threads()
 
 

@@ -1,18 +1,54 @@
 """Threads that are safe to start, and to wait for, while the user may press Ctrl-C."""
 
 import contextlib
+import ctypes
+import operator
 import os
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
+from shmtensor._os import libc
 from shmtensor._os.unpatched import RLock, start_new_thread
 
-_MAX_THREADS = 8
+T = TypeVar("T")
 
-# `threading.Thread.start` is written in Python. An interrupt in the middle of it can come out as a
-# RuntimeError, or leave the new thread stuck on a lock. This function is a single C call instead.
-# Like a daemon thread, the thread that it starts does not keep the process alive.
-start_thread = start_new_thread
+_MAX_THREADS = 8
+# The kernel sends these to the thread at fault, and skips their handlers if it has them blocked.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
+_BLOCKED = libc.signal_set(signal.valid_signals() - _FAULTS)
+
+
+def without_signals(start: Callable[[], T]) -> T:
+    """Call something that starts threads, so that they never take a signal sent to the process.
+
+    A thread that took Ctrl-C would leave the main thread asleep. uWSGI's handler ends Python in
+    the thread that it runs in, and hangs if that is not the main one. A new thread may take a
+    waiting signal before its first line, so it must inherit a mask that blocks them.
+    """
+    set_mask = libc.holding_gil.pthread_sigmask
+    before = ctypes.create_string_buffer(len(_BLOCKED))
+    set_mask(signal.SIG_BLOCK, None, before)
+    block = partial(set_mask, signal.SIG_BLOCK, _BLOCKED, None)
+    restore = partial(set_mask, signal.SIG_SETMASK, before, None)
+    steps: list[Callable[[], Any]] = [block, start, restore]
+    try:
+        result: T = list(map(operator.call, steps))[1]  # with no bytecode between the steps
+    except BaseException:
+        restore()
+        raise
+    return result
+
+
+def start_thread(function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    """Like a daemon thread, the new one does not keep the process alive.
+
+    `threading.Thread.start` is written in Python. An interrupt in the middle of it can come out as
+    a RuntimeError, or leave the new thread stuck on a lock. `start_new_thread` is one C call.
+    """
+    without_signals(partial(start_new_thread, function, arguments))
 
 
 def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:

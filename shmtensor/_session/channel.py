@@ -25,7 +25,7 @@ import zmq
 
 from shmtensor._os import handles, limits, unpatched
 from shmtensor._os.handles import Handle
-from shmtensor._os.threads import start_thread
+from shmtensor._os.threads import start_thread, without_signals
 from shmtensor._session.releases import Releases
 from shmtensor._units import format_size
 from shmtensor._wire import address, codec, greeting
@@ -120,7 +120,7 @@ class Channel:
             self._clock_offset = welcome.clock - before
             self._least_clock_offset = welcome.clock - time.monotonic()
             self._watched = unpatched.epoll()  # what wakes the reading thread
-            self._open_dealer()
+            without_signals(self._open_dealer)  # which starts libzmq's threads
         except BaseException:
             self._side.close()
             raise

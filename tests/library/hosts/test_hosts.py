@@ -83,6 +83,26 @@ def test_a_fork_from_c_is_noticed_at_first_use(daemon, client, run, use):
     assert program.finish().split() == ["2", "2"]
 
 
+def test_the_librarys_threads_leave_signals_to_the_program(daemon, client, run):
+    client.put("w", 1)
+    code = """
+        import re, signal
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR2])
+        def blocked(thread):
+            status = open(f"/proc/self/task/{thread}/status").read()
+            mask = int(re.search(r"SigBlk:\\s(\\w+)", status)[1], 16)
+            return {number for number in signal.valid_signals() if mask >> number - 1 & 1}
+        earlier = set(os.listdir("/proc/self/task"))
+        follower = shmtensor.connect(label="another").follow("w", framework="numpy")
+        threads = set(os.listdir("/proc/self/task")) - earlier
+        assert len(threads) == 4  # libzmq's two, the channel's and the follower's
+        for thread in threads:
+            assert {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} <= blocked(thread)
+        assert blocked(os.getpid()) == {signal.SIGUSR2}
+    """
+    run(daemon, code).finish()
+
+
 def is_asleep(thread_id):
     return psutil.Process(thread_id).status() == psutil.STATUS_SLEEPING
 
