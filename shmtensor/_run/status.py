@@ -9,11 +9,13 @@ of overwritten entries, measures the weights again, and repeats its report to a 
 
 import atexit
 import contextlib
+import gc
 import itertools
 import logging
 import time
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from torch.nn import Module
@@ -140,6 +142,21 @@ def _survey() -> _Figures:
     return _Figures(shared, private, tuple((+reasons).most_common(MAX_REASONS)))
 
 
+@contextlib.contextmanager
+def _repeating_collections() -> Iterator[None]:
+    """Run the garbage collector after the block, if it made a full collection during it.
+
+    A survey refers to every model, even to one that the program has dropped. The program's own
+    `gc.collect()` cannot free that model then, and the next full collection may never come.
+    """
+    before = gc.get_stats()[-1]["collections"]
+    try:
+        yield
+    finally:
+        if gc.get_stats()[-1]["collections"] != before:
+            gc.collect()
+
+
 class _Reporter:
     """The thread, and what it has told the daemon. A forked child has a new one."""
 
@@ -194,7 +211,8 @@ class _Reporter:
             if self._has_ended:
                 return
             if interning.let_go_if_overwritten() or time.monotonic() >= self._next_survey:
-                self._measure()
+                with _repeating_collections():
+                    self._measure()
 
     def _measure(self) -> None:
         began = time.thread_time()

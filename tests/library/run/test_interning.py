@@ -293,6 +293,37 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
     program.finish()
 
 
+@pytest.mark.slow
+def test_a_model_that_is_collected_while_it_is_measured_is_freed(client, unedited):
+    program = unedited("""
+        import gc, threading
+        from shmtensor._run import status
+        gc.disable()
+        model = net()
+        model.cycle = [model]
+        torch.no_grad()(model)(X)
+        measuring, collected = threading.Event(), threading.Event()
+        survey = status.WeightSurvey
+        def slow_survey(*arguments):
+            measuring.set()
+            collected.wait()
+            return survey(*arguments)
+        status.WeightSurvey = slow_survey
+        measuring.wait()
+        del model
+        gc.collect()
+        say("collected")
+        pause()
+        collected.set()
+        pause()
+    """)
+    program.hear()
+    assert client.stats().used_bytes >= NET_BYTES
+    program.resume()
+    wait_until(lambda: client.stats().used_bytes == 0)
+    program.finish()
+
+
 def test_a_program_without_torch_imports_nothing_of_ours(daemon):
     code = "import sys; print(*sorted(sys.modules))"
     plain = subprocess.check_output([sys.executable, "-c", code], text=True)
