@@ -25,7 +25,6 @@ from shmtensor._frameworks.trees import Key, Viewing
 from shmtensor._models import building, interning, private_copies, pushing, weights
 from shmtensor._models.following_modules import ModuleFollower
 from shmtensor._models.interning import InternReport
-from shmtensor._os import uwsgi
 from shmtensor._segments.mapping import Mode
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection, connection_to
@@ -492,7 +491,6 @@ class Client:
         The options are those of `get`. `min_version` and `wait` apply to the first version.
         """
         first = Info(name, owner, min_version=min_version)
-        uwsgi.run_fork_hooks()
         return Follower(self.connection, first, wait, Viewing.of(keys, framework, mode, pin))
 
     def follow_module(
@@ -515,7 +513,6 @@ class Client:
         """
         first = Info(name, owner, min_version=min_version)
         viewing = weights.viewing(module, keys, framework, mode, pin)
-        uwsgi.run_fork_hooks()
         return ModuleFollower(self.connection, first, wait, viewing, module, keep_private)
 
     # Whole models

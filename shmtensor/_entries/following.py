@@ -17,7 +17,7 @@ from shmtensor._entries.watching import Watch
 from shmtensor._frameworks.trees import Viewing
 from shmtensor._os.terminal import printable
 from shmtensor._os.threads import start_thread
-from shmtensor._os.unpatched import Lock, RLock
+from shmtensor._os.unpatched import RLock
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
 from shmtensor._session.connection import Connection
@@ -34,20 +34,6 @@ from shmtensor.errors import (
 
 _RETRY_PAUSE = 0.5
 _LONGEST_REFUSAL = 1000
-
-
-class _Sleeper(InThread):
-    """The background thread's waiter. `asleep` is released when that thread begins to wait."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.asleep = Lock()
-        self.asleep.acquire()
-
-    async def wait(self, seconds: float | None) -> bool:
-        if self.asleep.locked():
-            self.asleep.release()
-        return await super().wait(seconds)
 
 
 class _FullStop(Exception):
@@ -80,7 +66,7 @@ class Following(ABC):
     """
 
     error: Exception | None = None  # why the newest version is not the one in use
-    _waiter: _Sleeper | None = None  # the background thread's, while that runs
+    _waiter: InThread | None = None  # the background thread's, while that runs
     _notice: Notice | None = None
     _binds_module = False
     _refusal: str | None = None  # as `error`, but only if it is about the version `_newest`
@@ -107,10 +93,6 @@ class Following(ABC):
         self.refresh(min_version=first.min_version, wait=wait)
         if self._notice:
             connection.call(self._status(self._notice.id))  # so that it is known when we return
-        # uWSGI forks from C as soon as it has imported the program. If our thread had Python's
-        # global lock just then, the worker would wait for that lock for ever.
-        if self._waiter:
-            self._waiter.asleep.acquire(timeout=connection.settings.timeout)
 
     def _reset(self) -> None:
         """At first, and again in a forked child, which needs its own lock, thread and lease."""
@@ -253,7 +235,7 @@ class Following(ABC):
             command = Info(self._name, self._whose(), min_version=0, after=self._version_id)
             command.epoch = self._epoch
             watch = Watch(self._connection, command, None)
-            self._waiter = _Sleeper()
+            self._waiter = InThread()
             start_thread(_follow_in_background, (weakref.ref(self), watch, self._waiter))
 
     def _try_refresh(self) -> bool:

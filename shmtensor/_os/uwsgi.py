@@ -1,31 +1,44 @@
 """Making uWSGI fork as Python does.
 
-By default its master forks each worker from C, whatever its other threads are doing. A follower's
-thread may just then hold Python's global lock, or have bound half a model.
+By default it forks each worker from C, whatever the other threads are doing. If one of ours just
+then holds Python's global lock, the worker waits for that lock for ever.
 """
 
 import ctypes
 import os
 import sys
-import threading
 
+from shmtensor.errors import InvalidRequestError
+
+_OPTION = "py-call-uwsgi-fork-hooks"
 # uWSGI imports a mount only after the step in which the fork hooks need it to let go of the global
 # lock. With those hooks its mules crash, and a spooler is forked as a mule is.
 _CONFLICTS = ("mount", "mule", "spooler")
 
 
-def run_fork_hooks() -> None:
-    """In uWSGI's master, turn `--py-call-uwsgi-fork-hooks` on, if this release has it.
+def make_forks_safe() -> None:
+    """In the process that uWSGI forks its workers from, turn its fork hooks on, or else raise.
 
     uWSGI then lets go of the global lock once it has imported the program, and takes it for each
     fork, just as if the option had been there from the start.
     """
     uwsgi = sys.modules.get("uwsgi")
-    if uwsgi is None or not hasattr(uwsgi, "masterpid"):
+    if uwsgi is None or not hasattr(uwsgi, "masterpid") or _OPTION in uwsgi.opt:
         return
-    if any(option.startswith(_CONFLICTS) for option in uwsgi.opt):
+    master = uwsgi.masterpid()  # with none, the first worker forks the others, if there are any
+    will_fork = master == os.getpid() if master else uwsgi.numproc > 1
+    if uwsgi.worker_id() or not will_fork:
         return
-    if uwsgi.masterpid() == os.getpid() == threading.get_native_id():
-        set_option = getattr(ctypes.PyDLL(None), "uwsgi_manage_opt", None)
-        if set_option:
-            set_option(b"py-call-uwsgi-fork-hooks", None)
+    conflicts = [option for option in uwsgi.opt if option.startswith(_CONFLICTS)]
+    if conflicts:
+        raise _unsafe(f"which it cannot do safely with --{conflicts[0]}")
+    set_option = getattr(ctypes.PyDLL(None), "uwsgi_manage_opt", None)
+    if not (set_option and set_option(_OPTION.encode(), None)):
+        raise _unsafe(f"and this release of it has no --{_OPTION} to do that safely")
+
+
+def _unsafe(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"cannot connect before uWSGI forks its workers, {reason}; pass --lazy-apps, so that "
+        "only the workers import the code that connects"
+    )

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from shmtensor._os import uwsgi
 from shmtensor._os.handles import Handle
 from shmtensor._os.weak_registry import WeakRegistry
 from shmtensor._session import forks
@@ -41,6 +42,7 @@ class Connection(Dialer):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        uwsgi.make_forks_safe()
         self._spare: Connection | None = None
         _all.add(self)
 

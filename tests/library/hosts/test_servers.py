@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.harness import PATIENCE, Daemon, is_gone, slow_except, wait_until
@@ -20,6 +21,7 @@ HERE = Path(__file__).parent
 GUNICORN = [sys.executable, "-m", "gunicorn", "--bind", "unix:http.sock", "--umask", "0"]
 UWSGI = [str(Path(sys.executable).with_name("uwsgi")), "--http-socket", "http.sock", "--master"]
 UWSGI += ["--die-on-term", "--virtualenv", sys.prefix, "--module", "app"]
+NO_MASTER = [flag for flag in UWSGI if flag != "--master"]
 # Each can serve exactly two requests at once.
 WORKERS = {
     "sync": ["--workers", "2"],
@@ -34,7 +36,7 @@ SERVERS = {
     "uwsgi processes": [*UWSGI, "--processes", "2"],
     "uwsgi threads": [*UWSGI, "--threads", "2"],
     "uwsgi lazy": [*UWSGI, "--processes", "2", "--lazy-apps"],
-    "uwsgi mount": [*UWSGI[:-2], "--mount", "/=app:application", "--processes", "2"],
+    "uwsgi mount": [*UWSGI[:-2], "--mount=/=app:application", "--processes", "2", "--lazy-apps"],
 }
 
 
@@ -98,11 +100,47 @@ def test_uwsgi_replaces_a_worker_with_a_fork_that_python_knows_of(daemon, client
 
 
 @pytest.mark.slow
-def test_a_follower_leaves_uwsgis_mules_working(daemon, client, run, folder):
-    (folder / "mule.py").write_text("import signal; open('ran', 'w'); signal.pause()")
-    client.put("table", np.ones(4))
-    server = run(daemon, execute([*UWSGI, "--mule=mule.py", "--mule-reload-mercy", "1"]))
+def test_uwsgi_runs_the_fork_hooks_of_a_program_that_only_connects(daemon, client, run, folder):
+    (folder / "app.py").write_text(
+        "import os, shmtensor\n"
+        "client = shmtensor.connect()\n"
+        "os.register_at_fork(after_in_child=lambda: open('ran', 'w').close())\n"
+        "application = print\n"
+    )
+    server = run(daemon, execute(UWSGI))
     wait_until((folder / "ran").exists)
+    server.process.send_signal(signal.SIGINT)
+    server.process.wait(PATIENCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["mount=/b=app:application", "mules=1", "spooler=spool"])
+def test_forks_that_uwsgi_cannot_make_safe_are_refused(daemon, client, run, folder, option):
+    (folder / "spool").mkdir()
+    client.put("table", np.ones(4))
+    command = [*UWSGI, f"--{option}", "--need-app", "--single-interpreter", "--logto", "log"]
+    assert run(daemon, execute(command)).process.wait(PATIENCE) != 0
+    assert f"--{option.partition('=')[0]}; pass --lazy-apps" in (folder / "log").read_text()
+    server = run(daemon, execute([*command, "--lazy-apps"]))
+    assert request("publish") == 1
+    check_that_it_stops_cleanly(server, client)
+
+
+@pytest.mark.slow
+def test_uwsgi_with_no_master_forks_from_its_first_worker(daemon, client, run, folder):
+    client.put("table", np.ones(4))
+    server = run(daemon, execute([*NO_MASTER, "--processes", "2"]))
+    check_two_requests_at_once(client, request)
+    (second,) = psutil.Process(server.pid).children()
+    second.terminate()
+    check_that_it_stops_cleanly(server, client)
+
+
+@pytest.mark.slow
+def test_a_mount_needs_no_option_if_uwsgi_does_not_fork(daemon, client, run, folder):
+    client.put("table", np.ones(4))
+    server = run(daemon, execute([*NO_MASTER[:-2], "--mount=/=app:application"]))
+    assert request("publish") == 1
     check_that_it_stops_cleanly(server, client)
 
 
