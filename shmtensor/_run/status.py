@@ -75,7 +75,7 @@ def intern(model: Module) -> None:
 def _move(model: Module) -> Failure | None:
     """Intern the model. Returns the main reason for any bytes that stay private."""
     interning.let_go_if_overwritten()
-    if not WeightSurvey([model]).unwanted_bytes:  # weights in a mapped file need no daemon
+    if not WeightSurvey([model]).count().unwanted_bytes:  # weights in a mapped file need no daemon
         return None
     connection = daemons.client().connection
     with _reporter.in_torch:
@@ -86,7 +86,7 @@ def _move(model: Module) -> Failure | None:
 
 def is_shared(model: Module) -> bool:
     with contextlib.suppress(Exception):  # the program must not fail because of us
-        return WeightSurvey([model]).is_shared
+        return WeightSurvey([model]).count().is_shared
     return False
 
 
@@ -119,7 +119,8 @@ def has_fallen_back(model: Module) -> bool:
     return _reporter.failed.get(id(model)) is model
 
 
-def _survey() -> _Figures:
+def _begin_surveys() -> list[WeightSurvey]:
+    """All the work that refers to models, so that one which is dropped does not wait for long."""
     modules = []
     for key, (reference, _) in list(_noted.items()):
         module = reference()
@@ -130,11 +131,15 @@ def _survey() -> _Figures:
     by_why: dict[str, list[Module]] = {}
     for model in families.outermost(modules):
         by_why.setdefault(_noted[id(model)][1], []).append(model)
+    return [WeightSurvey(models, why[:_MAX_REASON]) for why, models in by_why.items()]
+
+
+def _survey() -> _Figures:
     shared = 0
     private = 0
     reasons: Counter[str] = Counter()
-    for why, models in by_why.items():
-        survey = WeightSurvey(models, why[:_MAX_REASON])
+    for survey in _begin_surveys():
+        survey.count()
         shared += survey.shared_bytes
         private += survey.private_bytes
         reasons.update(survey.private)

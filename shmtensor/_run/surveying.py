@@ -6,6 +6,7 @@ other users of each storage, which would stall the program.
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from torch import UntypedStorage
 from torch.nn import Module
@@ -18,43 +19,63 @@ from shmtensor._run.options import OPTIONS
 _PRIVATE_PART = 0.05  # a model with no more than this in private memory counts as shared
 
 
+class _Extent(NamedTuple):
+    """Where a storage lies."""
+
+    address: int
+    nbytes: int
+    is_shared: bool
+
+    @classmethod
+    def of(cls, storage: UntypedStorage) -> Self:
+        is_shared = bool(storages.locate(storage)) or storage.is_shared()
+        return cls(storage.data_ptr(), storage.nbytes(), is_shared)
+
+
 class WeightSurvey:
-    """The bytes under some models. `why` is the reason to give for those in ordinary memory."""
+    """The bytes under some models. `why` is the reason to give for those in ordinary memory.
+
+    It refers to the models only while it is made. `count` does the slow part, by address.
+    """
 
     def __init__(self, models: Sequence[Module], why: str = "") -> None:
         self.in_shared_memory = 0
         self.in_files = 0
         self.private: Counter[str] = Counter()  # by the reason
+        self._why = why
         with private.plain_calls():
             found = finding.find(models)
             self.private.update(found.others)
             for used in found.on_gpus.values():
-                self._count_on_gpu(used, why)
-            files = memory.mapped_files()
-            for used in found.storages.values():
-                self._count(used.storage, files, why)
+                self._count_on_gpu(used)
+            self._uncounted = [_Extent.of(used.storage) for used in found.storages.values()]
 
-    def _count(self, storage: UntypedStorage, files: list[memory.MappedFile], why: str) -> None:
-        address = storage.data_ptr()
-        nbytes = storage.nbytes()
+    def count(self) -> Self:
+        files = memory.mapped_files()
+        while self._uncounted:
+            self._count(self._uncounted.pop(), files)
+        return self
+
+    def _count(self, extent: _Extent, files: list[memory.MappedFile]) -> None:
+        address, nbytes, is_shared = extent
         if verdicts.file_at(address, files) is None:  # shared memory is a mapped file too
-            self.private[why] += nbytes
+            self.private[self._why] += nbytes
             return
         written = memory.private_bytes(address, nbytes)
         self.private[report.WRITTEN] += written
-        if storages.locate(storage) or storage.is_shared():
+        if is_shared:
             self.in_shared_memory += nbytes - written
         else:
             self.in_files += nbytes - written
 
-    def _count_on_gpu(self, used: finding.Used, why: str) -> None:
+    def _count_on_gpu(self, used: finding.Used) -> None:
         nbytes = used.storage.nbytes()
         if storages.locate(used.storage):
             self.in_shared_memory += nbytes
         elif not OPTIONS.gpu:
             self.private[report.ON_A_GPU] += nbytes
         else:
-            self.private[why if used.may_be_read_only else report.NOT_A_PARAMETER] += nbytes
+            self.private[self._why if used.may_be_read_only else report.NOT_A_PARAMETER] += nbytes
 
     @property
     def shared_bytes(self) -> int:

@@ -256,6 +256,8 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
     program = unedited("""
         import gc, peft, transformers as hf
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
+        from shmtensor._run import status
+        gc.freeze = lambda: None  # which tests/startup calls at each import, for models too
         sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=2, vocab_size=99)
         hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained("llama")
         def load(**options):
@@ -279,6 +281,8 @@ def test_from_pretrained_leaves_no_copy_that_a_plain_run_would_not_have(client, 
             lambda: merged(load(), torch.tensor([[1]])),
         ):
             model = make()
+            with status._reporter.in_torch:
+                pass  # a merge shows when its wrappers die, and a survey under way may have them
             model.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
             gc.collect()
             say(sum("proj" in name for name in private(model)))
