@@ -19,7 +19,7 @@ from shmtensor._run.options import OPTIONS
 _PRIVATE_PART = 0.05  # a model with no more than this in private memory counts as shared
 
 
-class _Extent(NamedTuple):
+class _SeenStorage(NamedTuple):
     """Where a storage lies."""
 
     address: int
@@ -48,7 +48,7 @@ class WeightSurvey:
             self.private.update(found.others)
             for used in found.on_gpus.values():
                 self._count_on_gpu(used)
-            self._uncounted = [_Extent.of(used.storage) for used in found.storages.values()]
+            self._uncounted = [_SeenStorage.of(used.storage) for used in found.storages.values()]
 
     def count(self) -> Self:
         files = memory.mapped_files()
@@ -56,8 +56,8 @@ class WeightSurvey:
             self._count(self._uncounted.pop(), files)
         return self
 
-    def _count(self, extent: _Extent, files: list[memory.MappedFile]) -> None:
-        address, nbytes, is_shared = extent
+    def _count(self, seen: _SeenStorage, files: list[memory.MappedFile]) -> None:
+        address, nbytes, is_shared = seen
         if verdicts.file_at(address, files) is None:  # shared memory is a mapped file too
             self.private[self._why] += nbytes
             return
