@@ -58,6 +58,8 @@ def _split(thing: Any) -> tuple[bytes, list[Any]]:
     if is_array(thing):
         return repr(sum_of_array(thing)).encode(), []
     values = values_in(thing)
+    if summaries.is_image(thing):
+        values.append(sum_of_array(thing))
     kinds = set(map(type, values))
     if kinds <= _PLAIN:
         return marshal.dumps(values, MARSHAL_VERSION), []
@@ -106,6 +108,8 @@ def _slot_names(kind: type) -> list[str]:
 
 
 def sum_of_array(thing: Any) -> object:
+    if summaries.is_image(thing):
+        return _sum_of_image(thing)
     if not isinstance(thing, np.ndarray):
         return _sum_of_tensor(thing)
     if isinstance(thing, np.memmap) and thing.filename and thing.mode != "c":
@@ -124,6 +128,14 @@ def sum_of_array(thing: Any) -> object:
     for piece in np.nditer(thing, flags, buffersize=max(1, MIB // thing.itemsize)):
         total = zlib.crc32(piece.tobytes(), total)  # type: ignore[attr-defined]
     return total
+
+
+def _sum_of_image(image: Any) -> int | None:
+    """None if it is closed, or if its file has yet to be decoded."""
+    try:
+        return None if getattr(image, "tile", None) else zlib.crc32(image.tobytes())
+    except ValueError:
+        return None
 
 
 def _sum_of_tensor(tensor: Any) -> object:

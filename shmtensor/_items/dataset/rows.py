@@ -125,7 +125,7 @@ class RecordSums(RowSums):
 
 
 class WholeSum:
-    """For a large tensor or array whose rows we cannot check one by one."""
+    """For an image, and a large tensor or array whose rows we cannot check one by one."""
 
     def __init__(self, thing: Any) -> None:
         self._thing = thing
@@ -136,6 +136,8 @@ class WholeSum:
         """Whether the summary of it leaves some of its bytes out."""
         if isinstance(thing, np.ndarray):
             return thing.flags.writeable and thing.nbytes > summaries.MOST_HASHED
+        if summaries.is_image(thing):
+            return True
         is_tensor = isinstance(thing, imported("torch", "Tensor"))
         return is_tensor and not 0 < len(summaries.memory_of(thing)) <= summaries.SMALL_TENSOR
 

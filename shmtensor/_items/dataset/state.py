@@ -251,6 +251,9 @@ class Inventory:
             return
         elif summaries.is_frame(thing):
             self._enter_frame(where, thing, place)
+        elif summaries.is_image(thing):
+            self._add_filling(where, thing, place)
+            self._enter_object(where, thing)
         elif isinstance(thing, types.FunctionType):
             self._enter_function(Whereabouts(where.path, thing, ()), thing)
             return

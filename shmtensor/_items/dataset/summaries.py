@@ -30,6 +30,11 @@ def is_frame(thing: object) -> bool:
     return isinstance(thing, imported("pandas", "DataFrame", "Series"))
 
 
+def is_image(thing: object) -> bool:
+    """Whether it is Pillow's, whose pixels lie in native memory and not among its attributes."""
+    return isinstance(thing, imported("PIL.Image", "Image"))
+
+
 def stores_of(frame: Any) -> list[Any]:
     """What holds a frame's values. pandas' public ways to them copy, or are too slow for a hit."""
     stores = []
@@ -99,7 +104,7 @@ def summary(thing: Any) -> object:
         return zlib.crc32(thing)
     if is_frame(thing):
         return _SameObjects([*thing.axes, *stores_of(thing)])
-    return _tensor_summary(thing)
+    return thing.size if is_image(thing) else _tensor_summary(thing)
 
 
 def _tensor_summary(tensor: Any) -> object:

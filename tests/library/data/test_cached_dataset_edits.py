@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from shmtensor._items.dataset import contents, state
 from shmtensor._units import MIB
@@ -95,6 +96,13 @@ def test_a_cell_of_a_frame(wrap, length, dtype):
 
     source = Rows(frame, lambda rows, index: str(rows.iloc[index]["label"]))
     assert_takes_effect(wrap, source, edit)
+
+
+@pytest.mark.parametrize("count", [1, 100, 2000])
+def test_a_pixel_of_an_image(wrap, count):
+    images = [Image.new("L", (8, 8)) for _ in range(count)]
+    source = Rows(images, lambda images, index: images[index % count].getpixel((3, 3)))
+    assert_takes_effect(wrap, source, lambda: images[EDITED % count].putpixel((3, 3), 9))
 
 
 def test_a_small_column_beside_a_large_array(wrap):
