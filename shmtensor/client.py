@@ -7,6 +7,7 @@ functions keep torch and NumPy out of programs that only list or delete entries.
 from __future__ import annotations
 
 import builtins
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -329,6 +330,7 @@ class Client:
             pin: Page-lock the host tensors where they lie, for fast copies to a GPU. They are then
                 read-only.
         """
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         command = Get(name, owner, version, min_version)
         return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
@@ -352,6 +354,8 @@ class Client:
         if isinstance(names, str):
             raise InvalidRequestError(f"get_many takes a list of names; use get({names!r:.80})")
         command = GetMany([*names], [], owner, version, min_version)
+        for name in command.names:
+            sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         return many.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
     def lease(
@@ -368,6 +372,7 @@ class Client:
         pin: bool = False,
     ) -> Lease:
         """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         return read.lease(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
@@ -385,6 +390,7 @@ class Client:
         pin: bool = False,
     ) -> Any:
         """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         viewing = Viewing.of(keys, framework, mode, pin)
         return (await read.lease_in_loop(self.connection, command, wait, viewing)).tensors
@@ -403,6 +409,7 @@ class Client:
         pin: bool = False,
     ) -> Lease:
         """As `lease`, without blocking the event loop."""
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         viewing = Viewing.of(keys, framework, mode, pin)
         return await read.lease_in_loop(self.connection, command, wait, viewing)
@@ -578,6 +585,7 @@ class Client:
         other options are those of `get`, but a module is bound whole and in its own framework.
         """
         viewing = weights.viewing(module, keys, framework, mode, pin)
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         grant = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
         return weights.bind(name, module, grant, viewing, keep_private)
 
@@ -705,6 +713,7 @@ class Client:
         owner: str | int | None = None,
     ) -> Entry:
         """Describe a version without taking a lease on it. The options are those of `get`."""
+        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
         command = Info(name, owner, version, min_version)
         return self.connection.call(command, wait=wait).reply.entry.unpacked()
 

@@ -11,7 +11,7 @@ import msgspec
 from shmtensor import _identity
 from shmtensor._entries import publish
 from shmtensor._entries.draft import Draft
-from shmtensor._identity import seeds
+from shmtensor._identity import branches, seeds
 from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._units import MIB
@@ -46,7 +46,7 @@ class Builder:
         self._skipped: seeds.Draws = {}
         if self._is_derived:
             try:
-                self._fingerprint = "derived:" + _identity.of(build, *shaping)
+                self._fingerprint = "derived:" + _identity.of(build, *shaping, will_run=True)
             except _identity.Underivable as error:
                 # The result still takes the name, where `follow` and `get` look for it, but under
                 # a fingerprint that no other caller has.
@@ -104,6 +104,7 @@ class Builder:
         For one that was built from other seeds, the test is `equals_own`.
         """
 
+        branches.forget()
         of_other_seeds: set[bytes] = set()
 
         def is_fresh(grant: Grant) -> bool:

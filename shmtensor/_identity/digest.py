@@ -34,22 +34,42 @@ _MAX_DEPTH = 200_000  # since each level of such parts takes far more memory tha
 _MAX_IMPORT_NAMES = 1000
 _READS_VARIABLES = {"environ", "environb", "getenv", "getenvb"}
 _READS_ARGUMENTS = {"argv", "orig_argv", "parse_args", "parse_known_args"}
-_READS_ENTRIES = {"get", "get_many", "lease", "bind", "info"}
+# Native code talks to servers unseen. So we go by the libraries that do, and by servers' addresses.
+_NATIVE_CLIENTS = frozenset(
+    {"psycopg", "psycopg2", "MySQLdb", "mariadb", "pyodbc", "pymssql", "cx_Oracle", "connectorx"}
+    | {"grpc", "pycurl", "confluent_kafka"}
+)
+_SERVER_URL = re.compile(
+    r"(postgres(ql)?|mysql|mariadb|mssql|oracle|redshift|grpc|s3a?|gc?s|az|abfss?|hdfs)(\+\w+)?://\S"
+)
 _LAST_WORD = re.compile(r"(\w+)\W*$")
 
 
 @limits.refusing()
-def of(*things: object) -> str:
-    """A digest that is the same in any process in which the things are the same."""
+def of(*things: object, will_run: bool = False) -> str:
+    """A digest that is the same in any process in which the things are the same.
+
+    If they `will_run`, it stands for their results, so there is none if they may ask a server.
+    """
     walk = _Walk()
     digest = hashlib.sha256(fact(sys.implementation.cache_tag))
     for thing in things:
         digest.update(walk.digest(_name_for(thing), thing))
     for each in walk.outside_inputs():
         digest.update(each)
+    if will_run:
+        _refuse_servers(walk.findings)
     for each in HeldPaths(walk.findings).facts():
         digest.update(each)
     return digest.hexdigest()
+
+
+def _refuse_servers(findings: Findings) -> None:
+    for library in sorted(findings.libraries & _NATIVE_CLIENTS):
+        raise Underivable(f"{library} (it reads from a server)")
+    for strings in (findings.constants, *findings.strings.values()):
+        for url in filter(None, map(_SERVER_URL.match, strings)):
+            raise Underivable(f"a {url[1]}:// address (it leads to a server)")
 
 
 def _name_for(thing: object) -> str:
@@ -143,8 +163,6 @@ class _Walk:
             return b"argv"
         if id(part) in self._depths:
             return fact("cycle", len(self._stack) - self._depths[id(part)])
-        if cls.__name__ == "Client":
-            self.findings.client_names.add(holder)
         return self._digests.get(id(part))
 
     def _of_long_text(self, text: str | bytes) -> bytes:
@@ -240,11 +258,6 @@ class _Walk:
         for label, state in findings.generators:
             if not label.startswith(".") or label[1:] in findings.used:
                 yield state
-        if findings.pairs & set(itertools.product(findings.client_names, _READS_ENTRIES)):
-            for client in findings.clients:
-                entries = {each.name: each for each in client.list() if each.state == "current"}
-                for name in self._held(entries):
-                    yield fact(name, entries[name].version, entries[name].created)
 
     def _modules_named(self) -> Description:
         findings = self.findings

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from shmtensor._identity import libraries, stamps
+from shmtensor._entries import read
+from shmtensor._identity import branches, entries, libraries, stamps
 from shmtensor._identity.stamps import FILE, Subject
 
 NETWORK = frozenset({"socket.connect", "http.client.send"})
 AUDITED = frozenset(
     {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.chdir", "sqlite3.connect"}
-    | {"subprocess.Popen", "os.system", "os.posix_spawn"}
+    | {"subprocess.Popen", "os.system", "os.posix_spawn", read.AUDIT_EVENT}
     | NETWORK
 )
 
@@ -27,7 +28,7 @@ APPENDED = 3
 USED = 4  # a server
 
 _HUB_VARIABLES = (b"HF_HOME", b"HF_HUB_CACHE", b"XDG_CACHE_HOME")
-# These ask a server only whether their files are up to date, and we see them read those files.
+# These ask a server only whether their files are up to date, which `branches` can ask again.
 _DOWNLOADERS = (
     *("huggingface_hub.", "datasets.load"),
     *("transformers.utils.hub", "transformers.safetensors_conversion"),
@@ -54,14 +55,20 @@ def uses(event: str, argument: Any, caller: FrameType) -> Iterator[tuple[Subject
             kind = stamps.VARIABLE if event == "variable" else stamps.VARIABLE_NAMES
             yield (kind, os.fsencode(argument or "")), READ
         return
+    if event == read.AUDIT_EVENT:
+        yield (stamps.ENTRY, entries.subject(*argument)), READ
+        return
     for (kind, name), use in _file_uses(event, argument, caller):
         if use in (WROTE, APPENDED):
             yield (kind, name), use
         elif not _is_ignored(name) and not _is_machinery(caller):
             yield (kind, name), use
-            if b"/models--" in name or b"/datasets--" in name:
+            if branches.repository_of(name):
                 for variable in _HUB_VARIABLES:
                     yield (stamps.VARIABLE, variable), READ
+                noted = branches.being_noted(caller)
+                if noted:
+                    yield (stamps.BRANCH, noted), READ
 
 
 def server_of(event: str, argument: Any, caller: FrameType) -> str | None:

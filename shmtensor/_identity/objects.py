@@ -119,7 +119,7 @@ def _generator(generator: Any, findings: Findings) -> Description:
 
 
 def _client(client: Any, findings: Findings) -> Description:
-    findings.clients.append(client)
+    """`Reads` sees which entries the code gets through it."""
     yield b"client"
 
 

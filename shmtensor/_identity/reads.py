@@ -1,4 +1,4 @@
-"""Which files, folders and environment variables a piece of code reads.
+"""Which files, folders, environment variables and entries a piece of code reads.
 
 Events come from an audit hook and from `spies`. One from a thread that is inside a `Reads` goes to
 that thread's own, and to those that were active where the thread was started. One from any other
@@ -17,7 +17,7 @@ from typing import Any, Self
 import msgpack
 import msgspec
 
-from shmtensor._identity import events, spies, stamps
+from shmtensor._identity import branches, events, spies, stamps
 from shmtensor._identity.events import APPENDED, LOOKED, READ, USED, WROTE
 from shmtensor._identity.stamps import ABSENT, Subject
 from shmtensor._os import libc, unpatched
@@ -84,6 +84,7 @@ class Reads:
         """What was read, without the code's own logs and temporary files."""
         uses = self._uses.copy()  # another thread may still be adding to it
         made = {name for (_, name), use in uses if use == WROTE}
+        downloads = set(filter(None, map(branches.repository_of, made)))
         for subject, stamp in self._taken.copy().items():
             kind, name = subject
             if (subject, APPENDED) in uses and (subject, READ) not in uses:
@@ -92,7 +93,8 @@ class Reads:
                 path = name.partition(b"\0")[0]
                 if _is_within(path, made) and stamps.status_of(path) is None:
                     continue
-                if path in made and stamp == ABSENT:
+                is_fetched = branches.repository_of(path) in downloads
+                if is_fetched or (path in made and stamp == ABSENT):
                     stamp = stamps.take(subject)  # a later run may find it there, and read it
             yield kind, name, stamp
 

@@ -1,4 +1,4 @@
-"""Stamps: what a file, a folder or an environment variable was like at one moment.
+"""Stamps: what a file, a folder, a variable or an entry was like at one moment.
 
 A subject is a kind and a name, such as `(FILE, b"labels.txt")`. Its stamp is a few bytes that
 differ once it has changed. A relative path stays relative, so that a job in another working
@@ -14,6 +14,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 
+from shmtensor._identity import branches, entries
 from shmtensor._os import unpatched
 
 Subject = tuple[int, bytes]
@@ -26,6 +27,8 @@ VARIABLE = 4
 VARIABLE_NAMES = 5
 WORKING_DIRECTORY = 6
 SERVER = 7  # it has no stamp
+ENTRY = 8
+BRANCH = 9  # on the Hugging Face Hub; its name has the commit, so it needs no stamp
 
 ABSENT = b""
 MAX_TREE = 2_000_000  # names below one folder
@@ -85,10 +88,10 @@ def files_below(
                 continue
             seen.add((status.st_dev, status.st_ino))
             with posix.scandir(path) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
+                found = sorted(listing, key=lambda entry: entry.name)
         except OSError:
             continue
-        for entry in entries:
+        for entry in found:
             if not _is_folder(entry):
                 yield entry
             elif entry.name != b"__pycache__" and enters(entry.name):
@@ -121,6 +124,10 @@ def take(subject: Subject) -> bytes:
     if kind == VARIABLE:
         value = os.environb.get(name)
         return ABSENT if value is None else _hashed(value)  # it may be a secret
+    if kind == ENTRY:
+        return entries.stamp(name)
+    if kind == BRANCH:
+        return ABSENT
     if kind == VARIABLE_NAMES:
         return _hashed(b"\0".join(sorted(os.environb)))
     return _hashed(os.getcwdb())
@@ -130,6 +137,8 @@ def still_holds(subject: Subject, stamp: bytes) -> bool:
     kind, name = subject
     if kind == FILE:
         return _file(name, lambda _, status: packed(status)) == stamp
+    if kind == BRANCH:
+        return branches.is_unmoved(name)
     if kind == LISTING and stamp != ABSENT:
         # The folder's own times also move for names that came and went, or that do not match.
         status = status_of(name.partition(b"\0")[0])

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shmtensor._os import uwsgi
@@ -29,6 +30,7 @@ from shmtensor.errors import DaemonUnavailableError, ShmTensorError
 R = TypeVar("R", bound=Reply)
 
 _MAX_CRASHES = 3  # a request that kills the daemon must not do so for ever
+_DEFAULT_TIMEOUT = 10.0
 _LAST_CHANCE = 0.05  # seconds that any wait for the daemon gets, even when the time is up
 
 
@@ -203,6 +205,13 @@ def connection_to(settings: Settings) -> Connection:
     forks.notice()
     with forks.lock:  # any other lock could be left held in a forked child
         return _connections.get(settings) or _connections.setdefault(settings, Connection(settings))
+
+
+def any_connection_to(path: Path) -> Connection:
+    """One that this process has to that daemon already, whatever its settings, or a new one."""
+    forks.notice()
+    alike = (each for each in _all if each.settings.path == path)
+    return next(alike, None) or connection_to(Settings(path, _DEFAULT_TIMEOUT, None))
 
 
 def _unpickle(settings: Settings) -> Connection:

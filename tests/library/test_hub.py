@@ -1,22 +1,25 @@
 """Loads from a hub of our own, whose branches move and which can be made to refuse."""
 
+import functools
 import hashlib
 import http.server
 import json
 import sys
 import threading
+import urllib.parse
 
 import huggingface_hub
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 
 import shmtensor
 from shmtensor import CheckpointError
 
 OLD = "a" * 40
 NEW = "b" * 40
+FILE = "model.safetensors"
 CODE = """import transformers
 class Net(transformers.GPT2Model):
     commit = {!r}
@@ -31,10 +34,13 @@ class HubHandler(http.server.BaseHTTPRequestHandler):
         _, is_file, rest = path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         if not is_file:
-            revision = path.partition("/revision/")[2] or "main"
+            revision = path.partition("/revision/")[2] or path.partition("/tree/")[2] or "main"
+        revision = urllib.parse.unquote(revision)
         commit = hub.branches.get(revision, revision)
         files = hub.commits.get(commit, {})
         info = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
+        if "/tree/" in path:
+            info = [{"type": "file", "path": n, "size": len(files[n]), "oid": OLD} for n in files]
         body = files.get(name) if is_file else json.dumps(info).encode()
         status, code = (200, "") if body else (404, "EntryNotFound")
         if commit not in hub.commits:
@@ -181,3 +187,44 @@ def test_a_checkpoints_error_has_the_hubs_as_its_cause(client, hub, shards):
     client.put_checkpoint("m", "hf://owner/name", revision="removed")
     hub.branches.clear()
     assert refusal(revision="removed") is huggingface_hub.errors.RevisionNotFoundError
+
+
+BUILDS = {
+    "from_pretrained": lambda **options: hf.GPT2Model.from_pretrained("a/b", **options).wte.weight,
+    "a file": lambda **options: weight_in(huggingface_hub.hf_hub_download("a/b", FILE, **options)),
+    "a snapshot": lambda **options: weight_in(
+        f"{huggingface_hub.snapshot_download('a/b', **options)}/{FILE}"
+    ),
+}
+
+
+def weight_in(path):
+    return load_file(path)["wte.weight"]
+
+
+@pytest.mark.parametrize("branch", ["main", "refs/pr/1"])
+@pytest.mark.parametrize("way", BUILDS)
+def test_a_build_follows_the_branch_that_it_downloads(client, hub, way, branch):
+    weights = add_remote_code(hub)
+    build = functools.partial(BUILDS[way], revision=branch)
+    for version, commit in enumerate((OLD, NEW), 1):
+        hub.branches = {branch: commit}
+        for _ in range(2):
+            assert torch.equal(client.get_or_create("w", build), weights[commit])
+        assert client.info("w").version == version
+    hub.answer = lambda name: (503, "")
+    assert torch.equal(client.get_or_create("w", build), weights[NEW])
+    assert client.info("w").version == version
+
+
+@pytest.mark.parametrize("options", [{"local_files_only": True}, {"revision": OLD}])
+def test_a_build_that_follows_no_branch_does_not_ask_the_hub(client, hub, options):
+    weights = add_remote_code(hub)
+    BUILDS["a file"]()
+    build = functools.partial(BUILDS["a file"], **options)
+    client.get_or_create("w", build)
+    hub.branches["main"] = NEW
+    asked = []
+    hub.answer = asked.append
+    assert torch.equal(client.get_or_create("w", build), weights[OLD])
+    assert asked == []

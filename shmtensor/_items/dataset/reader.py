@@ -60,15 +60,16 @@ class SampleReader:
         self._start()
 
     def _identify(self, terms: CacheTerms, coder: Coder | None) -> CacheTerms:
+        minds_servers = terms.fingerprint is None
         try:
-            identities = [source.watch.identity() for source in self._sources]
+            identities = [source.watch.identity(minds_servers) for source in self._sources]
             fingerprint = _identity.of(sorted(set(identities)), coder, terms.fingerprint)
         except (_identity.Underivable, OutOfSpaceError) as error:
             _warn_of_own_cache(terms.name, str(error), stacklevel=6)
             return terms._replace(name=None)
         for source, identity in zip(self._sources, identities, strict=True):
             source.label = identity[:16]
-            source.minds_servers = terms.fingerprint is None
+            source.minds_servers = minds_servers
         self._sources.sort(key=lambda source: source.label)
         return terms._replace(fingerprint=f"dataset:{fingerprint}")
 

@@ -295,14 +295,14 @@ class ChangeWatch:
             is_handle = (first is None or first is ABSENT) and not callable(value)
             return "" if is_handle else self._nonce  # a `worker_init_fn` may open a handle
 
-    def identity(self) -> str:
+    def identity(self, minds_servers: bool) -> str:
         """As it would be had no read changed anything. It may raise `Underivable`."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._take_inventory)  # deriving may itself fill in lazy attributes
             for place, first in self._first_values():
                 stack.callback(place.put, place.now())
                 place.put(first)
-            return _identity.of(self.dataset)
+            return _identity.of(self.dataset, will_run=minds_servers)
 
     def _first_values(self) -> Iterator[tuple[Spot, Any]]:
         for filling in self.inventory.fillings:

@@ -87,6 +87,45 @@ def test_a_dataset_warns_unless_it_has_a_fingerprint(client, server):
     assert cached.cache.stats().misses == 1
 
 
+URLS = ["postgresql+psycopg://me:secret@db/shop", "s3://bucket/prices.parquet", "gs://bucket"]
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_a_servers_address_counts_though_python_opens_no_socket(client, url):
+    def build():
+        return len(url)
+
+    for version in (1, 2):
+        with pytest.warns(RuntimeWarning, match=r"a \w+:// address.*fingerprint") as caught:
+            client.get_or_create("derived", build)
+        assert "secret" not in str(caught[0].message)
+        assert client.info("derived").version == version
+        client.get_or_create("given", build, fingerprint=url)
+        assert client.info("given").version == 1
+
+
+def test_a_dataset_that_holds_a_servers_address_serves_one_job(client, server):
+    source = Remote(server.server_port)
+    source.table = URLS[0]
+    wrap = functools.partial(CachedDataset, source, "d", max_bytes="1MiB", client=client)
+    with pytest.warns(RuntimeWarning, match=r"only this job.*postgresql:// address"):
+        assert wrap()[0] == 0
+    for _ in range(2):
+        cached = wrap(fingerprint=URLS[0])
+        assert cached[0] == 0
+    assert cached.cache.stats().misses == 1
+
+
+def test_a_library_that_asks_servers_from_native_code_counts(client):
+    def build():
+        from psycopg2 import connect
+
+        return callable(connect)
+
+    with pytest.warns(RuntimeWarning, match=r"psycopg2 \(it reads from a server\)"):
+        assert client.get_or_create("derived", build)
+
+
 def test_a_thread_counts_only_if_the_code_started_it(server):
     go = threading.Event()
     earlier = threading.Thread(target=lambda: go.wait() and fetch(server.server_port, 0))
