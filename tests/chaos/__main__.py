@@ -5,7 +5,9 @@ a failure may take a few runs to come back.
 """
 
 import argparse
+import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -13,6 +15,18 @@ import traceback
 from pathlib import Path
 
 from tests.chaos.run import Run
+
+
+def _exit_unless_forked(runner):
+    """A handler that lets the run end its processes. An actor that inherits it dies as usual."""
+
+    def handle(number, _):
+        if os.getpid() == runner:
+            sys.exit(128 + number)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    return handle
 
 
 def main():
@@ -23,7 +37,9 @@ def main():
     flags = parser.parse_args()
     if flags.operations < 1 or flags.kills < 0:
         parser.error("--operations must be positive, and --kills not negative")
-    folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
+    signal.signal(signal.SIGTERM, _exit_unless_forked(os.getpid()))
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    began = time.monotonic()
     run = Run(folder, flags.seed)
     try:
         run.play(flags.operations, flags.kills)
