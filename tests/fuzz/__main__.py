@@ -13,6 +13,7 @@ from tests.fuzz import runner
 
 TARGETS = ["wire", "manifests", "node_types", "records", "shared_lists", "caches", "checkpoints"]
 TARGETS += ["stored_files", "streams", "stamps", "merges", "needs", "proofs", "samples", "settings"]
+TARGETS += ["queues", "permits"]
 
 
 def main():

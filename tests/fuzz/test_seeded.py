@@ -24,6 +24,8 @@ INPUTS = {
     "proofs": 300,
     "samples": 100,
     "settings": 300,
+    "queues": 200,
+    "permits": 50,
 }
 
 

@@ -74,6 +74,9 @@ class Inbox(End):
         key = note[:ID_IN_NOTE]
         slot = int.from_bytes(note[ID_IN_NOTE:])
         arena = self._receiver.arenas.get(key) or self._claim_arena(taking, hand, key)
+        if slot >= arena.count:  # given back, the note would block all later ones for ever
+            self._discard(taking, hand)
+            raise NotFoundError("an item is lost: the queue's note of its place is damaged")
         while True:
             use = arena.view(slot)
             try:

@@ -18,6 +18,7 @@ from shmtensor._items.queue.queue_layout import (
     SENT,
     TOTALS,
     TURN,
+    WORD_MASK,
 )
 from shmtensor._items.queue.queue_pool import QueuePool
 from shmtensor._items.queue.shared import CUT_OFF, End, Shared
@@ -144,8 +145,8 @@ class Outbox(End):
         """Note the size of the item that is sent next."""
         words = self._words
         sent = words[SENT]
-        words[TOTALS + (sent + 1) % RING] = words[TOTALS + sent % RING] + nbytes
-        words[SENT] = sent + 1
+        words[TOTALS + (sent + 1) % RING] = (words[TOTALS + sent % RING] + nbytes) & WORD_MASK
+        words[SENT] = (sent + 1) & WORD_MASK
 
     def _queue(self, slot: Slot, message: Message) -> bool:
         # The mark comes first, or it could overwrite that of a consumer who has read the note.

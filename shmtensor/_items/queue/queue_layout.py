@@ -22,6 +22,7 @@ MAX_ITEMS = (1 << 20) // NOTE  # Linux lets a pipe grow to 1 MiB
 # that waits for room. TOTALS is a ring of how many bytes had been sent after each item.
 MAXSIZE, MAX_BYTES, IS_AWAITED, SENT, TOTALS = range(5)
 RING = MAX_ITEMS + 1
+WORD_MASK = (1 << 64) - 1  # for counts, which a stray write may have left at their end
 IS_DELETED = TOTALS + RING
 # ARENAS is a ring of the newest arenas, in which a producer may find one to take over.
 ARENAS_MADE = IS_DELETED + 1

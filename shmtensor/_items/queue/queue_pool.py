@@ -102,7 +102,7 @@ class QueuePool(slots.Pool):
         made = words[ARENAS_MADE]
         entry = _size_code(arena.slot_size) << _KEY_BITS | int.from_bytes(arena.key)
         words[ARENAS + made % LISTED_ARENAS] = entry
-        words[ARENAS_MADE] = made + 1
+        words[ARENAS_MADE] = (made + 1) & queue_layout.WORD_MASK
 
     def _listed(self, nbytes: int) -> list[bytes]:
         """The keys of other producers' arenas whose slots may suit this size, the newest first."""
