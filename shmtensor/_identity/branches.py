@@ -4,10 +4,11 @@ Such code would get the branch's new files if it ran again, though nothing on th
 changed. So its stamps say which commit it was given, and a later caller asks the hub again.
 """
 
-import json
 import os
 import re
 from types import FrameType
+
+import msgspec
 
 _REPOSITORY = re.compile(rb".*/(model|dataset|space)s--[^/\0]+")
 # This notes the hub's answer in the cache. A call with `local_files_only` never gets there.
@@ -33,14 +34,15 @@ def being_noted(caller: FrameType) -> bytes | None:
         frame = frame.f_back
     if frame is None:
         return None
-    return json.dumps([str(frame.f_locals.get(name)) for name in _NOTED]).encode()
+    return msgspec.msgpack.encode([os.fsencode(str(frame.f_locals.get(name))) for name in _NOTED])
 
 
 def is_unmoved(noted: bytes) -> bool:
     """True also if the hub cannot be reached, since the code would then use the files it has."""
     verdict = _verdicts.get(noted)
     if verdict is None:
-        verdict = _ask(*json.loads(noted))
+        fields = msgspec.msgpack.decode(noted, type=tuple[bytes, bytes, bytes])
+        verdict = _ask(*map(os.fsdecode, fields))
         _verdicts[noted] = verdict
     return verdict
 

@@ -189,7 +189,7 @@ class _EventRouter:
         self._busy.add(thread)
         try:
             self._route(event, argument, sys._getframe(2))
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, OverflowError):
             pass  # a bad argument, which the call itself will raise for in its own words
         finally:
             self._busy.discard(thread)

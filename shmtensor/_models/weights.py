@@ -277,9 +277,9 @@ def from_skeleton(
 
     The mode of a trainer that has deployed says nothing of a worker's, which is then `eval`.
     """
-    from shmtensor._models.torch import skeletons
+    from shmtensor._models.torch import skeletons, stored_notes
 
-    habits = json.loads(notes.get("habits", "{}"))
+    habits = stored_notes.read_note(notes, "habits", dict[str, list[str]])
     if is_deployed:
         habits["training"] = []
     try:

@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 import torch
 
+from shmtensor._models import weights
 from shmtensor._models.torch import adapter_settings, precision, proofs
 from tests.fuzz import mutate
 from tests.fuzz.runner import check_message, may_refuse
@@ -19,6 +20,7 @@ from tests.fuzz.runner import check_message, may_refuse
 WORDS = [*mutate.TEXTS, "same", "object", "keyed", "list", "code", "tensor", "array", "atom"]
 WORDS += ["module", "weight", "enum", "pattern", "flat list", "[]", '["weight"]', "{}", "null"]
 NOTES = {
+    "habits": {"training": [""], "requires_grad": ["weight"]},
     precision.NOTE: {"scales": ["weight"], "float16": ["bias"], "bfloat16": []},
     adapter_settings.NOTE: {"layer.": {"active adapters": ["a"], "scaling of 'a'": 2.0}},
 }
@@ -74,7 +76,10 @@ def _read_note(random):
         for name, note in NOTES.items()
     }
     with may_refuse():
-        if random.random() < 0.5:
+        choice = random.randrange(3)
+        if choice == 0:
+            weights.from_skeleton(_skeleton, notes, is_deployed=random.random() < 0.5)
+        elif choice == 1:
             precision.spared(_skeleton().state_dict(), notes, torch.float16)
         else:
             for prefix, recorded in adapter_settings.in_notes(notes).items():

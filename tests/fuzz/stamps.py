@@ -23,13 +23,16 @@ FILES = [
     [stamps.TREE, b"absent", stamps.take((stamps.TREE, b"absent"))],
     [stamps.LINK, b"absent", stamps.ABSENT],
     [stamps.VARIABLE, b"ABSENT", stamps.ABSENT],
+    [stamps.BRANCH, msgpack.packb([b"models--a--b", b"main", b"a" * 40]), stamps.ABSENT],
+    [stamps.ENTRY, msgpack.packb([b"daemon", "absent", None, None]), stamps.ABSENT],
 ]
 
 
 @contextlib.contextmanager
 def target(folder):
     (folder / "work").mkdir()
-    with serving.daemon_in(folder) as daemon:
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with offline, serving.daemon_in(folder / "work") as daemon:
         yield lambda random: attempt(random, folder / "work", daemon.address)
 
 
