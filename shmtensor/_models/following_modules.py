@@ -49,8 +49,10 @@ from shmtensor._session.connection import Connection
 from shmtensor._session.holds import Grant
 from shmtensor._session.waiters import InThread, Waiter, finish
 from shmtensor._tree.needs import Needs
+from shmtensor._units import format_size
 from shmtensor._wire.commands import Info
 from shmtensor._wire.entry import Entry
+from shmtensor._wire.limits import MAX_PACKED_NEEDS_BYTES
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 M = TypeVar("M")
@@ -278,7 +280,7 @@ class ModuleFollower(Following, Generic[M]):
                         if self._serving and not is_idle:
                             return False
                         new.weights.bind(self._model)
-                    self._needs = new.weights.needs_of(self._model).encode()
+                    self._needs = _packed(new.weights.needs_of(self._model))
                     self._has_holders = weights.watch_holders(self._model)
                     self._own = _Bound(new.entry, roots=self._roots)
                     self._pending = None
@@ -342,6 +344,16 @@ class ModuleFollower(Following, Generic[M]):
     def _let_go(self) -> None:
         """The model keeps its last version, as one from `bind` does."""
         self._after_fork.close()
+
+
+def _packed(needs: Needs) -> bytes:
+    packed = needs.encode()
+    if len(packed) > MAX_PACKED_NEEDS_BYTES:
+        raise InvalidRequestError(
+            f"cannot follow a module of {len(needs.tensors):,} tensors, whose names and shapes "
+            f"take over {format_size(MAX_PACKED_NEEDS_BYTES)}; follow its parts under several names"
+        )
+    return packed
 
 
 def _refuse_stored_model(module: object) -> None:

@@ -12,7 +12,12 @@ from msgspec import Meta, Struct
 
 from shmtensor._wire import replies
 from shmtensor._wire.entry import Kind, Origin
-from shmtensor._wire.limits import MAX_BATCH, MAX_GPU_SEGMENT_BYTES, check_name
+from shmtensor._wire.limits import (
+    MAX_BATCH,
+    MAX_GPU_SEGMENT_BYTES,
+    MAX_PACKED_NEEDS_BYTES,
+    check_name,
+)
 from shmtensor._wire.replies import Reply
 
 R_co = TypeVar("R_co", bound=Reply, covariant=True)
@@ -168,7 +173,8 @@ class Follow(ByName[Reply], kw_only=True):
     newest: Count  # the last one that it has tried to take
     error: Text | None = None
     binds_module: bool = False
-    needs: Annotated[bytes, Meta(max_length=1 << 22)] | None = None  # its module's, for publishers
+    # What its module needs of a version, for publishers to check.
+    needs: Annotated[bytes, Meta(max_length=MAX_PACKED_NEEDS_BYTES)] | None = None
     hears_deletes: bool = False  # whether it knows the event `deleted`
 
 

@@ -15,6 +15,7 @@ MAX_MESSAGE_BYTES = 64 * MIB
 MAX_METADATA_BYTES = MIB
 MAX_METADATA_DEPTH = 32
 MAX_NAME_LENGTH = 255
+MAX_PACKED_NEEDS_BYTES = 4 * MIB  # of the list of what a follower's module needs
 MAX_SEGMENTS = 8192  # of one version
 MAX_GPU_SEGMENT_BYTES = 1 << 44  # no quota bounds these, and their sum must fit in a message
 MAX_BATCH = 100_000  # names in one `put_many` or `get_many`

@@ -207,6 +207,13 @@ LIMITS = {
     ),
     # A follower that cannot say what it needs holds up no deploy.
     "the size of a follower's needs": Limit("deploy_past(bomb())", "^version 1$", FOLLOWER),
+    "the packed size of a follower's needs": Limit(
+        "client.follow_module('m', model)",
+        "InvalidRequestError: .*of 5,000 tensors, .* over 4.0 MiB; follow its parts under several",
+        "weights = {os.urandom(900).hex(): torch.ones(1) for _ in range(5000)}\n"
+        "model = torch.nn.ParameterDict(weights)\n"
+        "client.put_module('m', model)",
+    ),
     "a follower's patterns": Limit(
         "deploy_past(needing(ignored=('a',) * 4097))", "^version 1$", FOLLOWER
     ),
