@@ -14,10 +14,6 @@ from shmtensor._session.waiters import InLoop
 from shmtensor._wire.commands import Get
 from shmtensor._wire.limits import check_wait
 
-# `Client` raises this for each name that the program reads, with the daemon's address, the name,
-# the owner and the version. A value that is being built then depends on that entry.
-AUDIT_EVENT = "shmtensor.read"
-
 
 def acquire(connection: Connection, command: Get, wait: float | None = 0) -> Grant:
     """Take a lease, and map nothing yet."""

@@ -109,6 +109,7 @@ def _surroundings(
     findings.has_code = True
     findings.used |= facts.used
     findings.written |= facts.written
+    findings.pairs |= facts.pairs
     findings.constants |= facts.strings
     for reference in facts.references:
         value = (namespace if reference.is_global else cells).get(reference.name, _MISSING)

@@ -25,12 +25,15 @@ class Findings:
     # Strings, by the name of the nearest attribute or variable. A constant is its own holder.
     strings: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     constants: set[str] = field(default_factory=set)
-    used: set[str] = field(default_factory=set)  # these two are as in `bytecode.Facts`
+    used: set[str] = field(default_factory=set)  # these three are as in `bytecode.Facts`
     written: set[str] = field(default_factory=set)
+    pairs: set[tuple[str, str]] = field(default_factory=set)
     libraries: set[str] = field(default_factory=set)
     has_code: bool = False
     label: str = ""  # of the part that is being described
     generators: list[tuple[str, bytes]] = field(default_factory=list)  # labels and states
+    clients: list[Any] = field(default_factory=list)
+    client_names: set[str] = field(default_factory=set)
     sources: dict[str, Any] = field(default_factory=dict)  # modules that are not yet imported
 
     def library(self, module_name: str, *names: object) -> bytes:

@@ -119,7 +119,7 @@ def _generator(generator: Any, findings: Findings) -> Description:
 
 
 def _client(client: Any, findings: Findings) -> Description:
-    """`Reads` sees which entries the code gets through it."""
+    findings.clients.append(client)
     yield b"client"
 
 

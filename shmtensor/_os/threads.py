@@ -6,7 +6,8 @@ import operator
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +21,16 @@ _MAX_THREADS = 8
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
 _BLOCKED = libc.signal_set(signal.valid_signals() - _FAULTS)
 
+_set_mask = libc.holding_gil.pthread_sigmask
+# In a thread of ours: the signals that it would have blocked if the program had started it.
+_programs_mask: ContextVar[bytes | None] = ContextVar("shmtensor_signal_mask", default=None)
+
+
+def _current_mask() -> bytes:
+    mask = ctypes.create_string_buffer(len(_BLOCKED))
+    _set_mask(signal.SIG_BLOCK, None, mask)
+    return mask.raw
+
 
 def without_signals(start: Callable[[], T]) -> T:
     """Call something that starts threads, so that they never take a signal sent to the process.
@@ -28,14 +39,11 @@ def without_signals(start: Callable[[], T]) -> T:
     the thread that it runs in, and hangs if that is not the main one. A new thread may take a
     waiting signal before its first line, so it must inherit a mask that blocks them.
     """
-    set_mask = libc.holding_gil.pthread_sigmask
-    before = ctypes.create_string_buffer(len(_BLOCKED))
-    set_mask(signal.SIG_BLOCK, None, before)
-    block = partial(set_mask, signal.SIG_BLOCK, _BLOCKED, None)
-    restore = partial(set_mask, signal.SIG_SETMASK, before, None)
+    block = partial(_set_mask, signal.SIG_BLOCK, _BLOCKED, None)
+    restore = partial(_set_mask, signal.SIG_SETMASK, _current_mask(), None)
     steps: list[Callable[[], Any]] = [block, start, restore]
     try:
-        result: T = list(map(operator.call, steps))[1]  # with no bytecode between the steps
+        result: T = list(map(operator.call, steps))[1]  # so no interrupt falls between
     except BaseException:
         restore()
         raise
@@ -48,7 +56,24 @@ def start_thread(function: Callable[..., object], arguments: tuple[object, ...])
     `threading.Thread.start` is written in Python. An interrupt in the middle of it can come out as
     a RuntimeError, or leave the new thread stuck on a lock. `start_new_thread` is one C call.
     """
-    without_signals(partial(start_new_thread, function, arguments))
+    mask = _programs_mask.get() or _current_mask()
+    without_signals(partial(start_new_thread, _run, (mask, function, arguments)))
+
+
+def _run(mask: bytes, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    _programs_mask.set(mask)
+    function(*arguments)
+
+
+@contextlib.contextmanager
+def programs_signals() -> Iterator[None]:
+    """For the user's own code on a thread of ours. A process that it starts inherits the mask."""
+    mask = _programs_mask.get()
+    with contextlib.ExitStack() as stack:
+        if mask:
+            stack.callback(_set_mask, signal.SIG_SETMASK, _current_mask(), None)
+            _set_mask(signal.SIG_SETMASK, mask, None)
+        yield
 
 
 def in_parallel(work: Callable[[int], object], items: Iterable[int]) -> None:

@@ -23,7 +23,7 @@ def make_forks_safe() -> None:
     fork, just as if the option had been there from the start.
     """
     uwsgi = sys.modules.get("uwsgi")
-    if uwsgi is None or not hasattr(uwsgi, "masterpid") or _OPTION in uwsgi.opt:
+    if uwsgi is None or not hasattr(uwsgi, "masterpid"):
         return
     master = uwsgi.masterpid()  # with none, the first worker forks the others, if there are any
     will_fork = master == os.getpid() if master else uwsgi.numproc > 1

@@ -52,8 +52,11 @@ class Stopped(BaseException):
 
 
 def _unlock(lock: Lock) -> None:
-    with contextlib.suppress(RuntimeError):  # an earlier wake has not been used yet
+    # A finalizer may get here as Python exits, when this module's globals are gone.
+    try:  # noqa: SIM105
         lock.release()
+    except RuntimeError:  # an earlier wake has not been used yet
+        pass
 
 
 class InThread:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shmtensor._models.torch import extra_state, hooks, modules, private_nn, skeletons
 from shmtensor._models.torch.modules import Model
+from shmtensor._os.threads import programs_signals
 from shmtensor.errors import InvalidRequestError, ShmTensorError
 
 
@@ -30,7 +31,7 @@ def run(model: Model, states: Mapping[str, Any]) -> dict[str, Tensor]:
     shared = aliases(bound)
     places = {name: hooks.identity(tensor) for name, tensor in bound.items()}
     try:
-        with skeletons.empty_parameters(False), hooks.unwritten(bound.items()):
+        with programs_signals(), skeletons.empty_parameters(False), hooks.unwritten(bound.items()):
             for key, module in extra_state.takers(modules.submodules(model)).items():
                 # A copy, since the module may write to it, or keep it past this version.
                 module.set_extra_state(copy.deepcopy(states[key]))

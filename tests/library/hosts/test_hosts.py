@@ -103,6 +103,25 @@ def test_the_librarys_threads_leave_signals_to_the_program(daemon, client, run):
     run(daemon, code).finish()
 
 
+@pytest.mark.slow
+def test_a_program_that_a_load_hook_starts_can_be_stopped(daemon, run):
+    code = """
+        import queue, subprocess, torch
+        client.put_module("m", torch.nn.Linear(1, 1))
+        model = torch.nn.Linear(1, 1)
+        started = queue.Queue()
+        model.register_load_state_dict_post_hook(
+            lambda *_: started.put(subprocess.Popen(["sleep", "20"]))
+        )
+        follower = client.follow_module("m", model)
+        client.put_module("m", torch.nn.Linear(1, 1))
+        for child in (started.get(), started.get()):
+            child.terminate()
+            say(child.wait())
+    """
+    assert run(daemon, code).finish().split() == ["-15", "-15"]
+
+
 def is_asleep(thread_id):
     return psutil.Process(thread_id).status() == psutil.STATUS_SLEEPING
 

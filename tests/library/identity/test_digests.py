@@ -348,5 +348,5 @@ def test_our_own_objects_count_by_what_they_hold(client):
     for value in (1, 2):
         client.put("base", torch.full((2,), value))
         with client.lease("base") as lease:
-            found += [_identity.of(lease)]
-    assert len(set(found)) == 2
+            found += [_identity.of(lease), _identity.of(lambda: client.get("base"))]
+    assert len(set(found)) == 4
