@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shmtensor._checkpoints.options import ExportFormat, FilePath, LoadOptions, Location, Progress
-from shmtensor._entries import clone, heirs, many, publish, read, update
+from shmtensor._entries import audit, clone, heirs, many, publish, read, update
 from shmtensor._entries.draft import Draft
 from shmtensor._entries.following import Follower
 from shmtensor._entries.lease import Lease
@@ -330,7 +330,7 @@ class Client:
             pin: Page-lock the host tensors where they lie, for fast copies to a GPU. They are then
                 read-only.
         """
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         command = Get(name, owner, version, min_version)
         return read.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
@@ -355,7 +355,7 @@ class Client:
             raise InvalidRequestError(f"get_many takes a list of names; use get({names!r:.80})")
         command = GetMany([*names], [], owner, version, min_version)
         for name in command.names:
-            sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+            sys.audit(audit.READ, self.address, name, owner, version)
         return many.get(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
     def lease(
@@ -372,7 +372,7 @@ class Client:
         pin: bool = False,
     ) -> Lease:
         """As `get`, with the entry beside the tensors, in an object that pickles as a handle."""
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         return read.lease(self.connection, command, wait, Viewing.of(keys, framework, mode, pin))
 
@@ -390,7 +390,7 @@ class Client:
         pin: bool = False,
     ) -> Any:
         """As `get`, without blocking the event loop. Cancelling it leaves no lease."""
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         viewing = Viewing.of(keys, framework, mode, pin)
         return (await read.lease_in_loop(self.connection, command, wait, viewing)).tensors
@@ -409,7 +409,7 @@ class Client:
         pin: bool = False,
     ) -> Lease:
         """As `lease`, without blocking the event loop."""
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         command = Get(name, owner, version, min_version, describe=True)
         viewing = Viewing.of(keys, framework, mode, pin)
         return await read.lease_in_loop(self.connection, command, wait, viewing)
@@ -479,6 +479,7 @@ class Client:
 
         A slow watcher skips to the newest. `wait` bounds each step.
         """
+        sys.audit(audit.READ, self.address, name, owner, None)
         return Watch(self.connection, Info(name, owner, min_version=min_version), wait)
 
     def follow(
@@ -497,6 +498,7 @@ class Client:
 
         The options are those of `get`. `min_version` and `wait` apply to the first version.
         """
+        sys.audit(audit.READ, self.address, name, owner, None)
         first = Info(name, owner, min_version=min_version)
         return Follower(self.connection, first, wait, Viewing.of(keys, framework, mode, pin))
 
@@ -518,6 +520,7 @@ class Client:
 
         The options are those of `bind`. `min_version` and `wait` apply to the first version.
         """
+        sys.audit(audit.READ, self.address, name, owner, None)
         first = Info(name, owner, min_version=min_version)
         viewing = weights.viewing(module, keys, framework, mode, pin)
         return ModuleFollower(self.connection, first, wait, viewing, module, keep_private)
@@ -585,7 +588,7 @@ class Client:
         other options are those of `get`, but a module is bound whole and in its own framework.
         """
         viewing = weights.viewing(module, keys, framework, mode, pin)
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         grant = read.acquire(self.connection, Get(name, owner, version, min_version), wait)
         return weights.bind(name, module, grant, viewing, keep_private)
 
@@ -713,12 +716,13 @@ class Client:
         owner: str | int | None = None,
     ) -> Entry:
         """Describe a version without taking a lease on it. The options are those of `get`."""
-        sys.audit(read.AUDIT_EVENT, self.address, name, owner, version)
+        sys.audit(audit.READ, self.address, name, owner, version)
         command = Info(name, owner, version, min_version)
         return self.connection.call(command, wait=wait).reply.entry.unpacked()
 
     def list(self, pattern: str = "*", *, all: bool = False) -> builtins.list[Entry]:
         """Entries whose names match a glob. `all` adds the versions that are not current."""
+        sys.audit(audit.LIST, self.address, pattern, None, None)
         listing = self.connection.call(ListEntries(pattern, bool(all))).reply
         return heirs.named([entry.unpacked() for entry in listing.entries])
 

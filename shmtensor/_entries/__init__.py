@@ -26,7 +26,8 @@ Reading (`read`) is one request. The daemon answers with a `Grant`: a lease, the
 handle for each segment. Every tensor that is built from it refers to the lease's `Hold`, so the
 lease ends when the last tensor dies. A `Lease` (`lease`) is the user's object for those tensors and
 their entry. `watching` tells of new versions, and `following` takes each as it comes.
-`heirs` completes a listing with the pids of forked children.
+`heirs` completes a listing with the pids of forked children, and `audit` names the events by which
+a build learns what it has read.
 
 One trap recurs here. A traceback keeps its frames, and their variables would keep a lease or an fd
 for as long as the user keeps the exception. That is why code here ends holds and clears lists of

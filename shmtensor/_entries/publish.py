@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shmtensor import _frameworks as frameworks
+from shmtensor._entries import audit
 from shmtensor._entries.draft import Draft, commit_listeners
 from shmtensor._entries.terms import fingerprint_text
 from shmtensor._frameworks import Framework
@@ -183,6 +184,8 @@ def get_or_build(
         raise InvalidRequestError(
             "a given version= cannot be built; ask for it with get() or bind()"
         )
+    if terms.kind == "tree":
+        sys.audit(audit.BUILD, connection.settings.path, terms.name, terms.owner, None)
     terms.fingerprint = fingerprint_text(fingerprint)
     command = GetOrBegin(**codec.fields_of(terms), min_version=min_version, describe=True)
     command.aliases = [text for text in map(fingerprint_text, aliases) if text is not None]

@@ -20,6 +20,8 @@ from shmtensor._identity import code, objects, spies
 from shmtensor._identity.findings import Description, Findings, Underivable, fact
 from shmtensor._identity.paths import HeldPaths
 from shmtensor._os import limits
+from shmtensor._wire.commands import ListEntries
+from shmtensor._wire.entry import Entry
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _PLAIN = _ATOMS | {list, tuple, dict}
@@ -37,11 +39,13 @@ _READS_ARGUMENTS = {"argv", "orig_argv", "parse_args", "parse_known_args"}
 # Native code talks to servers unseen. So we go by the libraries that do, and by servers' addresses.
 _NATIVE_CLIENTS = frozenset(
     {"psycopg", "psycopg2", "MySQLdb", "mariadb", "pyodbc", "pymssql", "cx_Oracle", "connectorx"}
-    | {"grpc", "pycurl", "confluent_kafka"}
+    | {"grpc", "pycurl", "confluent_kafka", "s3fs", "gcsfs", "adlfs"}
 )
 _SERVER_URL = re.compile(
-    r"(postgres(ql)?|mysql|mariadb|mssql|oracle|redshift|grpc|s3a?|gc?s|az|abfss?|hdfs)(\+\w+)?://\S"
+    r"(?i)(?:jdbc:)?(postgres(?:ql)?|mysql|mariadb|mssql|oracle|redshift|grpc"
+    r"|s3a?|gc?s|az|abfss?|hdfs)(?:\+\w+)?://"
 )
+_READS_ENTRIES = {"get", "get_many", "lease", "bind", "info"}
 _LAST_WORD = re.compile(r"(\w+)\W*$")
 
 
@@ -65,11 +69,18 @@ def of(*things: object, will_run: bool = False) -> str:
 
 
 def _refuse_servers(findings: Findings) -> None:
-    for library in sorted(findings.libraries & _NATIVE_CLIENTS):
-        raise Underivable(f"{library} (it reads from a server)")
-    for strings in (findings.constants, *findings.strings.values()):
-        for url in filter(None, map(_SERVER_URL.match, strings)):
-            raise Underivable(f"a {url[1]}:// address (it leads to a server)")
+    clients = findings.libraries & _NATIVE_CLIENTS
+    if clients:
+        raise Underivable(f"{min(clients)} (it reads from a server)")
+    strings = itertools.chain(findings.constants, *findings.strings.values())
+    url = next(filter(None, map(_SERVER_URL.match, strings)), None)
+    if url:
+        raise Underivable(f"an address that starts with {url[1]}:// (it leads to a server)")
+
+
+def _listing(client: Any) -> list[Entry]:
+    """Not through `client.list`, or a build that is under way would depend on every entry."""
+    return [each.unpacked() for each in client.connection.call(ListEntries("*")).reply.entries]
 
 
 def _name_for(thing: object) -> str:
@@ -163,6 +174,8 @@ class _Walk:
             return b"argv"
         if id(part) in self._depths:
             return fact("cycle", len(self._stack) - self._depths[id(part)])
+        if cls.__name__ == "Client":
+            self.findings.client_names.add(holder)
         return self._digests.get(id(part))
 
     def _of_long_text(self, text: str | bytes) -> bytes:
@@ -258,6 +271,12 @@ class _Walk:
         for label, state in findings.generators:
             if not label.startswith(".") or label[1:] in findings.used:
                 yield state
+        # `Reads` misses an entry that was got earlier and kept, or that a spawned process gets.
+        if findings.pairs & set(itertools.product(findings.client_names, _READS_ENTRIES)):
+            for client in findings.clients:
+                entries = {each.name: each for each in _listing(client) if each.state == "current"}
+                for name in self._held(entries):
+                    yield fact(name, entries[name].version, entries[name].created)
 
     def _modules_named(self) -> Description:
         findings = self.findings

@@ -5,19 +5,21 @@ import functools
 import os
 import re
 import stat
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from shmtensor._entries import read
-from shmtensor._identity import branches, entries, libraries, stamps
+from shmtensor._entries import audit
+from shmtensor._identity import branches, libraries, stamps
 from shmtensor._identity.stamps import FILE, Subject
 
 NETWORK = frozenset({"socket.connect", "http.client.send"})
 AUDITED = frozenset(
     {"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "os.chdir", "sqlite3.connect"}
-    | {"subprocess.Popen", "os.system", "os.posix_spawn", read.AUDIT_EVENT}
+    | {"subprocess.Popen", "os.system", "os.posix_spawn"}
     | NETWORK
+    | audit.EVENTS
 )
 
 # What the code did with a subject.
@@ -33,6 +35,7 @@ _DOWNLOADERS = (
     *("huggingface_hub.", "datasets.load"),
     *("transformers.utils.hub", "transformers.safetensors_conversion"),
 )
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 _WORDS = re.compile(rb"""[^\s'"<>|;&=(),]+""")
 # Code whose reads are no input: imports, tracebacks and logging.
 _MACHINERY = re.compile(
@@ -54,9 +57,6 @@ def uses(event: str, argument: Any, caller: FrameType) -> Iterator[tuple[Subject
         if _maker(caller) == "user":
             kind = stamps.VARIABLE if event == "variable" else stamps.VARIABLE_NAMES
             yield (kind, os.fsencode(argument or "")), READ
-        return
-    if event == read.AUDIT_EVENT:
-        yield (stamps.ENTRY, entries.subject(*argument)), READ
         return
     for (kind, name), use in _file_uses(event, argument, caller):
         if use in (WROTE, APPENDED):
@@ -82,6 +82,12 @@ def server_of(event: str, argument: Any, caller: FrameType) -> str | None:
             return None
         frame = frame.f_back
     return str(address[0])
+
+
+def is_in_a_pool(caller: FrameType) -> bool:
+    """Whether this thread is a worker of one of the standard library's pools."""
+    frames = (frame for frame, _ in traceback.walk_stack(caller))
+    return any(frame.f_globals.get("__name__") in _POOLS for frame in frames)
 
 
 def _file_uses(event: str, argument: Any, caller: FrameType) -> Iterator[tuple[Subject, int]]:

@@ -61,7 +61,7 @@ class HeldPaths:
     def facts(self) -> Iterator[bytes]:
         folders = []
         for text in sorted(_candidates(self._inputs)):
-            path = _encoded(os.path.expanduser(text) if text[0] == "~" else text)
+            path = _expanded(text)
             status = stamps.status_of(path)
             if status is None:
                 folders += self._folder_in_pattern(text)
@@ -84,7 +84,7 @@ class HeldPaths:
         start = _WILDCARD.split(text, maxsplit=1)[0]
         folder, name = os.path.split(start)
         is_pattern = start != text or (text in self._constants and "." not in name)
-        return [_encoded(os.path.expanduser(folder))] if folder and is_pattern else []
+        return [_expanded(folder)] if folder and is_pattern else []
 
     def _folders(self, folders: list[bytes]) -> Iterator[bytes]:
         endings = {text[text.rfind(".") :] for text in self._inputs if "." in text[-13:]}
@@ -150,9 +150,14 @@ def _encoded(text: str) -> bytes:
         return b""  # which names no file
 
 
+def _expanded(text: str) -> bytes:
+    path = _encoded(text)
+    return os.path.expanduser(path) if path.startswith(b"~") else path
+
+
 def _candidates(strings: set[str]) -> Iterable[str]:
     """The strings that may be paths. Of many, only those that start like one are tried."""
-    short = (each for each in strings if 0 < len(each) < 4096)
+    short = (each for each in strings if 0 < len(each) < 4096 and "\0" not in each)
     if len(strings) <= _FEW:
         return short
     try:

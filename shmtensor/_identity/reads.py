@@ -17,7 +17,8 @@ from typing import Any, Self
 import msgpack
 import msgspec
 
-from shmtensor._identity import branches, events, spies, stamps
+from shmtensor._entries import audit
+from shmtensor._identity import branches, entries, events, spies, stamps
 from shmtensor._identity.events import APPENDED, LOOKED, READ, USED, WROTE
 from shmtensor._identity.stamps import ABSENT, Subject
 from shmtensor._os import libc, unpatched
@@ -203,15 +204,24 @@ class _EventRouter:
                 reads._has_moved = True
         elif event in events.NETWORK:
             # Not to all listeners: a thread that reports metrics is at work for none of them.
-            starters = self._starters.get(threading.current_thread(), ())
             server = events.server_of(event, argument, caller)
-            for reads in self.active:
-                if server and (reads._thread == unpatched.get_ident() or reads in starters):
+            if server:
+                for reads in self._of_this_thread():
                     reads._note((stamps.SERVER, server.encode()), USED)
+        elif event in audit.EVENTS:
+            # Nor is one that keeps up with live weights, and would keep every build cold.
+            for reads in listeners if events.is_in_a_pool(caller) else self._of_this_thread():
+                reads._note((stamps.ENTRY, entries.subject(event, *argument)), READ)
         else:
             for subject, use in events.uses(event, argument, caller):
                 for reads in listeners:
                     reads._note(subject, use)
+
+    def _of_this_thread(self) -> list[Reads]:
+        """Those that this thread is inside, or was started inside."""
+        thread = unpatched.get_ident()
+        starters = self._starters.get(threading.current_thread(), ())
+        return [each for each in self.active if each._thread == thread or each in starters]
 
 
 _router = _EventRouter()

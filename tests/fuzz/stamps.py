@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random as global_random
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import msgpack
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 
 import shmtensor
-from shmtensor._identity import seeds, stamps
+from shmtensor._entries import audit
+from shmtensor._identity import entries, seeds, stamps
 from shmtensor._identity.builders import Builder
 from tests.fuzz import mutate, serving
 from tests.fuzz.runner import may_refuse
@@ -24,7 +26,11 @@ FILES = [
     [stamps.LINK, b"absent", stamps.ABSENT],
     [stamps.VARIABLE, b"ABSENT", stamps.ABSENT],
     [stamps.BRANCH, msgpack.packb([b"models--a--b", b"main", b"a" * 40]), stamps.ABSENT],
-    [stamps.ENTRY, msgpack.packb([b"daemon", "absent", None, None]), stamps.ABSENT],
+    [
+        stamps.ENTRY,
+        entries.subject(audit.READ, Path("daemon"), "absent", None, None),
+        stamps.ABSENT,
+    ],
 ]
 
 

@@ -350,3 +350,8 @@ def test_our_own_objects_count_by_what_they_hold(client):
         with client.lease("base") as lease:
             found += [_identity.of(lease), _identity.of(lambda: client.get("base"))]
     assert len(set(found)) == 4
+
+
+@pytest.mark.parametrize("data", [b"~\0", "~\0/a*", b"~\xff", "~\ud800"])
+def test_bytes_that_begin_like_a_home_folder_are_no_path(data):
+    assert _identity.of([data]) != _identity.of([data[:1]])

@@ -1,12 +1,16 @@
 """What was made from an entry is made again once that name has another version."""
 
 import asyncio
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shmtensor
 from shmtensor import NotFoundError
+from shmtensor._identity import Reads
 from shmtensor.data import CachedDataset
 
 READS = {
@@ -17,6 +21,9 @@ READS = {
     "alease": lambda client, name: asyncio.run(client.alease(name)).tensors["bias"],
     "bind": lambda client, name: client.bind(name, torch.nn.Linear(1, 1, device="meta")).bias,
     "info": lambda client, name: torch.tensor(client.info(name).version),
+    "follow": lambda client, name: client.follow(name).current().tensors["bias"],
+    "list": lambda client, name: torch.tensor(client.list(name + "*")[0].version),
+    "a deploy": lambda client, name: client.get_or_create(name, dict)["bias"],
     "own client": lambda client, name: shmtensor.connect(client.address).get(name)["bias"],
 }
 
@@ -59,9 +66,45 @@ def test_a_name_that_was_missing_counts(client):
 
 def test_a_build_that_asks_for_one_version_stays(client):
     for value in (1, 2):
-        client.put("base", value, keep=2)
-        assert client.get_or_create("sum", lambda: client.get("base", version=1)) == 1
+        client.put("part-7", value, keep=2)
+        assert client.get_or_create("sum", lambda: client.get(f"part-{7}", version=1)) == 1
     assert client.info("sum").version == 1
+
+
+def test_an_inner_build_counts_by_its_code_until_a_deploy_replaces_it(client):
+    def outer():
+        return 2 * client.get_or_create("inner", lambda: 1)
+
+    assert client.get_or_create("outer", outer) == 2
+    client.delete("inner")
+    assert client.get_or_create("outer", outer) == 2
+    assert client.info("outer").version == 1
+    client.put("inner", 5)
+    assert client.get_or_create("outer", outer) == 10
+
+
+def test_an_entry_that_was_got_earlier_and_kept_counts_by_its_name(client):
+    for value in (1, 5):
+        client.put("base", value)
+        base = functools.cache(lambda: client.get("base"))
+        base()
+        assert client.get_or_create("sum", lambda: 2 * base()) == 2 * value  # noqa: B023
+
+
+def test_an_earlier_thread_counts_only_if_it_is_a_pools(client):
+    client.put("live", 1)
+    go = threading.Event()
+    earlier = threading.Thread(target=lambda: go.wait() and client.get("live"))
+    earlier.start()
+    with Reads() as reads:
+        go.set()
+        earlier.join()
+    assert not reads.stamps
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with Reads() as reads:
+            pool.submit(client.get, "live").result()
+    assert reads.stamps
 
 
 class Parts:

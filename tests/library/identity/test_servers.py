@@ -88,6 +88,7 @@ def test_a_dataset_warns_unless_it_has_a_fingerprint(client, server):
 
 
 URLS = ["postgresql+psycopg://me:secret@db/shop", "s3://bucket/prices.parquet", "gs://bucket"]
+URLS += ["s3://", "S3://bucket", "jdbc:postgresql://db/shop"]
 
 
 @pytest.mark.parametrize("url", URLS)
@@ -96,7 +97,7 @@ def test_a_servers_address_counts_though_python_opens_no_socket(client, url):
         return len(url)
 
     for version in (1, 2):
-        with pytest.warns(RuntimeWarning, match=r"a \w+:// address.*fingerprint") as caught:
+        with pytest.warns(RuntimeWarning, match=r"starts with \w+://.*fingerprint") as caught:
             client.get_or_create("derived", build)
         assert "secret" not in str(caught[0].message)
         assert client.info("derived").version == version
@@ -108,7 +109,7 @@ def test_a_dataset_that_holds_a_servers_address_serves_one_job(client, server):
     source = Remote(server.server_port)
     source.table = URLS[0]
     wrap = functools.partial(CachedDataset, source, "d", max_bytes="1MiB", client=client)
-    with pytest.warns(RuntimeWarning, match=r"only this job.*postgresql:// address"):
+    with pytest.warns(RuntimeWarning, match=r"only this job.*starts with postgresql://"):
         assert wrap()[0] == 0
     for _ in range(2):
         cached = wrap(fingerprint=URLS[0])
