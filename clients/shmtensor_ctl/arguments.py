@@ -35,7 +35,7 @@ class Daemon:
 
     def connection(self, patience: float = _PATIENCE) -> Connection:
         """Connect, and keep trying for `patience` seconds if no daemon is there yet."""
-        connection = connection_to(Settings(self.path, min(self.timeout, 1e6), OPERATOR_LABEL))
+        connection = connection_to(Settings(self.path, self.timeout, OPERATOR_LABEL))
         connection.open(patience=patience)
         return connection
 
@@ -48,7 +48,7 @@ class Daemon:
         own = addresses.default()
         is_own = not addresses.given(self.address) and self.path == own
         if is_own and os.path.isdir(addresses.default_data_folder(own)):
-            launch.start_daemon(own, min(self.timeout, 1e6))
+            launch.start_daemon(own, self.timeout)
         return self
 
 

@@ -68,7 +68,7 @@ def options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    context.obj = Daemon(address, timeout)
+    context.obj = Daemon(address, min(timeout, 1e6))  # no wait can take 'inf'
 
 
 @app.command("list")

@@ -55,11 +55,12 @@ def wait(
     json: Json = False,
 ) -> None:
     """Wait until the daemon is ready, or has an entry."""
-    followers = followers or bool(min_followers)
+    followers = followers or min_followers is not None
     if followers and name is None:
         raise typer.BadParameter("--followers needs a NAME")
     deadline = time.monotonic() + timeout
-    client = daemon_of(context).client(patience=timeout)
+    daemon = daemon_of(context) if name is None else daemon_of(context).with_entries()
+    client = daemon.client(patience=timeout)
     if name is None:
         totals = await_stats(client, lambda now: now.ready, deadline, "is not ready")
         if json:

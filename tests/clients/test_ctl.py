@@ -275,3 +275,18 @@ def test_version_and_completion(daemon, client):
         return subprocess.check_output(command, env=env, text=True).split()
 
     assert (complete("doc"), complete("rm ll")) == (["doctor"], ["llm/base"])
+
+
+@pytest.mark.slow
+def test_a_timeout_may_be_endless(daemon, tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(2))
+    daemon.ctl("--timeout", "inf", "load", "w", tmp_path / "w.npy")
+    assert "has stopped" in daemon.ctl("--timeout", "inf", "shutdown").stdout
+
+
+@pytest.mark.slow
+def test_a_page_whose_name_is_too_long_is_one_line_of_error(daemon, tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(2))
+    result = daemon.ctl("inspect", tmp_path / "w.npy", "--html", "a" * 300, check=False)
+    assert "name another file" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -73,6 +73,7 @@ def test_the_gate_waits_for_a_slow_follower_also_after_a_crash(daemon, client, r
     stop(program.pid)
     client.put("w", np.ones(1))
     late = daemon.ctl("wait", "w", "--followers", "--timeout", 0.2, check=False)
+    assert daemon.ctl("wait", "w", "--min-followers", 0, "--timeout", 0.2, check=False).returncode
     assert (late.returncode, "is on version 1 (the time is up)" in late.stderr) == (1, True)
     assert "lags on version 1 of 'w'" in doctor(daemon)["detail"]
     os.kill(program.pid, signal.SIGCONT)

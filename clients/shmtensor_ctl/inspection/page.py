@@ -1,6 +1,7 @@
 """A report as one page of plain HTML, with no script and nothing to fetch."""
 
 import html
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -46,7 +47,7 @@ summary.row > :first-child::before { content: "\\25B8"; margin-left: -1em; float
 
 def write(report: Report, path: Path) -> None:
     """Save the page, unless that would overwrite a file of the checkpoint."""
-    if any(path.exists() and path.samefile(file.name) for file in report.files):
+    if any(os.path.exists(path) and path.samefile(file.name) for file in report.files):
         raise CheckpointError(
             f"cannot write {path}: it is the checkpoint itself; name another file"
         )
