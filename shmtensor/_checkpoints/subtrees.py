@@ -30,9 +30,9 @@ def _descend(source: str, node: Any, step: str) -> Any:
     if any(key.startswith(prefix) for key in inside):
         state = node if is_state_dict(node) else inside
         return _renamed(state, lambda key: key[len(prefix) :] if key.startswith(prefix) else None)
-    for key, child in inside.items():
+    for key in sorted(inside, key=len, reverse=True):
         if step.startswith(f"{key}."):
-            return _descend(source, child, step.removeprefix(f"{key}."))
+            return _descend(source, inside[key], step.removeprefix(f"{key}."))
     choices = some(dict.fromkeys(key.partition(".")[0] for key in inside), limit=12)
     cure = f"choose from {choices}" if choices else "that part of it has no keys"
     raise unreadable(source, f"it has no subtree {step!r}", cure)
@@ -40,8 +40,8 @@ def _descend(source: str, node: Any, step: str) -> Any:
 
 def strip_prefixes(source: str, node: Any, prefixes: Sequence[str]) -> Any:
     """Take the prefixes off the keys of every dict in the tree. It raises if two keys collide."""
-    if type(node) in (list, tuple):
-        return type(node)(strip_prefixes(source, item, prefixes) for item in node)
+    if isinstance(node, list | tuple):
+        return rebuilt(node, [(None, strip_prefixes(source, item, prefixes)) for item in node])
     if not is_state_dict(node):
         return node
     origins: dict[Any, Any] = {}

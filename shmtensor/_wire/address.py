@@ -28,7 +28,12 @@ def given(address: Address | None) -> Path | None:
     text = os.environ.get(VARIABLE, "") if address is None else os.fspath(address)
     if "://" in text:
         raise InvalidRequestError(f"an address is the daemon's runtime folder, not {text!r}")
-    return Path(text).expanduser().absolute() if text else None
+    try:
+        return Path(text).expanduser().absolute() if text else None
+    except RuntimeError:
+        raise InvalidRequestError(
+            f"the address {text!r} starts in no known home folder; give its whole path"
+        ) from None
 
 
 def default() -> Path:

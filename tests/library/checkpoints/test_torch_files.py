@@ -164,6 +164,17 @@ def test_strip_prefix(load, tmp_path, key, prefixes, expected):
     assert load(tmp_path / "a", strip_prefix=prefixes) == {"state_dict": {expected: 1, 2: 3}}
 
 
+def test_a_dotted_subtree_takes_the_longest_key(load, save):
+    path = save({"model": {"w": 1}, "model.ema": {"encoder": {"w": 2}}})
+    assert load(path, subtree="model.ema.encoder") == {"w": 2}
+
+
+def test_prefixes_are_stripped_inside_a_named_tuple(client, load, tmp_path):
+    client.put("saved", collections.namedtuple("Saved", "state step")({"module.w": 1}, 3))
+    client.export("saved", tmp_path / "a.pt")
+    assert load(tmp_path / "a.pt", strip_prefix="module").state == {"w": 1}
+
+
 def test_stripping_never_merges_two_keys(refusal, save):
     assert "both 'module.w' and 'w'" in refusal(
         save({"module.w": 1, "w": 2}), strip_prefix="module."

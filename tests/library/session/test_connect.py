@@ -105,6 +105,11 @@ def test_connect_waits_for_a_daemon(start_daemon, run, tmp_path):
     assert start_daemon(address=tmp_path / "late").pid == int(program.finish())
 
 
+def test_an_address_in_an_unknown_users_home_is_refused():
+    with pytest.raises(shmtensor.InvalidRequestError, match="no known home folder"):
+        shmtensor.connect("~no-such-user/run")
+
+
 def test_a_path_too_long_for_a_socket(start_daemon, tmp_path):
     daemon = start_daemon(address=tmp_path / ("long " * 40))
     assert daemon.connect().put("w", 1).version == 1
