@@ -38,12 +38,7 @@ def shutdown(context: typer.Context) -> None:
 
 
 def _what_ends(connection: Connection) -> str:
-    try:
-        count = connection.call(CountEntries()).reply
-    except OtherProtocolError:
-        raise
-    except shmtensor.InvalidRequestError:  # it is of an earlier release
-        return ""
+    count = connection.call(CountEntries()).reply
     ended = f" It ended {count.ending} {'entry' if count.ending == 1 else 'entries'}"
     return f"{ended}, and left {count.lasting} for the next one." if count.lasting else f"{ended}."
 

@@ -126,7 +126,6 @@ class Following(ABC):
             error=self._refusal,
             binds_module=self._binds_module,
             needs=self._needs,
-            hears_deletes=True,
         )
 
     @abstractmethod

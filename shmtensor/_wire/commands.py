@@ -175,7 +175,6 @@ class Follow(ByName[Reply], kw_only=True):
     binds_module: bool = False
     # What its module needs of a version, for publishers to check.
     needs: Annotated[bytes, Meta(max_length=MAX_PACKED_NEEDS_BYTES)] | None = None
-    hears_deletes: bool = False  # whether it knows the event `deleted`
 
 
 class ListFollowers(ByName[replies.FollowerListing]):

@@ -109,7 +109,7 @@ SEQUELS = [
         {"op": "shutdown", "restart": "no"},
     ],
     [
-        {"op": "follow", **FOLLOW, "binds_module": True, "needs": b"\x90", "hears_deletes": True},
+        {"op": "follow", **FOLLOW, "binds_module": True, "needs": b"\x90"},
         {"op": "get", "name": "w", "follows": True, "wants_permit": True, "needs_board": True},
         {"op": "followers", "name": "w", "with_needs": True},
         {"op": "stragglers"},

@@ -228,8 +228,7 @@ def note_end(context: Context, key: Key) -> None:
                 context.journal.shelf.require_open()
                 context.journal.shelf.note_numbers()
     for peer, report in context.followers.reports(key):
-        if report.hears_deletes:
-            context.router.tell(peer, Event("deleted", report.follower, now))
+        context.router.tell(peer, Event("deleted", report.follower, now))
     draft = store.builders.get(key)
     if draft and draft.record.terms.origin == "deployed" and draft.record.terms.stamps:
         store.release(draft.record.creator, draft.record.id, now)
