@@ -13,10 +13,10 @@ Where things are:
     cli.py           the list of commands, the short ones, and `main`
     checkpoints.py   load, export and inspect (whose parts are in inspection/)
     rollouts.py      wait, clone and rollback
-    lifecycle.py     shutdown and restart
+    lifecycle.py     shutdown and restart (serving_process.py finds whom to signal)
     running.py       run, which puts startup/ on the program's PYTHONPATH
-    doctor.py        the checks of `doctor` (logind.py serves one of them)
-    top.py           the live view (usage.py gathers its figures)
+    doctor.py        the checks of `doctor` (logind.py and stragglers.py serve two of them)
+    top.py           the live view (usage.py and weights.py gather its figures)
     idle_entries.py  what `prune` deletes
     arguments.py     the arguments and options that several commands take
     reports.py       what to show of entries, holders and totals

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from shmtensor import Entry, FollowerStatus, Holder, Stats
-from shmtensor._os.terminal import printable
+from shmtensor._os.terminal import printable, shortened
 from shmtensor._units import format_size
 from shmtensor._wire.weight_reports import ProcessWeights
 from shmtensor_ctl.doctor import Finding
@@ -229,7 +229,7 @@ def _command(holder: Holder | FollowerStatus | ProcessWeights) -> str:
     """
     program, space, arguments = holder.command.partition(" ")
     text = os.path.basename(program) + space + arguments if holder.pid else f"on {holder.hostname}"
-    return text if len(text) <= _MAX_COMMAND else text[: _MAX_COMMAND - 3] + "..."
+    return shortened(text, _MAX_COMMAND)
 
 
 def who(holder: Holder | FollowerStatus) -> str:

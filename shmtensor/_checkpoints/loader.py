@@ -28,7 +28,7 @@ from shmtensor._session.connection import Connection
 from shmtensor._tree import labels
 from shmtensor._tree.labels import Labelled
 from shmtensor._tree.leaves import Buffer, Deferred
-from shmtensor._tree.nodes import Flat, Path, format_path
+from shmtensor._tree.nodes import Flat, Path, format_path, is_text
 from shmtensor._wire import metadata
 from shmtensor._wire.commands import Begin
 from shmtensor._wire.entry import Entry
@@ -114,18 +114,13 @@ def _what_fits(found: dict[str, Any]) -> dict[str, str]:
     sizes = {
         key: len(ascii(key)) + len(ascii(text)) + 8
         for key, text in found.items()
-        if isinstance(text, str) and _is_encodable(key + text)
+        if isinstance(text, str) and is_text(key + text)
     }
     excess = sum(sizes.values()) - MAX_METADATA_BYTES // 2
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if excess > 0:
             excess -= sizes.pop(key)
     return {key: found[key] for key in sizes}
-
-
-def _is_encodable(text: str) -> bool:
-    """False if it has a lone surrogate, which JSON can hold and UTF-8 cannot."""
-    return text.encode(errors="replace").decode() == text
 
 
 def _flatten(source: str, tree: Any) -> Flat:

@@ -23,5 +23,6 @@ it. `headroom` reads the limits of the machine and of each cgroup, so that we ca
 The rest are small. `libc` and `linux` have the C calls and numbers that Python may lack, `memory`
 reads this process's memory by address, `late_imports` keeps NumPy and asyncio out of start-up,
 `accounts` names users and groups, `variables` sees those of running functions, `uwsgi` turns
-that server's fork hooks on, and `terminal` makes users' text safe to print.
+that server's fork hooks on, `edges` waits for a write to an fd, `holes` frees a part of a file,
+`openings` gives each reader its own opening of one, and `terminal` makes users' text safe to print.
 """

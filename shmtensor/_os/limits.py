@@ -69,8 +69,5 @@ def _out_of_threads() -> OutOfSpaceError:
 
 def mapped(fd: int, size: int, flags: int = mmap.MAP_SHARED, offset: int = 0) -> mmap.mmap:
     """Python's own mapping, which takes an fd as well as addresses."""
-    try:
+    with refusing():
         return mmap.mmap(fd, size, flags, offset=offset)
-    except OSError as error:
-        refuse(error)
-        raise

@@ -20,8 +20,8 @@ File = int | io.FileIO
 # Whether the CPU finishes a read before it makes a later write, with no fence between them.
 KEEPS_ORDER = os.uname().machine == "x86_64"
 
-_FLOCK = struct.Struct("hhqqi4x")
-_request = _FLOCK.pack
+FLOCK = struct.Struct("hhqqi4x")
+_request = FLOCK.pack
 
 
 def reopen(fd: int) -> Handle:

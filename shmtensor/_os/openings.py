@@ -2,14 +2,11 @@
 
 import fcntl
 import os
-import struct
 from collections.abc import Iterator
 
 from shmtensor._os.handles import Handle
 from shmtensor._os.linux import F_OFD_GETLK
-from shmtensor._os.locks import try_lock
-
-_FLOCK = struct.Struct("hhqqi4x")
+from shmtensor._os.locks import FLOCK, try_lock
 
 
 def reopen_alike(fd: int) -> Handle:
@@ -32,8 +29,8 @@ def locked_bytes(fd: int, start: int, stop: int) -> Iterator[int]:
     while ranges:
         low, high = ranges.pop()
         if low < high:
-            request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
-            kind, _, first, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, request))
+            request = FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, low, high - low, 0)
+            kind, _, first, length, _ = FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, request))
             if kind != fcntl.F_UNLCK:
                 yield max(first, low)
                 ranges += [(low, first), (first + length if length else high, high)]

@@ -117,7 +117,7 @@ class NamedTuples(NodeType):
         name, *fields = details
         kind: Any = allowed.find(name)
         if kind is None:
-            return _like_named_tuple(name, tuple(fields), plain)
+            return named_tuple(name, tuple(fields), plain)
         _require_fields(name, fields, kind.__match_args__)
         return getattr(kind, "_make", kind)(plain)
 

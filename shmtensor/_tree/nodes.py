@@ -114,7 +114,7 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
         kind = "list" if isinstance(value, list) else "tuple"
         return (kind, [node_of(item, (*path, index), flat) for index, item in enumerate(value)])
     for key in value:
-        if not (_is_text(key) or _is_int64(key)):
+        if not (is_text(key) or _is_int64(key)):
             raise InvalidRequestError(
                 f"cannot publish {format_path(path)}: its key {key!r:.80} "
                 "is neither Unicode text nor a 64-bit int"
@@ -122,7 +122,7 @@ def _container_node(value: Mapping[Any, Any] | Sequence[Any], path: Path, flat: 
     return ("dict", list(value), [node_of(item, (*path, key), flat) for key, item in value.items()])
 
 
-def _is_text(value: object) -> bool:
+def is_text(value: object) -> bool:
     # A lone surrogate has no UTF-8 form.
     return type(value) is str and (
         value.isascii() or value == value.encode(errors="replace").decode()
@@ -138,7 +138,7 @@ def _value_node(value: object) -> Node:
     if isinstance(value, np.generic):
         array = np.asarray(value)
         return ("scalar", dtypes.name_of_numpy(array.dtype), array.tobytes())
-    if value is None or type(value) in (bool, float, bytes) or _is_text(value) or _is_int64(value):
+    if value is None or type(value) in (bool, float, bytes) or is_text(value) or _is_int64(value):
         return ("value", value)
     if type(value) is int:
         return ("int", hex(value))

@@ -14,6 +14,7 @@ from shmtensor._checkpoints.contents import (
     children,
     dotted,
 )
+from shmtensor._os.terminal import shortened
 from shmtensor._tree.nodes import Path
 
 _MAX_VALUE = 200
@@ -178,7 +179,7 @@ def _shortened(value: object) -> str:
         text = repr(value)
     except ValueError:  # Python prints no int of more than 4300 digits
         return "(a number too long to print)"
-    return text if len(text) <= _MAX_VALUE else text[: _MAX_VALUE - 3] + "..."
+    return shortened(text, _MAX_VALUE)
 
 
 def _branch(name: str, nodes: list[Node], kind: str | None = None, level: int = 0) -> Node:

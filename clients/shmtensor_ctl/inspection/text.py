@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-from shmtensor._os.terminal import printable
+from shmtensor._os.terminal import printable, shortened
 from shmtensor_ctl import output
 from shmtensor_ctl.inspection import cells
 from shmtensor_ctl.inspection.report import Node, Report
@@ -56,9 +56,5 @@ def _section(title: str, table: Table) -> None:
         return
     if title:
         print(f"\n{title}")
-    rows = [[_shortened(str(cell)) for cell in row] for row in table.rows]
+    rows = [[shortened(str(cell), _MAX_CELL) for cell in row] for row in table.rows]
     output.show(Table(table.headers, rows, overflow="spill", indent="  " if title else ""))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..."

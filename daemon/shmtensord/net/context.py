@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -12,14 +13,14 @@ from shmtensor._tree.devices import HOST
 from shmtensor._wire.entry import Stats
 from shmtensor._wire.limits import HostStrategy
 from shmtensor._wire.replies import Segments
-from shmtensor.errors import NotFoundError, ShmTensorError
+from shmtensor.errors import NotFoundError, OutOfSpaceError, ShmTensorError
 from shmtensord.backends.registry import Backends
 from shmtensord.net.peers import Peers
 from shmtensord.net.permits import Permits
 from shmtensord.net.request import Incoming
 from shmtensord.net.router import Router
 from shmtensord.net.wait_list import WaitList
-from shmtensord.recovery.journal import Journal
+from shmtensord.recovery.journal import FolderFullError, Journal
 from shmtensord.state import origins, reports
 from shmtensord.state.followers import Followers
 from shmtensord.state.model import Key, Record, Segment, Version
@@ -51,6 +52,7 @@ class Context:
     waiting: WaitList = field(default_factory=WaitList)
     # The keys, and for the unnamed the ids, of versions that are being synced before their commit.
     syncing: set[Hashable] = field(default_factory=set)
+    started: float = field(default_factory=time.monotonic)  # when clients could first connect
     ready: bool = False  # true once the checkpoints in the configuration are loaded
 
     def __post_init__(self) -> None:
@@ -61,13 +63,20 @@ class Context:
 
     def remember_fingerprint(self, record: Record) -> None:
         """Note for good that the record's name has had its fingerprint."""
-        numbers = self.store.numbers
         mark = origins.mark_of(record)
-        if mark and mark not in numbers:
-            number = numbers.last(mark) + 1
-            self.journal.numbers.catch_up(mark, number)
-            numbers.raise_to(mark, number)  # even if the file cannot be written just now
+        if mark and self.add_mark(mark):
             self.remember_numbers(record)
+
+    def add_mark(self, row: Key) -> bool:
+        """Give the table of numbers this row. False if it has it already."""
+        if row in self.store.numbers:
+            return False
+        self.raise_number(row, self.store.numbers.last(row) + 1)
+        return True
+
+    def raise_number(self, key: Key, number: int) -> None:
+        self.journal.numbers.catch_up(key, number)
+        self.store.numbers.raise_to(key, number)  # even if the file cannot be written just now
 
     def remember_numbers(self, record: Record) -> None:
         """If the record's name has a version on disk, its numbers must outlive a reboot too."""
@@ -161,6 +170,16 @@ class Context:
         done = self.store.room.evict(resource, amount, draft)
         self.apply_changes()
         return done
+
+    def write_evicting(self, write: Callable[[], object], record: Record) -> None:
+        """Call `write` until its folder has room for the record, evicting what is in the way."""
+        while True:
+            try:
+                write()
+                return
+            except FolderFullError as full:
+                if not self.evict(full.resource, full.shortfall, record):
+                    raise OutOfSpaceError(str(full)) from None
 
     def apply_changes(self) -> None:
         """Do the I/O for all that has happened in the store. Nothing else reads its `changes`.

@@ -26,7 +26,8 @@ What else is stored
 -------------------
 
 `numbers.py` has each name's last version number, which must not be used again even if the name was
-deleted. `claims.py` has the transfer leases that were claimed lately.
+deleted. `claims.py` has the transfer leases that were claimed lately. `fingerprints.py` lists each
+name's fingerprints, for its followers.
 
 Leases, locks, drafts and waiting requests are not stored. Clients connect again, take their leases
 and locks again, and repeat what was cut off. `state/grace.py` gives them the time for that.

@@ -50,5 +50,6 @@ When a version ends, a file must be removed and memory freed. The store only not
 `Changes`, and `Context.apply_changes` in `net/` does it.
 
 The other modules are indexes (`history`, `idle`, `numbers`), sums (`usage`, `limits`), checks
-(`access`), answers (`reports`), and two tables that are not about versions (`followers`, `locks`).
+(`access`), answers (`reports`), and three tables that are not about versions (`followers`, `locks`,
+`weight_reports`).
 """

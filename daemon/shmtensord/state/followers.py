@@ -1,6 +1,5 @@
 """What each follower last said of itself. Nothing of this is stored: followers say it again."""
 
-import time
 from collections.abc import Collection, Iterator
 from typing import Literal
 
@@ -18,7 +17,6 @@ class Followers:
 
     def __init__(self) -> None:
         self.count = 0
-        self.since = time.monotonic()  # when they could first connect
         self.lineage = Lineage()
         self._keys: dict[str, dict[str, Key]] = {}  # by the peer's id, and then the follower's
         self._reports: dict[Key, dict[tuple[str, str], tuple[Peer, Follow]]] = {}

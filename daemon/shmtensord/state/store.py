@@ -226,11 +226,11 @@ class Store(VersionTable):
         self.release(old.creator, old.id, now)
         return [self.add_version(record, now) for record in finished]
 
-    def grow(self, cache: Version, size: int) -> None:
-        """A cache's one segment counts for more as it fills."""
+    def resize_cache(self, cache: Version, size: int) -> None:
+        """A cache's one segment counts for as much as the cache may use."""
         record = cache.record
         (old,) = record.segments
-        new = changed(old, size=max(size, old.size))
+        new = changed(old, size=size)
         self.room.reserve(
             record, segment_parts([old], record.terms), segment_parts([new], record.terms)
         )

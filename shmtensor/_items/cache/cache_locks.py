@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import struct
 
 from shmtensor._items.cache import cache_layout
 from shmtensor._os import locks
@@ -11,8 +10,7 @@ from shmtensor._os.linux import F_OFD_GETLK, F_OFD_SETLK
 from shmtensor._segments.mapping import MappedSegment
 from shmtensor.errors import OutOfSpaceError
 
-_FLOCK = struct.Struct("hhqqi4x")
-_UNLOCK_ALL = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, cache_layout.INDEX, 0, 0)
+_UNLOCK_ALL = locks.FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, cache_layout.INDEX, 0, 0)
 
 # Keeps two reads, or two writes, of shared memory in order. x86 does that by itself, and a fence
 # would take a tenth of a small hit's time.
@@ -53,6 +51,6 @@ class WritersOpening:
 
 def in_the_way(fd: int, start: int, length: int = 1) -> range:
     """The bytes of another opening's lock that overlaps these. Empty if there is none."""
-    request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
-    kind, _, first, count, _ = _FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, request))
+    request = locks.FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+    kind, _, first, count, _ = locks.FLOCK.unpack(fcntl.fcntl(fd, F_OFD_GETLK, request))
     return range(0) if kind == fcntl.F_UNLCK else range(first, first + count)

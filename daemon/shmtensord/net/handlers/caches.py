@@ -22,8 +22,7 @@ from shmtensord.net.context import Context
 from shmtensord.net.handlers import containers
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import NEXT_TURN, Steps, with_room
-from shmtensord.recovery.journal import FolderFullError
-from shmtensord.state import access, usage
+from shmtensord.state import access
 from shmtensord.state.model import Segment, Version, changed
 
 _MOST_SPARED = 4 * GIB
@@ -124,11 +123,11 @@ def _reserve(context: Context, cache: Version, size: int) -> None:
             f"the cache has {format_size(before)}, and the daemon's quota of "
             f"{format_size(quota)} is nearly used up; delete entries, or raise --max-bytes"
         )
-    store.grow(cache, size)
+    store.resize_cache(cache, size)
     try:
         _write_down(context, cache)
     except OutOfSpaceError:
-        _shrink(context, cache, before)
+        store.resize_cache(cache, before)
         raise
 
 
@@ -139,29 +138,14 @@ def _give_back(context: Context, cache: Version, sizer: Sizer) -> Steps[None]:
         serial = sizer.header[cache_layout.SERIAL]
         for _ in sizer.free_the_rest(_size_of(cache)):
             yield NEXT_TURN
-    _shrink(context, cache, cache_layout.counted(sizer.header))
+    context.store.resize_cache(cache, cache_layout.counted(sizer.header))
     with contextlib.suppress(OutOfSpaceError):  # its old record still restores it
         _write_down(context, cache)
 
 
-def _shrink(context: Context, cache: Version, size: int) -> None:
-    accounts = context.store.accounts
-    old = cache.record
-    cache.record = changed(old, segments=(changed(old.segments[0], size=size),))
-    accounts.exchange(usage.parts_of(old), usage.parts_of(cache.record))
-    accounts.change_state(old, cache.state, None)
-    accounts.change_state(cache.record, None, cache.state)
-
-
 def _write_down(context: Context, cache: Version) -> None:
-    while True:
-        context.apply_changes()
-        try:
-            context.journal.rewrite(cache)
-            return
-        except FolderFullError as full:
-            if not context.evict(full.resource, full.shortfall, cache.record):
-                raise OutOfSpaceError(str(full)) from None
+    context.apply_changes()
+    context.write_evicting(lambda: context.journal.rewrite(cache), cache.record)
 
 
 def _size_of(cache: Version) -> int:

@@ -19,7 +19,6 @@ from shmtensor.errors import DaemonUnavailableError, OutOfSpaceError
 from shmtensord.net.context import Context
 from shmtensord.net.request import Incoming
 from shmtensord.net.waits import Change, Steps, until_done, with_room
-from shmtensord.recovery.journal import FolderFullError
 from shmtensord.state import usage
 from shmtensord.state.model import Key, Record, Segment, Version
 
@@ -47,7 +46,7 @@ def commit_draft(
         if versions[0].record.is_on_disk:
             yield from _write_to_disk(context, versions, segments)
         else:
-            write_down(context, [version.record for version in versions])
+            _write_down(context, [version.record for version in versions])
     except BaseException:  # also if the request is cancelled during a sync
         for version in versions:
             if store.versions.get(version.record.id) is version:
@@ -113,13 +112,7 @@ def _require_memory(context: Context, records: Sequence[Record]) -> None:
         raise OutOfSpaceError(f"the daemon is short of memory: {short.message}")
 
 
-def write_down(context: Context, records: Sequence[Record]) -> None:
+def _write_down(context: Context, records: Sequence[Record]) -> None:
     """Make sure that these records can last, evicting what is in the way, or raise."""
     _require_memory(context, records)
-    while True:
-        try:
-            context.journal.save(records)
-            return
-        except FolderFullError as full:
-            if not context.evict(full.resource, full.shortfall, records[0]):
-                raise OutOfSpaceError(str(full)) from None
+    context.write_evicting(lambda: context.journal.save(records), records[0])

@@ -68,7 +68,7 @@ def _for_follower(
 
 def _describe(context: Context, key: Key, record: Record) -> Deploy:
     terms = record.terms
-    _add_mark(context, lives_mark(key))
+    context.add_mark(lives_mark(key))
     return Deploy(
         time=_first_published(record),
         life=context.store.numbers.last(lives_mark(key)),
@@ -145,8 +145,8 @@ def _restore_history(context: Context, key: Key, command: commands.Republish) ->
     """Bring back what went with the runtime folder, whichever version the name ends up with."""
     for fingerprint in command.deploy.fingerprints:
         context.followers.lineage.note(key, fingerprint)
-        _add_mark(context, mark(key, fingerprint))
-    _raise_number(context, key, command.newest)
+        context.add_mark(mark(key, fingerprint))
+    context.raise_number(key, command.newest)
 
 
 def _has_ended(context: Context, key: Key, deploy: Deploy) -> bool:
@@ -204,7 +204,7 @@ def awaits_followers(context: Context, key: Key) -> bool:
     """Whether a follower may be just about to bring this name's deploy back to a new daemon."""
     store = context.store
     return (
-        time.monotonic() < context.followers.since + _FOLLOWERS_RETURN
+        time.monotonic() < context.started + _FOLLOWERS_RETURN
         and key not in store.current
         and lives_mark(key) in store.numbers
         and not context.followers.lineage.ended_at(key)
@@ -222,7 +222,7 @@ def note_end(context: Context, key: Key) -> None:
     now = time.monotonic()
     context.followers.lineage.note_end(key, now)
     if lives_mark(key) in store.numbers:
-        _raise_number(context, lives_mark(key), store.numbers.last(lives_mark(key)) + 1)
+        context.raise_number(lives_mark(key), store.numbers.last(lives_mark(key)) + 1)
         if context.has_predecessor or any(each.record.key == key for each in store.named(key.name)):
             with contextlib.suppress(OSError, ShmTensorError):  # it may have no usable data folder
                 context.journal.shelf.require_open()
@@ -232,14 +232,3 @@ def note_end(context: Context, key: Key) -> None:
     draft = store.builders.get(key)
     if draft and draft.record.terms.origin == "deployed" and draft.record.terms.stamps:
         store.release(draft.record.creator, draft.record.id, now)
-
-
-def _add_mark(context: Context, row: Key) -> None:
-    numbers = context.store.numbers
-    if row not in numbers:
-        _raise_number(context, row, numbers.last(row) + 1)
-
-
-def _raise_number(context: Context, key: Key, number: int) -> None:
-    context.journal.numbers.catch_up(key, number)
-    context.store.numbers.raise_to(key, number)  # even if the file cannot be written just now
