@@ -151,8 +151,8 @@ def _encoded(text: str) -> bytes:
 
 
 def _expanded(text: str) -> bytes:
-    path = _encoded(text)
-    return os.path.expanduser(path) if path.startswith(b"~") else path
+    is_in_a_home = text.startswith("~") and _encoded(text)
+    return _encoded(os.path.expanduser(text) if is_in_a_home else text)
 
 
 def _candidates(strings: set[str]) -> Iterable[str]:

@@ -77,7 +77,8 @@ def test_the_commands_for_entries_start_a_daemon_for_those_on_disk(
 
     with shmtensor.connect(timeout=60) as client:
         client.put("stored", 7, strategy="disk")
-    for command in (["list"], ["inspect", "stored"], ["rm", "stored"]):
+    wait = ["wait", "stored", "--timeout", "1"]
+    for command in (["list"], ["inspect", "stored"], wait, ["rm", "stored"]):
         assert ctl("shutdown").returncode == 0
         assert "no daemon is running" in ctl("stats").stderr
         assert "no daemon is running" in ctl("--address", default_folder, *command).stderr
