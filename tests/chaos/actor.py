@@ -76,6 +76,7 @@ class Actor:
         self.followers, self._held, self._forks = {}, [], []
         self.models, self._opened = {}, {}
         self._is_opening = False
+        self._is_in_a_handler = False
 
     def serve(self, seat):
         self._serving = self.client.stats().pid
@@ -115,7 +116,9 @@ class Actor:
 
     def _attempt_in_a_handler(self, order):
         def handler(*_):
+            self._is_in_a_handler = True
             self._nested = self._attempt(order)
+            self._is_in_a_handler = False
 
         signal.signal(signal.SIGUSR2, handler)
         signal.raise_signal(signal.SIGUSR2)
@@ -145,7 +148,8 @@ class Actor:
 
     def hold(self, tensors):
         """Verify tensors, and keep them across later orders. Gives their stamps."""
-        if len(self._held) >= _MOST_HELD:
+        # A signal's handler drops none, since the order that it interrupts may count on its own.
+        while len(self._held) >= _MOST_HELD and not self._is_in_a_handler:
             self._verify(*self._held.pop(self.random.randrange(_MOST_HELD)))
         self._held.append((tensors, stamps := contents.verify(tensors)))
         return stamps
