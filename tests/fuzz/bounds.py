@@ -1,12 +1,16 @@
 """Check that a tree's tensors lie inside the memory that they were given."""
 
+import contextlib
 import math
+import queue
 
 import numpy as np
 import torch
 
 from shmtensor._checkpoints.contents import children
 from shmtensor._segments.mapping import find
+from tests.fuzz.runner import may_refuse
+from tests.harness import MIB
 
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _SMALL = 1 << 16
@@ -57,6 +61,16 @@ def check_mapped(tree):
         mapping = find(start)
         assert mapping, "a tensor lies outside every segment"
         assert stop <= mapping.address + mapping.size, "a tensor runs past its segment"
+
+
+def count_items(source, tries):
+    """How many gets from a queue or a subscriber give an item, which must be no larger than put."""
+    got = 0
+    for _ in range(tries):
+        with may_refuse(), contextlib.suppress(queue.Empty):
+            assert all(stop - start <= MIB for start, stop in spans(source.get_nowait()))
+            got += 1
+    return got
 
 
 def expand_composites(tree):

@@ -13,7 +13,6 @@ import shmtensor
 from shmtensor._items.queue import queue_layout as layout
 from tests.fuzz import bounds, mutate, serving
 from tests.fuzz.runner import may_refuse
-from tests.harness import MIB
 
 WORDS = [layout.MAXSIZE, layout.MAX_BYTES, layout.IS_AWAITED, layout.SENT, layout.TOTALS + 1]
 WORDS += [layout.IS_DELETED, layout.ARENAS_MADE, layout.ARENAS, layout.ARENAS + 1]
@@ -36,13 +35,7 @@ def attempt(random, address):
         client.list(all=True)
         with may_refuse(), contextlib.suppress(queue.Full):
             items.put_nowait(np.ones(random.choice([3, 100_000])))  # which may need a new arena
-        got = 0
-        for _ in range(4):
-            with may_refuse(), contextlib.suppress(queue.Empty):
-                spans = bounds.spans(items.get_nowait())
-                assert all(stop - start <= MIB for start, stop in spans)
-                got += 1
-        return got == 2
+        return bounds.count_items(items, tries=4) == 2
 
 
 def _damage_word(random, shared):

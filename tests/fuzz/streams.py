@@ -5,7 +5,6 @@ A subscriber must get a value within its slot, or a refusal. The daemon must sti
 
 import contextlib
 import os
-import queue
 
 import numpy as np
 
@@ -16,9 +15,7 @@ from shmtensor._items.stream.stream_layout import CURSORS, IS_LATEST, NOTE, PIDS
 from shmtensor._session.holds import Ticket
 from shmtensor._tree.devices import aligned
 from tests.fuzz import bounds, mutate, serving
-from tests.fuzz.runner import may_refuse
 from tests.fuzz.shared_lists import ITEMS
-from tests.harness import MIB
 
 VALUES = [item for item in ITEMS if type(item) is not range]
 
@@ -40,13 +37,7 @@ def attempt(random, address):
         damage = random.choice([_damage_header, _damage_log, _damage_shape, _damage_item])
         damage(random, stream._open().shared)
         client.list(all=True)
-        got = 0
-        for _ in range(2):
-            with may_refuse(), contextlib.suppress(queue.Empty):
-                spans = bounds.spans(subscriber.get_nowait())
-                assert all(stop - start <= MIB for start, stop in spans)
-                got += 1
-        return got == 1
+        return bounds.count_items(subscriber, tries=2) == 1
 
 
 def _damage_header(random, shared):
