@@ -2,7 +2,8 @@
 
 Events come from an audit hook and from `spies`. One from a thread that is inside a `Reads` goes to
 that thread's own, and to those that were active where the thread was started. One from any other
-thread goes to all of them, because that thread may be a pool's, at work for any.
+thread goes to all of them, because that thread may be a pool's, at work for any. The exceptions,
+for servers and entries, are in `_EventRouter._route`.
 """
 
 import os
